@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PROMPT ?= Explain in three sentences what a mixture-of-experts language model is.
+
+BIN := $(VENV)/bin
+LIBRARY := native/numoe_native/libnumoe.so
+C_SOURCES := $(shell find native/csrc -name '*.[ch]')
+export MODEL PROMPT
+
+.PHONY: run test lint format bench proto
+
+run: $(LIBRARY)
+	$(BIN)/numoe run -m "$$MODEL" -p "$$PROMPT" -n 200 $(ARGS)
+
+test: lint
+	tests/install-tools.sh
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/dev-installed $(LIBRARY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	CFLAGS=-Werror $(BIN)/python native/compile.py
+
+format: $(VENV)/dev-installed
+	$(BIN)/ruff check --fix --exit-zero --quiet
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(C_SOURCES)
+
+bench: $(LIBRARY)
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+proto: $(VENV)/dev-installed
+	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -Iproto --python_out=. --grpc_python_out=. \
+		--mypy_out=quiet:. --mypy_grpc_out=quiet:. proto/numoe/v1/*.proto
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip setuptools
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/dev-installed: $(VENV)/installed
+	$(BIN)/pip install --quiet --group dev
+	touch $@
+
+$(LIBRARY): $(VENV)/installed $(C_SOURCES) native/compile.py
+	$(BIN)/python native/compile.py

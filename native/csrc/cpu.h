@@ -1,0 +1,8 @@
+/* Each architecture's file answers these and nm_isa_obstacle. */
+#pragma once
+#include "kernels/kernels.h"
+
+const Kernels *kernels_of(NmIsa isa);
+
+/* NULL where the instruction set has no matrix unit. */
+const TileKernels *tile_kernels_of(NmIsa isa);

@@ -1,0 +1,10 @@
+/* The two instructions that describe an x86 CPU, apart so that tests can stand in another CPU. */
+#pragma once
+#include <stdint.h>
+
+typedef struct {
+    uint32_t eax, ebx, ecx, edx;
+} CpuidLeaf;
+
+CpuidLeaf read_cpuid(uint32_t leaf, uint32_t subleaf);
+uint64_t read_xcr0(void);

@@ -1,0 +1,48 @@
+/* The table that each instruction set fills. Everything above it is compiled once. */
+#pragma once
+#include "../layout.h"
+
+/* Turns `blocks` blocks of one row into an operand's format, `stride` bytes apart. */
+typedef void Prepare(const float *in, int blocks, void *out, size_t stride);
+
+/* tile = operand x panel, or tile += that with `accumulate`. */
+typedef void Multiply(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate);
+
+/* The running state of one row's softmax. */
+typedef struct {
+    float maximum, sum;
+} Softmax;
+
+typedef struct {
+    Prepare *prepare_int8;
+    Multiply *multiply_int8, *multiply_float;
+    void (*decode_column)(const Panel *panel, int column, float scale, float *out);
+    void (*norm)(const float *in, const float *weight, int size, float epsilon, float *out);
+    void (*rotate)(float *head, const float *angles, int size, bool adjacent);
+    float (*maximum)(const float *in, int count);
+    /* The sum of exp(scale * in - shift). */
+    float (*sum_exp)(const float *in, int count, float scale, float shift);
+
+    /* These take a multiple of NM_BLOCK values. */
+    void (*swiglu)(float *gate, const float *up, int count);
+    void (*add_scaled)(const float *in, float scale, int count, float *out);
+    void (*to_halves)(const float *in, int count, uint16_t *out);
+
+    /* Adds row r of a tile, times weights[r], to row targets[r] of `out`. */
+    void (*scatter)(const float *tile, int rows, const int32_t *targets, const float *weights,
+                    float *out, size_t stride);
+
+    /* Replaces a row's scores, `stride` floats from page to page, by exp(score - maximum), and by 0
+     * from `visible` on. Returns the factor by which the row's earlier terms shrink. */
+    float (*soften)(float *scores, size_t stride, int pages, int visible, Softmax *state);
+} Kernels;
+
+/* A matrix unit beside the vector unit. It takes BFLOAT16 operands and every weight type. */
+typedef struct {
+    Prepare *prepare;
+    Multiply *multiply;
+} TileKernels;
+
+extern const Kernels avx512_vnni_kernels, avx512_kernels, avx_vnni_kernels, avx2_kernels,
+    sse4_kernels, neon_kernels, portable_kernels;
+extern const TileKernels amx_kernels;

@@ -1,0 +1,125 @@
+/* The kernels around the matrix products. kernels.h says what each does. */
+#pragma once
+#include "kernels.h"
+#include "unpack.h"
+#include <math.h>
+
+static void decode_column(const Panel *panel, int column, float scale, float *out) {
+    NmType type = panel->type;
+    int lane = column % LANES, first = column - lane;
+    for (int b = 0; b < panel->blocks; b++, out += NM_BLOCK) {
+        if (is_float(type)) {
+            const uint8_t *block = float_block(type, panel, b);
+            for (int i = 0; i < NM_BLOCK; i++) out[i] = scale * float_weights(type, block, i, first)[lane];
+        } else {
+            Unpacked block = unpack(type, place_of(type, panel, b, first));
+            UNROLL for (int i = 0; i < NM_BLOCK; i++) out[i] = scale * decoded(type, &block, i)[lane];
+        }
+    }
+}
+
+static void norm(const float *in, const float *weight, int size, float epsilon, float *out) {
+    Floats squares[2] = {0};
+    int i = 0;
+    for (; i + 2 * LANES <= size; i += 2 * LANES)
+        UNROLL for (int v = 0; v < 2; v++) {
+            Floats x = load_floats(in + i + v * LANES);
+            squares[v] += x * x;
+        }
+    float sum = reduce_sum(squares[0] + squares[1]);
+    for (; i < size; i++) sum += in[i] * in[i];
+    float scale = 1 / sqrtf(sum / size + epsilon);
+    for (i = 0; i + LANES <= size; i += LANES)
+        store_floats(out + i, load_floats(in + i) * scale * load_floats(weight + i));
+    for (; i < size; i++) out[i] = in[i] * scale * weight[i];
+}
+
+/* `angles` holds a cosine for each value, and then the signed sine that its partner is scaled by. */
+static void rotate(float *head, const float *angles, int size, bool adjacent) {
+    typedef uint64_t Pairs __attribute__((vector_size(4 * LANES)));
+    const float *sines = angles + size;
+    int half = size / 2, pair = 0;
+    if (adjacent)
+        for (; 2 * pair + LANES <= size; pair += LANES / 2) {
+            Floats x = load_floats(head + 2 * pair), partner = (Floats)((Pairs)x << 32 | (Pairs)x >> 32);
+            store_floats(head + 2 * pair, x * load_floats(angles + 2 * pair) + partner * load_floats(sines + 2 * pair));
+        }
+    else
+        for (; pair + LANES <= half; pair += LANES) {
+            Floats a = load_floats(head + pair), b = load_floats(head + half + pair);
+            Floats cosine = load_floats(angles + pair), sine = load_floats(sines + half + pair);
+            store_floats(head + pair, a * cosine - b * sine);
+            store_floats(head + half + pair, b * cosine + a * sine);
+        }
+    for (; pair < half; pair++) {
+        int i = adjacent ? 2 * pair : pair, j = adjacent ? i + 1 : i + half;
+        float a = head[i], b = head[j];
+        head[i] = a * angles[i] + b * sines[i], head[j] = b * angles[j] + a * sines[j];
+    }
+}
+
+static float maximum(const float *in, int count) {
+    Floats peaks = splat(-INFINITY);
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) peaks = greater(load_floats(in + i), peaks);
+    float peak = reduce_max(peaks);
+    for (; i < count; i++) peak = in[i] > peak ? in[i] : peak;
+    return peak;
+}
+
+static float sum_exp(const float *in, int count, float scale, float shift) {
+    Floats sums = {0};
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) sums += exponential(load_floats(in + i) * scale - shift);
+    float sum = reduce_sum(sums);
+    for (; i < count; i++) sum += expf(in[i] * scale - shift);
+    return sum;
+}
+
+static void swiglu(float *gate, const float *up, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        Floats x = load_floats(gate + i);
+        store_floats(gate + i, x / (1.0f + exponential(-greater(splat(-60.0f), x))) * load_floats(up + i));
+    }
+}
+
+static void add_scaled(const float *in, float scale, int count, float *out) {
+    for (int i = 0; i < count; i += LANES) store_floats(out + i, load_floats(out + i) + load_floats(in + i) * scale);
+}
+
+static void to_halves(const float *in, int count, uint16_t *out) {
+    const Floats lowest = splat(-65504.0f); /* an infinity in the cache would turn 0 * value into NaN */
+    for (int i = 0; i < count; i += LANES)
+        store_halves(out + i, -greater(lowest, -greater(lowest, load_floats(in + i))));
+}
+
+static void scatter(const float *tile, int rows, const int32_t *targets, const float *weights, float *out,
+                    size_t stride) {
+    for (int r = 0; r < rows; r++) add_scaled(tile + r * NM_PANEL, weights[r], NM_PANEL, out + targets[r] * stride);
+}
+
+static float soften(float *scores, size_t stride, int pages, int visible, Softmax *state) {
+    int open = smaller(pages, larger(0, divide_up(visible, NM_PAGE)));
+    for (int p = open; p < pages; p++) memset(scores + p * stride, 0, NM_PAGE * sizeof(float));
+    if (!open) return 1;
+    float *last = scores + (open - 1) * stride;
+    int seen = visible - (open - 1) * NM_PAGE;
+    if (seen < NM_PAGE)
+        UNROLL for (int i = 0; i < NM_PAGE; i += LANES)
+            store_floats(last + i, choose(lane_numbers() + i < seen, load_floats(last + i), splat(-INFINITY)));
+
+    Floats peaks[2] = {splat(state->maximum), splat(state->maximum)}, sums = {0};
+    for (int p = 0; p < open; p++)
+        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
+            peaks[v % 2] = greater(peaks[v % 2], load_floats(scores + p * stride + v * LANES));
+    float peak = reduce_max(greater(peaks[0], peaks[1]));
+    for (int p = 0; p < open; p++)
+        UNROLL for (int i = 0; i < NM_PAGE; i += LANES) {
+            Floats terms = exponential(load_floats(scores + p * stride + i) - peak);
+            store_floats(scores + p * stride + i, terms);
+            sums += terms;
+        }
+    float shrink = peak == state->maximum ? 1 : exponential(splat(state->maximum - peak))[0];
+    *state = (Softmax){peak, state->sum * shrink + reduce_sum(sums)};
+    return shrink;
+}

@@ -1,0 +1,21 @@
+/* Compiles every kernel for the instruction set that includes it, into the table named KERNELS. */
+#pragma once
+#include "multiply_float.h"
+#include "multiply_int8.h"
+#include "rowwise.h"
+
+const Kernels KERNELS = {
+    .prepare_int8 = prepare_int8,
+    .multiply_int8 = multiply_int8,
+    .multiply_float = multiply_float,
+    .decode_column = decode_column,
+    .norm = norm,
+    .rotate = rotate,
+    .maximum = maximum,
+    .sum_exp = sum_exp,
+    .swiglu = swiglu,
+    .add_scaled = add_scaled,
+    .to_halves = to_halves,
+    .scatter = scatter,
+    .soften = soften,
+};

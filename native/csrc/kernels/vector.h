@@ -1,0 +1,66 @@
+/* Vectors of LANES 32-bit lanes, and the few operations on them that an instruction set defines.
+ *
+ * Its file first sets these constants:
+ *   LANES
+ *   INT8_ROWS, INT8_VECTORS     the int8 product's register tile
+ *   FLOAT_ROWS, FLOAT_VECTORS   the float product's
+ *   PARTIAL_LIMIT               the largest sum of pairs of products that dot_add holds; 0 for any
+ *   BYTE_BIAS                   128 if dot_add takes unsigned codes, 0 if signed
+ */
+#pragma once
+#include "../layout.h"
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint32_t StoredWords __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Word __attribute__((may_alias));
+
+enum { PANEL_VECTORS = NM_PANEL / LANES, BLOCK_VECTORS = NM_BLOCK / LANES };
+
+INLINE Words load_bytes(const uint8_t *p);
+INLINE Words load_shorts(const uint8_t *p);
+INLINE Floats load_halves(const uint8_t *p);
+INLINE void store_halves(uint16_t *p, Floats x);
+INLINE void store_bytes(int8_t *p, Ints x);
+INLINE Ints nearest(Floats x);
+INLINE Floats greater(Floats a, Floats b);
+INLINE float reduce_max(Floats x);
+INLINE float reduce_sum(Floats x);
+
+/* Each byte, below 16, replaced by that entry of the table. */
+INLINE Words look_up(const uint8_t table[16], Words indices);
+
+/* Adds each lane's four products of a code and a signed value to a partial sum. */
+INLINE Ints dot_add(Ints partial, Words codes, Words values);
+
+/* A partial sum as a 32-bit integer, times `factor`. */
+INLINE Ints dot_finish(Ints partial, int factor);
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Words splat_word(uint32_t x) { return x + (Words){0}; }
+INLINE Floats to_floats(Words x) { return __builtin_convertvector((Ints)x, Floats); }
+INLINE Words load_words(const void *p) { return *(const StoredWords *)p; }
+INLINE void store_words(void *p, Words x) { *(StoredWords *)p = x; }
+INLINE Floats load_floats(const void *p) { return (Floats)load_words(p); }
+INLINE void store_floats(void *p, Floats x) { store_words(p, (Words)x); }
+
+INLINE Floats choose(Ints mask, Floats yes, Floats no) {
+    return (Floats)(((Ints)yes & mask) | ((Ints)no & ~mask));
+}
+
+INLINE Ints lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (Ints)load_words(numbers);
+}
+
+/* e^x as 2^n * e^r with |r| <= ln(2) / 2, to 3e-6. The clamp keeps later products normal. */
+INLINE Floats exponential(Floats x) {
+    const float whole = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+    x = greater(splat(-60.0f), x);
+    Floats shifted = x * 1.44269504f + whole;
+    Floats r = x - (shifted - whole) * 0.69314718f;
+    Floats series = 1.0f / 24 + r * (1.0f / 120);
+    series = 1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * series)));
+    return series * (Floats)(((Words)shifted + 127) << 23);
+}

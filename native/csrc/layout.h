@@ -1,0 +1,90 @@
+/* How weights and activations lie in memory.
+ *
+ * A packed matrix is a row of panels, each NM_PANEL output columns wide. A panel keeps the file's
+ * own blocks, bit for bit, with every field interleaved across its columns. For Q4_0, whose block
+ * is a 2-byte scale d and four 4-byte words of codes:
+ *
+ *   file     column 0: d w0 w1 w2 w3 | d w0 ...        column 1: d w0 w1 w2 w3 | ...
+ *   panel    d of 32 columns | w0 of 32 columns | w1 ... | w2 ... | w3 ... | next block's d ...
+ *
+ * So the field at byte `o` of a block, `s` bytes wide, is at 32 * o + s * column. One vector load
+ * gives each 32-bit lane one column's word, which is what the int8 dot products take, and a panel
+ * is read as one stream. A float is a block of one weight. Columns and depth are padded with zeros.
+ */
+#pragma once
+#include "base.h"
+
+/* A block is `head` small fields, then 4-byte words, then `tail` small fields. */
+typedef struct {
+    int weights, small_bytes, head, words, tail;
+} Layout;
+
+INLINE Layout layout_of(NmType type) {
+    switch (type) {
+    case NM_F32: return (Layout){1, 2, 0, 1, 0};
+    case NM_F16:
+    case NM_BF16: return (Layout){1, 2, 1, 0, 0};
+    case NM_IQ4_NL:
+    case NM_Q4_0: return (Layout){32, 2, 1, 4, 0};
+    case NM_Q4_1: return (Layout){32, 2, 2, 4, 0};
+    case NM_Q5_0: return (Layout){32, 2, 1, 5, 0};
+    case NM_Q5_1: return (Layout){32, 2, 2, 5, 0};
+    case NM_Q8_0: return (Layout){32, 2, 1, 8, 0};
+    case NM_Q2_K: return (Layout){256, 2, 0, 20, 2};
+    case NM_Q3_K: return (Layout){256, 2, 0, 27, 1};
+    case NM_Q4_K: return (Layout){256, 2, 2, 35, 0};
+    case NM_Q5_K: return (Layout){256, 2, 2, 43, 0};
+    case NM_Q6_K: return (Layout){256, 2, 0, 52, 1};
+    case NM_IQ4_XS: return (Layout){256, 2, 2, 33, 0};
+    case NM_MXFP4: return (Layout){32, 1, 1, 4, 0};
+    }
+    __builtin_trap();
+}
+
+INLINE bool is_float(NmType type) { return type == NM_F32 || type == NM_F16 || type == NM_BF16; }
+
+/* Bytes that one column takes for `depth` weights. */
+INLINE size_t column_bytes(NmType type, int depth) {
+    Layout l = layout_of(type);
+    return (size_t)(depth / l.weights) * (l.small_bytes * (l.head + l.tail) + 4 * l.words);
+}
+
+INLINE size_t panel_bytes(NmType type, int blocks) {
+    return NM_PANEL * column_bytes(type, blocks * NM_BLOCK);
+}
+
+/* What a kernel multiplies by. With `pages`, block b is at data + pages[b] * page_bytes. */
+typedef struct {
+    const uint8_t *data;
+    NmType type;
+    int blocks;
+    const int32_t *pages;
+    size_t page_bytes;
+    const uint8_t *next; /* what the caller reads after this panel, for prefetching */
+} Panel;
+
+INLINE int panel_count(const NmMatrix *matrix) { return divide_up(matrix->columns, NM_PANEL); }
+INLINE int block_count(const NmMatrix *matrix) { return divide_up(matrix->depth, NM_BLOCK); }
+
+INLINE Panel panel_at(const NmMatrix *matrix, int index) {
+    size_t bytes = panel_bytes(matrix->type, block_count(matrix));
+    const uint8_t *data = matrix->data + index * bytes;
+    return (Panel){data, matrix->type, block_count(matrix), .next = data + bytes};
+}
+
+/* An operand is a few rows of activations, block-major, so that kernels read it in order:
+ *
+ *   block 0: row 0, row 1, ... | block 1: row 0, row 1, ...
+ *
+ * The product of an operand and a panel is a tile: float[rows][NM_PANEL]. */
+typedef enum { INT8, FLOAT32, BFLOAT16, FORMATS } Format;
+
+typedef struct {
+    int8_t values[NM_BLOCK];
+    float scale;
+    float sum, half_sums[2]; /* of the rounded values, times the scale */
+} Int8Block;
+
+INLINE size_t block_bytes(Format format) {
+    return format == INT8 ? sizeof(Int8Block) : NM_BLOCK * (format == FLOAT32 ? 4 : 2);
+}

@@ -1,0 +1,293 @@
+/* Everything that Python sees. cffi reads this file too, so it holds declarations only. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#pragma GCC visibility push(default)
+
+enum {
+    NM_PANEL = 32,          /* output columns that are stored and multiplied together */
+    NM_BLOCK = 32,          /* inputs that share one activation scale */
+    NM_PAGE = 32,           /* tokens in a page of the KV cache */
+    NM_MAX_ROWS = 16384,    /* rows in a step */
+    NM_MAX_OUTPUTS = 128,   /* sequences in a step, and rows that need logits */
+    NM_MAX_RECENT = 1024,   /* tokens that the penalties look back on */
+    NM_MAX_PROJECTIONS = 4, /* matrices that one operation applies to the same rows */
+    NM_WAIT_BUCKETS = 20,   /* bucket i counts share calls of up to 10 us * 2^i */
+};
+
+typedef enum {
+    NM_OK,
+    NM_STOPPED,
+    NM_TIMED_OUT,
+    NM_NO_MEMORY,
+    NM_STALE,
+    NM_READ_FAILED,
+} NmStatus;
+
+/* ---- The CPU ---- */
+
+/* In order of preference. */
+typedef enum {
+    NM_AMX,
+    NM_AVX512_VNNI,
+    NM_AVX512,
+    NM_AVX_VNNI,
+    NM_AVX2,
+    NM_SSE4,
+    NM_NEON,
+    NM_PORTABLE,
+    NM_ISAS,
+} NmIsa;
+
+/* NULL if this process can use the instruction set, or else the reason why it cannot. */
+const char *nm_isa_obstacle(NmIsa isa);
+
+/* Binds the future memory of this thread, and of the threads it starts. Returns 0 or an errno. */
+int nm_bind_memory(int node);
+
+/* ---- The runtime: threads, kernels and scratch memory. One thread drives it. ---- */
+
+typedef struct NmRuntime NmRuntime;
+
+/* The calling thread is the first of the threads. With `cpus`, thread i is pinned to cpus[i].
+ * `spin` says that nobody else uses those cores. Returns NULL if the system refuses. */
+NmRuntime *nm_runtime_new(NmIsa isa, int threads, const int *cpus, bool spin);
+void nm_runtime_free(NmRuntime *runtime);
+
+/* Any thread may call this. Running and later programs return NM_STOPPED. */
+void nm_runtime_stop(NmRuntime *runtime);
+
+size_t nm_scratch_bytes(const NmRuntime *runtime);
+
+/* Times tiles against vectors and keeps the fewest rows at which tiles win. Returns that count,
+ * or 0 if they never do. */
+int nm_measure_crossover(NmRuntime *runtime);
+
+/* ---- Weights ---- */
+
+/* GGUF's numbers. */
+typedef enum {
+    NM_F32 = 0,
+    NM_F16 = 1,
+    NM_Q4_0 = 2,
+    NM_Q4_1 = 3,
+    NM_Q5_0 = 6,
+    NM_Q5_1 = 7,
+    NM_Q8_0 = 8,
+    NM_Q2_K = 10,
+    NM_Q3_K = 11,
+    NM_Q4_K = 12,
+    NM_Q5_K = 13,
+    NM_Q6_K = 14,
+    NM_IQ4_NL = 20,
+    NM_IQ4_XS = 23,
+    NM_BF16 = 30,
+    NM_MXFP4 = 39,
+} NmType;
+
+/* Maps `depth` inputs to `columns` outputs. `data` is packed as layout.h draws it. */
+typedef struct {
+    uint8_t *data;
+    NmType type;
+    int32_t columns, depth;
+} NmMatrix;
+
+/* Where a matrix lies in a file. A float source may fill an F32, Q8_0 or Q4_0 matrix. */
+typedef struct {
+    NmMatrix matrix;
+    NmType type;
+    int32_t file;
+    int64_t offset; /* of the first column's first weight */
+    int64_t stride; /* bytes from one column to the next */
+} NmSource;
+
+size_t nm_matrix_bytes(const NmMatrix *matrix);
+NmStatus nm_load(NmRuntime *runtime, const NmSource *sources, int count);
+
+/* ---- A step. It lies in shared memory, so it holds no pointers. ---- */
+
+/* Consecutive rows of one sequence. Its page table starts at NmStep.pages[first_page]. */
+typedef struct {
+    int32_t first_row, rows, position, first_page;
+} NmSegment;
+
+typedef struct {
+    float temperature, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty;
+    int32_t top_k;
+    uint64_t seed;
+} NmSampling;
+
+/* A row that needs logits. With a target it is scored into `logprob`, else sampled into `token`. */
+typedef struct {
+    int32_t row, position, target, token;
+    float logprob;
+    NmSampling sampling;
+    int32_t recent_count;
+    int32_t recent[NM_MAX_RECENT];
+} NmOutput;
+
+typedef struct {
+    uint32_t epoch, number;
+    int32_t rows, segment_count, output_count;
+    NmSegment segments[NM_MAX_OUTPUTS];
+    NmOutput outputs[NM_MAX_OUTPUTS];
+    int32_t tokens[NM_MAX_ROWS];
+    int32_t pages[];
+} NmStep;
+
+/* `count` is read at replay. The stride is a multiple of NM_BLOCK, and the padding holds zeros. */
+typedef struct {
+    float *data;
+    const int32_t *count;
+    int32_t width, stride;
+} NmRows;
+
+/* ---- Hand-offs between the workers of one host ---- */
+
+typedef struct NmPort NmPort;
+typedef struct NmProgram NmProgram;
+
+size_t nm_switchboard_bytes(int workers);
+
+/* Other workers call programs[i] by its index i. The array must outlive the port. */
+NmPort *nm_port_new(void *switchboard, int workers, int self, uint32_t epoch, double deadline_s,
+                    NmProgram *const *programs, int program_count);
+void nm_port_free(NmPort *port);
+
+/* Answers calls until nm_port_wake, which any thread may call. */
+void nm_port_serve(NmPort *port, NmRuntime *runtime);
+void nm_port_wake(NmPort *port);
+
+/* ---- Operations, recorded once and replayed ---- */
+
+typedef struct {
+    const NmStep *step;
+    NmMatrix table; /* a column per token */
+    float scale;
+    NmRows out;
+} NmEmbed;
+
+/* RMS norm of each run of `size` values in a row. */
+typedef struct {
+    NmRows in, out;
+    const float *weight;
+    int32_t size;
+    float epsilon;
+} NmNorm;
+
+typedef struct {
+    NmRows in;
+    int32_t count;
+    NmMatrix matrices[NM_MAX_PROJECTIONS];
+    NmRows outs[NM_MAX_PROJECTIONS];
+} NmProject;
+
+/* `angles` has room for 2 * head_size floats a row. The first layer to run in a step fills it. */
+typedef struct {
+    const float *frequencies; /* head_size / 2 of them */
+    bool adjacent;            /* pairs are (2i, 2i + 1), not (i, i + head_size / 2) */
+    float *angles;
+    uint32_t filled_in_step;
+} NmRope;
+
+/* Rotates queries and keys in place, caches keys and values, and attends. */
+typedef struct {
+    const NmStep *step;
+    NmRows queries, keys, values, out;
+    int32_t head_size;
+    float scale;
+    NmRope *rope;
+    uint8_t *cache;
+} NmAttend;
+
+size_t nm_cache_page_bytes(int kv_heads, int head_size);
+
+typedef struct {
+    int32_t expert;
+    float weight;
+} NmRoute;
+
+/* A softmax over the logits, of which the top_k go to `routes`, an NmRoute each. */
+typedef struct {
+    NmRows logits, routes;
+    int32_t top_k;
+    bool normalise;
+    uint64_t *expert_tokens;
+} NmChoose;
+
+/* An expert that this worker does not hold has no columns in `gate`. */
+typedef struct {
+    NmMatrix gate, up, down;
+} NmExpert;
+
+typedef struct {
+    NmRows in, routes, out;
+    int32_t top_k, expert_count;
+    const NmExpert *experts;
+} NmExperts;
+
+/* out += scale * in */
+typedef struct {
+    NmRows in, out;
+    float scale;
+} NmAdd;
+
+/* With a step, copies just the rows that need logits. */
+typedef struct {
+    NmRows in, out;
+    const NmStep *step;
+} NmCopy;
+
+typedef struct {
+    NmStep *step;
+    NmRows logits;
+    float scale;
+} NmPick;
+
+typedef struct {
+    NmPort *port;
+    const NmStep *step;
+    int32_t worker, program;
+} NmCall;
+
+typedef enum {
+    NM_EMBED,
+    NM_NORM,
+    NM_PROJECT,
+    NM_ATTEND,
+    NM_CHOOSE,
+    NM_EXPERTS,
+    NM_ADD,
+    NM_COPY,
+    NM_PICK,
+    NM_SEND, /* both take an NmCall */
+    NM_WAIT,
+} NmKind;
+
+/* Running totals. Multiply-adds leave out padding. */
+typedef struct {
+    uint64_t calls, nanoseconds, weight_bytes, cache_bytes, vector_macs, tile_macs;
+} NmCounter;
+
+typedef struct {
+    NmKind kind;
+    const void *arguments;
+    NmCounter *counter;
+} NmOp;
+
+struct NmProgram {
+    const NmOp *ops;
+    int32_t count;
+};
+
+NmStatus nm_run(NmRuntime *runtime, const NmProgram *program);
+
+/* Times from send to answer. The last bucket also takes everything longer. */
+typedef struct {
+    uint64_t counts[NM_WAIT_BUCKETS], nanoseconds;
+} NmWaits;
+
+const NmWaits *nm_port_waits(const NmPort *port);
+
+#pragma GCC visibility pop

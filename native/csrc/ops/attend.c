@@ -1,0 +1,195 @@
+/* Causal attention with an online softmax.
+ *
+ * A band is a few tokens of one sequence. A unit is a band's queries for one KV head, against one
+ * part of the context. The context has several parts only if there would be too few units. */
+#include "cache.h"
+#include "operand.h"
+#include "ops.h"
+#include <float.h>
+#include <math.h>
+
+#ifndef VBR
+#define VBR 48
+#define SPP 8
+#endif
+enum { VECTOR_BAND_ROWS = VBR, TILE_BAND_ROWS = 128, SPAN_PAGES = SPP, UNITS_PER_THREAD = 4 };
+
+typedef struct {
+    const int32_t *pages;
+    int first_row, tokens, position;
+} Band;
+
+typedef struct {
+    const NmRuntime *runtime;
+    const NmAttend *op;
+    Band *bands;
+    int band_count, group, parts;
+    uint8_t *results; /* one for each unit, if there are several parts */
+    size_t result_bytes;
+} Job;
+
+/* What a unit has summed: [head blocks][rows][NM_PANEL] floats, and each row's softmax. */
+typedef struct {
+    float *sums;
+    Softmax *states;
+} Result;
+
+static size_t result_bytes(const NmAttend *op, int rows) {
+    return round_up(rows * (head_blocks(op) * NM_PANEL * sizeof(float) + sizeof(Softmax)), CACHE_LINE);
+}
+
+static Result result_in(uint8_t *memory, const NmAttend *op, int rows) {
+    return (Result){(float *)memory, (Softmax *)((float *)memory + rows * head_blocks(op) * NM_PANEL)};
+}
+
+static int pages_seen(const Band *band) { return divide_up(band->position + band->tokens, NM_PAGE); }
+
+/* Row r of a unit is one query head of one token. */
+static float *head_in(const Job *job, const NmRows *rows, const Band *band, int kv_head, int r) {
+    return row_at(rows, band->first_row + r / job->group) + (kv_head * job->group + r % job->group) * job->op->head_size;
+}
+
+static void fill_queries(const Job *job, const Band *band, int head, const Operand *queries, uint8_t *memory) {
+    float scaled[queries->blocks * NM_BLOCK];
+    memset(scaled, 0, sizeof scaled);
+    for (int r = 0; r < queries->rows; r++) {
+        const float *query = head_in(job, &job->op->queries, band, head, r);
+        for (int i = 0; i < job->op->head_size; i++) scaled[i] = query[i] * job->op->scale;
+        operand_fill(job->runtime, queries, memory, r, 0, queries->blocks, scaled);
+    }
+}
+
+static void shrink_row(Result result, int rows, int blocks, int row, float factor) {
+    for (int b = 0; b < blocks; b++)
+        for (int i = 0; i < NM_PANEL; i++) result.sums[(b * rows + row) * NM_PANEL + i] *= factor;
+}
+
+static void attend_part(const Job *job, const Band *band, int head, int part, Result result, uint8_t *memory) {
+    const NmRuntime *runtime = job->runtime;
+    const NmAttend *op = job->op;
+    const int rows = band->tokens * job->group, blocks = head_blocks(op), tile = rows * NM_PANEL;
+    const int begin = part_start(pages_seen(band), job->parts, part), end = part_start(pages_seen(band), job->parts, part + 1);
+
+    /* The scores, a tile for each page, are already laid out as a float32 operand. */
+    size_t bytes = 0;
+    Operand queries = {.rows = rows, .blocks = blocks};
+    Operand weights = {.rows = rows, .blocks = SPAN_PAGES};
+    operand_reserve(runtime, &queries, NM_F16, &bytes);
+    operand_reserve(runtime, &weights, NM_F16, &bytes);
+    bool in_place = format_for(runtime, NM_F16, rows) == FLOAT32;
+    float *scores = (float *)(memory + (in_place ? weights.offsets[FLOAT32] : bytes));
+
+    fill_queries(job, band, head, &queries, memory);
+    memset(result.sums, 0, blocks * tile * sizeof(float));
+    for (int r = 0; r < rows; r++) result.states[r] = (Softmax){-FLT_MAX, 0};
+
+    for (int first = begin; first < end; first += SPAN_PAGES) {
+        const int32_t *pages = band->pages + first;
+        int count = smaller(SPAN_PAGES, end - first);
+        for (int p = 0; p < count; p++) {
+            Panel keys = {cached_keys(op, pages[p], head), NM_F16, blocks,
+                          .next = p + 1 < count ? cached_keys(op, pages[p + 1], head) : cached_values(op, pages[0], head)};
+            operand_multiply(runtime, &queries, memory, &keys, scores + p * tile, false);
+        }
+        for (int r = 0; r < rows; r++) {
+            int visible = band->position + r / job->group + 1 - first * NM_PAGE;
+            float factor = runtime->kernels->soften(scores + r * NM_PAGE, tile, count, visible, &result.states[r]);
+            if (factor != 1 && first > begin) shrink_row(result, rows, blocks, r, factor);
+            for (int p = 0; p < count && !in_place; p++)
+                operand_fill(runtime, &weights, memory, r, p, 1, scores + p * tile + r * NM_PAGE);
+        }
+        const uint8_t *after = cached_keys(op, pages[first + count < end ? count : 0], head);
+        for (int b = 0; b < blocks; b++) {
+            Panel values = {cached_values(op, 0, head) + b * SQUARE_BYTES, NM_F16, count, pages, page_bytes(op),
+                            b + 1 < blocks ? cached_values(op, pages[0], head) + (b + 1) * SQUARE_BYTES : after};
+            operand_multiply(runtime, &weights, memory, &values, result.sums + b * tile, first > begin);
+        }
+    }
+}
+
+/* Joins the parts' sums, `job->result_bytes` apart, and writes the band's output for one KV head. */
+static void finish(const Job *job, const Band *band, int head, uint8_t *results) {
+    const NmAttend *op = job->op;
+    const int rows = band->tokens * job->group;
+    for (int r = 0; r < rows; r++) {
+        float peak = -FLT_MAX, total = 0, factors[job->parts];
+        float *out = head_in(job, &op->out, band, head, r);
+        for (int p = 0; p < job->parts; p++)
+            peak = fmaxf(peak, result_in(results + p * job->result_bytes, op, rows).states[r].maximum);
+        for (int p = 0; p < job->parts; p++) {
+            Softmax state = result_in(results + p * job->result_bytes, op, rows).states[r];
+            factors[p] = state.maximum == peak ? 1 : expf(state.maximum - peak);
+            total += state.sum * factors[p];
+        }
+        memset(out, 0, op->head_size * sizeof(float));
+        for (int p = 0; p < job->parts; p++)
+            for (int b = 0; b < head_blocks(op); b++) {
+                const float *sums = result_in(results + p * job->result_bytes, op, rows).sums + (b * rows + r) * NM_PANEL;
+                float factor = factors[p] / total;
+                int count = smaller(NM_PANEL, op->head_size - b * NM_PANEL);
+                for (int i = 0; i < count; i++) out[b * NM_PANEL + i] += sums[i] * factor;
+            }
+    }
+}
+
+/* Units run head by head, so that neighbours find the same pages in cache. Long bands go first. */
+static const Band *band_of(const Job *job, int index) { return &job->bands[job->band_count - 1 - index % job->band_count]; }
+
+static void attend_task(const void *argument, int begin, int end, void *scratch) {
+    const Job *job = argument;
+    for (int unit = begin; unit < end; unit++) {
+        const Band *band = band_of(job, unit / job->parts);
+        int head = unit / job->parts / job->band_count;
+        uint8_t *result = job->parts > 1 ? job->results + unit * job->result_bytes : scratch;
+        attend_part(job, band, head, unit % job->parts, result_in(result, job->op, band->tokens * job->group),
+                    (uint8_t *)scratch + job->result_bytes);
+        if (job->parts == 1) finish(job, band, head, result);
+    }
+}
+
+static void finish_task(const void *argument, int begin, int end, void *scratch) {
+    const Job *job = argument;
+    (void)scratch;
+    for (int i = begin; i < end; i++)
+        finish(job, band_of(job, i), i / job->band_count, job->results + i * job->parts * job->result_bytes);
+}
+
+static void cut_bands(Job *job, int band_tokens, NmCounter *counter) {
+    const NmStep *step = job->op->step;
+    Band *band = job->bands;
+    for (const NmSegment *s = step->segments; s < step->segments + step->segment_count; s++) {
+        counter->cache_bytes += divide_up(s->position + s->rows, NM_PAGE) * page_bytes(job->op);
+        for (int done = 0; done < s->rows; done += band_tokens, band++) {
+            *band = (Band){step->pages + s->first_page, s->first_row + done, smaller(band_tokens, s->rows - done), s->position + done};
+            uint64_t pairs = (uint64_t)band->tokens * (2 * band->position + band->tokens + 1) / 2;
+            count_macs(counter, format_for(job->runtime, NM_F16, band->tokens * job->group), 2 * pairs * job->op->queries.width);
+        }
+    }
+}
+
+NmStatus attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter) {
+    Job job = {.runtime = runtime, .op = op, .group = op->queries.width / op->keys.width};
+    int band_tokens = larger(1, (runtime->crossover <= TILE_BAND_ROWS ? TILE_BAND_ROWS : VECTOR_BAND_ROWS) / job.group);
+    int most_tokens = 0, most_pages = 0;
+    for (const NmSegment *s = op->step->segments; s < op->step->segments + op->step->segment_count; s++) {
+        job.band_count += divide_up(s->rows, band_tokens);
+        most_tokens = larger(most_tokens, smaller(s->rows, band_tokens));
+        most_pages = larger(most_pages, divide_up(s->position + s->rows, NM_PAGE));
+    }
+    if (!job.band_count) return NM_OK;
+    int wholes = job.band_count * kv_heads(op);
+    job.parts = smaller(divide_up(UNITS_PER_THREAD * runtime->threads, wholes), divide_up(most_pages, SPAN_PAGES));
+    job.result_bytes = result_bytes(op, most_tokens * job.group);
+
+    size_t bytes = round_up(job.band_count * sizeof(Band), CACHE_LINE);
+    size_t results = reserve(&bytes, job.parts > 1 ? wholes * job.parts * job.result_bytes : 0);
+    uint8_t *memory = shared_scratch(runtime, bytes);
+    if (!memory) return NM_NO_MEMORY;
+    job.bands = (Band *)memory, job.results = memory + results;
+    cut_bands(&job, band_tokens, counter);
+
+    update_cache(runtime, op);
+    pool_run(runtime->pool, attend_task, &job, wholes * job.parts, 1);
+    if (job.parts > 1) pool_run(runtime->pool, finish_task, &job, wholes, 1);
+    return NM_OK;
+}

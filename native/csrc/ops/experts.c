@@ -1,0 +1,148 @@
+/* Routed experts, fused: group the rows by expert, then gate, up and SwiGLU, then down.
+ *
+ * A slot is one row's visit to one expert. Slots are sorted by expert and cut into chunks. In the
+ * last phase a thread owns whole output columns, so the experts add up in a fixed order. */
+#include "operand.h"
+#include "ops.h"
+
+enum { FILL_GRAIN = 8 };
+
+typedef struct {
+    const NmExpert *expert;
+    int first_slot, first_unit;
+    Operand in, hidden;
+} Chunk;
+
+typedef struct {
+    const NmRuntime *runtime;
+    const NmExperts *op;
+    uint8_t *memory;
+    Chunk *chunks;
+    int32_t *slot_rows;
+    float *slot_weights;
+    int chunk_count, slot_count, unit_count;
+} Job;
+
+static const NmRoute *routes_of(const NmExperts *op, int row) { return (const NmRoute *)row_at(&op->routes, row); }
+
+static bool is_held(const NmExperts *op, int expert) { return op->experts[expert].gate.columns > 0; }
+
+/* Cuts each expert's slots into chunks, which it writes only if the job has room for them yet.
+ * Returns the bytes of the allocation, which were `bytes` before the operands. */
+static size_t cut_chunks(Job *job, const int *visits, size_t bytes) {
+    job->chunk_count = job->slot_count = job->unit_count = 0;
+    for (int e = 0; e < job->op->expert_count; e++) {
+        const NmExpert *expert = &job->op->experts[e];
+        for (int left = visits[e], parts = divide_up(left, chunk_rows(job->runtime)); left; parts--) {
+            int rows = divide_up(left, parts);
+            Chunk chunk = {expert, job->slot_count, job->unit_count,
+                           .in = {.rows = rows, .blocks = block_count(&expert->gate)},
+                           .hidden = {.rows = rows, .blocks = block_count(&expert->down)}};
+            operand_reserve(job->runtime, &chunk.in, expert->gate.type, &bytes);
+            operand_reserve(job->runtime, &chunk.in, expert->up.type, &bytes);
+            operand_reserve(job->runtime, &chunk.hidden, expert->down.type, &bytes);
+            if (job->chunks) job->chunks[job->chunk_count] = chunk;
+            job->chunk_count++, job->slot_count += rows, job->unit_count += panel_count(&expert->gate);
+            left -= rows;
+        }
+    }
+    return bytes;
+}
+
+/* A counting sort, which uses up `visits`. */
+static void fill_slots(Job *job, int *visits) {
+    const NmExperts *op = job->op;
+    for (int e = 0, slot = 0; e < op->expert_count; e++) slot += visits[e], visits[e] = slot - visits[e];
+    for (int r = 0; r < *op->in.count; r++)
+        for (const NmRoute *route = routes_of(op, r); route < routes_of(op, r) + op->top_k; route++)
+            if (is_held(op, route->expert)) {
+                int slot = visits[route->expert]++;
+                job->slot_rows[slot] = r, job->slot_weights[slot] = route->weight;
+            }
+}
+
+static bool group(Job *job, NmRuntime *runtime) {
+    const NmExperts *op = job->op;
+    int visits[op->expert_count];
+    memset(visits, 0, sizeof visits);
+    for (int r = 0; r < *op->in.count; r++)
+        for (int k = 0; k < op->top_k; k++) visits[routes_of(op, r)[k].expert] += is_held(op, routes_of(op, r)[k].expert);
+
+    size_t bytes = cut_chunks(job, visits, 0);
+    size_t chunks = reserve(&bytes, job->chunk_count * sizeof(Chunk));
+    size_t rows = reserve(&bytes, job->slot_count * sizeof(int32_t));
+    size_t weights = reserve(&bytes, job->slot_count * sizeof(float));
+    if (!(job->memory = shared_scratch(runtime, bytes))) return false;
+    job->chunks = (Chunk *)(job->memory + chunks);
+    job->slot_rows = (int32_t *)(job->memory + rows), job->slot_weights = (float *)(job->memory + weights);
+    cut_chunks(job, visits, 0);
+    fill_slots(job, visits);
+    return true;
+}
+
+static void fill_task(const void *argument, int begin, int end, void *scratch) {
+    const Job *job = argument;
+    const Chunk *chunk = job->chunks;
+    (void)scratch;
+    for (int slot = begin; slot < end; slot++) {
+        while (slot >= chunk->first_slot + chunk->in.rows) chunk++;
+        operand_fill(job->runtime, &chunk->in, job->memory, slot - chunk->first_slot, 0, chunk->in.blocks,
+                     row_at(&job->op->in, job->slot_rows[slot]));
+    }
+}
+
+/* A unit is one panel of gate and of up, which make one block of the hidden rows. */
+static void expand_task(const void *argument, int begin, int end, void *scratch) {
+    const Job *job = argument;
+    const Chunk *chunk = job->chunks, *last = chunk + job->chunk_count - 1;
+    for (int unit = begin; unit < end; unit++) {
+        while (chunk < last && unit >= chunk[1].first_unit) chunk++;
+        int index = unit - chunk->first_unit, rows = chunk->in.rows;
+        float *gates = scratch, *ups = gates + rows * NM_PANEL;
+        Panel gate = panel_at(&chunk->expert->gate, index), up = panel_at(&chunk->expert->up, index);
+        up.next = chunk < last && unit + 1 == chunk[1].first_unit ? chunk[1].expert->gate.data : gate.next;
+        gate.next = up.data;
+        operand_multiply(job->runtime, &chunk->in, job->memory, &gate, gates, false);
+        operand_multiply(job->runtime, &chunk->in, job->memory, &up, ups, false);
+        job->runtime->kernels->swiglu(gates, ups, rows * NM_PANEL);
+        for (int r = 0; r < rows; r++)
+            operand_fill(job->runtime, &chunk->hidden, job->memory, r, index, 1, gates + r * NM_PANEL);
+    }
+}
+
+/* A unit is one panel of output columns, over every chunk. */
+static void contract_task(const void *argument, int begin, int end, void *scratch) {
+    const Job *job = argument;
+    const NmRows *out = &job->op->out;
+    const Chunk *last = job->chunks + job->chunk_count - 1;
+    for (int r = 0; r < *out->count; r++)
+        memset(row_at(out, r) + begin * NM_PANEL, 0, (end - begin) * NM_PANEL * sizeof(float));
+    for (const Chunk *chunk = job->chunks; chunk <= last; chunk++)
+        for (int index = begin; index < end; index++) {
+            Panel down = panel_at(&chunk->expert->down, index);
+            if (index + 1 == end && chunk < last) down.next = panel_at(&chunk[1].expert->down, begin).data;
+            operand_multiply(job->runtime, &chunk->hidden, job->memory, &down, scratch, false);
+            job->runtime->kernels->scatter(scratch, chunk->in.rows, job->slot_rows + chunk->first_slot,
+                                           job->slot_weights + chunk->first_slot, out->data + index * NM_PANEL, out->stride);
+        }
+}
+
+static void count_work(const Job *job, NmCounter *counter) {
+    for (const Chunk *chunk = job->chunks; chunk < job->chunks + job->chunk_count; chunk++) {
+        const NmMatrix *matrices[] = {&chunk->expert->gate, &chunk->expert->up, &chunk->expert->down};
+        for (int m = 0; m < 3; m++) {
+            count_product(job->runtime, counter, matrices[m], chunk->in.rows);
+            if (chunk == job->chunks || chunk->expert != chunk[-1].expert) counter->weight_bytes += nm_matrix_bytes(matrices[m]);
+        }
+    }
+}
+
+NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter) {
+    Job job = {.runtime = runtime, .op = op};
+    if (!group(&job, runtime)) return NM_NO_MEMORY;
+    pool_run(runtime->pool, fill_task, &job, job.slot_count, FILL_GRAIN);
+    pool_run(runtime->pool, expand_task, &job, job.unit_count, 1);
+    pool_run(runtime->pool, contract_task, &job, op->out.stride / NM_PANEL, 1);
+    count_work(&job, counter);
+    return NM_OK;
+}

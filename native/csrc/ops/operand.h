@@ -1,0 +1,64 @@
+/* A chunk of rows, prepared once in each format that its matrices need, and multiplied many times. */
+#pragma once
+#include "../runtime.h"
+
+/* A chunk should stay in L2. Tiles take more rows, because their unpacking costs more. */
+#ifndef VCR
+#define VCR 64
+#endif
+enum { VECTOR_CHUNK_ROWS = VCR, MAX_CHUNK_ROWS = 256 };
+
+typedef struct {
+    int rows, blocks;
+    unsigned formats; /* a bit for each */
+    size_t offsets[FORMATS];
+} Operand;
+
+/* Float32 weights, which routers are, never go through BF16. */
+INLINE Format format_for(const NmRuntime *runtime, NmType type, int rows) {
+    if (rows >= runtime->crossover && type != NM_F32) return BFLOAT16;
+    return is_float(type) ? FLOAT32 : INT8;
+}
+
+INLINE int chunk_rows(const NmRuntime *runtime) {
+    return runtime->crossover <= MAX_CHUNK_ROWS ? MAX_CHUNK_ROWS : VECTOR_CHUNK_ROWS;
+}
+
+/* Makes room for the format that `type` needs, in an allocation that is `*total` bytes so far. */
+INLINE void operand_reserve(const NmRuntime *runtime, Operand *operand, NmType type, size_t *total) {
+    Format format = format_for(runtime, type, operand->rows);
+    if (operand->formats >> format & 1) return;
+    operand->formats |= 1u << format;
+    operand->offsets[format] = reserve(total, block_bytes(format) * operand->rows * operand->blocks);
+}
+
+/* Fills `blocks` blocks of one row, from `first_block` on. */
+INLINE void operand_fill(const NmRuntime *runtime, const Operand *operand, uint8_t *memory, int row,
+                         int first_block, int blocks, const float *in) {
+    for (Format format = 0; format < FORMATS; format++) {
+        if (!(operand->formats >> format & 1)) continue;
+        size_t stride = operand->rows * block_bytes(format);
+        uint8_t *out = memory + operand->offsets[format] + first_block * stride + row * block_bytes(format);
+        if (format == INT8) runtime->kernels->prepare_int8(in, blocks, out, stride);
+        else if (format == BFLOAT16) runtime->tiles->prepare(in, blocks, out, stride);
+        else
+            for (int b = 0; b < blocks; b++) memcpy(out + b * stride, in + b * NM_BLOCK, block_bytes(FLOAT32));
+    }
+}
+
+INLINE void operand_multiply(const NmRuntime *runtime, const Operand *operand, const uint8_t *memory,
+                             const Panel *panel, float *tile, bool accumulate) {
+    Format format = format_for(runtime, panel->type, operand->rows);
+    Multiply *multiply = format == BFLOAT16 ? runtime->tiles->multiply
+                         : format == INT8   ? runtime->kernels->multiply_int8
+                                            : runtime->kernels->multiply_float;
+    multiply(panel, memory + operand->offsets[format], operand->rows, tile, accumulate);
+}
+
+INLINE void count_macs(NmCounter *counter, Format format, uint64_t macs) {
+    *(format == BFLOAT16 ? &counter->tile_macs : &counter->vector_macs) += macs;
+}
+
+INLINE void count_product(const NmRuntime *runtime, NmCounter *counter, const NmMatrix *matrix, int rows) {
+    count_macs(counter, format_for(runtime, matrix->type, rows), (uint64_t)rows * matrix->columns * matrix->depth);
+}

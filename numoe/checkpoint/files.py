@@ -1,0 +1,65 @@
+"""Opens a checkpoint's files, and explains those that are not what they seem."""
+
+import json
+import mmap
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from numoe.errors import InputError
+
+MAX_JSON_BYTES = 100 << 20
+
+
+def map_file(path: Path) -> mmap.mmap:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is not a regular file.")
+        if not status.st_size:
+            raise InputError(f"{path} is empty. Download it again.")
+        with open(path, "rb") as file:
+            return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def truncated(path: Path) -> InputError:
+    return InputError(f"{path} is truncated: it ends before the data that its header describes. Download it again.")
+
+
+def foreign(path: Path, start: bytes, expected: str) -> InputError:
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
+        return InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if text.startswith((b"<!doctype", b"<html", b"<?xml")):
+        return InputError(f"{path} is an HTML page, not {expected}. The download probably failed: try it again.")
+    if start[8:10] == b'{"' and expected == "a GGUF file":
+        return InputError(f"{path} is a safetensors file. Give the folder that holds it and its config.json.")
+    return InputError(f"{path} is not {expected}.")
+
+
+def parse_json(data: bytes, path: Path, expected: str = "a JSON object") -> dict[str, Any]:
+    if len(data) > MAX_JSON_BYTES:
+        raise InputError(f"{path} has more than {MAX_JSON_BYTES >> 20} MiB of JSON.")
+    try:
+        value = json.loads(data)  # Takes a BOM, and UTF-16 too.
+    except json.JSONDecodeError as error:
+        if error.doc.lstrip().startswith("{"):
+            raise InputError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}.") from None
+        value = None
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise foreign(path, data[:64], expected)
+    return value
+
+
+def read_bytes(path: Path) -> bytes:
+    with map_file(path) as data:
+        return data[: MAX_JSON_BYTES + 1]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_bytes(path), path)

@@ -1,0 +1,33 @@
+"""Typed look-ups in a file's metadata, with errors that name the file and the key."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from numoe.errors import InputError
+
+T = TypeVar("T")
+_NOUNS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", dict: "a mapping"}
+
+
+class Settings:
+    def __init__(self, values: Mapping[str, Any], where: Path, prefix: str = "") -> None:
+        self._values, self._where, self._prefix = values, where, prefix
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        value = self._values.get(self._prefix + key)
+        if kind is float and type(value) is int and abs(value) < 1 << 64:
+            value = float(value)
+        if value is not None and type(value) is not kind:
+            noun = _NOUNS.get(kind, "a list")
+            raise InputError(f"{self._where}: {self._prefix}{key} should be {noun}, not {value!r:.60}.")
+        return value
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """Without a default, the key is required."""
+        value = self.optional(key, kind)
+        if value is not None:
+            return value
+        if default is None:
+            raise InputError(f"{self._where} does not say {self._prefix}{key}. Download or convert the model again.")
+        return default

@@ -1,0 +1,59 @@
+"""GGUF's weight types."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WeightType:
+    name: str
+    number: int
+    block_weights: int
+    block_bytes: int
+
+    def bytes_for(self, weights: int) -> int:
+        return weights // self.block_weights * self.block_bytes
+
+
+F32 = WeightType("F32", 0, 1, 4)
+F16 = WeightType("F16", 1, 1, 2)
+BF16 = WeightType("BF16", 30, 1, 2)
+Q4_0 = WeightType("Q4_0", 2, 32, 18)
+Q8_0 = WeightType("Q8_0", 8, 32, 34)
+FLOATS = (F32, F16, BF16)
+
+# The types that the kernels read as they are.
+NATIVE = {
+    kind.number: kind
+    for kind in (
+        *FLOATS,
+        Q4_0,
+        Q8_0,
+        WeightType("Q4_1", 3, 32, 20),
+        WeightType("Q5_0", 6, 32, 22),
+        WeightType("Q5_1", 7, 32, 24),
+        WeightType("Q2_K", 10, 256, 84),
+        WeightType("Q3_K", 11, 256, 110),
+        WeightType("Q4_K", 12, 256, 144),
+        WeightType("Q5_K", 13, 256, 176),
+        WeightType("Q6_K", 14, 256, 210),
+        WeightType("IQ4_NL", 20, 32, 18),
+        WeightType("IQ4_XS", 23, 256, 136),
+        WeightType("MXFP4", 39, 32, 17),
+    )
+}
+
+
+def find(number: int) -> WeightType | None:
+    """A native type, or one that the gguf package can decode. Only the latter pays for importing it."""
+    if number in NATIVE:
+        return NATIVE[number]
+    import gguf
+    import numpy as np
+
+    try:
+        kind = gguf.GGMLQuantizationType(number)
+        weights, size = gguf.GGML_QUANT_SIZES[kind]
+        gguf.dequantize(np.zeros((1, size), np.uint8), kind)
+    except (ValueError, NotImplementedError):
+        return None
+    return WeightType(kind.name, number, weights, size)

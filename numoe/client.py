@@ -1,0 +1,103 @@
+"""A blocking client for a running service."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import grpc
+
+from numoe import rpc
+from numoe.v1 import control_pb2, control_pb2_grpc, inference_pb2_grpc
+from numoe.v1 import inference_pb2 as pb
+
+
+class Client:
+    """Calls a service at HOST:PORT. `token` defaults to NUMOE_TOKEN, and `timeout` is in seconds a call.
+
+    Replies are the messages of inference.proto and control.proto. Failures are `NumoeError`s.
+    """
+
+    def __init__(
+        self, address: str = rpc.DEFAULT_ADDRESS, *, token: str | None = None, timeout: float | None = None
+    ) -> None:
+        self._address = address
+        self._channel = grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS)
+        self._inference = inference_pb2_grpc.InferenceStub(self._channel)
+        self._control = control_pb2_grpc.ControlStub(self._channel)
+        metadata = rpc.credentials(token or os.environ.get("NUMOE_TOKEN"))
+        self._options: dict[str, Any] = {"metadata": metadata, "timeout": timeout}
+
+    def generate(self, prompt: str | None = None, **options: Any) -> pb.GenerateReply:
+        """Takes a `prompt`, `messages` (dicts of role and content) or `token_ids`.
+
+        Other options are `max_tokens`, `stop`, `ignore_eos` and the fields of `Sampling`.
+        """
+        with self._errors():
+            return self._inference.Generate(_request(prompt, **options), **self._options)
+
+    def stream(self, prompt: str | None = None, **options: Any) -> Iterator[pb.GenerateReply]:
+        """Like `generate`, in pieces. Closing the iterator cancels the request."""
+        call = self._inference.GenerateStream(_request(prompt, **options), **self._options)
+        try:
+            with self._errors():
+                yield from call
+        finally:
+            call.cancel()
+
+    def score(self, token_ids: Sequence[int]) -> list[float]:
+        """The log-probability of each token after the first, given those before it."""
+        with self._errors():
+            return list(self._inference.Score(pb.ScoreRequest(token_ids=token_ids), **self._options).logprobs)
+
+    def tokenize(self, text: str) -> list[int]:
+        with self._errors():
+            return list(self._inference.Tokenize(pb.TokenizeRequest(text=text), **self._options).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        with self._errors():
+            return self._inference.Detokenize(pb.DetokenizeRequest(token_ids=token_ids), **self._options).text
+
+    def status(self) -> control_pb2.StatusReply:
+        with self._errors():
+            return self._control.Status(control_pb2.StatusRequest(), **self._options)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            message = error.details() or error.code().name
+            if message.startswith(("failed to connect", "errors resolving", "DNS resolution")):
+                message = f"No numoe service answers at {self._address}. Start one with `numoe serve`."
+            raise rpc.error_of(error.code(), message) from error
+
+
+def _request(
+    prompt: str | None,
+    *,
+    messages: Sequence[Mapping[str, str]] = (),
+    token_ids: Sequence[int] = (),
+    max_tokens: int | None = None,
+    stop: str | Sequence[str] = (),
+    ignore_eos: bool = False,
+    **sampling: Any,
+) -> pb.GenerateRequest:
+    return pb.GenerateRequest(
+        prompt=prompt or "",
+        messages=[pb.Message(**message) for message in messages],
+        token_ids=token_ids,
+        max_tokens=max_tokens,
+        stop=[stop] if isinstance(stop, str) else stop,
+        ignore_eos=ignore_eos,
+        sampling=pb.Sampling(**sampling),
+    )

@@ -1,0 +1,1 @@
+"""The gRPC stubs, which `make proto` generates from proto/numoe/v1."""

@@ -1,0 +1,1 @@
+"""The orchestrator: plans a deployment, starts its workers, schedules steps and serves clients."""

@@ -1,0 +1,1 @@
+"""The `numoe` command. Each subcommand is a module with `main(args)`, imported only when it runs."""

@@ -1,0 +1,75 @@
+"""Tables and progress bars. Text from users and models is never read as markup."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from numoe.v1.control_pb2 import WorkerStatus
+from numoe_orchestrator.hardware import format_cpu_list
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_BUFFERS = ("packed", "context", "compute")
+
+log = logging.getLogger(__name__)
+
+
+def printable(text: str) -> str:
+    """Keeps a terminal from obeying escape sequences."""
+    return _CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text
+
+
+def print_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]], numbers_from: int = 1) -> None:
+    """Columns from `numbers_from` on are aligned to the right."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, column in enumerate(columns):
+        table.add_column(column, justify="left" if index < numbers_from else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    console.print(f"\n{printable(title)}", style="bold")
+    console.print(table)
+
+
+def size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def print_memory(workers: Iterable[WorkerStatus]) -> None:
+    rows = [
+        (w.name, w.isa, format_cpu_list(list(w.cpus)), *(size(w.memory[b]) for b in _BUFFERS), size(w.resident_bytes))
+        for w in workers
+    ]
+    title = "Memory (context and compute are resident only once used)"
+    print_table(title, ("worker", "isa", "cpus", *_BUFFERS, "resident"), rows, numbers_from=3)
+
+
+@contextmanager
+def loading_bar(name: str) -> Iterator[Callable[[int, int], None]]:
+    if not sys.stderr.isatty():
+        log.info("Loading %r.", name)
+        yield lambda done, total: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("Loading {task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(_CONTROL_CHARACTERS.sub("", name), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

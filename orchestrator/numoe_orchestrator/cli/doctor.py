@@ -1,0 +1,90 @@
+"""numoe doctor. It asks a real worker, because permission to use AMX belongs to a process."""
+
+import asyncio
+import platform
+import re
+from argparse import Namespace
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from numoe.errors import InputError, NumoeError
+from numoe.v1 import worker_pb2 as pb
+from numoe_orchestrator.cli import display
+from numoe_orchestrator.hardware import format_cpu_list, read_hardware
+from numoe_orchestrator.launcher import local_worker, new_shared_memory
+
+
+def main(args: Namespace) -> None:
+    described = asyncio.run(_describe(args.kernels))
+    if args.isa in described.obstacles:
+        raise InputError(f"Cannot use --isa {args.isa}: {described.obstacles[args.isa]}.")
+    isa, hardware = args.isa or described.isas[0], read_hardware()
+    works = "the kernel granted it, and it passed a known-answer product" if isa == "amx" else f"{isa} was chosen instead"
+    nodes = [
+        {"node": n.number, "cores": len(n.cores), "cpus": sorted(c for core in n.cores for c in core), "memory": n.memory}
+        for n in hardware.nodes
+    ]
+    report: dict[str, Any] = {
+        "cpu": _cpu_name(),
+        "isa": isa,
+        "isas": list(described.isas),
+        "amx": {"active": isa == "amx", "reason": described.obstacles.get("amx", works)},
+        "nodes": nodes,
+        "memory": hardware.memory,
+        "cpu_quota": hardware.cpu_quota,
+        "huge_pages": _huge_pages(),
+    }
+    if args.kernels:
+        report["kernels"] = [
+            {"isa": c.isa, "operation": c.operation, "error": c.error, "allowed": c.allowed, "passed": c.error <= c.allowed}
+            for c in described.checks
+        ]
+    if args.json:
+        display.print_json(report)
+    else:
+        _print(report)
+    if failed := [f"{c['operation']} on {c['isa']}" for c in report.get("kernels", []) if not c["passed"]]:
+        raise NumoeError(f"These kernels are wrong: {', '.join(failed)}. Choose another --isa, and report it.")
+
+
+async def _describe(check_kernels: bool) -> pb.DescribeReply:
+    async with AsyncExitStack() as stack, local_worker("cpu0", new_shared_memory(stack)) as worker:
+        try:
+            reply: pb.DescribeReply = await worker.stub.Describe(
+                pb.DescribeRequest(check_kernels=check_kernels), metadata=worker.metadata
+            )
+        except grpc.aio.AioRpcError as error:
+            is_dead = error.code() is grpc.StatusCode.UNAVAILABLE
+            raise await worker.death() if is_dead else NumoeError(error.details()) from None
+        return reply
+
+
+def _cpu_name() -> str:
+    name = re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text())
+    return name[1] if name else platform.machine()
+
+
+def _huge_pages() -> bool:
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    return setting.exists() and "[never]" not in setting.read_text()
+
+
+def _print(report: dict[str, Any]) -> None:
+    amx = report["amx"]
+    print(f"CPU         {report['cpu']}")
+    print(f"Kernels     {report['isa']} (this machine runs {', '.join(report['isas'])})")
+    print(f"AMX         {'active' if amx['active'] else 'off'}: {amx['reason']}")
+    for node in report["nodes"]:
+        print(f"Node {node['node']:<6} {node['cores']} cores (CPUs {format_cpu_list(node['cpus'])}), {display.size(node['memory'])}")
+    print(f"Memory      {display.size(report['memory'])} available")
+    print(f"CPU quota   {report['cpu_quota'] or 'none'}")
+    print(f"Huge pages  {'on' if report['huge_pages'] else 'off, which slows loading and generation'}")
+    print("GPUs        not used: this version has no GPU workers")
+    if checks := report.get("kernels"):
+        cells = {(c["operation"], c["isa"]): f"{c['error']:.0e}" + ("" if c["passed"] else " WRONG") for c in checks}
+        operations = dict.fromkeys(operation for operation, _ in cells)
+        rows = [(operation, *(cells[operation, isa] for isa in report["isas"])) for operation in operations]
+        display.print_table("Relative error against the reference", ("operation", *report["isas"]), rows)

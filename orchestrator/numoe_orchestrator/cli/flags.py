@@ -1,0 +1,200 @@
+"""The commands and their flags, in llama.cpp's spelling. Imports nothing that is slow."""
+
+import argparse
+import difflib
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from numoe import __version__
+from numoe.errors import InputError
+from numoe_orchestrator.addresses import Address
+
+ISAS = ("amx", "avx512-vnni", "avx512", "avx-vnni", "avx2", "sse4", "neon", "portable")
+_LARGEST = 1 << 24
+
+log = logging.getLogger(__name__)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
+
+    def _parse_optional(self, word: str) -> Any:
+        """Flags match whole, with `_` for `-`. argparse would read `-nr` as `-n r`, and `-ts 3` as `-t s`."""
+        name, equals, value = word.partition("=")
+        if (flag := name.replace("_", "-")) in self._option_string_actions:
+            return super()._parse_optional(flag + equals + value)
+        is_flag = name.startswith("-") and name.lstrip("-")[:1].isalpha() and " " not in name
+        if is_flag and not self._subparsers and not (name[:2] in self._option_string_actions and name[2:].isdigit()):
+            near = difflib.get_close_matches(flag, self._option_string_actions, 1)
+            self.error(f"{name} is not a flag of this command" + (f" (did you mean {near[0]}?)" if near else ""))
+        return super()._parse_optional(word) if is_flag else None
+
+
+class _Ignored(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: str | None = None) -> None:
+        log.info("%s changes nothing here.", flag)
+
+
+def _number(least: int, most: int = _LARGEST) -> Callable[[str], int]:
+    def parse_number(text: str) -> int:
+        try:
+            if least <= (number := int(text)) <= most:
+                return number
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+
+    return parse_number
+
+
+def _address(text: str) -> Address:
+    try:
+        return Address.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise argparse.ArgumentTypeError("it is not valid UTF-8") from None
+    return text
+
+
+def _layers(text: str) -> int | str:
+    return text.lower() if text.lower() in ("all", "auto") else _number(-1)(text)
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("-m", "--model", type=_text, help="a GGUF file, a Hugging Face folder, or a hub name")
+    add("-f", "--file", type=Path, metavar="YAML", help="a deployment file; flags override it")
+
+
+def _add_placement(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser)
+    add = parser.add_argument_group("placement").add_argument
+    add("-t", "--threads", type=_number(-1), metavar="N", help="threads in all (default: one for each core)")
+    add("-c", "--ctx-size", type=_number(0), metavar="N", help="tokens of KV cache (default: the model's length, or what fits)")
+    add("-ub", "--ubatch-size", type=_number(1), metavar="N", help="rows in a step (default: 2048)")
+    add("-b", "--batch-size", type=_number(1), metavar="N", help="a cap on -ub")
+    add("--cpu-workers", type=_number(1, 64), metavar="N", help="divide the cores among N workers (default: one a NUMA node)")
+    add("--numa", type=str.lower, choices=("distribute", "isolate", "numactl"), help="all nodes, the current one, or those inherited (default)")
+    add("--quantize", type=str.lower, choices=("none", "q8_0", "q4_0"), help="for safetensors (default: q8_0)")
+    add("--isa", type=str.lower, choices=ISAS, metavar="ISA", help=f"{', '.join(ISAS)} (default: NUMOE_ISA, or the best)")
+
+    add = parser.add_argument_group("GPU placement (there are no GPU workers yet: all weights stay packed on the CPU)").add_argument
+    add("--gpu", type=str.lower, choices=("none",))
+    add("-ngl", "--n-gpu-layers", "--gpu-layers", type=_layers, metavar="N")
+    add("-cmoe", "--cpu-moe", action="store_true")
+    add("-ncmoe", "--n-cpu-moe", type=_number(0), metavar="N")
+    add("--no-host", "--amx", action="store_true")
+    add("--host-buffers", action="store_true")
+
+    ignored: dict[str, Any] = {"action": _Ignored, "help": argparse.SUPPRESS}
+    add("--jinja", "--no-mmap", nargs=0, **ignored)
+    add("-fa", "--flash-attn", nargs="?", **ignored)
+    add("-lm", "--load-mode", "--prio", **ignored)
+
+
+def _add_sampling(parser: argparse.ArgumentParser, title: str) -> None:
+    add = parser.add_argument_group(title).add_argument
+    add("--temp", "--temperature", dest="temperature", type=float, metavar="T", help="0 is greedy (default: 0.8)")
+    add("--top-k", type=_number(-1), metavar="N", help="0 is off (default: 40)")
+    add("--top-p", type=float, metavar="P", help="1 is off (default: 0.95)")
+    add("--min-p", type=float, metavar="P", help="0 is off (default: 0.05)")
+    add("--repeat-penalty", type=float, metavar="X", help="default: 1")
+    add("--frequency-penalty", type=float, metavar="X", help="default: 0")
+    add("--presence-penalty", type=float, metavar="X", help="default: 0")
+    add("--repeat-last-n", type=_number(0), metavar="N", help="tokens that the penalties see (default: 64)")
+    add("-s", "--seed", type=_number(-1, (1 << 64) - 1), metavar="N", help="default: random")
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-p", "--prompt", type=_text, metavar="TEXT", help="without it, chat")
+    add("-sys", "--system-prompt", type=_text, metavar="TEXT")
+    add("-n", "--predict", "--n-predict", type=_number(-1), metavar="N", help="the most tokens of a reply")
+    add("-no-cnv", "--no-conversation", action="store_true", help="continue the text, with no chat template")
+    add("--ignore-eos", action="store_true", help="go on after the end of a turn")
+    _add_placement(parser)
+    _add_sampling(parser, "sampling")
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--grpc", type=_address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
+    add("--http", type=_address, metavar="HOST:PORT", help="/metrics, /live and /health (default: 127.0.0.1:8080)")
+    add("--host", type=_text, help="the host of --http")
+    add("--port", type=_number(0, 65535), help="the port of --http")
+    add("-a", "--alias", type=_text, metavar="NAME", help="the model's name in status and metrics")
+    add("--api-key", type=_text, metavar="TOKEN", help="what calls must carry (default: NUMOE_TOKEN)")
+    add("-np", "--parallel", type=_number(-1, 128), metavar="N", help="the most requests that run together (default: 128)")
+    _add_placement(parser)
+    _add_sampling(parser, "sampling, where a request does not say")
+
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-p", "--n-prompt", type=_number(0), default=512, metavar="N", help="prompt tokens (default: 512)")
+    add("-n", "--n-gen", type=_number(0), default=128, metavar="N", help="generated tokens a sequence (default: 128)")
+    add("-d", "--n-depth", type=_number(0), default=0, metavar="N", help="tokens already in the context (default: 0)")
+    add("-r", "--repetitions", type=_number(1, 1000), default=3, metavar="N", help="after one to warm up (default: 3)")
+    add("--parallel", dest="sequences", type=_number(1, 128), default=1, metavar="N", help="sequences generated together")
+    add("--profile", action="store_true", help="show the time of each operation, beside the machine's limits")
+    _add_placement(parser)
+
+
+def _add_perplexity(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="scored in chunks of -c tokens (default: 512)")
+    parser.add_argument("--chunks", type=_number(-1), default=-1, metavar="N", help="stop after N chunks")
+    _add_placement(parser)
+
+
+def _add_status(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--grpc", type=_address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
+
+
+def _add_tokenize(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", type=Path, required=True, metavar="FILE")
+    _add_model(parser)
+
+
+def _add_doctor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--kernels", action="store_true", help="check every operation against a reference")
+    parser.add_argument("--isa", type=str.lower, choices=ISAS, metavar="ISA", help="as for the other commands")
+
+
+_COMMANDS = {
+    "run": ("Stream a reply to a prompt, or chat.", _add_run),
+    "serve": ("Serve gRPC and metrics until SIGTERM.", _add_serve),
+    "bench": ("Measure prompt and generation speed, as llama-bench does.", _add_bench),
+    "perplexity": ("Measure perplexity on a text, as llama-perplexity does.", _add_perplexity),
+    "status": ("Show a running service and its workers.", _add_status),
+    "tokenize": ("Print a text's token ids. Needs no weights.", _add_tokenize),
+    "doctor": ("Show the CPU and NUMA nodes, and why AMX is on or off.", _add_doctor),
+}
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="numoe", description="Runs mixture-of-experts language models fast on CPUs.")
+    parser.add_argument("--version", action="version", version=f"numoe {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (summary, add_flags) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, usage="%(prog)s [flags]")
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+        add_flags(command)
+    args = parser.parse_args(words or ["--help"])
+    if "isa" in args and not args.isa:
+        args.isa = os.environ.get("NUMOE_ISA", "").strip().lower() or None
+        if args.isa not in (None, *ISAS):
+            raise InputError(f"NUMOE_ISA is {args.isa!r}, but must be one of {', '.join(ISAS)}.")
+    return args

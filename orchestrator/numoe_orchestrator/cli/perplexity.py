@@ -1,0 +1,44 @@
+"""numoe perplexity: the text is cut into chunks, and the second half of each is scored."""
+
+import logging
+import math
+import statistics
+from argparse import Namespace
+
+from numoe.errors import InputError
+from numoe.v1.inference_pb2 import ScoreRequest
+from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli.session import Session
+from numoe_orchestrator.cli.setup import deployment_from, setup_from
+from numoe_orchestrator.text.tokenizer import MAX_TEXT_CHARACTERS
+from numoe_orchestrator.text_files import read_text
+
+DEFAULT_CHUNK = 512
+
+log = logging.getLogger(__name__)
+
+
+def main(args: Namespace) -> None:
+    size = args.ctx_size = args.ctx_size or DEFAULT_CHUNK
+    if size < 4:
+        raise InputError("-c must be at least 4 to leave anything to score.")
+    text = read_text(args.text, MAX_TEXT_CHARACTERS).replace("\r\n", "\n").removesuffix("\n")
+    with Session(setup_from(args, deployment_from(args))) as session:
+        inference = session.service.inference
+        tokenizer = inference.tokenizer
+        tokens = tokenizer.with_bos(tokenizer.encode_plain(text))
+        chunks = len(tokens) // size if args.chunks <= 0 else min(args.chunks, len(tokens) // size)
+        if not chunks:
+            raise InputError(f"{args.text} has {len(tokens)} tokens, but a chunk is {size}. Give more text, or lower -c.")
+        losses: list[float] = []
+        for index in range(chunks):
+            chunk = tokens[index * size : (index + 1) * size]
+            chunk[0] = tokenizer.with_bos(chunk[:1])[0]
+            losses += [-x for x in session.call(inference.score(ScoreRequest(token_ids=chunk))).logprobs[size // 2 :]]
+            log.info("Chunk %d of %d: %.4f", index + 1, chunks, math.exp(statistics.fmean(losses)))
+    perplexity = math.exp(statistics.fmean(losses))
+    error = perplexity * statistics.pstdev(losses) / math.sqrt(max(1, len(losses) - 1))
+    if args.json:
+        display.print_json({"perplexity": perplexity, "standard_error": error, "tokens": len(losses)})
+    else:
+        print(f"perplexity {perplexity:.4f} +/- {error:.4f} over {len(losses)} tokens")

@@ -1,0 +1,27 @@
+"""numoe serve"""
+
+import logging
+import os
+import threading
+from argparse import Namespace
+
+from numoe_orchestrator.addresses import Address
+from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli.session import Session
+from numoe_orchestrator.cli.setup import deployment_from, setup_from
+
+log = logging.getLogger(__name__)
+
+
+def main(args: Namespace) -> None:
+    deployment = deployment_from(args)
+    grpc, http = args.grpc or deployment.serve.grpc, args.http or deployment.serve.http
+    http = Address(args.host or http.host, http.port if args.port is None else args.port)
+    grpc.check_free("--grpc")
+    http.check_free("--http")
+    token = args.api_key or os.environ.get("NUMOE_TOKEN")
+    with Session(setup_from(args, deployment), grpc, http, token) as session:
+        log.info("Ready in %.1f s: gRPC on %s, metrics on http://%s/metrics", session.load_seconds, session.grpc, session.http)
+        if args.json:
+            display.print_json({"grpc": str(session.grpc), "http": str(session.http), "load_s": session.load_seconds})
+        threading.Event().wait()

@@ -1,0 +1,76 @@
+"""Runs a service on a thread of its own, so that a command can be a plain blocking client of it."""
+
+import asyncio
+import concurrent.futures
+import threading
+import time
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, suppress
+from typing import Any, Self, TypeVar
+
+from numoe_orchestrator.addresses import Address
+from numoe_orchestrator.cli.display import loading_bar
+from numoe_orchestrator.cluster import Progress
+from numoe_orchestrator.fronts.grpc_front import start_grpc
+from numoe_orchestrator.service import Service, Setup
+
+T = TypeVar("T")
+
+
+class Session:
+    """Inside `with`, the model answers. On leaving, however that happens, the workers have ended."""
+
+    service: Service
+
+    def __init__(self, setup: Setup, grpc: Address | None = None, http: Address | None = None, token: str | None = None) -> None:
+        self.grpc, self.http = grpc, http
+        self.load_seconds = 0.0
+        self._setup, self._token = setup, token
+        self._ready: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def __enter__(self) -> Self:
+        started = time.perf_counter()
+        with loading_bar(self._setup.name) as progress:
+            self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+            self._loop = self._runner.get_loop()
+            self._life = self._loop.create_task(self._live(progress))
+            self._thread = threading.Thread(target=self._run_loop, name="service", daemon=True)
+            self._thread.start()
+            try:
+                self._ready.result()
+            except BaseException:
+                self.__exit__()
+                raise
+        self.load_seconds = time.perf_counter() - started
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(RuntimeError):  # The loop is closed if the service never started.
+            self._loop.call_soon_threadsafe(self._life.cancel)
+        self._thread.join()
+
+    def call(self, job: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(job, self._loop).result()
+
+    def _run_loop(self) -> None:
+        with self._runner:
+            self._runner.run(asyncio.wait([self._life]))
+
+    async def _live(self, progress: Progress) -> None:
+        try:
+            # The fronts start first, to answer health checks, and stop first, to fail requests cleanly.
+            async with AsyncExitStack() as workers, AsyncExitStack() as fronts:
+                self.service = Service(self._setup)
+                if self.grpc:
+                    self.grpc = await start_grpc(fronts, self.service, self.grpc, self._token)
+                if self.http:
+                    from numoe_orchestrator.fronts.http_front import start_http  # Slow to import.
+
+                    self.http = await start_http(fronts, self.service, self.http)
+                await self.service.start(workers, progress)
+                self._ready.set_result(None)
+                await asyncio.Event().wait()
+        except Exception as error:
+            if self._ready.done():
+                raise
+            self._ready.set_exception(error)

@@ -1,0 +1,36 @@
+"""numoe status"""
+
+from argparse import Namespace
+
+from numoe import rpc
+from numoe.client import Client
+from numoe_orchestrator.cli import display
+
+TIMEOUT_SECONDS = 10
+
+
+def main(args: Namespace) -> None:
+    with Client(str(args.grpc or rpc.DEFAULT_ADDRESS), timeout=TIMEOUT_SECONDS) as client:
+        status = client.status()
+    workers = [
+        {
+            "name": worker.name,
+            "kind": worker.kind,
+            "state": worker.state,
+            "pid": worker.pid,
+            "isa": worker.isa,
+            "cpus": list(worker.cpus),
+            "threads": worker.threads,
+            "numa_node": worker.numa_node if worker.HasField("numa_node") else None,
+            "memory": dict(worker.memory),
+            "resident_bytes": worker.resident_bytes,
+        }
+        for worker in status.workers
+    ]
+    if args.json:
+        display.print_json({"model": status.model, "state": status.state, "context": status.context, "workers": workers})
+        return
+    columns = ("name", "kind", "state", "pid", "threads", "numa_node")
+    rows = [["" if worker[column] is None else worker[column] for column in columns] for worker in workers]
+    display.print_table(f"{status.model}: {status.state}, with {status.context} tokens of context", columns, rows, 3)
+    display.print_memory(status.workers)

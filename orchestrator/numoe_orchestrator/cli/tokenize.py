@@ -1,0 +1,19 @@
+"""numoe tokenize"""
+
+from argparse import Namespace
+
+from numoe_orchestrator import hub
+from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli.setup import deployment_from
+from numoe_orchestrator.text.loading import load_tokenizer
+from numoe_orchestrator.text.tokenizer import MAX_TEXT_CHARACTERS
+from numoe_orchestrator.text_files import read_text
+
+
+def main(args: Namespace) -> None:
+    text = read_text(args.text, MAX_TEXT_CHARACTERS)
+    ids = load_tokenizer(hub.locate(deployment_from(args).model.source, weights=False)).encode(text)
+    if args.json:
+        display.print_json({"token_ids": ids})
+    else:
+        print(*ids)

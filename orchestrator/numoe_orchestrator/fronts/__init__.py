@@ -1,0 +1,1 @@
+"""The ports that a service listens on."""

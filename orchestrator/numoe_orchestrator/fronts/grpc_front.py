@@ -1,0 +1,101 @@
+"""`Inference` and `Control` over gRPC, with health checks and reflection."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from numoe import rpc
+from numoe.errors import NumoeError, UnavailableError
+from numoe.v1 import control_pb2, control_pb2_grpc, inference_pb2_grpc
+from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.addresses import Address
+from numoe_orchestrator.service import Service
+
+_PUBLIC = ("numoe.v1.Inference", "numoe.v1.Control")
+_STOP_SECONDS = 1
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlServicer):
+    def __init__(self, service: Service, token: str | None) -> None:
+        self._service, self._token = service, token
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateReply:
+        whole, texts = pb.GenerateReply(), []
+        async with aclosing(self.GenerateStream(request, context)) as pieces:
+            async for piece in pieces:
+                whole.MergeFrom(piece)
+                texts.append(piece.text)
+        whole.text = "".join(texts)
+        return whole
+
+    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> AsyncGenerator[pb.GenerateReply, None]:
+        async with self._call(context), aclosing(self._service.inference.generate(request)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreReply:
+        async with self._call(context):
+            return await self._service.inference.score(request)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeReply:
+        async with self._call(context):
+            return await self._service.inference.tokenize(request)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeReply:
+        async with self._call(context):
+            return await self._service.inference.detokenize(request)
+
+    async def Status(self, request: control_pb2.StatusRequest, context: Context) -> control_pb2.StatusReply:
+        async with self._call(context):
+            return await self._service.status()
+
+    @asynccontextmanager
+    async def _call(self, context: Context) -> AsyncIterator[None]:
+        if self._token and not rpc.is_authorised(context.invocation_metadata(), self._token):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong. Set NUMOE_TOKEN.")
+        try:
+            yield
+        except NumoeError as error:
+            await context.abort(rpc.status_of(error), str(error))
+
+
+async def start_grpc(stack: AsyncExitStack, service: Service, address: Address, token: str | None) -> Address:
+    """Returns the address that it listens on, which differs if the port was 0."""
+    server, servicer = grpc.aio.server(options=rpc.SERVER_OPTIONS), _Servicer(service, token)
+    checks: Any = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
+    control_pb2_grpc.add_ControlServicer_to_server(servicer, server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([*_PUBLIC, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+
+    async def set_health(is_serving: bool) -> None:
+        states = health_pb2.HealthCheckResponse
+        for name in ("", *_PUBLIC):
+            await checks.set(name, states.SERVING if is_serving else states.NOT_SERVING)
+
+    async def follow_health() -> None:
+        await service.ready.wait()
+        await set_health(True)
+        await service.ended.wait()
+        await set_health(False)
+
+    async def stop() -> None:
+        service.end(UnavailableError("The service is stopping."))
+        await server.stop(_STOP_SECONDS)
+
+    try:
+        port = server.add_insecure_port(str(address))
+    except RuntimeError:
+        raise address.cannot_listen("--grpc", "it is in use, or not of this machine") from None
+    await set_health(False)
+    await server.start()
+    stack.callback(asyncio.create_task(follow_health()).cancel)
+    stack.push_async_callback(stop)
+    return address._replace(port=port)

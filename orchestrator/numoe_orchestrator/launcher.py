@@ -1,0 +1,74 @@
+"""Starts a worker on this host."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+import sys
+from collections.abc import AsyncIterator, Collection
+
+import grpc
+
+from numoe import rpc
+from numoe.errors import UnavailableError
+from numoe.v1 import worker_pb2_grpc
+
+_START_SECONDS = 120
+_EXIT_SECONDS = 3
+
+
+class LocalWorker:
+    def __init__(self, name: str, process: asyncio.subprocess.Process, channel: grpc.aio.Channel, token: str) -> None:
+        self.name, self.process = name, process
+        self.stub = worker_pb2_grpc.WorkerStub(channel)
+        self.metadata = rpc.credentials(token)
+
+    async def death(self) -> UnavailableError:
+        """Waits for the process to end, and says how it did."""
+        code = await self.process.wait()
+        cause = f"with status {code}" if code >= 0 else f"of signal {-code} ({signal.strsignal(-code)})"
+        hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
+        return UnavailableError(f"Worker {self.name} died {cause}.{hint}")
+
+
+@contextlib.asynccontextmanager
+async def local_worker(name: str, shared_memory: int, cpus: Collection[int] = ()) -> AsyncIterator[LocalWorker]:
+    """The socket is abstract and the shared memory has no name, so even SIGKILL leaves nothing behind."""
+    address, token = f"unix-abstract:numoe-{secrets.token_hex(8)}", secrets.token_hex(16)
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "numoe_worker", address, str(shared_memory)),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        pass_fds=[shared_memory],
+        process_group=0,  # Ctrl-C is for the orchestrator alone.
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+    )
+    assert process.stdin
+    assert process.stdout
+    try:
+        if cpus:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(process.pid, cpus)
+        process.stdin.write(f"{token}\n".encode())
+        async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
+            worker = LocalWorker(name, process, channel, token)
+            try:
+                if not await asyncio.wait_for(process.stdout.readline(), _START_SECONDS):
+                    raise await worker.death()
+            except TimeoutError:
+                raise UnavailableError(f"Worker {name} did not start within {_START_SECONDS} s.") from None
+            yield worker
+    finally:
+        process.stdin.close()
+        try:
+            await asyncio.wait_for(process.wait(), _EXIT_SECONDS)
+        except TimeoutError:
+            process.kill()
+            await process.wait()
+
+
+def new_shared_memory(stack: contextlib.AsyncExitStack) -> int:
+    descriptor = os.memfd_create("numoe")
+    stack.callback(os.close, descriptor)
+    return descriptor

@@ -1,0 +1,1 @@
+"""The CPU backend: records operations for the C library, and holds the memory that they name."""

@@ -1,0 +1,98 @@
+"""A CPU worker's part of a plan, recorded and loaded."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from numoe.checkpoint import open_checkpoint
+from numoe.errors import InputError, UnavailableError
+from numoe.plan import ModelPlan, Plan
+from numoe.v1 import worker_pb2 as pb
+from numoe_native import lib
+from numoe_worker.assembly import Assembly
+from numoe_worker.cpu.backend import CpuBackend
+from numoe_worker.cpu.recorder import Recorder
+from numoe_worker.cpu.runtime import Runtime
+from numoe_worker.cpu.shared_memory import Exchange, SharedMemoryTransport
+from numoe_worker.cpu.steps import check_grant, run_grant
+from numoe_worker.cpu.weights import Weights
+from numoe_worker.models import model_for
+
+
+class _RecordedModel:
+    def __init__(self, plan: ModelPlan, worker: int, exchange: Exchange) -> None:
+        checkpoint = open_checkpoint(Path(plan.path), plan.quantize)
+        self.plan, self.vocabulary = plan, checkpoint.config.vocabulary
+        self.weights = Weights(checkpoint)
+        self.recorder = Recorder(exchange.step(plan), plan.step_rows)
+        self.backend = CpuBackend(self.recorder, self.weights, plan.pages)
+        transport = SharedMemoryTransport(exchange, self.recorder, plan, checkpoint.config, worker)
+        Assembly(model_for(checkpoint), plan, worker, self.backend, transport).record()
+        self.first_stage = exchange.programs[exchange.number_of(plan, plan.stages[0])]
+
+
+class CpuPart:
+    """Made and driven by one thread. Others may call `wake`, `stop` and `report`."""
+
+    def __init__(self, plan: Plan, worker: int, shared_memory: int) -> None:
+        self._epoch = plan.epoch
+        self._runtime = Runtime(plan.workers[worker])
+        self._exchange = Exchange(shared_memory, plan, worker)
+        self._models = [_RecordedModel(model, worker, self._exchange) for model in plan.models]
+
+    def load(self) -> Iterator[pb.LoadProgress]:
+        done, total = 0, sum(model.weights.arena.allocated for model in self._models)
+        yield pb.LoadProgress(total_bytes=total, notices=self._runtime.notices)
+        for model in self._models:
+            for size in model.weights.load(self._runtime):
+                done += size
+                yield pb.LoadProgress(done_bytes=done, total_bytes=total)
+
+    def run(self, grant: pb.RunRequest) -> Iterator[pb.RunReport]:
+        if grant.epoch != self._epoch:
+            raise UnavailableError(f"The step is for plan {grant.epoch}, but the worker holds plan {self._epoch}.")
+        if not 0 <= grant.model < len(self._models) or not self._models[grant.model].first_stage:
+            raise InputError(f"This worker does not hold the first stage of model {grant.model}.")
+        model = self._models[grant.model]
+        check_grant(grant, model.plan, model.vocabulary)
+        return run_grant(model.recorder.step, grant, lambda: self._runtime.run(model.first_stage))
+
+    def serve(self) -> None:
+        """Answers other workers' calls until `wake`."""
+        lib.nm_port_serve(self._exchange.port, self._runtime.handle)
+
+    def wake(self) -> None:
+        lib.nm_port_wake(self._exchange.port)
+
+    def stop(self) -> None:
+        self._runtime.stop()
+
+    def report(self) -> pb.ReportReply:
+        waits = lib.nm_port_waits(self._exchange.port)
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+        report = pb.ReportReply(isa=self._runtime.isa, resident_bytes=resident)
+        report.call_buckets.extend(waits.counts)
+        report.call_seconds = waits.nanoseconds / 1e9
+        memory = Counter(compute=lib.nm_scratch_bytes(self._runtime.handle))
+        for model in self._models:
+            memory.update(packed=model.weights.arena.allocated, context=model.backend.cache.allocated)
+            memory.update(compute=model.recorder.arena.allocated)
+            self._add_counters(report, model.recorder)
+        report.memory.update(memory)
+        for layer, counts in self._models[0].backend.expert_tokens.items():
+            report.routing[layer].counts.extend(counts)
+        return report
+
+    def _add_counters(self, report: pb.ReportReply, recorder: Recorder) -> None:
+        for label, counter in recorder.counters.items():
+            totals = report.operations[label]
+            totals.calls += counter.calls
+            totals.seconds += counter.nanoseconds / 1e9
+            totals.weight_bytes += counter.weight_bytes
+            totals.cache_bytes += counter.cache_bytes
+            totals.macs += counter.vector_macs + counter.tile_macs
+            report.macs[self._runtime.vector_isa] += counter.vector_macs
+            report.macs[self._runtime.isa] += counter.tile_macs
+            if label != "wait":
+                report.busy_seconds += counter.nanoseconds / 1e9

@@ -1,0 +1,61 @@
+"""The C library's threads and kernels, set up as a worker's plan says."""
+
+import os
+from typing import Any
+
+import numoe_native
+from numoe.errors import InputError, NumoeError, UnavailableError
+from numoe.plan import WorkerPlan
+from numoe_native import ffi, lib
+
+_FAILURES: dict[int, tuple[type[NumoeError], str]] = {
+    lib.NM_STOPPED: (UnavailableError, "The worker is stopping."),
+    lib.NM_TIMED_OUT: (UnavailableError, "Another worker did not answer a call in time."),
+    lib.NM_STALE: (UnavailableError, "Another worker holds a different plan."),
+    lib.NM_NO_MEMORY: (NumoeError, "The worker ran out of memory. Lower -ub."),
+    lib.NM_READ_FAILED: (InputError, "The model file could not be read to its end. It may have changed while loading."),
+}
+
+
+def check(status: int) -> None:
+    if status != lib.NM_OK:
+        kind, message = _FAILURES[status]
+        raise kind(message)
+
+
+class Runtime:
+    """The thread that makes this becomes the first compute thread, and only it may run anything."""
+
+    def __init__(self, plan: WorkerPlan) -> None:
+        self.notices: list[str] = []
+        self.isa = plan.isa or numoe_native.usable_isas()[0]
+        if reason := numoe_native.obstacle(self.isa):
+            usable = ", ".join(numoe_native.usable_isas())
+            raise InputError(f"Cannot use --isa {self.isa}: {reason}. This machine runs {usable}.")
+        if plan.numa_node is not None and (error := lib.nm_bind_memory(plan.numa_node)):
+            self.notices.append(f"{plan.name} cannot bind its memory to node {plan.numa_node}: {os.strerror(error)}.")
+        pinned = plan.cpus if plan.exclusive and len(plan.cpus) == plan.threads else ffi.NULL
+        handle = lib.nm_runtime_new(numoe_native.ISAS[self.isa], plan.threads, pinned, plan.exclusive)
+        if not handle:
+            raise NumoeError(f"The system refused to start {plan.threads} threads. Lower -t.")
+        self.handle = ffi.gc(handle, lib.nm_runtime_free)
+        if plan.isa is None:
+            self._try_tiles(plan.name)
+
+    def _try_tiles(self, name: str) -> None:
+        reason = numoe_native.obstacle("amx")
+        if reason is None and not lib.nm_measure_crossover(self.handle):
+            self.notices.append(f"{name} timed AMX slower than AVX-512 VNNI, and uses the latter.")
+        if reason and not reason.startswith(("the CPU has no AMX", "this is not")):
+            self.notices.append(f"{name} falls back from AMX to {self.isa}: {reason}.")
+
+    @property
+    def vector_isa(self) -> str:
+        return "avx512-vnni" if self.isa == "amx" else self.isa
+
+    def run(self, program: Any) -> None:
+        check(lib.nm_run(self.handle, program))
+
+    def stop(self) -> None:
+        """Any thread may call this."""
+        lib.nm_runtime_stop(self.handle)

@@ -64,6 +64,13 @@ size_t nm_scratch_bytes(const NmRuntime *runtime);
  * or 0 if they never do. */
 int nm_measure_crossover(NmRuntime *runtime);
 
+typedef struct {
+    double bytes_per_second, int8_ops_per_second; /* a multiply-add is two operations */
+} NmLimits;
+
+/* Of memory reads and of the vector unit. Takes about a second, and 1 GiB. */
+NmStatus nm_measure_limits(NmRuntime *runtime, NmLimits *limits);
+
 /* ---- Weights ---- */
 
 /* GGUF's numbers. */

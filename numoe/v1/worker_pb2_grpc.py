@@ -55,6 +55,11 @@ class WorkerStub:
                 request_serializer=numoe_dot_v1_dot_worker__pb2.ReportRequest.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_worker__pb2.ReportReply.FromString,
                 _registered_method=True)
+        self.Measure = channel.unary_unary(
+                '/numoe.v1.Worker/Measure',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.MeasureRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.Limits.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -89,6 +94,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Measure(self, request, context):
+        """Measures what this worker's threads can do at best. Takes about a second, and 1 GiB.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +123,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Report,
                     request_deserializer=numoe_dot_v1_dot_worker__pb2.ReportRequest.FromString,
                     response_serializer=numoe_dot_v1_dot_worker__pb2.ReportReply.SerializeToString,
+            ),
+            'Measure': grpc.unary_unary_rpc_method_handler(
+                    servicer.Measure,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.MeasureRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.Limits.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +239,33 @@ class Worker:
             '/numoe.v1.Worker/Report',
             numoe_dot_v1_dot_worker__pb2.ReportRequest.SerializeToString,
             numoe_dot_v1_dot_worker__pb2.ReportReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Measure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Worker/Measure',
+            numoe_dot_v1_dot_worker__pb2.MeasureRequest.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.Limits.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class WorkerStub:
     """Runs a grant of steps. Only the worker with a model's first stage takes this call."""
     Report: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ReportRequest, _worker_pb2.ReportReply]
     """Reads the counters. Answers while steps run."""
+    Measure: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MeasureRequest, _worker_pb2.Limits]
+    """Measures what this worker's threads can do at best. Takes about a second, and 1 GiB."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -55,6 +57,8 @@ class WorkerAsyncStub(WorkerStub):
     """Runs a grant of steps. Only the worker with a model's first stage takes this call."""
     Report: _aio.UnaryUnaryMultiCallable[_worker_pb2.ReportRequest, _worker_pb2.ReportReply]  # type: ignore[assignment]
     """Reads the counters. Answers while steps run."""
+    Measure: _aio.UnaryUnaryMultiCallable[_worker_pb2.MeasureRequest, _worker_pb2.Limits]  # type: ignore[assignment]
+    """Measures what this worker's threads can do at best. Takes about a second, and 1 GiB."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Private to an orchestrator and its workers, and free to change between versions."""
@@ -90,5 +94,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.ReportReply, _abc.Awaitable[_worker_pb2.ReportReply]]:
         """Reads the counters. Answers while steps run."""
+
+    @_abc_1.abstractmethod
+    def Measure(
+        self,
+        request: _worker_pb2.MeasureRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Limits, _abc.Awaitable[_worker_pb2.Limits]]:
+        """Measures what this worker's threads can do at best. Takes about a second, and 1 GiB."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -63,6 +63,12 @@ class Cluster:
 
         await asyncio.gather(*(refresh(index, worker) for index, worker in self.workers.items()))
 
+    async def measure_limits(self) -> dict[str, pb.Limits]:
+        """All at once, since workers may share the memory's bandwidth."""
+        async with self.errors():
+            calls = {w.name: w.stub.Measure(pb.MeasureRequest(), metadata=w.metadata) for w in self.workers.values()}
+            return {name: await call for name, call in calls.items()}
+
     def is_alive(self, index: int) -> bool:
         return index in self.workers and self.workers[index].process.returncode is None
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import secrets
+import shlex
 import signal
 import sys
 from collections.abc import AsyncIterator, Collection
@@ -37,6 +38,7 @@ async def local_worker(name: str, shared_memory: int, cpus: Collection[int] = ()
     """The socket is abstract and the shared memory has no name, so even SIGKILL leaves nothing behind."""
     address, token = f"unix-abstract:numoe-{secrets.token_hex(8)}", secrets.token_hex(16)
     process = await asyncio.create_subprocess_exec(
+        *shlex.split(os.environ.get("NUMOE_WORKER_WRAPPER", "")),  # Such as a profiler or an emulator.
         *(sys.executable, "-P", "-m", "numoe_worker", address, str(shared_memory)),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,

@@ -47,6 +47,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         with self._call(context):
             return self._driver.part.report() if self._driver.part else pb.ReportReply()
 
+    def Measure(self, request: pb.MeasureRequest, context: grpc.ServicerContext) -> pb.Limits:
+        with self._call(context):
+            return next(self._driver.stream(lambda: iter([self._part().measure_limits()])))
+
     def _part(self) -> CpuPart:
         if self._driver.part is None:
             raise UnavailableError("This worker holds no plan yet.")

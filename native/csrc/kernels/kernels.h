@@ -35,6 +35,10 @@ typedef struct {
     /* Replaces a row's scores, `stride` floats from page to page, by exp(score - maximum), and by 0
      * from `visible` on. Returns the factor by which the row's earlier terms shrink. */
     float (*soften)(float *scores, size_t stride, int pages, int visible, Softmax *state);
+
+    /* For measuring the machine. The second returns how many multiply-adds it did. */
+    void (*read_streams)(const uint8_t *data, size_t bytes, int streams);
+    uint64_t (*repeat_dots)(int rounds);
 } Kernels;
 
 /* A matrix unit beside the vector unit. It takes BFLOAT16 operands and every weight type. */

@@ -1,5 +1,6 @@
 /* Compiles every kernel for the instruction set that includes it, into the table named KERNELS. */
 #pragma once
+#include "ceilings.h"
 #include "multiply_float.h"
 #include "multiply_int8.h"
 #include "rowwise.h"
@@ -18,4 +19,6 @@ const Kernels KERNELS = {
     .to_halves = to_halves,
     .scatter = scatter,
     .soften = soften,
+    .read_streams = read_streams,
+    .repeat_dots = repeat_dots,
 };

@@ -19,7 +19,7 @@ from numoe_orchestrator.launcher import local_worker, new_shared_memory
 
 def main(args: Namespace) -> None:
     described = asyncio.run(_describe(args.kernels))
-    if args.isa in described.obstacles:
+    if args.isa and args.isa in described.obstacles:
         raise InputError(f"Cannot use --isa {args.isa}: {described.obstacles[args.isa]}.")
     isa, hardware = args.isa or described.isas[0], read_hardware()
     works = "the kernel granted it, and it passed a known-answer product" if isa == "amx" else f"{isa} was chosen instead"

@@ -9,11 +9,11 @@ from numoe.checkpoint import open_checkpoint
 from numoe.errors import InputError, UnavailableError
 from numoe.plan import ModelPlan, Plan
 from numoe.v1 import worker_pb2 as pb
-from numoe_native import lib
+from numoe_native import ffi, lib
 from numoe_worker.assembly import Assembly
 from numoe_worker.cpu.backend import CpuBackend
 from numoe_worker.cpu.recorder import Recorder
-from numoe_worker.cpu.runtime import Runtime
+from numoe_worker.cpu.runtime import Runtime, check
 from numoe_worker.cpu.shared_memory import Exchange, SharedMemoryTransport
 from numoe_worker.cpu.steps import check_grant, run_grant
 from numoe_worker.cpu.weights import Weights
@@ -57,6 +57,11 @@ class CpuPart:
         model = self._models[grant.model]
         check_grant(grant, model.plan, model.vocabulary)
         return run_grant(model.recorder.step, grant, lambda: self._runtime.run(model.first_stage))
+
+    def measure_limits(self) -> pb.Limits:
+        limits = ffi.new("NmLimits *")
+        check(lib.nm_measure_limits(self._runtime.handle, limits))
+        return pb.Limits(bytes_per_second=limits.bytes_per_second, int8_ops_per_second=limits.int8_ops_per_second)
 
     def serve(self) -> None:
         """Answers other workers' calls until `wake`."""

@@ -1,0 +1,1 @@
+"""Compares numoe with llama.cpp. `make bench` runs compare.py."""

@@ -1,0 +1,145 @@
+"""The kernels of the instruction set that NUMOE_TEST_ISA names, one below, at and one above each tile's size.
+
+test_kernels.py runs this file in a process of its own for each instruction set and build.
+"""
+
+import os
+
+import gguf
+import numpy as np
+import pytest
+
+from numoe.checkpoint import weight_types
+from numoe.checkpoint.weight_types import BF16, F16, F32, FLOATS, NATIVE, Q4_0, Q8_0
+from numoe.plan import Share
+from numoe_worker import checks
+from numoe_worker.backend import Matrix, Rope
+from numoe_worker.cpu.harness import Harness, Stored
+
+ISA = os.environ["NUMOE_TEST_ISA"]
+TYPES = {kind.name: kind for kind in NATIVE.values()}
+ROWS = (*range(1, 14), 15, 16, 17, 31, 32, 33, 63, 64, 65)
+every_type = pytest.mark.parametrize("kind", TYPES.values(), ids=TYPES)
+
+
+def projector(stored, **part):
+    return Harness(ISA, {"a.b": stored}, [len(part.get("inputs", range(stored.shape[1])))], lambda b, x: b.project(x, Matrix("a.b", **part))[0])
+
+
+@every_type
+def test_products_around_every_edge(kind):
+    block = max(32, kind.block_weights)
+    depths = (1, 31, 32, 33, 511, 513) if kind in FLOATS else (block, 512, 512 + block)
+    allowed = checks.product_error(ISA, kind)
+    assert checks.check_project(ISA, kind, ROWS, 33, 2 * block) < allowed
+    for columns in (7, 31, 32, 65):
+        assert checks.check_project(ISA, kind, (1, 6), columns, block) < allowed
+    for depth in depths:
+        assert checks.check_project(ISA, kind, (1, 6), 40, depth) < allowed
+
+
+def test_products_of_several_chunks():
+    assert checks.check_project(ISA, Q4_0, (127, 129, 255, 256, 257, 1000), 40, 64) < checks.product_error(ISA, Q4_0)
+
+
+@pytest.mark.parametrize("kind", [k for k in TYPES.values() if k not in FLOATS], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("byte", [0x00, 0x77, 0x7F, 0x80, 0xFF])
+def test_the_largest_products_do_not_overflow(kind, byte):
+    """Every code is at an extreme, and so is every activation."""
+    scales = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()}
+    block = bytearray([byte] * kind.block_bytes)
+    for offset in scales.get(kind.name, (0, 2) if kind.name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else (0,)):
+        block[offset : offset + 2] = np.float16(0.5).tobytes()
+    if kind.name == "MXFP4":
+        block[0] = 126
+    stored = Stored(kind, (32, 256), bytes(block) * (32 * 256 // kind.block_weights))
+    harness = projector(stored)
+    for x in (np.full((1, 256), 127.0), np.full((5, 256), -127.0)):
+        expected = x @ checks.decode(stored).T
+        np.testing.assert_allclose(harness.run(x), expected, rtol=checks.product_error(ISA, kind), atol=0.1)
+
+
+@every_type
+def test_embedding(kind):
+    assert checks.check_embed(ISA, kind) < checks.FLOAT32_ERROR
+
+
+def test_every_finite_half_is_read_exactly():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[np.isfinite(halves)].reshape(-1, 64)
+    harness = Harness(ISA, {"t": Stored(F16, halves.shape, halves.tobytes())}, [], lambda b: b.embed(Matrix("t"), 1))
+    assert np.array_equal(harness.run(segments=[checks.pb.Segment(tokens=range(len(halves)))]), halves)
+
+
+def test_a_part_of_a_matrix():
+    rng = np.random.default_rng(0)
+    stored, x = checks.random_tensor(rng, TYPES["Q5_K"], 100, 768), checks.exact_rows(rng, 3, 512)
+    actual = projector(stored, columns=range(11, 70), inputs=range(256, 768)).run(x)
+    assert checks.error_of(actual, x @ checks.decode(stored)[11:70, 256:].T) < checks.FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("source", FLOATS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("target", [F32, Q8_0, Q4_0], ids=lambda kind: kind.name)
+def test_quantising_while_loading_matches_the_gguf_package(source, target):
+    values = np.random.default_rng(0).normal(size=(45, 96)).astype(np.float32)
+    values[3] = 0
+    data = gguf.quantize(values, gguf.GGMLQuantizationType(source.number)).tobytes()
+    stored, kind = Stored(source, values.shape, data, target), gguf.GGMLQuantizationType(target.number)
+    exact = checks.decode(stored).astype(np.float32)
+    expected = gguf.dequantize(gguf.quantize(exact, kind), kind)
+    harness = Harness(ISA, {"t": stored}, [], lambda b: b.embed(Matrix("t"), 1))
+    actual = harness.run(segments=[checks.pb.Segment(tokens=range(45))])
+    assert np.mean(actual == expected) > 0.99  # The two may break a tie differently.
+    assert np.abs(actual - exact).sum() <= 1.001 * np.abs(expected - exact).sum()
+
+
+@pytest.mark.parametrize("name", ["IQ2_XXS", "IQ3_S", "IQ1_M", "TQ2_0"])
+def test_other_types_are_converted(name):
+    rng, kind = np.random.default_rng(0), weight_types.find(gguf.GGMLQuantizationType[name].value)
+    stored, x = checks.random_tensor(rng, kind, 1100, 512), checks.exact_rows(rng, 2, 256)
+    actual = projector(Stored(kind, stored.shape, stored.data, Q8_0), inputs=range(256, 512)).run(x)
+    assert checks.error_of(actual, x @ checks.decode(stored)[:, 256:].T) < checks.INT8_ERROR
+
+
+@pytest.mark.parametrize("size", [3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 1024])
+def test_norm(size):
+    assert checks.check_norm_and_add(ISA, size) < checks.FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("names", ["Q4_0 Q4_0 Q4_1", "Q4_K Q3_K Q6_K", "F16 Q8_0 BF16", "MXFP4 F32 IQ4_NL"])
+def test_experts_with_mixed_types(names):
+    kinds = [TYPES[name] for name in names.split()]
+    assert checks.check_experts(ISA, kinds, (1, 2, 13, 170), width=256) < checks.INT8_ERROR
+
+
+def test_float_experts_of_an_odd_width_and_several_chunks():
+    assert checks.check_experts(ISA, [F32] * 3, (1, 700), width=45) < checks.FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("share", [Share(0, 0, "experts", 1, 4), Share(0, 0, "experts", 0, 5, 1, 4)])
+def test_a_share_of_the_experts(share):
+    assert checks.check_experts(ISA, (BF16, BF16, Q8_0), (30,), share=share) < checks.INT8_ERROR
+
+
+@pytest.mark.parametrize(("size", "adjacent"), [(2, True), (14, False), (16, True), (34, True), (64, False), (128, False)])
+def test_attention_for_each_head_size(size, adjacent):
+    steps = [(31, 1), (1, 32), (1, 0), (40, 1)]
+    assert checks.check_attention(ISA, steps, Rope(size, 1e4, adjacent)) < checks.attention_error(ISA)
+
+
+@pytest.mark.parametrize(("kv_heads", "group"), [(1, 1), (1, 8), (3, 2), (1, 50)])
+def test_attention_over_a_context_of_several_parts(kv_heads, group):
+    steps = [(255,), (1,), (1,), (300 if group < 50 else 3,), (1,), (2,), (7,)]
+    assert checks.check_attention(ISA, steps, Rope(32, 1e4, False), kv_heads, group) < checks.attention_error(ISA)
+
+
+def test_a_page_forgets_its_last_owner():
+    harness = Harness(ISA, {}, [32] * 3, lambda b, *qkv: b.attend(*qkv, Rope(32, 1e4, False), 1))
+    harness.run(*[np.full((20, 32), np.nan)] * 3, segments=[checks.pb.Segment(tokens=[0] * 20, pages=[0])])
+    actual = harness.run(*[np.ones((6, 32))] * 3, segments=[checks.pb.Segment(tokens=[0] * 6, pages=[0])])
+    assert checks.error_of(actual, np.ones((6, 32))) < checks.attention_error(ISA)
+
+
+@pytest.mark.parametrize("vocabulary", [2, 15, 16, 17, 49155])
+def test_score(vocabulary):
+    assert checks.check_score(ISA, vocabulary) < checks.FLOAT32_ERROR

@@ -1,0 +1,67 @@
+/* Included first in the stand-in build: AVX-512 and AVX-VNNI on an AVX2 CPU, through SIMDe. */
+#pragma once
+#include <immintrin.h>
+#include <simde/x86/avx512.h>
+
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm512_add_epi16 simde_mm512_add_epi16
+#define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
+#define _mm512_cvtsepi32_epi8 simde_mm512_cvtsepi32_epi8
+#define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
+#define _mm512_max_ps simde_mm512_max_ps
+#define _mm512_set1_epi16 simde_mm512_set1_epi16
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
+
+/* SIMDe 0.7 lacks the rest. Each is the AVX2 instruction on both halves. */
+typedef union {
+    __m512 floats;
+    __m512i integers;
+    __m256 float_halves[2];
+    __m256i integer_halves[2];
+} Halves;
+
+#define STAND_IN static inline __attribute__((always_inline))
+
+STAND_IN __m512i stand_in_cvtepu8_epi32(__m128i x) {
+    return (Halves){.integer_halves = {_mm256_cvtepu8_epi32(x), _mm256_cvtepu8_epi32(_mm_srli_si128(x, 8))}}.integers;
+}
+
+STAND_IN __m512i stand_in_cvtepu16_epi32(__m256i x) {
+    __m128i low = _mm256_castsi256_si128(x), high = _mm256_extracti128_si256(x, 1);
+    return (Halves){.integer_halves = {_mm256_cvtepu16_epi32(low), _mm256_cvtepu16_epi32(high)}}.integers;
+}
+
+STAND_IN __m512 stand_in_cvtph_ps(__m256i x) {
+    __m128i low = _mm256_castsi256_si128(x), high = _mm256_extracti128_si256(x, 1);
+    return (Halves){.float_halves = {_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)}}.floats;
+}
+
+STAND_IN __m512i stand_in_cvtps_epi32(__m512 x) {
+    Halves in = {x};
+    return (Halves){.integer_halves = {_mm256_cvtps_epi32(in.float_halves[0]), _mm256_cvtps_epi32(in.float_halves[1])}}.integers;
+}
+
+STAND_IN float stand_in_reduce_max_ps(__m512 x) {
+    float peak = x[0];
+    for (int i = 1; i < 16; i++) peak = x[i] > peak ? x[i] : peak;
+    return peak;
+}
+
+STAND_IN float stand_in_reduce_add_ps(__m512 x) {
+    float sum = 0;
+    for (int i = 0; i < 16; i++) sum += x[i];
+    return sum;
+}
+
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(x, rounding)                                                                                   \
+    _mm256_set_m128i(_mm256_cvtps_ph((Halves){x}.float_halves[1], rounding),                                           \
+                     _mm256_cvtps_ph((Halves){x}.float_halves[0], rounding))
+#define _mm512_cvtepu8_epi32 stand_in_cvtepu8_epi32
+#define _mm512_cvtepu16_epi32 stand_in_cvtepu16_epi32
+#define _mm512_cvtph_ps stand_in_cvtph_ps
+#define _mm512_cvtps_epi32 stand_in_cvtps_epi32
+#define _mm512_reduce_max_ps stand_in_reduce_max_ps
+#define _mm512_reduce_add_ps stand_in_reduce_add_ps

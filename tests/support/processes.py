@@ -1,0 +1,99 @@
+"""Runs the real `numoe` command."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from numoe import Client
+from tests.support.builds import HERE
+
+NUMOE = Path(sys.executable).with_name("numoe")
+ANY_PORTS = ("--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0")
+
+
+def start(*words, machine=HERE, **options):
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    return subprocess.Popen([*machine.prefix, NUMOE, *map(str, words)], env=os.environ | machine.env, text=True, **options)
+
+
+def numoe(*words, machine=HERE, input="", **options):
+    with start(*words, machine=machine, stdin=subprocess.PIPE, **options) as process:
+        try:
+            return subprocess.CompletedProcess(words, *_finish(process, input))
+        finally:
+            process.kill()
+
+
+def _finish(process, input):
+    stdout, stderr = process.communicate(input, timeout=600)
+    return process.returncode, stdout, stderr
+
+
+def numoe_json(*words, **options):
+    result = numoe(*words, "--json", **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(*words, **options):
+    """The message of a command that must exit 2 with a short one."""
+    result = numoe(*words, **options)
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    assert "Traceback" not in result.stderr
+    assert len(result.stderr) < 600
+    return result.stderr
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def http_get(address, path):
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{address}{path}", timeout=10) as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    grpc: str
+    http: str
+    client: Client
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(http_get(self.http, "/metrics")[1])
+        samples = [s for family in families for s in family.samples if s.name == name and labels.items() <= s.labels.items()]
+        assert samples, f"no {name} with {labels}"
+        return sum(sample.value for sample in samples)
+
+
+@contextmanager
+def serving(*words, machine=HERE, **options):
+    with start("serve", "--json", *ANY_PORTS, *words, machine=machine, **options) as process:
+        try:
+            line = process.stdout.readline()
+            assert line, process.stderr.read()
+            ports = json.loads(line)
+            with Client(ports["grpc"], timeout=300) as client:
+                yield Server(process, ports["grpc"], ports["http"], client)
+        finally:
+            process.terminate()
+            stderr = process.communicate(timeout=30)[1]
+        assert "Traceback" not in stderr, stderr

@@ -1,0 +1,64 @@
+"""AMX without the hardware: the shipped library under amxsim, and the stand-in build on its tile unit."""
+
+import json
+
+import pytest
+
+from tests.support import builds
+from tests.support.processes import numoe, numoe_json, refusal, serving
+from tests.support.tiny_models import make_model, random_tokens, write_gguf
+
+
+@pytest.fixture(params=[builds.amxsim, builds.stand_in], ids=lambda machine: machine.__name__)
+def machine(request):
+    return request.param()
+
+
+def test_doctor_says_that_amx_is_active(machine):
+    report = numoe_json("doctor", machine=machine)
+    assert (report["isa"], report["amx"]["active"]) == ("amx", True)
+
+
+@pytest.mark.parametrize(
+    ("env", "reason"),
+    [
+        ({"AMXSIM_DENY": "22"}, "Linux 5.16"),
+        ({"AMXSIM_DENY": "28"}, "signal stack"),
+        ({"AMXSIM_DENY": "1"}, "refused permission"),
+        ({"AMXSIM_NO_PALETTE": "1"}, "no tile palette"),
+    ],
+)
+def test_it_falls_back_and_says_why(machine, granite, env, reason):
+    machine = machine.with_env(**env)
+    report = numoe_json("doctor", machine=machine)
+    assert (report["isa"], report["amx"]["active"]) == ("avx512-vnni", False)
+    assert reason in report["amx"]["reason"]
+    result = numoe("run", "-m", granite.gguf, "-p", "a", "-n", 2, machine=machine)
+    assert result.returncode == 0
+    assert reason in result.stderr
+    assert reason in refusal("run", "-m", granite.gguf, "-p", "a", "--isa", "amx", machine=machine)
+
+
+def test_a_worker_that_times_tiles_slower_does_not_use_them(machine, granite):
+    """Simulated tiles are hundreds of times slower than any vector unit."""
+    with serving("-m", granite.safetensors, machine=machine) as server:
+        server.client.score(random_tokens(100))
+        assert server.metric("numoe_kernel_macs_total", isa="amx") == 0
+        assert server.metric("numoe_kernel_macs_total", isa="avx512-vnni") > 0
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_tiles_do_the_work_and_are_kept_busy(machine, tmp_path, workers):
+    sizes = {"hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 512, "num_hidden_layers": 2}
+    path = write_gguf(tmp_path / "m.gguf", make_model("granitemoe", **sizes), "granitemoe", "Q4_0")
+    machine = machine.with_env(AMXSIM_COUNTS=str(tmp_path / "counts"))
+    with serving("-m", path, "--isa", "amx", "--cpu-workers", workers, machine=machine) as server:
+        server.client.generate(token_ids=random_tokens(512), max_tokens=1)
+        on_tiles, in_all = server.metric("numoe_kernel_macs_total", isa="amx"), server.metric("numoe_kernel_macs_total")
+    lines = [json.loads(line) for line in (tmp_path / "counts").read_text().splitlines()]
+    counts = {name: sum(line[name] for line in lines) for name in lines[0]}
+    assert len(lines) == workers
+    assert 0.6 <= on_tiles / counts["macs"] <= 1
+    assert on_tiles / in_all >= 0.9
+    assert counts["bf16_dots"] / counts["loads"] >= 0.9
+    assert counts["stores"] / counts["bf16_dots"] <= 1 / 8

@@ -1,0 +1,137 @@
+"""Signals, dead workers and clients that go away."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+
+from numoe import UnavailableError, rpc
+from numoe.v1 import inference_pb2, inference_pb2_grpc, worker_pb2, worker_pb2_grpc
+from tests.support import builds
+from tests.support.processes import ANY_PORTS, http_get, numoe, serving, start, wait_until
+from tests.support.tiny_models import CONTEXT, random_tokens
+
+ENDLESS = {"prompt": "the", "ignore_eos": True}
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize(("command", "moment"), [("serve", "starting"), ("serve", "working"), ("run", "working")])
+def test_nothing_outlives_the_orchestrator(granite, tmp_path, command, moment, number):
+    shared_before = set(os.listdir("/dev/shm"))
+    flags = ("--json", *ANY_PORTS) if command == "serve" else ("-p", "the", "--ignore-eos", "--temp", 2)
+    machine = builds.HERE.with_env(TMPDIR=str(tmp_path))
+    with start(command, "-m", granite.gguf, "--cpu-workers", 2, *flags, machine=machine, process_group=0) as process:
+        workers = wait_until(lambda: len(found := psutil.Process(process.pid).children()) == 2 and found)
+        if moment == "working":
+            assert process.stdout.read(1)
+        os.killpg(process.pid, number)  # As a terminal sends Ctrl-C.
+        stderr = process.communicate(timeout=30)[1]
+    wait_until(lambda: all(map(is_gone, workers)))
+    assert process.returncode == (-9 if number == signal.SIGKILL else 0 if command == "serve" else 128 + number)
+    assert "Traceback" not in stderr
+    assert set(os.listdir("/dev/shm")) == shared_before
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)])
+def test_a_lost_worker_fails_its_requests(granite, victim, number):
+    with serving("-m", granite.gguf, "--cpu-workers", 2, "-np", 1) as server, ThreadPoolExecutor() as pool:
+        pid = server.client.status().workers[victim].pid
+        running = server.client.stream(**ENDLESS)
+        next(running)
+        waiting = pool.submit(server.client.generate, **ENDLESS)
+        wait_until(lambda: server.metric("numoe_num_requests_waiting") == 1)
+        os.kill(pid, number)
+        for request in (lambda: list(running), waiting.result, lambda: server.client.score([5, 6])):
+            with pytest.raises(UnavailableError, match=f"Worker cpu{victim}"):
+                request()
+        wait_until(lambda: server.client.status().workers[victim].state == "dead")
+        assert server.metric("numoe_worker_up") == 1
+        assert [http_get(server.http, path)[0] for path in ("/health", "/live")] == [503, 503]
+
+
+def test_a_worker_that_dies_while_idle_is_noticed(granite):
+    with serving("-m", granite.gguf) as server:
+        os.kill(server.client.status().workers[0].pid, signal.SIGKILL)
+        wait_until(lambda: http_get(server.http, "/health")[0] == 503)
+
+
+def test_a_worker_that_cannot_start_is_an_error(granite):
+    result = numoe("run", "-m", granite.gguf, "-p", "a", machine=builds.HERE.with_env(NUMOE_WORKER_WRAPPER="false"))
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "numoe: error: Worker cpu0 died with status 1.")
+
+
+def test_stopping_fails_a_running_request(granite):
+    with serving("-m", granite.gguf, "--isa", "portable") as server:
+        running = server.client.stream(**ENDLESS)
+        next(running)
+        server.process.terminate()
+        with pytest.raises(UnavailableError):
+            list(running)
+        server.process.wait(30)
+
+
+def test_a_client_that_goes_away_frees_its_pages_even_during_the_prompt(granite):
+    with serving("-m", granite.gguf, "-b", 1, "--isa", "portable") as server:
+        with grpc.insecure_channel(server.grpc, rpc.CHANNEL_OPTIONS) as channel:
+            request = inference_pb2.GenerateRequest(token_ids=random_tokens(CONTEXT - 10))
+            call = inference_pb2_grpc.InferenceStub(channel).Generate.future(request)
+            wait_until(lambda: server.metric("numoe_kv_cache_usage_perc") > 0.9)
+            assert http_get(server.http, "/health")[0] == 200
+            call.cancel()
+        wait_until(lambda: server.metric("numoe_kv_cache_usage_perc") == 0)
+        assert server.metric("numoe_request_success_total", finished_reason="abort") == 1
+        assert server.metric("numoe_generation_tokens_total") == 0
+
+
+def test_idle_workers_sleep(granite):
+    with serving("-m", granite.gguf) as server:
+        server.client.generate("the", max_tokens=5)
+        threads = list(Path(f"/proc/{server.client.status().workers[0].pid}/task").glob("*/stat"))
+        wait_until(lambda: all(thread.read_text().rpartition(")")[2].split()[0] == "S" for thread in threads if thread.exists()))
+
+
+def test_health_is_503_until_the_model_answers(granite, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        http = f"127.0.0.1:{probe.getsockname()[1]}"
+    os.mkfifo(gate := tmp_path / "gate")
+    machine = builds.HERE.with_env(NUMOE_WORKER_WRAPPER=f"""sh -c 'cat {gate} >/dev/null; exec "$@"' -""")
+    with start("serve", "-m", granite.gguf, "--grpc", ":0", "--http", http, machine=machine) as process:
+        try:
+            wait_until(lambda: psutil.Process(process.pid).children())
+            assert [http_get(http, path)[0] for path in ("/live", "/health", "/metrics")] == [200, 503, 200]
+            gate.write_text("")
+            wait_until(lambda: http_get(http, "/health")[0] == 200)
+        finally:
+            process.terminate()
+
+
+def test_a_worker_answers_only_its_own_orchestrator(granite):
+    with serving("-m", granite.gguf) as server:
+        address = psutil.Process(server.client.status().workers[0].pid).cmdline()[-2]
+        with grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel, pytest.raises(grpc.RpcError) as refused:
+            worker_pb2_grpc.WorkerStub(channel).Report(worker_pb2.ReportRequest())
+        assert refused.value.code() is grpc.StatusCode.UNAUTHENTICATED
+
+
+@pytest.mark.parametrize("words", [["--help"], ["--version"], ["run", "--help"]], ids=str)
+def test_help_and_version_import_nothing_heavy(words):
+    code = "import sys; from numoe_orchestrator.cli.main import main; sys.exit(main())"
+    result = subprocess.run([sys.executable, "-X", "importtime", "-c", code, *words], capture_output=True, text=True)
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in result.stderr.splitlines()}
+    assert (result.returncode, "numoe" in result.stdout) == (0, True)
+    assert not imported & {"grpc", "numpy", "pydantic", "rich", "yaml", "asyncio", "tokenizers", "numoe_native"}

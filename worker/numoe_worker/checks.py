@@ -1,0 +1,183 @@
+"""Each operation against plain numpy, with weights that the gguf package decodes.
+
+`numoe doctor --kernels` runs each check once, and the tests run them around every tile's edges.
+A check returns its largest error, relative to the largest value of the right answer.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import gguf
+import numpy as np
+
+from numoe.checkpoint.weight_types import F32, FLOATS, NATIVE, Q4_0, Q8_0, WeightType
+from numoe.plan import Share, pages_for
+from numoe.v1 import worker_pb2 as pb
+from numoe_worker.backend import Matrix, Rope
+from numoe_worker.cpu.backend import CpuBackend
+from numoe_worker.cpu.harness import PAGES, Array, Harness, Stored
+from numoe_worker.cpu.recorder import Rows
+
+# What rounding explains: of float32, of the KV cache's halves, of BF16, and of int8 activations.
+FLOAT32_ERROR, HALF_ERROR, BF16_ERROR, INT8_ERROR = 2e-5, 3e-3, 1.5e-2, 3e-2
+
+
+def decode(stored: Stored) -> Array:
+    raw = np.frombuffer(stored.data, np.uint8).reshape(-1, stored.type.bytes_for(stored.shape[-1]))
+    with np.errstate(all="ignore"):
+        values: Array = gguf.dequantize(raw, gguf.GGMLQuantizationType(stored.type.number))
+    return values.astype(np.float64).reshape(stored.shape)
+
+
+@cache
+def _ordinary_blocks(kind: WeightType) -> Array:
+    """Random bytes, in which every bit counts. Those whose scales are wild are left out."""
+    raw = np.random.default_rng(0).integers(0, 256, (8192, kind.block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        peaks = np.abs(decode(Stored(kind, (len(raw), kind.block_weights), raw.tobytes()))).max(axis=1)
+    blocks: Array = raw[(peaks > 1 / 64) & (peaks < 1 / 4)]
+    return blocks
+
+
+def random_tensor(rng: np.random.Generator, kind: WeightType, *shape: int) -> Stored:
+    blocks = _ordinary_blocks(kind)
+    return Stored(kind, shape, blocks[rng.integers(0, len(blocks), math.prod(shape) // kind.block_weights)].tobytes())
+
+
+def exact_rows(rng: np.random.Generator, rows: int, width: int) -> Array:
+    """Values that int8 and BF16 both hold exactly, with another scale in each block."""
+    values = rng.integers(-127, 128, (rows, -(-width // 32), 32))
+    values[..., 0] = 127
+    scaled: Array = values * 2.0 ** rng.integers(-8, -5, (*values.shape[:2], 1))
+    return scaled.reshape(rows, -1)[:, :width]
+
+
+def error_of(actual: Array, expected: Array) -> float:
+    error = float(np.abs(actual - expected).max() / np.abs(expected).max())
+    return math.inf if math.isnan(error) else error
+
+
+def _softmax(logits: Array) -> Array:
+    terms = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    weights: Array = terms / terms.sum(axis=-1, keepdims=True)
+    return weights
+
+
+def check_project(isa: str, kind: WeightType, rows: Sequence[int], columns: int, depth: int) -> float:
+    rng = np.random.default_rng(1)
+    weights = random_tensor(rng, kind, columns, depth)
+    harness = Harness(isa, {"a.b": weights}, [depth], lambda b, x: b.project(x, Matrix("a.b"))[0])
+    inputs = [exact_rows(rng, count, depth) for count in rows]
+    return max(error_of(harness.run(x), x @ decode(weights).T) for x in inputs)
+
+
+def check_embed(isa: str, kind: WeightType, vocabulary: int = 45, width: int = 512) -> float:
+    table = random_tensor(np.random.default_rng(2), kind, vocabulary, width)
+    harness = Harness(isa, {"table": table}, [], lambda b: b.embed(Matrix("table"), 1.5))
+    return error_of(harness.run(segments=[pb.Segment(tokens=range(vocabulary))]), 1.5 * decode(table))
+
+
+def check_norm_and_add(isa: str, size: int = 72, runs: int = 3) -> float:
+    rng = np.random.default_rng(3)
+    weight, x = random_tensor(rng, F32, size), rng.normal(size=(20, runs, size))
+    harness = Harness(isa, {"w": weight}, [runs * size], lambda b, x: b.add(b.norm(x, "w", 0.1), x, 0.25))
+    expected = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + 0.1) * decode(weight) + 0.25 * x
+    return error_of(harness.run(x.reshape(20, -1)), expected.reshape(20, -1))
+
+
+def check_experts(
+    isa: str, kinds: Sequence[WeightType], rows: Sequence[int], width: int = 96, share: Share | None = None
+) -> float:
+    """`kinds` are the types of gate, up and down."""
+    rng, hidden, count, top_k = np.random.default_rng(4), 256, 5, 2
+    share = share or Share(0, 0, "experts", 0, count)
+    shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    tensors = {name: random_tensor(rng, kind, count, *shapes[name]) for name, kind in zip(shapes, kinds, strict=True)}
+    tensors["router.weight"] = random_tensor(rng, F32, count, hidden)
+    gate, up, down, router = map(decode, tensors.values())
+
+    def operation(b: CpuBackend, x: Rows) -> Rows:
+        return b.experts(x, b.route(x, Matrix("router.weight"), top_k, False, 0), "gate", "up", "down", share)
+
+    def expected(x: Array) -> Array:
+        weights, total = _softmax(x @ router.T), np.zeros_like(x)
+        weights[weights < np.sort(weights)[:, -top_k, None]] = 0
+        for e in range(count):
+            part = list(share.columns_of(e, width, max(32, kinds[2].block_weights)))
+            gates = x @ gate[e, part].T
+            total += weights[:, e, None] * ((gates / (1 + np.exp(-gates)) * (x @ up[e, part].T)) @ down[e][:, part].T)
+        return total
+
+    harness = Harness(isa, tensors, [hidden], operation)
+    return max(error_of(harness.run(x), expected(x)) for x in (exact_rows(rng, n, hidden) for n in rows))
+
+
+def _rotated(heads: Array, rope: Rope) -> Array:
+    """`heads` is [position, head, value]."""
+    half = rope.head_size // 2
+    first, second = (slice(0, None, 2), slice(1, None, 2)) if rope.adjacent else (slice(half), slice(half, None))
+    angles = np.arange(len(heads))[:, None, None] * rope.base ** (-np.arange(half) / half)
+    turned = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles)
+    out = np.empty_like(heads)
+    out[..., first], out[..., second] = turned.real, turned.imag
+    return out
+
+
+def check_attention(isa: str, steps: Sequence[Sequence[int]], rope: Rope, kv_heads: int = 2, group: int = 3) -> float:
+    """Each step gives the rows that it takes of each sequence. The sequences' pages are shuffled."""
+    rng, size, scale = np.random.default_rng(5), rope.head_size, rope.head_size**-0.5
+    free, lengths = list(rng.permutation(PAGES)), np.sum(steps, axis=0)
+    pages = [[free.pop() for _ in range(pages_for(length))] for length in lengths]
+    inputs = [[rng.normal(size=(n, heads, size)) for heads in (kv_heads * group, kv_heads, kv_heads)] for n in lengths]
+
+    def expected(queries: Array, keys: Array, values: Array) -> Array:
+        keys, values = (np.repeat(x, group, axis=1).swapaxes(0, 1) for x in (_rotated(keys, rope), values))
+        scores = scale * _rotated(queries, rope).swapaxes(0, 1) @ keys.swapaxes(1, 2)
+        mixed: Array = _softmax(np.where(np.tri(len(queries), dtype=bool), scores, -np.inf)) @ values
+        return mixed.swapaxes(0, 1).reshape(len(queries), -1)
+
+    answers = [expected(*sequence) for sequence in inputs]
+    harness = Harness(isa, {}, [x[0].size for x in inputs[0]], lambda b, *qkv: b.attend(*qkv, rope, scale))
+    errors = []
+    for counts, ends in zip(steps, np.cumsum(steps, axis=0), strict=True):
+        spans = {s: range(end - count, end) for s, (count, end) in enumerate(zip(counts, ends, strict=True)) if count}
+        segments = [pb.Segment(tokens=[0] * len(span), position=span.start, pages=pages[s]) for s, span in spans.items()]
+        rows = [np.concatenate([inputs[s][i][span].reshape(len(span), -1) for s, span in spans.items()]) for i in range(3)]
+        right = np.concatenate([answers[s][span] for s, span in spans.items()])
+        errors.append(error_of(harness.run(*rows, segments=segments), right))
+    return max(errors)
+
+
+def check_score(isa: str, vocabulary: int = 1003) -> float:
+    rng, rows = np.random.default_rng(6), 9
+    logits, targets = rng.normal(0, 20, (rows, vocabulary)), rng.integers(0, vocabulary, rows)
+    harness = Harness(isa, {}, [vocabulary], lambda b, x: b.pick(x, 0.25))
+    harness.run(logits, segments=[pb.Segment(tokens=[0] * rows, targets=targets)])
+    actual = np.array([harness.step.outputs[row].logprob for row in range(rows)])
+    return error_of(actual, np.log(_softmax(0.25 * logits))[range(rows), targets])
+
+
+def product_error(isa: str, kind: WeightType) -> float:
+    """What is allowed for `exact_rows`. Tiles round weights to BF16, except float32 ones."""
+    return BF16_ERROR if isa == "amx" and kind != F32 else FLOAT32_ERROR
+
+
+def attention_error(isa: str) -> float:
+    return BF16_ERROR if isa == "amx" else HALF_ERROR
+
+
+def check_kernels(isa: str) -> Iterator[pb.KernelCheck]:
+    def result(operation: str, error: float, allowed: float) -> pb.KernelCheck:
+        return pb.KernelCheck(isa=isa, operation=operation, error=error, allowed=allowed)
+
+    for kind in NATIVE.values():
+        depth = 530 if kind in FLOATS else 768
+        yield result(f"project {kind.name}", check_project(isa, kind, (1, 3, 37), 45, depth), product_error(isa, kind))
+    yield result("embed", max(check_embed(isa, kind) for kind in NATIVE.values()), FLOAT32_ERROR)
+    yield result("norm and add", check_norm_and_add(isa), FLOAT32_ERROR)
+    yield result("route and experts", check_experts(isa, (Q4_0, Q4_0, Q8_0), (1, 40)), INT8_ERROR)
+    for name, adjacent in (("halves", False), ("adjacent", True)):
+        error = check_attention(isa, [(290, 5), (1, 40), (1, 1)], Rope(48, 1e4, adjacent))
+        yield result(f"attention, rope in {name}", error, attention_error(isa))
+    yield result("score", check_score(isa), FLOAT32_ERROR)

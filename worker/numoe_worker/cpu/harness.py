@@ -1,0 +1,78 @@
+"""Runs the CPU backend's operations on arrays, with no model and no plan: for checks and tests."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numoe.checkpoint import Checkpoint, Config, Extent, Tensor
+from numoe.checkpoint.weight_types import WeightType
+from numoe.plan import WorkerPlan
+from numoe.v1 import worker_pb2 as pb
+from numoe_native import ffi
+from numoe_worker.cpu.backend import CpuBackend
+from numoe_worker.cpu.recorder import Recorder, Rows, stride_of
+from numoe_worker.cpu.runtime import Runtime
+from numoe_worker.cpu.steps import write_step
+from numoe_worker.cpu.weights import Weights
+
+Array = NDArray[Any]
+STEP_ROWS = 1024
+PAGES = 64
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor as a file holds it."""
+
+    type: WeightType
+    shape: tuple[int, ...]
+    data: bytes
+    held_as: WeightType | None = None
+
+
+class Harness:
+    """Records `operation` once, on inputs of the given widths, and runs it as often as is asked."""
+
+    def __init__(
+        self,
+        isa: str,
+        tensors: Mapping[str, Stored],
+        widths: Sequence[int],
+        operation: Callable[..., Rows | None],
+        threads: int = 2,
+    ) -> None:
+        self._runtime = Runtime(WorkerPlan("harness", (), threads, exclusive=False, isa=isa))
+        self.step = ffi.new("NmStep *", {"pages": PAGES})
+        self.recorder = Recorder(self.step, STEP_ROWS)
+        with open(os.memfd_create("weights"), "wb") as file:
+            path, placed = Path(f"/proc/self/fd/{file.fileno()}"), {}
+            for name, stored in tensors.items():
+                tensor = Tensor.contiguous(stored.shape, stored.type, Extent(path, file.tell()))
+                placed[name] = Tensor(tensor.shape, tensor.type, stored.held_as or tensor.type, tensor.extents)
+                file.write(stored.data)
+            file.flush()
+            weights = Weights(Checkpoint(path, cast(Config, None), placed))
+            self._backend = CpuBackend(self.recorder, weights, PAGES)
+            with self.recorder.program("harness") as self._program:
+                self._inputs = [self.recorder.rows(width, self.recorder.all_rows) for width in widths]
+                self._output = operation(self._backend, *self._inputs)
+            list(weights.load(self._runtime))
+
+    def run(self, *inputs: Array, segments: Sequence[pb.Segment] = ()) -> Array:
+        """Without `segments`, the step is one sequence with a row for each row of the inputs."""
+        write_step(self.step, pb.RunRequest(segments=segments or [pb.Segment(tokens=[0] * len(inputs[0]))]))
+        self.step.number += 1
+        for rows, values in zip(self._inputs, inputs, strict=True):
+            _view(rows)[:] = values
+        self._runtime.run(self._program)
+        return _view(self._output).copy() if self._output else np.empty(0)
+
+
+def _view(rows: Rows) -> Array:
+    count, stride = rows.count[0], stride_of(rows.width)
+    return np.frombuffer(ffi.buffer(rows.data, 4 * count * stride), np.float32).reshape(count, stride)[:, : rows.width]

@@ -6,6 +6,7 @@ PROMPT ?= Explain in three sentences what a mixture-of-experts language model is
 BIN := $(VENV)/bin
 LIBRARY := native/numoe_native/libnumoe.so
 C_SOURCES := $(shell find native/csrc -name '*.[ch]')
+FORMATTED_C := $(C_SOURCES) $(wildcard tests/native/*)
 export MODEL PROMPT
 
 .PHONY: run test lint format bench proto
@@ -20,7 +21,7 @@ test: lint
 lint: $(VENV)/dev-installed $(LIBRARY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED_C)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	CFLAGS=-Werror $(BIN)/python native/compile.py
@@ -28,7 +29,7 @@ lint: $(VENV)/dev-installed $(LIBRARY)
 format: $(VENV)/dev-installed
 	$(BIN)/ruff check --fix --exit-zero --quiet
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(C_SOURCES)
+	$(BIN)/clang-format -i $(FORMATTED_C)
 
 bench: $(LIBRARY)
 	$(BIN)/python -m benchmarks.compare $(ARGS)

@@ -25,9 +25,15 @@ Speeds = dict[str, float]
 def active(checkpoint: Checkpoint) -> tuple[float, float]:
     """The weights that a prompt's token multiplies, and the bytes that a generated one reads."""
     config, tensors = checkpoint.config, checkpoint.tensors
-    blocks = [(t, config.top_k / config.experts if len(t.shape) == 3 else 1) for n, t in tensors.items() if n.startswith("blk.")]
+    blocks = [
+        (t, config.top_k / config.experts if len(t.shape) == 3 else 1)
+        for n, t in tensors.items()
+        if n.startswith("blk.")
+    ]
     output = tensors.get("output.weight") or tensors["token_embd.weight"]
-    return sum(math.prod(t.shape) * part for t, part in blocks), output.file_bytes + sum(t.file_bytes * part for t, part in blocks)
+    return sum(math.prod(t.shape) * part for t, part in blocks), output.file_bytes + sum(
+        t.file_bytes * part for t, part in blocks
+    )
 
 
 def cache_bytes(checkpoint: Checkpoint, tokens: int) -> int:
@@ -48,8 +54,14 @@ class Comparison:
         weights, size = active(checkpoint)
         for depth in depths:
             # Filling a long context takes llama.cpp minutes, so it gets one turn for each setting.
-            settings = {(*repack, *flash) for repack in {s[:1] if "--no-repack" in s else () for s in best.values()} for flash in ((), ("--no-flash",))}
-            ours, theirs, limits = [], [], []
+            settings = {
+                (*repack, *flash)
+                for repack in {s[:1] if "--no-repack" in s else () for s in best.values()}
+                for flash in ((), ("--no-flash",))
+            }
+            ours: list[Speeds] = []
+            theirs: list[Speeds] = []
+            limits = []
             for _ in range(1 if depth else self.rounds):
                 limits.append(self.shop.limits(self.threads))
                 ours.append(self._speeds((NUMOE, "bench", "--json", "-m", model, *self.flags), depth, 3))
@@ -57,7 +69,9 @@ class Comparison:
                 theirs.append({test: max(run[test] for run in runs) for test in TESTS})
             ceilings = {
                 "pp": median(limit["int8_gop_s"] for limit in limits) * 1e9 / (2 * weights),
-                "tg": median(limit["read_gb_s"] for limit in limits) * 1e9 / (size + cache_bytes(checkpoint, depth + 64)),
+                "tg": median(limit["read_gb_s"] for limit in limits)
+                * 1e9
+                / (size + cache_bytes(checkpoint, depth + 64)),
             }
             row = [name, str(depth)]
             for test in TESTS:
@@ -74,7 +88,9 @@ class Comparison:
         return [name, *(f"{size / 1e6:.0f}" for size in (file, cache, peak, peak - file - cache))]
 
     def start_row(self, name: str) -> list[str]:
-        model, ours, theirs = self.shop.model(name), [], []
+        model = self.shop.model(name)
+        ours: list[float] = []
+        theirs: list[float] = []
         run = (NUMOE, "run", "-m", model, "-t", self.threads, *self.flags, "-no-cnv", "-p", "Hello", "-n", 1)
         peer = (self.shop.peer_python, HERE / "peer.py", model, "-t", self.threads, "--first-token")
         for _ in range(self.rounds):
@@ -125,8 +141,14 @@ def main() -> None:
     print(f"{machine['cpu']}, {comparison.threads} threads, {machine['isa']}. ", end="")
     print(f"Limits: {limits['read_gb_s']} GB/s of reads, {limits['int8_gop_s']} GOP/s of int8.")
 
-    columns = ["Model", "Context", *(c for test in ("Prompt", "Generation") for c in (test, "llama.cpp", "Ratio", "Of limit"))]
-    print_table("Tokens a second:", columns, (row for name in args.models for row in comparison.speed_rows(name, args.depths)))
+    columns = [
+        "Model",
+        "Context",
+        *(c for test in ("Prompt", "Generation") for c in (test, "llama.cpp", "Ratio", "Of limit")),
+    ]
+    print_table(
+        "Tokens a second:", columns, (row for name in args.models for row in comparison.speed_rows(name, args.depths))
+    )
     columns = ["Model", "File", "KV cache", "Peak", "The rest"]
     print_table(f"MB of memory, with {MEMORY_CONTEXT} tokens:", columns, map(comparison.memory_row, args.models))
     columns = ["Model", "numoe", "llama.cpp", "Ratio"]

@@ -15,7 +15,9 @@ def read_into_page_cache(path: Path) -> None:
 
 def seconds_to_first_output(*command: object) -> float:
     started = time.perf_counter()
-    with subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [str(word) for word in command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
         assert process.stdout
         if not process.stdout.read(1):
             raise SystemExit(f"{command} printed nothing")
@@ -28,14 +30,18 @@ def _proportional_size(pid: str) -> int:
     """Of a process and its descendants."""
     with suppress(OSError):
         own = re.findall(r"(?m)^Pss:\s*(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
-        children = [child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
+        children = [
+            child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
+        ]
         return sum(int(size) << 10 for size in own) + sum(map(_proportional_size, children))
     return 0
 
 
 def peak_memory(*command: object) -> int:
     peak = 0
-    with subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [str(word) for word in command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
         while process.poll() is None:
             peak = max(peak, _proportional_size(str(process.pid)))
             time.sleep(0.1)

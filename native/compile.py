@@ -3,6 +3,7 @@
 The wheel's build hook calls this. Run it directly to rebuild in a checkout.
 """
 
+import contextlib
 import hashlib
 import os
 import platform
@@ -74,8 +75,9 @@ def build(compiler: Sequence[str], units: Mapping[Path, Sequence[str]], target: 
 def write_declarations() -> None:
     ffi = cffi.FFI()
     ffi.cdef(re.sub(r"(?m)^#.*$", "", (SOURCES / "numoe.h").read_text()))
-    ffi.set_source("numoe_native._declarations", None)  # type: ignore[arg-type]
-    ffi.emit_python_code(str(DECLARATIONS))
+    ffi.set_source("numoe_native._declarations", None)
+    with contextlib.redirect_stdout(None):
+        ffi.emit_python_code(str(DECLARATIONS))
 
 
 def main() -> None:

@@ -84,7 +84,9 @@ class Plan:
 
 
 def _parse(kind: Any, message: Any, **parsed: object) -> Any:
-    unset = {field.name for field in message.DESCRIPTOR.fields if field.has_presence and not message.HasField(field.name)}
+    unset = {
+        field.name for field in message.DESCRIPTOR.fields if field.has_presence and not message.HasField(field.name)
+    }
     values = {field.name: None if field.name in unset else getattr(message, field.name) for field in fields(kind)}
     return kind(**values | parsed)
 

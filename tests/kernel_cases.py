@@ -23,7 +23,12 @@ every_type = pytest.mark.parametrize("kind", TYPES.values(), ids=TYPES)
 
 
 def projector(stored, **part):
-    return Harness(ISA, {"a.b": stored}, [len(part.get("inputs", range(stored.shape[1])))], lambda b, x: b.project(x, Matrix("a.b", **part))[0])
+    return Harness(
+        ISA,
+        {"a.b": stored},
+        [len(part.get("inputs", range(stored.shape[1])))],
+        lambda b, x: b.project(x, Matrix("a.b", **part))[0],
+    )
 
 
 @every_type
@@ -121,7 +126,9 @@ def test_a_share_of_the_experts(share):
     assert checks.check_experts(ISA, (BF16, BF16, Q8_0), (30,), share=share) < checks.INT8_ERROR
 
 
-@pytest.mark.parametrize(("size", "adjacent"), [(2, True), (14, False), (16, True), (34, True), (64, False), (128, False)])
+@pytest.mark.parametrize(
+    ("size", "adjacent"), [(2, True), (14, False), (16, True), (34, True), (64, False), (128, False)]
+)
 def test_attention_for_each_head_size(size, adjacent):
     steps = [(31, 1), (1, 32), (1, 0), (40, 1)]
     assert checks.check_attention(ISA, steps, Rope(size, 1e4, adjacent)) < checks.attention_error(ISA)

@@ -59,7 +59,9 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("scratch") / "m.gguf"
 
 
-@given(st.lists(st.tuples(st.integers(0, 900) | st.integers(9000, 14_000), st.integers(0, 255)), min_size=1, max_size=4))
+@given(
+    st.lists(st.tuples(st.integers(0, 900) | st.integers(9000, 14_000), st.integers(0, 255)), min_size=1, max_size=4)
+)
 def test_a_damaged_header_opens_or_is_refused(granite, scratch, damage):
     data = bytearray(granite.gguf.read_bytes())
     for at, byte in damage:

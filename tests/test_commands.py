@@ -17,7 +17,9 @@ TEXT = "The quick brown fox jumps over the lazy dog.\nEach token chooses several
 def test_run_streams_the_reference_continuation(granite):
     reply = numoe_json("run", "-m", granite.gguf, "-p", "the fox", "-n", 3, "--temp", 0, "-no-cnv", "--isa", "portable")
     tokens = make_tokenizer().encode("the fox")
-    assert reply["token_ids"] == logprobs_of(granite.reference, tokens + reply["token_ids"]).argmax(axis=1)[-4:-1].tolist()
+    assert (
+        reply["token_ids"] == logprobs_of(granite.reference, tokens + reply["token_ids"]).argmax(axis=1)[-4:-1].tolist()
+    )
     assert reply.keys() == {"text", "token_ids", "pp", "tg", "load_s"}
     assert min(reply["pp"], reply["tg"], reply["load_s"]) > 0
 
@@ -31,7 +33,9 @@ def test_run_ends_with_speeds_and_memory(granite):
 def test_chat_remembers_turns_and_survives_a_long_one(granite):
     result = numoe("run", "-m", granite.gguf, "-n", 2, "-c", 200, input=f"one\n\n{'x ' * 300}\ntwo\n")
     prompt_tokens = int(next(line for line in result.stdout.splitlines() if line.startswith("prompt")).split()[1])
-    one_turn = make_tokenizer().apply_chat_template([{"role": "user", "content": "two"}], add_generation_prompt=True, return_dict=False)
+    one_turn = make_tokenizer().apply_chat_template(
+        [{"role": "user", "content": "two"}], add_generation_prompt=True, return_dict=False
+    )
     assert result.returncode == 0
     assert "the context holds 200" in result.stderr
     assert prompt_tokens > 1.5 * len(one_turn)
@@ -54,7 +58,9 @@ def test_flags_override_the_deployment_file_and_the_model_is_found_beside_it(gra
 
 
 def test_bench(granite):
-    result = numoe_json("bench", "-m", granite.gguf, "-p", 40, "-n", 70, "-d", 50, "-r", 2, "--parallel", 3, "--profile")
+    result = numoe_json(
+        "bench", "-m", granite.gguf, "-p", 40, "-n", 70, "-d", 50, "-r", 2, "--parallel", 3, "--profile"
+    )
     assert min(result["pp"], result["tg"], result["load_s"]) > 0
     (experts,) = (entry for entry in result["profile"]["tg"] if entry["operation"] == "experts")
     assert experts["gop_s"] * experts["ms"] * 1e6 == pytest.approx(2 * 70 * 3 * 3 * (3 * 3 * 128 * 96))
@@ -75,7 +81,9 @@ def test_perplexity_scores_the_second_half_of_each_chunk(granite, tmp_path):
 def test_tokenize_needs_no_weights(granite, tmp_path, encoding):
     (tmp_path / "text").write_text(TEXT, encoding=encoding)
     (tmp_path / "m.gguf").write_bytes(granite.gguf.read_bytes()[:20_000])
-    assert numoe_json("tokenize", "-m", tmp_path / "m.gguf", "--text", tmp_path / "text") == {"token_ids": make_tokenizer().encode(TEXT)}
+    assert numoe_json("tokenize", "-m", tmp_path / "m.gguf", "--text", tmp_path / "text") == {
+        "token_ids": make_tokenizer().encode(TEXT)
+    }
 
 
 @pytest.mark.parametrize(
@@ -102,7 +110,9 @@ def test_bad_input_exits_2_with_its_cause(granite, words, cause):
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused(granite):
     isa = next(isa for isa in numoe_native.ISAS if numoe_native.obstacle(isa))
-    assert numoe_native.obstacle(isa) in refusal("run", "-m", granite.gguf, "-p", "a", machine=builds.HERE.with_env(NUMOE_ISA=isa))
+    assert numoe_native.obstacle(isa) in refusal(
+        "run", "-m", granite.gguf, "-p", "a", machine=builds.HERE.with_env(NUMOE_ISA=isa)
+    )
     assert "NUMOE_ISA" in refusal("doctor", machine=builds.HERE.with_env(NUMOE_ISA="mmx"))
 
 

@@ -31,8 +31,17 @@ def test_every_key(load):
     assert load(CLEAN).model_dump(exclude_none=True, warnings=False) == {
         "version": 1,
         "model": {"source": "owner/name", "quantize": "q4_0", "context": 8192},
-        "workers": ({"name": "a", "kind": "cpu", "numa_node": 0}, {"name": "b", "kind": "cpu", "cpus": (32, 33, 34, 35)}),
-        "placement": {"gpu_layers": "all", "cpu_moe": True, "no_host": False, "offload_rows": "auto", "split": "experts"},
+        "workers": (
+            {"name": "a", "kind": "cpu", "numa_node": 0},
+            {"name": "b", "kind": "cpu", "cpus": (32, 33, 34, 35)},
+        ),
+        "placement": {
+            "gpu_layers": "all",
+            "cpu_moe": True,
+            "no_host": False,
+            "offload_rows": "auto",
+            "split": "experts",
+        },
         "serve": {"grpc": ("127.0.0.1", 50052), "http": ("::1", 8081)},
     }
 
@@ -82,7 +91,11 @@ def test_one_is_not_true(load):
         ("- a list", "should hold keys and values"),
         ("a: &a [*a]", "nested 16 deep"),
         ("[" * 5000, "nested more than"),
-        ("a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(f"{b}: &{b} [{f'*{a},' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True)), "20000 values"),
+        (
+            "a: &a [1,1,1,1,1,1,1,1,1]\n"
+            + "".join(f"{b}: &{b} [{f'*{a},' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True)),
+            "20000 values",
+        ),
         ("#" * 300_000, "larger than the limit"),
     ],
     ids=lambda value: value[:24],

@@ -14,7 +14,17 @@ from tests.support.processes import numoe_json
 
 
 def run_cases(isa, machine):
-    command = [*machine.prefix, sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", builds.TESTS / "kernel_cases.py"]
+    command = [
+        *machine.prefix,
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-s",
+        "-p",
+        "no:cacheprovider",
+        builds.TESTS / "kernel_cases.py",
+    ]
     env = os.environ | machine.env | {"NUMOE_TEST_ISA": isa, "OPENBLAS_NUM_THREADS": "1"}
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]

@@ -102,7 +102,11 @@ def test_idle_workers_sleep(granite):
     with serving("-m", granite.gguf) as server:
         server.client.generate("the", max_tokens=5)
         threads = list(Path(f"/proc/{server.client.status().workers[0].pid}/task").glob("*/stat"))
-        wait_until(lambda: all(thread.read_text().rpartition(")")[2].split()[0] == "S" for thread in threads if thread.exists()))
+        wait_until(
+            lambda: all(
+                thread.read_text().rpartition(")")[2].split()[0] == "S" for thread in threads if thread.exists()
+            )
+        )
 
 
 def test_health_is_503_until_the_model_answers(granite, tmp_path):

@@ -30,6 +30,13 @@ def distance(scores, model):
     return np.abs(np.array(scores) - scores_of(model, TOKENS)).mean()
 
 
+def without_a_choice(family):
+    """Every token uses every expert. Rounded activations flip near-tied routers, and the flips would drown all else."""
+    return make_model(
+        family, num_experts_per_tok=SETTINGS[family].get("num_experts") or SETTINGS[family]["num_local_experts"]
+    )
+
+
 def assert_matches(client, model, allowed):
     assert distance(client.score(TOKENS), model) < allowed
     # Greedy text may part from the reference's only at a near tie, so each token is judged on its own past.
@@ -53,15 +60,16 @@ def test_float_weights(tiny, family, form, workers, isa):
 @pytest.mark.parametrize(("family", "kind", "workers"), [("granitemoe", "Q4_0", 2), ("qwen3moe", "Q8_0", 1)])
 @pytest.mark.parametrize("isa", [isa for isa in numoe_native.ISAS if isa != "neon" or not numoe_native.obstacle(isa)])
 def test_quantised_weights(tmp_path, family, kind, workers, isa):
-    path = write_gguf(tmp_path / "model.gguf", make_model(family), family, kind)
+    path = write_gguf(tmp_path / "model.gguf", without_a_choice(family), family, kind)
     with serving("-m", path, "--isa", isa, "--cpu-workers", workers, machine=builds.machine_for(isa)) as server:
-        assert_matches(server.client, round_weights(make_model(family), kind), ROUNDED)
+        assert_matches(server.client, round_weights(without_a_choice(family), kind), ROUNDED)
 
 
 @every_family
-def test_safetensors_are_quantised_while_loading(tiny, family):
-    with serving("-m", tiny[family].safetensors) as server:
-        assert_matches(server.client, round_weights(make_model(family), "Q8_0"), ROUNDED)
+def test_safetensors_are_quantised_while_loading(tiny, tmp_path, family):
+    without_a_choice(family).save_pretrained(tmp_path)
+    with serving("-m", tmp_path) as server:
+        assert_matches(server.client, round_weights(without_a_choice(family), "Q8_0"), ROUNDED)
         floats = 4 * sum(parameter.numel() for parameter in tiny[family].reference.parameters())
         assert server.client.status().workers[0].memory["packed"] < 0.6 * floats
 

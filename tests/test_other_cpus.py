@@ -44,7 +44,9 @@ BUILDS = {
 
 def best_isa(**env):
     code = "import numoe_native; print(numoe_native.usable_isas()[0])"
-    return subprocess.check_output([sys.executable, "-c", code], env=os.environ | builds.stand_in().env | env, text=True).strip()
+    return subprocess.check_output(
+        [sys.executable, "-c", code], env=os.environ | builds.stand_in().env | env, text=True
+    ).strip()
 
 
 @pytest.mark.parametrize(("features", "isa"), BUILDS.values(), ids=BUILDS)
@@ -81,13 +83,17 @@ def test_every_type_under_qemu(tmp_path, architecture, cpu, isa):
         weights, x = checks.random_tensor(rng, kind, 64, depth), checks.exact_rows(rng, rows, depth)
         (tmp_path / "weights").write_bytes(weights.data)
         words = [*command, kind.number, rows, depth, kind.bytes_for(depth), tmp_path / "weights"]
-        result = subprocess.run(list(map(str, words)), input=x.astype(np.float32).tobytes(), capture_output=True, check=True)
+        result = subprocess.run(
+            list(map(str, words)), input=x.astype(np.float32).tobytes(), capture_output=True, check=True
+        )
         assert f"isa {numoe_native.ISAS[isa]}\n".encode() in result.stderr
         projected, attended = np.frombuffer(result.stdout, np.float32).reshape(2, rows, 64)
         expected = x @ checks.decode(weights).T
         terms = np.tril(np.exp(expected @ expected.T / 64))
         assert checks.error_of(projected, expected) < checks.FLOAT32_ERROR, kind.name
-        assert checks.error_of(attended, terms @ expected / terms.sum(axis=1, keepdims=True)) < checks.HALF_ERROR, kind.name
+        assert checks.error_of(attended, terms @ expected / terms.sum(axis=1, keepdims=True)) < checks.HALF_ERROR, (
+            kind.name
+        )
 
 
 @pytest.mark.parametrize(("cpu", "isa"), [("qemu64", "portable"), ("Nehalem", "sse4")])

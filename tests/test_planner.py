@@ -15,7 +15,9 @@ from tests.support.builds import ROOT
 
 GIB = 1 << 30
 # Sparse node numbers, and CPU n + 8 is the second thread of core n.
-TWO_SOCKETS = Hardware(tuple(Node(2 * n, tuple((c, c + 8) for c in range(4 * n, 4 * n + 4)), 64 * GIB) for n in (0, 1)), 120 * GIB)
+TWO_SOCKETS = Hardware(
+    tuple(Node(2 * n, tuple((c, c + 8) for c in range(4 * n, 4 * n + 4)), 64 * GIB) for n in (0, 1)), 120 * GIB
+)
 
 
 def layout(hardware=TWO_SOCKETS, listed=(), **choices):
@@ -35,7 +37,12 @@ def test_threads_are_shared_out_and_never_exceed_the_cpus():
 
 def test_cores_are_divided_among_a_number_of_workers():
     assert layout(workers=1) == [(tuple(range(8)), 8, None, True)]
-    assert [(cpus, node) for cpus, _, node, _ in layout(workers=4)] == [((0, 1), 0), ((2, 3), 0), ((4, 5), 2), ((6, 7), 2)]
+    assert [(cpus, node) for cpus, _, node, _ in layout(workers=4)] == [
+        ((0, 1), 0),
+        ((2, 3), 0),
+        ((4, 5), 2),
+        ((6, 7), 2),
+    ]
 
 
 def test_workers_that_share_a_core_do_not_spin():
@@ -44,7 +51,9 @@ def test_workers_that_share_a_core_do_not_spin():
 
 
 def test_a_quota_limits_threads_and_leaves_them_unpinned():
-    assert [(len(cpus), threads) for cpus, threads, *_ in layout(replace(TWO_SOCKETS, cpu_quota=4.5), threads=64)] == [(8, 2)] * 2
+    assert [(len(cpus), threads) for cpus, threads, *_ in layout(replace(TWO_SOCKETS, cpu_quota=4.5), threads=64)] == [
+        (8, 2)
+    ] * 2
 
 
 def test_listed_workers_get_what_they_name_and_the_rest():
@@ -70,7 +79,9 @@ def test_hardware_from_sysfs(tmp_path):
     for node, cpus, memory in ((0, "0-1,4-5", 1000), (8, "2-3,6-7", 0), (10, "", 5000)):
         files[f"sys/devices/system/node/node{node}/cpulist"] = cpus
         files[f"sys/devices/system/node/node{node}/meminfo"] = f"Node {node} MemTotal: {memory} kB"
-    files |= {f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}
+    files |= {
+        f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)
+    }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
@@ -96,7 +107,9 @@ def test_every_weight_has_exactly_one_home(checkpoints, which, workers, split):
     assert Plan.from_proto(plan.to_proto()) == plan
     assert [layer for stage in model.stages for layer in range(stage.first, stage.end)] == list(range(config.layers))
     for layer in range(config.layers):
-        attention, experts = ([s for s in model.shares if (s.layer, s.kind) == (layer, k)] for k in ("attention", "experts"))
+        attention, experts = (
+            [s for s in model.shares if (s.layer, s.kind) == (layer, k)] for k in ("attention", "experts")
+        )
         assert [head for share in attention for head in range(share.first, share.end)] == list(range(config.kv_heads))
         for expert in range(config.experts):
             columns = [c for share in experts for c in share.columns_of(expert, config.expert_width, 32)]

@@ -18,7 +18,9 @@ def test_granite_answers_and_agrees_with_transformers():
         folder = snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])
     except Exception as error:
         pytest.skip(f"{GRANITE} cannot be downloaded: {type(error).__name__}")
-    prompt = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    prompt = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        QUESTION, add_generation_prompt=True, return_dict=False
+    )
     with serving("-m", GRANITE, "-c", 512) as server:
         reply = server.client.generate(messages=QUESTION, max_tokens=100, temperature=0)
         tokens = [*prompt, *reply.token_ids]

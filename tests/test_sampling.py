@@ -27,7 +27,12 @@ def draw():
         for first in range(0, len(cases), 128):
             batch = cases[first : first + 128]
             segments = [
-                pb.Segment(tokens=[0], position=at, recent=recent, sampling=sampling.resolve(OFF, Sampling(seed=seed, **settings)))
+                pb.Segment(
+                    tokens=[0],
+                    position=at,
+                    recent=recent,
+                    sampling=sampling.resolve(OFF, Sampling(seed=seed, **settings)),
+                )
                 for seed, at in batch
             ]
             harness.run(np.tile(logits, (len(batch), 1)), segments=segments)
@@ -48,7 +53,12 @@ def draw():
         ({"min_p": 0.2}, [hf.MinPLogitsWarper(0.2)]),
         (
             {"top_k": 11, "top_p": 0.9, "min_p": 0.05, "temperature": 2},
-            [hf.TopKLogitsWarper(11), hf.TopPLogitsWarper(0.9), hf.MinPLogitsWarper(0.05), hf.TemperatureLogitsWarper(2.0)],
+            [
+                hf.TopKLogitsWarper(11),
+                hf.TopPLogitsWarper(0.9),
+                hf.MinPLogitsWarper(0.05),
+                hf.TemperatureLogitsWarper(2.0),
+            ],
         ),
     ],
 )
@@ -63,7 +73,9 @@ def test_tokens_follow_the_distribution(draw, settings, processors, varied):
     assert (np.abs(seen - expected) < 4.5 * np.sqrt(expected) + 3).all()
 
 
-@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-30}])
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-30}]
+)
 def test_settings_that_leave_only_the_best_token(draw, settings):
     assert set(draw([(seed, 0) for seed in range(50)], **settings)) == {LOGITS.argmax()}
 
@@ -95,7 +107,16 @@ def test_logits_that_are_not_numbers_give_no_token(draw):
     assert draw([(0, 0)], np.full(VOCABULARY, np.nan)) == [-1]
 
 
-@pytest.mark.parametrize("settings", [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 1.5}, {"repeat_penalty": 0}, {"repeat_last_n": 2000}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 1.5},
+        {"repeat_penalty": 0},
+        {"repeat_last_n": 2000},
+    ],
+)
 def test_settings_out_of_range_are_named(settings):
     with pytest.raises(InputError, match=next(iter(settings))):
         sampling.resolve(Sampling(**settings))

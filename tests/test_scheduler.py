@@ -54,7 +54,11 @@ def test_every_sequence_ends_as_it_would_alone(asked, step_rows, random):
         if turn == 8 and cancelled:
             cancelled.finish_reason = "abort"
         if grant := scheduler.next_grant():
-            check_grant(pb.RunRequest(segments=grant.segments(), steps=grant.steps), replace(PLAN, step_rows=step_rows), VOCABULARY)
+            check_grant(
+                pb.RunRequest(segments=grant.segments(), steps=grant.steps),
+                replace(PLAN, step_rows=step_rows),
+                VOCABULARY,
+            )
             for report in run(grant, cache, random.randint(1, grant.steps)):
                 scheduler.record(grant, report)
         elif turn > 8:
@@ -69,7 +73,10 @@ def test_every_sequence_ends_as_it_would_alone(asked, step_rows, random):
         tokens.append(follower(tokens))
         while len(tokens) < sequence.max_length and tokens[-1] not in sequence.stop_tokens:
             tokens.append(follower(tokens))
-        assert (sequence.tokens, sequence.finish_reason) == (tokens, "stop" if tokens[-1] in sequence.stop_tokens else "length")
+        assert (sequence.tokens, sequence.finish_reason) == (
+            tokens,
+            "stop" if tokens[-1] in sequence.stop_tokens else "length",
+        )
 
 
 @pytest.mark.parametrize(

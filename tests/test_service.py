@@ -62,7 +62,8 @@ def test_a_stop_string_ends_the_text_before_it(server):
 
 
 def test_generation_ends_at_an_end_of_text_token(server):
-    settings = {"token_ids": PROMPT, "seed": 0, "temperature": 100, "top_k": 0, "top_p": 1, "min_p": 0}
+    # The penalty makes it say every token once.
+    settings = {"token_ids": PROMPT, "temperature": 0, "presence_penalty": 100, "repeat_last_n": CONTEXT}
     endless = list(server.client.generate(**settings, ignore_eos=True).token_ids)
     end = next(index for index, token in enumerate(endless) if token in (0, 2))
     reply = server.client.generate(**settings)
@@ -71,7 +72,11 @@ def test_generation_ends_at_an_end_of_text_token(server):
 
 def test_seeds(server):
     def tokens(**settings):
-        return list(server.client.generate(token_ids=PROMPT, max_tokens=30, temperature=2, ignore_eos=True, **settings).token_ids)
+        return list(
+            server.client.generate(
+                token_ids=PROMPT, max_tokens=30, temperature=2, ignore_eos=True, **settings
+            ).token_ids
+        )
 
     assert tokens(seed=0) == tokens(seed=0) != tokens(seed=1)
     assert tokens() != tokens()
@@ -141,7 +146,12 @@ def test_text_survives_tokenizing(server):
 
 
 def test_metrics_count_what_happened(server):
-    names = ("prompt_tokens_total", "generation_tokens_total", "expert_tokens_total", "inter_token_latency_seconds_count")
+    names = (
+        "prompt_tokens_total",
+        "generation_tokens_total",
+        "expert_tokens_total",
+        "inter_token_latency_seconds_count",
+    )
     before = [server.metric(f"numoe_{name}") for name in names]
     server.client.generate(token_ids=PROMPT, max_tokens=5, **GREEDY)
     after = [server.metric(f"numoe_{name}") for name in names]

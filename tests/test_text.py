@@ -25,7 +25,9 @@ def reference():
     return make_tokenizer()
 
 
-@given(st.lists(st.text(max_size=8) | st.sampled_from([*CONTROL_TOKENS, " the", "  ", "'s", "123", "\r\n"])).map("".join))
+@given(
+    st.lists(st.text(max_size=8) | st.sampled_from([*CONTROL_TOKENS, " the", "  ", "'s", "123", "\r\n"])).map("".join)
+)
 def test_tokens_match_transformers_and_give_the_text_back(tokenizer, reference, text):
     ids = tokenizer.encode(text)
     assert ids == reference.encode(text)

@@ -5,7 +5,9 @@
 #include <time.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#ifndef UNROLL /* Test builds leave it empty, and compile far sooner. */
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 #define UNROLL_4 _Pragma("GCC unroll 4")
 #define ROLLED _Pragma("GCC unroll 1")
 

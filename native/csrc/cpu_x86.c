@@ -53,7 +53,7 @@ static const char *amx_obstacle(uint32_t features) {
     if (obstacles[NM_AVX512_VNNI]) return obstacles[NM_AVX512_VNNI];
     if (!has_tile_palette()) return "the CPU shows AMX but no tile palette, which a hypervisor may be hiding";
     if (syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA))
-        return errno == ENOSPC   ? "the kernel refused permission for AMX (ENOSPC): a thread's signal stack is too small"
+        return errno == ENOSPC ? "the kernel refused permission for AMX (ENOSPC): a thread's signal stack is too small"
                : errno == EINVAL ? "the kernel refused permission for AMX (EINVAL): it needs Linux 5.16 or later"
                                  : "the kernel or a sandbox refused permission for AMX";
     return tiles_multiply_correctly() ? NULL : "the AMX unit gave a wrong answer to a known product";
@@ -69,12 +69,13 @@ static void detect(void) {
     uint32_t newest = more.eax >= 1 ? leaf_or_zeros(7, 1).eax : 0;
     uint64_t saved = has(basic, OSXSAVE) ? read_xcr0() : 0;
     bool avx2 = has(basic, AVX) && has(basic, FMA) && has(basic, F16C) && has(more.ebx, AVX2);
-    bool avx512 = has(more.ebx, AVX512F) && has(more.ebx, AVX512DQ) && has(more.ebx, AVX512BW) && has(more.ebx, AVX512VL);
+    bool avx512 =
+        has(more.ebx, AVX512F) && has(more.ebx, AVX512DQ) && has(more.ebx, AVX512BW) && has(more.ebx, AVX512VL);
 
     obstacles[NM_NEON] = "this is not an Arm CPU";
     obstacles[NM_SSE4] = unless(NULL, has(basic, SSSE3) && has(basic, SSE41), "the CPU has no SSE4.1");
-    obstacles[NM_AVX2] = unless(unless(NULL, avx2, "the CPU lacks AVX2, FMA or F16C"),
-                                (saved & YMM_STATE) == YMM_STATE, "the operating system has not enabled AVX");
+    obstacles[NM_AVX2] = unless(unless(NULL, avx2, "the CPU lacks AVX2, FMA or F16C"), (saved & YMM_STATE) == YMM_STATE,
+                                "the operating system has not enabled AVX");
     obstacles[NM_AVX_VNNI] = unless(obstacles[NM_AVX2], has(newest, AVX_VNNI), "the CPU has no AVX-VNNI");
     obstacles[NM_AVX512] = unless(unless(obstacles[NM_AVX2], avx512, "the CPU has no AVX-512"),
                                   (saved & ZMM_STATE) == ZMM_STATE, "the operating system has not enabled AVX-512");

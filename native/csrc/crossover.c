@@ -34,7 +34,9 @@ int nm_measure_crossover(NmRuntime *runtime) {
     runtime->crossover = INT_MAX;
     for (size_t i = 0; i < sizeof candidates / sizeof *candidates; i++) {
         int rows = candidates[i];
-        if (time_product(runtime->tiles->multiply, &trial, rows) >= time_product(runtime->kernels->multiply_int8, &trial, rows)) break;
+        if (time_product(runtime->tiles->multiply, &trial, rows) >=
+            time_product(runtime->kernels->multiply_int8, &trial, rows))
+            break;
         runtime->crossover = rows;
     }
     return runtime->crossover == INT_MAX ? 0 : runtime->crossover;

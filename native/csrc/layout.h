@@ -49,9 +49,7 @@ INLINE size_t column_bytes(NmType type, int depth) {
     return (size_t)(depth / l.weights) * (l.small_bytes * (l.head + l.tail) + 4 * l.words);
 }
 
-INLINE size_t panel_bytes(NmType type, int blocks) {
-    return NM_PANEL * column_bytes(type, blocks * NM_BLOCK);
-}
+INLINE size_t panel_bytes(NmType type, int blocks) { return NM_PANEL * column_bytes(type, blocks * NM_BLOCK); }
 
 /* What a kernel multiplies by. With `pages`, block b is at data + pages[b] * page_bytes. */
 typedef struct {

@@ -26,7 +26,8 @@ static void read_task(const void *argument, int begin, int end, void *scratch) {
     (void)scratch;
     /* Streams a power of two apart would fight over the same cache sets. */
     for (int i = begin; i < end; i++)
-        job->runtime->kernels->read_streams(job->data + i * share_of(job), share_of(job) - 4096 * job->streams, job->streams);
+        job->runtime->kernels->read_streams(job->data + i * share_of(job), share_of(job) - 4096 * job->streams,
+                                            job->streams);
 }
 
 static void dot_task(const void *argument, int begin, int end, void *scratch) {

@@ -13,7 +13,9 @@ typedef struct {
     atomic_bool *failed;
 } Job;
 
-size_t nm_matrix_bytes(const NmMatrix *matrix) { return panel_count(matrix) * panel_bytes(matrix->type, block_count(matrix)); }
+size_t nm_matrix_bytes(const NmMatrix *matrix) {
+    return panel_count(matrix) * panel_bytes(matrix->type, block_count(matrix));
+}
 
 static bool read_fully(int file, uint8_t *out, size_t bytes, int64_t offset) {
     while (bytes) {
@@ -27,8 +29,7 @@ static bool read_fully(int file, uint8_t *out, size_t bytes, int64_t offset) {
 
 /* `count` fields of `size` bytes from each column. */
 INLINE void interleave(const uint8_t **in, size_t stride, int count, int size, uint8_t **out) {
-    for (int f = 0; f < count; f++, *in += size, *out += NM_PANEL * size)
-        UNROLL for (int c = 0; c < NM_PANEL; c++) memcpy(*out + c * size, *in + c * stride, size);
+    for (int f = 0; f < count; f++, *in += size, *out += NM_PANEL * size) UNROLL for (int c = 0; c < NM_PANEL; c++) memcpy(*out + c * size, *in + c * stride, size);
 }
 
 static void pack(const NmMatrix *matrix, const uint8_t *in, size_t stride, uint8_t *out) {

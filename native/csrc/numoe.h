@@ -290,6 +290,28 @@ struct NmProgram {
 
 NmStatus nm_run(NmRuntime *runtime, const NmProgram *program);
 
+/* What a sampling output needs to go on from step to step. */
+typedef struct {
+    int32_t *tokens;       /* gets one for each step */
+    const int32_t *forced; /* if there are any, they replace the sampled tokens */
+    const int32_t *stop_tokens;
+    int32_t stop_count;
+    int32_t window; /* how many tokens the penalties see; 0 without penalties */
+} NmFeed;
+
+typedef struct {
+    const NmProgram *program;
+    NmStep *step;        /* the first, already written */
+    const NmFeed *feeds; /* one for each output */
+    int32_t steps, done;
+    uint64_t number;
+    const volatile uint64_t *recalled; /* another thread ends the grant by raising it to `number` */
+    bool is_over;
+} NmGrant;
+
+/* Runs steps until the grant is over or the time is up, and at least one. */
+NmStatus nm_run_grant(NmRuntime *runtime, NmGrant *grant, double seconds);
+
 /* Times from send to answer. The last bucket also takes everything longer. */
 typedef struct {
     uint64_t counts[NM_WAIT_BUCKETS], nanoseconds;

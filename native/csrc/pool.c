@@ -8,7 +8,14 @@
 
 enum { SPINS_BEFORE_YIELD = 1 << 14 };
 
+enum { NEIGHBOURS = 4 }; /* how many others a helper takes work from. The leader tries them all. */
+
 typedef struct {
+    uint32_t begin, end;
+} Range;
+
+typedef struct {
+    alignas(CACHE_LINE) _Atomic Range unclaimed;
     Pool *pool;
     pthread_t thread;
     void *scratch;
@@ -16,8 +23,7 @@ typedef struct {
 
 struct Pool {
     alignas(CACHE_LINE) Bell bell;
-    atomic_int unclaimed, grain;
-    int units;
+    atomic_int grain;
     Task *task;
     const void *job;
     alignas(CACHE_LINE) atomic_int unfinished;
@@ -28,19 +34,28 @@ struct Pool {
     Member members[];
 };
 
-/* A claim that succeeds keeps its job alive, so the job is read only after claiming. */
-static void work(Pool *pool, void *scratch) {
-    int left, finished = 0;
-    while ((left = atomic_load_explicit(&pool->unclaimed, memory_order_relaxed)) > 0) {
-        int grain = atomic_load_explicit(&pool->grain, memory_order_relaxed);
-        int claim = larger(grain, left / (2 * pool->threads));
-        left = atomic_fetch_sub(&pool->unclaimed, claim);
-        if (left <= 0) break;
-        claim = smaller(claim, left);
-        pool->task(pool->job, pool->units - left, pool->units - left + claim, scratch);
-        finished += claim;
+/* Does half of what `owner` has left, and again, until nothing is. Returns how many units it did.
+ * A claim that succeeds keeps its job alive, so the job is read only after claiming. */
+static int drain(Pool *pool, Member *owner, const Member *self) {
+    int done = 0;
+    for (Range left = atomic_load(&owner->unclaimed); left.begin < left.end;) {
+        int count = left.end - left.begin;
+        count = smaller(count, larger(count / 2, atomic_load_explicit(&pool->grain, memory_order_relaxed)));
+        uint32_t begin = owner == self ? left.begin : left.end - count;
+        Range rest = owner == self ? (Range){begin + count, left.end} : (Range){left.begin, begin};
+        if (!atomic_compare_exchange_weak(&owner->unclaimed, &left, rest)) continue;
+        pool->task(pool->job, begin, begin + count, self->scratch);
+        done += count;
+        left = atomic_load(&owner->unclaimed);
     }
-    if (finished) atomic_fetch_sub(&pool->unfinished, finished);
+    return done;
+}
+
+static void work(Pool *pool, const Member *self) {
+    int index = self - pool->members, done = 0;
+    int owners = index ? smaller(pool->threads, 1 + NEIGHBOURS) : pool->threads;
+    for (int i = 0; i < owners; i++) done += drain(pool, &pool->members[(index + i) % pool->threads], self);
+    if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
 
 static void *help(void *argument) {
@@ -49,7 +64,7 @@ static void *help(void *argument) {
     for (;;) {
         unsigned heard = bell_rings(&pool->bell);
         if (atomic_load(&pool->closing)) return NULL;
-        work(pool, member->scratch);
+        work(pool, member);
         bell_wait(&pool->bell, heard, pool->spin, 0);
     }
 }
@@ -59,12 +74,16 @@ void pool_run(Pool *pool, Task *task, const void *job, int units, int grain) {
         if (units > 0) task(job, 0, units, pool->scratch);
         return;
     }
-    pool->task = task, pool->job = job, pool->units = units;
+    pool->task = task, pool->job = job;
     atomic_store_explicit(&pool->grain, grain, memory_order_relaxed);
     atomic_store_explicit(&pool->unfinished, units, memory_order_relaxed);
-    atomic_store_explicit(&pool->unclaimed, units, memory_order_release);
+    int owners = smaller(pool->threads, divide_up(units, grain));
+    for (int i = 0; i < owners; i++) {
+        Range part = {part_start(units, owners, i), part_start(units, owners, i + 1)};
+        atomic_store_explicit(&pool->members[i].unclaimed, part, memory_order_release);
+    }
     bell_ring(&pool->bell);
-    work(pool, pool->scratch);
+    work(pool, pool->members);
     for (unsigned spins = 0; atomic_load(&pool->unfinished); spins++)
         if (pool->spin && spins < SPINS_BEFORE_YIELD) relax();
         else sched_yield();
@@ -93,6 +112,7 @@ Pool *pool_new(int threads, const int *cpus, bool spin) {
         free(pool);
         return NULL;
     }
+    pool->members[0].scratch = pool->scratch;
     for (pool->started = 1; pool->started < threads; pool->started++) {
         Member *member = &pool->members[pool->started];
         member->pool = pool;

@@ -1,5 +1,8 @@
 /* Pinned threads that share out a range of units.
  *
+ * Each thread works forwards through a part of its own, so that it reads one long stream. Then it
+ * takes from the far end of others' parts.
+ *
  * The leader waits only for units that were claimed, never for a thread to turn up. A helper that
  * is asleep or descheduled therefore costs its part of the speed and no more. */
 #pragma once
@@ -15,5 +18,5 @@ typedef void Task(const void *job, int begin, int end, void *scratch);
 Pool *pool_new(int threads, const int *cpus, bool spin);
 void pool_free(Pool *pool);
 
-/* Ranges shrink towards `grain` units as the work runs out: long streams first, a short tail. */
+/* The ranges that a task is given shrink towards `grain` units as the work runs out. */
 void pool_run(Pool *pool, Task *task, const void *job, int units, int grain);

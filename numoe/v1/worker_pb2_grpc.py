@@ -50,6 +50,11 @@ class WorkerStub:
                 request_serializer=numoe_dot_v1_dot_worker__pb2.RunRequest.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_worker__pb2.RunReport.FromString,
                 _registered_method=True)
+        self.Recall = channel.unary_unary(
+                '/numoe.v1.Worker/Recall',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.RecallRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.RecallReply.FromString,
+                _registered_method=True)
         self.Report = channel.unary_unary(
                 '/numoe.v1.Worker/Report',
                 request_serializer=numoe_dot_v1_dot_worker__pb2.ReportRequest.SerializeToString,
@@ -87,6 +92,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Recall(self, request, context):
+        """Ends a grant after its current step, because a request has come or gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Report(self, request, context):
         """Reads the counters. Answers while steps run.
         """
@@ -118,6 +130,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=numoe_dot_v1_dot_worker__pb2.RunRequest.FromString,
                     response_serializer=numoe_dot_v1_dot_worker__pb2.RunReport.SerializeToString,
+            ),
+            'Recall': grpc.unary_unary_rpc_method_handler(
+                    servicer.Recall,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.RecallRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.RecallReply.SerializeToString,
             ),
             'Report': grpc.unary_unary_rpc_method_handler(
                     servicer.Report,
@@ -212,6 +229,33 @@ class Worker:
             '/numoe.v1.Worker/Run',
             numoe_dot_v1_dot_worker__pb2.RunRequest.SerializeToString,
             numoe_dot_v1_dot_worker__pb2.RunReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Recall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Worker/Recall',
+            numoe_dot_v1_dot_worker__pb2.RecallRequest.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.RecallReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class WorkerStub:
     """Loads this worker's part of a plan, and ends when it is ready."""
     Run: _grpc.UnaryStreamMultiCallable[_worker_pb2.RunRequest, _worker_pb2.RunReport]
     """Runs a grant of steps. Only the worker with a model's first stage takes this call."""
+    Recall: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RecallRequest, _worker_pb2.RecallReply]
+    """Ends a grant after its current step, because a request has come or gone."""
     Report: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ReportRequest, _worker_pb2.ReportReply]
     """Reads the counters. Answers while steps run."""
     Measure: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MeasureRequest, _worker_pb2.Limits]
@@ -55,6 +57,8 @@ class WorkerAsyncStub(WorkerStub):
     """Loads this worker's part of a plan, and ends when it is ready."""
     Run: _aio.UnaryStreamMultiCallable[_worker_pb2.RunRequest, _worker_pb2.RunReport]  # type: ignore[assignment]
     """Runs a grant of steps. Only the worker with a model's first stage takes this call."""
+    Recall: _aio.UnaryUnaryMultiCallable[_worker_pb2.RecallRequest, _worker_pb2.RecallReply]  # type: ignore[assignment]
+    """Ends a grant after its current step, because a request has come or gone."""
     Report: _aio.UnaryUnaryMultiCallable[_worker_pb2.ReportRequest, _worker_pb2.ReportReply]  # type: ignore[assignment]
     """Reads the counters. Answers while steps run."""
     Measure: _aio.UnaryUnaryMultiCallable[_worker_pb2.MeasureRequest, _worker_pb2.Limits]  # type: ignore[assignment]
@@ -86,6 +90,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.RunReport], _abc.AsyncIterator[_worker_pb2.RunReport]]:
         """Runs a grant of steps. Only the worker with a model's first stage takes this call."""
+
+    @_abc_1.abstractmethod
+    def Recall(
+        self,
+        request: _worker_pb2.RecallRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.RecallReply, _abc.Awaitable[_worker_pb2.RecallReply]]:
+        """Ends a grant after its current step, because a request has come or gone."""
 
     @_abc_1.abstractmethod
     def Report(

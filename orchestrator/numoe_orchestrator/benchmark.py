@@ -92,7 +92,13 @@ class Benchmark:
         tokens = self._prefixes[index] + self._random(prompt)
         forced = tokens + self._random(steps)
         return Sequence(
-            tokens, self._sampling, len(forced), cached=cached, pages=self._pages[index], forced=forced, keeps_pages=True
+            tokens,
+            self._sampling,
+            len(forced),
+            cached=cached,
+            pages=self._pages[index],
+            forced=forced,
+            keeps_pages=True,
         )
 
     def _random(self, count: int) -> list[int]:

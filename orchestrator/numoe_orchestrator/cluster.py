@@ -1,6 +1,7 @@
 """A plan's workers: starts them, loads them, runs steps on them, and notices when one is lost."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -28,6 +29,7 @@ class Cluster:
         self.workers: dict[int, LocalWorker] = {}
         self.reports = [pb.ReportReply() for _ in plan.workers]
         self.failure: asyncio.Future[UnavailableError] = asyncio.get_running_loop().create_future()
+        self._grant_numbers = itertools.count(1)
 
     async def start(self, stack: AsyncExitStack, progress: Progress) -> None:
         """Returns once every worker has loaded. Closing the stack stops them."""
@@ -36,7 +38,9 @@ class Cluster:
 
         async def start_one(index: int) -> None:
             plan = self.plan.workers[index]
-            worker = self.workers[index] = await stack.enter_async_context(local_worker(plan.name, shared_memory, plan.cpus))
+            worker = self.workers[index] = await stack.enter_async_context(
+                local_worker(plan.name, shared_memory, plan.cpus)
+            )
             stack.callback(asyncio.create_task(self._watch(worker)).cancel)
             async with self.errors():
                 request = pb.LoadRequest(plan=self.plan.to_proto(), worker=index)
@@ -47,11 +51,23 @@ class Cluster:
 
         await self.unless_failed(*(start_one(index) for index in range(len(states))))
 
-    async def run(self, request: pb.RunRequest) -> AsyncIterator[pb.RunReport]:
+    async def run(self, request: pb.RunRequest, recall: asyncio.Event) -> AsyncIterator[pb.RunReport]:
+        """Setting `recall` ends the grant after its current step."""
         worker = self.workers[self.plan.models[request.model].stages[0].worker]
-        async with self.errors():
-            async for report in worker.stub.Run(request, metadata=worker.metadata):
-                yield report
+        request.epoch, request.number = self.plan.epoch, next(self._grant_numbers)
+
+        async def pass_recall_on() -> None:
+            await recall.wait()
+            with suppress(grpc.RpcError):  # The grant's own call reports a lost worker.
+                await worker.stub.Recall(pb.RecallRequest(number=request.number), metadata=worker.metadata)
+
+        recaller = asyncio.create_task(pass_recall_on())
+        try:
+            async with self.errors():
+                async for report in worker.stub.Run(request, metadata=worker.metadata):
+                    yield report
+        finally:
+            recaller.cancel()
 
     async def refresh_reports(self) -> None:
         """A worker that does not answer keeps its last report."""
@@ -72,10 +88,10 @@ class Cluster:
     def is_alive(self, index: int) -> bool:
         return index in self.workers and self.workers[index].process.returncode is None
 
-    async def unless_failed(self, *jobs: Coroutine[Any, Any, None]) -> None:
-        """Runs jobs that need the workers. Losing one, or an error in a job, ends them all."""
+    async def unless_failed(self, *jobs: Coroutine[Any, Any, object], is_work: bool = True) -> None:
+        """Losing a worker, or an error in a job, ends all the jobs. Only work has the workers' pulses taken."""
         tasks = [asyncio.create_task(job) for job in jobs]
-        pulses = asyncio.create_task(self._take_pulses())
+        pulses = [asyncio.create_task(self._take_pulses())] if is_work else []
         try:
             pending: set[asyncio.Future[Any]] = {*tasks, self.failure}
             while pending != {self.failure}:
@@ -85,9 +101,9 @@ class Cluster:
                 for task in done:
                     task.result()
         finally:
-            for task in (*tasks, pulses):
+            for task in (*tasks, *pulses):
                 task.cancel()
-            await asyncio.gather(*tasks, pulses, return_exceptions=True)
+            await asyncio.gather(*tasks, *pulses, return_exceptions=True)
 
     @asynccontextmanager
     async def errors(self) -> AsyncIterator[None]:

@@ -87,7 +87,9 @@ def _named_node(worker: Worker, hardware: Hardware) -> Node:
         if node.number == worker.numa_node:
             return node
     numbers = format_cpu_list([node.number for node in hardware.nodes])
-    raise InputError(f"Worker {worker.name!r} asks for NUMA node {worker.numa_node}. The nodes with usable CPUs are {numbers}.")
+    raise InputError(
+        f"Worker {worker.name!r} asks for NUMA node {worker.numa_node}. The nodes with usable CPUs are {numbers}."
+    )
 
 
 def _node_for(worker: Worker, cpus: Sequence[int], hardware: Hardware) -> int | None:

@@ -62,13 +62,13 @@ class _Section(BaseModel):
 class Model(_Section):
     source: str = Field(min_length=1)
     quantize: Annotated[str, _one_of("none", "q8_0", "q4_0")] = "q8_0"
-    context: int | None = Field(None, ge=1, le=1 << 24)
+    context: int | None = Field(default=None, ge=1, le=1 << 24)
 
 
 class Worker(_Section):
-    name: str | None = Field(None, min_length=1, max_length=64)
+    name: str | None = Field(default=None, min_length=1, max_length=64)
     kind: Annotated[str, _one_of("cpu")] = "cpu"
-    numa_node: int | None = Field(None, ge=0)
+    numa_node: int | None = Field(default=None, ge=0)
     cpus: Annotated[tuple[int, ...] | None, PlainValidator(_cpus)] = None
     device: Annotated[None, _not_yet("GPU workers")] = None
     memory: Annotated[None, _not_yet("memory budgets")] = None
@@ -93,7 +93,7 @@ class Serve(_Section):
 class Deployment(_Section):
     version: Annotated[Literal[1], BeforeValidator(_plain)] = 1
     model: Annotated[Model, BeforeValidator(lambda value: {"source": value} if isinstance(value, str) else value)]
-    workers: tuple[Worker, ...] = Field((), max_length=MAX_WORKERS)
+    workers: tuple[Worker, ...] = Field(default=(), max_length=MAX_WORKERS)
     placement: Placement = Placement()
     draft: Annotated[None, _not_yet("draft models")] = None
     serve: Serve = Serve()

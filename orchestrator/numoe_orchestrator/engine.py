@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from numoe.errors import BusyError, NumoeError
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.cluster import Cluster
-from numoe_orchestrator.scheduler import Scheduler, Sequence
+from numoe_orchestrator.scheduler import Grant, Scheduler, Sequence
 
 MAX_WAITING = 1024
 
@@ -29,7 +29,7 @@ class Engine:
         self.scheduler = Scheduler(model.pages, model.step_rows, max_running)
         self._cluster = cluster
         self._followers: dict[Sequence, tuple[asyncio.Event, Timeline]] = {}
-        self._has_work = asyncio.Event()
+        self._changed = asyncio.Event()  # A request has come or gone since the last grant was made.
         self._failure: NumoeError | None = None
 
     async def follow(self, sequence: Sequence, timeline: Timeline) -> AsyncGenerator[None, None]:
@@ -44,7 +44,7 @@ class Engine:
         try:
             if not self._failure:
                 self.scheduler.waiting.append(sequence)
-                self._has_work.set()
+                self._changed.set()
             while not sequence.finish_reason and not self._failure:
                 await advanced.wait()
                 advanced.clear()
@@ -58,6 +58,7 @@ class Engine:
         finally:
             sequence.finish_reason = sequence.finish_reason or "abort"
             del self._followers[sequence]
+            self._changed.set()
 
     async def complete(self, sequence: Sequence, timeline: Timeline | None = None) -> None:
         async for _ in self.follow(sequence, timeline or Timeline()):
@@ -67,11 +68,7 @@ class Engine:
         """Works until the cluster fails, then fails every request, and returns the cause."""
         try:
             while True:
-                woken = asyncio.create_task(self._has_work.wait())
-                try:
-                    await asyncio.wait([woken, self._cluster.failure], return_when=asyncio.FIRST_COMPLETED)
-                finally:
-                    woken.cancel()
+                await self._cluster.unless_failed(self._changed.wait(), is_work=False)
                 await self._cluster.unless_failed(self._drain())
         except NumoeError as error:
             self.fail(error)
@@ -84,17 +81,20 @@ class Engine:
         for advanced, _ in self._followers.values():
             advanced.set()
 
+    def _next_grant(self) -> Grant | None:
+        self._changed.clear()
+        return self.scheduler.next_grant()
+
     async def _drain(self) -> None:
-        while grant := self.scheduler.next_grant():
+        while grant := self._next_grant():
             followers = {sequence: self._followers[sequence] for sequence in grant.rows}
             for _, timeline in followers.values():
                 timeline.scheduled = timeline.scheduled or time.monotonic()
-            request = pb.RunRequest(epoch=self._cluster.plan.epoch, segments=grant.segments(), steps=grant.steps)
-            async for report in self._cluster.run(request):
+            request = pb.RunRequest(segments=grant.segments(), steps=grant.steps)
+            async for report in self._cluster.run(request, self._changed):
                 self.scheduler.record(grant, report)
                 for (advanced, timeline), result in zip(followers.values(), report.results, strict=True):
                     if result.tokens:
                         timeline.last_token = time.monotonic()
                         timeline.first_token = timeline.first_token or timeline.last_token
                     advanced.set()
-        self._has_work.clear()

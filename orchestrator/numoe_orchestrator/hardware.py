@@ -41,7 +41,9 @@ def parse_cpu_list(text: str) -> tuple[int, ...]:
 def format_cpu_list(cpus: list[int]) -> str:
     firsts = [cpu for cpu in sorted(cpus) if cpu - 1 not in cpus]
     lasts = [cpu for cpu in sorted(cpus) if cpu + 1 not in cpus]
-    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True))
+    return ",".join(
+        f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True)
+    )
 
 
 def read_hardware(root: Path = Path("/"), allowed: set[int] | None = None) -> Hardware:
@@ -55,7 +57,9 @@ def read_hardware(root: Path = Path("/"), allowed: set[int] | None = None) -> Ha
         number = int(folder.name.removeprefix("node"))
         has_memory = not usable or number in parse_cpu_list(usable[1])
         if cpus := allowed.intersection(parse_cpu_list(_read(folder / "cpulist"))):
-            nodes.append(Node(number, _cores(system, cpus), _kibibytes(_read(folder / "meminfo"), "MemTotal") * has_memory))
+            nodes.append(
+                Node(number, _cores(system, cpus), _kibibytes(_read(folder / "meminfo"), "MemTotal") * has_memory)
+            )
     quotas, limits = zip(*_cgroup_limits(root), strict=True)
     return Hardware(
         nodes=tuple(sorted(nodes, key=lambda node: node.number)) or (Node(0, _cores(system, allowed), 0),),

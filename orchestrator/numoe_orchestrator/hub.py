@@ -17,7 +17,9 @@ def locate(source: str, weights: bool = True) -> Path:
     if source and os.path.exists(path):
         return path
     if not _HUB_NAME.fullmatch(source) or source.lower().endswith((".gguf", ".safetensors")):
-        raise InputError(f"{source!r} does not exist. MODEL is a GGUF file, a Hugging Face folder, or a hub name like OWNER/NAME.")
+        raise InputError(
+            f"{source!r} does not exist. MODEL is a GGUF file, a Hugging Face folder, or a hub name like OWNER/NAME."
+        )
     return _cached(source, weights) or _download(source, weights)
 
 

@@ -103,17 +103,18 @@ class Inference:
     def _checked(self, tokens: Collection[int], what: str) -> list[int]:
         if not tokens:
             raise InputError(f"The {what} has no tokens.")
-        if len(tokens) > self.limits.context:
-            raise InputError(
-                f"The {what} has {len(tokens)} tokens, but the context holds {self.limits.context}. {self.limits.context_hint}"
-            )
+        if len(tokens) > (context := self.limits.context):
+            problem = f"The {what} has {len(tokens)} tokens, but the context holds {context}."
+            raise InputError(f"{problem} {self.limits.context_hint}")
         return self._known(tokens)
 
     def _known(self, tokens: Iterable[int]) -> list[int]:
         ids = list(tokens)
         for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.limits.vocabulary:
-                raise InputError(f"Token {token} is not in the vocabulary, which runs from 0 to {self.limits.vocabulary - 1}.")
+                raise InputError(
+                    f"Token {token} is not in the vocabulary, which runs from 0 to {self.limits.vocabulary - 1}."
+                )
         return ids
 
     def _piece(self, sequence: Sequence, sent: int, stream: TextStream) -> pb.GenerateReply:

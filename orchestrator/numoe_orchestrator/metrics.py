@@ -24,7 +24,9 @@ class RequestMetrics:
             return Counter(f"numoe_{name}", text, ["model_name", *labels], registry=registry)
 
         def seconds(name: str, text: str) -> Histogram:
-            return Histogram(f"numoe_{name}_seconds", text, ["model_name"], registry=registry, buckets=_SECONDS).labels(model)
+            return Histogram(f"numoe_{name}_seconds", text, ["model_name"], registry=registry, buckets=_SECONDS).labels(
+                model
+            )
 
         self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts and scored texts.").labels(model)
         self._generation_tokens = counter("generation_tokens", "Tokens generated.").labels(model)
@@ -81,7 +83,9 @@ class StateCollector(Collector):
         info = GaugeMetricFamily("numoe_worker_info", "What the worker is.", labels=["worker", "kind", "node", "isa"])
         memory = GaugeMetricFamily("numoe_worker_memory_bytes", "Memory set aside.", labels=["worker", "buffer"])
         busy = CounterMetricFamily("numoe_worker_busy_seconds", "Time spent computing.", labels=["worker"])
-        read = CounterMetricFamily("numoe_worker_weight_bytes_read", "Weights multiplied, once a step.", labels=["worker"])
+        read = CounterMetricFamily(
+            "numoe_worker_weight_bytes_read", "Weights multiplied, once a step.", labels=["worker"]
+        )
         macs = CounterMetricFamily("numoe_kernel_macs", "Multiply-adds, without padding.", labels=["worker", "isa"])
         calls = HistogramMetricFamily("numoe_share_call_seconds", "Its calls to other workers.", labels=["worker"])
         for index, (plan, report) in enumerate(zip(self._cluster.plan.workers, self._cluster.reports, strict=True)):

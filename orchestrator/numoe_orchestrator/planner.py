@@ -34,7 +34,10 @@ def _place(checkpoint: Checkpoint, workers: int, split: str) -> tuple[tuple[Stag
         return stages, tuple(
             share
             for worker, layer in layers
-            for share in (Share(worker, layer, "attention", 0, c.kv_heads), Share(worker, layer, "experts", 0, c.experts))
+            for share in (
+                Share(worker, layer, "attention", 0, c.kv_heads),
+                Share(worker, layer, "experts", 0, c.experts),
+            )
         )
     shares: list[Share] = []
     for layer in range(c.layers):
@@ -58,7 +61,10 @@ def _attention_shares(checkpoint: Checkpoint, layer: int, workers: int) -> list[
     c, granule = checkpoint.config, checkpoint.granule(f"blk.{layer}.attn_output.weight")
     width = c.heads // c.kv_heads * c.head_size
     cuts = [head for head in range(c.kv_heads) if head * width % granule == 0] + [c.kv_heads]
-    return [Share(worker, layer, "attention", cuts[first], cuts[end]) for worker, first, end in _parts(len(cuts) - 1, workers)]
+    return [
+        Share(worker, layer, "attention", cuts[first], cuts[end])
+        for worker, first, end in _parts(len(cuts) - 1, workers)
+    ]
 
 
 def _needs(model: ModelPlan, checkpoint: Checkpoint, worker: int) -> tuple[int, int]:
@@ -103,6 +109,8 @@ def _fit(
             need = fixed + page * (1 if may_shrink else pages)
             fix = f"-c {fitting * PAGE_TOKENS} fits." if fitting > 0 else "Use a smaller quantisation."
             wsl = " WSL gets half the RAM unless .wslconfig says more." if hardware.is_wsl else ""
-            raise InputError(f"The model needs {need / 2**30:.1f} GiB on {place}, which has {budget / 2**30:.1f} GiB. {fix}{wsl}")
+            raise InputError(
+                f"The model needs {need / 2**30:.1f} GiB on {place}, which has {budget / 2**30:.1f} GiB. {fix}{wsl}"
+            )
         pages = min(pages, fitting)
     return replace(model, pages=pages)

@@ -7,7 +7,7 @@ from numoe.plan import MAX_OUTPUTS, PAGE_TOKENS, pages_for
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
 
-MAX_GRANT_STEPS = 64
+MAX_GRANT_STEPS = 256
 
 
 @dataclass(eq=False)
@@ -41,7 +41,9 @@ class Grant:
         return [self._segment(sequence, sequence.cached + rows) for sequence, rows in self.rows.items()]
 
     def _segment(self, sequence: Sequence, end: int) -> pb.Segment:
-        segment = pb.Segment(tokens=sequence.tokens[sequence.cached : end], position=sequence.cached, pages=sequence.pages)
+        segment = pb.Segment(
+            tokens=sequence.tokens[sequence.cached : end], position=sequence.cached, pages=sequence.pages
+        )
         if (sampling := sequence.sampling) is None:
             segment.targets.extend(sequence.tokens[sequence.cached + 1 : end + 1])
         elif end == sequence.inputs:
@@ -117,7 +119,11 @@ class Scheduler:
                 self._evict(self.running[-1])
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._max_running and self._grow(self.waiting[0], self.waiting[0].inputs):
+        while (
+            self.waiting
+            and len(self.running) < self._max_running
+            and self._grow(self.waiting[0], self.waiting[0].inputs)
+        ):
             self.running.append(self.waiting.popleft())
 
     def _fill_step(self) -> dict[Sequence, int]:

@@ -92,7 +92,9 @@ def _describe(model: type[pydantic.BaseModel], error: Any) -> str:
         near = difflib.get_close_matches(at[-1], keys.get(name.rpartition(".")[0], []), 1, 0.5)
         homes = [f"under {parent!r}" if parent else "at the top" for parent in keys if at[-1] in keys[parent]]
         hint = f"It belongs {homes[0]}." if homes else f"Did you mean {near[0]!r}?" if near else None
-        return f"unknown key {at[-1]!r}. {hint or 'The keys here are ' + ', '.join(keys[name.rpartition('.')[0]]) + '.'}"
+        return (
+            f"unknown key {at[-1]!r}. {hint or 'The keys here are ' + ', '.join(keys[name.rpartition('.')[0]]) + '.'}"
+        )
     if error["type"] == "missing" or error["input"] is None:
         return f"{name} needs a value."
     if error["type"] == "value_error":

@@ -30,7 +30,8 @@ int main(int count, char **words) {
 
     NmMatrix matrix = {NULL, atoi(words[2]), HEAD, depth};
     matrix.data = malloc(nm_matrix_bytes(&matrix));
-    if (!runtime || nm_load(runtime, &(NmSource){matrix, matrix.type, open(words[6], O_RDONLY), 0, atoi(words[5])}, 1)) return 1;
+    if (!runtime || nm_load(runtime, &(NmSource){matrix, matrix.type, open(words[6], O_RDONLY), 0, atoi(words[5])}, 1))
+        return 1;
 
     NmStep *step = calloc(1, sizeof *step + sizeof(int32_t));
     step->number = 1, step->rows = rows, step->segment_count = 1, step->segments[0].rows = rows;
@@ -38,7 +39,8 @@ int main(int count, char **words) {
     if (rows > NM_PAGE || fread(in.data, sizeof(float) * depth, rows, stdin) != (size_t)rows) return 2;
 
     NmRope still = {(float[HEAD / 2]){0}, false, new_rows(step, 2 * HEAD).data, 0};
-    NmAttend attend = {step, q, k, v, new_rows(step, HEAD), HEAD, 1.0f / HEAD, &still, malloc(nm_cache_page_bytes(1, HEAD))};
+    NmAttend attend = {
+        step, q, k, v, new_rows(step, HEAD), HEAD, 1.0f / HEAD, &still, malloc(nm_cache_page_bytes(1, HEAD))};
     return !(run(runtime, NM_PROJECT, &(NmProject){in, 3, {matrix, matrix, matrix}, {q, k, v}}, q) &&
              run(runtime, NM_ATTEND, &attend, attend.out));
 }

@@ -40,7 +40,8 @@ STAND_IN __m512 stand_in_cvtph_ps(__m256i x) {
 
 STAND_IN __m512i stand_in_cvtps_epi32(__m512 x) {
     Halves in = {x};
-    return (Halves){.integer_halves = {_mm256_cvtps_epi32(in.float_halves[0]), _mm256_cvtps_epi32(in.float_halves[1])}}.integers;
+    return (Halves){.integer_halves = {_mm256_cvtps_epi32(in.float_halves[0]), _mm256_cvtps_epi32(in.float_halves[1])}}
+        .integers;
 }
 
 STAND_IN float stand_in_reduce_max_ps(__m512 x) {

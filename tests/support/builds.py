@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 TESTS, BUILD = ROOT / "tests", ROOT / "build"
 AMXSIM = TESTS / "amxsim" / "amxsim"
 WIDE_ISAS = ("amx", "avx512-vnni", "avx512", "avx-vnni")
+QUICK = ("-O1", "-DUNROLL=")
 
 _compile = runpy.run_path(str(ROOT / "native" / "compile.py"))
 
@@ -49,8 +50,10 @@ def stand_in():
         pytest.skip("the stand-in build needs SIMDe's headers (libsimde-dev)")
     units = _compile["units_for"]("x86_64")
     del units[_compile["SOURCES"] / "cpuid.c"]
-    emulated = [*_compile["AVX2"], "-O1", "-Wno-psabi", "-include", str(TESTS / "native" / "stand_in.h")]
-    units = {path: emulated if any("512" in f or "vnni" in f for f in flags) else flags for path, flags in units.items()}
+    emulated = [*_compile["AVX2"], *QUICK, "-Wno-psabi", "-include", str(TESTS / "native" / "stand_in.h")]
+    units = {
+        path: emulated if any("512" in f or "vnni" in f for f in flags) else flags for path, flags in units.items()
+    }
     units[TESTS / "native" / "stand_in_cpu.c"] = [*_compile["AVX2"], "-fno-strict-aliasing"]
     _compile["build"](["cc", "-Werror"], units, BUILD / "stand-in.so")
     return Machine(env={"NUMOE_NATIVE_LIBRARY": str(BUILD / "stand-in.so")})
@@ -89,7 +92,7 @@ def sanitized():
     # Instruction sets share their source, so the best that this CPU has stands for them all.
     best = f"{next(isa for isa in numoe_native.usable_isas() if isa != 'amx').replace('-', '_')}.c"
     units = {
-        path: [*flags, "-fno-sanitize=all"] if path.parent.name == "isa" and path.name != best else [*flags, "-O1"]
+        path: [*flags, "-fno-sanitize=all"] if path.parent.name == "isa" and path.name != best else [*flags, *QUICK]
         for path, flags in _compile["units_for"](platform.machine()).items()
     }
     _compile["build"](compiler, units, BUILD / "sanitized.so")

@@ -22,7 +22,9 @@ ANY_PORTS = ("--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0")
 
 def start(*words, machine=HERE, **options):
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    return subprocess.Popen([*machine.prefix, NUMOE, *map(str, words)], env=os.environ | machine.env, text=True, **options)
+    return subprocess.Popen(
+        [*machine.prefix, NUMOE, *map(str, words)], env=os.environ | machine.env, text=True, **options
+    )
 
 
 def numoe(*words, machine=HERE, input="", **options):
@@ -63,7 +65,9 @@ def wait_until(condition, seconds=30):
 
 def http_get(address, path):
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{address}{path}", timeout=10) as reply:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"http://{address}{path}", timeout=10
+        ) as reply:
             return reply.status, reply.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
@@ -79,7 +83,9 @@ class Server:
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
         families = text_string_to_metric_families(http_get(self.http, "/metrics")[1])
-        samples = [s for family in families for s in family.samples if s.name == name and labels.items() <= s.labels.items()]
+        samples = [
+            s for family in families for s in family.samples if s.name == name and labels.items() <= s.labels.items()
+        ]
         assert samples, f"no {name} with {labels}"
         return sum(sample.value for sample in samples)
 

@@ -28,14 +28,30 @@ _COMMON = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT, "num_hi
 _TOKENS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
 SETTINGS = {
     "granitemoe": {
-        **{"hidden_size": 128, "num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 96},
-        **{"num_local_experts": 7, "num_experts_per_tok": 3, "tie_word_embeddings": True, "rope_theta": 500.0},
-        **{"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.4, "logits_scaling": 0.5},
+        "hidden_size": 128,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "intermediate_size": 96,
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "tie_word_embeddings": True,
+        "rope_theta": 500.0,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.4,
+        "logits_scaling": 0.5,
     },
     "qwen3moe": {
-        **{"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 48},
-        **{"moe_intermediate_size": 80, "num_experts": 9, "num_experts_per_tok": 4, "norm_topk_prob": True},
-        **{"tie_word_embeddings": False, "rope_theta": 2000.0},
+        "hidden_size": 96,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 48,
+        "moe_intermediate_size": 80,
+        "num_experts": 9,
+        "num_experts_per_tok": 4,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": False,
+        "rope_theta": 2000.0,
     },
 }
 _CONFIGS = {"granitemoe": transformers.GraniteMoeConfig, "qwen3moe": transformers.Qwen3MoeConfig}
@@ -43,7 +59,9 @@ _CONFIGS = {"granitemoe": transformers.GraniteMoeConfig, "qwen3moe": transformer
 
 def make_model(family, **changes):
     """The weights depend only on the family and the shapes."""
-    model = transformers.AutoModelForCausalLM.from_config(_CONFIGS[family](**_COMMON | _TOKENS | SETTINGS[family] | changes))
+    model = transformers.AutoModelForCausalLM.from_config(
+        _CONFIGS[family](**_COMMON | _TOKENS | SETTINGS[family] | changes)
+    )
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -71,7 +89,9 @@ def make_tokenizer():
         vocab_size=VOCABULARY - 30, special_tokens=CONTROL_TOKENS, initial_alphabet=alphabet, show_progress=False
     )
     model.train_from_iterator([_TRAINING_TEXT], trainer)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=model, eos_token=CONTROL_TOKENS[0], chat_template=TEMPLATE)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=model, eos_token=CONTROL_TOKENS[0], chat_template=TEMPLATE
+    )
 
 
 def _gguf_tensors(model, family):

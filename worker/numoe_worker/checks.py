@@ -142,8 +142,12 @@ def check_attention(isa: str, steps: Sequence[Sequence[int]], rope: Rope, kv_hea
     errors = []
     for counts, ends in zip(steps, np.cumsum(steps, axis=0), strict=True):
         spans = {s: range(end - count, end) for s, (count, end) in enumerate(zip(counts, ends, strict=True)) if count}
-        segments = [pb.Segment(tokens=[0] * len(span), position=span.start, pages=pages[s]) for s, span in spans.items()]
-        rows = [np.concatenate([inputs[s][i][span].reshape(len(span), -1) for s, span in spans.items()]) for i in range(3)]
+        segments = [
+            pb.Segment(tokens=[0] * len(span), position=span.start, pages=pages[s]) for s, span in spans.items()
+        ]
+        rows = [
+            np.concatenate([inputs[s][i][span].reshape(len(span), -1) for s, span in spans.items()]) for i in range(3)
+        ]
         right = np.concatenate([answers[s][span] for s, span in spans.items()])
         errors.append(error_of(harness.run(*rows, segments=segments), right))
     return max(errors)

@@ -43,6 +43,11 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         with self._call(context):
             yield from self._driver.stream(lambda: self._part().run(request))
 
+    def Recall(self, request: pb.RecallRequest, context: grpc.ServicerContext) -> pb.RecallReply:
+        with self._call(context):
+            self._part().recall(request.number)
+            return pb.RecallReply()
+
     def Report(self, request: pb.ReportRequest, context: grpc.ServicerContext) -> pb.ReportReply:
         with self._call(context):
             return self._driver.part.report() if self._driver.part else pb.ReportReply()

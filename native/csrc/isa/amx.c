@@ -24,11 +24,14 @@ typedef Words WeightTile[TILE_ROWS];
 
 /* The compilers' own intrinsics do not declare all the memory that they read. */
 #define TILE_CONFIGURE(config) __asm__ volatile("ldtilecfg %0" ::"m"(config) : "memory")
-#define TILE_ZERO(t) __asm__ volatile("tilezero %%tmm" #t ::)
-#define TILE_LOAD(t, base, stride) __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #t ::"r"(base), "r"((long)(stride)) : "memory")
-#define TILE_STREAM(t, base, stride) __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #t ::"r"(base), "r"((long)(stride)) : "memory")
-#define TILE_STORE(t, base, stride) __asm__ volatile("tilestored %%tmm" #t ", (%0,%1,1)" ::"r"(base), "r"((long)(stride)) : "memory")
-#define TILE_DOT(sums, rows, weights) __asm__ volatile("tdpbf16ps %%tmm" #weights ", %%tmm" #rows ", %%tmm" #sums ::)
+#define TILE_ZERO(t) __asm__ volatile("tilezero %%tmm" #t::)
+#define TILE_LOAD(t, base, stride)                                                                                     \
+    __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #t::"r"(base), "r"((long)(stride)) : "memory")
+#define TILE_STREAM(t, base, stride)                                                                                   \
+    __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #t::"r"(base), "r"((long)(stride)) : "memory")
+#define TILE_STORE(t, base, stride)                                                                                    \
+    __asm__ volatile("tilestored %%tmm" #t ", (%0,%1,1)" ::"r"(base), "r"((long)(stride)) : "memory")
+#define TILE_DOT(sums, rows, weights) __asm__ volatile("tdpbf16ps %%tmm" #weights ", %%tmm" #rows ", %%tmm" #sums::)
 
 /* Two BF16 values a lane, rounded to nearest. */
 INLINE Words bf16_pairs(Floats low, Floats high) {
@@ -41,13 +44,13 @@ static void prepare(const float *in, int blocks, void *out, size_t stride) {
         store_words((uint8_t *)out + b * stride, bf16_pairs(load_floats(in), load_floats(in + LANES)));
 }
 
-INLINE void decode_quantised(NmType type, const Panel *panel, int block, WeightTile *out) {
+INLINE void decode_quantised(NmType type, const Panel *panel, int block, WeightTile *restrict out) {
     const int bytes = panel_bytes(type, parts_of(type)) / parts_of(type);
-    prefetch(ahead_of(panel, panel_bytes(type, panel->blocks), (size_t)block * bytes), bytes);
+    prefetch(ahead_of(type, panel, (size_t)block * bytes), bytes);
     ROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-        Unpacked weights = unpack(type, place_of(type, panel, block, v * LANES));
+        Place at = place_of(type, panel, block, v * LANES);
         UNROLL for (int i = 0; i < TILE_ROWS; i++)
-            out[v][i] = bf16_pairs(decoded(type, &weights, i), decoded(type, &weights, i + TILE_ROWS));
+            out[v][i] = bf16_pairs(decoded(type, at, i), decoded(type, at, i + TILE_ROWS));
     }
 }
 

@@ -3,11 +3,7 @@
 enum { PARTIAL_LIMIT = 32767 };
 
 INLINE Ints dot_add(Ints partial, Words codes, Words values) {
-    __m512i sum = _mm512_add_epi16((__m512i)partial, _mm512_maddubs_epi16((__m512i)codes, (__m512i)values));
-#ifdef __AVX512F__
-    __asm__("" : "+v"(sum)); /* or GCC does every multiply first, and spills the products */
-#endif
-    return (Ints)sum;
+    return (Ints)_mm512_add_epi16((__m512i)partial, _mm512_maddubs_epi16((__m512i)codes, (__m512i)values));
 }
 
 INLINE Ints dot_finish(Ints partial, int factor) {

@@ -1,4 +1,4 @@
-enum { INT8_ROWS = 5, INT8_VECTORS = 2, PARTIAL_LIMIT = 0 };
+enum { INT8_ROWS = 4, INT8_VECTORS = 2, PARTIAL_LIMIT = 0 };
 
 #include "x86_256.h"
 

@@ -20,7 +20,8 @@ INLINE Words load_shorts(const uint8_t *p) {
 INLINE Floats load_halves(const uint8_t *p) {
     Words half = load_shorts(p);
     Ints magnitude = (Ints)(half & 0x7FFF), bias = (112 << 23) + ((magnitude >= 0x7C00) & 112 << 23);
-    Floats value = choose(magnitude < 0x400, to_floats((Words)magnitude) * 0x1p-24f, (Floats)((magnitude << 13) + bias));
+    Floats value =
+        choose(magnitude < 0x400, to_floats((Words)magnitude) * 0x1p-24f, (Floats)((magnitude << 13) + bias));
     return (Floats)((Words)value | (half & 0x8000) << 16);
 }
 

@@ -20,7 +20,9 @@ INLINE void store_bytes(int8_t *p, Ints x) {
     *(Word *)p = vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
 }
 
-INLINE Words look_up(const uint8_t table[16], Words indices) { return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
+INLINE Words look_up(const uint8_t table[16], Words indices) {
+    return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+}
 
 INLINE Ints dot_add(Ints partial, Words codes, Words values) {
     return (Ints)vdotq_s32((int32x4_t)partial, (int8x16_t)codes, (int8x16_t)values);

@@ -6,12 +6,12 @@ INLINE Words look_up(const uint8_t table[16], Words indices) {
 }
 
 INLINE Ints dot_add(Ints partial, Words codes, Words values) {
-    __m128i sum = _mm_add_epi16((__m128i)partial, _mm_maddubs_epi16((__m128i)codes, (__m128i)values));
-    __asm__("" : "+x"(sum)); /* or GCC does every multiply first, and spills the products */
-    return (Ints)sum;
+    return (Ints)_mm_add_epi16((__m128i)partial, _mm_maddubs_epi16((__m128i)codes, (__m128i)values));
 }
 
-INLINE Ints dot_finish(Ints partial, int factor) { return (Ints)_mm_madd_epi16((__m128i)partial, _mm_set1_epi16(factor)); }
+INLINE Ints dot_finish(Ints partial, int factor) {
+    return (Ints)_mm_madd_epi16((__m128i)partial, _mm_set1_epi16(factor));
+}
 
 #define KERNELS sse4_kernels
 #include "../kernels/table.h"

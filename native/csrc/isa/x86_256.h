@@ -9,7 +9,9 @@ enum { LANES = 8, FLOAT_ROWS = 6, FLOAT_VECTORS = 2, BYTE_BIAS = 128 };
 INLINE Words load_bytes(const uint8_t *p) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)p)); }
 INLINE Words load_shorts(const uint8_t *p) { return (Words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)p)); }
 INLINE Floats load_halves(const uint8_t *p) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)p)); }
-INLINE void store_halves(uint16_t *p, Floats x) { _mm_storeu_si128((void *)p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE void store_halves(uint16_t *p, Floats x) {
+    _mm_storeu_si128((void *)p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
 INLINE Ints nearest(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 
@@ -31,5 +33,6 @@ INLINE float reduce_sum(Floats x) {
 }
 
 INLINE Words look_up(const uint8_t table[16], Words indices) {
-    return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indices);
+    return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),
+                                      (__m256i)indices);
 }

@@ -9,7 +9,9 @@ enum { LANES = 16, FLOAT_ROWS = 8, FLOAT_VECTORS = 2, INT8_ROWS = 4, INT8_VECTOR
 INLINE Words load_bytes(const uint8_t *p) { return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)p)); }
 INLINE Words load_shorts(const uint8_t *p) { return (Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)p)); }
 INLINE Floats load_halves(const uint8_t *p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)p)); }
-INLINE void store_halves(uint16_t *p, Floats x) { _mm256_storeu_si256((void *)p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE void store_halves(uint16_t *p, Floats x) {
+    _mm256_storeu_si256((void *)p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
 INLINE void store_bytes(int8_t *p, Ints x) { _mm_storeu_si128((void *)p, _mm512_cvtsepi32_epi8((__m512i)x)); }
 INLINE Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 INLINE Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }

@@ -29,8 +29,8 @@ typedef struct {
     void (*to_halves)(const float *in, int count, uint16_t *out);
 
     /* Adds row r of a tile, times weights[r], to row targets[r] of `out`. */
-    void (*scatter)(const float *tile, int rows, const int32_t *targets, const float *weights,
-                    float *out, size_t stride);
+    void (*scatter)(const float *tile, int rows, const int32_t *targets, const float *weights, float *out,
+                    size_t stride);
 
     /* Replaces a row's scores, `stride` floats from page to page, by exp(score - maximum), and by 0
      * from `visible` on. Returns the factor by which the row's earlier terms shrink. */
@@ -47,6 +47,6 @@ typedef struct {
     Multiply *multiply;
 } TileKernels;
 
-extern const Kernels avx512_vnni_kernels, avx512_kernels, avx_vnni_kernels, avx2_kernels,
-    sse4_kernels, neon_kernels, portable_kernels;
+extern const Kernels avx512_vnni_kernels, avx512_kernels, avx_vnni_kernels, avx2_kernels, sse4_kernels, neon_kernels,
+    portable_kernels;
 extern const TileKernels amx_kernels;

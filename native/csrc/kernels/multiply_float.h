@@ -5,12 +5,12 @@
 
 INLINE const uint8_t *ahead_of_block(NmType type, const Panel *panel, int block) {
     if (panel->pages) return block + 1 < panel->blocks ? float_block(type, panel, block + 1) : panel->next;
-    return ahead_of(panel, panel_bytes(type, panel->blocks), panel_bytes(type, block));
+    return ahead_of(type, panel, panel_bytes(type, block));
 }
 
 /* A register tile of `rows` by `vectors`, over the panel's whole depth. */
-INLINE void multiply_tile(NmType type, const Panel *panel, const float *in, int all_rows, int rows,
-                          int column, int vectors, float *tile, bool accumulate, bool first) {
+INLINE void multiply_tile(NmType type, const Panel *panel, const float *in, int all_rows, int rows, int column,
+                          int vectors, float *tile, bool accumulate, bool first) {
     const int input_bytes = panel_bytes(type, 1) / NM_BLOCK;
     Floats totals[FLOAT_ROWS][PANEL_VECTORS];
     UNROLL for (int r = 0; r < rows; r++)

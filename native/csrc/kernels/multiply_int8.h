@@ -1,7 +1,7 @@
 /* Quantised weights times int8 activations.
  *
- * Each block of a panel is unpacked once and then meets every row, so the same loop streams weights
- * for one row and is bound by arithmetic for many. */
+ * One or two rows are bound by memory, and their weights go from the panel straight into the dot
+ * products. For more rows, each block is unpacked once into L1, and then meets them all. */
 #pragma once
 #include "prefetch.h"
 #include "unpack.h"
@@ -11,7 +11,7 @@ static void prepare_int8(const float *in, int blocks, void *out, size_t stride) 
     for (int b = 0; b < blocks; b++, in += NM_BLOCK) {
         Int8Block *block = (Int8Block *)((uint8_t *)out + b * stride);
         Floats peak = {0}, halves[2] = {0};
-        UNROLL for (int i = 0; i < NM_BLOCK; i += LANES)
+    UNROLL for (int i = 0; i < NM_BLOCK; i += LANES)
             peak = greater(peak, (Floats)((Words)load_floats(in + i) & 0x7FFFFFFF));
         float scale = reduce_max(peak) * (1.0f / 127), inverse = scale > 1e-30f ? 1 / scale : 0;
         UNROLL for (int i = 0; i < NM_BLOCK; i += LANES) {
@@ -37,96 +37,128 @@ INLINE int run_of(NmType type) {
     return smaller(QUADS / coding_of(type).groups, fits >= 8 ? 8 : fits >= 4 ? 4 : fits >= 2 ? 2 : 1);
 }
 
+INLINE Words digit_of(NmType type, Words quad, int digit) { return digits_of(type) == 2 ? plane(quad, 4 * digit, 4, 0) : quad; }
+
 typedef struct {
-    Unpacked block;
-    Words digits[2][QUADS];
-} Weights;
+    Words digits[QUADS][2];
+    Scales scales[2];
+} Unpacked;
 
-INLINE void split_digits(NmType type, Weights *weights) {
-    UNROLL for (int d = 0; d < digits_of(type); d++)
-        UNROLL for (int q = 0; q < QUADS; q++) {
-            Words quad = weights->block.quads[q];
-            weights->digits[d][q] = digits_of(type) == 2 ? plane(quad, 4 * d, 4, 0) : quad;
-        }
-}
+/* A register tile: a few rows by `vectors` vectors of columns, which are `unpacked` or else `at`. */
+typedef struct {
+    NmType type;
+    int rows, vectors;
+    bool is_unpacked;
+    const Unpacked *unpacked;
+    Place at;
+    const uint8_t *ahead; /* to prefetch, a little with each quad */
+    int ahead_lines;
+} Tile;
 
-/* Adds the products of one run of quads to `dots`, a register tile. */
-INLINE void dot_run(NmType type, const Weights *weights, int vectors, const Int8Block *in, int rows,
-                    int first, int digit, Ints dots[][INT8_VECTORS]) {
-    Ints partial[INT8_ROWS][INT8_VECTORS] = {0};
-    UNROLL for (int q = first; q < first + run_of(type); q++)
-        UNROLL for (int r = 0; r < rows; r++) {
+enum { MOST_VECTORS = 4 };
+typedef Ints Sums[INT8_ROWS][MOST_VECTORS];
+
+INLINE Place place_in(Tile t, int v) { return (Place){t.at.block, t.at.column + v * LANES, t.at.part}; }
+
+/* Adds the products of one run of quads to `dots`. */
+INLINE void dot_run(Tile t, const Int8Block *in, int first, Sums dots) {
+    Sums partial[2] = {0};
+    UNROLL for (int q = first; q < first + run_of(t.type); q++) {
+        int line = t.ahead_lines * q / QUADS;
+        prefetch(t.ahead + line * CACHE_LINE, (t.ahead_lines * (q + 1) / QUADS - line) * CACHE_LINE);
+        UNROLL for (int r = 0; r < t.rows; r++) {
             Words values = splat_word(((const Word *)in[r].values)[q]);
-            UNROLL for (int v = 0; v < vectors; v++)
-                partial[r][v] = dot_add(partial[r][v], weights[v].digits[digit][q], values);
+            UNROLL for (int v = 0; v < t.vectors; v++)
+                UNROLL for (int d = 0; d < digits_of(t.type); d++) {
+                    Words codes = t.is_unpacked ? t.unpacked[v].digits[q][d] : digit_of(t.type, quad_of(t.type, place_in(t, v), q), d);
+                    partial[d][r][v] = pinned(dot_add(partial[d][r][v], (Words)pinned((Ints)codes), values));
+                }
         }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) dots[r][v] += dot_finish(partial[r][v], digit ? 16 : 1);
+        forget_memory();
+    }
+    UNROLL for (int r = 0; r < t.rows; r++)
+        UNROLL for (int v = 0; v < t.vectors; v++)
+            UNROLL for (int d = 0; d < digits_of(t.type); d++) dots[r][v] += dot_finish(partial[d][r][v], d ? 16 : 1);
 }
 
-INLINE void add_block(NmType type, const Weights *weights, int vectors, const Int8Block *in, int rows,
-                      float *tile) {
-    const Coding coding = coding_of(type);
+INLINE void add_block(Tile t, const Int8Block *in, float *tile) {
+    const Coding coding = coding_of(t.type);
     const int quads = QUADS / coding.groups;
     UNROLL for (int g = 0; g < coding.groups; g++) {
-        Ints dots[INT8_ROWS][INT8_VECTORS] = {0};
-        UNROLL for (int digit = 0; digit < digits_of(type); digit++)
-            UNROLL for (int q = 0; q < quads; q += run_of(type))
-                dot_run(type, weights, vectors, in, rows, g * quads + q, digit, dots);
-        UNROLL for (int r = 0; r < rows; r++) {
-            float sum = coding.groups == 1 ? in[r].sum : in[r].half_sums[g];
-            Floats scale = splat(in[r].scale), sums = splat(sum), shift = sums * (float)coding.offset;
-            UNROLL for (int v = 0; v < vectors; v++) {
-                Floats dot = to_floats((Words)dots[r][v]) * scale, total = load_floats(tile + r * NM_PANEL + v * LANES);
-                if (coding.offset) dot -= shift;
-                if (coding.has_minimum) total += sums * weights[v].block.minimum[g];
-                store_floats(tile + r * NM_PANEL + v * LANES, total + dot * weights[v].block.scale[g]);
+        Sums dots = {0};
+        Scales scales[MOST_VECTORS];
+        UNROLL for (int q = 0; q < quads; q += run_of(t.type)) dot_run(t, in, g * quads + q, dots);
+        UNROLL for (int v = 0; v < t.vectors; v++)
+            scales[v] = t.is_unpacked ? t.unpacked[v].scales[g] : scales_of(t.type, place_in(t, v), g);
+        UNROLL for (int r = 0; r < t.rows; r++) {
+            Floats scale = splat(in[r].scale);
+            Floats sum = (Floats)pinned((Ints)splat(coding.groups == 1 ? in[r].sum : in[r].half_sums[g]));
+            UNROLL for (int v = 0; v < t.vectors; v++) {
+                float *out = tile + r * NM_PANEL + v * LANES;
+                Floats dot = to_floats((Words)dots[r][v]) * scale, total = load_floats(out);
+                if (coding.offset) dot -= (Floats)pinned((Ints)(sum * (float)coding.offset));
+                if (coding.has_minimum) total += sum * scales[v].minimum;
+                store_floats(out, total + dot * scales[v].scale);
             }
         }
     }
 }
 
-INLINE void multiply_one_row(NmType type, const Panel *panel, const Int8Block *in, float *tile) {
-    const int parts = parts_of(type), part_bytes = panel_bytes(type, parts) / parts;
-    const size_t size = panel_bytes(type, panel->blocks);
-    for (size_t offset = 0; offset < size; offset += parts * part_bytes, in += parts)
-        for (int v = 0; v < PANEL_VECTORS; v++) {
-            const int share = parts * part_bytes / PANEL_VECTORS;
-            const uint8_t *ahead = ahead_of(panel, size, offset + v * share);
-            Floats total = load_floats(tile + v * LANES);
+/* As many vectors as leave each partial sum a register. */
+INLINE int vectors_for(NmType type, int rows) {
+    int fit = INT8_ROWS * INT8_VECTORS / (rows * digits_of(type));
+    return smaller(PANEL_VECTORS, fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
+}
+
+INLINE void multiply_directly(NmType type, const Panel *panel, const Int8Block *in, int rows, float *tile) {
+    const int parts = parts_of(type), vectors = vectors_for(type, rows), bytes = panel_bytes(type, parts);
+    const int share = bytes * vectors / PANEL_VECTORS;
+    for (size_t offset = 0; offset < panel_bytes(type, panel->blocks); offset += bytes, in += parts * rows)
+        ROLLED for (int first = 0; first < PANEL_VECTORS; first += vectors) {
+            const uint8_t *ahead = ahead_of(type, panel, offset + first / vectors * share);
             UNROLL for (int part = 0; part < parts; part++) {
-                prefetch(ahead + part * (share / parts), share / parts);
-                Weights weights = {.block = unpack(type, (Place){panel->data + offset, v * LANES, part})};
-                split_digits(type, &weights);
-                add_block(type, &weights, 1, in + part, 1, (float *)&total);
+                Tile t = {type, rows, vectors, .at = {panel->data + offset, first * LANES, part},
+                          .ahead = ahead + part * share / parts, .ahead_lines = divide_up(share / parts, CACHE_LINE)};
+                add_block(t, in + part * rows, tile + first * LANES);
             }
-            store_floats(tile + v * LANES, total);
         }
 }
 
-INLINE void multiply_rows(NmType type, const Panel *panel, const Int8Block *in, int rows, float *tile) {
-    const int part_bytes = panel_bytes(type, parts_of(type)) / parts_of(type);
-    const int share = part_bytes * INT8_VECTORS / PANEL_VECTORS;
-    const size_t size = panel_bytes(type, panel->blocks);
-    for (int b = 0; b < panel->blocks; b++, in += rows)
-        ROLLED for (int first = 0; first < PANEL_VECTORS; first += INT8_VECTORS) {
-            prefetch(ahead_of(panel, size, (size_t)b * part_bytes + first / INT8_VECTORS * share), share);
-            Weights weights[INT8_VECTORS];
-            UNROLL for (int v = 0; v < INT8_VECTORS; v++) {
-                weights[v].block = unpack(type, place_of(type, panel, b, (first + v) * LANES));
-                split_digits(type, &weights[v]);
-            }
-            int r = 0;
-            for (; r + INT8_ROWS <= rows; r += INT8_ROWS)
-                add_block(type, weights, INT8_VECTORS, in + r, INT8_ROWS, tile + r * NM_PANEL + first * LANES);
-            ROLLED for (; r < rows; r++)
-                add_block(type, weights, INT8_VECTORS, in + r, 1, tile + r * NM_PANEL + first * LANES);
-        }
+INLINE void unpack(NmType type, Place at, Unpacked *restrict out) {
+    UNROLL for (int q = 0; q < QUADS; q++)
+        UNROLL for (int d = 0; d < digits_of(type); d++) out->digits[q][d] = digit_of(type, quad_of(type, at, q), d);
+    UNROLL for (int g = 0; g < coding_of(type).groups; g++) out->scales[g] = scales_of(type, at, g);
+}
+
+/* Takes rows `height` at a time from `row` on. Returns the next row. */
+INLINE int add_bands(NmType type, const Unpacked *unpacked, const Int8Block *in, int rows, int row, int height, float *tile) {
+    const int vectors = vectors_for(type, height);
+    ROLLED for (; row + height <= rows; row += height)
+        ROLLED for (int first = 0; first < PANEL_VECTORS; first += vectors)
+            add_block((Tile){type, height, vectors, true, .unpacked = unpacked + first}, in + row, tile + row * NM_PANEL + first * LANES);
+    return row;
+}
+
+INLINE void multiply_unpacked(NmType type, const Panel *panel, const Int8Block *in, int rows, float *tile) {
+    const int bytes = panel_bytes(type, parts_of(type)) / parts_of(type);
+    Unpacked unpacked[PANEL_VECTORS];
+    for (int b = 0; b < panel->blocks; b++, in += rows) {
+        prefetch(ahead_of(type, panel, (size_t)b * bytes), bytes);
+        ROLLED for (int v = 0; v < PANEL_VECTORS; v++) unpack(type, place_of(type, panel, b, v * LANES), &unpacked[v]);
+        int row = add_bands(type, unpacked, in, rows, 0, INT8_ROWS / digits_of(type), tile);
+        add_bands(type, unpacked, in, rows, row, 1, tile);
+    }
+}
+
+INLINE void multiply_quantised(NmType type, const Panel *panel, const Int8Block *in, int rows, float *tile) {
+    if (rows == 1) multiply_directly(type, panel, in, 1, tile);
+    else if (rows == 2 && parts_of(type) == 1) multiply_directly(type, panel, in, 2, tile);
+    else multiply_unpacked(type, panel, in, rows, tile);
 }
 
 #define MULTIPLY_FUNCTION(TYPE) \
     static __attribute__((noinline)) void multiply_##TYPE(Panel panel, const Int8Block *in, int rows, float *tile) { \
-        rows == 1 ? multiply_one_row(TYPE, &panel, in, tile) : multiply_rows(TYPE, &panel, in, rows, tile); \
+        multiply_quantised(TYPE, &panel, in, rows, tile); \
     }
 EACH_QUANTISED_TYPE(MULTIPLY_FUNCTION)
 

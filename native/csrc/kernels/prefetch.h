@@ -2,19 +2,23 @@
 #pragma once
 #include "../layout.h"
 
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 2048
-#endif
-#ifndef PREFETCH_HINT
-#define PREFETCH_HINT 3
-#endif
+enum { PREFETCH_BYTES = 1024 };
 
 INLINE void prefetch(const uint8_t *from, int bytes) {
-    UNROLL for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(from + i, 0, PREFETCH_HINT);
+    UNROLL for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(from + i);
 }
 
-/* What to prefetch while reading byte `offset` of a panel that is `size` bytes long. */
-INLINE const uint8_t *ahead_of(const Panel *panel, size_t size, size_t offset) {
-    offset += PREFETCH_BYTES;
+/* A block's fields are read in any order, so the distance counts from the block's end. */
+INLINE int prefetch_distance(NmType type) { return NM_PANEL * column_bytes(type, layout_of(type).weights) + PREFETCH_BYTES; }
+
+/* What to prefetch while reading byte `offset` of a panel. */
+INLINE const uint8_t *ahead_of(NmType type, const Panel *panel, size_t offset) {
+    size_t size = panel_bytes(type, panel->blocks);
+    offset += prefetch_distance(type);
     return offset < size ? panel->data + offset : panel->next + (offset - size);
+}
+
+/* For a panel that no earlier one has prefetched. */
+INLINE void prefetch_start(const Panel *panel) {
+    ROLLED for (int i = 0; i < prefetch_distance(panel->type); i += CACHE_LINE) __builtin_prefetch(panel->data + i);
 }

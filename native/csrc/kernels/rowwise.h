@@ -4,18 +4,20 @@
 #include "unpack.h"
 #include <math.h>
 
+INLINE void decode_quantised_column(NmType type, Place at, int lane, float scale, float *restrict out) {
+    UNROLL for (int i = 0; i < NM_BLOCK; i++) out[i] = scale * decoded(type, at, i)[lane];
+}
+
 static void decode_column(const Panel *panel, int column, float scale, float *out) {
-    NmType type = panel->type;
     int lane = column % LANES, first = column - lane;
-    for (int b = 0; b < panel->blocks; b++, out += NM_BLOCK) {
-        if (is_float(type)) {
-            const uint8_t *block = float_block(type, panel, b);
-            for (int i = 0; i < NM_BLOCK; i++) out[i] = scale * float_weights(type, block, i, first)[lane];
-        } else {
-            Unpacked block = unpack(type, place_of(type, panel, b, first));
-            UNROLL for (int i = 0; i < NM_BLOCK; i++) out[i] = scale * decoded(type, &block, i)[lane];
+    for (int b = 0; b < panel->blocks; b++, out += NM_BLOCK)
+        switch (panel->type) {
+#define COLUMN_CASE(TYPE) case TYPE: decode_quantised_column(TYPE, place_of(TYPE, panel, b, first), lane, scale, out); break;
+            EACH_QUANTISED_TYPE(COLUMN_CASE)
+        default:
+            for (int i = 0; i < NM_BLOCK; i++)
+                out[i] = scale * float_weights(panel->type, float_block(panel->type, panel, b), i, first)[lane];
         }
-    }
 }
 
 static void norm(const float *in, const float *weight, int size, float epsilon, float *out) {

@@ -2,7 +2,7 @@
  *
  * Its file first sets these constants:
  *   LANES
- *   INT8_ROWS, INT8_VECTORS     the int8 product's register tile
+ *   INT8_ROWS, INT8_VECTORS     the int8 product's register tile; fewer rows take more vectors
  *   FLOAT_ROWS, FLOAT_VECTORS   the float product's
  *   PARTIAL_LIMIT               the largest sum of pairs of products that dot_add holds; 0 for any
  *   BYTE_BIAS                   128 if dot_add takes unsigned codes, 0 if signed
@@ -45,9 +45,21 @@ INLINE void store_words(void *p, Words x) { *(StoredWords *)p = x; }
 INLINE Floats load_floats(const void *p) { return (Floats)load_words(p); }
 INLINE void store_floats(void *p, Floats x) { store_words(p, (Words)x); }
 
-INLINE Floats choose(Ints mask, Floats yes, Floats no) {
-    return (Floats)(((Ints)yes & mask) | ((Ints)no & ~mask));
+/* Makes the compiler hold the value in a register here. Left alone, it does all the multiplies of a
+ * sum first, and spills them. */
+INLINE Ints pinned(Ints x) {
+#if defined(__aarch64__)
+    __asm__("" : "+w"(x));
+#elif defined(__x86_64__)
+    if (sizeof x <= __BIGGEST_ALIGNMENT__) __asm__("" : "+v"(x));
+#endif
+    return x;
 }
+
+/* Makes the compiler load again what it has loaded before, which is cheaper than spilling it. */
+INLINE void forget_memory(void) { __asm__ volatile("" ::: "memory"); }
+
+INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)(((Ints)yes & mask) | ((Ints)no & ~mask)); }
 
 INLINE Ints lane_numbers(void) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

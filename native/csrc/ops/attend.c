@@ -8,11 +8,9 @@
 #include <float.h>
 #include <math.h>
 
-#ifndef VBR
-#define VBR 48
-#define SPP 8
-#endif
-enum { VECTOR_BAND_ROWS = VBR, TILE_BAND_ROWS = 128, SPAN_PAGES = SPP, UNITS_PER_THREAD = 4 };
+enum { VECTOR_BAND_ROWS = 96, TILE_BAND_ROWS = 128 };
+enum { VECTOR_SPAN_PAGES = 4, TILE_SPAN_PAGES = 8 }; /* scored together, before their softmax */
+enum { UNITS_PER_THREAD = 4, LEAST_PART_PAGES = 8 };
 
 typedef struct {
     const int32_t *pages;
@@ -46,7 +44,8 @@ static int pages_seen(const Band *band) { return divide_up(band->position + band
 
 /* Row r of a unit is one query head of one token. */
 static float *head_in(const Job *job, const NmRows *rows, const Band *band, int kv_head, int r) {
-    return row_at(rows, band->first_row + r / job->group) + (kv_head * job->group + r % job->group) * job->op->head_size;
+    return row_at(rows, band->first_row + r / job->group) +
+           (kv_head * job->group + r % job->group) * job->op->head_size;
 }
 
 static void fill_queries(const Job *job, const Band *band, int head, const Operand *queries, uint8_t *memory) {
@@ -68,27 +67,30 @@ static void attend_part(const Job *job, const Band *band, int head, int part, Re
     const NmRuntime *runtime = job->runtime;
     const NmAttend *op = job->op;
     const int rows = band->tokens * job->group, blocks = head_blocks(op), tile = rows * NM_PANEL;
-    const int begin = part_start(pages_seen(band), job->parts, part), end = part_start(pages_seen(band), job->parts, part + 1);
+    const int begin = part_start(pages_seen(band), job->parts, part),
+              end = part_start(pages_seen(band), job->parts, part + 1);
 
     /* The scores, a tile for each page, are already laid out as a float32 operand. */
+    const bool in_place = format_for(runtime, NM_F16, rows) == FLOAT32;
+    const int span = in_place ? VECTOR_SPAN_PAGES : TILE_SPAN_PAGES;
     size_t bytes = 0;
     Operand queries = {.rows = rows, .blocks = blocks};
-    Operand weights = {.rows = rows, .blocks = SPAN_PAGES};
+    Operand weights = {.rows = rows, .blocks = span};
     operand_reserve(runtime, &queries, NM_F16, &bytes);
     operand_reserve(runtime, &weights, NM_F16, &bytes);
-    bool in_place = format_for(runtime, NM_F16, rows) == FLOAT32;
     float *scores = (float *)(memory + (in_place ? weights.offsets[FLOAT32] : bytes));
 
     fill_queries(job, band, head, &queries, memory);
     memset(result.sums, 0, blocks * tile * sizeof(float));
     for (int r = 0; r < rows; r++) result.states[r] = (Softmax){-FLT_MAX, 0};
 
-    for (int first = begin; first < end; first += SPAN_PAGES) {
+    for (int first = begin; first < end; first += span) {
         const int32_t *pages = band->pages + first;
-        int count = smaller(SPAN_PAGES, end - first);
+        int count = smaller(span, end - first);
         for (int p = 0; p < count; p++) {
             Panel keys = {cached_keys(op, pages[p], head), NM_F16, blocks,
-                          .next = p + 1 < count ? cached_keys(op, pages[p + 1], head) : cached_values(op, pages[0], head)};
+                          .next =
+                              p + 1 < count ? cached_keys(op, pages[p + 1], head) : cached_values(op, pages[0], head)};
             operand_multiply(runtime, &queries, memory, &keys, scores + p * tile, false);
         }
         for (int r = 0; r < rows; r++) {
@@ -100,7 +102,11 @@ static void attend_part(const Job *job, const Band *band, int head, int part, Re
         }
         const uint8_t *after = cached_keys(op, pages[first + count < end ? count : 0], head);
         for (int b = 0; b < blocks; b++) {
-            Panel values = {cached_values(op, 0, head) + b * SQUARE_BYTES, NM_F16, count, pages, page_bytes(op),
+            Panel values = {cached_values(op, 0, head) + b * SQUARE_BYTES,
+                            NM_F16,
+                            count,
+                            pages,
+                            page_bytes(op),
                             b + 1 < blocks ? cached_values(op, pages[0], head) + (b + 1) * SQUARE_BYTES : after};
             operand_multiply(runtime, &weights, memory, &values, result.sums + b * tile, first > begin);
         }
@@ -124,7 +130,8 @@ static void finish(const Job *job, const Band *band, int head, uint8_t *results)
         memset(out, 0, op->head_size * sizeof(float));
         for (int p = 0; p < job->parts; p++)
             for (int b = 0; b < head_blocks(op); b++) {
-                const float *sums = result_in(results + p * job->result_bytes, op, rows).sums + (b * rows + r) * NM_PANEL;
+                const float *sums =
+                    result_in(results + p * job->result_bytes, op, rows).sums + (b * rows + r) * NM_PANEL;
                 float factor = factors[p] / total;
                 int count = smaller(NM_PANEL, op->head_size - b * NM_PANEL);
                 for (int i = 0; i < count; i++) out[b * NM_PANEL + i] += sums[i] * factor;
@@ -133,7 +140,9 @@ static void finish(const Job *job, const Band *band, int head, uint8_t *results)
 }
 
 /* Units run head by head, so that neighbours find the same pages in cache. Long bands go first. */
-static const Band *band_of(const Job *job, int index) { return &job->bands[job->band_count - 1 - index % job->band_count]; }
+static const Band *band_of(const Job *job, int index) {
+    return &job->bands[job->band_count - 1 - index % job->band_count];
+}
 
 static void attend_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
@@ -160,9 +169,11 @@ static void cut_bands(Job *job, int band_tokens, NmCounter *counter) {
     for (const NmSegment *s = step->segments; s < step->segments + step->segment_count; s++) {
         counter->cache_bytes += divide_up(s->position + s->rows, NM_PAGE) * page_bytes(job->op);
         for (int done = 0; done < s->rows; done += band_tokens, band++) {
-            *band = (Band){step->pages + s->first_page, s->first_row + done, smaller(band_tokens, s->rows - done), s->position + done};
+            *band = (Band){step->pages + s->first_page, s->first_row + done, smaller(band_tokens, s->rows - done),
+                           s->position + done};
             uint64_t pairs = (uint64_t)band->tokens * (2 * band->position + band->tokens + 1) / 2;
-            count_macs(counter, format_for(job->runtime, NM_F16, band->tokens * job->group), 2 * pairs * job->op->queries.width);
+            count_macs(counter, format_for(job->runtime, NM_F16, band->tokens * job->group),
+                       2 * pairs * job->op->queries.width);
         }
     }
 }
@@ -178,7 +189,8 @@ NmStatus attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter) {
     }
     if (!job.band_count) return NM_OK;
     int wholes = job.band_count * kv_heads(op);
-    job.parts = smaller(divide_up(UNITS_PER_THREAD * runtime->threads, wholes), divide_up(most_pages, SPAN_PAGES));
+    job.parts =
+        smaller(divide_up(UNITS_PER_THREAD * runtime->threads, wholes), divide_up(most_pages, LEAST_PART_PAGES));
     job.result_bytes = result_bytes(op, most_tokens * job.group);
 
     size_t bytes = round_up(job.band_count * sizeof(Band), CACHE_LINE);

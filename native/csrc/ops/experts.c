@@ -5,7 +5,11 @@
 #include "operand.h"
 #include "ops.h"
 
-enum { FILL_GRAIN = 8 };
+enum { FILL_GRAIN = 4, SUM_GRAIN = 16 };
+
+/* With few slots memory is the bound, and down is best read in order, its tiles kept for the sum.
+ * With many, those tiles would not fit any cache. */
+enum { MOST_KEPT_SLOTS = 256 };
 
 typedef struct {
     const NmExpert *expert;
@@ -19,7 +23,7 @@ typedef struct {
     uint8_t *memory;
     Chunk *chunks;
     int32_t *slot_rows;
-    float *slot_weights;
+    float *slot_weights, *tiles;
     int chunk_count, slot_count, unit_count;
 } Job;
 
@@ -66,13 +70,17 @@ static bool group(Job *job, NmRuntime *runtime) {
     int visits[op->expert_count];
     memset(visits, 0, sizeof visits);
     for (int r = 0; r < *op->in.count; r++)
-        for (int k = 0; k < op->top_k; k++) visits[routes_of(op, r)[k].expert] += is_held(op, routes_of(op, r)[k].expert);
+        for (int k = 0; k < op->top_k; k++)
+            visits[routes_of(op, r)[k].expert] += is_held(op, routes_of(op, r)[k].expert);
 
     size_t bytes = cut_chunks(job, visits, 0);
     size_t chunks = reserve(&bytes, job->chunk_count * sizeof(Chunk));
     size_t rows = reserve(&bytes, job->slot_count * sizeof(int32_t));
     size_t weights = reserve(&bytes, job->slot_count * sizeof(float));
+    bool keeps_tiles = job->slot_count <= MOST_KEPT_SLOTS;
+    size_t tiles = reserve(&bytes, keeps_tiles * job->slot_count * op->out.stride * sizeof(float));
     if (!(job->memory = shared_scratch(runtime, bytes))) return false;
+    job->tiles = keeps_tiles ? (float *)(job->memory + tiles) : NULL;
     job->chunks = (Chunk *)(job->memory + chunks);
     job->slot_rows = (int32_t *)(job->memory + rows), job->slot_weights = (float *)(job->memory + weights);
     cut_chunks(job, visits, 0);
@@ -102,6 +110,7 @@ static void expand_task(const void *argument, int begin, int end, void *scratch)
         Panel gate = panel_at(&chunk->expert->gate, index), up = panel_at(&chunk->expert->up, index);
         up.next = chunk < last && unit + 1 == chunk[1].first_unit ? chunk[1].expert->gate.data : gate.next;
         gate.next = up.data;
+        if (unit == begin) prefetch_start(&gate);
         operand_multiply(job->runtime, &chunk->in, job->memory, &gate, gates, false);
         operand_multiply(job->runtime, &chunk->in, job->memory, &up, ups, false);
         job->runtime->kernels->swiglu(gates, ups, rows * NM_PANEL);
@@ -110,8 +119,26 @@ static void expand_task(const void *argument, int begin, int end, void *scratch)
     }
 }
 
-/* A unit is one panel of output columns, over every chunk. */
+static float *kept_tile(const Job *job, const Chunk *chunk, int index) {
+    return job->tiles + (size_t)chunk->first_slot * job->op->out.stride + index * chunk->in.rows * NM_PANEL;
+}
+
+/* A unit is one panel of down. */
 static void contract_task(const void *argument, int begin, int end, void *scratch) {
+    const Job *job = argument;
+    const int panels = job->op->out.stride / NM_PANEL;
+    (void)scratch;
+    for (int unit = begin; unit < end; unit++) {
+        const Chunk *chunk = &job->chunks[unit / panels];
+        Panel down = panel_at(&chunk->expert->down, unit % panels);
+        if ((unit + 1) % panels == 0 && unit + 1 < job->chunk_count * panels) down.next = chunk[1].expert->down.data;
+        if (unit == begin) prefetch_start(&down);
+        operand_multiply(job->runtime, &chunk->hidden, job->memory, &down, kept_tile(job, chunk, unit % panels), false);
+    }
+}
+
+/* A unit is one panel of output columns, over every chunk. It computes the tiles that were not kept. */
+static void sum_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
     const NmRows *out = &job->op->out;
     const Chunk *last = job->chunks + job->chunk_count - 1;
@@ -119,11 +146,15 @@ static void contract_task(const void *argument, int begin, int end, void *scratc
         memset(row_at(out, r) + begin * NM_PANEL, 0, (end - begin) * NM_PANEL * sizeof(float));
     for (const Chunk *chunk = job->chunks; chunk <= last; chunk++)
         for (int index = begin; index < end; index++) {
-            Panel down = panel_at(&chunk->expert->down, index);
-            if (index + 1 == end && chunk < last) down.next = panel_at(&chunk[1].expert->down, begin).data;
-            operand_multiply(job->runtime, &chunk->hidden, job->memory, &down, scratch, false);
-            job->runtime->kernels->scatter(scratch, chunk->in.rows, job->slot_rows + chunk->first_slot,
-                                           job->slot_weights + chunk->first_slot, out->data + index * NM_PANEL, out->stride);
+            float *tile = job->tiles ? kept_tile(job, chunk, index) : scratch;
+            if (!job->tiles) {
+                Panel down = panel_at(&chunk->expert->down, index);
+                if (index + 1 == end && chunk < last) down.next = panel_at(&chunk[1].expert->down, begin).data;
+                operand_multiply(job->runtime, &chunk->hidden, job->memory, &down, tile, false);
+            }
+            job->runtime->kernels->scatter(tile, chunk->in.rows, job->slot_rows + chunk->first_slot,
+                                           job->slot_weights + chunk->first_slot, out->data + index * NM_PANEL,
+                                           out->stride);
         }
 }
 
@@ -132,7 +163,8 @@ static void count_work(const Job *job, NmCounter *counter) {
         const NmMatrix *matrices[] = {&chunk->expert->gate, &chunk->expert->up, &chunk->expert->down};
         for (int m = 0; m < 3; m++) {
             count_product(job->runtime, counter, matrices[m], chunk->in.rows);
-            if (chunk == job->chunks || chunk->expert != chunk[-1].expert) counter->weight_bytes += nm_matrix_bytes(matrices[m]);
+            if (chunk == job->chunks || chunk->expert != chunk[-1].expert)
+                counter->weight_bytes += nm_matrix_bytes(matrices[m]);
         }
     }
 }
@@ -142,7 +174,9 @@ NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter
     if (!group(&job, runtime)) return NM_NO_MEMORY;
     pool_run(runtime->pool, fill_task, &job, job.slot_count, FILL_GRAIN);
     pool_run(runtime->pool, expand_task, &job, job.unit_count, 1);
-    pool_run(runtime->pool, contract_task, &job, op->out.stride / NM_PANEL, 1);
+    int panels = op->out.stride / NM_PANEL;
+    if (job.tiles) pool_run(runtime->pool, contract_task, &job, job.chunk_count * panels, 1);
+    pool_run(runtime->pool, sum_task, &job, panels, job.tiles ? SUM_GRAIN : 1);
     count_work(&job, counter);
     return NM_OK;
 }

@@ -1,12 +1,10 @@
 /* A chunk of rows, prepared once in each format that its matrices need, and multiplied many times. */
 #pragma once
+#include "../kernels/prefetch.h"
 #include "../runtime.h"
 
 /* A chunk should stay in L2. Tiles take more rows, because their unpacking costs more. */
-#ifndef VCR
-#define VCR 64
-#endif
-enum { VECTOR_CHUNK_ROWS = VCR, MAX_CHUNK_ROWS = 256 };
+enum { VECTOR_CHUNK_ROWS = 64, MAX_CHUNK_ROWS = 256 };
 
 typedef struct {
     int rows, blocks;
@@ -33,8 +31,8 @@ INLINE void operand_reserve(const NmRuntime *runtime, Operand *operand, NmType t
 }
 
 /* Fills `blocks` blocks of one row, from `first_block` on. */
-INLINE void operand_fill(const NmRuntime *runtime, const Operand *operand, uint8_t *memory, int row,
-                         int first_block, int blocks, const float *in) {
+INLINE void operand_fill(const NmRuntime *runtime, const Operand *operand, uint8_t *memory, int row, int first_block,
+                         int blocks, const float *in) {
     for (Format format = 0; format < FORMATS; format++) {
         if (!(operand->formats >> format & 1)) continue;
         size_t stride = operand->rows * block_bytes(format);

@@ -3,7 +3,7 @@
 #include "ops.h"
 #include <math.h>
 
-enum { STRETCH = 256 };      /* logits that are skipped together when their maximum is too low */
+enum { STRETCH = 256 };       /* logits that are skipped together when their maximum is too low */
 enum { NEGLIGIBLE_LOG = 24 }; /* a million tokens this far below the best have 4e-5 of the mass */
 
 typedef struct {
@@ -140,7 +140,8 @@ static int sample(Logits logits, const NmOutput *output, void *scratch) {
 
 static float score(Logits logits, int target) {
     float peak = logits.scale * logits.kernels->maximum(logits.values, logits.count);
-    return logits.scale * logits.values[target] - peak - logf(logits.kernels->sum_exp(logits.values, logits.count, logits.scale, peak));
+    return logits.scale * logits.values[target] - peak -
+           logf(logits.kernels->sum_exp(logits.values, logits.count, logits.scale, peak));
 }
 
 static void pick_task(const void *argument, int begin, int end, void *scratch) {

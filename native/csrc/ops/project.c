@@ -20,7 +20,8 @@ static void fill_task(const void *argument, int begin, int end, void *scratch) {
     for (int r = begin, c = 0; r < end; r++) {
         while (r >= first_row(job, c + 1)) c++;
         const Operand *chunk = &job->chunks[c];
-        operand_fill(job->runtime, chunk, job->memory, r - first_row(job, c), 0, chunk->blocks, row_at(&job->op->in, r));
+        operand_fill(job->runtime, chunk, job->memory, r - first_row(job, c), 0, chunk->blocks,
+                     row_at(&job->op->in, r));
     }
 }
 
@@ -31,6 +32,9 @@ static void multiply_task(const void *argument, int begin, int end, void *scratc
         int c = unit / job->panels, index = unit % job->panels, m = 0;
         for (; index >= panel_count(&job->op->matrices[m]); m++) index -= panel_count(&job->op->matrices[m]);
         Panel panel = panel_at(&job->op->matrices[m], index);
+        if (index + 1 == panel_count(&job->op->matrices[m]) && m + 1 < job->op->count)
+            panel.next = job->op->matrices[m + 1].data;
+        if (unit == begin) prefetch_start(&panel);
         operand_multiply(job->runtime, &job->chunks[c], job->memory, &panel, tile, false);
         const NmRows *out = &job->op->outs[m];
         float *corner = row_at(out, first_row(job, c)) + index * NM_PANEL;

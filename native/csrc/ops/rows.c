@@ -47,7 +47,8 @@ static void copy_task(const void *argument, int begin, int end, void *scratch) {
     const NmCopy *op = argument;
     (void)scratch;
     for (int r = begin; r < end; r++)
-        memcpy(row_at(&op->out, r), row_at(&op->in, op->step ? op->step->outputs[r].row : r), op->in.stride * sizeof(float));
+        memcpy(row_at(&op->out, r), row_at(&op->in, op->step ? op->step->outputs[r].row : r),
+               op->in.stride * sizeof(float));
 }
 
 void copy_rows(NmRuntime *runtime, const NmCopy *op) {

@@ -25,13 +25,22 @@ def main(args: Namespace) -> None:
     result: dict[str, Any] = {name: statistics.median(m.rates) for name, m in measurements.items()}
     result |= {"load_s": session.load_seconds, "isa": workers[0].isa, "threads": sum(w.threads for w in workers)}
     if args.profile:
-        result["limits"] = {name: {"gb_s": l.bytes_per_second / 1e9, "gop_s": l.int8_ops_per_second / 1e9} for name, l in limits.items()}
+        result["limits"] = {
+            name: {"gb_s": most.bytes_per_second / 1e9, "gop_s": most.int8_ops_per_second / 1e9}
+            for name, most in limits.items()
+        }
         result["profile"] = {name: _profile(m, workload.repetitions) for name, m in measurements.items()}
     if args.json:
         display.print_json(result)
         return
-    tests = {"pp": f"pp{workload.prompt}", "tg": f"tg{workload.generated}" + f" x{workload.parallel}" * (workload.parallel > 1)}
-    rows = [(tests[name], f"{result[name]:.1f}", f"{min(m.rates):.1f}", f"{max(m.rates):.1f}") for name, m in measurements.items()]
+    tests = {
+        "pp": f"pp{workload.prompt}",
+        "tg": f"tg{workload.generated}" + f" x{workload.parallel}" * (workload.parallel > 1),
+    }
+    rows = [
+        (tests[name], f"{result[name]:.1f}", f"{min(m.rates):.1f}", f"{max(m.rates):.1f}")
+        for name, m in measurements.items()
+    ]
     title = f"{session.service.setup.name}: {result['threads']} threads, {result['isa']}, depth {workload.depth}"
     display.print_table(f"{title}, loaded in {session.load_seconds:.2f} s", ("test", "tokens/s", "min", "max"), rows)
     for name, entries in result.get("profile", {}).items():
@@ -63,6 +72,12 @@ def _print_profile(test: str, entries: list[dict[str, Any]], limits: dict[str, d
     def rate(entry: dict[str, Any], unit: str) -> tuple[str, str]:
         return (f"{entry[unit]:.1f}", f"{entry[unit] / limits[entry['worker']][unit]:.0%}") if entry[unit] else ("", "")
 
-    rows = [(e["worker"], e["operation"], f"{e['ms']:.1f}", f"{e['share']:.1%}", *rate(e, "gb_s"), *rate(e, "gop_s")) for e in entries]
-    rows += [(name, "limit", "", "", f"{limit['gb_s']:.1f}", "", f"{limit['gop_s']:.1f}", "") for name, limit in limits.items()]
+    rows = [
+        (e["worker"], e["operation"], f"{e['ms']:.1f}", f"{e['share']:.1%}", *rate(e, "gb_s"), *rate(e, "gop_s"))
+        for e in entries
+    ]
+    rows += [
+        (name, "limit", "", "", f"{limit['gb_s']:.1f}", "", f"{limit['gop_s']:.1f}", "")
+        for name, limit in limits.items()
+    ]
     display.print_table(test, ("worker", "operation", "ms", "time", "GB/s", "of limit", "GOP/s", "of limit"), rows, 2)

@@ -22,9 +22,16 @@ def main(args: Namespace) -> None:
     if args.isa and args.isa in described.obstacles:
         raise InputError(f"Cannot use --isa {args.isa}: {described.obstacles[args.isa]}.")
     isa, hardware = args.isa or described.isas[0], read_hardware()
-    works = "the kernel granted it, and it passed a known-answer product" if isa == "amx" else f"{isa} was chosen instead"
+    works = (
+        "the kernel granted it, and it passed a known-answer product" if isa == "amx" else f"{isa} was chosen instead"
+    )
     nodes = [
-        {"node": n.number, "cores": len(n.cores), "cpus": sorted(c for core in n.cores for c in core), "memory": n.memory}
+        {
+            "node": n.number,
+            "cores": len(n.cores),
+            "cpus": sorted(c for core in n.cores for c in core),
+            "memory": n.memory,
+        }
         for n in hardware.nodes
     ]
     report: dict[str, Any] = {
@@ -39,7 +46,13 @@ def main(args: Namespace) -> None:
     }
     if args.kernels:
         report["kernels"] = [
-            {"isa": c.isa, "operation": c.operation, "error": c.error, "allowed": c.allowed, "passed": c.error <= c.allowed}
+            {
+                "isa": c.isa,
+                "operation": c.operation,
+                "error": c.error,
+                "allowed": c.allowed,
+                "passed": c.error <= c.allowed,
+            }
             for c in described.checks
         ]
     if args.json:
@@ -78,7 +91,8 @@ def _print(report: dict[str, Any]) -> None:
     print(f"Kernels     {report['isa']} (this machine runs {', '.join(report['isas'])})")
     print(f"AMX         {'active' if amx['active'] else 'off'}: {amx['reason']}")
     for node in report["nodes"]:
-        print(f"Node {node['node']:<6} {node['cores']} cores (CPUs {format_cpu_list(node['cpus'])}), {display.size(node['memory'])}")
+        cpus, memory = format_cpu_list(node["cpus"]), display.size(node["memory"])
+        print(f"Node {node['node']:<6} {node['cores']} cores (CPUs {cpus}), {memory}")
     print(f"Memory      {display.size(report['memory'])} available")
     print(f"CPU quota   {report['cpu_quota'] or 'none'}")
     print(f"Huge pages  {'on' if report['huge_pages'] else 'off, which slows loading and generation'}")

@@ -83,15 +83,39 @@ def _add_placement(parser: argparse.ArgumentParser) -> None:
     _add_model(parser)
     add = parser.add_argument_group("placement").add_argument
     add("-t", "--threads", type=_number(-1), metavar="N", help="threads in all (default: one for each core)")
-    add("-c", "--ctx-size", type=_number(0), metavar="N", help="tokens of KV cache (default: the model's length, or what fits)")
+    add(
+        "-c",
+        "--ctx-size",
+        type=_number(0),
+        metavar="N",
+        help="tokens of KV cache (default: the model's length, or what fits)",
+    )
     add("-ub", "--ubatch-size", type=_number(1), metavar="N", help="rows in a step (default: 2048)")
     add("-b", "--batch-size", type=_number(1), metavar="N", help="a cap on -ub")
-    add("--cpu-workers", type=_number(1, 64), metavar="N", help="divide the cores among N workers (default: one a NUMA node)")
-    add("--numa", type=str.lower, choices=("distribute", "isolate", "numactl"), help="all nodes, the current one, or those inherited (default)")
+    add(
+        "--cpu-workers",
+        type=_number(1, 64),
+        metavar="N",
+        help="divide the cores among N workers (default: one a NUMA node)",
+    )
+    add(
+        "--numa",
+        type=str.lower,
+        choices=("distribute", "isolate", "numactl"),
+        help="all nodes, the current one, or those inherited (default)",
+    )
     add("--quantize", type=str.lower, choices=("none", "q8_0", "q4_0"), help="for safetensors (default: q8_0)")
-    add("--isa", type=str.lower, choices=ISAS, metavar="ISA", help=f"{', '.join(ISAS)} (default: NUMOE_ISA, or the best)")
+    add(
+        "--isa",
+        type=str.lower,
+        choices=ISAS,
+        metavar="ISA",
+        help=f"{', '.join(ISAS)} (default: NUMOE_ISA, or the best)",
+    )
 
-    add = parser.add_argument_group("GPU placement (there are no GPU workers yet: all weights stay packed on the CPU)").add_argument
+    add = parser.add_argument_group(
+        "GPU placement (there are no GPU workers yet: all weights stay packed on the CPU)"
+    ).add_argument
     add("--gpu", type=str.lower, choices=("none",))
     add("-ngl", "--n-gpu-layers", "--gpu-layers", type=_layers, metavar="N")
     add("-cmoe", "--cpu-moe", action="store_true")
@@ -137,7 +161,13 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--port", type=_number(0, 65535), help="the port of --http")
     add("-a", "--alias", type=_text, metavar="NAME", help="the model's name in status and metrics")
     add("--api-key", type=_text, metavar="TOKEN", help="what calls must carry (default: NUMOE_TOKEN)")
-    add("-np", "--parallel", type=_number(-1, 128), metavar="N", help="the most requests that run together (default: 128)")
+    add(
+        "-np",
+        "--parallel",
+        type=_number(-1, 128),
+        metavar="N",
+        help="the most requests that run together (default: 128)",
+    )
     _add_placement(parser)
     _add_sampling(parser, "sampling, where a request does not say")
 
@@ -148,13 +178,22 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add("-n", "--n-gen", type=_number(0), default=128, metavar="N", help="generated tokens a sequence (default: 128)")
     add("-d", "--n-depth", type=_number(0), default=0, metavar="N", help="tokens already in the context (default: 0)")
     add("-r", "--repetitions", type=_number(1, 1000), default=3, metavar="N", help="after one to warm up (default: 3)")
-    add("--parallel", dest="sequences", type=_number(1, 128), default=1, metavar="N", help="sequences generated together")
+    add(
+        "--parallel",
+        dest="sequences",
+        type=_number(1, 128),
+        default=1,
+        metavar="N",
+        help="sequences generated together",
+    )
     add("--profile", action="store_true", help="show the time of each operation, beside the machine's limits")
     _add_placement(parser)
 
 
 def _add_perplexity(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="scored in chunks of -c tokens (default: 512)")
+    parser.add_argument(
+        "--text", type=Path, required=True, metavar="FILE", help="scored in chunks of -c tokens (default: 512)"
+    )
     parser.add_argument("--chunks", type=_number(-1), default=-1, metavar="N", help="stop after N chunks")
     _add_placement(parser)
 

@@ -29,7 +29,9 @@ def main(args: Namespace) -> None:
         tokens = tokenizer.with_bos(tokenizer.encode_plain(text))
         chunks = len(tokens) // size if args.chunks <= 0 else min(args.chunks, len(tokens) // size)
         if not chunks:
-            raise InputError(f"{args.text} has {len(tokens)} tokens, but a chunk is {size}. Give more text, or lower -c.")
+            raise InputError(
+                f"{args.text} has {len(tokens)} tokens, but a chunk is {size}. Give more text, or lower -c."
+            )
         losses: list[float] = []
         for index in range(chunks):
             chunk = tokens[index * size : (index + 1) * size]

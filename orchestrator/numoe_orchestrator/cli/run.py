@@ -25,7 +25,10 @@ def main(args: Namespace) -> None:
     if args.predict == 0:
         raise InputError("-n must be at least 1, or -1 for no limit.")
     setup, token = setup_from(args, deployment_from(args)), secrets.token_hex(16)
-    with Session(setup, Address("127.0.0.1", 0), token=token) as session, Client(str(session.grpc), token=token) as client:
+    with (
+        Session(setup, Address("127.0.0.1", 0), token=token) as session,
+        Client(str(session.grpc), token=token) as client,
+    ):
         has_template = session.service.inference.tokenizer.vocabulary.chat_template is not None
         if not has_template and not args.no_conversation:
             log.info("The model has no chat template, so it continues the text.")
@@ -33,7 +36,9 @@ def main(args: Namespace) -> None:
         if reply and args.json:
             timings = reply.timings
             speeds = {"pp": timings.prompt_tokens_per_second, "tg": timings.generation_tokens_per_second}
-            display.print_json({"text": reply.text, "token_ids": list(reply.token_ids), **speeds, "load_s": session.load_seconds})
+            display.print_json(
+                {"text": reply.text, "token_ids": list(reply.token_ids), **speeds, "load_s": session.load_seconds}
+            )
         elif reply:
             _print_speeds(reply, session.load_seconds)
             display.print_memory(client.status().workers)

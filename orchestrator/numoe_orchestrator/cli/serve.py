@@ -21,7 +21,12 @@ def main(args: Namespace) -> None:
     http.check_free("--http")
     token = args.api_key or os.environ.get("NUMOE_TOKEN")
     with Session(setup_from(args, deployment), grpc, http, token) as session:
-        log.info("Ready in %.1f s: gRPC on %s, metrics on http://%s/metrics", session.load_seconds, session.grpc, session.http)
+        log.info(
+            "Ready in %.1f s: gRPC on %s, metrics on http://%s/metrics",
+            session.load_seconds,
+            session.grpc,
+            session.http,
+        )
         if args.json:
             display.print_json({"grpc": str(session.grpc), "http": str(session.http), "load_s": session.load_seconds})
         threading.Event().wait()

@@ -22,7 +22,9 @@ class Session:
 
     service: Service
 
-    def __init__(self, setup: Setup, grpc: Address | None = None, http: Address | None = None, token: str | None = None) -> None:
+    def __init__(
+        self, setup: Setup, grpc: Address | None = None, http: Address | None = None, token: str | None = None
+    ) -> None:
         self.grpc, self.http = grpc, http
         self.load_seconds = 0.0
         self._setup, self._token = setup, token

@@ -28,7 +28,9 @@ def main(args: Namespace) -> None:
         for worker in status.workers
     ]
     if args.json:
-        display.print_json({"model": status.model, "state": status.state, "context": status.context, "workers": workers})
+        display.print_json(
+            {"model": status.model, "state": status.state, "context": status.context, "workers": workers}
+        )
         return
     columns = ("name", "kind", "state", "pid", "threads", "numa_node")
     rows = [["" if worker[column] is None else worker[column] for column in columns] for worker in workers]

@@ -35,7 +35,9 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
         whole.text = "".join(texts)
         return whole
 
-    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> AsyncGenerator[pb.GenerateReply, None]:
+    async def GenerateStream(
+        self, request: pb.GenerateRequest, context: Context
+    ) -> AsyncGenerator[pb.GenerateReply, None]:
         async with self._call(context), aclosing(self._service.inference.generate(request)) as pieces:
             async for piece in pieces:
                 yield piece
@@ -69,7 +71,7 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
 async def start_grpc(stack: AsyncExitStack, service: Service, address: Address, token: str | None) -> Address:
     """Returns the address that it listens on, which differs if the port was 0."""
     server, servicer = grpc.aio.server(options=rpc.SERVER_OPTIONS), _Servicer(service, token)
-    checks: Any = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    checks: Any = health.aio.HealthServicer()
     inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
     control_pb2_grpc.add_ControlServicer_to_server(servicer, server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

@@ -18,7 +18,9 @@ from numoe_orchestrator.text_files import read_text
 MAX_TEMPLATE_BYTES = 1 << 20
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_QWEN2 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_QWEN2 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # GGUF names a pre-tokenizer. Each is a series of splits.
 _SPLITS = {"gpt-2": [_GPT2], "qwen2": [_QWEN2]} | {name: [r"\p{N}", _GPT2] for name in ("refact", "starcoder")}
 
@@ -47,7 +49,9 @@ def _from_gguf(path: Path) -> Vocabulary:
     size = model.get_vocab_size() if model else 0
     bos, eos = (id if id is not None and 0 <= id < size else None for id in (bos, eos))
     template = Settings(metadata, path).optional("tokenizer.chat_template", str)
-    return Vocabulary(model, bos, eos, keys.get("add_bos_token", bool, False), _stop_tokens(model, eos, *ends), template)
+    return Vocabulary(
+        model, bos, eos, keys.get("add_bos_token", bool, False), _stop_tokens(model, eos, *ends), template
+    )
 
 
 def _byte_pair_model(keys: Settings, path: Path) -> tokenizers.Tokenizer:
@@ -61,7 +65,9 @@ def _byte_pair_model(keys: Settings, path: Path) -> tokenizers.Tokenizer:
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(f"{path} has a damaged tokenizer: {error}.") from None
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]
-    model.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+    model.pre_tokenizer = pre_tokenizers.Sequence(
+        [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
     model.decoder = tokenizers.decoders.ByteLevel()
     model.add_tokens(
         [
@@ -108,5 +114,7 @@ def _folder_template(folder: Path, config: dict[str, Any]) -> str | None:
         return read_text(file, MAX_TEMPLATE_BYTES)
     template = config.get("chat_template")
     if isinstance(template, list):
-        template = next((t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None)
+        template = next(
+            (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
+        )
     return template if isinstance(template, str) else None

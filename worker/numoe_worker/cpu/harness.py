@@ -13,10 +13,10 @@ from numoe.checkpoint import Checkpoint, Config, Extent, Tensor
 from numoe.checkpoint.weight_types import WeightType
 from numoe.plan import WorkerPlan
 from numoe.v1 import worker_pb2 as pb
-from numoe_native import ffi
+from numoe_native import ffi, lib
 from numoe_worker.cpu.backend import CpuBackend
 from numoe_worker.cpu.recorder import Recorder, Rows, stride_of
-from numoe_worker.cpu.runtime import Runtime
+from numoe_worker.cpu.runtime import Runtime, check
 from numoe_worker.cpu.steps import write_step
 from numoe_worker.cpu.weights import Weights
 
@@ -69,7 +69,7 @@ class Harness:
         self.step.number += 1
         for rows, values in zip(self._inputs, inputs, strict=True):
             _view(rows)[:] = values
-        self._runtime.run(self._program)
+        check(lib.nm_run(self._runtime.handle, self._program))
         return _view(self._output).copy() if self._output else np.empty(0)
 
 

@@ -33,10 +33,10 @@ class _RecordedModel:
 
 
 class CpuPart:
-    """Made and driven by one thread. Others may call `wake`, `stop` and `report`."""
+    """Made and driven by one thread. Others may call `recall`, `wake`, `stop` and `report`."""
 
     def __init__(self, plan: Plan, worker: int, shared_memory: int) -> None:
-        self._epoch = plan.epoch
+        self._epoch, self._recalled = plan.epoch, ffi.new("uint64_t *")
         self._runtime = Runtime(plan.workers[worker])
         self._exchange = Exchange(shared_memory, plan, worker)
         self._models = [_RecordedModel(model, worker, self._exchange) for model in plan.models]
@@ -56,7 +56,10 @@ class CpuPart:
             raise InputError(f"This worker does not hold the first stage of model {grant.model}.")
         model = self._models[grant.model]
         check_grant(grant, model.plan, model.vocabulary)
-        return run_grant(model.recorder.step, grant, lambda: self._runtime.run(model.first_stage))
+        return run_grant(self._runtime, model.first_stage, model.recorder.step, grant, self._recalled)
+
+    def recall(self, number: int) -> None:
+        self._recalled[0] = max(self._recalled[0], number)
 
     def measure_limits(self) -> pb.Limits:
         limits = ffi.new("NmLimits *")

@@ -1,7 +1,6 @@
 """The C library's threads and kernels, set up as a worker's plan says."""
 
 import os
-from typing import Any
 
 import numoe_native
 from numoe.errors import InputError, NumoeError, UnavailableError
@@ -52,9 +51,6 @@ class Runtime:
     @property
     def vector_isa(self) -> str:
         return "avx512-vnni" if self.isa == "amx" else self.isa
-
-    def run(self, program: Any) -> None:
-        check(lib.nm_run(self.handle, program))
 
     def stop(self) -> None:
         """Any thread may call this."""

@@ -1,18 +1,16 @@
-"""Runs a grant: writes its step into shared memory, and feeds each sampled token to the next step."""
+"""Runs a grant: checks it, writes its first step into shared memory, and reports what the steps give."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from numoe.errors import InputError
 from numoe.plan import ModelPlan, pages_for
 from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
+from numoe_worker.cpu.runtime import Runtime, check
 
 # Each report wakes the orchestrator and a client, which may have to take a core from the kernels.
-REPORT_SECONDS = 0.05
-# A grant ends after this long, so that requests that have come or gone are seen to.
-GRANT_SECONDS = 0.25
+REPORT_SECONDS = 0.08
 
 _SAMPLING_FIELDS = [name for name, _ in ffi.typeof("NmSampling").fields]
 
@@ -29,7 +27,8 @@ def check_grant(grant: pb.RunRequest, plan: ModelPlan, vocabulary: int) -> None:
         "pages": sum(len(s.pages) for s in segments) <= plan.pages
         and all(_within(s.pages, plan.pages) for s in segments),
         "positions": all(
-            s.position >= 0 and pages_for(s.position + len(s.tokens) + grant.steps - 1) <= len(s.pages) for s in segments
+            s.position >= 0 and pages_for(s.position + len(s.tokens) + grant.steps - 1) <= len(s.pages)
+            for s in segments
         ),
         "tokens": all(_within(ids, vocabulary) for s in segments for ids in (s.tokens, s.targets, s.recent, s.forced)),
         "history": all(len(s.recent) <= s.sampling.repeat_last_n <= lib.NM_MAX_RECENT for s in segments),
@@ -67,61 +66,28 @@ def write_step(step: Any, grant: pb.RunRequest) -> None:
     step.epoch, step.rows, step.segment_count, step.output_count = grant.epoch, row, len(grant.segments), output
 
 
-class _Feed:
-    """One sampling sequence, from step to step. With several steps, its index is also its row."""
-
-    def __init__(self, step: Any, index: int, output: int, segment: pb.Segment) -> None:
-        self.index = index
-        self.tokens: list[int] = []
-        self._step, self._segment, self._output = step, step.segments[index], step.outputs[output]
-        self._forced, self._stop_tokens = iter(segment.forced), frozenset(segment.stop_tokens)
-        self._window = segment.sampling.repeat_last_n if segment.recent else 0
-        self._recent = list(segment.recent)
-        self._token = 0
-
-    def take(self) -> bool:
-        """Notes the step's token, and says whether the sequence goes on."""
-        self._token = next(self._forced, self._output.token)
-        self.tokens.append(self._token)
-        return self._token >= 0 and self._token not in self._stop_tokens
-
-    def advance(self) -> None:
-        segment, output = self._segment, self._output
-        segment.first_row, segment.rows, segment.position = self.index, 1, output.position
-        output.row, output.position = self.index, output.position + 1
-        self._step.tokens[self.index] = self._token
-        if self._window:
-            self._recent = [*self._recent, self._token][-self._window :]
-            output.recent, output.recent_count = self._recent, len(self._recent)
-
-
-def run_grant(step: Any, grant: pb.RunRequest, run_step: Callable[[], None]) -> Iterator[pb.RunReport]:
+def run_grant(runtime: Runtime, program: Any, step: Any, grant: pb.RunRequest, recalled: Any) -> Iterator[pb.RunReport]:
     write_step(step, grant)
-    feeds, scored, output = [], {}, 0
-    for index, segment in enumerate(grant.segments):
-        scored[index] = range(output, output + len(segment.targets))
+    feeds, kept, outputs = ffi.new("NmFeed[]", step.output_count), [], [range(0)]
+    for segment in grant.segments:
+        outputs.append(range(outputs[-1].stop, outputs[-1].stop + len(segment.targets) + segment.HasField("sampling")))
         if segment.HasField("sampling"):
-            feeds.append(_Feed(step, index, output, segment))
-        output += len(segment.targets) + segment.HasField("sampling")
+            tokens, forced, stops = (
+                ffi.new("int32_t[]", x) for x in (grant.steps, [*segment.forced], [*segment.stop_tokens])
+            )
+            window = segment.sampling.repeat_last_n if segment.recent else 0
+            feeds[outputs[-1].start] = (tokens, forced if segment.forced else ffi.NULL, stops, len(stops), window)
+            kept += [tokens, forced, stops]
 
-    started = time.monotonic()
-    # A prompt's first token is reported at once.
-    report_at = started + (REPORT_SECONDS if step.rows == len(feeds) else 0)
-    for left in reversed(range(grant.steps)):
-        step.number = step.number % 0xFFFFFFFF + 1
-        run_step()
-        going_on = [feed.take() for feed in feeds]
-        now = time.monotonic()
-        is_last = not left or not all(going_on) or now > started + GRANT_SECONDS
-        if is_last or now >= report_at:
-            results = [pb.SegmentResult(logprobs=[step.outputs[i].logprob for i in rows]) for rows in scored.values()]
-            for feed in feeds:
-                results[feed.index].tokens.extend(feed.tokens)
-                feed.tokens.clear()
-            yield pb.RunReport(results=results)
-            report_at = now + REPORT_SECONDS
-        if is_last:
-            return
-        for feed in feeds:
-            feed.advance()
-        step.rows = len(feeds)
+    state = ffi.new("NmGrant *", (program, step, feeds, grant.steps, 0, grant.number, recalled))
+    while not state.is_over:
+        reported = state.done
+        is_prompt = step.rows > step.segment_count and not reported  # Its token is reported at once.
+        check(lib.nm_run_grant(runtime.handle, state, 0 if is_prompt else REPORT_SECONDS))
+        report = pb.RunReport()
+        for segment, own in zip(grant.segments, outputs[1:], strict=True):
+            if segment.HasField("sampling"):
+                report.results.add(tokens=list(feeds[own.start].tokens[reported : state.done]))
+            else:
+                report.results.add(logprobs=[step.outputs[index].logprob for index in own])
+        yield report

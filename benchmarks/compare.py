@@ -95,7 +95,7 @@ class Comparison:
         peer = (self.shop.peer_python, HERE / "peer.py", model, "-t", self.threads, "--first-token")
         for _ in range(self.rounds):
             for times, command in ((ours, run), (theirs, peer)):
-                footprint.read_into_page_cache(model)
+                footprint.warm_up_for(model)
                 times.append(footprint.seconds_to_first_output(*command))
         return [name, f"{median(ours):.1f}", f"{median(theirs):.1f}", f"**{median(ours) / median(theirs):.2f}**"]
 

@@ -1,5 +1,6 @@
 """Time to the first token, and peak memory, of whole processes."""
 
+import mmap
 import re
 import subprocess
 import time
@@ -7,10 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def read_into_page_cache(path: Path) -> None:
-    with open(path, "rb", buffering=0) as file:
-        while file.read(1 << 24):
-            pass
+def warm_up_for(path: Path) -> None:
+    """Puts the file in the page cache, and touches as much memory as it has.
+
+    A virtual machine's host takes back memory that has lain free, and then slows whoever touches it first.
+    """
+    with open(path, "rb", buffering=0) as file, mmap.mmap(-1, path.stat().st_size, mmap.MAP_PRIVATE) as memory:
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        while data := file.read(1 << 24):
+            memory.write(data)
 
 
 def seconds_to_first_output(*command: object) -> float:

@@ -5,11 +5,11 @@
 #include <time.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#ifndef UNROLL /* Test builds leave it empty, and compile far sooner. */
-#define UNROLL _Pragma("GCC unroll 32")
+#ifndef FOR_UNROLLED /* Test builds make it a plain `for`, and compile far sooner. */
+#define FOR_UNROLLED _Pragma("GCC unroll 32") for
 #endif
-#define UNROLL_4 _Pragma("GCC unroll 4")
-#define ROLLED _Pragma("GCC unroll 1")
+#define FOR_UNROLLED_BY_4 _Pragma("GCC unroll 4") for
+#define FOR_ROLLED _Pragma("GCC unroll 1") for
 
 enum { CACHE_LINE = 64 };
 

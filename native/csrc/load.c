@@ -29,7 +29,8 @@ static bool read_fully(int file, uint8_t *out, size_t bytes, int64_t offset) {
 
 /* `count` fields of `size` bytes from each column. */
 INLINE void interleave(const uint8_t **in, size_t stride, int count, int size, uint8_t **out) {
-    for (int f = 0; f < count; f++, *in += size, *out += NM_PANEL * size) UNROLL for (int c = 0; c < NM_PANEL; c++) memcpy(*out + c * size, *in + c * stride, size);
+    for (int f = 0; f < count; f++, *in += size, *out += NM_PANEL * size)
+        FOR_UNROLLED (int c = 0; c < NM_PANEL; c++) memcpy(*out + c * size, *in + c * stride, size);
 }
 
 static void pack(const NmMatrix *matrix, const uint8_t *in, size_t stride, uint8_t *out) {

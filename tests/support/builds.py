@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 TESTS, BUILD = ROOT / "tests", ROOT / "build"
 AMXSIM = TESTS / "amxsim" / "amxsim"
 WIDE_ISAS = ("amx", "avx512-vnni", "avx512", "avx-vnni")
-QUICK = ("-O1", "-DUNROLL=")
+QUICK = ("-O1", "-DFOR_UNROLLED=for")
 
 _compile = runpy.run_path(str(ROOT / "native" / "compile.py"))
 

@@ -47,9 +47,9 @@ static void prepare(const float *in, int blocks, void *out, size_t stride) {
 INLINE void decode_quantised(NmType type, const Panel *panel, int block, WeightTile *restrict out) {
     const int bytes = panel_bytes(type, parts_of(type)) / parts_of(type);
     prefetch(ahead_of(type, panel, (size_t)block * bytes), bytes);
-    ROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+    FOR_ROLLED (int v = 0; v < PANEL_VECTORS; v++) {
         Place at = place_of(type, panel, block, v * LANES);
-        UNROLL for (int i = 0; i < TILE_ROWS; i++)
+        FOR_UNROLLED (int i = 0; i < TILE_ROWS; i++)
             out[v][i] = bf16_pairs(decoded(type, at, i), decoded(type, at, i + TILE_ROWS));
     }
 }
@@ -57,14 +57,15 @@ INLINE void decode_quantised(NmType type, const Panel *panel, int block, WeightT
 INLINE void decode_floats(NmType type, const Panel *panel, int block, WeightTile *out) {
     const uint8_t *weights = float_block(type, panel, block);
     for (int i = 0; i < TILE_ROWS; i++)
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+        FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
             out[v][i] = bf16_pairs(float_weights(type, weights, i, v * LANES),
                                    float_weights(type, weights, i + TILE_ROWS, v * LANES));
 }
 
 static void decode_block(const Panel *panel, int block, WeightTile *out) {
     switch (panel->type) {
-#define DECODE_CASE(TYPE) case TYPE: decode_quantised(TYPE, panel, block, out); break;
+#define DECODE_CASE(TYPE)                                                                                              \
+    case TYPE: decode_quantised(TYPE, panel, block, out); break;
         EACH_QUANTISED_TYPE(DECODE_CASE)
     case NM_F16: decode_floats(NM_F16, panel, block, out); break;
     case NM_BF16: decode_floats(NM_BF16, panel, block, out); break;
@@ -73,8 +74,8 @@ static void decode_block(const Panel *panel, int block, WeightTile *out) {
 }
 
 static void configure(int upper, int lower) {
-    alignas(CACHE_LINE) TileConfig config = {
-        .palette = 1, .rows = {upper, upper, lower, lower, upper, lower, TILE_ROWS, TILE_ROWS}};
+    alignas(CACHE_LINE)
+        TileConfig config = {.palette = 1, .rows = {upper, upper, lower, lower, upper, lower, TILE_ROWS, TILE_ROWS}};
     for (int t = 0; t < 8; t++) config.bytes[t] = TILE_BYTES;
     TILE_CONFIGURE(config);
 }

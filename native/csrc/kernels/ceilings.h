@@ -16,10 +16,12 @@ static uint64_t repeat_dots(int rounds) {
     volatile Words operand = splat_word(0x01020304);
     Words codes = operand;
     Ints sums[CHAINS] = {0};
-    for (int round = 0; round < rounds; round++) UNROLL for (int c = 0; c < CHAINS; c++) {
+    for (int round = 0; round < rounds; round++)
+        FOR_UNROLLED (int c = 0; c < CHAINS; c++) {
             Words values = operand;
-            sums[c] = PARTIAL_LIMIT ? sums[c] + dot_finish(dot_add((Ints){0}, codes, values), 1) : dot_add(sums[c], codes, values);
+            sums[c] = PARTIAL_LIMIT ? sums[c] + dot_finish(dot_add((Ints){0}, codes, values), 1)
+                                    : dot_add(sums[c], codes, values);
         }
-    UNROLL for (int c = 0; c < CHAINS; c++) operand = (Words)sums[c];
+    FOR_UNROLLED (int c = 0; c < CHAINS; c++) operand = (Words)sums[c];
     return (uint64_t)rounds * CHAINS * LANES * 4;
 }

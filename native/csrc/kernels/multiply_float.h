@@ -13,33 +13,33 @@ INLINE void multiply_tile(NmType type, const Panel *panel, const float *in, int 
                           int vectors, float *tile, bool accumulate, bool first) {
     const int input_bytes = panel_bytes(type, 1) / NM_BLOCK;
     Floats totals[FLOAT_ROWS][PANEL_VECTORS];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++)
+    FOR_UNROLLED (int r = 0; r < rows; r++)
+        FOR_UNROLLED (int v = 0; v < vectors; v++)
             totals[r][v] = accumulate ? load_floats(tile + r * NM_PANEL + column + v * LANES) : splat(0);
     for (int b = 0; b < panel->blocks; b++, in += all_rows * NM_BLOCK) {
         const uint8_t *block = float_block(type, panel, b);
         const uint8_t *ahead = first ? ahead_of_block(type, panel, b) : block;
-        UNROLL_4 for (int i = 0; i < NM_BLOCK; i++) {
+        FOR_UNROLLED_BY_4 (int i = 0; i < NM_BLOCK; i++) {
             Floats weights[PANEL_VECTORS];
             prefetch(ahead + i * input_bytes, input_bytes);
-            UNROLL for (int v = 0; v < vectors; v++) weights[v] = float_weights(type, block, i, column + v * LANES);
-            UNROLL for (int r = 0; r < rows; r++)
-                UNROLL for (int v = 0; v < vectors; v++) totals[r][v] += weights[v] * in[r * NM_BLOCK + i];
+            FOR_UNROLLED (int v = 0; v < vectors; v++) weights[v] = float_weights(type, block, i, column + v * LANES);
+            FOR_UNROLLED (int r = 0; r < rows; r++)
+                FOR_UNROLLED (int v = 0; v < vectors; v++) totals[r][v] += weights[v] * in[r * NM_BLOCK + i];
         }
     }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) store_floats(tile + r * NM_PANEL + column + v * LANES, totals[r][v]);
+    FOR_UNROLLED (int r = 0; r < rows; r++)
+        FOR_UNROLLED (int v = 0; v < vectors; v++) store_floats(tile + r * NM_PANEL + column + v * LANES, totals[r][v]);
 }
 
 /* Takes rows `height` at a time from `row` on. Returns the next row. */
-INLINE int multiply_band(NmType type, const Panel *panel, const float *in, int rows, int row, int height,
-                         float *tile, bool accumulate) {
+INLINE int multiply_band(NmType type, const Panel *panel, const float *in, int rows, int row, int height, float *tile,
+                         bool accumulate) {
     /* Few rows leave registers for more columns, and need them to hide the latency. */
     const int vectors = height <= 2 ? smaller(PANEL_VECTORS, 4) : FLOAT_VECTORS;
     for (; row + height <= rows; row += height)
-        ROLLED for (int column = 0; column < NM_PANEL; column += vectors * LANES)
-            multiply_tile(type, panel, in + row * NM_BLOCK, rows, height, column, vectors,
-                          tile + row * NM_PANEL, accumulate, row == 0);
+        FOR_ROLLED (int column = 0; column < NM_PANEL; column += vectors * LANES)
+            multiply_tile(type, panel, in + row * NM_BLOCK, rows, height, column, vectors, tile + row * NM_PANEL,
+                          accumulate, row == 0);
     return row;
 }
 

@@ -11,10 +11,10 @@ static void prepare_int8(const float *in, int blocks, void *out, size_t stride) 
     for (int b = 0; b < blocks; b++, in += NM_BLOCK) {
         Int8Block *block = (Int8Block *)((uint8_t *)out + b * stride);
         Floats peak = {0}, halves[2] = {0};
-    UNROLL for (int i = 0; i < NM_BLOCK; i += LANES)
+        FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES)
             peak = greater(peak, (Floats)((Words)load_floats(in + i) & 0x7FFFFFFF));
         float scale = reduce_max(peak) * (1.0f / 127), inverse = scale > 1e-30f ? 1 / scale : 0;
-        UNROLL for (int i = 0; i < NM_BLOCK; i += LANES) {
+        FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) {
             Ints values = nearest(load_floats(in + i) * inverse);
             store_bytes(block->values + i, values);
             halves[2 * i / NM_BLOCK] += to_floats((Words)values);
@@ -37,7 +37,9 @@ INLINE int run_of(NmType type) {
     return smaller(QUADS / coding_of(type).groups, fits >= 8 ? 8 : fits >= 4 ? 4 : fits >= 2 ? 2 : 1);
 }
 
-INLINE Words digit_of(NmType type, Words quad, int digit) { return digits_of(type) == 2 ? plane(quad, 4 * digit, 4, 0) : quad; }
+INLINE Words digit_of(NmType type, Words quad, int digit) {
+    return digits_of(type) == 2 ? plane(quad, 4 * digit, 4, 0) : quad;
+}
 
 typedef struct {
     Words digits[QUADS][2];
@@ -63,37 +65,38 @@ INLINE Place place_in(Tile t, int v) { return (Place){t.at.block, t.at.column + 
 /* Adds the products of one run of quads to `dots`. */
 INLINE void dot_run(Tile t, const Int8Block *in, int first, Sums dots) {
     Sums partial[2] = {0};
-    UNROLL for (int q = first; q < first + run_of(t.type); q++) {
+    FOR_UNROLLED (int q = first; q < first + run_of(t.type); q++) {
         int line = t.ahead_lines * q / QUADS;
         prefetch(t.ahead + line * CACHE_LINE, (t.ahead_lines * (q + 1) / QUADS - line) * CACHE_LINE);
-        UNROLL for (int r = 0; r < t.rows; r++) {
+        FOR_UNROLLED (int r = 0; r < t.rows; r++) {
             Words values = splat_word(((const Word *)in[r].values)[q]);
-            UNROLL for (int v = 0; v < t.vectors; v++)
-                UNROLL for (int d = 0; d < digits_of(t.type); d++) {
-                    Words codes = t.is_unpacked ? t.unpacked[v].digits[q][d] : digit_of(t.type, quad_of(t.type, place_in(t, v), q), d);
+            FOR_UNROLLED (int v = 0; v < t.vectors; v++)
+                FOR_UNROLLED (int d = 0; d < digits_of(t.type); d++) {
+                    Words codes = t.is_unpacked ? t.unpacked[v].digits[q][d]
+                                                : digit_of(t.type, quad_of(t.type, place_in(t, v), q), d);
                     partial[d][r][v] = pinned(dot_add(partial[d][r][v], (Words)pinned((Ints)codes), values));
                 }
         }
         forget_memory();
     }
-    UNROLL for (int r = 0; r < t.rows; r++)
-        UNROLL for (int v = 0; v < t.vectors; v++)
-            UNROLL for (int d = 0; d < digits_of(t.type); d++) dots[r][v] += dot_finish(partial[d][r][v], d ? 16 : 1);
+    FOR_UNROLLED (int r = 0; r < t.rows; r++)
+        FOR_UNROLLED (int v = 0; v < t.vectors; v++)
+            FOR_UNROLLED (int d = 0; d < digits_of(t.type); d++) dots[r][v] += dot_finish(partial[d][r][v], d ? 16 : 1);
 }
 
 INLINE void add_block(Tile t, const Int8Block *in, float *tile) {
     const Coding coding = coding_of(t.type);
     const int quads = QUADS / coding.groups;
-    UNROLL for (int g = 0; g < coding.groups; g++) {
+    FOR_UNROLLED (int g = 0; g < coding.groups; g++) {
         Sums dots = {0};
         Scales scales[MOST_VECTORS];
-        UNROLL for (int q = 0; q < quads; q += run_of(t.type)) dot_run(t, in, g * quads + q, dots);
-        UNROLL for (int v = 0; v < t.vectors; v++)
+        FOR_UNROLLED (int q = 0; q < quads; q += run_of(t.type)) dot_run(t, in, g * quads + q, dots);
+        FOR_UNROLLED (int v = 0; v < t.vectors; v++)
             scales[v] = t.is_unpacked ? t.unpacked[v].scales[g] : scales_of(t.type, place_in(t, v), g);
-        UNROLL for (int r = 0; r < t.rows; r++) {
+        FOR_UNROLLED (int r = 0; r < t.rows; r++) {
             Floats scale = splat(in[r].scale);
             Floats sum = (Floats)pinned((Ints)splat(coding.groups == 1 ? in[r].sum : in[r].half_sums[g]));
-            UNROLL for (int v = 0; v < t.vectors; v++) {
+            FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
                 float *out = tile + r * NM_PANEL + v * LANES;
                 Floats dot = to_floats((Words)dots[r][v]) * scale, total = load_floats(out);
                 if (coding.offset) dot -= (Floats)pinned((Ints)(sum * (float)coding.offset));
@@ -114,28 +117,34 @@ INLINE void multiply_directly(NmType type, const Panel *panel, const Int8Block *
     const int parts = parts_of(type), vectors = vectors_for(type, rows), bytes = panel_bytes(type, parts);
     const int share = bytes * vectors / PANEL_VECTORS;
     for (size_t offset = 0; offset < panel_bytes(type, panel->blocks); offset += bytes, in += parts * rows)
-        ROLLED for (int first = 0; first < PANEL_VECTORS; first += vectors) {
+        FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors) {
             const uint8_t *ahead = ahead_of(type, panel, offset + first / vectors * share);
-            UNROLL for (int part = 0; part < parts; part++) {
-                Tile t = {type, rows, vectors, .at = {panel->data + offset, first * LANES, part},
-                          .ahead = ahead + part * share / parts, .ahead_lines = divide_up(share / parts, CACHE_LINE)};
+            FOR_UNROLLED (int part = 0; part < parts; part++) {
+                Tile t = {type,
+                          rows,
+                          vectors,
+                          .at = {panel->data + offset, first * LANES, part},
+                          .ahead = ahead + part * share / parts,
+                          .ahead_lines = divide_up(share / parts, CACHE_LINE)};
                 add_block(t, in + part * rows, tile + first * LANES);
             }
         }
 }
 
 INLINE void unpack(NmType type, Place at, Unpacked *restrict out) {
-    UNROLL for (int q = 0; q < QUADS; q++)
-        UNROLL for (int d = 0; d < digits_of(type); d++) out->digits[q][d] = digit_of(type, quad_of(type, at, q), d);
-    UNROLL for (int g = 0; g < coding_of(type).groups; g++) out->scales[g] = scales_of(type, at, g);
+    FOR_UNROLLED (int q = 0; q < QUADS; q++)
+        FOR_UNROLLED (int d = 0; d < digits_of(type); d++) out->digits[q][d] = digit_of(type, quad_of(type, at, q), d);
+    FOR_UNROLLED (int g = 0; g < coding_of(type).groups; g++) out->scales[g] = scales_of(type, at, g);
 }
 
 /* Takes rows `height` at a time from `row` on. Returns the next row. */
-INLINE int add_bands(NmType type, const Unpacked *unpacked, const Int8Block *in, int rows, int row, int height, float *tile) {
+INLINE int add_bands(NmType type, const Unpacked *unpacked, const Int8Block *in, int rows, int row, int height,
+                     float *tile) {
     const int vectors = vectors_for(type, height);
-    ROLLED for (; row + height <= rows; row += height)
-        ROLLED for (int first = 0; first < PANEL_VECTORS; first += vectors)
-            add_block((Tile){type, height, vectors, true, .unpacked = unpacked + first}, in + row, tile + row * NM_PANEL + first * LANES);
+    FOR_ROLLED (; row + height <= rows; row += height)
+        FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors)
+            add_block((Tile){type, height, vectors, true, .unpacked = unpacked + first}, in + row,
+                      tile + row * NM_PANEL + first * LANES);
     return row;
 }
 
@@ -144,7 +153,7 @@ INLINE void multiply_unpacked(NmType type, const Panel *panel, const Int8Block *
     Unpacked unpacked[PANEL_VECTORS];
     for (int b = 0; b < panel->blocks; b++, in += rows) {
         prefetch(ahead_of(type, panel, (size_t)b * bytes), bytes);
-        ROLLED for (int v = 0; v < PANEL_VECTORS; v++) unpack(type, place_of(type, panel, b, v * LANES), &unpacked[v]);
+        FOR_ROLLED (int v = 0; v < PANEL_VECTORS; v++) unpack(type, place_of(type, panel, b, v * LANES), &unpacked[v]);
         int row = add_bands(type, unpacked, in, rows, 0, INT8_ROWS / digits_of(type), tile);
         add_bands(type, unpacked, in, rows, row, 1, tile);
     }
@@ -156,16 +165,17 @@ INLINE void multiply_quantised(NmType type, const Panel *panel, const Int8Block 
     else multiply_unpacked(type, panel, in, rows, tile);
 }
 
-#define MULTIPLY_FUNCTION(TYPE) \
-    static __attribute__((noinline)) void multiply_##TYPE(Panel panel, const Int8Block *in, int rows, float *tile) { \
-        multiply_quantised(TYPE, &panel, in, rows, tile); \
+#define MULTIPLY_FUNCTION(TYPE)                                                                                        \
+    static __attribute__((noinline)) void multiply_##TYPE(Panel panel, const Int8Block *in, int rows, float *tile) {   \
+        multiply_quantised(TYPE, &panel, in, rows, tile);                                                              \
     }
 EACH_QUANTISED_TYPE(MULTIPLY_FUNCTION)
 
 static void multiply_int8(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate) {
     if (!accumulate) memset(tile, 0, rows * NM_PANEL * sizeof(float));
     switch (panel->type) {
-#define MULTIPLY_CASE(TYPE) case TYPE: multiply_##TYPE(*panel, operand, rows, tile); break;
+#define MULTIPLY_CASE(TYPE)                                                                                            \
+    case TYPE: multiply_##TYPE(*panel, operand, rows, tile); break;
         EACH_QUANTISED_TYPE(MULTIPLY_CASE)
     default: __builtin_trap();
     }

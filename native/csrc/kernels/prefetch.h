@@ -5,11 +5,13 @@
 enum { PREFETCH_BYTES = 1024 };
 
 INLINE void prefetch(const uint8_t *from, int bytes) {
-    UNROLL for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(from + i);
+    FOR_UNROLLED (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(from + i);
 }
 
 /* A block's fields are read in any order, so the distance counts from the block's end. */
-INLINE int prefetch_distance(NmType type) { return NM_PANEL * column_bytes(type, layout_of(type).weights) + PREFETCH_BYTES; }
+INLINE int prefetch_distance(NmType type) {
+    return NM_PANEL * column_bytes(type, layout_of(type).weights) + PREFETCH_BYTES;
+}
 
 /* What to prefetch while reading byte `offset` of a panel. */
 INLINE const uint8_t *ahead_of(NmType type, const Panel *panel, size_t offset) {
@@ -20,5 +22,5 @@ INLINE const uint8_t *ahead_of(NmType type, const Panel *panel, size_t offset) {
 
 /* For a panel that no earlier one has prefetched. */
 INLINE void prefetch_start(const Panel *panel) {
-    ROLLED for (int i = 0; i < prefetch_distance(panel->type); i += CACHE_LINE) __builtin_prefetch(panel->data + i);
+    FOR_ROLLED (int i = 0; i < prefetch_distance(panel->type); i += CACHE_LINE) __builtin_prefetch(panel->data + i);
 }

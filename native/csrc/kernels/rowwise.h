@@ -5,14 +5,14 @@
 #include <math.h>
 
 INLINE void decode_quantised_column(NmType type, Place at, int lane, float scale, float *restrict out) {
-    UNROLL for (int i = 0; i < NM_BLOCK; i++) out[i] = scale * decoded(type, at, i)[lane];
+    FOR_UNROLLED (int i = 0; i < NM_BLOCK; i++) out[i] = scale * decoded(type, at, i)[lane];
 }
 
 static void decode_column(const Panel *panel, int column, float scale, float *out) {
     int lane = column % LANES, first = column - lane;
-    for (int b = 0; b < panel->blocks; b++, out += NM_BLOCK)
-        switch (panel->type) {
-#define COLUMN_CASE(TYPE) case TYPE: decode_quantised_column(TYPE, place_of(TYPE, panel, b, first), lane, scale, out); break;
+    for (int b = 0; b < panel->blocks; b++, out += NM_BLOCK) switch (panel->type) {
+#define COLUMN_CASE(TYPE)                                                                                              \
+    case TYPE: decode_quantised_column(TYPE, place_of(TYPE, panel, b, first), lane, scale, out); break;
             EACH_QUANTISED_TYPE(COLUMN_CASE)
         default:
             for (int i = 0; i < NM_BLOCK; i++)
@@ -24,7 +24,7 @@ static void norm(const float *in, const float *weight, int size, float epsilon, 
     Floats squares[2] = {0};
     int i = 0;
     for (; i + 2 * LANES <= size; i += 2 * LANES)
-        UNROLL for (int v = 0; v < 2; v++) {
+        FOR_UNROLLED (int v = 0; v < 2; v++) {
             Floats x = load_floats(in + i + v * LANES);
             squares[v] += x * x;
         }
@@ -107,16 +107,16 @@ static float soften(float *scores, size_t stride, int pages, int visible, Softma
     float *last = scores + (open - 1) * stride;
     int seen = visible - (open - 1) * NM_PAGE;
     if (seen < NM_PAGE)
-        UNROLL for (int i = 0; i < NM_PAGE; i += LANES)
+        FOR_UNROLLED (int i = 0; i < NM_PAGE; i += LANES)
             store_floats(last + i, choose(lane_numbers() + i < seen, load_floats(last + i), splat(-INFINITY)));
 
     Floats peaks[2] = {splat(state->maximum), splat(state->maximum)}, sums = {0};
     for (int p = 0; p < open; p++)
-        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
+        FOR_UNROLLED (int v = 0; v < BLOCK_VECTORS; v++)
             peaks[v % 2] = greater(peaks[v % 2], load_floats(scores + p * stride + v * LANES));
     float peak = reduce_max(greater(peaks[0], peaks[1]));
     for (int p = 0; p < open; p++)
-        UNROLL for (int i = 0; i < NM_PAGE; i += LANES) {
+        FOR_UNROLLED (int i = 0; i < NM_PAGE; i += LANES) {
             Floats terms = exponential(load_floats(scores + p * stride + i) - peak);
             store_floats(scores + p * stride + i, terms);
             sums += terms;

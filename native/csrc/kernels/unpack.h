@@ -144,8 +144,8 @@ INLINE Scales scales_of(NmType type, Place at, int group) {
 #define EACH_QUANTISED_TYPE(X)                                                                                         \
     X(NM_Q4_0)                                                                                                         \
     X(NM_Q4_1)                                                                                                         \
-    X(NM_Q5_0) X(NM_Q5_1) X(NM_Q8_0) X(NM_Q2_K) X(NM_Q3_K) X(NM_Q4_K) X(NM_Q5_K) X(NM_Q6_K) X(NM_IQ4_NL) X(NM_IQ4_XS)  \
-        X(NM_MXFP4)
+    X(NM_Q5_0)                                                                                                         \
+    X(NM_Q5_1) X(NM_Q8_0) X(NM_Q2_K) X(NM_Q3_K) X(NM_Q4_K) X(NM_Q5_K) X(NM_Q6_K) X(NM_IQ4_NL) X(NM_IQ4_XS) X(NM_MXFP4)
 
 INLINE int parts_of(NmType type) { return layout_of(type).weights / NM_BLOCK; }
 

@@ -39,12 +39,13 @@ def test_it_falls_back_and_says_why(machine, granite, env, reason):
     assert reason in refusal("run", "-m", granite.gguf, "-p", "a", "--isa", "amx", machine=machine)
 
 
-def test_a_worker_that_times_tiles_slower_does_not_use_them(machine, granite):
-    """Simulated tiles are hundreds of times slower than any vector unit."""
+def test_a_worker_uses_tiles_only_if_it_times_them_faster(machine, granite):
+    """Which unit wins depends on the simulator. The worker must act on what it says it found."""
     with serving("-m", granite.safetensors, machine=machine) as server:
         server.client.score(random_tokens(100))
-        assert server.metric("numoe_kernel_macs_total", isa="amx") == 0
+        on_tiles = server.metric("numoe_kernel_macs_total", isa="amx")
         assert server.metric("numoe_kernel_macs_total", isa="avx512-vnni") > 0
+    assert (on_tiles == 0) == ("timed AMX slower" in server.log)
 
 
 @pytest.mark.parametrize("workers", [1, 2])

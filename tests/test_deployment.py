@@ -56,8 +56,9 @@ def test_every_key(load):
         (CLEAN.replace("cpu_moe: true", "CPU-MoE: Yes").replace("no_host: false", "no-host: OFF"), "utf-8"),
         (CLEAN.replace("q4_0", "Q4_0").replace("8192", '"8192"').replace("32-35", "[32, 33-35]"), "utf-8"),
         (CLEAN.replace("  split:", "  offload_rows:\n  split:"), "utf-8"),
+        (CLEAN.replace(" ", "\xa0"), "utf-8"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_files_as_people_save_them(load, text, encoding):
     assert load(text, encoding) == load(CLEAN)

@@ -8,9 +8,11 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
+from google.protobuf import json_format
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from numoe import Client, InputError, rpc
+from numoe.v1.inference_pb2 import GenerateReply
 from tests.support import builds
 from tests.support.processes import http_get, numoe, numoe_json, serving, wait_until
 from tests.support.tiny_models import SETTINGS, VOCABULARY, logprobs_of, make_tokenizer, random_tokens, scores_of
@@ -176,8 +178,9 @@ def test_promtool_finds_nothing_wrong(server):
 def test_grpcurl_needs_only_reflection(server):
     request = json.dumps({"prompt": "the", "max_tokens": 4, "ignore_eos": True, "sampling": {"temperature": 0}})
     command = [builds.tool("grpcurl"), "-plaintext", "-d", request, server.grpc, "numoe.v1.Inference/Generate"]
-    reply = json.loads(subprocess.check_output(command))
-    assert reply["tokenIds"] == list(server.client.generate("the", max_tokens=4, **GREEDY).token_ids)
+    reply = json_format.Parse(subprocess.check_output(command), GenerateReply())
+    assert len(reply.token_ids) == 4
+    assert reply.token_ids == server.client.generate("the", max_tokens=4, **GREEDY).token_ids
     services = subprocess.check_output([builds.tool("grpcurl"), "-plaintext", server.grpc, "list"], text=True).split()
     assert {"numoe.v1.Inference", "numoe.v1.Control", "grpc.health.v1.Health"} < set(services)
 

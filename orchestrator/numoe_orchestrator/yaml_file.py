@@ -4,6 +4,7 @@ Scalars stay text until the model's own types read them, so `no` is a fine name 
 """
 
 import difflib
+import re
 import typing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +18,9 @@ from numoe_orchestrator.text_files import read_text
 MAX_BYTES = 256 << 10
 MAX_VALUES = 20_000  # after aliases are expanded
 MAX_DEPTH = 16
+
+# Text copied from a web page has no-break spaces where YAML needs plain ones.
+_PASTED_SPACES = re.compile(r"(?m)^[ \xa0-]+|[:,][ \xa0]+")
 
 M = TypeVar("M", bound=pydantic.BaseModel)
 Location = tuple[str | int, ...]
@@ -63,8 +67,9 @@ class _Document:
 
 def load(path: Path, model: type[M]) -> M:
     document = _Document(path)
+    text = _PASTED_SPACES.sub(lambda match: match[0].replace("\xa0", " "), read_text(path, MAX_BYTES))
     try:
-        roots = list(yaml.compose_all(read_text(path, MAX_BYTES), yaml.SafeLoader))
+        roots = list(yaml.compose_all(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""

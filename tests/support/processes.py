@@ -79,6 +79,7 @@ class Server:
     grpc: str
     http: str
     client: Client
+    log: str = ""  # once it has stopped
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
@@ -98,8 +99,9 @@ def serving(*words, machine=HERE, **options):
             assert line, process.stderr.read()
             ports = json.loads(line)
             with Client(ports["grpc"], timeout=300) as client:
-                yield Server(process, ports["grpc"], ports["http"], client)
+                yield (server := Server(process, ports["grpc"], ports["http"], client))
         finally:
             process.terminate()
             stderr = process.communicate(timeout=30)[1]
         assert "Traceback" not in stderr, stderr
+        server.log = stderr

@@ -18,22 +18,20 @@ MODELS = ["granite-Q4_0", "granite-Q4_K_M", "granite-Q8_0", "qwen3-8"]
 TESTS = ("pp", "tg")  # Both engines default to 512 prompt tokens, and 128 generated ones.
 MEMORY_CONTEXT = 4096
 
-Setting = tuple[str, ...]
+REPACK, FLASH = ("", "--no-repack"), ("", "--no-flash")
+
+Setting = tuple[str, str]  # of llama.cpp: one from each of those
 Speeds = dict[str, float]
 
 
 def active(checkpoint: Checkpoint) -> tuple[float, float]:
     """The weights that a prompt's token multiplies, and the bytes that a generated one reads."""
     config, tensors = checkpoint.config, checkpoint.tensors
-    blocks = [
-        (t, config.top_k / config.experts if len(t.shape) == 3 else 1)
-        for n, t in tensors.items()
-        if n.startswith("blk.")
-    ]
-    output = tensors.get("output.weight") or tensors["token_embd.weight"]
-    return sum(math.prod(t.shape) * part for t, part in blocks), output.file_bytes + sum(
-        t.file_bytes * part for t, part in blocks
-    )
+    weights, size = 0.0, float((tensors.get("output.weight") or tensors["token_embd.weight"]).file_bytes)
+    for tensor in (tensor for name, tensor in tensors.items() if name.startswith("blk.")):
+        used = config.top_k / config.experts if len(tensor.shape) == 3 else 1
+        weights, size = weights + used * math.prod(tensor.shape), size + used * tensor.file_bytes
+    return weights, size
 
 
 def cache_bytes(checkpoint: Checkpoint, tokens: int) -> int:
@@ -46,37 +44,20 @@ class Comparison:
     shop: Workshop
     threads: int
     rounds: int
-    flags: Setting  # numoe's
+    flags: tuple[str, ...]  # numoe's
 
     def speed_rows(self, name: str, depths: list[int]) -> Iterator[list[str]]:
         model = self.shop.model(name)
-        checkpoint, best = open_checkpoint(model), self._best_settings(model)
-        weights, size = active(checkpoint)
+        best = self._best_settings(model)
         for depth in depths:
-            # Filling a long context takes llama.cpp minutes, so it gets one turn for each setting.
-            settings = {
-                (*repack, *flash)
-                for repack in {s[:1] if "--no-repack" in s else () for s in best.values()}
-                for flash in ((), ("--no-flash",))
-            }
-            ours: list[Speeds] = []
-            theirs: list[Speeds] = []
-            limits = []
-            for _ in range(1 if depth else self.rounds):
-                limits.append(self.shop.limits(self.threads))
-                ours.append(self._speeds((NUMOE, "bench", "--json", "-m", model, *self.flags), depth, 3))
-                runs = [self._peer(model, setting, depth) for setting in (settings if depth else set(best.values()))]
-                theirs.append({test: max(run[test] for run in runs) for test in TESTS})
-            ceilings = {
-                "pp": median(limit["int8_gop_s"] for limit in limits) * 1e9 / (2 * weights),
-                "tg": median(limit["read_gb_s"] for limit in limits)
-                * 1e9
-                / (size + cache_bytes(checkpoint, depth + 64)),
-            }
+            # Flash attention weighs more in a long context, so there it is tried both ways again.
+            settings = {(repack, flash) for repack, _ in best for flash in FLASH} if depth else best
+            # Filling that context takes llama.cpp minutes, so it gets one round.
+            rounds = [self._round(model, depth, settings) for _ in range(1 if depth else self.rounds)]
             row = [name, str(depth)]
             for test in TESTS:
-                a, b = (median(run[test] for run in runs) for runs in (ours, theirs))
-                row += [f"{a:.1f}", f"{b:.1f}", f"**{a / b:.2f}x**", f"{a / ceilings[test]:.0%}"]
+                ours, theirs, limit = (median(speeds[test] for speeds in turns) for turns in zip(*rounds, strict=True))
+                row += [f"{ours:.1f}", f"{theirs:.1f}", f"**{ours / theirs:.2f}x**", f"{ours / limit:.0%}"]
             yield row
 
     def memory_row(self, name: str) -> list[str]:
@@ -99,14 +80,24 @@ class Comparison:
                 times.append(footprint.seconds_to_first_output(*command))
         return [name, f"{median(ours):.1f}", f"{median(theirs):.1f}", f"**{median(ours) / median(theirs):.2f}**"]
 
-    def _best_settings(self, model: Path) -> dict[str, Setting]:
-        settings = [(*repack, *flash) for repack in ((), ("--no-repack",)) for flash in ((), ("--no-flash",))]
-        trials = {setting: self._peer(model, setting, 0) for setting in settings}
+    def _round(self, model: Path, depth: int, settings: set[Setting]) -> tuple[Speeds, Speeds, Speeds]:
+        """numoe's speeds, llama.cpp's best, and those that the machine's limits allow."""
+        checkpoint, limits = open_checkpoint(model), self.shop.limits(self.threads)
+        weights, size = active(checkpoint)
+        size += cache_bytes(checkpoint, depth + 64)  # Half way through generating.
+        allowed = {"pp": limits["int8_gop_s"] * 1e9 / (2 * weights), "tg": limits["read_gb_s"] * 1e9 / size}
+        ours = self._speeds((NUMOE, "bench", "--json", "-m", model, *self.flags), depth, 3)
+        theirs = [self._peer(model, setting, depth) for setting in settings]
+        return ours, {test: max(speeds[test] for speeds in theirs) for test in TESTS}, allowed
+
+    def _best_settings(self, model: Path) -> set[Setting]:
+        """One for each test, or the same for both."""
+        trials = {(repack, flash): self._peer(model, (repack, flash), 0) for repack in REPACK for flash in FLASH}
         say(f"{model.stem}: llama.cpp gave {trials}")
-        return {test: max(trials, key=lambda setting: trials[setting][test]) for test in TESTS}
+        return {max(trials, key=lambda setting: trials[setting][test]) for test in TESTS}
 
     def _peer(self, model: Path, setting: Setting, depth: int) -> Speeds:
-        return self._speeds((self.shop.peer_python, HERE / "peer.py", model, *setting), depth, 1)
+        return self._speeds((self.shop.peer_python, HERE / "peer.py", model, *filter(None, setting)), depth, 1)
 
     def _speeds(self, command: tuple[object, ...], depth: int, repetitions: int) -> Speeds:
         result = json.loads(output_of(*command, "-t", self.threads, "-d", depth, "-r", repetitions))
@@ -141,14 +132,9 @@ def main() -> None:
     print(f"{machine['cpu']}, {comparison.threads} threads, {machine['isa']}. ", end="")
     print(f"Limits: {limits['read_gb_s']} GB/s of reads, {limits['int8_gop_s']} GOP/s of int8.")
 
-    columns = [
-        "Model",
-        "Context",
-        *(c for test in ("Prompt", "Generation") for c in (test, "llama.cpp", "Ratio", "Of limit")),
-    ]
-    print_table(
-        "Tokens a second:", columns, (row for name in args.models for row in comparison.speed_rows(name, args.depths))
-    )
+    peer = ["llama.cpp", "Ratio", "Of limit"]
+    rows = (row for name in args.models for row in comparison.speed_rows(name, args.depths))
+    print_table("Tokens a second:", ["Model", "Context", "Prompt", *peer, "Generation", *peer], rows)
     columns = ["Model", "File", "KV cache", "Peak", "The rest"]
     print_table(f"MB of memory, with {MEMORY_CONTEXT} tokens:", columns, map(comparison.memory_row, args.models))
     columns = ["Model", "numoe", "llama.cpp", "Ratio"]

@@ -23,6 +23,8 @@ SERVER_OPTIONS = [
 
 
 def credentials(token: str | None) -> tuple[tuple[str, str], ...]:
+    if token and not (token.isascii() and token.isprintable()):
+        raise InputError("The token (NUMOE_TOKEN) may hold only printable ASCII, with no line break.")
     return (("authorization", f"Bearer {token}"),) if token else ()
 
 

@@ -148,5 +148,6 @@ def test_a_page_forgets_its_last_owner():
 
 
 @pytest.mark.parametrize("vocabulary", [2, 15, 16, 17, 49155])
-def test_score(vocabulary):
+def test_score_and_greedy_sampling(vocabulary):
+    assert checks.check_greedy(ISA, vocabulary) == 0
     assert checks.check_score(ISA, vocabulary) < checks.FLOAT32_ERROR

@@ -116,6 +116,11 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(granite):
     assert "NUMOE_ISA" in refusal("doctor", machine=builds.HERE.with_env(NUMOE_ISA="mmx"))
 
 
+@pytest.mark.parametrize(("name", "value"), [("NUMOE_TOKEN", "secret\r"), ("NUMOE_WORKER_WRAPPER", "no-such-program")])
+def test_a_bad_environment_variable_is_named(granite, name, value):
+    assert name in refusal("serve", "-m", granite.gguf, *ANY_PORTS, machine=builds.HERE.with_env(**{name: value}))
+
+
 def test_a_damaged_model_exits_2(granite, tmp_path):
     (tmp_path / "m.gguf").write_bytes(granite.gguf.read_bytes()[:-1000])
     assert "truncated" in refusal("run", "-m", tmp_path / "m.gguf", "-p", "a")

@@ -10,7 +10,11 @@ from benchmarks.make_models import GRANITE
 from tests.support.processes import serving
 from tests.support.tiny_models import scores_of
 
-QUESTION = [{"role": "user", "content": "What is the capital of France, and what is it known for?"}]
+# Without a system message, the template would write today's date into the prompt.
+QUESTION = [
+    {"role": "system", "content": "You are a helpful assistant."},
+    {"role": "user", "content": "What is the capital of France, and what is it known for?"},
+]
 
 
 def test_granite_answers_and_agrees_with_transformers():
@@ -28,5 +32,5 @@ def test_granite_answers_and_agrees_with_transformers():
     assert "Paris" in reply.text
     assert reply.usage.prompt_tokens == len(prompt)
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    # On replies like this one, llama.cpp's Q8_0 is about 0.04 away.
+    # On the replies of docs/performance.md, llama.cpp's Q8_0 is 0.042 away.
     assert np.abs(scores - scores_of(reference, tokens))[len(prompt) :].mean() < 0.05

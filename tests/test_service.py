@@ -46,6 +46,11 @@ def test_a_stream_adds_up_to_the_whole_reply(server):
     assert whole.timings.generation_tokens_per_second == pytest.approx(299 / whole.timings.generation_seconds)
 
 
+@pytest.mark.parametrize("prompt", [PROMPT[:1], PROMPT])
+def test_time_to_the_first_token_is_not_shared_with_later_ones(server, prompt):
+    assert server.client.generate(token_ids=prompt, max_tokens=2, **GREEDY).timings.generation_seconds > 0
+
+
 def test_messages_go_through_the_chat_template(server):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi {{ 1 + 1 }}"}]
     ids = make_tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_dict=False)

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Collection
 import grpc
 
 from numoe import rpc
-from numoe.errors import UnavailableError
+from numoe.errors import InputError, UnavailableError
 from numoe.v1 import worker_pb2_grpc
 
 _START_SECONDS = 120
@@ -33,19 +33,28 @@ class LocalWorker:
         return UnavailableError(f"Worker {self.name} died {cause}.{hint}")
 
 
+async def _spawn(address: str, shared_memory: int) -> asyncio.subprocess.Process:
+    wrapper = os.environ.get("NUMOE_WORKER_WRAPPER", "")  # Such as a profiler or an emulator.
+    try:
+        return await asyncio.create_subprocess_exec(
+            *(*shlex.split(wrapper), sys.executable, "-P", "-m", "numoe_worker", address, str(shared_memory)),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            pass_fds=[shared_memory],
+            process_group=0,  # Ctrl-C is for the orchestrator alone.
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        )
+    except (OSError, ValueError) as error:
+        if wrapper:
+            raise InputError(f"Cannot run NUMOE_WORKER_WRAPPER: {error}.") from None
+        raise UnavailableError(f"Cannot start a worker: {error}.") from None
+
+
 @contextlib.asynccontextmanager
 async def local_worker(name: str, shared_memory: int, cpus: Collection[int] = ()) -> AsyncIterator[LocalWorker]:
     """The socket is abstract and the shared memory has no name, so even SIGKILL leaves nothing behind."""
     address, token = f"unix-abstract:numoe-{secrets.token_hex(8)}", secrets.token_hex(16)
-    process = await asyncio.create_subprocess_exec(
-        *shlex.split(os.environ.get("NUMOE_WORKER_WRAPPER", "")),  # Such as a profiler or an emulator.
-        *(sys.executable, "-P", "-m", "numoe_worker", address, str(shared_memory)),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        pass_fds=[shared_memory],
-        process_group=0,  # Ctrl-C is for the orchestrator alone.
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-    )
+    process = await _spawn(address, shared_memory)
     assert process.stdin
     assert process.stdout
     try:

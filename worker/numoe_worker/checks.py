@@ -14,6 +14,7 @@ import numpy as np
 from numoe.checkpoint.weight_types import F32, FLOATS, NATIVE, Q4_0, Q8_0, WeightType
 from numoe.plan import Share, pages_for
 from numoe.v1 import worker_pb2 as pb
+from numoe.v1.inference_pb2 import Sampling
 from numoe_worker.backend import Matrix, Rope
 from numoe_worker.cpu.backend import CpuBackend
 from numoe_worker.cpu.harness import PAGES, Array, Harness, Stored
@@ -162,6 +163,15 @@ def check_score(isa: str, vocabulary: int = 1003) -> float:
     return error_of(actual, np.log(_softmax(0.25 * logits))[range(rows), targets])
 
 
+def check_greedy(isa: str, vocabulary: int = 1003) -> float:
+    """The part of the sequences whose last row does not give its likeliest token."""
+    logits, lengths = np.random.default_rng(7).normal(size=(10, vocabulary)), (1, 2, 3, 4)
+    harness = Harness(isa, {}, [vocabulary], lambda b, x: b.pick(b.keep_outputs(x), 1))
+    harness.run(logits, segments=[pb.Segment(tokens=[0] * length, sampling=Sampling()) for length in lengths])
+    tokens = [harness.step.outputs[index].token for index in range(len(lengths))]
+    return float(np.mean(tokens != logits[np.cumsum(lengths) - 1].argmax(axis=1)))
+
+
 def product_error(isa: str, kind: WeightType) -> float:
     """What is allowed for `exact_rows`. Tiles round weights to BF16, except float32 ones."""
     return BF16_ERROR if isa == "amx" and kind != F32 else FLOAT32_ERROR
@@ -185,3 +195,4 @@ def check_kernels(isa: str) -> Iterator[pb.KernelCheck]:
         error = check_attention(isa, [(290, 5), (1, 40), (1, 1)], Rope(48, 1e4, adjacent))
         yield result(f"attention, rope in {name}", error, attention_error(isa))
     yield result("score", check_score(isa), FLOAT32_ERROR)
+    yield result("greedy sampling", check_greedy(isa), 0)

@@ -5,6 +5,7 @@ import os
 import threading
 from argparse import Namespace
 
+from numoe import rpc
 from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.session import Session
@@ -20,6 +21,7 @@ def main(args: Namespace) -> None:
     grpc.check_free("--grpc")
     http.check_free("--http")
     token = args.api_key or os.environ.get("NUMOE_TOKEN")
+    rpc.credentials(token)  # Refuses a token that no client could send.
     with Session(setup_from(args, deployment), grpc, http, token) as session:
         log.info(
             "Ready in %.1f s: gRPC on %s, metrics on http://%s/metrics",

@@ -82,8 +82,8 @@ def run_grant(runtime: Runtime, program: Any, step: Any, grant: pb.RunRequest, r
     state = ffi.new("NmGrant *", (program, step, feeds, grant.steps, 0, grant.number, recalled))
     while not state.is_over:
         reported = state.done
-        is_prompt = step.rows > step.segment_count and not reported  # Its token is reported at once.
-        check(lib.nm_run_grant(runtime.handle, state, 0 if is_prompt else REPORT_SECONDS))
+        # The first step may end a prompt, so it is reported at once.
+        check(lib.nm_run_grant(runtime.handle, state, REPORT_SECONDS if reported else 0))
         report = pb.RunReport()
         for segment, own in zip(grant.segments, outputs[1:], strict=True):
             if segment.HasField("sampling"):

@@ -8,8 +8,6 @@
 
 enum { SPINS_BEFORE_YIELD = 1 << 14 };
 
-enum { NEIGHBOURS = 4 }; /* how many others a helper takes work from. The leader tries them all. */
-
 typedef struct {
     uint32_t begin, end;
 } Range;
@@ -34,9 +32,9 @@ struct Pool {
     Member members[];
 };
 
-/* Does half of what `owner` has left, and again, until nothing is. Returns how many units it did.
+/* Does half of what `owner` has left, and again, until nothing is.
  * A claim that succeeds keeps its job alive, so the job is read only after claiming. */
-static int drain(Pool *pool, Member *owner, const Member *self) {
+static void drain(Pool *pool, Member *owner, const Member *self) {
     int done = 0;
     for (Range left = atomic_load(&owner->unclaimed); left.begin < left.end;) {
         int count = left.end - left.begin;
@@ -48,14 +46,12 @@ static int drain(Pool *pool, Member *owner, const Member *self) {
         done += count;
         left = atomic_load(&owner->unclaimed);
     }
-    return done;
+    if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
 
 static void work(Pool *pool, const Member *self) {
-    int index = self - pool->members, done = 0;
-    int owners = index ? smaller(pool->threads, 1 + NEIGHBOURS) : pool->threads;
-    for (int i = 0; i < owners; i++) done += drain(pool, &pool->members[(index + i) % pool->threads], self);
-    if (done) atomic_fetch_sub(&pool->unfinished, done);
+    int index = self - pool->members;
+    for (int i = 0; i < pool->threads; i++) drain(pool, &pool->members[(index + i) % pool->threads], self);
 }
 
 static void *help(void *argument) {

@@ -32,8 +32,9 @@ static const NmRoute *routes_of(const NmExperts *op, int row) { return (const Nm
 static bool is_held(const NmExperts *op, int expert) { return op->experts[expert].gate.columns > 0; }
 
 /* Cuts each expert's slots into chunks, which it writes only if the job has room for them yet.
- * Returns the bytes of the allocation, which were `bytes` before the operands. */
-static size_t cut_chunks(Job *job, const int *visits, size_t bytes) {
+ * Returns the bytes that their operands take. */
+static size_t cut_chunks(Job *job, const int *visits) {
+    size_t bytes = 0;
     job->chunk_count = job->slot_count = job->unit_count = 0;
     for (int e = 0; e < job->op->expert_count; e++) {
         const NmExpert *expert = &job->op->experts[e];
@@ -73,7 +74,7 @@ static bool group(Job *job, NmRuntime *runtime) {
         for (int k = 0; k < op->top_k; k++)
             visits[routes_of(op, r)[k].expert] += is_held(op, routes_of(op, r)[k].expert);
 
-    size_t bytes = cut_chunks(job, visits, 0);
+    size_t bytes = cut_chunks(job, visits);
     size_t chunks = reserve(&bytes, job->chunk_count * sizeof(Chunk));
     size_t rows = reserve(&bytes, job->slot_count * sizeof(int32_t));
     size_t weights = reserve(&bytes, job->slot_count * sizeof(float));
@@ -83,7 +84,7 @@ static bool group(Job *job, NmRuntime *runtime) {
     job->tiles = keeps_tiles ? (float *)(job->memory + tiles) : NULL;
     job->chunks = (Chunk *)(job->memory + chunks);
     job->slot_rows = (int32_t *)(job->memory + rows), job->slot_weights = (float *)(job->memory + weights);
-    cut_chunks(job, visits, 0);
+    cut_chunks(job, visits);
     fill_slots(job, visits);
     return true;
 }

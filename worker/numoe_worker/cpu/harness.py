@@ -23,6 +23,7 @@ from numoe_worker.cpu.weights import Weights
 Array = NDArray[Any]
 STEP_ROWS = 1024
 PAGES = 64
+THREADS = 5  # More than some machines have cores, and a divisor of few sizes.
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,8 @@ class Harness:
         tensors: Mapping[str, Stored],
         widths: Sequence[int],
         operation: Callable[..., Rows | None],
-        threads: int = 2,
     ) -> None:
-        self._runtime = Runtime(WorkerPlan("harness", (), threads, exclusive=False, isa=isa))
+        self._runtime = Runtime(WorkerPlan("harness", (), THREADS, exclusive=False, isa=isa))
         self.step = ffi.new("NmStep *", {"pages": PAGES})
         self.recorder = Recorder(self.step, STEP_ROWS)
         with open(os.memfd_create("weights"), "wb") as file:

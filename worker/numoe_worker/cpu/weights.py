@@ -91,13 +91,16 @@ class Weights:
         self._pieces.clear()
 
     def _batches(self) -> Iterator[list[_Piece]]:
-        batch, size = [], 0
+        """Threads share a batch out by pieces of like size, so a large piece is a batch of its own."""
+        batch: list[_Piece] = []
+        size = 0
         for piece in self._pieces:
-            batch.append(piece)
-            size += piece.size
-            if size >= _BATCH_BYTES or piece is self._pieces[-1]:
+            if size + piece.size > _BATCH_BYTES:
                 yield batch
                 batch, size = [], 0
+            batch.append(piece)
+            size += piece.size
+        yield batch
 
     def _reserve(self, tensor: Tensor, index: int, columns: range | None, inputs: range | None) -> Any:
         columns, inputs = columns or range(tensor.shape[-2]), inputs or range(tensor.shape[-1])

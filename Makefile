@@ -9,7 +9,7 @@ C_SOURCES := $(shell find native/csrc -name '*.[ch]')
 FORMATTED_C := $(C_SOURCES) $(wildcard tests/native/*)
 export MODEL PROMPT
 
-.PHONY: run test lint format bench proto
+.PHONY: run test lint format bench proto schema
 
 run: $(LIBRARY)
 	$(BIN)/numoe run -m "$$MODEL" -p "$$PROMPT" -n 200 $(ARGS)
@@ -38,10 +38,15 @@ proto: $(VENV)/dev-installed
 	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -Iproto --python_out=. --grpc_python_out=. \
 		--mypy_out=quiet:. --mypy_grpc_out=quiet:. proto/numoe/v1/*.proto
 
+schema: $(VENV)/installed
+	$(BIN)/python -c 'from numoe_orchestrator.deployment_writer import schema_text; print(schema_text(), end="")' \
+		> deploy/deployment.schema.json
+
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip setuptools
 	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q numoe native orchestrator worker
 	touch $@
 
 $(VENV)/dev-installed: $(VENV)/installed

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=deployment.schema.json
 # Each socket holds a slice of every expert and half of the attention heads, in its own memory.
 version: 1
 model: ibm-granite/granite-3.1-1b-a400m-instruct

@@ -62,6 +62,12 @@ class Client:
         with self._errors():
             return self._control.Status(control_pb2.StatusRequest(), **self._options)
 
+    def routing(self) -> list[list[int]]:
+        """For each block, the rows that have been sent to each of its experts."""
+        with self._errors():
+            reply = self._control.Routing(control_pb2.RoutingRequest(), **self._options)
+        return [list(layer.counts) for layer in reply.layers]
+
     def close(self) -> None:
         self._channel.close()
 

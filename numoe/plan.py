@@ -1,17 +1,21 @@
 """The plan: which worker runs which part of which model. worker.proto explains each field."""
 
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from numoe.v1 import worker_pb2 as pb
 
 # The kernels are built with the same limits.
 PAGE_TOKENS = 32
+PANEL_COLUMNS = 32
 MAX_STEP_ROWS = 16384
 MAX_OUTPUTS = 128
 MAX_RECENT = 1024
 
-ShareKind = Literal["attention", "experts"]
+ShareKind = Literal["embeddings", "attention", "experts", "output"]
+Buffer = Literal["packed", "host", "mapped", "device"]
+BUFFERS: tuple[Buffer, ...] = ("packed", "host", "mapped", "device")
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,18 @@ class WorkerPlan:
     cpus: tuple[int, ...]
     threads: int
     exclusive: bool
-    numa_node: int | None = None
+    memory_nodes: tuple[int, ...] = ()
     isa: str | None = None
+    kind: str = "cpu"
+    device: int = 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "cpu"
+
+    @property
+    def numa_node(self) -> int | None:
+        return self.memory_nodes[0] if self.memory_nodes else None
 
 
 @dataclass(frozen=True)
@@ -36,17 +50,12 @@ class Share:
     worker: int
     layer: int
     kind: ShareKind
-    first: int
-    end: int
-    slice: int = 0
-    slices: int = 1
+    parts: tuple[range, ...]  # one of tokens or KV heads, or one of columns for each expert
+    streamed: bool = False
 
-    def columns_of(self, expert: int, width: int, granule: int) -> range:
-        """This share's part of an expert's width. Uneven slices rotate among the experts."""
-        if not self.first <= expert < self.end:
-            return range(0)
-        part = even_part(-(-width // granule), self.slices, (self.slice + expert) % self.slices)
-        return range(part.start * granule, min(width, part.stop * granule))
+    @cached_property
+    def size(self) -> int:
+        return sum(map(len, self.parts))
 
 
 @dataclass(frozen=True)
@@ -57,38 +66,68 @@ class ModelPlan:
     step_rows: int
     stages: tuple[Stage, ...]
     shares: tuple[Share, ...]
+    buffer: Buffer = "packed"
+    offload_rows: int = 0
+
+    def shares_of(self, kind: ShareKind, layer: int) -> list[Share]:
+        return self._shares_by_sublayer.get((kind, layer), [])
+
+    def stage_of(self, layer: int) -> Stage:
+        return next(stage for stage in self.stages if stage.first <= layer < stage.end)
+
+    @cached_property
+    def _shares_by_sublayer(self) -> dict[tuple[ShareKind, int], list[Share]]:
+        groups: dict[tuple[ShareKind, int], list[Share]] = {}
+        for share in self.shares:
+            groups.setdefault((share.kind, share.layer), []).append(share)
+        return groups
 
 
 @dataclass(frozen=True)
 class Plan:
     epoch: int
     workers: tuple[WorkerPlan, ...]
-    models: tuple[ModelPlan, ...]
+    models: tuple[ModelPlan, ...]  # the one that is served, then any draft
 
     def to_proto(self) -> pb.Plan:
-        return pb.Plan(**asdict(self))
+        plan = pb.Plan(epoch=self.epoch, workers=[pb.WorkerPlan(**asdict(worker)) for worker in self.workers])
+        for model in self.models:
+            stages = [pb.Stage(**asdict(stage)) for stage in model.stages]
+            shares = [
+                pb.Share(**_values(s, "parts"), bounds=[end for part in s.parts for end in (part.start, part.stop)])
+                for s in model.shares
+            ]
+            plan.models.add(**_values(model, "stages", "shares"), stages=stages, shares=shares)
+        return plan
 
     @classmethod
     def from_proto(cls, plan: pb.Plan) -> Self:
-        workers = tuple(_parse(WorkerPlan, worker, cpus=tuple(worker.cpus)) for worker in plan.workers)
         models = tuple(
             _parse(
                 ModelPlan,
                 model,
                 stages=tuple(_parse(Stage, stage) for stage in model.stages),
-                shares=tuple(_parse(Share, share) for share in model.shares),
+                shares=tuple(
+                    _parse(Share, s, parts=tuple(map(range, s.bounds[::2], s.bounds[1::2]))) for s in model.shares
+                ),
             )
             for model in plan.models
         )
-        return cls(plan.epoch, workers, models)
+        return cls(plan.epoch, tuple(map(worker_from_proto, plan.workers)), models)
+
+
+def worker_from_proto(worker: pb.WorkerPlan) -> WorkerPlan:
+    lists = {"cpus": tuple(worker.cpus), "memory_nodes": tuple(worker.memory_nodes)}
+    parsed: WorkerPlan = _parse(WorkerPlan, worker, **lists, isa=worker.isa or None)
+    return parsed
+
+
+def _values(value: Any, *but: str) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in fields(value) if field.name not in but}
 
 
 def _parse(kind: Any, message: Any, **parsed: object) -> Any:
-    unset = {
-        field.name for field in message.DESCRIPTOR.fields if field.has_presence and not message.HasField(field.name)
-    }
-    values = {field.name: None if field.name in unset else getattr(message, field.name) for field in fields(kind)}
-    return kind(**values | parsed)
+    return kind(**{f.name: getattr(message, f.name) for f in fields(kind) if f.name not in parsed}, **parsed)
 
 
 def even_part(total: int, parts: int, index: int) -> range:

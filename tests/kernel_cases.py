@@ -22,12 +22,13 @@ ROWS = (*range(1, 14), 15, 16, 17, 31, 32, 33, 63, 64, 65)
 every_type = pytest.mark.parametrize("kind", TYPES.values(), ids=TYPES)
 
 
-def projector(stored, **part):
+def projector(stored, buffer="packed", **part):
     return Harness(
         ISA,
         {"a.b": stored},
         [len(part.get("inputs", range(stored.shape[1])))],
         lambda b, x: b.project(x, Matrix("a.b", **part))[0],
+        buffer,
     )
 
 
@@ -76,11 +77,18 @@ def test_every_finite_half_is_read_exactly():
     assert np.array_equal(harness.run(segments=[checks.pb.Segment(tokens=range(len(halves)))]), halves)
 
 
-def test_a_part_of_a_matrix():
-    rng = np.random.default_rng(0)
-    stored, x = checks.random_tensor(rng, TYPES["Q5_K"], 100, 768), checks.exact_rows(rng, 3, 512)
-    actual = projector(stored, columns=range(11, 70), inputs=range(256, 768)).run(x)
-    assert checks.error_of(actual, x @ checks.decode(stored)[11:70, 256:].T) < checks.FLOAT32_ERROR
+@every_type
+@pytest.mark.parametrize("buffer", ["packed", "host", "mapped"])
+def test_a_part_of_a_matrix_in_each_buffer(kind, buffer):
+    """It is deeper than a slab, and ends with the file."""
+    rng, depth = np.random.default_rng(0), 3859 if kind in FLOATS else 3840
+    stored = checks.random_tensor(rng, kind, 70, depth)
+    harness, weights = projector(stored, buffer, columns=range(11, 70), inputs=range(256, depth)), checks.decode(stored)
+    for x in (checks.exact_rows(rng, rows, depth - 256) for rows in (1, 7)):
+        assert checks.error_of(harness.run(x), x @ weights[11:, 256:].T) < checks.product_error(ISA, kind)
+    harness = Harness(ISA, {"t": stored}, [], lambda b: b.embed(Matrix("t", range(32, 70)), 1), buffer)
+    weights[:32] = 0
+    assert checks.error_of(harness.run(segments=[checks.pb.Segment(tokens=range(70))]), weights) < checks.FLOAT32_ERROR
 
 
 @pytest.mark.parametrize("source", FLOATS, ids=lambda kind: kind.name)
@@ -99,10 +107,11 @@ def test_quantising_while_loading_matches_the_gguf_package(source, target):
 
 
 @pytest.mark.parametrize("name", ["IQ2_XXS", "IQ3_S", "IQ1_M", "TQ2_0"])
-def test_other_types_are_converted(name):
+@pytest.mark.parametrize("buffer", ["mapped", "host"])
+def test_other_types_are_converted(name, buffer):
     rng, kind = np.random.default_rng(0), weight_types.find(gguf.GGMLQuantizationType[name].value)
     stored, x = checks.random_tensor(rng, kind, 1100, 512), checks.exact_rows(rng, 2, 256)
-    actual = projector(Stored(kind, stored.shape, stored.data, Q8_0), inputs=range(256, 512)).run(x)
+    actual = projector(Stored(kind, stored.shape, stored.data, Q8_0), buffer, inputs=range(256, 512)).run(x)
     assert checks.error_of(actual, x @ checks.decode(stored)[:, 256:].T) < checks.INT8_ERROR
 
 
@@ -121,8 +130,9 @@ def test_float_experts_of_an_odd_width_and_several_chunks():
     assert checks.check_experts(ISA, [F32] * 3, (1, 700), width=45) < checks.FLOAT32_ERROR
 
 
-@pytest.mark.parametrize("share", [Share(0, 0, "experts", 1, 4), Share(0, 0, "experts", 0, 5, 1, 4)])
-def test_a_share_of_the_experts(share):
+@pytest.mark.parametrize("bounds", [(0, 0, 0, 96, 0, 96, 0, 96, 0, 0), (0, 32, 32, 96, 0, 0, 64, 96, 32, 64)])
+def test_a_share_of_the_experts(bounds):
+    share = Share(0, 0, "experts", tuple(map(range, bounds[::2], bounds[1::2])))
     assert checks.check_experts(ISA, (BF16, BF16, Q8_0), (30,), share=share) < checks.INT8_ERROR
 
 
@@ -141,7 +151,7 @@ def test_attention_over_a_context_of_several_parts(kv_heads, group):
 
 
 def test_a_page_forgets_its_last_owner():
-    harness = Harness(ISA, {}, [32] * 3, lambda b, *qkv: b.attend(*qkv, Rope(32, 1e4, False), 1))
+    harness = Harness(ISA, {}, [32] * 3, lambda b, *qkv: b.attend(*qkv, Rope(32, 1e4, False), 1, 0))
     harness.run(*[np.full((20, 32), np.nan)] * 3, segments=[checks.pb.Segment(tokens=[0] * 20, pages=[0])])
     actual = harness.run(*[np.ones((6, 32))] * 3, segments=[checks.pb.Segment(tokens=[0] * 6, pages=[0])])
     assert checks.error_of(actual, np.ones((6, 32))) < checks.attention_error(ISA)

@@ -28,18 +28,17 @@ def load(tmp_path):
 
 
 def test_every_key(load):
-    assert load(CLEAN).model_dump(exclude_none=True, warnings=False) == {
+    assert load(CLEAN).model_dump(exclude_unset=True, exclude_none=True, warnings=False) == {
         "version": 1,
         "model": {"source": "owner/name", "quantize": "q4_0", "context": 8192},
         "workers": (
             {"name": "a", "kind": "cpu", "numa_node": 0},
-            {"name": "b", "kind": "cpu", "cpus": (32, 33, 34, 35)},
+            {"name": "b", "cpus": (32, 33, 34, 35)},
         ),
         "placement": {
             "gpu_layers": "all",
             "cpu_moe": True,
             "no_host": False,
-            "offload_rows": "auto",
             "split": "experts",
         },
         "serve": {"grpc": ("127.0.0.1", 50052), "http": ("::1", 8081)},

@@ -75,11 +75,34 @@ def test_safetensors_are_quantised_while_loading(tiny, tmp_path, family):
 
 
 @every_family
-@pytest.mark.parametrize(("split", "workers"), [("width", 4), ("experts", 2), ("layers", 2), ("layers", 4)])
+@pytest.mark.parametrize(
+    ("split", "workers"), [("width", 3), ("width", 4), ("experts", 2), ("experts", 4), ("layers", 2), ("layers", 4)]
+)
 def test_every_split_gives_the_same_results(tiny, tmp_path, family, split, workers):
     (tmp_path / "d.yaml").write_text(f"model: {tiny[family].gguf}\nplacement: {{split: {split}}}")
     with serving("-f", tmp_path / "d.yaml", "--cpu-workers", workers, "--isa", "portable") as server:
         assert_matches(server.client, tiny[family].reference, EXACT)
+
+
+@every_family
+def test_rules_that_pass_the_rows_back_and_forth(tiny, tmp_path, family):
+    rules = (
+        "[{layers: 1, experts: 0-2, workers: [cpu0, cpu2]}, {layers: '0,2', workers: cpu1}, {workers: [cpu2, cpu0]}]"
+    )
+    (tmp_path / "d.yaml").write_text(f"model: {tiny[family].gguf}\nplacement: {{rules: {rules}}}")
+    with serving("-f", tmp_path / "d.yaml", "--cpu-workers", 3, "--isa", "portable") as server:
+        assert_matches(server.client, tiny[family].reference, EXACT)
+
+
+@pytest.mark.parametrize(("family", "kind", "workers"), [("granitemoe", "Q4_0", 2), ("qwen3moe", "Q8_0", 1)])
+def test_a_mapped_file(tmp_path, family, kind, workers):
+    path = write_gguf(tmp_path / "model.gguf", without_a_choice(family), family, kind)
+    with serving("-m", path, "--no-repack", "--cpu-workers", workers) as server:
+        assert_matches(server.client, round_weights(without_a_choice(family), kind), ROUNDED)
+        assert not any(worker.memory["packed"] for worker in server.client.status().workers)
+        assert server.metric("numoe_worker_memory_bytes", buffer="mapped") == pytest.approx(
+            path.stat().st_size, rel=0.05
+        )
 
 
 @pytest.mark.parametrize("rows", [1, 7])

@@ -1,132 +1,227 @@
+"""The planner on described models and machines: what each setting means."""
+
+import re
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from numoe.checkpoint import open_checkpoint
 from numoe.errors import InputError
-from numoe.plan import Plan
-from numoe_orchestrator.cores import CoreChoices, plan_workers
-from numoe_orchestrator.deployment import Deployment, Worker, load_deployment
-from numoe_orchestrator.hardware import Hardware, Node, read_hardware
-from numoe_orchestrator.planner import make_plan
-from tests.support.builds import ROOT
+from numoe_orchestrator.deployment import Deployment
+from numoe_orchestrator.planner import Subject, make_plan
+from numoe_orchestrator.planner.speed import CostModel
+from tests.support.plans import GIB, MIB, QWEN3, header, holders, layers_on, machine, planned, weights_of
 
-GIB = 1 << 30
-# Sparse node numbers, and CPU n + 8 is the second thread of core n.
-TWO_SOCKETS = Hardware(
-    tuple(Node(2 * n, tuple((c, c + 8) for c in range(4 * n, 4 * n + 4)), 64 * GIB) for n in (0, 1)), 120 * GIB
+BIG_GPU, SMALL_GPU = machine(gpus=[32]), machine(gpus=[8])
+TWO_NODES = machine([(16, 64)] * 2)
+EVERY = list(range(48))
+# Expert e is used in proportion to 1 / (e + 1) ** 1.5 in odd blocks, and evenly in the others.
+SKEWED = tuple(tuple(int(1e6 / (e + 1) ** (1.5 * (layer % 2))) for e in range(128)) for layer in range(48))
+
+
+def experts_on(result, worker, layer):
+    (share,) = (s for s in result.plan.models[0].shares_of("experts", layer) if s.worker == worker and not s.streamed)
+    return [expert for expert, part in enumerate(share.parts) if part]
+
+
+def estimate(result):
+    return CostModel(result.problem, result.plan.models[0]).estimate()
+
+
+@pytest.mark.parametrize(("cpu_moe", "published"), [("auto", 3351), (True, 111)])
+def test_ten_blocks_take_what_llama_cpp_reports(cpu_moe, published):
+    eleven, one = (weights_of(planned(BIG_GPU, gpu_layers=n, cpu_moe=cpu_moe))["gpu0"] for n in (11, 1))
+    assert (eleven - one) / MIB == pytest.approx(published, rel=0.03)
+
+
+@pytest.mark.parametrize(("count", "first"), [(0, 48), (1, 48), (11, 38), (48, 1), (49, 0), (999, 0), ("all", 0)])
+def test_gpu_layers_are_the_output_layer_and_the_last_blocks(count, first):
+    result = planned(BIG_GPU, gpu_layers=count)
+    assert layers_on(result, "gpu0", "attention") == layers_on(result, "gpu0", "experts") == EVERY[first:]
+    assert holders(result, "output", 48) == ["gpu0" if count else "cpu0"]
+    assert holders(result, "embeddings", 0) == ["cpu0"]
+
+
+@pytest.mark.parametrize(("cpu_moe", "first"), [(True, 48), (False, 0), (0, 0), (1, 1), (12, 12), (99, 48)])
+def test_cpu_moe_keeps_the_first_blocks_experts_but_not_their_routers(cpu_moe, first):
+    result = planned(BIG_GPU, cpu_moe=cpu_moe)
+    assert layers_on(result, "cpu0", "experts") == EVERY[:first]
+    assert [(stage.worker, stage.end) for stage in result.plan.models[0].stages] == [(0, 0), (1, 49)]
+
+
+def test_auto_places_attention_first_and_then_fills_the_gpu_with_experts():
+    result = planned(SMALL_GPU)
+    first = result.settings.placement.cpu_moe
+    assert layers_on(result, "gpu0", "attention") == EVERY
+    assert layers_on(result, "gpu0", "experts") == EVERY[first:]
+    with pytest.raises(InputError, match=f"--n-cpu-moe {first} fits"):
+        planned(SMALL_GPU, gpu_layers="all", cpu_moe=first - 1, no_host=result.settings.placement.no_host)
+    assert layers_on(planned(BIG_GPU), "cpu0", "experts") == []
+
+
+def test_auto_shrinks_a_default_context_before_blocks_leave_the_gpu():
+    roomy, tight = (planned(machine(gpus=[size]), context=None, no_host=True) for size in (3, 1.4))
+    assert layers_on(roomy, "gpu0", "attention") == EVERY
+    assert 4096 < roomy.settings.model.context < 40960
+    assert 0 < len(layers_on(tight, "gpu0", "attention")) < 48
+    assert tight.settings.model.context >= 4096
+
+
+def test_unequal_gpus_are_equally_full():
+    result = planned(machine(gpus=[24, 8]), gpu_layers="all")
+    assert weights_of(result)["gpu0"] / weights_of(result)["gpu1"] == pytest.approx(3, rel=0.15)
+    assert len(result.plan.models[0].stages) == 3
+
+
+def test_tensor_split_has_llama_cpps_rounding():
+    result = planned(machine(gpus=[32, 32]), gpu_layers=10, tensor_split="3,1")
+    assert (layers_on(result, "gpu0", "attention"), layers_on(result, "gpu1", "attention")) == (EVERY[39:47], [47])
+    with pytest.raises(InputError, match="2 proportions, for 1 GPU"):
+        planned(BIG_GPU, tensor_split="3,1")
+
+
+def test_workers_on_one_gpu_divide_its_memory():
+    workers = [{"kind": "cuda", "device": 0, "memory": "8GiB"}, {"kind": "cuda", "device": 0}]
+    assert [gpu.memory for gpu in planned(BIG_GPU, workers=workers).problem.crew.gpus.values()] == [8 * GIB, 24 * GIB]
+    with pytest.raises(InputError, match=r"'gpu1' asks for cuda device 1\. There is only 0"):
+        planned(BIG_GPU, workers=[{"kind": "cuda"}] * 2)
+
+
+def test_override_tensor_is_cpu_moe_and_its_first_match_wins():
+    usual = planned(BIG_GPU, gpu_layers=99, override_tensor=".ffn_.*_exps.=CPU")
+    assert usual.plan == planned(BIG_GPU, gpu_layers=99, cpu_moe=True).plan
+    result = planned(
+        BIG_GPU, gpu_layers=1, override_tensor=r"blk\.[0-3]{1,1}\.ffn_.*exps=CUDA0,exps=cpu0,blk\.7\.=gpu0"
+    )
+    assert (layers_on(result, "gpu0", "experts"), layers_on(result, "gpu0", "attention")) == ([0, 1, 2, 3], [7])
+    assert result.notices == ()
+
+
+def test_override_tensor_for_a_part_of_a_sublayer():
+    result = planned(BIG_GPU, gpu_layers=99, override_tensor="ffn_(up|down)_exps=CPU,attn_k=CPU,nothing=CPU")
+    assert len(experts_on(result, 0, 5)) == round(128 * 2 / 3)
+    assert layers_on(result, "gpu0", "attention") == EVERY
+    assert [re.search("nothing|blk.0.attn_k", notice)[0] for notice in result.notices] == ["nothing", "blk.0.attn_k"]
+
+
+def test_rules():
+    rules = [
+        {"layers": "0-3", "experts": "all", "workers": ["gpu0"]},
+        {"layers": "2-5", "experts": "0-9", "workers": ["cpu1"]},
+        {"layers": 9, "workers": "gpu0"},
+        {"layers": 10, "experts": "none", "workers": "gpu0"},
+    ]
+    result = planned(machine([(16, 64)] * 2, [32]), gpu_layers=0, rules=rules)
+    assert (layers_on(result, "gpu0", "experts"), layers_on(result, "gpu0", "attention")) == ([0, 1, 2, 3, 9], [9, 10])
+    assert experts_on(result, 0, 4) == list(range(10, 128))
+
+
+@pytest.mark.parametrize(
+    ("placement", "cause"),
+    [
+        ({"rules": [{"workers": ["gpu7"]}]}, r"Rule 1 names 'gpu7'.* It has CPU, CUDA0, cpu0, gpu0"),
+        ({"rules": [{"layers": "40-48", "workers": ["gpu0"]}]}, "layer 48, but the model's last is 47"),
+        ({"rules": [{"experts": 128, "workers": ["gpu0"]}]}, "expert 128"),
+        ({"override_tensor": "exps=CUDA1"}, "-ot names 'CUDA1'"),
+    ],
 )
+def test_a_name_or_number_that_does_not_exist(placement, cause):
+    with pytest.raises(InputError, match=cause):
+        planned(BIG_GPU, **placement)
 
 
-def layout(hardware=TWO_SOCKETS, listed=(), **choices):
-    workers = plan_workers([Worker(name="w", **keys) for keys in listed], CoreChoices(**choices), hardware)
-    return [(worker.cpus, worker.threads, worker.numa_node, worker.exclusive) for worker in workers]
+def test_buffers():
+    def buffers(hardware, **placement):
+        return [set(+usage.buffers) for usage in planned(hardware, cpu_moe=True, **placement).usage]
+
+    assert buffers(BIG_GPU, no_host=True) == [{"packed"}, {"device"}]
+    assert buffers(BIG_GPU, no_host=False) == [{"host"}, {"device"}]
+    assert buffers(BIG_GPU, repack=False) == [{"mapped"}, {"device"}]
+    assert buffers(machine(), no_host=False) == [{"packed"}]
 
 
-def test_one_worker_a_node_and_one_thread_a_core():
-    assert layout() == [((0, 1, 2, 3), 4, 0, True), ((4, 5, 6, 7), 4, 2, True)]
+def test_no_host_auto_streams_beside_a_weak_cpu_and_packs_on_amx():
+    xeons = machine([(32, 128)] * 2, [32])
+    xeons = replace(xeons, nodes=tuple(replace(node, isa="amx") for node in xeons.nodes))
+    assert planned(xeons, cpu_moe=True).plan.models[0].buffer == "packed"
+    weak = planned(machine([(4, 64)], [32]), cpu_moe=True).plan.models[0]
+    assert weak.buffer == "host"
+    assert 32 <= weak.offload_rows <= 512
 
 
-def test_threads_are_shared_out_and_never_exceed_the_cpus():
-    assert layout(threads=1) == [((0,), 1, 0, True)]
-    assert [cpus for cpus, *_ in layout(threads=5)] == [(0, 1, 2), (4, 5)]
-    assert [cpus for cpus, *_ in layout(threads=64)] == [(0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)]
+def test_a_second_socket_nearly_doubles_the_estimate_unless_it_takes_whole_layers():
+    one = estimate(planned(machine([(16, 64)])))
+    two, layers = (estimate(planned(TWO_NODES, split=split)) for split in ("auto", "layers"))
+    assert planned(TWO_NODES).settings.placement.split == "width"
+    assert min(two.tg / one.tg, two.pp / one.pp) > 1.6
+    assert layers.tg == pytest.approx(one.tg, rel=0.01)
 
 
-def test_cores_are_divided_among_a_number_of_workers():
-    assert layout(workers=1) == [(tuple(range(8)), 8, None, True)]
-    assert [(cpus, node) for cpus, _, node, _ in layout(workers=4)] == [
-        ((0, 1), 0),
-        ((2, 3), 0),
-        ((4, 5), 2),
-        ((6, 7), 2),
-    ]
+@pytest.mark.parametrize("split", ["width", "experts", "layers"])
+def test_a_small_node_gets_only_what_it_can_hold(split):
+    weights = weights_of(planned(machine([(16, 64), (16, 4)]), split=split))
+    assert 2.5 * GIB < weights["cpu1"] < 4 * GIB
 
 
-def test_workers_that_share_a_core_do_not_spin():
-    one_core = Hardware((Node(0, ((0,),), GIB),), GIB)
-    assert layout(one_core, workers=2) == [((0,), 1, 0, False)] * 2
+def test_a_workers_own_budget():
+    assert weights_of(planned(TWO_NODES, workers=[{"memory": "3GiB"}, {}]))["cpu0"] < 3 * GIB
 
 
-def test_a_quota_limits_threads_and_leaves_them_unpinned():
-    assert [(len(cpus), threads) for cpus, threads, *_ in layout(replace(TWO_SOCKETS, cpu_quota=4.5), threads=64)] == [
-        (8, 2)
-    ] * 2
+def test_a_profile_puts_the_most_used_experts_on_the_gpu():
+    hot, plain = planned(SMALL_GPU, counts=SKEWED, no_host=True), planned(SMALL_GPU, no_host=True)
+    chosen = experts_on(hot, 1, 1)
+    assert chosen == list(range(len(chosen)))
+    assert 5 < len(chosen) < 64
+    assert estimate(hot).tg > 1.2 * CostModel(hot.problem, plain.plan.models[0]).estimate().tg
+    assert layers_on(planned(SMALL_GPU, counts=SKEWED, cpu_moe=True), "gpu0", "experts") == []
 
 
-def test_listed_workers_get_what_they_name_and_the_rest():
-    assert [(cpus, node) for cpus, _, node, _ in layout(listed=[{"cpus": "4-5"}, {"numa_node": 2}, {}])] == [
-        ((4, 5), 2),
-        ((6, 7), 2),
-        ((0, 1, 2, 3), 0),
-    ]
-    with pytest.raises(InputError, match=r"CPUs 16-20.*only 0-15"):
-        layout(listed=[{"cpus": "15-20"}])
-    with pytest.raises(InputError, match=r"node 1.*are 0,2"):
-        layout(listed=[{"numa_node": 1}])
+@pytest.mark.parametrize("split", ["width", "experts"])
+def test_a_profile_evens_the_load_among_cpu_workers(split):
+    counts = ((100, 1) * 64,) * 48
+
+    def first_workers_part(result):
+        loads = [
+            sum(n * len(p) for n, p in zip(counts[0], s.parts, strict=True))
+            for s in result.plan.models[0].shares_of("experts", 0)
+        ]
+        return loads[0] / sum(loads)
+
+    assert first_workers_part(planned(TWO_NODES, header("Q4_K"), split=split)) > 0.6
+    assert first_workers_part(planned(TWO_NODES, header("Q4_K"), counts=counts, split=split)) == pytest.approx(
+        0.5, abs=0.01
+    )
 
 
-def test_hardware_from_sysfs(tmp_path):
-    files = {
-        "proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable: 8000000 kB",
-        "proc/self/cgroup": "0::/pod/container",
-        "sys/fs/cgroup/pod/cpu.max": "250000 100000",
-        "sys/fs/cgroup/pod/container/cpu.max": "max 100000",
-        "sys/fs/cgroup/pod/container/memory.max": str(4 * GIB),
-    }
-    for node, cpus, memory in ((0, "0-1,4-5", 1000), (8, "2-3,6-7", 0), (10, "", 5000)):
-        files[f"sys/devices/system/node/node{node}/cpulist"] = cpus
-        files[f"sys/devices/system/node/node{node}/meminfo"] = f"Node {node} MemTotal: {memory} kB"
-    files |= {
-        f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    hardware = read_hardware(tmp_path, allowed={0, 1, 2, 4, 6})
-    assert hardware == Hardware((Node(0, ((0, 4), (1,)), 1000 << 10), Node(8, ((2, 6),), 0)), 4 * GIB, 2.5)
-    assert [node for _, _, node, _ in layout(hardware)] == [0, None]
+@pytest.mark.parametrize(
+    ("hardware", "options", "cause"),
+    [
+        (
+            SMALL_GPU,
+            {"gpu_layers": 99},
+            r"on GPU worker 'gpu0', which has 8\.00 GiB: \d\.\d\d GiB too little\. --n-cpu-moe \d+ fits",
+        ),
+        (machine(gpus=[2]), {"gpu_layers": 99, "cpu_moe": True, "context": 40960}, r"-c \d+ fits"),
+        (machine(gpus=[1]), {"gpu_layers": 99, "cpu_moe": True}, r"-ngl \d+ fits"),
+        (machine([(8, 18)], is_wsl=True), {"context": 40960}, r"on this machine.*-c \d+ fits.*\.wslconfig"),
+        (machine([(8, 8)]), {}, "--no-repack"),
+        (machine([(8, 0.1)]), {}, "No one setting"),
+        (machine([(8, 8), (8, 64)]), {"workers": [{"numa_node": 0}]}, "on NUMA node 0"),
+    ],
+)
+def test_a_refusal_gives_the_shortfall_and_what_fits(hardware, options, cause):
+    with pytest.raises(InputError, match=cause):
+        planned(hardware, **options)
 
 
-@pytest.fixture(scope="module")
-def checkpoints(tiny):
-    return [open_checkpoint(model.gguf) for model in tiny.values()]
+def test_the_context_that_is_offered_is_the_one_that_a_default_shrinks_to():
+    with pytest.raises(InputError, match=f"-c {planned(machine([(8, 18)]), context=None).settings.model.context} fits"):
+        planned(machine([(8, 18)]), context=40960)
 
 
-def plan_for(checkpoint, hardware=TWO_SOCKETS, workers=None, context=None, split="auto"):
-    deployment = Deployment(model={"source": "m", "context": context}, placement={"split": split})
-    return make_plan(deployment, CoreChoices(workers=workers), 2048, checkpoint, hardware)
-
-
-@given(st.integers(0, 1), st.integers(1, 12), st.sampled_from(["auto", "width", "experts", "layers"]))
-def test_every_weight_has_exactly_one_home(checkpoints, which, workers, split):
-    plan, config = plan_for(checkpoints[which], workers=workers, split=split), checkpoints[which].config
-    (model,) = plan.models
-    assert Plan.from_proto(plan.to_proto()) == plan
-    assert [layer for stage in model.stages for layer in range(stage.first, stage.end)] == list(range(config.layers))
-    for layer in range(config.layers):
-        attention, experts = (
-            [s for s in model.shares if (s.layer, s.kind) == (layer, k)] for k in ("attention", "experts")
-        )
-        assert [head for share in attention for head in range(share.first, share.end)] == list(range(config.kv_heads))
-        for expert in range(config.experts):
-            columns = [c for share in experts for c in share.columns_of(expert, config.expert_width, 32)]
-            assert sorted(columns) == list(range(config.expert_width))
-
-
-def test_the_context_shrinks_to_fit_unless_it_was_asked_for(checkpoints):
-    small = Hardware((Node(0, ((0,),), GIB),), 218 << 20, is_wsl=True)
-    pages = plan_for(checkpoints[0], small).models[0].pages
-    assert 0 < pages < plan_for(checkpoints[0]).models[0].pages == 8192 // 32
-    with pytest.raises(InputError, match=rf"-c {32 * pages} fits.*\.wslconfig"):
-        plan_for(checkpoints[0], small, context=8192)
-    with pytest.raises(InputError, match="on NUMA node 0"):
-        plan_for(checkpoints[0], Hardware((Node(0, ((0,),), 1 << 20),), GIB))
-
-
-@pytest.mark.parametrize("file", sorted((ROOT / "deploy").glob("*.yaml")), ids=lambda file: file.name)
-def test_the_examples_plan(checkpoints, file):
-    hardware = Hardware(tuple(replace(node, number=n) for n, node in enumerate(TWO_SOCKETS.nodes)), 120 * GIB)
-    assert len(make_plan(load_deployment(file), CoreChoices(), 2048, checkpoints[0], hardware).workers) == 2
+def test_a_draft_has_its_own_placement_and_takes_room_from_the_model():
+    keys = {"model": {"source": "m", "context": 4096}, "placement": {"no_host": True}}
+    deployment = Deployment(**keys, draft={"model": "d", "placement": {"cpu_moe": 2, "no_host": True}})
+    result = make_plan(deployment, Subject(QWEN3), SMALL_GPU, Subject(header(layers=6)))
+    assert [share.worker for share in result.plan.models[1].shares if share.kind == "experts"] == [0, 0, 1, 1, 1, 1]
+    assert result.settings.placement.cpu_moe > planned(SMALL_GPU, no_host=True).settings.placement.cpu_moe + 4
+    assert result.usage[1].need(result.plan.models[0].pages) <= 8 * GIB

@@ -59,15 +59,24 @@ typedef struct {
     const int32_t *pages;
     size_t page_bytes;
     const uint8_t *next; /* what the caller reads after this panel, for prefetching */
+    size_t stride;       /* these three only for the file's layout, which pack.h takes */
+    int columns, depth;
 } Panel;
 
 INLINE int panel_count(const NmMatrix *matrix) { return divide_up(matrix->columns, NM_PANEL); }
 INLINE int block_count(const NmMatrix *matrix) { return divide_up(matrix->depth, NM_BLOCK); }
 
 INLINE Panel panel_at(const NmMatrix *matrix, int index) {
-    size_t bytes = panel_bytes(matrix->type, block_count(matrix));
+    size_t bytes =
+        matrix->stride ? (size_t)(NM_PANEL * matrix->stride) : panel_bytes(matrix->type, block_count(matrix));
     const uint8_t *data = matrix->data + index * bytes;
-    return (Panel){data, matrix->type, block_count(matrix), .next = data + bytes};
+    return (Panel){data,
+                   matrix->type,
+                   block_count(matrix),
+                   .next = data + bytes,
+                   .stride = matrix->stride,
+                   .columns = smaller(NM_PANEL, matrix->columns - index * NM_PANEL),
+                   .depth = matrix->depth};
 }
 
 /* An operand is a few rows of activations, block-major, so that kernels read it in order:

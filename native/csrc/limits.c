@@ -1,24 +1,27 @@
-/* The machine's ceilings, as this worker's threads reach them: the best of a few rounds. */
-#include "runtime.h"
+/* The machine's ceilings, and what the kernels reach, on this worker's threads: the best of a few rounds. */
+#include "ops/ops.h"
 #include <math.h>
 #include <sys/mman.h>
 
 enum { ROUNDS = 12, DOT_ROUNDS = 2000000 };
+enum { PRODUCT_ROUNDS = 4, PRODUCT_DEPTH = 1024, PRODUCT_ROWS = 32, COLUMNS_PER_THREAD = 8192 };
 static const size_t READ_BYTES = 1 << 30; /* far more than any cache */
 
 typedef struct {
     const NmRuntime *runtime;
     uint8_t *data;
+    size_t bytes;
     int streams;
     _Atomic uint64_t *macs;
 } Job;
 
-static size_t share_of(const Job *job) { return READ_BYTES / job->runtime->threads / CACHE_LINE * CACHE_LINE; }
+static size_t share_of(const Job *job) { return job->bytes / job->runtime->threads / CACHE_LINE * CACHE_LINE; }
 
 static void touch_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
     (void)scratch;
-    memset(job->data + begin * share_of(job), 1, (end - begin) * share_of(job));
+    memset(job->data + begin * share_of(job), 0x3C,
+           (end - begin) * share_of(job)); /* an ordinary number in every type */
 }
 
 static void read_task(const void *argument, int begin, int end, void *scratch) {
@@ -42,12 +45,18 @@ static double seconds_for(Task *task, const Job *job) {
     return (now_ns() - started) / 1e9;
 }
 
+static bool fill_memory(Job *job) {
+    job->data = mmap(NULL, job->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (job->data == MAP_FAILED) return false;
+    madvise(job->data, job->bytes, MADV_HUGEPAGE);
+    seconds_for(touch_task, job);
+    return true;
+}
+
 NmStatus nm_measure_limits(NmRuntime *runtime, NmLimits *limits) {
     _Atomic uint64_t macs;
-    Job job = {runtime, mmap(NULL, READ_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 1, &macs};
-    if (job.data == MAP_FAILED) return NM_NO_MEMORY;
-    madvise(job.data, READ_BYTES, MADV_HUGEPAGE);
-    seconds_for(touch_task, &job);
+    Job job = {runtime, .bytes = READ_BYTES, .macs = &macs};
+    if (!fill_memory(&job)) return NM_NO_MEMORY;
     *limits = (NmLimits){0};
     for (int round = 0; round < ROUNDS; round++) {
         job.streams = 1 << round % 4, macs = 0;
@@ -57,4 +66,35 @@ NmStatus nm_measure_limits(NmRuntime *runtime, NmLimits *limits) {
     }
     munmap(job.data, READ_BYTES);
     return NM_OK;
+}
+
+/* Columns a second. `floats` has room for the rows that go in, and then for those that come out. */
+static double product_rate(NmRuntime *runtime, NmMatrix matrix, int32_t rows, float *floats) {
+    NmProject op = {{floats, &rows, PRODUCT_DEPTH, PRODUCT_DEPTH},
+                    1,
+                    {matrix},
+                    {{floats + PRODUCT_ROWS * PRODUCT_DEPTH, &rows, matrix.columns, matrix.columns + NM_BLOCK}}};
+    double best = 0;
+    for (int round = 0; round < PRODUCT_ROUNDS; round++) {
+        int64_t started = now_ns();
+        if (project(runtime, &op, &(NmCounter){0}) != NM_OK) return 0;
+        best = fmax(best, matrix.columns * 1e9 / (now_ns() - started));
+    }
+    return best;
+}
+
+NmStatus nm_measure_products(NmRuntime *runtime, NmType type, size_t bytes, NmLimits *reached) {
+    size_t column = column_bytes(type, PRODUCT_DEPTH);
+    int columns = bytes / (NM_PANEL * column) * NM_PANEL, few = smaller(columns, COLUMNS_PER_THREAD * runtime->threads);
+    size_t floats = PRODUCT_ROWS * (PRODUCT_DEPTH + few + NM_BLOCK) + columns;
+    Job job = {runtime, .bytes = columns * column + floats * sizeof(float)};
+    if (!fill_memory(&job)) return NM_NO_MEMORY;
+    float *rows = (float *)(job.data + columns * column);
+    reached->bytes_per_second =
+        column * product_rate(runtime, (NmMatrix){job.data, type, columns, PRODUCT_DEPTH, 0}, 1, rows);
+    reached->int8_ops_per_second =
+        2.0 * PRODUCT_ROWS * PRODUCT_DEPTH *
+        product_rate(runtime, (NmMatrix){job.data, type, few, PRODUCT_DEPTH, 0}, PRODUCT_ROWS, rows);
+    munmap(job.data, job.bytes);
+    return reached->bytes_per_second && reached->int8_ops_per_second ? NM_OK : NM_NO_MEMORY;
 }

@@ -1,7 +1,8 @@
-/* Reads matrices from files into the packed layout, a panel at a time, on every thread.
+/* Reads matrices from files into memory, a panel at a time, on every thread.
  *
  * Reading rather than mapping keeps the file out of the worker's memory, and turns a file that
  * shrinks into an error instead of a SIGBUS. */
+#include "pack.h"
 #include "quantise.h"
 #include "runtime.h"
 #include <errno.h>
@@ -27,24 +28,6 @@ static bool read_fully(int file, uint8_t *out, size_t bytes, int64_t offset) {
     return true;
 }
 
-/* `count` fields of `size` bytes from each column. */
-INLINE void interleave(const uint8_t **in, size_t stride, int count, int size, uint8_t **out) {
-    for (int f = 0; f < count; f++, *in += size, *out += NM_PANEL * size)
-        FOR_UNROLLED (int c = 0; c < NM_PANEL; c++) memcpy(*out + c * size, *in + c * stride, size);
-}
-
-static void pack(const NmMatrix *matrix, const uint8_t *in, size_t stride, uint8_t *out) {
-    Layout layout = layout_of(matrix->type);
-    uint8_t *end = out + panel_bytes(matrix->type, block_count(matrix));
-    for (int done = 0; done < matrix->depth; done += layout.weights) {
-        if (layout.small_bytes == 1) interleave(&in, stride, layout.head, 1, &out);
-        else interleave(&in, stride, layout.head, 2, &out);
-        interleave(&in, stride, layout.words, 4, &out);
-        interleave(&in, stride, layout.tail, 2, &out);
-    }
-    memset(out, 0, end - out);
-}
-
 static bool load_panel(const NmSource *source, int index, uint8_t *scratch) {
     const NmMatrix *matrix = &source->matrix;
     int columns = smaller(NM_PANEL, matrix->columns - index * NM_PANEL);
@@ -57,8 +40,11 @@ static bool load_panel(const NmSource *source, int index, uint8_t *scratch) {
             quantise(source->type, scratch + c * source->stride, matrix->depth, matrix->type, blocks + c * stride);
         scratch = blocks;
     }
-    memset(scratch + columns * stride, 0, (NM_PANEL - columns) * stride);
-    pack(matrix, scratch, stride, (uint8_t *)panel_at(matrix, index).data);
+    uint8_t *out = (uint8_t *)panel_at(matrix, index).data;
+    if (!matrix->stride) pack(matrix->type, scratch, stride, columns, matrix->depth, out);
+    else
+        for (int c = 0; c < columns; c++)
+            memcpy(out + c * matrix->stride, scratch + c * stride, column_bytes(matrix->type, matrix->depth));
     return true;
 }
 

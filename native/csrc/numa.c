@@ -6,10 +6,12 @@
 
 enum { MAX_NODES = 1024, WORD_BITS = 64 };
 
-int nm_bind_memory(int node) {
+int nm_bind_memory(const int *nodes, int count) {
     uint64_t mask[MAX_NODES / WORD_BITS] = {0};
-    if (node < 0 || node >= MAX_NODES) return EINVAL;
-    mask[node / WORD_BITS] = 1ULL << node % WORD_BITS;
+    for (const int *node = nodes; node < nodes + count; node++) {
+        if (*node < 0 || *node >= MAX_NODES) return EINVAL;
+        mask[*node / WORD_BITS] |= 1ULL << *node % WORD_BITS;
+    }
     /* The kernel reads one bit fewer than it is told. */
     return syscall(SYS_set_mempolicy, MPOL_BIND, mask, MAX_NODES + 1) ? errno : 0;
 }

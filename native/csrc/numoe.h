@@ -23,6 +23,7 @@ typedef enum {
     NM_NO_MEMORY,
     NM_STALE,
     NM_READ_FAILED,
+    NM_DEVICE_FAILED,
 } NmStatus;
 
 /* ---- The CPU ---- */
@@ -44,7 +45,7 @@ typedef enum {
 const char *nm_isa_obstacle(NmIsa isa);
 
 /* Binds the future memory of this thread, and of the threads it starts. Returns 0 or an errno. */
-int nm_bind_memory(int node);
+int nm_bind_memory(const int *nodes, int count);
 
 /* ---- The runtime: threads, kernels and scratch memory. One thread drives it. ---- */
 
@@ -93,11 +94,13 @@ typedef enum {
     NM_MXFP4 = 39,
 } NmType;
 
-/* Maps `depth` inputs to `columns` outputs. `data` is packed as layout.h draws it. */
+/* Maps `depth` inputs to `columns` outputs. `data` is packed as layout.h draws it, unless there is
+ * a `stride`: then it has the file's layout, with that many bytes from one column to the next. */
 typedef struct {
     uint8_t *data;
     NmType type;
     int32_t columns, depth;
+    int64_t stride;
 } NmMatrix;
 
 /* Where a matrix lies in a file. A float source may fill an F32, Q8_0 or Q4_0 matrix. */
@@ -109,8 +112,11 @@ typedef struct {
     int64_t stride; /* bytes from one column to the next */
 } NmSource;
 
-size_t nm_matrix_bytes(const NmMatrix *matrix);
+size_t nm_matrix_bytes(const NmMatrix *matrix); /* when packed */
 NmStatus nm_load(NmRuntime *runtime, const NmSource *sources, int count);
+
+/* What products with `bytes` of such weights reach: reading for one row, and arithmetic for many. */
+NmStatus nm_measure_products(NmRuntime *runtime, NmType type, size_t bytes, NmLimits *reached);
 
 /* ---- A step. It lies in shared memory, so it holds no pointers. ---- */
 
@@ -170,7 +176,8 @@ void nm_port_wake(NmPort *port);
 
 typedef struct {
     const NmStep *step;
-    NmMatrix table; /* a column per token */
+    NmMatrix table; /* a column per token, from `first_token` on. Other tokens get zeros. */
+    int32_t first_token;
     float scale;
     NmRows out;
 } NmEmbed;
@@ -258,6 +265,18 @@ typedef struct {
     int32_t worker, program;
 } NmCall;
 
+/* Runs `many` if the step has at least `least` rows, and otherwise `few`. */
+typedef struct {
+    const NmStep *step;
+    int32_t least;
+    const NmProgram *few, *many;
+} NmBranch;
+
+/* Work that is done elsewhere, such as on a GPU. */
+typedef struct {
+    NmStatus (*function)(void);
+} NmCallback;
+
 typedef enum {
     NM_EMBED,
     NM_NORM,
@@ -270,6 +289,8 @@ typedef enum {
     NM_PICK,
     NM_SEND, /* both take an NmCall */
     NM_WAIT,
+    NM_BRANCH,
+    NM_CALLBACK,
 } NmKind;
 
 /* Running totals. Multiply-adds leave out padding. */

@@ -1,12 +1,18 @@
 /* Replays a recorded list of operations. */
 #include "ops/ops.h"
 
+static NmStatus branch(NmRuntime *runtime, const NmBranch *op) {
+    return nm_run(runtime, op->step->rows >= op->least ? op->many : op->few);
+}
+
 static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     switch (op->kind) {
     case NM_PROJECT: return project(runtime, op->arguments, op->counter);
     case NM_ATTEND: return attend(runtime, op->arguments, op->counter);
     case NM_EXPERTS: return run_experts(runtime, op->arguments, op->counter);
     case NM_WAIT: return await_answer(runtime, op->arguments);
+    case NM_BRANCH: return branch(runtime, op->arguments);
+    case NM_CALLBACK: return ((const NmCallback *)op->arguments)->function();
     case NM_SEND: send_call(op->arguments); break;
     case NM_EMBED: embed(runtime, op->arguments); break;
     case NM_NORM: normalise(runtime, op->arguments); break;

@@ -97,6 +97,26 @@ class WorkerStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ResidentByNodeEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
@@ -107,10 +127,11 @@ class WorkerStatus(_message.Message):
     NUMA_NODE_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
+    RESIDENT_BY_NODE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """From the deployment file, or "cpu0" and so on."""
     kind: _builtins.str
-    """"cpu"."""
+    """"cpu", or a GPU's backend."""
     state: _builtins.str
     """"loading", "ready" or "dead"."""
     pid: _builtins.int
@@ -129,7 +150,13 @@ class WorkerStatus(_message.Message):
 
     @_builtins.property
     def memory(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Bytes set aside, by buffer: "packed" weights, "context" (the KV cache) and "compute"."""
+        """Bytes set aside, by buffer. Weights are "packed", "host", "mapped" or "device". The rest is
+        "context" (the KV cache) and "compute".
+        """
+
+    @_builtins.property
+    def resident_by_node(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """Resident bytes, by the NUMA node that they are really on. Empty if the system does not say."""
 
     def __init__(
         self,
@@ -144,13 +171,79 @@ class WorkerStatus(_message.Message):
         numa_node: _builtins.int | None = ...,
         memory: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         resident_bytes: _builtins.int = ...,
+        resident_by_node: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "cpus", b"cpus", "isa", b"isa", "kind", b"kind", "memory", b"memory", "name", b"name", "numa_node", b"numa_node", "pid", b"pid", "resident_bytes", b"resident_bytes", "state", b"state", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "cpus", b"cpus", "isa", b"isa", "kind", b"kind", "memory", b"memory", "name", b"name", "numa_node", b"numa_node", "pid", b"pid", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "state", b"state", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
     _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__numa_node) -> _WhichOneofReturnType__numa_node | None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class RoutingRequest(_message.Message):
+    """Asks for the routers' counts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RoutingRequest: _TypeAlias = RoutingRequest  # noqa: Y015
+
+@_typing.final
+class RoutingReply(_message.Message):
+    """The routers' counts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerRouting]:
+        """One for each block, in order."""
+
+    def __init__(
+        self,
+        *,
+        layers: _abc.Iterable[Global___LayerRouting] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RoutingReply: _TypeAlias = RoutingReply  # noqa: Y015
+
+@_typing.final
+class LayerRouting(_message.Message):
+    """One router's choices."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Rows sent to each expert."""
+
+    def __init__(
+        self,
+        *,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LayerRouting: _TypeAlias = LayerRouting  # noqa: Y015

@@ -40,6 +40,11 @@ class ControlStub:
                 request_serializer=numoe_dot_v1_dot_control__pb2.StatusRequest.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_control__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.Routing = channel.unary_unary(
+                '/numoe.v1.Control/Routing',
+                request_serializer=numoe_dot_v1_dot_control__pb2.RoutingRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_control__pb2.RoutingReply.FromString,
+                _registered_method=True)
 
 
 class ControlServicer:
@@ -53,6 +58,13 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Routing(self, request, context):
+        """How often each expert has been chosen since loading.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=numoe_dot_v1_dot_control__pb2.StatusRequest.FromString,
                     response_serializer=numoe_dot_v1_dot_control__pb2.StatusReply.SerializeToString,
+            ),
+            'Routing': grpc.unary_unary_rpc_method_handler(
+                    servicer.Routing,
+                    request_deserializer=numoe_dot_v1_dot_control__pb2.RoutingRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_control__pb2.RoutingReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class Control:
             '/numoe.v1.Control/Status',
             numoe_dot_v1_dot_control__pb2.StatusRequest.SerializeToString,
             numoe_dot_v1_dot_control__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Routing(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Control/Routing',
+            numoe_dot_v1_dot_control__pb2.RoutingRequest.SerializeToString,
+            numoe_dot_v1_dot_control__pb2.RoutingReply.FromString,
             options,
             channel_credentials,
             insecure,

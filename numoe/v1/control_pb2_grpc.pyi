@@ -35,6 +35,8 @@ class ControlStub:
     def __new__(cls, channel: _aio.Channel) -> ControlAsyncStub: ...
     Status: _grpc.UnaryUnaryMultiCallable[_control_pb2.StatusRequest, _control_pb2.StatusReply]
     """Answers while the model loads, and after a worker has died."""
+    Routing: _grpc.UnaryUnaryMultiCallable[_control_pb2.RoutingRequest, _control_pb2.RoutingReply]
+    """How often each expert has been chosen since loading."""
 
 @_typing.type_check_only
 class ControlAsyncStub(ControlStub):
@@ -43,6 +45,8 @@ class ControlAsyncStub(ControlStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Status: _aio.UnaryUnaryMultiCallable[_control_pb2.StatusRequest, _control_pb2.StatusReply]  # type: ignore[assignment]
     """Answers while the model loads, and after a worker has died."""
+    Routing: _aio.UnaryUnaryMultiCallable[_control_pb2.RoutingRequest, _control_pb2.RoutingReply]  # type: ignore[assignment]
+    """How often each expert has been chosen since loading."""
 
 class ControlServicer(metaclass=_abc_1.ABCMeta):
     """What operators ask of a running service."""
@@ -54,5 +58,13 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.StatusReply, _abc.Awaitable[_control_pb2.StatusReply]]:
         """Answers while the model loads, and after a worker has died."""
+
+    @_abc_1.abstractmethod
+    def Routing(
+        self,
+        request: _control_pb2.RoutingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.RoutingReply, _abc.Awaitable[_control_pb2.RoutingReply]]:
+        """How often each expert has been chosen since loading."""
 
 def add_ControlServicer_to_server(servicer: ControlServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

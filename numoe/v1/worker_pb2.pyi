@@ -175,21 +175,29 @@ class WorkerPlan(_message.Message):
     CPUS_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
-    NUMA_NODE_FIELD_NUMBER: _builtins.int
+    MEMORY_NODES_FIELD_NUMBER: _builtins.int
     ISA_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """For messages and metrics."""
     threads: _builtins.int
     """Compute threads."""
     exclusive: _builtins.bool
     """No other worker uses these CPUs, so the threads may spin."""
-    numa_node: _builtins.int
-    """The node to bind memory to."""
     isa: _builtins.str
     """Without it, the best that the CPU has."""
+    kind: _builtins.str
+    """"cpu", or a GPU's backend."""
+    device: _builtins.int
+    """Which of that backend's GPUs."""
     @_builtins.property
     def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Logical CPUs. If there is one for each thread, the threads are pinned to them."""
+
+    @_builtins.property
+    def memory_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The NUMA nodes to bind memory to, its own first. With none, memory is not bound."""
 
     def __init__(
         self,
@@ -198,21 +206,18 @@ class WorkerPlan(_message.Message):
         cpus: _abc.Iterable[_builtins.int] | None = ...,
         threads: _builtins.int = ...,
         exclusive: _builtins.bool = ...,
-        numa_node: _builtins.int | None = ...,
+        memory_nodes: _abc.Iterable[_builtins.int] | None = ...,
         isa: _builtins.str | None = ...,
+        kind: _builtins.str = ...,
+        device: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_isa", b"_isa", "_numa_node", b"_numa_node", "isa", b"isa", "numa_node", b"numa_node"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_isa", b"_isa", "isa", b"isa"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_isa", b"_isa", "_numa_node", b"_numa_node", "cpus", b"cpus", "exclusive", b"exclusive", "isa", b"isa", "name", b"name", "numa_node", b"numa_node", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_isa", b"_isa", "cpus", b"cpus", "device", b"device", "exclusive", b"exclusive", "isa", b"isa", "kind", b"kind", "memory_nodes", b"memory_nodes", "name", b"name", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__isa: _TypeAlias = _typing.Literal["isa"]  # noqa: Y015
     _WhichOneofArgType__isa: _TypeAlias = _typing.Literal["_isa", b"_isa"]  # noqa: Y015
-    _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
-    _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015
-    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__isa) -> _WhichOneofReturnType__isa | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__numa_node) -> _WhichOneofReturnType__numa_node | None: ...
 
 Global___WorkerPlan: _TypeAlias = WorkerPlan  # noqa: Y015
 
@@ -228,6 +233,8 @@ class ModelPlan(_message.Message):
     STEP_ROWS_FIELD_NUMBER: _builtins.int
     STAGES_FIELD_NUMBER: _builtins.int
     SHARES_FIELD_NUMBER: _builtins.int
+    BUFFER_FIELD_NUMBER: _builtins.int
+    OFFLOAD_ROWS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A GGUF file or a Hugging Face folder."""
     quantize: _builtins.str
@@ -236,9 +243,13 @@ class ModelPlan(_message.Message):
     """Pages of KV cache."""
     step_rows: _builtins.int
     """The most rows in a step."""
+    buffer: _builtins.str
+    """How CPU workers keep weights: "packed", "host" or "mapped"."""
+    offload_rows: _builtins.int
+    """With streamed shares: steps of this many rows or more use them instead of the CPU workers' experts."""
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
-        """In order. The first embeds and the last samples."""
+        """In order. The first is on a CPU worker, embeds, and calls each of the others in turn."""
 
     @_builtins.property
     def shares(self) -> _containers.RepeatedCompositeFieldContainer[Global___Share]:
@@ -253,10 +264,12 @@ class ModelPlan(_message.Message):
         step_rows: _builtins.int = ...,
         stages: _abc.Iterable[Global___Stage] | None = ...,
         shares: _abc.Iterable[Global___Share] | None = ...,
+        buffer: _builtins.str = ...,
+        offload_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "path", b"path", "quantize", b"quantize", "shares", b"shares", "stages", b"stages", "step_rows", b"step_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffer", b"buffer", "offload_rows", b"offload_rows", "pages", b"pages", "path", b"path", "quantize", b"quantize", "shares", b"shares", "stages", b"stages", "step_rows", b"step_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -264,7 +277,7 @@ Global___ModelPlan: _TypeAlias = ModelPlan  # noqa: Y015
 
 @_typing.final
 class Stage(_message.Message):
-    """A run of blocks: their residual stream, norms and routers."""
+    """A run of blocks: their residual stream, norms and routers. The output layer counts as one more block."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -301,38 +314,32 @@ class Share(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     LAYER_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
-    FIRST_FIELD_NUMBER: _builtins.int
-    END_FIELD_NUMBER: _builtins.int
-    SLICE_FIELD_NUMBER: _builtins.int
-    SLICES_FIELD_NUMBER: _builtins.int
+    BOUNDS_FIELD_NUMBER: _builtins.int
+    STREAMED_FIELD_NUMBER: _builtins.int
     worker: _builtins.int
     """Index into Plan.workers."""
     layer: _builtins.int
-    """The block that it belongs to."""
+    """The block that it belongs to. The embeddings belong to block 0."""
     kind: _builtins.str
-    """"attention" or "experts"."""
-    first: _builtins.int
-    """The first KV head or expert."""
-    end: _builtins.int
-    """One past the last."""
-    slice: _builtins.int
-    """Which slice of each expert's width."""
-    slices: _builtins.int
-    """How many slices the width is cut into."""
+    """"embeddings", "attention", "experts" or "output"."""
+    streamed: _builtins.bool
+    """The weights stay in the CPU workers' memory, and go to this worker's GPU for each long step."""
+    @_builtins.property
+    def bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Pairs of first and end: one of tokens or KV heads, or one of columns for each expert."""
+
     def __init__(
         self,
         *,
         worker: _builtins.int = ...,
         layer: _builtins.int = ...,
         kind: _builtins.str = ...,
-        first: _builtins.int = ...,
-        end: _builtins.int = ...,
-        slice: _builtins.int = ...,
-        slices: _builtins.int = ...,
+        bounds: _abc.Iterable[_builtins.int] | None = ...,
+        streamed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "first", b"first", "kind", b"kind", "layer", b"layer", "slice", b"slice", "slices", b"slices", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bounds", b"bounds", "kind", b"kind", "layer", b"layer", "streamed", b"streamed", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -601,12 +608,17 @@ class ReportRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    LOCATE_PAGES_FIELD_NUMBER: _builtins.int
+    locate_pages: _builtins.bool
+    """Also asks for resident_by_node, which walks the page tables."""
     def __init__(
         self,
+        *,
+        locate_pages: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["locate_pages", b"locate_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -700,6 +712,26 @@ class ReportReply(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ResidentByNodeEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ISA_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
@@ -709,6 +741,7 @@ class ReportReply(_message.Message):
     ROUTING_FIELD_NUMBER: _builtins.int
     CALL_BUCKETS_FIELD_NUMBER: _builtins.int
     CALL_SECONDS_FIELD_NUMBER: _builtins.int
+    RESIDENT_BY_NODE_FIELD_NUMBER: _builtins.int
     isa: _builtins.str
     """The instruction set in use."""
     resident_bytes: _builtins.int
@@ -737,6 +770,10 @@ class ReportReply(_message.Message):
     def call_buckets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Calls to other workers. Bucket i counts those of up to 10 us * 2^i, and the last all the rest."""
 
+    @_builtins.property
+    def resident_by_node(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """Resident bytes, by the NUMA node that they are really on."""
+
     def __init__(
         self,
         *,
@@ -749,10 +786,11 @@ class ReportReply(_message.Message):
         routing: _abc.Mapping[_builtins.int, Global___ExpertTokens] | None = ...,
         call_buckets: _abc.Iterable[_builtins.int] | None = ...,
         call_seconds: _builtins.float = ...,
+        resident_by_node: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "call_buckets", b"call_buckets", "call_seconds", b"call_seconds", "isa", b"isa", "macs", b"macs", "memory", b"memory", "operations", b"operations", "resident_bytes", b"resident_bytes", "routing", b"routing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "call_buckets", b"call_buckets", "call_seconds", b"call_seconds", "isa", b"isa", "macs", b"macs", "memory", b"memory", "operations", b"operations", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "routing", b"routing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -862,3 +900,63 @@ class Limits(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Limits: _TypeAlias = Limits  # noqa: Y015
+
+@_typing.final
+class ProbeRequest(_message.Message):
+    """Goes to the standard input of `python -m numoe_worker.probe`, which starts far sooner than a worker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: _builtins.int
+    WEIGHT_TYPE_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    weight_type: _builtins.int
+    """GGUF's number for the type of the weights."""
+    weight_bytes: _builtins.int
+    """How many bytes of weights to read. It should be several times the caches."""
+    @_builtins.property
+    def worker(self) -> Global___WorkerPlan:
+        """To time products: the threads to do it on."""
+
+    def __init__(
+        self,
+        *,
+        worker: Global___WorkerPlan | None = ...,
+        weight_type: _builtins.int = ...,
+        weight_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["worker", b"worker"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["weight_bytes", b"weight_bytes", "weight_type", b"weight_type", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProbeRequest: _TypeAlias = ProbeRequest  # noqa: Y015
+
+@_typing.final
+class ProbeReply(_message.Message):
+    """Comes from the probe's standard output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REACHED_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    error: _builtins.str
+    """Why there is no answer."""
+    @_builtins.property
+    def reached(self) -> Global___Limits:
+        """What the products reached."""
+
+    def __init__(
+        self,
+        *,
+        reached: Global___Limits | None = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reached", b"reached"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "reached", b"reached"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProbeReply: _TypeAlias = ProbeReply  # noqa: Y015

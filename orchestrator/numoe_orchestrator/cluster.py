@@ -17,7 +17,7 @@ from numoe_orchestrator.launcher import LocalWorker, local_worker, new_shared_me
 
 PULSE_SECONDS = 2
 FROZEN_SECONDS = 10  # A worker that has not answered for this long, while it has work, is killed.
-REPORT_SECONDS = 1
+REPORT_SECONDS, LOCATE_SECONDS = 1, 5
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 log = logging.getLogger(__name__)
@@ -69,13 +69,16 @@ class Cluster:
         finally:
             recaller.cancel()
 
-    async def refresh_reports(self) -> None:
+    async def refresh_reports(self, locate_pages: bool = False) -> None:
         """A worker that does not answer keeps its last report."""
 
         async def refresh(index: int, worker: LocalWorker) -> None:
             with suppress(grpc.RpcError):
-                call = worker.stub.Report(pb.ReportRequest(), metadata=worker.metadata, timeout=REPORT_SECONDS)
-                self.reports[index] = await call
+                request, seconds = (
+                    pb.ReportRequest(locate_pages=locate_pages),
+                    LOCATE_SECONDS if locate_pages else REPORT_SECONDS,
+                )
+                self.reports[index] = await worker.stub.Report(request, metadata=worker.metadata, timeout=seconds)
 
         await asyncio.gather(*(refresh(index, worker) for index, worker in self.workers.items()))
 

@@ -1,118 +1,179 @@
-"""The deployment file."""
+"""The deployment file. The strings under the keys are their descriptions in deploy/deployment.schema.json."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from numoe.plan import MAX_STEP_ROWS
 from numoe_orchestrator import yaml_file
 from numoe_orchestrator.addresses import Address
-from numoe_orchestrator.hardware import parse_cpu_list
+from numoe_orchestrator.choices import GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
+from numoe_orchestrator.file_values import PROPORTIONS, SIZE, Kind, Section, numbers, one_of, plain
 
 MAX_WORKERS = 64
-_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+MAX_RULES = 2048
+MAX_OVERRIDES = 256
+MAX_PATTERN_CHARACTERS = 4096
+
+Override = tuple[str, str]  # a pattern for tensors' names, and their target
 
 
-def _plain(value: Any) -> Any:
-    """A word or a number, from YAML's text."""
-    if not isinstance(value, str):
-        return value
-    word = value.strip().lower()
-    return int(word) if word.isascii() and word.isdigit() and len(word) < 19 else _WORDS.get(word, word)
+def read_overrides(value: Any) -> tuple[Override, ...]:
+    """A comma ends an entry only after its target, so a pattern may say {1,2}."""
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    entries = re.findall(r"\s*([^=]*)(=?)([^,]*),?", text.strip().strip(","))[:-1]
+    if len(entries) > MAX_OVERRIDES or any(len(pattern) > MAX_PATTERN_CHARACTERS for pattern, *_ in entries):
+        raise ValueError(f"the limit is {MAX_OVERRIDES} patterns of {MAX_PATTERN_CHARACTERS} characters.")
+    for pattern, equals, target in entries:
+        if not pattern or not target.strip():
+            raise ValueError(f"{pattern + equals + target!r:.60} is not REGEX=TARGET, like exps=CPU.")
+        try:
+            re.compile(pattern)
+        except (re.error, RecursionError, OverflowError) as error:
+            raise ValueError(f"{pattern!r:.60} is not a regular expression: {error}.") from None
+    return tuple((pattern, target.strip()) for pattern, _, target in entries)
 
 
-def _one_of(*choices: object) -> PlainValidator:
-    """Choices are words, and the types `bool` and `int`, which are kept apart."""
-
-    def validate(value: Any) -> Any:
-        value = _plain(value)
-        if type(value) in choices or (isinstance(value, str) and value in choices):
-            return value
-        names = [{bool: "true, false", int: "a number"}.get(choice, str(choice)) for choice in choices]  # type: ignore[call-overload]
-        raise ValueError(f"{value!r:.60} is not one of: {', '.join(names)}.")
-
-    return PlainValidator(validate)
+def _read_names(value: Any) -> tuple[str, ...]:
+    names = value if isinstance(value, list | tuple) else [value]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError("give a list of workers' names.")
+    return tuple(dict.fromkeys(name.strip() for name in names))
 
 
-def _cpus(value: Any) -> tuple[int, ...]:
-    cpus = parse_cpu_list(",".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
-    if not cpus:
-        raise ValueError("name at least one CPU.")
-    return cpus
+def _refuse_address(_: Any) -> None:
+    raise ValueError("this version of numoe has no remote workers.")
 
 
-def _not_yet(what: str) -> PlainValidator:
-    def refuse(_: Any) -> None:
-        raise ValueError(f"this version of numoe has no {what}.")
-
-    return PlainValidator(refuse)
+_TEXT: dict[str, Any] = {"type": "string"}
+_TEXTS = (_TEXT, {"type": "array", "items": _TEXT})
+_ADDRESS = Kind(lambda text: Address.parse(str(text)), _TEXT)
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_default(cls, keys: Any) -> Any:
-        if not isinstance(keys, dict):
-            return keys
-        return {key: value for key, value in keys.items() if value is not None or key not in cls.model_fields}
-
-
-class Model(_Section):
+class Model(Section):
     source: str = Field(min_length=1)
-    quantize: Annotated[str, _one_of("none", "q8_0", "q4_0")] = "q8_0"
+    """A GGUF file, a Hugging Face folder, or a hub name."""
+    quantize: Annotated[str, one_of(*QUANTISATIONS)] = "q8_0"
+    """What safetensors become while loading."""
     context: int | None = Field(default=None, ge=1, le=1 << 24)
+    """Tokens of KV cache, shared by all sequences. The default is the model's length, or what fits."""
+    step_rows: int = Field(default=2048, ge=1, le=MAX_STEP_ROWS)
+    """The most rows in a step, as -ub."""
 
 
-class Worker(_Section):
-    name: str | None = Field(default=None, min_length=1, max_length=64)
-    kind: Annotated[str, _one_of("cpu")] = "cpu"
+ModelOrSource = Annotated[
+    Model,
+    BeforeValidator(lambda v: {"source": v} if isinstance(v, str) else v, json_schema_input_type=str | Model),
+]
+
+
+class Worker(Section):
+    name: str = Field(default="", min_length=1, max_length=64)
+    """For rules, messages and metrics. The default is cpu0, gpu0 and so on."""
+    kind: Annotated[str, one_of("cpu", *GPU_KINDS)] = "cpu"
+    """The CPU, or a GPU's backend."""
     numa_node: int | None = Field(default=None, ge=0)
-    cpus: Annotated[tuple[int, ...] | None, PlainValidator(_cpus)] = None
-    device: Annotated[None, _not_yet("GPU workers")] = None
-    memory: Annotated[None, _not_yet("memory budgets")] = None
-    address: Annotated[None, _not_yet("remote workers")] = None
+    """The node whose cores and memory a CPU worker takes."""
+    cpus: Annotated[tuple[int, ...] | None, numbers("CPUs")] = None
+    """Logical CPUs, like 0-7,16-23."""
+    device: int | None = Field(default=None, ge=0, le=1024)
+    """Which of its backend's GPUs. The default is the next one."""
+    memory: Annotated[int | None, SIZE] = None
+    """The most that it may use, like 30GiB. The default is what is free."""
+    address: Annotated[None, Kind(_refuse_address, {"not": {}})] = None
+    """Reserved for remote workers."""
+
+    @model_validator(mode="after")
+    def _keys_suit_the_kind(self) -> "Worker":
+        if self.kind == "cpu" and self.device is not None:
+            raise ValueError(f"a worker with a device needs the kind {' or '.join(GPU_KINDS)}.")
+        if self.kind != "cpu" and self.numa_node is not None:
+            raise ValueError("only a CPU worker has a numa_node. Give a GPU worker cpus instead.")
+        return self
 
 
-class Placement(_Section):
-    # With no GPU worker, any value of these four leaves everything packed on the CPU.
-    gpu_layers: Annotated[int | str, _one_of(int, "all", "auto")] = "auto"
-    cpu_moe: Annotated[bool | int | str, _one_of(bool, int, "auto")] = "auto"
-    no_host: Annotated[bool | str, _one_of(bool, "auto")] = "auto"
-    offload_rows: Annotated[int | str, _one_of(int, "auto")] = "auto"
-    split: Annotated[str, _one_of("auto", "width", "experts", "layers")] = "auto"
-    rules: Annotated[None, _not_yet("placement rules")] = None
+class Rule(Section):
+    layers: Annotated[tuple[int, ...] | str, numbers("layers", "all")] = "all"
+    """Blocks, counted from 0."""
+    experts: Annotated[tuple[int, ...] | str | None, numbers("experts", "all", "none")] = None
+    """Which of their routed experts. With none it places all but those, and without this key whole blocks."""
+    workers: Annotated[tuple[str, ...], Kind(_read_names, *_TEXTS)]
+    """Names. CPU stands for all CPU workers."""
 
 
-class Serve(_Section):
-    grpc: Annotated[Address, PlainValidator(lambda text: Address.parse(str(text)))] = Address("127.0.0.1", 50051)
-    http: Annotated[Address, PlainValidator(lambda text: Address.parse(str(text)))] = Address("127.0.0.1", 8080)
+class Placement(Section):
+    gpu_layers: Annotated[int | str, one_of(int, "all", "auto")] = "auto"
+    """As -ngl: the output layer and the last N-1 blocks go to GPUs. Giving it turns cpu_moe: auto off."""
+    cpu_moe: Annotated[bool | int | str, one_of(bool, int, "auto")] = "auto"
+    """Keeps routed experts on the CPU: all of them, or those of the first N blocks."""
+    no_host: Annotated[bool | str, one_of(bool, "auto")] = "auto"
+    """True packs the CPU's weights. False keeps the file's layout, and streams experts to the GPU for long steps."""
+    offload_rows: Annotated[int | str, one_of(int, "auto")] = "auto"
+    """With no_host false: the shortest step that streams."""
+    repack: Annotated[bool, one_of(bool)] = True
+    """False maps the file, as --no-repack. The model may then be larger than memory."""
+    split: Annotated[str, one_of("auto", *SPLITS)] = "auto"
+    """How CPU workers divide a layer."""
+    tensor_split: Annotated[tuple[float, ...] | None, PROPORTIONS] = None
+    """As -ts: each GPU's proportion of the blocks. The default follows their memory."""
+    override_tensor: Annotated[tuple[Override, ...], Kind(read_overrides, *_TEXTS)] = ()
+    """As -ot: REGEX=TARGET. These come before the rules."""
+    rules: tuple[Rule, ...] = Field(default=(), max_length=MAX_RULES)
+    """The first match wins. They come before gpu_layers and cpu_moe."""
+    profile: str | None = Field(default=None, min_length=1)
+    """A file from --save-profile, which says which experts are used most."""
+    threads: int | None = Field(default=None, ge=1, le=1 << 24)
+    """As -t: threads in all. The default is one for each core."""
+    isa: Annotated[str | None, one_of(*ISAS)] = None
+    """The kernels' instruction set. The default is the best."""
 
 
-class Deployment(_Section):
-    version: Annotated[Literal[1], BeforeValidator(_plain)] = 1
-    model: Annotated[Model, BeforeValidator(lambda value: {"source": value} if isinstance(value, str) else value)]
-    workers: tuple[Worker, ...] = Field(default=(), max_length=MAX_WORKERS)
+class Draft(Section):
+    model: ModelOrSource
     placement: Placement = Placement()
-    draft: Annotated[None, _not_yet("draft models")] = None
+
+
+class Serve(Section):
+    grpc: Annotated[Address, _ADDRESS] = Address("127.0.0.1", 50051)
+    """HOST:PORT"""
+    http: Annotated[Address, _ADDRESS] = Address("127.0.0.1", 8080)
+    """HOST:PORT"""
+
+
+class Deployment(Section):
+    """A numoe deployment."""
+
+    version: Annotated[Literal[1], BeforeValidator(plain)] = 1
+    model: ModelOrSource
+    workers: tuple[Worker, ...] = Field(default=(), max_length=MAX_WORKERS)
+    """The default is one for each NUMA node and one for each GPU."""
+    placement: Placement = Placement()
+    draft: Draft | None = None
+    """A second, smaller model on the same workers."""
     serve: Serve = Serve()
 
     @field_validator("workers")
     @classmethod
-    def _name_workers(cls, workers: tuple[Worker, ...]) -> tuple[Worker, ...]:
-        names = [worker.name or f"cpu{index}" for index, worker in enumerate(workers)]
+    def _names_differ(cls, workers: tuple[Worker, ...]) -> tuple[Worker, ...]:
+        names = [worker.name for worker in workers if worker.name]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two workers are named {repeated!r}.")
-        return tuple(worker.model_copy(update={"name": name}) for worker, name in zip(workers, names, strict=True))
+        return workers
 
 
 def load_deployment(path: Path) -> Deployment:
-    """A model beside the file is found from any working directory."""
-    deployment = yaml_file.load(path, Deployment)
-    beside = path.parent / deployment.model.source
-    try:
-        source = str(beside) if beside.exists() else deployment.model.source
-    except OSError:
-        return deployment
-    return deployment.model_copy(update={"model": deployment.model.model_copy(update={"source": source})})
+    """A model or a profile beside the file is found from any working directory."""
+
+    def beside(name: str) -> str:
+        return str(path.parent / name) if os.path.exists(path.parent / name) else name
+
+    def located(part: Any) -> Any:
+        profile = part.placement.profile and beside(part.placement.profile)
+        model = part.model.changed(source=beside(part.model.source))
+        return part.changed(model=model, placement=part.placement.changed(profile=profile))
+
+    deployment: Deployment = located(yaml_file.load(path, Deployment))
+    return deployment.changed(draft=deployment.draft and located(deployment.draft))

@@ -92,7 +92,9 @@ class StateCollector(Collector):
             up.add_metric([plan.name], self._cluster.is_alive(index))
             if not report.isa:
                 continue
-            info.add_metric([plan.name, "cpu", "" if plan.numa_node is None else str(plan.numa_node), report.isa], 1)
+            info.add_metric(
+                [plan.name, plan.kind, "" if plan.numa_node is None else str(plan.numa_node), report.isa], 1
+            )
             for buffer, size in sorted(report.memory.items()):
                 memory.add_metric([plan.name, buffer], size)
             busy.add_metric([plan.name], report.busy_seconds)

@@ -83,14 +83,14 @@ class Service:
         return generate_latest(self._registry)
 
     async def status(self) -> control_pb2.StatusReply:
-        await self.cluster.refresh_reports()
+        await self.cluster.refresh_reports(locate_pages=True)
         reply = control_pb2.StatusReply(model=self.setup.name, state=self.state, context=self.context)
         for index, (plan, report) in enumerate(zip(self.setup.plan.workers, self.cluster.reports, strict=True)):
             worker = self.cluster.workers.get(index)
             is_dead = worker and not self.cluster.is_alive(index)
             reply.workers.add(
                 name=plan.name,
-                kind="cpu",
+                kind=plan.kind,
                 state="dead" if is_dead else "ready" if self._inference else "loading",
                 pid=worker.process.pid if worker else 0,
                 isa=report.isa,
@@ -99,8 +99,16 @@ class Service:
                 numa_node=plan.numa_node,
                 memory=report.memory,
                 resident_bytes=report.resident_bytes,
+                resident_by_node=report.resident_by_node,
             )
         return reply
+
+    async def routing(self) -> list[list[int]]:
+        await self.cluster.refresh_reports()
+        counts = {layer: list(row.counts) for report in self.cluster.reports for layer, row in report.routing.items()}
+        if len(counts) < self.setup.checkpoint.config.layers:
+            raise UnavailableError(str(self._failure or "The model is still loading."))
+        return [counts[layer] for layer in sorted(counts)]
 
     async def _run(self) -> None:
         try:

@@ -28,7 +28,7 @@ int main(int count, char **words) {
     fprintf(stderr, "isa %d\n", isa);
     NmRuntime *runtime = nm_runtime_new(isa, 2, NULL, false);
 
-    NmMatrix matrix = {NULL, atoi(words[2]), HEAD, depth};
+    NmMatrix matrix = {NULL, atoi(words[2]), HEAD, depth, 0};
     matrix.data = malloc(nm_matrix_bytes(&matrix));
     if (!runtime || nm_load(runtime, &(NmSource){matrix, matrix.type, open(words[6], O_RDONLY), 0, atoi(words[5])}, 1))
         return 1;

@@ -1,78 +1,107 @@
-"""Records one worker's part of a model: its stage, and the shares that other workers call."""
+"""Records one worker's part of a model: its stages, and the shares that other workers call."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from functools import partial, reduce
 from typing import Generic, Protocol
 
 from numoe.plan import ModelPlan, Share, ShareKind, Stage
 from numoe_worker.backend import Backend, R
 from numoe_worker.models.decoder import Decoder
 
+Call = tuple[Share, ...]  # what one worker does of one sublayer: on a GPU, its own experts and streamed ones
+
 
 class Transport(Protocol[R]):
     """Carries rows between workers. Like a backend, it records."""
 
-    def stage(self, stage: Stage) -> AbstractContextManager[R]:
-        """Records this worker's stage. Yields the rows that the stage before it passes on."""
+    def offer_stage(self, stage: Stage, run: Callable[[R | None, bool], R | None]) -> None:
+        """Records a stage, for short steps and for those that stream. The first stage is given no rows."""
 
-    def pass_on(self, x: R, stage: Stage) -> None:
-        """Runs the next stage, and waits until the last one has picked."""
+    def call_stage(self, stage: Stage, x: R) -> R: ...
 
-    def offer(self, share: Share, only_outputs: bool, run: Callable[[Sequence[R]], R]) -> None:
-        """Records a share for another worker's stage to call."""
+    def offer(self, call: Call, run: Callable[[Sequence[R]], R]) -> None:
+        """Records shares for another worker's stage to call."""
 
-    def send(self, shares: Sequence[Share], inputs: Sequence[R]) -> None: ...
+    def send(self, calls: Sequence[Call], inputs: Sequence[R]) -> None: ...
 
-    def wait(self, share: Share, like: R) -> R:
-        """The share's partial sum, which has as many rows as `like`."""
+    def wait(self, call: Call) -> R: ...
+
+
+def calls_of(plan: ModelPlan, kind: ShareKind, layer: int, gpus: set[int], streams: bool) -> list[Call]:
+    """In a step that streams, a streamed share stands in for the CPU workers'."""
+    shares = plan.shares_of(kind, layer)
+    if any(share.streamed for share in shares):
+        shares = [share for share in shares if (share.worker in gpus if streams else not share.streamed)]
+    workers = dict.fromkeys(share.worker for share in shares)
+    return [tuple(share for share in shares if share.worker == worker) for worker in workers]
 
 
 class Assembly(Generic[R]):
-    def __init__(self, model: Decoder, plan: ModelPlan, worker: int, backend: Backend[R], transport: Transport[R]):
-        self._model, self._plan, self._worker = model, plan, worker
+    def __init__(
+        self, model: Decoder, plan: ModelPlan, worker: int, gpus: set[int], backend: Backend[R], transport: Transport[R]
+    ) -> None:
+        self._model, self._plan, self._worker, self._gpus = model, plan, worker, gpus
         self._backend, self._transport = backend, transport
-        self._last_layer = model.config.layers - 1
+        self._streams = False  # in the steps that are being recorded
 
     def record(self) -> None:
-        own_layers = range(0)
-        for index, stage in enumerate(self._plan.stages):
-            if stage.worker == self._worker:
-                own_layers = range(stage.first, stage.end)
-                self._record_stage(stage, self._plan.stages[index + 1 :])
-        for share in self._plan.shares:
-            if share.worker == self._worker and share.layer not in own_layers:
-                self._offer(share)
+        first = self._plan.stages[0]
+        for stage in (stage for stage in self._plan.stages if stage.worker == self._worker):
+            if stage is first or self._worker != first.worker:
+                self._transport.offer_stage(stage, partial(self._run_stage, stage))
+        called = dict.fromkeys(
+            call
+            for share in self._plan.shares
+            if share.worker == self._worker != self._caller_of(share)
+            for streams in (False, True)
+            for call in calls_of(self._plan, share.kind, share.layer, self._gpus, streams)
+            if share in call
+        )
+        for call in called:
+            self._transport.offer(call, partial(self._run_call, call))
 
     def send(self, kind: ShareKind, layer: int, *inputs: R) -> Callable[[], list[R]]:
-        shares = [share for share in self._plan.shares if (share.kind, share.layer) == (kind, layer)]
-        if remote := [share for share in shares if share.worker != self._worker]:
+        calls = calls_of(self._plan, kind, layer, self._gpus, self._streams)
+        if remote := [call for call in calls if call[0].worker != self._worker]:
             self._transport.send(remote, inputs)
 
         def wait() -> list[R]:
-            local = {share: self._run(share, inputs) for share in shares if share not in remote}
-            return [local[share] if share in local else self._transport.wait(share, inputs[0]) for share in shares]
+            local = [self._run_call(call, inputs) for call in calls if call[0].worker == self._worker]
+            return [local[0] if call[0].worker == self._worker else self._transport.wait(call) for call in calls]
 
         return wait
 
-    def _record_stage(self, stage: Stage, later: Sequence[Stage]) -> None:
+    def _caller_of(self, share: Share) -> int:
+        return (self._plan.stages[0] if share.kind == "embeddings" else self._plan.stage_of(share.layer)).worker
+
+    def _run_stage(self, stage: Stage, x: R | None, streams: bool) -> R | None:
+        self._streams = streams
+        if x is not None:
+            return self._run_blocks(stage, x)
+        x = self._model.embed(self._backend, self)
+        for each in self._plan.stages:
+            assert x is not None
+            x = self._run_blocks(each, x) if each.worker == self._worker else self._transport.call_stage(each, x)
+        return None
+
+    def _run_blocks(self, stage: Stage, x: R) -> R | None:
+        model, b, layers = self._model, self._backend, self._model.config.layers
+        for layer in range(stage.first, min(stage.end, layers)):
+            x = model.attention(b, self, x, layer)
+            if layer == layers - 1:  # From here on, nothing reads the other rows.
+                x = b.keep_outputs(x)
+            x = model.feed_forward(b, self, x, layer)
+        if stage.end <= layers:
+            return x
+        model.pick(b, self, x)
+        return None
+
+    def _run_call(self, call: Call, inputs: Sequence[R]) -> R:
         model, b = self._model, self._backend
-        with self._transport.stage(stage) as passed:
-            x = passed if stage.first else model.embed(b)
-            for layer in range(stage.first, stage.end):
-                x = model.attention(b, self, x, layer)
-                if layer == self._last_layer:  # From here on, nothing reads the other rows.
-                    x = b.keep_outputs(x)
-                x = model.feed_forward(b, self, x, layer)
-            if later:
-                self._transport.pass_on(x, later[0])
-            else:
-                model.pick(b, x)
-
-    def _offer(self, share: Share) -> None:
-        only_outputs = share.kind == "experts" and share.layer == self._last_layer
-        self._transport.offer(share, only_outputs, lambda inputs: self._run(share, inputs))
-
-    def _run(self, share: Share, inputs: Sequence[R]) -> R:
-        if share.kind == "attention":
-            return self._model.attention_share(self._backend, share, inputs[0])
-        return self._model.experts_share(self._backend, share, inputs[0], inputs[1])
+        runs: dict[ShareKind, Callable[..., R]] = {
+            "embeddings": model.embeddings_share,
+            "attention": model.attention_share,
+            "experts": model.experts_share,
+            "output": model.output_share,
+        }
+        return reduce(lambda x, y: b.add(x, y, 1.0), (runs[share.kind](b, share, *inputs) for share in call))

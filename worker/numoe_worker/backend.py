@@ -4,6 +4,7 @@ A backend records these calls once and replays them for every step. `R` is its h
 which a model knows nothing, not even how many there are. Naming a weight is what gets it loaded.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -30,15 +31,15 @@ class Rope:
 
 class Backend(Protocol[R]):
     def embed(self, table: Matrix, scale: float) -> R:
-        """A row for each of the step's tokens."""
+        """A row for each of the step's tokens. Those outside the table's columns get zeros."""
 
     def norm(self, x: R, weight: str, epsilon: float) -> R:
         """RMS norm. A weight that is shorter than a row norms each run of its length: each head."""
 
     def project(self, x: R, *matrices: Matrix) -> list[R]: ...
 
-    def attend(self, queries: R, keys: R, values: R, rope: Rope, scale: float) -> R:
-        """Causal attention, with a KV cache of its own. Uses up the queries and keys."""
+    def attend(self, queries: R, keys: R, values: R, rope: Rope, scale: float, layer: int) -> R:
+        """Causal attention, with the layer's KV cache. Uses up the queries and keys."""
 
     def route(self, x: R, router: Matrix, top_k: int, normalise: bool, layer: int) -> R:
         """Each row's experts and their softmax weights, which sum to 1 with `normalise`."""
@@ -48,6 +49,9 @@ class Backend(Protocol[R]):
 
     def add(self, x: R, addend: R, scale: float) -> R:
         """x + scale * addend. Uses up x."""
+
+    def join(self, parts: Sequence[R]) -> R:
+        """Their columns side by side. All but the last are a multiple of 32 wide."""
 
     def keep_outputs(self, x: R) -> R:
         """Just the rows that need logits."""

@@ -92,7 +92,7 @@ def check_experts(
 ) -> float:
     """`kinds` are the types of gate, up and down."""
     rng, hidden, count, top_k = np.random.default_rng(4), 256, 5, 2
-    share = share or Share(0, 0, "experts", 0, count)
+    share = share or Share(0, 0, "experts", (range(width),) * count)
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     tensors = {name: random_tensor(rng, kind, count, *shapes[name]) for name, kind in zip(shapes, kinds, strict=True)}
     tensors["router.weight"] = random_tensor(rng, F32, count, hidden)
@@ -105,7 +105,7 @@ def check_experts(
         weights, total = _softmax(x @ router.T), np.zeros_like(x)
         weights[weights < np.sort(weights)[:, -top_k, None]] = 0
         for e in range(count):
-            part = list(share.columns_of(e, width, max(32, kinds[2].block_weights)))
+            part = list(share.parts[e])
             gates = x @ gate[e, part].T
             total += weights[:, e, None] * ((gates / (1 + np.exp(-gates)) * (x @ up[e, part].T)) @ down[e][:, part].T)
         return total
@@ -139,7 +139,7 @@ def check_attention(isa: str, steps: Sequence[Sequence[int]], rope: Rope, kv_hea
         return mixed.swapaxes(0, 1).reshape(len(queries), -1)
 
     answers = [expected(*sequence) for sequence in inputs]
-    harness = Harness(isa, {}, [x[0].size for x in inputs[0]], lambda b, *qkv: b.attend(*qkv, rope, scale))
+    harness = Harness(isa, {}, [x[0].size for x in inputs[0]], lambda b, *qkv: b.attend(*qkv, rope, scale, 0))
     errors = []
     for counts, ends in zip(steps, np.cumsum(steps, axis=0), strict=True):
         spans = {s: range(end - count, end) for s, (count, end) in enumerate(zip(counts, ends, strict=True)) if count}

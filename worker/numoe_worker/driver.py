@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from numoe_worker.cpu.part import CpuPart
+from numoe_worker.part import Part
 
 T = TypeVar("T")
 _DONE = object()
@@ -13,7 +13,7 @@ _DONE = object()
 
 class Driver:
     def __init__(self) -> None:
-        self.part: CpuPart | None = None
+        self.part: Part | None = None
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="driver", daemon=True)
         self._thread.start()

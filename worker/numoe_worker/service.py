@@ -11,8 +11,8 @@ from numoe.errors import InputError, NumoeError, UnavailableError
 from numoe.plan import Plan
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1 import worker_pb2_grpc
-from numoe_worker.cpu.part import CpuPart
 from numoe_worker.driver import Driver
+from numoe_worker.part import Part
 
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
@@ -33,7 +33,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         def load() -> Iterator[pb.LoadProgress]:
             if self._driver.part:
                 raise InputError("This worker already holds a plan.")
-            self._driver.part = CpuPart(Plan.from_proto(request.plan), request.worker, self._shared_memory)
+            self._driver.part = Part(Plan.from_proto(request.plan), request.worker, self._shared_memory)
             return self._driver.part.load()
 
         with self._call(context):
@@ -50,13 +50,13 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     def Report(self, request: pb.ReportRequest, context: grpc.ServicerContext) -> pb.ReportReply:
         with self._call(context):
-            return self._driver.part.report() if self._driver.part else pb.ReportReply()
+            return self._driver.part.report(request.locate_pages) if self._driver.part else pb.ReportReply()
 
     def Measure(self, request: pb.MeasureRequest, context: grpc.ServicerContext) -> pb.Limits:
         with self._call(context):
             return next(self._driver.stream(lambda: iter([self._part().measure_limits()])))
 
-    def _part(self) -> CpuPart:
+    def _part(self) -> Part:
         if self._driver.part is None:
             raise UnavailableError("This worker holds no plan yet.")
         return self._driver.part

@@ -107,7 +107,8 @@ static void attend_part(const Job *job, const Band *band, int head, int part, Re
                             count,
                             pages,
                             page_bytes(op),
-                            b + 1 < blocks ? cached_values(op, pages[0], head) + (b + 1) * SQUARE_BYTES : after};
+                            .next =
+                                b + 1 < blocks ? cached_values(op, pages[0], head) + (b + 1) * SQUARE_BYTES : after};
             operand_multiply(runtime, &weights, memory, &values, result.sums + b * tile, first > begin);
         }
     }

@@ -1,6 +1,7 @@
 /* A chunk of rows, prepared once in each format that its matrices need, and multiplied many times. */
 #pragma once
 #include "../kernels/prefetch.h"
+#include "../pack.h"
 #include "../runtime.h"
 
 /* A chunk should stay in L2. Tiles take more rows, because their unpacking costs more. */
@@ -44,13 +45,16 @@ INLINE void operand_fill(const NmRuntime *runtime, const Operand *operand, uint8
     }
 }
 
+/* Only a packed panel can `accumulate`. */
 INLINE void operand_multiply(const NmRuntime *runtime, const Operand *operand, const uint8_t *memory,
                              const Panel *panel, float *tile, bool accumulate) {
     Format format = format_for(runtime, panel->type, operand->rows);
     Multiply *multiply = format == BFLOAT16 ? runtime->tiles->multiply
                          : format == INT8   ? runtime->kernels->multiply_int8
                                             : runtime->kernels->multiply_float;
-    multiply(panel, memory + operand->offsets[format], operand->rows, tile, accumulate);
+    const uint8_t *in = memory + operand->offsets[format];
+    if (panel->stride) pack_and_multiply(multiply, panel, in, operand->rows * block_bytes(format), operand->rows, tile);
+    else multiply(panel, in, operand->rows, tile, accumulate);
 }
 
 INLINE void count_macs(NmCounter *counter, Format format, uint64_t macs) {

@@ -1,4 +1,5 @@
 /* Operations that take one row at a time. */
+#include "../pack.h"
 #include "ops.h"
 
 enum { ROW_GRAIN = 8 }; /* fewer rows are done sooner than another core can fetch them */
@@ -8,9 +9,15 @@ static void embed_task(const void *argument, int begin, int end, void *scratch) 
     const NmEmbed *op = job->op;
     (void)scratch;
     for (int r = begin; r < end; r++) {
-        int token = op->step->tokens[r];
+        int token = op->step->tokens[r] - op->first_token;
+        float *out = row_at(&op->out, r);
+        if (token < 0 || token >= op->table.columns) {
+            memset(out, 0, op->out.stride * sizeof(float));
+            continue;
+        }
         Panel panel = panel_at(&op->table, token / NM_PANEL);
-        job->kernels->decode_column(&panel, token % NM_PANEL, op->scale, row_at(&op->out, r));
+        if (panel.stride) pack_and_decode(job->kernels, &panel, token % NM_PANEL, op->scale, out);
+        else job->kernels->decode_column(&panel, token % NM_PANEL, op->scale, out);
     }
 }
 

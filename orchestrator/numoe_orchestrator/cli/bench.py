@@ -8,8 +8,9 @@ from numoe.errors import InputError
 from numoe.plan import PAGE_TOKENS
 from numoe_orchestrator.benchmark import Benchmark, Measurement, Workload
 from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
-from numoe_orchestrator.cli.setup import deployment_from, setup_from
+from numoe_orchestrator.cli.setup import setup_from
 
 
 def main(args: Namespace) -> None:

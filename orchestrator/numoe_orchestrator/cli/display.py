@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from numoe.plan import BUFFERS
 from numoe.v1.control_pb2 import WorkerStatus
-from numoe_orchestrator.hardware import format_cpu_list
+from numoe_orchestrator.number_lists import format_list
+from numoe_orchestrator.units import size_text
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_BUFFERS = ("packed", "context", "compute")
 
 log = logging.getLogger(__name__)
 
@@ -42,17 +43,18 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     console.print(table)
 
 
-def size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+def print_memory(workers: Sequence[WorkerStatus]) -> None:
+    def row(worker: WorkerStatus) -> list[str]:
+        sizes = [*(worker.memory[buffer] for buffer in buffers), worker.resident_bytes]
+        nodes = (
+            f"{node}: {size / sum(worker.resident_by_node.values()):.0%}"
+            for node, size in sorted(worker.resident_by_node.items())
+        )
+        return [worker.name, worker.isa, format_list(worker.cpus), *map(size_text, sizes), ", ".join(nodes)]
 
-
-def print_memory(workers: Iterable[WorkerStatus]) -> None:
-    rows = [
-        (w.name, w.isa, format_cpu_list(list(w.cpus)), *(size(w.memory[b]) for b in _BUFFERS), size(w.resident_bytes))
-        for w in workers
-    ]
+    buffers = [*(buffer for buffer in BUFFERS if any(w.memory[buffer] for w in workers)), "context", "compute"]
     title = "Memory (context and compute are resident only once used)"
-    print_table(title, ("worker", "isa", "cpus", *_BUFFERS, "resident"), rows, numbers_from=3)
+    print_table(title, ("worker", "isa", "cpus", *buffers, "resident", "on nodes"), map(row, workers), numbers_from=3)
 
 
 @contextmanager

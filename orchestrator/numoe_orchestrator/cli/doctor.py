@@ -13,8 +13,10 @@ import grpc
 from numoe.errors import InputError, NumoeError
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.cli import display
-from numoe_orchestrator.hardware import format_cpu_list, read_hardware
 from numoe_orchestrator.launcher import local_worker, new_shared_memory
+from numoe_orchestrator.number_lists import format_list
+from numoe_orchestrator.sysfs import read_hardware
+from numoe_orchestrator.units import size_text
 
 
 def main(args: Namespace) -> None:
@@ -91,9 +93,9 @@ def _print(report: dict[str, Any]) -> None:
     print(f"Kernels     {report['isa']} (this machine runs {', '.join(report['isas'])})")
     print(f"AMX         {'active' if amx['active'] else 'off'}: {amx['reason']}")
     for node in report["nodes"]:
-        cpus, memory = format_cpu_list(node["cpus"]), display.size(node["memory"])
+        cpus, memory = format_list(node["cpus"]), size_text(node["memory"])
         print(f"Node {node['node']:<6} {node['cores']} cores (CPUs {cpus}), {memory}")
-    print(f"Memory      {display.size(report['memory'])} available")
+    print(f"Memory      {size_text(report['memory'])} available")
     print(f"CPU quota   {report['cpu_quota'] or 'none'}")
     print(f"Huge pages  {'on' if report['huge_pages'] else 'off, which slows loading and generation'}")
     print("GPUs        not used: this version has no GPU workers")

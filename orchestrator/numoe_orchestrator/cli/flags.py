@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 from numoe import __version__
 from numoe.errors import InputError
 from numoe_orchestrator.addresses import Address
+from numoe_orchestrator.choices import GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
 
-ISAS = ("amx", "avx512-vnni", "avx512", "avx-vnni", "avx2", "sse4", "neon", "portable")
 _LARGEST = 1 << 24
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,14 @@ class _Parser(argparse.ArgumentParser):
 class _Ignored(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: str | None = None) -> None:
         log.info("%s changes nothing here.", flag)
+
+
+class _CacheType(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: str | None = None) -> None:
+        if values.lower() not in ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"):
+            parser.error(f"{flag} {values!r:.40} is not a type of KV cache")
+        if values.lower() != "f16":
+            log.info("%s %s changes nothing here: the KV cache is always f16.", flag, values)
 
 
 def _number(least: int, most: int = _LARGEST) -> Callable[[str], int]:
@@ -76,6 +84,7 @@ def _layers(text: str) -> int | str:
 def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("-m", "--model", type=_text, help="a GGUF file, a Hugging Face folder, or a hub name")
+    add("-hf", "-hfr", "--hf-repo", type=_text, metavar="OWNER/NAME[:TYPE]", help="a GGUF on the hub (default: Q4_K_M)")
     add("-f", "--file", type=Path, metavar="YAML", help="a deployment file; flags override it")
 
 
@@ -104,7 +113,7 @@ def _add_placement(parser: argparse.ArgumentParser) -> None:
         choices=("distribute", "isolate", "numactl"),
         help="all nodes, the current one, or those inherited (default)",
     )
-    add("--quantize", type=str.lower, choices=("none", "q8_0", "q4_0"), help="for safetensors (default: q8_0)")
+    add("--quantize", type=str.lower, choices=QUANTISATIONS, help="for safetensors (default: q8_0)")
     add(
         "--isa",
         type=str.lower,
@@ -113,20 +122,59 @@ def _add_placement(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(ISAS)} (default: NUMOE_ISA, or the best)",
     )
 
-    add = parser.add_argument_group(
-        "GPU placement (there are no GPU workers yet: all weights stay packed on the CPU)"
-    ).add_argument
-    add("--gpu", type=str.lower, choices=("none",))
-    add("-ngl", "--n-gpu-layers", "--gpu-layers", type=_layers, metavar="N")
-    add("-cmoe", "--cpu-moe", action="store_true")
-    add("-ncmoe", "--n-cpu-moe", type=_number(0), metavar="N")
-    add("--no-host", "--amx", action="store_true")
-    add("--host-buffers", action="store_true")
+    add("--split", type=str.lower, choices=("auto", *SPLITS), help="how CPU workers divide a layer (default: auto)")
+    add("-nr", "--no-repack", dest="repack", action="store_const", const=False, help="map the file, and do not pack it")
+    add("--expert-profile", metavar="FILE", help="from --save-profile: puts the most used experts on the GPU")
+    add("-ctk", "--cache-type-k", "-ctv", "--cache-type-v", action=_CacheType, metavar="TYPE", help="it is always f16")
+    _add_gpu_placement(parser)
 
     ignored: dict[str, Any] = {"action": _Ignored, "help": argparse.SUPPRESS}
     add("--jinja", "--no-mmap", nargs=0, **ignored)
     add("-fa", "--flash-attn", nargs="?", **ignored)
     add("-lm", "--load-mode", "--prio", **ignored)
+
+
+def _add_gpu_placement(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("GPU placement (default: whatever fits, attention first)").add_argument
+    add("--gpu", type=str.lower, choices=(*GPU_KINDS, "none"), help="default: the best that works")
+    add(
+        "-ngl",
+        "--n-gpu-layers",
+        "--gpu-layers",
+        type=_layers,
+        metavar="N",
+        help="the output layer and the last N-1 blocks",
+    )
+    add("-cmoe", "--cpu-moe", action="store_true", help="keep routed experts on the CPU")
+    add("-ncmoe", "--n-cpu-moe", type=_number(0), metavar="N", help="the same for blocks 0 to N-1")
+    add(
+        "-ot",
+        "--override-tensor",
+        type=_text,
+        action="append",
+        metavar="REGEX=TARGET",
+        help="TARGET is CPU, CUDA0 or a worker",
+    )
+    add("-ts", "--tensor-split", metavar="N,N", help="each GPU's proportion of the blocks")
+    add("--no-host", "--amx", action="store_const", const=True, help="pack the CPU's weights")
+    add(
+        "--host-buffers",
+        dest="no_host",
+        action="store_const",
+        const=False,
+        help="stream them to the GPU for long steps",
+    )
+    add("--offload-rows", type=_number(1), metavar="N", help="the shortest step that streams")
+
+    add = parser.add_argument_group("a draft model, which only `numoe plan` takes yet").add_argument
+    add("-md", "--model-draft", type=_text, metavar="MODEL")
+    add("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft", type=_layers, metavar="N")
+    add("-cmoed", "--cpu-moe-draft", action="store_true")
+    add("-ncmoed", "--n-cpu-moe-draft", type=_number(0), metavar="N")
+
+
+def _add_save_profile(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--save-profile", type=Path, metavar="FILE", help="write how often each expert was chosen")
 
 
 def _add_sampling(parser: argparse.ArgumentParser, title: str) -> None:
@@ -149,6 +197,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("-n", "--predict", "--n-predict", type=_number(-1), metavar="N", help="the most tokens of a reply")
     add("-no-cnv", "--no-conversation", action="store_true", help="continue the text, with no chat template")
     add("--ignore-eos", action="store_true", help="go on after the end of a turn")
+    _add_save_profile(parser)
     _add_placement(parser)
     _add_sampling(parser, "sampling")
 
@@ -195,11 +244,19 @@ def _add_perplexity(parser: argparse.ArgumentParser) -> None:
         "--text", type=Path, required=True, metavar="FILE", help="scored in chunks of -c tokens (default: 512)"
     )
     parser.add_argument("--chunks", type=_number(-1), default=-1, metavar="N", help="stop after N chunks")
+    _add_save_profile(parser)
+    _add_placement(parser)
+
+
+def _add_plan(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--hardware", type=Path, metavar="YAML", help="plan for the machine that this describes")
+    parser.add_argument("--write", type=Path, metavar="YAML", help="save the plan's settings as a new deployment file")
     _add_placement(parser)
 
 
 def _add_status(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--grpc", type=_address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
+    _add_save_profile(parser)
 
 
 def _add_tokenize(parser: argparse.ArgumentParser) -> None:
@@ -215,6 +272,7 @@ def _add_doctor(parser: argparse.ArgumentParser) -> None:
 _COMMANDS = {
     "run": ("Stream a reply to a prompt, or chat.", _add_run),
     "serve": ("Serve gRPC and metrics until SIGTERM.", _add_serve),
+    "plan": ("Show the placement, its memory and its estimated speed. Loads no weights.", _add_plan),
     "bench": ("Measure prompt and generation speed, as llama-bench does.", _add_bench),
     "perplexity": ("Measure perplexity on a text, as llama-perplexity does.", _add_perplexity),
     "status": ("Show a running service and its workers.", _add_status),

@@ -8,8 +8,10 @@ from argparse import Namespace
 from numoe.errors import InputError
 from numoe.v1.inference_pb2 import ScoreRequest
 from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
-from numoe_orchestrator.cli.setup import deployment_from, setup_from
+from numoe_orchestrator.cli.setup import setup_from
+from numoe_orchestrator.expert_profile import save_profile
 from numoe_orchestrator.text.tokenizer import MAX_TEXT_CHARACTERS
 from numoe_orchestrator.text_files import read_text
 
@@ -38,6 +40,8 @@ def main(args: Namespace) -> None:
             chunk[0] = tokenizer.with_bos(chunk[:1])[0]
             losses += [-x for x in session.call(inference.score(ScoreRequest(token_ids=chunk))).logprobs[size // 2 :]]
             log.info("Chunk %d of %d: %.4f", index + 1, chunks, math.exp(statistics.fmean(losses)))
+        if args.save_profile:
+            save_profile(session.call(session.service.routing()), args.save_profile)
     perplexity = math.exp(statistics.fmean(losses))
     error = perplexity * statistics.pstdev(losses) / math.sqrt(max(1, len(losses) - 1))
     if args.json:

@@ -13,8 +13,10 @@ from numoe.errors import InputError
 from numoe.v1.inference_pb2 import GenerateReply
 from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
-from numoe_orchestrator.cli.setup import deployment_from, setup_from
+from numoe_orchestrator.cli.setup import setup_from
+from numoe_orchestrator.expert_profile import save_profile
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ def main(args: Namespace) -> None:
         if not has_template and not args.no_conversation:
             log.info("The model has no chat template, so it continues the text.")
         reply = _converse(client, args, has_template and not args.no_conversation)
+        if args.save_profile:
+            save_profile(client.routing(), args.save_profile)
         if reply and args.json:
             timings = reply.timings
             speeds = {"pp": timings.prompt_tokens_per_second, "tg": timings.generation_tokens_per_second}

@@ -8,8 +8,9 @@ from argparse import Namespace
 from numoe import rpc
 from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
-from numoe_orchestrator.cli.setup import deployment_from, setup_from
+from numoe_orchestrator.cli.setup import setup_from
 
 log = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ from argparse import Namespace
 from numoe import rpc
 from numoe.client import Client
 from numoe_orchestrator.cli import display
+from numoe_orchestrator.expert_profile import save_profile
 
 TIMEOUT_SECONDS = 10
 
@@ -12,6 +13,8 @@ TIMEOUT_SECONDS = 10
 def main(args: Namespace) -> None:
     with Client(str(args.grpc or rpc.DEFAULT_ADDRESS), timeout=TIMEOUT_SECONDS) as client:
         status = client.status()
+        if args.save_profile:
+            save_profile(client.routing(), args.save_profile)
     workers = [
         {
             "name": worker.name,
@@ -24,6 +27,7 @@ def main(args: Namespace) -> None:
             "numa_node": worker.numa_node if worker.HasField("numa_node") else None,
             "memory": dict(worker.memory),
             "resident_bytes": worker.resident_bytes,
+            "resident_by_node": dict(worker.resident_by_node),
         }
         for worker in status.workers
     ]

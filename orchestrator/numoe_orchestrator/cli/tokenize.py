@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from numoe_orchestrator import hub
 from numoe_orchestrator.cli import display
-from numoe_orchestrator.cli.setup import deployment_from
+from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.text.loading import load_tokenizer
 from numoe_orchestrator.text.tokenizer import MAX_TEXT_CHARACTERS
 from numoe_orchestrator.text_files import read_text

@@ -58,6 +58,11 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
         async with self._call(context):
             return await self._service.status()
 
+    async def Routing(self, request: control_pb2.RoutingRequest, context: Context) -> control_pb2.RoutingReply:
+        async with self._call(context):
+            layers = await self._service.routing()
+            return control_pb2.RoutingReply(layers=[control_pb2.LayerRouting(counts=counts) for counts in layers])
+
     @asynccontextmanager
     async def _call(self, context: Context) -> AsyncIterator[None]:
         if self._token and not rpc.is_authorised(context.invocation_metadata(), self._token):

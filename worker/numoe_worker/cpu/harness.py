@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from numoe.checkpoint import Checkpoint, Config, Extent, Tensor
 from numoe.checkpoint.weight_types import WeightType
-from numoe.plan import WorkerPlan
+from numoe.plan import Buffer, WorkerPlan
 from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
 from numoe_worker.cpu.backend import CpuBackend
@@ -45,6 +45,7 @@ class Harness:
         tensors: Mapping[str, Stored],
         widths: Sequence[int],
         operation: Callable[..., Rows | None],
+        buffer: Buffer = "packed",
     ) -> None:
         self._runtime = Runtime(WorkerPlan("harness", (), THREADS, exclusive=False, isa=isa))
         self.step = ffi.new("NmStep *", {"pages": PAGES})
@@ -56,7 +57,7 @@ class Harness:
                 placed[name] = Tensor(tensor.shape, tensor.type, stored.held_as or tensor.type, tensor.extents)
                 file.write(stored.data)
             file.flush()
-            weights = Weights(Checkpoint(path, cast(Config, None), placed))
+            weights = Weights(Checkpoint(path, cast(Config, None), placed), buffer)
             self._backend = CpuBackend(self.recorder, weights, PAGES)
             with self.recorder.program("harness") as self._program:
                 self._inputs = [self.recorder.rows(width, self.recorder.all_rows) for width in widths]

@@ -51,6 +51,16 @@ class Recorder:
         yield program
         program.ops, program.count = self.keep(ffi.new("NmOp[]", self._ops)), len(self._ops)
 
+    def branch(self, least: int, few: Any, many: Any) -> Any:
+        """A program that runs `many` for steps of at least so many rows, and `few` for the others."""
+        with self.program(self._role) as program:
+            arguments = self.keep(ffi.new("NmBranch *", (self.step, least, few, many)))
+            self._ops.append((lib.NM_BRANCH, arguments, self.keep(ffi.new("NmCounter *"))))
+        return program
+
+    def capacity(self, count: Any) -> int:
+        return self.step_rows if count == self.all_rows else min(self.step_rows, lib.NM_MAX_OUTPUTS)
+
     def emit(self, label: str, kind: int, struct: str, /, **arguments: Any) -> None:
         fields = {name.rstrip("_"): v.struct if isinstance(v, Rows) else v for name, v in arguments.items()}
         self._ops.append((kind, self.keep(ffi.new(f"{struct} *", fields)), self.counters[label]))
@@ -60,7 +70,7 @@ class Recorder:
 
         A buffer keeps its width, so that the padding of its rows stays zero.
         """
-        capacity = self.step_rows if count == self.all_rows else min(self.step_rows, lib.NM_MAX_OUTPUTS)
+        capacity = self.capacity(count)
         spare = self._spare[self._role, width, capacity]
         data = spare.pop() if spare else self.arena.allocate(4 * capacity * stride_of(width), "float")
         rows = Rows(data, count, width)

@@ -31,7 +31,7 @@ class Runtime:
         if reason := numoe_native.obstacle(self.isa):
             usable = ", ".join(numoe_native.usable_isas())
             raise InputError(f"Cannot use --isa {self.isa}: {reason}. This machine runs {usable}.")
-        if plan.numa_node is not None and (error := lib.nm_bind_memory(plan.numa_node)):
+        if plan.memory_nodes and (error := lib.nm_bind_memory(plan.memory_nodes, len(plan.memory_nodes))):
             self.notices.append(f"{plan.name} cannot bind its memory to node {plan.numa_node}: {os.strerror(error)}.")
         pinned = plan.cpus if plan.exclusive and len(plan.cpus) == plan.threads else ffi.NULL
         handle = lib.nm_runtime_new(numoe_native.ISAS[self.isa], plan.threads, pinned, plan.exclusive)

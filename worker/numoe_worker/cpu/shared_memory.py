@@ -1,25 +1,36 @@
 """The transport between the workers of one host. They all map one file, and lay it out alike:
 
-    switchboard | for each model: step, residual, a share's input and routes, an answer from each worker
+    switchboard | for each model: step, host buffers, residual, a call's input and routes, answers, logits
 
 One stage runs at a time, so one set of buffers serves every stage and layer of a model.
 """
 
 import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol
 
 from numoe.checkpoint import Config
-from numoe.plan import ModelPlan, Plan, Share, Stage
+from numoe.plan import MAX_OUTPUTS, ModelPlan, Plan, Stage
 from numoe_native import ffi, lib
+from numoe_worker.assembly import Call
+from numoe_worker.backend import R
 from numoe_worker.cpu.backend import ROUTE_FLOATS
 from numoe_worker.cpu.memory import round_up
 from numoe_worker.cpu.recorder import Recorder, Rows, stride_of
 
 # The orchestrator notices a dead or frozen worker long before this. It bounds a call that is lost.
 CALL_DEADLINE_SECONDS = 3600
+
+_INPUTS = {"embeddings": 0, "attention": 1, "experts": 2, "output": 1}
+
+
+class Bridge(Protocol[R]):
+    """How a backend's rows get to and from the host's memory."""
+
+    def from_host(self, rows: Rows) -> R: ...
+
+    def to_host(self, x: R, rows: Rows) -> None: ...
 
 
 class Exchange:
@@ -29,17 +40,19 @@ class Exchange:
         self.workers = len(plan.workers)
         self._descriptor, self._size = descriptor, 0
         self._regions: list[Any] = []
-        callable_parts = [(model, part) for model in plan.models for part in (*model.stages, *model.shares)]
-        self._numbers = {(id(model), part): number for number, (model, part) in enumerate(callable_parts)}
-        self.programs = ffi.new("NmProgram *[]", len(callable_parts))
+        self._numbers = {
+            id(part): 2 * n for n, part in enumerate(p for m in plan.models for p in (*m.stages, *m.shares))
+        }
+        self.programs = ffi.new("NmProgram *[]", 2 * len(self._numbers))
         board = self.region(lib.nm_switchboard_bytes(self.workers))
         port = lib.nm_port_new(
             board, self.workers, worker, plan.epoch, CALL_DEADLINE_SECONDS, self.programs, len(self.programs)
         )
         self.port = ffi.gc(port, lib.nm_port_free)
 
-    def number_of(self, model: ModelPlan, part: Stage | Share) -> int:
-        return self._numbers[id(model), part]
+    def number_of(self, part: Stage | Call) -> int:
+        """A share is called alone, or with a streamed one after it."""
+        return self._numbers[id(part)] if isinstance(part, Stage) else self._numbers[id(part[0])] + len(part) - 1
 
     def region(self, size: int) -> Any:
         """The next `size` bytes. Every worker must ask for the same sizes in the same order."""
@@ -53,57 +66,94 @@ class Exchange:
         return ffi.cast("NmStep *", self.region(ffi.sizeof("NmStep") + ffi.sizeof("int32_t") * model.pages))
 
 
-class SharedMemoryTransport:
-    def __init__(self, exchange: Exchange, recorder: Recorder, plan: ModelPlan, config: Config, worker: int) -> None:
-        self._exchange, self._recorder, self._plan, self._worker = exchange, recorder, plan, worker
-        self._hidden, self._widths = config.hidden, (config.hidden, ROUTE_FLOATS * config.top_k)
-        self._residual = self._buffer(config.hidden)
-        self._inputs = [self._buffer(width) for width in self._widths]
-        self._answers = [self._buffer(config.hidden) for _ in range(exchange.workers)]
+class SharedMemoryTransport(Generic[R]):
+    def __init__(
+        self, exchange: Exchange, recorder: Recorder, plan: ModelPlan, config: Config, bridge: Bridge[R]
+    ) -> None:
+        self._exchange, self._recorder, self._plan, self._bridge = exchange, recorder, plan, bridge
+        self._config, self._widths = config, (config.hidden, ROUTE_FLOATS * config.top_k)
+        self._used: dict[Any, int] = {}
+        self._residual = self._buffer(config.hidden, plan.step_rows)
+        self._inputs = [self._buffer(width, plan.step_rows) for width in self._widths]
+        self._answers = [self._buffer(config.hidden, plan.step_rows) for _ in range(exchange.workers)]
+        self._logits = {s.worker: self._buffer(s.size, MAX_OUTPUTS) for s in plan.shares_of("output", config.layers)}
 
-    @contextmanager
-    def stage(self, stage: Stage) -> Iterator[Rows]:
-        with self._program("stage", stage):
-            yield Rows(self._residual, self._recorder.all_rows, self._hidden)
+    @property
+    def written_bytes(self) -> int:
+        """Of the buffers that this worker fills."""
+        return sum(self._used.values())
 
-    def pass_on(self, x: Rows, stage: Stage) -> None:
-        if x.data != self._residual:
-            self._recorder.copy(x, Rows(self._residual, x.count, x.width))
-        self._call(lib.NM_SEND, stage)
-        self._call(lib.NM_WAIT, stage)
+    def offer_stage(self, stage: Stage, run: Callable[[R | None, bool], R | None]) -> None:
+        def record(streams: bool) -> Any:
+            with self._recorder.program("stage") as program:
+                passed = None if stage is self._plan.stages[0] else self._bridge.from_host(self._passed(stage.first))
+                if (x := run(passed, streams)) is not None:
+                    self._put(x, self._passed(stage.end))
+            return program
 
-    def offer(self, share: Share, only_outputs: bool, run: Callable[[Sequence[Rows]], Rows]) -> None:
-        count = self._recorder.output_rows if only_outputs else self._recorder.all_rows
-        with self._program("share", share):
-            partial = run([Rows(data, count, width) for data, width in zip(self._inputs, self._widths, strict=True)])
-            self._recorder.copy(partial, Rows(self._answers[self._worker], count, self._hidden))
+        program = record(False)
+        if self._plan.offload_rows:
+            program = self._recorder.branch(self._plan.offload_rows, program, record(True))
+        self._exchange.programs[self._exchange.number_of(stage)] = program
 
-    def send(self, shares: Sequence[Share], inputs: Sequence[Rows]) -> None:
-        for rows, data in zip(inputs, self._inputs, strict=False):
-            self._recorder.copy(rows, Rows(data, rows.count, rows.width))
-        for share in shares:
-            self._call(lib.NM_SEND, share)
+    def call_stage(self, stage: Stage, x: R) -> R:
+        self._put(x, self._passed(stage.first))
+        self._call(lib.NM_SEND, stage.worker, stage)
+        self._call(lib.NM_WAIT, stage.worker, stage)
+        return self._bridge.from_host(self._passed(stage.end))
 
-    def wait(self, share: Share, like: Rows) -> Rows:
-        self._call(lib.NM_WAIT, share)
-        return Rows(self._answers[share.worker], like.count, self._hidden)
+    def offer(self, call: Call, run: Callable[[Sequence[R]], R]) -> None:
+        with self._recorder.program("share") as program:
+            self._put(run([self._bridge.from_host(rows) for rows in self._inputs_of(call)]), self._answer_of(call))
+        self._exchange.programs[self._exchange.number_of(call)] = program
 
-    def _buffer(self, width: int) -> Any:
-        return ffi.cast("float *", self._exchange.region(4 * self._plan.step_rows * stride_of(width)))
+    def send(self, calls: Sequence[Call], inputs: Sequence[R]) -> None:
+        for x, rows in zip(inputs, self._inputs_of(calls[0]), strict=True):
+            self._put(x, rows)
+        for call in calls:
+            self._call(lib.NM_SEND, call[0].worker, call)
 
-    @contextmanager
-    def _program(self, role: str, part: Stage | Share) -> Iterator[None]:
-        with self._recorder.program(role) as program:
-            yield
-        self._exchange.programs[self._exchange.number_of(self._plan, part)] = program
+    def wait(self, call: Call) -> R:
+        self._call(lib.NM_WAIT, call[0].worker, call)
+        answer = self._answer_of(call)
+        if call[0].kind == "embeddings":  # They become the residual stream, which outlives the next call.
+            self._recorder.copy(answer, answer := self._recorder.rows(answer.width, answer.count))
+        return self._bridge.from_host(answer)
 
-    def _call(self, kind: int, part: Stage | Share) -> None:
+    def _count(self, only_outputs: bool) -> Any:
+        return self._recorder.output_rows if only_outputs else self._recorder.all_rows
+
+    def _passed(self, next_layer: int) -> Rows:
+        return Rows(self._residual, self._count(next_layer >= self._config.layers), self._config.hidden)
+
+    def _count_of(self, call: Call) -> Any:
+        kind, layer = call[0].kind, call[0].layer
+        return self._count(kind == "output" or (kind == "experts" and layer == self._config.layers - 1))
+
+    def _inputs_of(self, call: Call) -> list[Rows]:
+        rows = [Rows(data, self._count_of(call), width) for data, width in zip(self._inputs, self._widths, strict=True)]
+        return rows[: _INPUTS[call[0].kind]]
+
+    def _answer_of(self, call: Call) -> Rows:
+        if call[0].kind == "output":
+            return Rows(self._logits[call[0].worker], self._count_of(call), call[0].size)
+        return Rows(self._answers[call[0].worker], self._count_of(call), self._config.hidden)
+
+    def _put(self, x: R, rows: Rows) -> None:
+        size = 4 * self._recorder.capacity(rows.count) * stride_of(rows.width)
+        self._used[rows.data] = max(size, self._used.get(rows.data, 0))
+        self._bridge.to_host(x, rows)
+
+    def _buffer(self, width: int, rows: int) -> Any:
+        return ffi.cast("float *", self._exchange.region(4 * rows * stride_of(width)))
+
+    def _call(self, kind: int, worker: int, part: Stage | Call) -> None:
         self._recorder.emit(
             "wait" if kind == lib.NM_WAIT else "send",
             kind,
             "NmCall",
             port=self._exchange.port,
             step=self._recorder.step,
-            worker=part.worker,
-            program=self._exchange.number_of(self._plan, part),
+            worker=worker,
+            program=self._exchange.number_of(part),
         )

@@ -1,11 +1,11 @@
-"""A CPU worker's part of a plan, recorded and loaded."""
+"""A worker's part of a plan, recorded and loaded."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from numoe.checkpoint import open_checkpoint
+from numoe.checkpoint import Checkpoint, open_checkpoint
 from numoe.errors import InputError, UnavailableError
 from numoe.plan import ModelPlan, Plan
 from numoe.v1 import worker_pb2 as pb
@@ -18,34 +18,49 @@ from numoe_worker.cpu.shared_memory import Exchange, SharedMemoryTransport
 from numoe_worker.cpu.steps import check_grant, run_grant
 from numoe_worker.cpu.weights import Weights
 from numoe_worker.models import model_for
+from numoe_worker.residence import resident_by_node, resident_bytes
+
+
+def _host_buffers(exchange: Exchange, plan: ModelPlan, checkpoint: Checkpoint) -> dict[str, Any]:
+    """A place in shared memory for each streamed tensor. Experts that stay on a GPU leave holes, which cost nothing."""
+    starts = tuple(f"blk.{share.layer}." for share in plan.shares if share.streamed)
+    sizes = {
+        name: t.held_bytes for name, t in checkpoint.tensors.items() if name.startswith(starts) and len(t.shape) == 3
+    }
+    places, place = {}, ffi.cast("uint8_t *", exchange.region(sum(sizes.values()) + 1))
+    for name, size in sizes.items():
+        places[name], place = place, place + size
+    return places
 
 
 class _RecordedModel:
-    def __init__(self, plan: ModelPlan, worker: int, exchange: Exchange) -> None:
+    def __init__(self, plan: ModelPlan, worker: int, gpus: set[int], exchange: Exchange) -> None:
         checkpoint = open_checkpoint(Path(plan.path), plan.quantize)
         self.plan, self.vocabulary = plan, checkpoint.config.vocabulary
-        self.weights = Weights(checkpoint)
         self.recorder = Recorder(exchange.step(plan), plan.step_rows)
-        self.backend = CpuBackend(self.recorder, self.weights, plan.pages)
-        transport = SharedMemoryTransport(exchange, self.recorder, plan, checkpoint.config, worker)
-        Assembly(model_for(checkpoint), plan, worker, self.backend, transport).record()
-        self.first_stage = exchange.programs[exchange.number_of(plan, plan.stages[0])]
+        streamed = _host_buffers(exchange, plan, checkpoint)
+        self.backend = CpuBackend(self.recorder, Weights(checkpoint, plan.buffer, streamed), plan.pages)
+        self.transport = SharedMemoryTransport(exchange, self.recorder, plan, checkpoint.config, self.backend)
+        Assembly(model_for(checkpoint), plan, worker, gpus, self.backend, self.transport).record()
+        self.first_stage = exchange.programs[exchange.number_of(plan.stages[0])]
 
 
-class CpuPart:
+class Part:
     """Made and driven by one thread. Others may call `recall`, `wake`, `stop` and `report`."""
 
     def __init__(self, plan: Plan, worker: int, shared_memory: int) -> None:
         self._epoch, self._recalled = plan.epoch, ffi.new("uint64_t *")
+        self._process_bytes = resident_bytes()
         self._runtime = Runtime(plan.workers[worker])
         self._exchange = Exchange(shared_memory, plan, worker)
-        self._models = [_RecordedModel(model, worker, self._exchange) for model in plan.models]
+        gpus = {index for index, other in enumerate(plan.workers) if other.is_gpu}
+        self._models = [_RecordedModel(model, worker, gpus, self._exchange) for model in plan.models]
 
     def load(self) -> Iterator[pb.LoadProgress]:
-        done, total = 0, sum(model.weights.arena.allocated for model in self._models)
+        done, total = 0, sum(model.backend.bytes_to_load for model in self._models)
         yield pb.LoadProgress(total_bytes=total, notices=self._runtime.notices)
         for model in self._models:
-            for size in model.weights.load(self._runtime):
+            for size in model.backend.load(self._runtime):
                 done += size
                 yield pb.LoadProgress(done_bytes=done, total_bytes=total)
 
@@ -76,19 +91,19 @@ class CpuPart:
     def stop(self) -> None:
         self._runtime.stop()
 
-    def report(self) -> pb.ReportReply:
+    def report(self, locate_pages: bool) -> pb.ReportReply:
         waits = lib.nm_port_waits(self._exchange.port)
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-        report = pb.ReportReply(isa=self._runtime.isa, resident_bytes=resident)
+        report = pb.ReportReply(isa=self._runtime.isa, resident_bytes=resident_bytes())
+        report.resident_by_node.update(resident_by_node() if locate_pages else {})
         report.call_buckets.extend(waits.counts)
         report.call_seconds = waits.nanoseconds / 1e9
-        memory = Counter(compute=lib.nm_scratch_bytes(self._runtime.handle))
+        memory = Counter(compute=self._process_bytes + lib.nm_scratch_bytes(self._runtime.handle))
         for model in self._models:
-            memory.update(packed=model.weights.arena.allocated, context=model.backend.cache.allocated)
-            memory.update(compute=model.recorder.arena.allocated)
+            memory.update(model.backend.memory())
+            memory.update(compute=model.recorder.arena.allocated + model.transport.written_bytes)
             self._add_counters(report, model.recorder)
         report.memory.update(memory)
-        for layer, counts in self._models[0].backend.expert_tokens.items():
+        for layer, counts in self._models[0].backend.routing().items():
             report.routing[layer].counts.extend(counts)
         return report
 

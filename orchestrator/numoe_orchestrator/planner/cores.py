@@ -1,27 +1,50 @@
-"""The planner's first half: which workers there are, and the cores and node of each."""
+"""The cores and the node of each worker."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from numoe.errors import InputError
 from numoe.plan import WorkerPlan, even_part
 from numoe_orchestrator.deployment import Worker
-from numoe_orchestrator.hardware import Core, Hardware, Node, format_cpu_list
+from numoe_orchestrator.hardware import Core, Gpu, Hardware, Node
+from numoe_orchestrator.number_lists import format_list
+
+_CORES_TO_SPARE_ONE = 8
 
 
-@dataclass(frozen=True)
-class CoreChoices:
-    threads: int | None = None  # in all
-    workers: int | None = None
-    isa: str | None = None
+def assign_cores(
+    listed: Sequence[Worker], gpus: Mapping[int, Gpu], threads: int | None, hardware: Hardware
+) -> tuple[WorkerPlan, ...]:
+    """A GPU worker gets a core of its own where there are many. It can then wait for its calls by spinning."""
+    drivers: dict[int, tuple[int, ...]] = {}
+    claimed = {cpu for worker in listed for cpu in worker.cpus or ()}
+    for index, gpu in gpus.items():
+        node = max(hardware.nodes, key=lambda node: sum(map(claimed.isdisjoint, node.cores)))
+        free = list(filter(claimed.isdisjoint, node.cores))
+        if listed[index].cpus:
+            drivers[index] = sum(_named_cores(listed[index], hardware), ())
+        elif len(free) >= _CORES_TO_SPARE_ONE and not gpu.is_software and not _is_rationed(hardware):
+            drivers[index] = free[-1][:1]
+            claimed.update(free[-1])
+    cpu_workers = _cpu_workers([worker for worker in listed if worker.kind == "cpu"], claimed, threads, hardware)
+    workers = [
+        WorkerPlan(w.name, drivers.get(index, ()), 1, False, kind=w.kind, device=w.device or 0)
+        if index in gpus
+        else cpu_workers.pop(0)
+        for index, w in enumerate(listed)
+    ]
+    taken = Counter(cpu for worker in workers for cpu in worker.cpus)
+    within_quota = hardware.cpu_quota is None or sum(w.threads for w in workers if w.cpus) <= hardware.cpu_quota
+    may_spin = within_quota and not any(gpu.is_software for gpu in gpus.values())
+    return tuple(replace(w, exclusive=may_spin and {taken[cpu] for cpu in w.cpus} == {1}) for w in workers)
 
 
-def plan_workers(listed: Sequence[Worker], choices: CoreChoices, hardware: Hardware) -> tuple[WorkerPlan, ...]:
-    if choices.workers or not listed:
-        count = choices.workers or min(len(hardware.nodes), choices.threads or len(hardware.nodes))
-        listed = [Worker(name=f"cpu{index}") for index in range(count)]
-    homes = _homes(listed, hardware)
-    counts = _thread_counts(homes, choices.threads, hardware.cpu_quota)
+def _cpu_workers(
+    listed: Sequence[Worker], claimed: set[int], total: int | None, hardware: Hardware
+) -> list[WorkerPlan]:
+    homes = _homes(listed, claimed, hardware)
+    counts = _thread_counts(homes, total, hardware.cpu_quota)
     workers = []
     for worker, cores, threads in zip(listed, homes, counts, strict=True):
         # Every core's first hardware thread comes before any core's second.
@@ -29,10 +52,8 @@ def plan_workers(listed: Sequence[Worker], choices: CoreChoices, hardware: Hardw
         # Under a quota, other containers may use the same cores, so the kernel chooses among them.
         cpus = cpus if _is_rationed(hardware) else cpus[:threads]
         node = _node_for(worker, cpus, hardware)
-        workers.append(WorkerPlan(worker.name or "", tuple(cpus), threads, False, node, choices.isa))
-    taken = [cpu for worker in workers for cpu in worker.cpus]
-    within_quota = hardware.cpu_quota is None or sum(counts) <= hardware.cpu_quota
-    return tuple(replace(w, exclusive=within_quota and all(taken.count(cpu) == 1 for cpu in w.cpus)) for w in workers)
+        workers.append(WorkerPlan(worker.name, tuple(cpus), threads, False, () if node is None else (node,)))
+    return workers
 
 
 def _cores_of(nodes: Sequence[Node]) -> list[Core]:
@@ -49,10 +70,9 @@ def _divide(cores: Sequence[Core], count: int) -> list[list[Core]]:
     return [list(cores[part.start : max(part.stop, part.start + 1)]) for part in parts]
 
 
-def _homes(workers: Sequence[Worker], hardware: Hardware) -> list[list[Core]]:
+def _homes(workers: Sequence[Worker], claimed: set[int], hardware: Hardware) -> list[list[Core]]:
     """Workers that name no CPUs divide what is left of their node, and those that name no node are dealt one."""
     homes = {index: _named_cores(worker, hardware) for index, worker in enumerate(workers) if worker.cpus}
-    claimed = {cpu for worker in workers for cpu in worker.cpus or ()}
     named = {worker.numa_node for worker in workers if not worker.cpus}
     open_nodes = [node for node in hardware.nodes if node.number not in named] or list(hardware.nodes)
     open_nodes = [node for node in open_nodes if not claimed.issuperset(core[0] for core in node.cores)] or open_nodes
@@ -76,8 +96,8 @@ def _named_cores(worker: Worker, hardware: Hardware) -> list[Core]:
     wanted, usable = set(worker.cpus or ()), [cpu for core in _cores_of(hardware.nodes) for cpu in core]
     if missing := sorted(wanted.difference(usable)):
         raise InputError(
-            f"Worker {worker.name!r} asks for CPUs {format_cpu_list(missing)}, "
-            f"but this process may use only {format_cpu_list(usable)}."
+            f"Worker {worker.name!r} asks for CPUs {format_list(missing)}, "
+            f"but this process may use only {format_list(usable)}."
         )
     return [own for core in _cores_of(hardware.nodes) if (own := tuple(cpu for cpu in core if cpu in wanted))]
 
@@ -86,7 +106,7 @@ def _named_node(worker: Worker, hardware: Hardware) -> Node:
     for node in hardware.nodes:
         if node.number == worker.numa_node:
             return node
-    numbers = format_cpu_list([node.number for node in hardware.nodes])
+    numbers = format_list([node.number for node in hardware.nodes])
     raise InputError(
         f"Worker {worker.name!r} asks for NUMA node {worker.numa_node}. The nodes with usable CPUs are {numbers}."
     )
@@ -94,7 +114,7 @@ def _named_node(worker: Worker, hardware: Hardware) -> Node:
 
 def _node_for(worker: Worker, cpus: Sequence[int], hardware: Hardware) -> int | None:
     if worker.numa_node is not None:
-        return _named_node(worker, hardware).number
+        return worker.numa_node if _named_node(worker, hardware).memory else None
     nodes = [node for node in hardware.nodes if any(cpu in core for core in node.cores for cpu in cpus)]
     return nodes[0].number if len(nodes) == 1 and nodes[0].memory else None
 

@@ -1,0 +1,11 @@
+/* From the file's layout to panels: once while loading, or for every product if a matrix stays as it is. */
+#pragma once
+#include "kernels/kernels.h"
+
+/* Packs `depth` weights of up to NM_PANEL columns, `stride` bytes apart. The padding becomes zeros. */
+void pack(NmType type, const uint8_t *in, size_t stride, int columns, int depth, uint8_t *out);
+
+/* These take a panel that is in the file's layout. The operand's blocks are `block_stride` bytes apart. */
+void pack_and_multiply(Multiply *multiply, const Panel *panel, const uint8_t *operand, size_t block_stride, int rows,
+                       float *tile);
+void pack_and_decode(const Kernels *kernels, const Panel *panel, int column, float scale, float *out);

@@ -1,0 +1,6 @@
+"""Words that both flags and files take. `--help` needs them, so this imports nothing."""
+
+ISAS = ("amx", "avx512-vnni", "avx512", "avx-vnni", "avx2", "sse4", "neon", "portable")
+GPU_KINDS = ("cuda", "webgpu")  # in order of preference
+QUANTISATIONS = ("none", "q8_0", "q4_0")
+SPLITS = ("width", "experts", "layers")

@@ -1,0 +1,120 @@
+"""numoe plan"""
+
+import itertools
+import tempfile
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from numoe.plan import BUFFERS, PAGE_TOKENS, ModelPlan, Share
+from numoe_orchestrator import hub
+from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli.overrides import deployment_from
+from numoe_orchestrator.cli.planning import plan_from, this_machine
+from numoe_orchestrator.deployment_writer import write_deployment
+from numoe_orchestrator.hardware_file import load_hardware
+from numoe_orchestrator.number_lists import format_list
+from numoe_orchestrator.planner import Planned
+from numoe_orchestrator.planner.speed import GENERATED, PROMPT, CostModel
+from numoe_orchestrator.probes import Probe, measured_rates
+from numoe_orchestrator.units import size_text
+
+
+def main(args: Namespace) -> None:
+    deployment = deployment_from(args)
+    hardware = load_hardware(args.hardware) if args.hardware else this_machine(args)
+    with ExitStack() as stack:
+        # One for each node, and one for workers that are bound to none.
+        count = 0 if args.hardware else len(hardware.nodes) + (len(hardware.nodes) > 1)
+        probes = [stack.enter_context(Probe()) for _ in range(count)]
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        planned = plan_from(args, deployment, hardware, lambda source: hub.locate_headers(source, scratch))
+        problem, model = planned.problem, planned.plan.models[0]
+        experts = problem.subject.checkpoint.tensors[f"blk.{problem.config.layers - 1}.ffn_up_exps.weight"]
+        rates = measured_rates(probes, problem.crew, experts.held_as) if probes else None
+    if args.write:
+        write_deployment(planned.settings, args.write)
+    estimate = CostModel(problem, model, rates).estimate()
+    if args.json:
+        display.print_json(_as_json(planned) | {"estimate": {"pp": estimate.pp, "tg": estimate.tg}})
+        return
+    for title, each in zip(("Placement", "The draft's placement"), planned.plan.models, strict=False):
+        _print_map(title, each, [worker.name for worker in planned.plan.workers])
+    _print_memory(planned)
+    print(f"\nSettings: {', '.join(f'{key} {str(value).lower()}' for key, value in _settings(planned).items())}.")
+    basis = (
+        "assumed rates"
+        if args.hardware
+        else "a short trial of the CPU" + " and assumed GPU rates" * bool(problem.crew.gpus)
+    )
+    print(f"Estimate, from {basis}: {estimate.pp:.0f} tokens/s for a prompt of {PROMPT}, ", end="")
+    print(f"and {estimate.tg:.1f} for {GENERATED} generated.")
+
+
+def _settings(planned: Planned) -> dict[str, Any]:
+    model, crew = planned.plan.models[0], planned.problem.crew
+    keys = ["split"] * (len(crew.cpus) > 1) + ["gpu_layers", "cpu_moe", "no_host"] * bool(crew.gpus)
+    keys += ["offload_rows"] * bool(model.offload_rows)
+    sizes = {"context": model.pages * PAGE_TOKENS, "step_rows": model.step_rows}
+    return sizes | {key: getattr(planned.settings.placement, key) for key in keys}
+
+
+def _as_json(planned: Planned) -> dict[str, Any]:
+    plan = planned.plan
+
+    def names(shares: list[Share], streamed: bool = False) -> list[str]:
+        return [plan.workers[share.worker].name for share in shares if share.streamed == streamed]
+
+    def placement(model: ModelPlan) -> dict[str, Any]:
+        count = model.stages[-1].end - 1
+        layers = [
+            {"attention": names(model.shares_of("attention", n)), "experts": names(model.shares_of("experts", n))}
+            | ({"streamed_to": streamed} if (streamed := names(model.shares_of("experts", n), True)) else {})
+            for n in range(count)
+        ]
+        embeddings, output = model.shares_of("embeddings", 0), model.shares_of("output", count)
+        return {"layers": layers, "embeddings": names(embeddings), "output": names(output)}
+
+    workers = [
+        {"name": worker.name, "kind": worker.kind, "cpus": list(worker.cpus), "numa_node": worker.numa_node}
+        | {"weights": usage.buffers.total(), "context": usage.page * plan.models[0].pages, "compute": usage.compute}
+        | {"buffers": {buffer: usage.buffers[buffer] for buffer in BUFFERS}}
+        for worker, usage in zip(plan.workers, planned.usage, strict=True)
+    ]
+    draft = {"draft": placement(plan.models[1])} if len(plan.models) > 1 else {}
+    return {"workers": workers, **placement(plan.models[0]), **draft, "settings": _settings(planned)}
+
+
+def _print_map(title: str, model: ModelPlan, names: list[str]) -> None:
+    """A run of blocks whose sublayers are on the same workers is one row, with each worker's part of the whole run."""
+
+    def cells(shares: list[Share]) -> list[str]:
+        parts: list[list[str]] = [[] for _ in names]
+        for kind, streamed in dict.fromkeys((share.kind, share.streamed) for share in shares):
+            for worker, words in enumerate(parts):
+                size = sum(s.size for s in shares if (s.worker, s.kind, s.streamed) == (worker, kind, streamed))
+                part = size / sum(share.size for share in shares if share.kind == kind and not share.streamed)
+                words += [f"{'streamed ' * streamed}{kind}" + f" {part:.0%}" * (part < 1)] if size else []
+        return [", ".join(words) for words in parts]
+
+    def block(layer: int) -> list[Share]:
+        return model.shares_of("attention", layer) + model.shares_of("experts", layer)
+
+    count = model.stages[-1].end - 1
+    rows = [["input", *cells(model.shares_of("embeddings", 0))]]
+    for _, run in itertools.groupby(range(count), lambda n: [(s.worker, s.kind, s.streamed) for s in block(n)]):
+        layers = list(run)
+        rows.append([format_list(layers), *cells([share for layer in layers for share in block(layer)])])
+    rows.append(["output", *cells(model.shares_of("output", count))])
+    display.print_table(title, ("layers", *names), rows, numbers_from=1 + len(names))
+
+
+def _print_memory(planned: Planned) -> None:
+    pages, used = planned.plan.models[0].pages, [b for b in BUFFERS if any(u.buffers[b] for u in planned.usage)]
+    rows = []
+    for worker, usage in zip(planned.plan.workers, planned.usage, strict=True):
+        sizes = [*(usage.buffers[buffer] for buffer in used), usage.page * pages, usage.compute]
+        nodes = format_list(worker.memory_nodes)
+        rows.append([worker.name, worker.kind, format_list(worker.cpus), nodes, *map(size_text, [*sizes, sum(sizes)])])
+    display.print_table("Memory", ("worker", "kind", "cpus", "node", *used, "context", "compute", "total"), rows, 4)

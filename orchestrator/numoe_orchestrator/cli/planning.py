@@ -1,0 +1,97 @@
+"""Gathers what the planner needs, runs it, and tells the user what differs from what was asked."""
+
+import logging
+import os
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from numoe.checkpoint import Checkpoint, open_checkpoint
+from numoe.checkpoint.weight_types import NATIVE
+from numoe.errors import InputError
+from numoe.plan import PAGE_TOKENS
+from numoe_orchestrator import hub
+from numoe_orchestrator.deployment import Deployment, Model, Placement
+from numoe_orchestrator.expert_profile import load_profile
+from numoe_orchestrator.hardware import Hardware
+from numoe_orchestrator.number_lists import LARGEST
+from numoe_orchestrator.planner import Planned, Subject, make_plan
+from numoe_orchestrator.planner.workers import default_gpu_workers
+from numoe_orchestrator.sysfs import read_hardware
+
+log = logging.getLogger(__name__)
+
+
+def plan_from(
+    args: Namespace, deployment: Deployment, hardware: Hardware, locate: Callable[[str], Path] = hub.locate
+) -> Planned:
+    def subject(model: Model, placement: Placement) -> Subject:
+        checkpoint = open_checkpoint(locate(model.source), model.quantize)
+        _tell_conversions(checkpoint)
+        return Subject(
+            checkpoint, load_profile(Path(placement.profile), checkpoint.config) if placement.profile else None
+        )
+
+    deployment, hardware = _with_gpus(args, deployment, hardware)
+    draft = subject(deployment.draft.model, deployment.draft.placement) if deployment.draft else None
+    planned = make_plan(deployment, subject(deployment.model, deployment.placement), hardware, draft)
+    _tell_differences(args, deployment, planned)
+    return planned
+
+
+def this_machine(args: Namespace) -> Hardware:
+    if args.numa == "distribute":
+        os.sched_setaffinity(0, range(LARGEST + 1))  # The kernel keeps those that the cpuset allows.
+    hardware = read_hardware(obey_policy=args.numa != "distribute")
+    if args.numa != "isolate":
+        return hardware
+    cpu = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[36])
+    return replace(hardware, nodes=tuple(node for node in hardware.nodes if any(cpu in core for core in node.cores)))
+
+
+def _with_gpus(args: Namespace, deployment: Deployment, hardware: Hardware) -> tuple[Deployment, Hardware]:
+    """A file's list of workers is all there is, unless `--gpu` asks for more."""
+    if args.gpu:
+        hardware = replace(hardware, gpus=tuple(gpu for gpu in hardware.gpus if gpu.kind == args.gpu))
+    if args.gpu not in (None, "none") and not hardware.gpus:
+        raise InputError(f"--gpu {args.gpu}: the machine has no such GPU.")
+    is_open = args.gpu or not any(worker.model_fields_set for worker in deployment.workers)
+    if is_open and all(worker.kind == "cpu" for worker in deployment.workers):
+        deployment = deployment.changed(workers=(*deployment.workers, *default_gpu_workers(hardware)))
+    return deployment, hardware
+
+
+def _tell_differences(args: Namespace, deployment: Deployment, planned: Planned) -> None:
+    placement, workers, checkpoint = deployment.placement, planned.plan.workers, planned.problem.subject.checkpoint
+    for notice in planned.notices:
+        log.warning("%s", notice)
+    if args.quantize and not checkpoint.path.is_dir():
+        log.info("--quantize changes nothing here: a GGUF file keeps its own types.")
+    if not any(worker.is_gpu for worker in workers):
+        if placement.gpu_layers not in (0, "auto"):
+            log.warning("There is no GPU worker, so every layer runs on the CPU.")
+        if placement.no_host is False:
+            log.warning("There is no GPU worker to stream to, so there are no host buffers.")
+    threads = sum(worker.threads for worker in workers if not worker.is_gpu)
+    if placement.threads and placement.threads != threads:
+        log.warning(
+            "Using %d threads, not %d: each worker needs one, and each thread a CPU.", threads, placement.threads
+        )
+    context = planned.plan.models[0].pages * PAGE_TOKENS
+    if not deployment.model.context and context < checkpoint.config.context_length:
+        log.info("The context is %d tokens, which is what fits in memory.", context)
+    if not placement.repack and (packed := sum(usage.buffers["packed"] for usage in planned.usage) >> 20):
+        log.warning("%d MiB of weights change their type while loading, so they are packed and not mapped.", packed)
+
+
+def _tell_conversions(checkpoint: Checkpoint) -> None:
+    converted = [tensor for tensor in checkpoint.tensors.values() if tensor.type.number not in NATIVE]
+    if converted:
+        kinds = " and ".join(f"{count} {name}" for name, count in Counter(t.type.name for t in converted).items())
+        before, after = sum(t.file_bytes for t in converted) >> 20, sum(t.held_bytes for t in converted) >> 20
+        log.warning(
+            "Converting %s tensors to Q8_0: they take %d MiB instead of %d, and load and generate more slowly.",
+            *(kinds, after, before),
+        )

@@ -1,0 +1,113 @@
+"""What a model's plan takes on each worker, and the budgets that it must stay within."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from numoe.checkpoint import Config
+from numoe.plan import MAX_OUTPUTS, PAGE_TOKENS, PANEL_COLUMNS, ModelPlan, Share
+from numoe_orchestrator.planner.problem import Group, Problem
+from numoe_orchestrator.planner.usage import Usage
+from numoe_orchestrator.units import size_text
+
+MIB = 1 << 20
+FLOAT = 4
+_ORCHESTRATOR, _CPU_PROCESS = 150 * MIB, 44 * MIB  # Python, its libraries and the tokenizer
+_GPU_PROCESS = {"cuda": 1024 * MIB, "webgpu": 256 * MIB}  # in the host's memory
+_GPU_DRIVER = {"cuda": 256 * MIB, "webgpu": 64 * MIB}  # in the GPU's
+_INT8_ROW = 1.7  # bytes for each activation, with its scales and the scratch's room to grow
+
+
+class Shortfall(Exception):
+    def __init__(self, budget: "Budget", need: int) -> None:
+        short, has = size_text(need - budget.size), size_text(max(0, budget.size))
+        super().__init__(f"needs {size_text(need)} on {budget.place}, which has {has}: {short} too little.")
+        self.budget = budget
+
+
+@dataclass(frozen=True)
+class Budget:
+    place: str
+    size: int
+    workers: tuple[int, ...]
+    is_gpu: bool = False
+
+    def need(self, usage: Sequence[Usage], pages: int) -> int:
+        return sum(usage[worker].need(pages) for worker in self.workers)
+
+    def pages(self, usage: Sequence[Usage], most: int) -> int:
+        room, page = self.size - self.need(usage, 0), sum(usage[worker].page for worker in self.workers)
+        return 0 if room < 0 else min(most, room // page) if page else most
+
+
+def budgets_of(problem: Problem, may_spill: bool) -> list[Budget]:
+    crew, hardware = problem.crew, problem.crew.hardware
+    names = [worker.name for worker in crew.workers]
+    budgets = [Budget(f"GPU worker {names[w]!r}", gpu.memory, (w,), is_gpu=True) for w, gpu in crew.gpus.items()]
+    left = hardware.memory - _ORCHESTRATOR - sum(_GPU_PROCESS[gpu.kind] for gpu in crew.gpus.values())
+    budgets.append(
+        Budget("this machine", left, (*crew.cpus, *(w for w, gpu in crew.gpus.items() if gpu.shares_memory)))
+    )
+    budgets += [
+        Budget(f"NUMA node {node.number}", node.memory + may_spill * node.spill_memory, crew.on_node(node.number))
+        for node in hardware.nodes
+        if node.memory
+    ]
+    return budgets + [Budget(f"worker {names[w]!r}", size, (w,)) for w in crew.cpus if (size := crew.listed[w].memory)]
+
+
+def head_page_bytes(config: Config) -> int:
+    """Keys and values, as halves."""
+    return -(-config.head_size // PANEL_COLUMNS) * PANEL_COLUMNS * PAGE_TOKENS * 2 * 2
+
+
+def usage_of(problem: Problem, model: ModelPlan) -> tuple[Usage, ...]:
+    crew, subject = problem.crew, problem.subject
+    usage, shares = [Usage() for _ in crew.workers], [list[Share]() for _ in crew.workers]
+
+    def hold(worker: int, group: Group, part: int = 1, whole: int = 1) -> None:
+        buffer = "device" if worker in crew.gpus else model.buffer
+        kept = group.mappable_bytes if buffer == "mapped" else group.bytes
+        usage[worker].buffers[buffer] += kept * part // whole
+        usage[worker].buffers["packed"] += (group.bytes - kept) * part // whole
+
+    for stage in model.stages:
+        for layer in range(stage.first, stage.end):
+            hold(stage.worker, subject.groups["stage", layer])
+    for share in model.shares:
+        shares[share.worker].append(share)
+        if not share.streamed and not (share.kind == "output" and subject.is_tied and share.worker not in crew.gpus):
+            hold(share.worker, subject.groups[share.kind, share.layer], share.size, subject.units(share.kind))
+        if share.kind == "attention":
+            usage[share.worker].page += share.size * head_page_bytes(problem.config)
+    for worker, own in enumerate(shares):
+        if worker not in crew.gpus:
+            usage[worker].compute = _cpu_compute(problem, model, worker, own)
+        elif own:
+            usage[worker].compute = gpu_compute(problem, worker, any(share.streamed for share in own))
+    return tuple(usage)
+
+
+def gpu_compute(problem: Problem, worker: int, streams: bool) -> int:
+    """The rows between operations, and two blocks' experts if they are streamed."""
+    c, rows, kind = problem.config, problem.step_rows, problem.crew.workers[worker].kind
+    row = 6 * c.hidden + 3 * (c.heads + c.kv_heads) * c.head_size + c.experts + c.top_k * (c.hidden + c.expert_width)
+    slots = 2 * max(problem.subject.groups["experts", layer].bytes for layer in range(c.layers)) if streams else 0
+    driver = 0 if problem.is_draft else _GPU_DRIVER[kind]
+    return driver + FLOAT * (rows * row + min(rows, MAX_OUTPUTS) * c.vocabulary) + slots
+
+
+def _cpu_compute(problem: Problem, model: ModelPlan, worker: int, shares: Sequence[Share]) -> int:
+    """It follows how a worker's recording lays out its rows: a buffer is used again only at the same width."""
+    c, stages = problem.config, [stage for stage in model.stages if stage.worker == worker]
+    heads = {share.size for share in shares if share.kind == "attention"}
+    width = max((share.size / c.experts for share in shares if share.kind == "experts"), default=0)
+    visits = max((sum(map(bool, share.parts)) for share in shares if share.kind == "experts"), default=0) / c.experts
+    row = (3 * c.hidden + c.experts if stages else c.hidden) + 2 * c.head_size * bool(heads)
+    row += sum(2 * count * (c.heads // c.kv_heads + 1) * c.head_size for count in heads)
+    row += (3 if worker == model.stages[0].worker else 1) * c.hidden * (len(problem.crew.workers) > 1)  # shared memory
+    scratch = _INT8_ROW * c.top_k * (visits * c.hidden + width)
+    logits = sum(share.size for share in shares if share.kind == "output")
+    if 0 < logits < c.vocabulary:
+        logits += c.vocabulary if stages and stages[-1].end > c.layers else logits
+    rows = model.step_rows * (FLOAT * row + scratch) + min(model.step_rows, MAX_OUTPUTS) * FLOAT * logits
+    return int(rows) + (0 if problem.is_draft else _CPU_PROCESS)

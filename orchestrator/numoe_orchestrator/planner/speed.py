@@ -1,0 +1,110 @@
+"""The cost model: a step's time, from bandwidth, arithmetic and hand-offs.
+
+Sublayers follow one another. The shares of one run side by side, so it takes as long as the slowest.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from numoe.plan import PAGE_TOKENS, ModelPlan, Share, ShareKind
+from numoe_orchestrator.planner.memory import FLOAT, head_page_bytes
+from numoe_orchestrator.planner.problem import Problem
+from numoe_orchestrator.planner.rates import Rates
+
+PROMPT, GENERATED = 512, 128  # what `numoe bench` measures
+_TYPICAL_PROMPT, _TYPICAL_REPLY = 2048, 512  # what `auto` makes fastest
+_FLOAT_COST = 3  # of a CPU's float32 multiply-add, in int8 ones
+_ROW_PASSES = 12  # over a block's rows, by norms, additions and quantising
+_UNPACKED_BANDWIDTH, _UNPACKED_ARITHMETIC = 0.55, 0.85  # what packing a panel for every product leaves
+
+
+@dataclass(frozen=True)
+class Estimate:
+    pp: float  # tokens a second
+    tg: float
+
+
+class CostModel:
+    def __init__(self, problem: Problem, model: ModelPlan, rates: Sequence[Rates] | None = None) -> None:
+        self._subject, self._config, self._model = problem.subject, problem.config, model
+        self._rates, self._gpus = rates or problem.crew.rates, problem.crew.gpus
+        self._moments = {id(s): self._columns_per_row(s) for s in model.shares if s.kind == "experts"}
+
+    def estimate(self) -> Estimate:
+        return Estimate(PROMPT / self._prompt_seconds(PROMPT), 1 / self.step_seconds(1, GENERATED // 2))
+
+    def request_seconds(self) -> float:
+        return self._prompt_seconds(_TYPICAL_PROMPT) + _TYPICAL_REPLY * self.step_seconds(1, _TYPICAL_PROMPT)
+
+    def step_seconds(self, rows: int, context: int, streams: bool | None = None) -> float:
+        model, groups, total = self._model, self._subject.groups, 0.0
+        streams = 0 < model.offload_rows <= rows if streams is None else streams
+        for index, stage in enumerate(model.stages):
+            rates = self._rates[stage.worker]
+            total += self._hand_off(model.stages[0].worker, stage.worker, rows) if index else 0
+            for layer in range(stage.first, min(stage.end, self._config.layers)):
+                router = groups["stage", layer]
+                total += self._work(stage.worker, router.bytes, 0, rows * router.weights) + rates.block
+                total += _ROW_PASSES * FLOAT * rows * self._config.hidden / rates.bandwidth
+                total += self._sublayer("attention", layer, stage.worker, rows, context, streams)
+                kept = 1 if layer == self._config.layers - 1 else rows
+                total += self._sublayer("experts", layer, stage.worker, kept, context, streams)
+        return total + self._sublayer("output", self._config.layers, model.stages[-1].worker, 1, context, streams)
+
+    def _prompt_seconds(self, tokens: int) -> float:
+        rows = min(tokens, self._model.step_rows)
+        return tokens / rows * self.step_seconds(rows, tokens // 2)
+
+    def _sublayer(self, kind: ShareKind, layer: int, stage: int, rows: int, context: int, streams: bool) -> float:
+        shares = self._model.shares_of(kind, layer)
+        if any(share.streamed for share in shares):
+            shares = [share for share in shares if (share.worker in self._gpus if streams else not share.streamed)]
+        times: dict[int, float] = {}
+        for share in shares:
+            before = times.get(share.worker) or self._hand_off(stage, share.worker, rows)
+            times[share.worker] = before + self._share(share, rows, context, len(shares))
+        return max(times.values())
+
+    def _share(self, share: Share, rows: int, context: int, rivals: int) -> float:
+        c, group, units = self._config, self._subject.groups[share.kind, share.layer], self._subject.units(share.kind)
+        read = used = float(share.size)
+        cache = floats = 0.0
+        if share.kind == "attention":
+            cache = share.size * context * head_page_bytes(c) / PAGE_TOKENS
+            floats = rows * context * 2 * share.size * c.heads / c.kv_heads * c.head_size
+        elif share.kind == "experts":
+            # Routing is random, and the wait is for the unluckiest worker.
+            mean, deviation = self._moments[id(share)]
+            used = mean + 0.8 * math.sqrt(math.log2(rivals) / rows) * deviation
+            read = min(share.size, rows * used)
+        seconds = self._work(
+            share.worker, group.bytes * read / units + cache, rows * group.weights * used / units, floats
+        )
+        if share.streamed:
+            return max(seconds, group.bytes * share.size / units / self._rates[share.worker].link)
+        return seconds
+
+    def _columns_per_row(self, share: Share) -> tuple[float, float]:
+        """The mean and the standard deviation."""
+        c, chances = self._config, self._subject.chances[share.layer]
+        mean = square = 0.0
+        for chance, columns in zip(chances, map(len, share.parts), strict=True):
+            mean += chance * columns
+            square += chance * columns * columns
+        return mean, math.sqrt(max(0, square - mean * mean / c.top_k) * (1 - c.top_k / c.experts))
+
+    def _work(self, worker: int, size: float, macs: float, float_macs: float) -> float:
+        rates = self._rates[worker]
+        if worker in self._gpus:
+            return max(size / rates.bandwidth, 2 * (macs + float_macs) / rates.arithmetic)
+        reading, computing = size / rates.bandwidth, 2 * (macs + _FLOAT_COST * float_macs) / rates.arithmetic
+        if self._model.buffer != "packed":
+            return max(reading / _UNPACKED_BANDWIDTH, computing / _UNPACKED_ARITHMETIC)
+        return max(reading, computing)
+
+    def _hand_off(self, caller: int, callee: int, rows: int) -> float:
+        if caller == callee:
+            return 0
+        ends = self._rates[caller], self._rates[callee]
+        return max(end.call for end in ends) + 2 * FLOAT * rows * self._config.hidden / min(end.link for end in ends)

@@ -1,0 +1,90 @@
+"""Which workers there are, and what each has to work with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from numoe.errors import InputError
+from numoe.plan import WorkerPlan
+from numoe_orchestrator.deployment import Deployment, Worker
+from numoe_orchestrator.hardware import Gpu, Hardware
+from numoe_orchestrator.planner.cores import assign_cores
+from numoe_orchestrator.planner.rates import Rates, assumed_cpu_rates, assumed_gpu_rates
+from numoe_orchestrator.planner.usage import Usage
+
+
+@dataclass(frozen=True)
+class Crew:
+    hardware: Hardware
+    listed: tuple[Worker, ...]  # as a deployment file would have them
+    workers: tuple[WorkerPlan, ...]
+    gpus: dict[int, Gpu]  # by worker. Its memory is that worker's budget.
+    rates: tuple[Rates, ...]
+
+    @property
+    def cpus(self) -> tuple[int, ...]:
+        return tuple(index for index, worker in enumerate(self.workers) if not worker.is_gpu)
+
+    def on_node(self, number: int) -> tuple[int, ...]:
+        return tuple(index for index in self.cpus if self.workers[index].numa_node == number)
+
+    def bound_for(self, usage: Sequence[Usage], pages: int) -> tuple[WorkerPlan, ...]:
+        """Spill nodes are added only where needed: the kernel would use them rather than drop cached files."""
+        workers = list(self.workers)
+        for node in self.hardware.nodes:
+            if sum(usage[index].need(pages) for index in self.on_node(node.number)) > node.memory:
+                for index in self.on_node(node.number):
+                    workers[index] = replace(workers[index], memory_nodes=(node.number, *node.spill_nodes))
+        return tuple(workers)
+
+
+def gather_crew(deployment: Deployment, hardware: Hardware) -> Crew:
+    """A list of workers is taken as it is, except that the embeddings always need a CPU worker."""
+    listed, threads = list(deployment.workers) or default_gpu_workers(hardware), deployment.placement.threads
+    if all(worker.kind != "cpu" for worker in listed):
+        listed = [Worker()] * min(len(hardware.nodes), threads or len(hardware.nodes)) + listed
+    listed = _with_devices(_named(listed))
+    gpus = {index: _gpu_for(worker, listed, hardware) for index, worker in enumerate(listed) if worker.kind != "cpu"}
+    workers = assign_cores(listed, gpus, threads, hardware)
+    workers = tuple(worker if worker.is_gpu else replace(worker, isa=deployment.placement.isa) for worker in workers)
+    rates = [
+        assumed_gpu_rates(gpus[index]) if worker.is_gpu else assumed_cpu_rates(worker, workers, hardware)
+        for index, worker in enumerate(workers)
+    ]
+    return Crew(hardware, tuple(listed), workers, gpus, tuple(rates))
+
+
+def default_gpu_workers(hardware: Hardware) -> list[Worker]:
+    return [Worker(kind=gpu.kind, device=gpu.device) for gpu in hardware.gpus]
+
+
+def _named(listed: list[Worker]) -> list[Worker]:
+    named: list[Worker] = []
+    for worker in listed:
+        prefix, taken = "cpu" if worker.kind == "cpu" else "gpu", {other.name for other in (*listed, *named)}
+        number = sum((other.kind == "cpu") == (prefix == "cpu") for other in named)
+        while f"{prefix}{number}" in taken:
+            number += 1
+        named.append(worker.changed(name=worker.name or f"{prefix}{number}"))
+    return named
+
+
+def _with_devices(listed: list[Worker]) -> list[Worker]:
+    for index, worker in enumerate(listed):
+        if worker.kind != "cpu" and worker.device is None:
+            taken = {other.device for other in listed if other.kind == worker.kind}
+            listed[index] = worker.changed(device=min(set(range(len(listed) + 1)) - taken))
+    return listed
+
+
+def _gpu_for(worker: Worker, listed: Sequence[Worker], hardware: Hardware) -> Gpu:
+    """Workers on one GPU that name no memory divide what the others leave."""
+    found = [gpu for gpu in hardware.gpus if gpu.kind == worker.kind]
+    gpu = next((gpu for gpu in found if gpu.device == worker.device), None)
+    if gpu is None:
+        others = f"only {', '.join(str(gpu.device) for gpu in found)}" if found else "none"
+        raise InputError(f"Worker {worker.name!r} asks for {worker.kind} device {worker.device}. There is {others}.")
+    budgets = [other.memory for other in listed if (other.kind, other.device) == (worker.kind, worker.device)]
+    named = sum(filter(None, budgets))
+    if worker.memory:
+        return replace(gpu, memory=worker.memory * min(named, gpu.memory) // named)
+    return replace(gpu, memory=max(0, gpu.memory - named) // budgets.count(None))

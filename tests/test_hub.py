@@ -1,0 +1,91 @@
+"""Hub names, against a small imitation of the hub on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support import builds
+from tests.support.processes import numoe_json, refusal
+
+COMMIT = "0" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.answer()
+
+    def do_GET(self):
+        self.wfile.write(self.answer())
+
+    def answer(self):
+        files, path, status = self.server.files, self.path.partition("?")[0], 200
+        if match := re.fullmatch(r"/owner/name/resolve/\w+/(.*)", path):
+            data = files[match[1]]
+            if span := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+                data, status = data[: int(span[1]) + 1], 206
+            elif self.command == "GET":
+                self.server.downloads.append(match[1])
+        elif "/tree/" in path:
+            listing = [
+                {"type": "file", "path": name, "size": len(file), "oid": hashlib.sha1(file).hexdigest()}
+                for name, file in files.items()
+            ]
+            data = json.dumps(listing).encode()
+        else:
+            data = json.dumps(
+                {"id": "owner/name", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+            ).encode()
+        self.send_response(status)
+        for header in {
+            "Content-Length": len(data),
+            "X-Repo-Commit": COMMIT,
+            "ETag": hashlib.sha1(data).hexdigest(),
+        }.items():
+            self.send_header(*header)
+        self.end_headers()
+        return data
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tiny, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {file.name: file.read_bytes() for file in tiny["granitemoe"].safetensors.iterdir()}
+        server.files |= {
+            "m-Q4_K_M.gguf": tiny["granitemoe"].gguf.read_bytes(),
+            "big/m.F16.gguf": tiny["qwen3moe"].gguf.read_bytes(),
+        }
+        server.downloads = []
+        address = f"http://127.0.0.1:{server.server_port}"
+        server.machine = builds.HERE.with_env(
+            HF_ENDPOINT=address, HF_HOME=str(tmp_path), NO_PROXY="127.0.0.1", no_proxy="127.0.0.1"
+        )
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def test_hf_fetches_one_gguf_and_then_needs_no_hub(hub):
+    for _ in range(2):
+        numoe_json("run", "-hf", "owner/name", "-p", "a", "-n", 1, machine=hub.machine)
+        assert hub.downloads == ["m-Q4_K_M.gguf"]
+        hub.files = {}
+
+
+def test_a_type_that_the_repository_lacks(hub):
+    assert "no Q2_K GGUF file. It has F16, Q4_K_M" in refusal("plan", "-hf", "owner/name:Q2_K", machine=hub.machine)
+
+
+def test_planning_fetches_only_headers(hub, tiny):
+    for remote, local in (
+        (("-m", "owner/name"), tiny["granitemoe"].safetensors),
+        (("-hf", "owner/name:f16"), tiny["qwen3moe"].gguf),
+    ):
+        assert numoe_json("plan", *remote, machine=hub.machine)["workers"] == numoe_json("plan", "-m", local)["workers"]
+    assert not [name for name in hub.downloads if name.endswith((".gguf", ".safetensors"))]

@@ -15,6 +15,8 @@ from numoe.checkpoint import Checkpoint, open_checkpoint
 
 NUMOE = Path(sys.executable).with_name("numoe")
 MODELS = ["granite-Q4_0", "granite-Q4_K_M", "granite-Q8_0", "qwen3-8"]
+SPLIT_MODELS = ["granite-Q4_K_M", "qwen3-8", "qwen3-8-Q4_K_M"]
+SPLIT_ROUNDS = 5
 TESTS = ("pp", "tg")  # Both engines default to 512 prompt tokens, and 128 generated ones.
 MEMORY_CONTEXT = 4096
 
@@ -80,6 +82,21 @@ class Comparison:
                 times.append(footprint.seconds_to_first_output(*command))
         return [name, f"{median(ours):.1f}", f"{median(theirs):.1f}", f"**{median(ours) / median(theirs):.2f}**"]
 
+    def split_row(self, name: str) -> list[str]:
+        """numoe alone: two workers against one with as many threads, and the planner's estimates against both."""
+        flags = ("--json", "-m", self.shop.model(name), *self.flags, "--cpu-workers")
+
+        def turn(workers: int) -> tuple[Speeds, Speeds]:
+            estimate = json.loads(output_of(NUMOE, "plan", *flags, workers, "-t", self.threads))["estimate"]
+            return self._speeds((NUMOE, "bench", *flags, workers), 0, 2), estimate
+
+        rounds, row = [(turn(1), turn(2)) for _ in range(SPLIT_ROUNDS)], [name]
+        for test in TESTS:
+            ratios = [two[test] / one[test] for (one, _), (two, _) in rounds]
+            errors = [estimate[test] / speeds[test] - 1 for turns in rounds for speeds, estimate in turns]
+            row += [f"**{median(ratios):.2f}x**", f"{min(ratios):.2f} to {max(ratios):.2f}", f"{median(errors):+.0%}"]
+        return row
+
     def _round(self, model: Path, depth: int, settings: set[Setting]) -> tuple[Speeds, Speeds, Speeds]:
         """numoe's speeds, llama.cpp's best, and those that the machine's limits allow."""
         checkpoint, limits = open_checkpoint(model), self.shop.limits(self.threads)
@@ -115,6 +132,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", default=MODELS, help="granite-TYPE or qwen3-LAYERS")
     parser.add_argument("--depths", nargs="+", type=int, default=[0, 4096])
     parser.add_argument("--start", nargs="*", default=["qwen3-24"], help="models to time from exec to the first token")
+    parser.add_argument("--split", nargs="*", default=SPLIT_MODELS, help="models to time with one worker and with two")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("-t", "--threads", type=int, help="default: one for each core")
     parser.add_argument("--avx2", action="store_true", help="hold both engines to AVX2")
@@ -123,7 +141,7 @@ def main() -> None:
     args = parser.parse_args()
 
     shop = Workshop(args.folder, "avx2" if args.avx2 else "native", args.peer)
-    for name in (*args.models, *args.start):
+    for name in (*args.models, *args.start, *args.split):
         shop.model(name)
     flags = ("--isa", "avx2") if args.avx2 else ()
     machine = json.loads(output_of(NUMOE, "doctor", "--json", *flags))
@@ -139,6 +157,8 @@ def main() -> None:
     print_table(f"MB of memory, with {MEMORY_CONTEXT} tokens:", columns, map(comparison.memory_row, args.models))
     columns = ["Model", "numoe", "llama.cpp", "Ratio"]
     print_table("Seconds from exec to the first token:", columns, map(comparison.start_row, args.start))
+    columns = ["Model", "Prompt", "Range", "Estimate", "Generation", "Range", "Estimate"]
+    print_table("Two workers against one:", columns, map(comparison.split_row, args.split))
 
 
 if __name__ == "__main__":

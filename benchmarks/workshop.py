@@ -36,13 +36,16 @@ class Workshop:
         self.peer_python = peer_python or self._build_peer(peer_build)
 
     def model(self, name: str) -> Path:
-        """granite-TYPE, or qwen3-LAYERS."""
+        """granite-TYPE, qwen3-LAYERS, or qwen3-LAYERS-TYPE."""
         path, (family, _, variant) = self._folder / f"{name}.gguf", name.partition("-")
         if path.exists():
             return path
         partial = path.with_suffix(".partial")
         command: Sequence[object]
-        if family == "qwen3":
+        if "-" in variant:
+            source, _, kind = name.rpartition("-")
+            command = (self.peer_python, HERE / "quantize.py", self.model(source), partial, kind)
+        elif family == "qwen3":
             command = (sys.executable, HERE / "make_models.py", "qwen3-shape", partial, variant)
         elif variant == "bf16":
             command = (sys.executable, HERE / "make_models.py", "granite", partial)

@@ -23,4 +23,4 @@ INLINE unsigned bell_rings(Bell *bell) { return atomic_load(&bell->rings); }
 void bell_ring(Bell *bell);
 
 /* Returns once the count differs from `heard`, or after `timeout_ns` if that is positive. */
-void bell_wait(Bell *bell, unsigned heard, bool spin, int64_t timeout_ns);
+void bell_wait(Bell *bell, unsigned heard, int64_t spin_ns, int64_t timeout_ns);

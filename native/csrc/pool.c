@@ -61,7 +61,7 @@ static void *help(void *argument) {
         unsigned heard = bell_rings(&pool->bell);
         if (atomic_load(&pool->closing)) return NULL;
         work(pool, member);
-        bell_wait(&pool->bell, heard, pool->spin, 0);
+        bell_wait(&pool->bell, heard, pool->spin * SPIN_NS, 0);
     }
 }
 

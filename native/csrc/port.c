@@ -8,7 +8,7 @@
 #include <stdalign.h>
 #include <stdlib.h>
 
-enum { FIRST_BUCKET_NS = 10000 };
+enum { FIRST_BUCKET_NS = 10000, MOST_SPIN_NS = 30000000 };
 
 typedef struct {
     alignas(CACHE_LINE) Bell bell;
@@ -73,14 +73,20 @@ static void answer_calls(NmPort *port, NmRuntime *runtime) {
     }
 }
 
+/* The gaps in a long step are long too, and waking a core that has gone to sleep can take a millisecond. */
+static int64_t spin_after(const NmRuntime *runtime, int64_t worked_ns) {
+    return !runtime->spin ? 0 : worked_ns < MOST_SPIN_NS ? SPIN_NS + worked_ns : MOST_SPIN_NS;
+}
+
 void nm_port_serve(NmPort *port, NmRuntime *runtime) {
     Bell *bell = &port->doors[port->self].bell;
     for (bool called = false;; called = true) {
         unsigned heard = bell_rings(bell);
+        int64_t started = now_ns();
         answer_calls(port, runtime);
         if (atomic_exchange(&port->woken, false)) return;
         /* Until a call comes, leave the core to the orchestrator, which is preparing the next step. */
-        bell_wait(bell, heard, runtime->spin && called, 0);
+        bell_wait(bell, heard, called * spin_after(runtime, now_ns() - started), 0);
     }
 }
 
@@ -118,6 +124,6 @@ NmStatus await_answer(NmRuntime *runtime, const NmCall *call) {
         }
         if (atomic_load(&runtime->stopped)) return NM_STOPPED;
         if (waited >= port->deadline_ns) return NM_TIMED_OUT;
-        bell_wait(bell, heard, runtime->spin, port->deadline_ns - waited);
+        bell_wait(bell, heard, spin_after(runtime, waited), port->deadline_ns - waited);
     }
 }

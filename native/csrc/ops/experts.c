@@ -1,11 +1,12 @@
 /* Routed experts, fused: group the rows by expert, then gate, up and SwiGLU, then down.
  *
- * A slot is one row's visit to one expert. Slots are sorted by expert and cut into chunks. In the
+ * A slot is one row's visit to one expert. Slots are sorted by expert and cut into chunks. Each row
+ * is prepared once, and the thread that takes a chunk gathers its rows into its own cache. In the
  * last phase a thread owns whole output columns, so the experts add up in a fixed order. */
 #include "operand.h"
 #include "ops.h"
 
-enum { FILL_GRAIN = 4, SUM_GRAIN = 16 };
+enum { FILL_GRAIN = 8, SUM_GRAIN = 16 };
 
 /* With few slots memory is the bound, and down is best read in order, its tiles kept for the sum.
  * With many, those tiles would not fit any cache. */
@@ -14,13 +15,16 @@ enum { MOST_KEPT_SLOTS = 256 };
 typedef struct {
     const NmExpert *expert;
     int first_slot, first_unit;
-    Operand in, hidden;
+    Operand in, hidden; /* `in` lies in a thread's scratch, after the tiles of gate and up */
 } Chunk;
 
 typedef struct {
     const NmRuntime *runtime;
     const NmExperts *op;
     uint8_t *memory;
+    Operand row; /* of each row of the input, which are `row_bytes` apart */
+    size_t row_bytes, scratch_bytes;
+    uint8_t *rows;
     Chunk *chunks;
     int32_t *slot_rows;
     float *slot_weights, *tiles;
@@ -32,7 +36,7 @@ static const NmRoute *routes_of(const NmExperts *op, int row) { return (const Nm
 static bool is_held(const NmExperts *op, int expert) { return op->experts[expert].gate.columns > 0; }
 
 /* Cuts each expert's slots into chunks, which it writes only if the job has room for them yet.
- * Returns the bytes that their operands take. */
+ * Returns the bytes that their hidden rows take. */
 static size_t cut_chunks(Job *job, const int *visits) {
     size_t bytes = 0;
     job->chunk_count = job->slot_count = job->unit_count = 0;
@@ -43,8 +47,11 @@ static size_t cut_chunks(Job *job, const int *visits) {
             Chunk chunk = {expert, job->slot_count, job->unit_count,
                            .in = {.rows = rows, .blocks = block_count(&expert->gate)},
                            .hidden = {.rows = rows, .blocks = block_count(&expert->down)}};
-            operand_reserve(job->runtime, &chunk.in, expert->gate.type, &bytes);
-            operand_reserve(job->runtime, &chunk.in, expert->up.type, &bytes);
+            size_t scratch = 2 * rows * NM_PANEL * sizeof(float);
+            operand_reserve(job->runtime, &chunk.in, expert->gate.type, &scratch);
+            operand_reserve(job->runtime, &chunk.in, expert->up.type, &scratch);
+            if (scratch > job->scratch_bytes) job->scratch_bytes = scratch;
+            job->row.formats |= chunk.in.formats;
             operand_reserve(job->runtime, &chunk.hidden, expert->down.type, &bytes);
             if (job->chunks) job->chunks[job->chunk_count] = chunk;
             job->chunk_count++, job->slot_count += rows, job->unit_count += panel_count(&expert->gate);
@@ -75,12 +82,17 @@ static bool group(Job *job, NmRuntime *runtime) {
             visits[routes_of(op, r)[k].expert] += is_held(op, routes_of(op, r)[k].expert);
 
     size_t bytes = cut_chunks(job, visits);
+    for (Format format = 0; format < FORMATS; format++)
+        if (job->row.formats >> format & 1)
+            job->row.offsets[format] = reserve(&job->row_bytes, job->row.blocks * block_bytes(format));
+    size_t prepared = reserve(&bytes, *op->in.count * job->row_bytes);
     size_t chunks = reserve(&bytes, job->chunk_count * sizeof(Chunk));
     size_t rows = reserve(&bytes, job->slot_count * sizeof(int32_t));
     size_t weights = reserve(&bytes, job->slot_count * sizeof(float));
     bool keeps_tiles = job->slot_count <= MOST_KEPT_SLOTS;
     size_t tiles = reserve(&bytes, keeps_tiles * job->slot_count * op->out.stride * sizeof(float));
-    if (!(job->memory = shared_scratch(runtime, bytes))) return false;
+    if (job->scratch_bytes > THREAD_SCRATCH_BYTES || !(job->memory = shared_scratch(runtime, bytes))) return false;
+    job->rows = job->memory + prepared;
     job->tiles = keeps_tiles ? (float *)(job->memory + tiles) : NULL;
     job->chunks = (Chunk *)(job->memory + chunks);
     job->slot_rows = (int32_t *)(job->memory + rows), job->slot_weights = (float *)(job->memory + weights);
@@ -91,12 +103,19 @@ static bool group(Job *job, NmRuntime *runtime) {
 
 static void fill_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
-    const Chunk *chunk = job->chunks;
     (void)scratch;
-    for (int slot = begin; slot < end; slot++) {
-        while (slot >= chunk->first_slot + chunk->in.rows) chunk++;
-        operand_fill(job->runtime, &chunk->in, job->memory, slot - chunk->first_slot, 0, chunk->in.blocks,
-                     row_at(&job->op->in, job->slot_rows[slot]));
+    for (int r = begin; r < end; r++)
+        operand_fill(job->runtime, &job->row, job->rows + r * job->row_bytes, 0, 0, job->row.blocks,
+                     row_at(&job->op->in, r));
+}
+
+INLINE void gather_format(const Job *job, const Chunk *chunk, Format format, uint8_t *scratch) {
+    const size_t size = block_bytes(format);
+    for (int r = 0; r < chunk->in.rows && chunk->in.formats >> format & 1; r++) {
+        const uint8_t *in =
+            job->rows + job->slot_rows[chunk->first_slot + r] * job->row_bytes + job->row.offsets[format];
+        uint8_t *out = scratch + chunk->in.offsets[format] + r * size;
+        for (int b = 0; b < chunk->in.blocks; b++) memcpy(out + b * chunk->in.rows * size, in + b * size, size);
     }
 }
 
@@ -112,8 +131,10 @@ static void expand_task(const void *argument, int begin, int end, void *scratch)
         up.next = chunk < last && unit + 1 == chunk[1].first_unit ? chunk[1].expert->gate.data : gate.next;
         gate.next = up.data;
         if (unit == begin) prefetch_start(&gate);
-        operand_multiply(job->runtime, &chunk->in, job->memory, &gate, gates, false);
-        operand_multiply(job->runtime, &chunk->in, job->memory, &up, ups, false);
+        if (unit == begin || index == 0)
+            FOR_UNROLLED (Format format = 0; format < FORMATS; format++) gather_format(job, chunk, format, scratch);
+        operand_multiply(job->runtime, &chunk->in, scratch, &gate, gates, false);
+        operand_multiply(job->runtime, &chunk->in, scratch, &up, ups, false);
         job->runtime->kernels->swiglu(gates, ups, rows * NM_PANEL);
         for (int r = 0; r < rows; r++)
             operand_fill(job->runtime, &chunk->hidden, job->memory, r, index, 1, gates + r * NM_PANEL);
@@ -151,6 +172,9 @@ static void sum_task(const void *argument, int begin, int end, void *scratch) {
             if (!job->tiles) {
                 Panel down = panel_at(&chunk->expert->down, index);
                 if (index + 1 == end && chunk < last) down.next = panel_at(&chunk[1].expert->down, begin).data;
+                for (int slot = chunk->first_slot; slot < chunk->first_slot + chunk->in.rows; slot++)
+                    for (int i = 0; i < NM_PANEL; i += CACHE_LINE / sizeof(float))
+                        __builtin_prefetch(row_at(out, job->slot_rows[slot]) + index * NM_PANEL + i, 1, 2);
                 operand_multiply(job->runtime, &chunk->hidden, job->memory, &down, tile, false);
             }
             job->runtime->kernels->scatter(tile, chunk->in.rows, job->slot_rows + chunk->first_slot,
@@ -171,9 +195,9 @@ static void count_work(const Job *job, NmCounter *counter) {
 }
 
 NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter) {
-    Job job = {.runtime = runtime, .op = op};
+    Job job = {.runtime = runtime, .op = op, .row = {.rows = 1, .blocks = op->in.stride / NM_BLOCK}};
     if (!group(&job, runtime)) return NM_NO_MEMORY;
-    pool_run(runtime->pool, fill_task, &job, job.slot_count, FILL_GRAIN);
+    pool_run(runtime->pool, fill_task, &job, *op->in.count, FILL_GRAIN);
     pool_run(runtime->pool, expand_task, &job, job.unit_count, 1);
     int panels = op->out.stride / NM_PANEL;
     if (job.tiles) pool_run(runtime->pool, contract_task, &job, job.chunk_count * panels, 1);

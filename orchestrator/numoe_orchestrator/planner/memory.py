@@ -101,11 +101,10 @@ def _cpu_compute(problem: Problem, model: ModelPlan, worker: int, shares: Sequen
     c, stages = problem.config, [stage for stage in model.stages if stage.worker == worker]
     heads = {share.size for share in shares if share.kind == "attention"}
     width = max((share.size / c.experts for share in shares if share.kind == "experts"), default=0)
-    visits = max((sum(map(bool, share.parts)) for share in shares if share.kind == "experts"), default=0) / c.experts
     row = (3 * c.hidden + c.experts if stages else c.hidden) + 2 * c.head_size * bool(heads)
     row += sum(2 * count * (c.heads // c.kv_heads + 1) * c.head_size for count in heads)
     row += (3 if worker == model.stages[0].worker else 1) * c.hidden * (len(problem.crew.workers) > 1)  # shared memory
-    scratch = _INT8_ROW * c.top_k * (visits * c.hidden + width)
+    scratch = _INT8_ROW * (c.hidden + c.top_k * width)
     logits = sum(share.size for share in shares if share.kind == "output")
     if 0 < logits < c.vocabulary:
         logits += c.vocabulary if stages and stages[-1].end > c.layers else logits

@@ -27,9 +27,9 @@ lint: $(VENV)/dev-installed $(LIBRARY)
 	CFLAGS=-Werror $(BIN)/python native/compile.py
 
 format: $(VENV)/dev-installed
-	$(BIN)/ruff check --fix --exit-zero --quiet
+	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(FORMATTED_C)
+	@$(BIN)/clang-format -i $(FORMATTED_C)
 
 bench: $(LIBRARY)
 	$(BIN)/python -m benchmarks.compare $(ARGS)

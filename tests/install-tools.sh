@@ -8,6 +8,7 @@ mkdir -p "$tools/bin"
 
 packages=()
 [ -d /usr/include/simde ] || packages+=(libsimde-dev)
+[ -n "$(compgen -G '/usr/share/vulkan/icd.d/lvp_icd*')" ] || packages+=(mesa-vulkan-drivers)
 command -v numactl >/dev/null || packages+=(numactl)
 command -v qemu-aarch64 >/dev/null || packages+=(qemu-user)
 command -v aarch64-linux-gnu-gcc >/dev/null || packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)

@@ -14,7 +14,7 @@ from numoe.checkpoint.weight_types import BF16, F16, F32, FLOATS, NATIVE, Q4_0, 
 from numoe.plan import Share
 from numoe_worker import checks
 from numoe_worker.backend import Matrix, Rope
-from numoe_worker.cpu.harness import Harness, Stored
+from numoe_worker.harness import Harness, Stored
 
 ISA = os.environ["NUMOE_TEST_ISA"]
 TYPES = {kind.name: kind for kind in NATIVE.values()}

@@ -104,6 +104,8 @@ def test_tokenize_needs_no_weights(granite, tmp_path, encoding):
         ("run -m MODEL -p a-prompt-longer-than-the-context -c 4", "the context holds 4"),
         ("run -f nowhere.yaml -p a", "Cannot read nowhere.yaml"),
         ("serve -m MODEL --grpc 50051x", "HOST:PORT"),
+        ("bench -m MODEL --sweep no_host=maybe", "'maybe' is not one of"),
+        ("bench -m MODEL --sweep colour=red", "The keys are gpu_layers"),
         ("bench -m MODEL -c 64", "needs -c 512"),
         ("tokenize -m MODEL --text MODEL", "not UTF-8"),
         ("frobnicate", "invalid choice"),

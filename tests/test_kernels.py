@@ -13,7 +13,7 @@ from tests.support import builds
 from tests.support.processes import numoe_json
 
 
-def run_cases(isa, machine):
+def run_cases(isa, machine, file="kernel_cases.py"):
     command = [
         *machine.prefix,
         sys.executable,
@@ -23,7 +23,7 @@ def run_cases(isa, machine):
         "-s",
         "-p",
         "no:cacheprovider",
-        builds.TESTS / "kernel_cases.py",
+        builds.TESTS / file,
     ]
     env = os.environ | machine.env | {"NUMOE_TEST_ISA": isa, "OPENBLAS_NUM_THREADS": "1"}
     result = subprocess.run(command, env=env, capture_output=True, text=True)

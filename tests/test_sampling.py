@@ -10,7 +10,7 @@ from numoe.errors import InputError
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
 from numoe_orchestrator import sampling
-from numoe_worker.cpu.harness import Harness
+from numoe_worker.harness import Harness
 
 VOCABULARY, SCALE = 3001, 0.5
 LOGITS = np.random.default_rng(0).normal(0, 6, VOCABULARY).astype(np.float32)

@@ -137,7 +137,7 @@ class WorkerStatus(_message.Message):
     pid: _builtins.int
     """On the worker's host."""
     isa: _builtins.str
-    """The instruction set of its kernels."""
+    """The instruction set of its kernels, or its GPU's backend."""
     threads: _builtins.int
     """Compute threads."""
     numa_node: _builtins.int

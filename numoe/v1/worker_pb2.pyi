@@ -26,16 +26,22 @@ class DescribeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CHECK_KERNELS_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     check_kernels: _builtins.bool
     """Also checks every operation, on every usable instruction set, against a reference."""
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """GPUs to check too, like "webgpu:0"."""
+
     def __init__(
         self,
         *,
         check_kernels: _builtins.bool = ...,
+        gpus: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_kernels", b"check_kernels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_kernels", b"check_kernels", "gpus", b"gpus"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -108,7 +114,7 @@ class KernelCheck(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     ALLOWED_FIELD_NUMBER: _builtins.int
     isa: _builtins.str
-    """The instruction set that ran it."""
+    """The instruction set or the GPU that ran it."""
     operation: _builtins.str
     """The operation, and its weight type if it has one."""
     error: _builtins.float
@@ -742,8 +748,9 @@ class ReportReply(_message.Message):
     CALL_BUCKETS_FIELD_NUMBER: _builtins.int
     CALL_SECONDS_FIELD_NUMBER: _builtins.int
     RESIDENT_BY_NODE_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
     isa: _builtins.str
-    """The instruction set in use."""
+    """The instruction set in use, or a GPU's backend."""
     resident_bytes: _builtins.int
     """Of the whole process."""
     busy_seconds: _builtins.float
@@ -774,6 +781,10 @@ class ReportReply(_message.Message):
     def resident_by_node(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """Resident bytes, by the NUMA node that they are really on."""
 
+    @_builtins.property
+    def gpu(self) -> Global___GpuTotals:
+        """Only from a GPU worker."""
+
     def __init__(
         self,
         *,
@@ -787,14 +798,67 @@ class ReportReply(_message.Message):
         call_buckets: _abc.Iterable[_builtins.int] | None = ...,
         call_seconds: _builtins.float = ...,
         resident_by_node: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        gpu: Global___GpuTotals | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "call_buckets", b"call_buckets", "call_seconds", b"call_seconds", "isa", b"isa", "macs", b"macs", "memory", b"memory", "operations", b"operations", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "routing", b"routing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "call_buckets", b"call_buckets", "call_seconds", b"call_seconds", "gpu", b"gpu", "isa", b"isa", "macs", b"macs", "memory", b"memory", "operations", b"operations", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "routing", b"routing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReportReply: _TypeAlias = ReportReply  # noqa: Y015
+
+@_typing.final
+class GpuTotals(_message.Message):
+    """The traffic between a worker and its GPU."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MovedBytesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SUBMISSIONS_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
+    MOVED_BYTES_FIELD_NUMBER: _builtins.int
+    submissions: _builtins.int
+    """Batches of work."""
+    waits: _builtins.int
+    """Those of them that the worker waited for, to fetch rows."""
+    @_builtins.property
+    def moved_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """In both directions, since loading: "rows", "steps" (positions and page tables) and streamed "weights"."""
+
+    def __init__(
+        self,
+        *,
+        submissions: _builtins.int = ...,
+        waits: _builtins.int = ...,
+        moved_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["moved_bytes", b"moved_bytes", "submissions", b"submissions", "waits", b"waits"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GpuTotals: _TypeAlias = GpuTotals  # noqa: Y015
 
 @_typing.final
 class OperationTotals(_message.Message):
@@ -910,10 +974,13 @@ class ProbeRequest(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     WEIGHT_TYPE_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    GPU_KIND_FIELD_NUMBER: _builtins.int
     weight_type: _builtins.int
     """GGUF's number for the type of the weights."""
     weight_bytes: _builtins.int
     """How many bytes of weights to read. It should be several times the caches."""
+    gpu_kind: _builtins.str
+    """Instead of all that: the backend whose GPUs to list."""
     @_builtins.property
     def worker(self) -> Global___WorkerPlan:
         """To time products: the threads to do it on."""
@@ -924,10 +991,11 @@ class ProbeRequest(_message.Message):
         worker: Global___WorkerPlan | None = ...,
         weight_type: _builtins.int = ...,
         weight_bytes: _builtins.int = ...,
+        gpu_kind: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["weight_bytes", b"weight_bytes", "weight_type", b"weight_type", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_kind", b"gpu_kind", "weight_bytes", b"weight_bytes", "weight_type", b"weight_type", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -941,22 +1009,74 @@ class ProbeReply(_message.Message):
 
     REACHED_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """Why there is no answer."""
     @_builtins.property
     def reached(self) -> Global___Limits:
         """What the products reached."""
 
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
+        """In the order of their device numbers."""
+
     def __init__(
         self,
         *,
         reached: Global___Limits | None = ...,
         error: _builtins.str = ...,
+        gpus: _abc.Iterable[Global___Gpu] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reached", b"reached"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "reached", b"reached"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "gpus", b"gpus", "reached", b"reached"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProbeReply: _TypeAlias = ProbeReply  # noqa: Y015
+
+@_typing.final
+class Gpu(_message.Message):
+    """What a backend knows of one GPU."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    FREE_BYTES_FIELD_NUMBER: _builtins.int
+    IS_SOFTWARE_FIELD_NUMBER: _builtins.int
+    SHARES_MEMORY_FIELD_NUMBER: _builtins.int
+    LARGEST_BINDING_FIELD_NUMBER: _builtins.int
+    BANDWIDTH_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """For people."""
+    free_bytes: _builtins.int
+    """0 if the driver does not say."""
+    is_software: _builtins.bool
+    """It is really the CPU."""
+    shares_memory: _builtins.bool
+    """Its memory is the host's."""
+    largest_binding: _builtins.int
+    """The most bytes that a kernel may be given as one array. 0 for no limit."""
+    bandwidth: _builtins.float
+    """Of its memory, in bytes a second. 0 if the driver does not say."""
+    obstacle: _builtins.str
+    """Why it cannot be used, if so."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        free_bytes: _builtins.int = ...,
+        is_software: _builtins.bool = ...,
+        shares_memory: _builtins.bool = ...,
+        largest_binding: _builtins.int = ...,
+        bandwidth: _builtins.float = ...,
+        obstacle: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bandwidth", b"bandwidth", "free_bytes", b"free_bytes", "is_software", b"is_software", "largest_binding", b"largest_binding", "name", b"name", "obstacle", b"obstacle", "shares_memory", b"shares_memory"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gpu: _TypeAlias = Gpu  # noqa: Y015

@@ -19,7 +19,7 @@ _TOTALS = [total.name for total in pb.OperationTotals.DESCRIPTOR.fields]
 
 @dataclass(frozen=True)
 class Workload:
-    prompt: int
+    prompts: tuple[int, ...]
     generated: int
     depth: int  # tokens that are in the context already
     repetitions: int
@@ -27,7 +27,7 @@ class Workload:
 
     @property
     def pages(self) -> int:
-        first = pages_for(self.depth + max(self.prompt, self.generated))
+        first = pages_for(self.depth + max((*self.prompts, self.generated)))
         return first + (self.parallel - 1) * pages_for(self.depth + self.generated)
 
 
@@ -48,17 +48,17 @@ class Benchmark:
         self._pages: list[list[int]] = [[] for _ in range(workload.parallel)]
 
     async def run(self) -> dict[str, Measurement]:
-        """The keys are "pp" and "tg"."""
+        """The keys are like "pp512" and "tg128"."""
         w = self._workload
         if w.pages > self._service.setup.plan.models[0].pages:
             raise InputError(f"This benchmark needs -c {w.pages * PAGE_TOKENS}.")
         if w.depth:
             await self._complete([self._sequence(index, 0, 1, cached=0) for index in range(w.parallel)])
-        results = {}
-        if w.prompt:
-            results["pp"] = await self._measure(1, w.prompt, 1)
+        results = {f"pp{prompt}": await self._measure(1, prompt, 1) for prompt in w.prompts}
         if w.generated:
-            results["tg"] = await self._measure(w.parallel, 1, w.generated)
+            results[f"tg{w.generated}" + f" x{w.parallel}" * (w.parallel > 1)] = await self._measure(
+                w.parallel, 1, w.generated
+            )
         return results
 
     async def _measure(self, sequences: int, prompt: int, steps: int) -> Measurement:

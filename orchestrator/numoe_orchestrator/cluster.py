@@ -41,6 +41,7 @@ class Cluster:
             worker = self.workers[index] = await stack.enter_async_context(
                 local_worker(plan.name, shared_memory, plan.cpus)
             )
+            worker.is_gpu = plan.is_gpu
             stack.callback(asyncio.create_task(self._watch(worker)).cancel)
             async with self.errors():
                 request = pb.LoadRequest(plan=self.plan.to_proto(), worker=index)
@@ -85,7 +86,11 @@ class Cluster:
     async def measure_limits(self) -> dict[str, pb.Limits]:
         """All at once, since workers may share the memory's bandwidth."""
         async with self.errors():
-            calls = {w.name: w.stub.Measure(pb.MeasureRequest(), metadata=w.metadata) for w in self.workers.values()}
+            calls = {
+                w.name: w.stub.Measure(pb.MeasureRequest(), metadata=w.metadata)
+                for w in self.workers.values()
+                if not w.is_gpu
+            }
             return {name: await call for name, call in calls.items()}
 
     def is_alive(self, index: int) -> bool:

@@ -27,6 +27,7 @@ class Gpu:
     link: float | None = None  # bytes a second, from the host's memory
     is_software: bool = False
     shares_memory: bool = False  # with the host
+    largest_binding: int | None = None  # bytes that a kernel may be given as one array
 
 
 @dataclass(frozen=True)

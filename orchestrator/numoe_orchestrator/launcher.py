@@ -21,7 +21,7 @@ _EXIT_SECONDS = 3
 
 class LocalWorker:
     def __init__(self, name: str, process: asyncio.subprocess.Process, channel: grpc.aio.Channel, token: str) -> None:
-        self.name, self.process = name, process
+        self.name, self.process, self.is_gpu = name, process, False
         self.stub = worker_pb2_grpc.WorkerStub(channel)
         self.metadata = rpc.credentials(token)
 
@@ -30,6 +30,7 @@ class LocalWorker:
         code = await self.process.wait()
         cause = f"with status {code}" if code >= 0 else f"of signal {-code} ({signal.strsignal(-code)})"
         hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
+        hint += " Its GPU may have been lost: the log has the driver's words." if self.is_gpu and not hint else ""
         return UnavailableError(f"Worker {self.name} died {cause}.{hint}")
 
 

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, dis
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from numoe.plan import BUFFERS
 from numoe_orchestrator.cluster import Cluster
 from numoe_orchestrator.engine import Timeline
 from numoe_orchestrator.scheduler import Scheduler
@@ -76,6 +77,7 @@ class StateCollector(Collector):
             gauge.add_metric([self._model], value)
             yield gauge
         yield from self._workers()
+        yield from self._gpus()
         yield self._routing()
 
     def _workers(self) -> Iterator[Metric]:
@@ -95,7 +97,7 @@ class StateCollector(Collector):
             info.add_metric(
                 [plan.name, plan.kind, "" if plan.numa_node is None else str(plan.numa_node), report.isa], 1
             )
-            for buffer, size in sorted(report.memory.items()):
+            for buffer, size in sorted((dict.fromkeys(BUFFERS, 0) | dict(report.memory)).items()):
                 memory.add_metric([plan.name, buffer], size)
             busy.add_metric([plan.name], report.busy_seconds)
             read.add_metric([plan.name], sum(totals.weight_bytes for totals in report.operations.values()))
@@ -105,6 +107,20 @@ class StateCollector(Collector):
             buckets = zip([*bounds, "+Inf"], itertools.accumulate(report.call_buckets), strict=True)
             calls.add_metric([plan.name], list(buckets), report.call_seconds)
         yield from (up, info, memory, busy, read, macs, calls)
+
+    def _gpus(self) -> Iterator[Metric]:
+        submissions = CounterMetricFamily("numoe_gpu_submissions", "Batches of work given to a GPU.", labels=["worker"])
+        waits = CounterMetricFamily("numoe_gpu_waits", "Times that rows were fetched from a GPU.", labels=["worker"])
+        moved = CounterMetricFamily(
+            "numoe_gpu_moved_bytes", "Traffic with a GPU, once loaded.", labels=["worker", "what"]
+        )
+        for plan, report in zip(self._cluster.plan.workers, self._cluster.reports, strict=True):
+            if report.HasField("gpu"):
+                submissions.add_metric([plan.name], report.gpu.submissions)
+                waits.add_metric([plan.name], report.gpu.waits)
+                for what, size in sorted(report.gpu.moved_bytes.items()):
+                    moved.add_metric([plan.name, what], size)
+        yield from (family for family in (submissions, waits, moved) if family.samples)
 
     def _routing(self) -> Metric:
         tokens = CounterMetricFamily("numoe_expert_tokens", "Rows routed to an expert.", labels=["layer", "expert"])

@@ -5,7 +5,7 @@ A check returns its largest error, relative to the largest value of the right an
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import gguf
@@ -15,10 +15,8 @@ from numoe.checkpoint.weight_types import F32, FLOATS, NATIVE, Q4_0, Q8_0, Weigh
 from numoe.plan import Share, pages_for
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
-from numoe_worker.backend import Matrix, Rope
-from numoe_worker.cpu.backend import CpuBackend
-from numoe_worker.cpu.harness import PAGES, Array, Harness, Stored
-from numoe_worker.cpu.recorder import Rows
+from numoe_worker.backend import Backend, Matrix, R, Rope
+from numoe_worker.harness import PAGES, Array, Harness, Stored, is_gpu
 
 # What rounding explains: of float32, of the KV cache's halves, of BF16, and of int8 activations.
 FLOAT32_ERROR, HALF_ERROR, BF16_ERROR, INT8_ERROR = 2e-5, 3e-3, 1.5e-2, 3e-2
@@ -98,7 +96,7 @@ def check_experts(
     tensors["router.weight"] = random_tensor(rng, F32, count, hidden)
     gate, up, down, router = map(decode, tensors.values())
 
-    def operation(b: CpuBackend, x: Rows) -> Rows:
+    def operation(b: Backend[R], x: R) -> R:
         return b.experts(x, b.route(x, Matrix("router.weight"), top_k, False, 0), "gate", "up", "down", share)
 
     def expected(x: Array) -> Array:
@@ -128,7 +126,8 @@ def _rotated(heads: Array, rope: Rope) -> Array:
 def check_attention(isa: str, steps: Sequence[Sequence[int]], rope: Rope, kv_heads: int = 2, group: int = 3) -> float:
     """Each step gives the rows that it takes of each sequence. The sequences' pages are shuffled."""
     rng, size, scale = np.random.default_rng(5), rope.head_size, rope.head_size**-0.5
-    free, lengths = list(rng.permutation(PAGES)), np.sum(steps, axis=0)
+    lengths = np.sum(steps, axis=0)
+    free = list(rng.permutation(room := max(PAGES, sum(map(pages_for, lengths)))))
     pages = [[free.pop() for _ in range(pages_for(length))] for length in lengths]
     inputs = [[rng.normal(size=(n, heads, size)) for heads in (kv_heads * group, kv_heads, kv_heads)] for n in lengths]
 
@@ -139,7 +138,9 @@ def check_attention(isa: str, steps: Sequence[Sequence[int]], rope: Rope, kv_hea
         return mixed.swapaxes(0, 1).reshape(len(queries), -1)
 
     answers = [expected(*sequence) for sequence in inputs]
-    harness = Harness(isa, {}, [x[0].size for x in inputs[0]], lambda b, *qkv: b.attend(*qkv, rope, scale, 0))
+    harness = Harness(
+        isa, {}, [x[0].size for x in inputs[0]], lambda b, *qkv: b.attend(*qkv, rope, scale, 0), pages=room
+    )
     errors = []
     for counts, ends in zip(steps, np.cumsum(steps, axis=0), strict=True):
         spans = {s: range(end - count, end) for s, (count, end) in enumerate(zip(counts, ends, strict=True)) if count}
@@ -172,6 +173,32 @@ def check_greedy(isa: str, vocabulary: int = 1003) -> float:
     return float(np.mean(tokens != logits[np.cumsum(lengths) - 1].argmax(axis=1)))
 
 
+def check_not_numbers(isa: str, poison: float) -> float:
+    """The part of the operations that hide a row's NaN or Inf, or let it reach another sequence or a later step."""
+    rng, width, share = np.random.default_rng(8), 256, Share(0, 0, "experts", (range(96),) * 5)
+    shapes = {"gate": (5, 96, width), "up": (5, 96, width), "down": (5, width, 96), "a.b": (45, width)}
+    tensors = {name: random_tensor(rng, Q8_0 if name == "down" else Q4_0, *shape) for name, shape in shapes.items()}
+    tensors |= {"w": random_tensor(rng, F32, width), "r.b": random_tensor(rng, F32, 5, width)}
+    operations: list[Callable[..., object]] = [
+        lambda b, x, y, z: b.norm(x, "w", 0.1),
+        lambda b, x, y, z: b.add(x, y, 0.25),
+        lambda b, x, y, z: b.project(x, Matrix("a.b"))[0],
+        lambda b, x, y, z: b.experts(x, b.route(x, Matrix("r.b"), 2, False, 0), "gate", "up", "down", share),
+        lambda b, x, y, z: b.attend(x, y, z, Rope(64, 1e4, False), 0.1, 0),
+    ]
+
+    def behaves(harness: Harness, rows: int) -> bool:
+        clean = exact_rows(rng, rows + 1, width)
+        spoiled = np.where((np.arange(rows + 1) == rows)[:, None] & (np.arange(width) == 7), poison, clean)
+        segments = [pb.Segment(tokens=[0] * rows, pages=[0]), pb.Segment(tokens=[0], pages=[1])]
+        before, during, after = (harness.run(x, x, x, segments=segments) for x in (clean, spoiled, clean))
+        is_shown = not np.isfinite(during[rows]).all() and np.isfinite(before).all()
+        return bool(is_shown and np.array_equal(during[:rows], before[:rows]) and np.array_equal(after, before))
+
+    harnesses = (Harness(isa, tensors, [width] * 3, operation) for operation in operations)
+    return float(np.mean([not behaves(harness, rows) for harness in harnesses for rows in (2, 20)]))
+
+
 def product_error(isa: str, kind: WeightType) -> float:
     """What is allowed for `exact_rows`. Tiles round weights to BF16, except float32 ones."""
     return BF16_ERROR if isa == "amx" and kind != F32 else FLOAT32_ERROR
@@ -188,7 +215,10 @@ def check_kernels(isa: str) -> Iterator[pb.KernelCheck]:
     for kind in NATIVE.values():
         depth = 530 if kind in FLOATS else 768
         yield result(f"project {kind.name}", check_project(isa, kind, (1, 3, 37), 45, depth), product_error(isa, kind))
-    yield result("embed", max(check_embed(isa, kind) for kind in NATIVE.values()), FLOAT32_ERROR)
+    if is_gpu(isa):
+        yield result("NaN and Inf", max(check_not_numbers(isa, poison) for poison in (math.nan, math.inf)), 0)
+    else:
+        yield result("embed", max(check_embed(isa, kind) for kind in NATIVE.values()), FLOAT32_ERROR)
     yield result("norm and add", check_norm_and_add(isa), FLOAT32_ERROR)
     yield result("route and experts", check_experts(isa, (Q4_0, Q4_0, Q8_0), (1, 40)), INT8_ERROR)
     for name, adjacent in (("halves", False), ("adjacent", True)):

@@ -17,6 +17,8 @@ from numoe_worker.cpu.runtime import Runtime, check
 from numoe_worker.cpu.shared_memory import Exchange, SharedMemoryTransport
 from numoe_worker.cpu.steps import check_grant, run_grant
 from numoe_worker.cpu.weights import Weights
+from numoe_worker.gpu.backend import GpuBackend
+from numoe_worker.gpu.device import Device, backend_named
 from numoe_worker.models import model_for
 from numoe_worker.residence import resident_by_node, resident_bytes
 
@@ -27,21 +29,26 @@ def _host_buffers(exchange: Exchange, plan: ModelPlan, checkpoint: Checkpoint) -
     sizes = {
         name: t.held_bytes for name, t in checkpoint.tensors.items() if name.startswith(starts) and len(t.shape) == 3
     }
-    places, place = {}, ffi.cast("uint8_t *", exchange.region(sum(sizes.values()) + 1))
+    places, place = {}, ffi.cast("uint8_t *", exchange.region(sum(sizes.values()) + 4))
     for name, size in sizes.items():
         places[name], place = place, place + size
     return places
 
 
 class _RecordedModel:
-    def __init__(self, plan: ModelPlan, worker: int, gpus: set[int], exchange: Exchange) -> None:
+    def __init__(self, plan: ModelPlan, worker: int, gpus: set[int], exchange: Exchange, device: Device | None) -> None:
         checkpoint = open_checkpoint(Path(plan.path), plan.quantize)
         self.plan, self.vocabulary = plan, checkpoint.config.vocabulary
         self.recorder = Recorder(exchange.step(plan), plan.step_rows)
         streamed = _host_buffers(exchange, plan, checkpoint)
-        self.backend = CpuBackend(self.recorder, Weights(checkpoint, plan.buffer, streamed), plan.pages)
-        self.transport = SharedMemoryTransport(exchange, self.recorder, plan, checkpoint.config, self.backend)
-        Assembly(model_for(checkpoint), plan, worker, gpus, self.backend, self.transport).record()
+        self.backend = (
+            GpuBackend(device, self.recorder, checkpoint, plan.pages, streamed)
+            if device
+            else CpuBackend(self.recorder, Weights(checkpoint, plan.buffer, streamed), plan.pages)
+        )
+        backend: Any = self.backend  # Each has its own kind of rows.
+        self.transport = SharedMemoryTransport(exchange, self.recorder, plan, checkpoint.config, backend)
+        Assembly(model_for(checkpoint), plan, worker, gpus, backend, self.transport).record()
         self.first_stage = exchange.programs[exchange.number_of(plan.stages[0])]
 
 
@@ -51,10 +58,13 @@ class Part:
     def __init__(self, plan: Plan, worker: int, shared_memory: int) -> None:
         self._epoch, self._recalled = plan.epoch, ffi.new("uint64_t *")
         self._process_bytes = resident_bytes()
-        self._runtime = Runtime(plan.workers[worker])
+        own = plan.workers[worker]
+        self._runtime = Runtime(own)
+        self._device: Device | None = backend_named(own.kind).open_device(own.device) if own.is_gpu else None
+        self._isa = own.kind if own.is_gpu else self._runtime.isa
         self._exchange = Exchange(shared_memory, plan, worker)
         gpus = {index for index, other in enumerate(plan.workers) if other.is_gpu}
-        self._models = [_RecordedModel(model, worker, gpus, self._exchange) for model in plan.models]
+        self._models = [_RecordedModel(model, worker, gpus, self._exchange, self._device) for model in plan.models]
 
     def load(self) -> Iterator[pb.LoadProgress]:
         done, total = 0, sum(model.backend.bytes_to_load for model in self._models)
@@ -93,19 +103,26 @@ class Part:
 
     def report(self, locate_pages: bool) -> pb.ReportReply:
         waits = lib.nm_port_waits(self._exchange.port)
-        report = pb.ReportReply(isa=self._runtime.isa, resident_bytes=resident_bytes())
+        report = pb.ReportReply(isa=self._isa, memory=self._memory(), resident_bytes=resident_bytes())
         report.resident_by_node.update(resident_by_node() if locate_pages else {})
         report.call_buckets.extend(waits.counts)
         report.call_seconds = waits.nanoseconds / 1e9
-        memory = Counter(compute=self._process_bytes + lib.nm_scratch_bytes(self._runtime.handle))
-        for model in self._models:
-            memory.update(model.backend.memory())
-            memory.update(compute=model.recorder.arena.allocated + model.transport.written_bytes)
+        for model in reversed(self._models):  # The routing that is left is the first one's.
+            report.routing.clear()
+            model.backend.add_counters(report)
             self._add_counters(report, model.recorder)
-        report.memory.update(memory)
-        for layer, counts in self._models[0].backend.routing().items():
-            report.routing[layer].counts.extend(counts)
+        if self._device:
+            report.macs.clear()
+            report.macs[self._isa] = report.operations["gpu"].macs
         return report
+
+    def _memory(self) -> Counter[str]:
+        """Of a GPU worker, only its GPU's."""
+        memory = sum((model.backend.memory() for model in self._models), Counter[str]())
+        if self._device:
+            return memory + Counter(compute=self._device.allocated - memory.total())
+        rows = sum(model.recorder.arena.allocated + model.transport.written_bytes for model in self._models)
+        return memory + Counter(compute=self._process_bytes + lib.nm_scratch_bytes(self._runtime.handle) + rows)
 
     def _add_counters(self, report: pb.ReportReply, recorder: Recorder) -> None:
         for label, counter in recorder.counters.items():

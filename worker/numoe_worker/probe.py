@@ -13,6 +13,10 @@ from numoe_worker.cpu.runtime import Runtime, check
 
 
 def answer(request: pb.ProbeRequest) -> pb.ProbeReply:
+    if request.gpu_kind:
+        from numoe_worker.gpu.device import backend_named
+
+        return pb.ProbeReply(gpus=[pb.Gpu(**gpu._asdict()) for gpu in backend_named(request.gpu_kind).find_gpus()])
     runtime, reached = Runtime(worker_from_proto(request.worker)), ffi.new("NmLimits *")
     check(lib.nm_measure_products(runtime.handle, request.weight_type, request.weight_bytes, reached))
     return pb.ProbeReply(

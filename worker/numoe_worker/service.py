@@ -26,7 +26,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             if request.check_kernels:
                 from numoe_worker.checks import check_kernels  # It needs numpy, which serving does not.
 
-                reply.checks.extend(check for isa in reply.isas for check in check_kernels(isa))
+                reply.checks.extend(check for isa in (*reply.isas, *request.gpus) for check in check_kernels(isa))
             return reply
 
     def Load(self, request: pb.LoadRequest, context: grpc.ServicerContext) -> Iterator[pb.LoadProgress]:

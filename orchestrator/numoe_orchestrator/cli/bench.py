@@ -1,51 +1,100 @@
 """numoe bench"""
 
+import logging
 import statistics
 from argparse import Namespace
 from typing import Any
 
 from numoe.errors import InputError
-from numoe.plan import PAGE_TOKENS
+from numoe.plan import BUFFERS, PAGE_TOKENS
 from numoe_orchestrator.benchmark import Benchmark, Measurement, Workload
-from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli import display, sweep
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
 from numoe_orchestrator.cli.setup import setup_from
+from numoe_orchestrator.deployment import Deployment
+from numoe_orchestrator.units import size_text
+
+log = logging.getLogger(__name__)
 
 
 def main(args: Namespace) -> None:
-    workload = Workload(args.n_prompt, args.n_gen, args.n_depth, args.repetitions, args.sequences)
-    if not workload.prompt and not workload.generated:
+    prompts = tuple(filter(None, args.n_prompt or ((64, 512) if args.sweep else (512,))))
+    workload = Workload(prompts, args.n_gen, args.n_depth, args.repetitions, args.sequences)
+    if not workload.prompts and not workload.generated:
         raise InputError("-p and -n are both 0, which leaves nothing to measure.")
     args.ctx_size = args.ctx_size or workload.pages * PAGE_TOKENS
-    with Session(setup_from(args, deployment_from(args))) as session:
+    deployment = deployment_from(args)
+    if args.sweep:
+        _sweep(args, deployment, workload)
+        return
+    result = _run(args, deployment, workload)
+    if args.json:
+        display.print_json(result)
+        return
+    rows = [
+        (test, *(f"{rates[key]:.1f}" for key in ("median", "min", "max"))) for test, rates in result["tests"].items()
+    ]
+    title = f"{result['model']}: {result['threads']} threads, {result['isa']}, depth {workload.depth}"
+    display.print_table(f"{title}, loaded in {result['load_s']:.2f} s", ("test", "tokens/s", "min", "max"), rows)
+    for name, entries in result.get("profile", {}).items():
+        _print_profile(name, entries, result["limits"])
+
+
+def _run(args: Namespace, deployment: Deployment, workload: Workload) -> dict[str, Any]:
+    """`pp` is the longest prompt's."""
+    with Session(setup_from(args, deployment)) as session:
         measurements = session.call(Benchmark(session.service, workload).run())
         limits = session.call(session.service.cluster.measure_limits()) if args.profile else {}
         workers = session.call(session.service.status()).workers
-
-    result: dict[str, Any] = {name: statistics.median(m.rates) for name, m in measurements.items()}
-    result |= {"load_s": session.load_seconds, "isa": workers[0].isa, "threads": sum(w.threads for w in workers)}
+    cpus = [worker for worker in workers if worker.kind == "cpu"]
+    result: dict[str, Any] = {test[:2]: statistics.median(m.rates) for test, m in measurements.items()}
+    result |= {"load_s": session.load_seconds, "model": session.service.setup.name, "isa": cpus[0].isa}
+    result["threads"] = sum(worker.threads for worker in cpus)
+    result["buffers"] = {buffer: sum(worker.memory[buffer] for worker in workers) for buffer in BUFFERS}
+    result["tests"] = {
+        test: {"median": statistics.median(m.rates), "min": min(m.rates), "max": max(m.rates)}
+        for test, m in measurements.items()
+    }
     if args.profile:
         result["limits"] = {
             name: {"gb_s": most.bytes_per_second / 1e9, "gop_s": most.int8_ops_per_second / 1e9}
             for name, most in limits.items()
         }
-        result["profile"] = {name: _profile(m, workload.repetitions) for name, m in measurements.items()}
+        result["profile"] = {test[:2]: _profile(m, workload.repetitions) for test, m in measurements.items()}
+    return result
+
+
+def _sweep(args: Namespace, deployment: Deployment, workload: Workload) -> None:
+    """A setting that is refused, because it does not fit for instance, leaves the others to run."""
+    runs = []
+    for settings in sweep.combinations(args.sweep):
+        try:
+            runs.append({"settings": settings} | _run(args, sweep.applied(deployment, settings), workload))
+        except InputError as error:
+            runs.append({"settings": settings, "error": str(error)})
+    first = next((run for run in runs if "error" not in run), None)
+    if first is None:
+        raise InputError(runs[0]["error"])
     if args.json:
-        display.print_json(result)
+        display.print_json({key: first[key] for key in ("pp", "tg", "load_s") if key in first} | {"runs": runs})
         return
-    tests = {
-        "pp": f"pp{workload.prompt}",
-        "tg": f"tg{workload.generated}" + f" x{workload.parallel}" * (workload.parallel > 1),
-    }
-    rows = [
-        (tests[name], f"{result[name]:.1f}", f"{min(m.rates):.1f}", f"{max(m.rates):.1f}")
-        for name, m in measurements.items()
-    ]
-    title = f"{session.service.setup.name}: {result['threads']} threads, {result['isa']}, depth {workload.depth}"
-    display.print_table(f"{title}, loaded in {session.load_seconds:.2f} s", ("test", "tokens/s", "min", "max"), rows)
-    for name, entries in result.get("profile", {}).items():
-        _print_profile(tests[name], entries, result["limits"])
+
+    def row(run: dict[str, Any]) -> list[str]:
+        settings = [str(value).lower() for value in run["settings"].values()]
+        if "error" in run:
+            log.warning("%s: %s", ", ".join(settings), run["error"])
+            return [*settings, "refused"]
+        buffers = ", ".join(f"{size_text(size)} {buffer}" for buffer, size in run["buffers"].items() if size)
+        return [
+            *settings,
+            buffers,
+            *(f"{rates['median']:.1f}" for rates in run["tests"].values()),
+            f"{run['load_s']:.1f}",
+        ]
+
+    columns = (*first["settings"], "weights", *first["tests"], "load s")
+    display.print_table(f"{first['model']}: tokens a second", columns, list(map(row, runs)), len(first["settings"]) + 1)
 
 
 def _profile(measurement: Measurement, repetitions: int) -> list[dict[str, Any]]:
@@ -71,7 +120,9 @@ def _profile(measurement: Measurement, repetitions: int) -> list[dict[str, Any]]
 
 def _print_profile(test: str, entries: list[dict[str, Any]], limits: dict[str, dict[str, float]]) -> None:
     def rate(entry: dict[str, Any], unit: str) -> tuple[str, str]:
-        return (f"{entry[unit]:.1f}", f"{entry[unit] / limits[entry['worker']][unit]:.0%}") if entry[unit] else ("", "")
+        if not entry[unit] or entry["worker"] not in limits:
+            return f"{entry[unit]:.1f}" if entry[unit] else "", ""
+        return f"{entry[unit]:.1f}", f"{entry[unit] / limits[entry['worker']][unit]:.0%}"
 
     rows = [
         (e["worker"], e["operation"], f"{e['ms']:.1f}", f"{e['share']:.1%}", *rate(e, "gb_s"), *rate(e, "gop_s"))

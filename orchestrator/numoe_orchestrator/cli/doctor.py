@@ -13,6 +13,8 @@ import grpc
 from numoe.errors import InputError, NumoeError
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.cli import display
+from numoe_orchestrator.gpus import find_gpus, likely_kinds
+from numoe_orchestrator.hardware import Gpu
 from numoe_orchestrator.launcher import local_worker, new_shared_memory
 from numoe_orchestrator.number_lists import format_list
 from numoe_orchestrator.sysfs import read_hardware
@@ -20,10 +22,19 @@ from numoe_orchestrator.units import size_text
 
 
 def main(args: Namespace) -> None:
-    described = asyncio.run(_describe(args.kernels))
+    hardware, gpus, obstacles = read_hardware(), list[Gpu](), {}
+    for kind in {"none": [], None: likely_kinds()}.get(args.gpu, [args.gpu]):
+        try:
+            gpus += [gpu for gpu in find_gpus(kind, hardware.memory) if args.gpu or not gpu.is_software]
+        except NumoeError as error:
+            if args.gpu:
+                raise
+            obstacles[kind] = str(error)
+    checked = [gpu for gpu in gpus if not gpu.is_software] or gpus
+    described = asyncio.run(_describe(args.kernels, [f"{gpu.kind}:{gpu.device}" for gpu in checked]))
     if args.isa and args.isa in described.obstacles:
         raise InputError(f"Cannot use --isa {args.isa}: {described.obstacles[args.isa]}.")
-    isa, hardware = args.isa or described.isas[0], read_hardware()
+    isa = args.isa or described.isas[0]
     works = (
         "the kernel granted it, and it passed a known-answer product" if isa == "amx" else f"{isa} was chosen instead"
     )
@@ -45,6 +56,10 @@ def main(args: Namespace) -> None:
         "memory": hardware.memory,
         "cpu_quota": hardware.cpu_quota,
         "huge_pages": _huge_pages(),
+        "gpus": [
+            {key: getattr(gpu, key) for key in ("kind", "device", "name", "memory", "is_software")} for gpu in gpus
+        ],
+        "gpu_obstacles": obstacles,
     }
     if args.kernels:
         report["kernels"] = [
@@ -62,14 +77,14 @@ def main(args: Namespace) -> None:
     else:
         _print(report)
     if failed := [f"{c['operation']} on {c['isa']}" for c in report.get("kernels", []) if not c["passed"]]:
-        raise NumoeError(f"These kernels are wrong: {', '.join(failed)}. Choose another --isa, and report it.")
+        raise NumoeError(f"These kernels are wrong: {', '.join(failed)}. Choose another --isa or --gpu, and report it.")
 
 
-async def _describe(check_kernels: bool) -> pb.DescribeReply:
+async def _describe(check_kernels: bool, gpus: list[str]) -> pb.DescribeReply:
     async with AsyncExitStack() as stack, local_worker("cpu0", new_shared_memory(stack)) as worker:
         try:
             reply: pb.DescribeReply = await worker.stub.Describe(
-                pb.DescribeRequest(check_kernels=check_kernels), metadata=worker.metadata
+                pb.DescribeRequest(check_kernels=check_kernels, gpus=gpus), metadata=worker.metadata
             )
         except grpc.aio.AioRpcError as error:
             is_dead = error.code() is grpc.StatusCode.UNAVAILABLE
@@ -98,9 +113,15 @@ def _print(report: dict[str, Any]) -> None:
     print(f"Memory      {size_text(report['memory'])} available")
     print(f"CPU quota   {report['cpu_quota'] or 'none'}")
     print(f"Huge pages  {'on' if report['huge_pages'] else 'off, which slows loading and generation'}")
-    print("GPUs        not used: this version has no GPU workers")
+    for gpu in report["gpus"]:
+        print(f"GPU         {gpu['kind']} device {gpu['device']}: {gpu['name']}, {size_text(gpu['memory'])} free")
+    for kind, obstacle in report["gpu_obstacles"].items():
+        print(f"GPU         no {kind}: {obstacle}")
+    if not report["gpus"] and not report["gpu_obstacles"]:
+        print("GPU         none. `--gpu webgpu` also looks for a software adapter.")
     if checks := report.get("kernels"):
         cells = {(c["operation"], c["isa"]): f"{c['error']:.0e}" + ("" if c["passed"] else " WRONG") for c in checks}
         operations = dict.fromkeys(operation for operation, _ in cells)
-        rows = [(operation, *(cells[operation, isa] for isa in report["isas"])) for operation in operations]
-        display.print_table("Relative error against the reference", ("operation", *report["isas"]), rows)
+        runners = list(dict.fromkeys(runner for _, runner in cells))
+        rows = [(operation, *(cells.get((operation, runner), "") for runner in runners)) for operation in operations]
+        display.print_table("Relative error against the reference", ("operation", *runners), rows)

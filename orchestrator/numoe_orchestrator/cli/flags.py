@@ -62,6 +62,10 @@ def _number(least: int, most: int = _LARGEST) -> Callable[[str], int]:
     return parse_number
 
 
+def _lengths(text: str) -> tuple[int, ...]:
+    return tuple(sorted(set(map(_number(0), text.split(",")))))
+
+
 def _address(text: str) -> Address:
     try:
         return Address.parse(text)
@@ -223,7 +227,7 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-p", "--n-prompt", type=_number(0), default=512, metavar="N", help="prompt tokens (default: 512)")
+    add("-p", "--n-prompt", type=_lengths, metavar="N,N", help="prompt tokens (default: 512, and 64 too in a sweep)")
     add("-n", "--n-gen", type=_number(0), default=128, metavar="N", help="generated tokens a sequence (default: 128)")
     add("-d", "--n-depth", type=_number(0), default=0, metavar="N", help="tokens already in the context (default: 0)")
     add("-r", "--repetitions", type=_number(1, 1000), default=3, metavar="N", help="after one to warm up (default: 3)")
@@ -234,6 +238,13 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         default=1,
         metavar="N",
         help="sequences generated together",
+    )
+    add(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="KEY=A,B",
+        help="repeat for each value, as in no_host=true,false",
     )
     add("--profile", action="store_true", help="show the time of each operation, beside the machine's limits")
     _add_placement(parser)
@@ -267,6 +278,7 @@ def _add_tokenize(parser: argparse.ArgumentParser) -> None:
 def _add_doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernels", action="store_true", help="check every operation against a reference")
     parser.add_argument("--isa", type=str.lower, choices=ISAS, metavar="ISA", help="as for the other commands")
+    parser.add_argument("--gpu", type=str.lower, choices=(*GPU_KINDS, "none"), help="default: any that the machine has")
 
 
 _COMMANDS = {
@@ -277,7 +289,7 @@ _COMMANDS = {
     "perplexity": ("Measure perplexity on a text, as llama-perplexity does.", _add_perplexity),
     "status": ("Show a running service and its workers.", _add_status),
     "tokenize": ("Print a text's token ids. Needs no weights.", _add_tokenize),
-    "doctor": ("Show the CPU and NUMA nodes, and why AMX is on or off.", _add_doctor),
+    "doctor": ("Show the CPU, NUMA nodes and GPUs, and why AMX is on or off.", _add_doctor),
 }
 
 

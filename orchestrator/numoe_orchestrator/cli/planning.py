@@ -15,6 +15,7 @@ from numoe.plan import PAGE_TOKENS
 from numoe_orchestrator import hub
 from numoe_orchestrator.deployment import Deployment, Model, Placement
 from numoe_orchestrator.expert_profile import load_profile
+from numoe_orchestrator.gpus import best_of, find_gpus, gpus_by_default, likely_kinds, with_stated_memory
 from numoe_orchestrator.hardware import Hardware
 from numoe_orchestrator.number_lists import LARGEST
 from numoe_orchestrator.planner import Planned, Subject, make_plan
@@ -53,20 +54,38 @@ def this_machine(args: Namespace) -> Hardware:
 
 def _with_gpus(args: Namespace, deployment: Deployment, hardware: Hardware) -> tuple[Deployment, Hardware]:
     """A file's list of workers is all there is, unless `--gpu` asks for more."""
-    if args.gpu:
-        hardware = replace(hardware, gpus=tuple(gpu for gpu in hardware.gpus if gpu.kind == args.gpu))
-    if args.gpu not in (None, "none") and not hardware.gpus:
-        raise InputError(f"--gpu {args.gpu}: the machine has no such GPU.")
-    is_open = args.gpu or not any(worker.model_fields_set for worker in deployment.workers)
-    if is_open and all(worker.kind == "cpu" for worker in deployment.workers):
-        deployment = deployment.changed(workers=(*deployment.workers, *default_gpu_workers(hardware)))
-    return deployment, hardware
+    workers, placement = deployment.workers, deployment.placement
+    listed = {worker.kind for worker in workers} - {"cpu"}
+    asked = listed or {args.gpu} - {None, "none"}
+    is_open = not args.gpu and not any(worker.model_fields_set for worker in workers)
+    if vars(args).get("hardware"):
+        gpus = tuple(gpu for gpu in hardware.gpus if gpu.kind in asked or is_open)
+        if asked and not gpus:
+            raise InputError(f"{args.hardware} has no {' or '.join(sorted(asked))} GPU.")
+    elif asked:
+        gpus = tuple(gpu for kind in sorted(asked) for gpu in find_gpus(kind, hardware.memory))
+    else:
+        is_spurned = placement.gpu_layers == 0 and placement.no_host is not False
+        is_spurned &= not (placement.rules or placement.override_tensor or deployment.draft)
+        gpus = gpus_by_default(likely_kinds(), hardware.memory) if is_open and not is_spurned else ()
+    if not listed:
+        gpus = best_of(gpus)
+        workers = (*workers, *default_gpu_workers(replace(hardware, gpus=gpus)))
+    gpus = tuple(with_stated_memory(gpu, workers) for gpu in gpus)
+    return deployment.changed(workers=workers), replace(hardware, gpus=gpus)
 
 
 def _tell_differences(args: Namespace, deployment: Deployment, planned: Planned) -> None:
     placement, workers, checkpoint = deployment.placement, planned.plan.workers, planned.problem.subject.checkpoint
     for notice in planned.notices:
         log.warning("%s", notice)
+    for index, gpu in planned.problem.crew.gpus.items():
+        if gpu.name:
+            log.info(
+                "%s is %s%s.", workers[index].name, gpu.name, ", which is software and very slow" * gpu.is_software
+            )
+    if planned.plan.models[0].step_rows == planned.problem.most_bound_rows < deployment.model.step_rows:
+        log.info("A step has %d rows, which is what the GPU can bind.", planned.problem.most_bound_rows)
     if args.quantize and not checkpoint.path.is_dir():
         log.info("--quantize changes nothing here: a GGUF file keeps its own types.")
     if not any(worker.is_gpu for worker in workers):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from numoe.checkpoint import Checkpoint, Config, Tensor
-from numoe.plan import PAGE_TOKENS, ShareKind, pages_for
+from numoe.plan import MAX_STEP_ROWS, PAGE_TOKENS, ShareKind, pages_for
 from numoe_orchestrator.deployment import Model, Placement
 from numoe_orchestrator.expert_profile import Profile
 from numoe_orchestrator.planner.usage import Usage
@@ -86,7 +86,18 @@ class Problem:
 
     @property
     def step_rows(self) -> int:
-        return min(self.model.step_rows, self.pages * PAGE_TOKENS)
+        return min(self.model.step_rows, self.pages * PAGE_TOKENS, self.most_bound_rows)
+
+    @property
+    def most_bound_rows(self) -> int:
+        """That the widest array between a GPU's kernels can have: the experts' results, or attention's state."""
+        c = self.config
+        widths = (
+            c.top_k * -(-max(c.hidden, c.expert_width) // 32) * 32,
+            (c.heads + 3 * c.kv_heads) * (c.head_size + 33),
+        )
+        limits = [gpu.largest_binding for gpu in self.crew.gpus.values() if gpu.largest_binding]
+        return max(1, min(limits) // (4 * max(widths))) if limits else MAX_STEP_ROWS
 
     def taken_on(self, worker: int) -> Usage:
         return self.taken[worker] if self.taken else Usage()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numoe.plan import Share
+from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
 from numoe_worker.backend import Matrix, Rope
 from numoe_worker.cpu.memory import Arena
@@ -34,8 +35,9 @@ class CpuBackend:
     def memory(self) -> Counter[str]:
         return self._weights.held + Counter(context=self._cache.allocated)
 
-    def routing(self) -> dict[int, list[int]]:
-        return {layer: list(counts) for layer, counts in self._expert_tokens.items()}
+    def add_counters(self, report: pb.ReportReply) -> None:
+        for layer, counts in self._expert_tokens.items():
+            report.routing[layer].counts[:] = list(counts)
 
     def from_host(self, rows: Rows) -> Rows:
         return rows

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +34,7 @@ class Recorder:
         self.all_rows, self.output_rows = ffi.addressof(step, "rows"), ffi.addressof(step, "output_count")
         self.arena = Arena()
         self.counters: dict[str, Any] = defaultdict(lambda: ffi.new("NmCounter *"))
+        self.before_op: Callable[[], None] = lambda: None  # and before a program ends. It may emit one itself.
         self._kept: list[Any] = []
         self._ops: list[tuple[Any, ...]] = []
         self._spare: dict[tuple[str, int, int], list[Any]] = defaultdict(list)
@@ -49,6 +50,7 @@ class Recorder:
         program = self.keep(ffi.new("NmProgram *"))
         self._role, self._ops = role, []
         yield program
+        self.before_op()
         program.ops, program.count = self.keep(ffi.new("NmOp[]", self._ops)), len(self._ops)
 
     def branch(self, least: int, few: Any, many: Any) -> Any:
@@ -62,6 +64,7 @@ class Recorder:
         return self.step_rows if count == self.all_rows else min(self.step_rows, lib.NM_MAX_OUTPUTS)
 
     def emit(self, label: str, kind: int, struct: str, /, **arguments: Any) -> None:
+        self.before_op()
         fields = {name.rstrip("_"): v.struct if isinstance(v, Rows) else v for name, v in arguments.items()}
         self._ops.append((kind, self.keep(ffi.new(f"{struct} *", fields)), self.counters[label]))
 

@@ -12,6 +12,7 @@ _FAILURES: dict[int, tuple[type[NumoeError], str]] = {
     lib.NM_TIMED_OUT: (UnavailableError, "Another worker did not answer a call in time."),
     lib.NM_STALE: (UnavailableError, "Another worker holds a different plan."),
     lib.NM_NO_MEMORY: (NumoeError, "The worker ran out of memory. Lower -ub."),
+    lib.NM_DEVICE_FAILED: (UnavailableError, "A GPU was lost, or ran out of memory. The log has its driver's words."),
     lib.NM_READ_FAILED: (InputError, "The model file could not be read to its end. It may have changed while loading."),
 }
 
@@ -38,7 +39,7 @@ class Runtime:
         if not handle:
             raise NumoeError(f"The system refused to start {plan.threads} threads. Lower -t.")
         self.handle = ffi.gc(handle, lib.nm_runtime_free)
-        if plan.isa is None:
+        if plan.isa is None and not plan.is_gpu:
             self._try_tiles(plan.name)
 
     def _try_tiles(self, name: str) -> None:

@@ -1,8 +1,9 @@
-"""Runs the CPU backend's operations on arrays, with no model and no plan: for checks and tests."""
+"""Runs a backend's operations on arrays, with no model and no plan: for checks and tests."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,6 +20,8 @@ from numoe_worker.cpu.recorder import Recorder, Rows, stride_of
 from numoe_worker.cpu.runtime import Runtime, check
 from numoe_worker.cpu.steps import write_step
 from numoe_worker.cpu.weights import Weights
+from numoe_worker.gpu.backend import GpuBackend
+from numoe_worker.gpu.device import Device, backend_named
 
 Array = NDArray[Any]
 STEP_ROWS = 1024
@@ -36,19 +39,36 @@ class Stored:
     held_as: WeightType | None = None
 
 
+def is_gpu(isa: str) -> bool:
+    return ":" in isa
+
+
+@cache
+def open_gpu(name: str) -> Device:
+    kind, _, number = name.partition(":")
+    device: Device = backend_named(kind).open_device(int(number))
+    return device
+
+
 class Harness:
-    """Records `operation` once, on inputs of the given widths, and runs it as often as is asked."""
+    """Records `operation` once, on inputs of the given widths, and runs it as often as is asked.
+
+    `isa` is an instruction set, or a GPU like "webgpu:0".
+    """
 
     def __init__(
         self,
         isa: str,
         tensors: Mapping[str, Stored],
         widths: Sequence[int],
-        operation: Callable[..., Rows | None],
+        operation: Callable[..., Any],
         buffer: Buffer = "packed",
+        pages: int = PAGES,
     ) -> None:
-        self._runtime = Runtime(WorkerPlan("harness", (), THREADS, exclusive=False, isa=isa))
-        self.step = ffi.new("NmStep *", {"pages": PAGES})
+        self._runtime = Runtime(
+            WorkerPlan("harness", (), THREADS, exclusive=False, isa="portable" if is_gpu(isa) else isa)
+        )
+        self.step = ffi.new("NmStep *", {"pages": pages})
         self.recorder = Recorder(self.step, STEP_ROWS)
         with open(os.memfd_create("weights"), "wb") as file:
             path, placed = Path(f"/proc/self/fd/{file.fileno()}"), {}
@@ -57,12 +77,19 @@ class Harness:
                 placed[name] = Tensor(tensor.shape, tensor.type, stored.held_as or tensor.type, tensor.extents)
                 file.write(stored.data)
             file.flush()
-            weights = Weights(Checkpoint(path, cast(Config, None), placed), buffer)
-            self._backend = CpuBackend(self.recorder, weights, PAGES)
+            checkpoint = Checkpoint(path, cast(Config, None), placed)
+            self.backend: Any = (
+                GpuBackend(open_gpu(isa), self.recorder, checkpoint, pages)
+                if is_gpu(isa)
+                else CpuBackend(self.recorder, Weights(checkpoint, buffer), pages)
+            )
             with self.recorder.program("harness") as self._program:
                 self._inputs = [self.recorder.rows(width, self.recorder.all_rows) for width in widths]
-                self._output = operation(self._backend, *self._inputs)
-            list(weights.load(self._runtime))
+                out = operation(self.backend, *map(self.backend.from_host, self._inputs))
+                self._output = out and self.recorder.rows(out.width, self.recorder.all_rows)
+                if out:
+                    self.backend.to_host(out, self._output)
+            list(self.backend.load(self._runtime))
 
     def run(self, *inputs: Array, segments: Sequence[pb.Segment] = ()) -> Array:
         """Without `segments`, the step is one sequence with a row for each row of the inputs."""

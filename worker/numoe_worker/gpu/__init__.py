@@ -1,0 +1,1 @@
+"""What every GPU backend shares: recording, weights, streaming and hand-offs."""

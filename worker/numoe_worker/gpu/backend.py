@@ -1,0 +1,203 @@
+"""The `Backend` protocol for any GPU. It records operations as data, and a `Device` runs them."""
+
+import math
+import weakref
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numoe.checkpoint import Checkpoint
+from numoe.errors import InputError
+from numoe.plan import PAGE_TOKENS, Share
+from numoe.v1 import worker_pb2 as pb
+from numoe_native import ffi, lib
+from numoe_worker.backend import Matrix, Rope
+from numoe_worker.cpu.recorder import Recorder, Rows, stride_of
+from numoe_worker.cpu.runtime import Runtime
+from numoe_worker.gpu import ops
+from numoe_worker.gpu.device import Device, Transfer
+from numoe_worker.gpu.player import Player
+from numoe_worker.gpu.streaming import Streamer
+from numoe_worker.gpu.weights import DeviceWeights, filled, room_for
+
+
+@dataclass(frozen=True, eq=False)
+class Handle:
+    """Once it is gone no later operation can name its rows, whose memory is then used again."""
+
+    rows: ops.DeviceRows
+
+    @property
+    def width(self) -> int:
+        return self.rows.width
+
+
+class GpuBackend:
+    def __init__(
+        self, device: Device, recorder: Recorder, checkpoint: Checkpoint, pages: int, streamed: Mapping[str, Any] = {}
+    ) -> None:
+        self._device, self._recorder, self._tensors, self._pages = device, recorder, checkpoint.tensors, pages
+        self._weights, self._streamer = DeviceWeights(device, checkpoint), Streamer(device, checkpoint, streamed)
+        self._player = Player(device, recorder, pages, self._streamer)
+        self._spare: dict[tuple[int, bool], list[ops.DeviceRows]] = defaultdict(list)
+        self._caches: dict[int, list[ops.Cache]] = {}
+        self._tables: dict[tuple[int, ...], ops.Memory] = {}
+        self._expert_sizes: dict[Share, tuple[int, int]] = {}  # the weights and the bytes of one
+        self._cache_bytes = 0
+
+    # What a worker asks of it.
+
+    @property
+    def bytes_to_load(self) -> int:
+        return self._weights.bytes_to_load
+
+    def load(self, runtime: Runtime) -> Iterator[int]:
+        return self._weights.load(runtime)
+
+    def memory(self) -> Counter[str]:
+        return Counter(device=self._weights.held, context=self._cache_bytes)
+
+    def add_counters(self, report: pb.ReportReply) -> None:
+        self._player.refresh_tally()
+        tally, totals = self._player.tally, report.operations["gpu"]
+        totals.macs += tally.events["macs"]
+        totals.weight_bytes += tally.events["weight_bytes"]
+        for key, counts in tally.totals.items():
+            if isinstance(key, Share):
+                totals.macs += counts[0] * self._expert_sizes[key][0]
+                totals.weight_bytes += counts[1] * self._expert_sizes[key][1]
+            elif isinstance(key, int):
+                report.routing[key].counts[:] = counts
+        report.gpu.submissions += tally.events["submissions"]
+        report.gpu.waits += tally.events["waits"]
+        moved = {
+            "rows": tally.events["rows_bytes"],
+            "steps": tally.events["steps_bytes"],
+            "weights": self._streamer.sent_bytes,
+        }
+        for what, size in moved.items():
+            report.gpu.moved_bytes[what] += size
+
+    def from_host(self, rows: Rows) -> Handle:
+        if self._player.segment.ops:  # Uploads come first in a segment.
+            self._player.end_segment()
+        x = self._new(rows.width, rows.count == self._recorder.output_rows)
+        self._player.segment.uploads.append(self._transfer(x, rows))
+        return x
+
+    def to_host(self, x: Handle, rows: Rows) -> None:
+        self._player.segment.downloads.append(self._transfer(x, rows))
+
+    # What a model asks of it.
+
+    def embed(self, table: Matrix, scale: float) -> Handle:
+        raise InputError("The plan puts embeddings on a GPU. They belong to CPU workers.")
+
+    def join(self, parts: Sequence[Handle]) -> Handle:
+        raise InputError("The plan divides a GPU's output layer. Only CPU workers divide theirs.")
+
+    def norm(self, x: Handle, weight: str, epsilon: float) -> Handle:
+        out = self._like(x, x.width)
+        self._emit(ops.Norm(x.rows, out.rows, *self._weights.vector(weight), epsilon))
+        return out
+
+    def project(self, x: Handle, *matrices: Matrix) -> list[Handle]:
+        outs = []
+        for slabs in map(self._weights.matrix, matrices):
+            outs.append(self._like(x, sum(slab.columns for slab in slabs)))
+            self._emit(*(ops.Project(x.rows, outs[-1].rows, slab) for slab in slabs))
+        return outs
+
+    def attend(self, queries: Handle, keys: Handle, values: Handle, rope: Rope, scale: float, layer: int) -> Handle:
+        out, size = self._like(queries, queries.rows.width), rope.head_size
+        turns = self._table([round(rope.base ** (-i / size) / math.tau * 2**32) % 2**31 for i in range(0, size, 2)])
+        for cache in self._cache(layer, keys.rows.width // size, size):
+            self._emit(ops.Attend(queries.rows, keys.rows, values.rows, out.rows, cache, rope, turns, scale))
+        return out
+
+    def route(self, x: Handle, router: Matrix, top_k: int, normalise: bool, layer: int) -> Handle:
+        (logits,), routes = self.project(x, router), self._like(x, 2 * top_k)
+        self._emit(
+            ops.Choose(logits.rows, routes.rows, normalise, self._player.tally.counters(layer, logits.rows.width))
+        )
+        return routes
+
+    def experts(self, x: Handle, routes: Handle, gate: str, up: str, down: str, share: Share) -> Handle:
+        names, count, turn = (gate, up, down), len(share.parts), None
+        held = tuple(expert for expert, part in enumerate(share.parts) if part)
+        if share.streamed:
+            turn, slabs = self._streamer.add(names, held)
+        else:
+            slabs = [self._weights.experts(name, held) for name in names]
+        place_of = {expert: expert if share.streamed else place for place, expert in enumerate(held)}
+        places = self._table([place_of.get(expert, -1) for expert in range(count)])
+        out, visits, tensors = (
+            self._like(x, x.width),
+            self._player.tally.counters(share, 2),
+            [self._tensors[name] for name in names],
+        )
+        self._expert_sizes[share] = (
+            sum(math.prod(t.shape[1:]) for t in tensors),
+            sum(t.held_bytes for t in tensors) // count,
+        )
+        self._emit(ops.Experts(x.rows, routes.rows, out.rows, slabs[0], slabs[1], slabs[2], count, places, visits))
+        if share.streamed:  # The next block's experts are sent for while these run.
+            self._player.end_segment(turn)
+        return out
+
+    def add(self, x: Handle, addend: Handle, scale: float) -> Handle:
+        self._emit(ops.Add(x.rows, addend.rows, scale))
+        return x
+
+    def keep_outputs(self, x: Handle) -> Handle:
+        out = self._new(x.width, only_outputs=True)
+        self._emit(ops.KeepOutputs(x.rows, out.rows))
+        return out
+
+    def pick(self, logits: Handle, scale: float) -> None:
+        """On the host, so that a seed gives the same text wherever the logits come from."""
+        rows = self._recorder.rows(logits.rows.width, self._count_of(logits.rows))
+        self.to_host(logits, rows)
+        self._recorder.emit("pick", lib.NM_PICK, "NmPick", step=self._recorder.step, logits=rows, scale=scale)
+
+    def _emit(self, *recorded: ops.Op) -> None:
+        self._player.segment.ops += recorded
+
+    def _count_of(self, rows: ops.DeviceRows) -> Any:
+        return self._recorder.output_rows if rows.only_outputs else self._recorder.all_rows
+
+    def _like(self, x: Handle, width: int) -> Handle:
+        return self._new(width, x.rows.only_outputs)
+
+    def _new(self, width: int, only_outputs: bool) -> Handle:
+        spare = self._spare[width, only_outputs]
+        if not spare:
+            capacity = self._recorder.capacity(self._recorder.output_rows if only_outputs else self._recorder.all_rows)
+            spare.append(ops.DeviceRows(self._device.allocate(4 * capacity * stride_of(width)), width, only_outputs))
+        handle = Handle(spare.pop())
+        weakref.finalize(handle, spare.append, handle.rows)
+        return handle
+
+    def _transfer(self, x: Handle, rows: Rows) -> Transfer:
+        host = memoryview(ffi.buffer(rows.data, 4 * self._recorder.capacity(rows.count) * x.rows.stride))
+        self._device.pin(host)
+        return x.rows, host
+
+    def _table(self, values: list[int]) -> ops.Memory:
+        if tuple(values) not in self._tables:
+            self._tables[tuple(values)] = filled(self._device, array("i", values))
+        return self._tables[tuple(values)]
+
+    def _cache(self, layer: int, heads: int, head_size: int) -> list[ops.Cache]:
+        if layer not in self._caches:
+            size = self._pages * PAGE_TOKENS * stride_of(head_size) * 2
+            room = room_for(self._device, "the KV cache", size)
+            parts = [range(first, min(heads, first + room)) for first in range(0, heads, room)]
+            allocate = self._device.allocate
+            self._caches[layer] = [
+                ops.Cache(allocate(len(part) * size), allocate(len(part) * size), part) for part in parts
+            ]
+            self._cache_bytes += 2 * heads * size
+        return self._caches[layer]

@@ -1,0 +1,54 @@
+"""A step as a GPU's kernels read it, in int32:
+
+    rows, outputs, context parts, 0 | the rows that need logits | position and page table of each row | page tables
+
+A row's page table is given as an index into this same array.
+"""
+
+from array import array
+from typing import Any, NamedTuple
+
+from numoe.plan import MAX_OUTPUTS, pages_for
+
+ROWS_AT, OUTPUTS_AT, PARTS_AT, OUTPUT_ROWS_AT = 0, 1, 2, 4
+PLACES_AT = OUTPUT_ROWS_AT + MAX_OUTPUTS
+
+# With few rows, attention cuts the context into parts, so that the GPU has enough to do at once.
+MOST_PARTS, MOST_ROW_PARTS, _LEAST_PART_TOKENS = 16, 64, 256
+
+
+Grid = tuple[int, ...]  # of a launch. With a 0 in it, there is none.
+
+
+class Shape(NamedTuple):
+    """What launches depend on. Everything else, kernels read from the table."""
+
+    rows: int
+    outputs: int
+    parts: int
+    context: int  # of the longest sequence, rounded up to a power of two
+    is_generation: bool  # Each row is a sequence of its own.
+
+    def count(self, only_outputs: bool) -> int:
+        return self.outputs if only_outputs else self.rows
+
+
+def table_bytes(step_rows: int, pages: int) -> int:
+    return 4 * (PLACES_AT + 2 * step_rows + pages)
+
+
+def flatten(step: Any) -> tuple[Shape, memoryview]:
+    rows, outputs, context, pages = step.rows, step.output_count, 1, 0
+    table = array("i", bytes(4 * (PLACES_AT + 2 * rows)))
+    for index in range(outputs):
+        table[OUTPUT_ROWS_AT + index] = step.outputs[index].row
+    for segment in step.segments[0 : step.segment_count]:
+        first, end = PLACES_AT + 2 * segment.first_row, segment.position + segment.rows
+        table[first : first + 2 * segment.rows : 2] = array("i", range(segment.position, end))
+        table[first + 1 : first + 2 * segment.rows : 2] = array("i", [len(table) + segment.first_page]) * segment.rows
+        context, pages = max(context, end), segment.first_page + pages_for(end)
+    table.extend(step.pages[0:pages])
+    context = max(_LEAST_PART_TOKENS, 1 << (context - 1).bit_length())
+    parts = max(1, min(MOST_PARTS, MOST_ROW_PARTS // rows, context // _LEAST_PART_TOKENS))
+    table[ROWS_AT], table[OUTPUTS_AT], table[PARTS_AT] = rows, outputs, parts
+    return Shape(rows, outputs, parts, context, rows == step.segment_count), memoryview(table).cast("B")

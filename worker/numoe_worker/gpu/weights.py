@@ -1,0 +1,127 @@
+"""Weights in a GPU's memory. They keep the file's layout, and go there through a small staging area."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from numoe.checkpoint import Checkpoint, Tensor
+from numoe.errors import InputError
+from numoe_native import ffi
+from numoe_worker.backend import Matrix
+from numoe_worker.cpu.loading import BATCH_BYTES, Piece, load_pieces, read_vector
+from numoe_worker.cpu.memory import round_up
+from numoe_worker.cpu.runtime import Runtime
+from numoe_worker.gpu.device import Device
+from numoe_worker.gpu.ops import Memory, Slab
+
+_MOST_COLUMNS = 1 << 19  # of a slab, for the limit on a dispatch
+
+
+@dataclass(frozen=True)
+class _Load:
+    """Matrices that lie one after another in a slab: some columns of each of some of a tensor's."""
+
+    slab: Slab
+    offset: int
+    tensor: Tensor
+    indices: Sequence[int]
+    columns: range
+    inputs: range
+
+    @property
+    def size(self) -> int:
+        return len(self.indices) * len(self.columns) * self.slab.column_bytes
+
+
+class DeviceWeights:
+    def __init__(self, device: Device, checkpoint: Checkpoint) -> None:
+        self.held = 0  # bytes
+        self._device, self._tensors = device, checkpoint.tensors
+        self._loads: list[_Load] = []
+        self._slabs: dict[object, tuple[Slab, ...]] = {}
+        self._vectors: dict[str, Memory] = {}
+
+    @property
+    def bytes_to_load(self) -> int:
+        return sum(load.size for load in self._loads)
+
+    def vector(self, name: str) -> tuple[Memory, int]:
+        tensor = self._tensors[name]
+        if name not in self._vectors:
+            self._vectors[name] = filled(self._device, memoryview(read_vector(name, tensor)))
+            self.held += tensor.held_bytes
+        return self._vectors[name], tensor.shape[0]
+
+    def matrix(self, matrix: Matrix) -> tuple[Slab, ...]:
+        if matrix not in self._slabs:
+            tensor, slabs = self._tensors[matrix.name], []
+            columns, inputs = matrix.columns or range(tensor.shape[0]), matrix.inputs or range(tensor.shape[1])
+            size = tensor.held_as.bytes_for(len(inputs))
+            for first, part in _cut(columns, min(_MOST_COLUMNS, room_for(self._device, matrix.name, size))):
+                slabs.append(Slab(self._allocate(len(part) * size), tensor.held_as, len(part), len(inputs), first))
+                self._loads += [
+                    _Load(slabs[-1], start * size, tensor, (0,), range(some[0], some[-1] + 1), inputs)
+                    for start, some in _cut(part, _batch(size))
+                ]
+            self._slabs[matrix] = tuple(slabs)
+        return self._slabs[matrix]
+
+    def experts(self, name: str, held: tuple[int, ...]) -> tuple[Slab, ...]:
+        """Their places are their order in `held`."""
+        if (name, held) not in self._slabs:
+            tensor, slabs = self._tensors[name], []
+            count, columns, depth = tensor.shape
+            size = tensor.held_bytes // count
+            room = min(count, room_for(self._device, name, size))
+            for first, part in _cut(held, room):
+                slabs.append(Slab(self._allocate(len(part) * size), tensor.held_as, columns, depth, first, room))
+                self._loads += [
+                    _Load(slabs[-1], start * size, tensor, some, range(columns), range(depth))
+                    for start, some in _cut(part, _batch(size))
+                ]
+            self._slabs[name, held] = tuple(slabs)
+        return self._slabs[name, held]
+
+    def load(self, runtime: Runtime) -> Iterator[int]:
+        staging = ffi.new("uint8_t[]", max((load.size for load in self._loads), default=0) + 4)
+        for load in self._loads:
+            pieces, size, slab = [], load.size // len(load.indices), load.slab
+            for place, index in enumerate(load.indices):
+                fields = (staging + place * size, slab.type.number, len(load.columns), slab.depth, slab.column_bytes)
+                target = ffi.new("NmMatrix *", fields)[0]
+                pieces.append(Piece(load.tensor, load.tensor.extents[index], load.columns, load.inputs, target, size))
+            done = sum(load_pieces(runtime, pieces))
+            self._device.write(slab.memory, load.offset, memoryview(ffi.buffer(staging, round_up(done, 4))))
+            self._device.finish()
+            yield done
+        self._loads.clear()
+
+    def _allocate(self, size: int) -> Memory:
+        self.held += size
+        return self._device.allocate(size)
+
+
+def filled(device: Device, data: "memoryview | array[int]") -> Memory:
+    data = memoryview(data).cast("B")
+    memory = device.allocate(len(data))
+    device.write(memory, 0, data)
+    return memory
+
+
+def room_for(device: Device, name: str, size: int) -> int:
+    """How many things of this size one binding holds."""
+    if size > device.largest:
+        raise InputError(
+            f"A part of {name} takes {size >> 20} MiB, but the GPU binds at most {device.largest >> 20} MiB at once. "
+            "Lower -c, or keep that part on the CPU."
+        )
+    return device.largest // size
+
+
+def _batch(size: int) -> int:
+    """A multiple of 4, so that each batch starts on a word."""
+    return max(1, BATCH_BYTES // (4 * size)) * 4
+
+
+def _cut(items: Sequence[int], most: int) -> list[tuple[int, Sequence[int]]]:
+    return [(first, items[first : first + most]) for first in range(0, len(items), most)]

@@ -1,0 +1,60 @@
+"""The `webgpu` backend: WGSL shaders through wgpu, for Vulkan, Direct3D 12 and Metal."""
+
+import os
+from functools import cache
+from typing import Any
+
+import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+from numoe.errors import InputError
+from numoe_worker.gpu.device import Found
+from numoe_worker.webgpu.device import WebGpuDevice, largest_binding
+from numoe_worker.webgpu.vulkan_memory import free_bytes
+
+_TYPES = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")  # in order of preference
+_APIS = ("Vulkan", "Metal", "D3D12")
+
+
+@cache
+def _adapters() -> list[Any]:
+    """One device is listed once for each API, so only the first API that has it counts."""
+    os.environ.setdefault("NODEVICE_SELECT", "1")  # That layer of Mesa's looks for a display, and complains.
+    set_instance_extras(backends=["Primary"])
+    found = [adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if adapter.info["backend_type"] in _APIS]
+
+    def api_for(adapter: Any) -> str:
+        alike = [other.info["backend_type"] for other in found if _model(other) == _model(adapter)]
+        return next(api for api in _APIS if api in alike)
+
+    kept = [adapter for adapter in found if adapter.info["backend_type"] == api_for(adapter)]
+    return sorted(kept, key=lambda a: _TYPES.index(kind if (kind := a.info["adapter_type"]) in _TYPES else "Unknown"))
+
+
+def _model(adapter: Any) -> tuple[int, int]:
+    return adapter.info["vendor_id"], adapter.info["device_id"]
+
+
+def find_gpus() -> list[Found]:
+    if not _adapters():
+        raise InputError(
+            "WebGPU finds no adapter. Install your GPU's Vulkan driver, or mesa-vulkan-drivers for a software one. "
+            "Under WSL, an NVIDIA card wants --gpu cuda."
+        )
+    free = free_bytes()
+    return [
+        Found(
+            name=f"{adapter.info['device']} on {adapter.info['backend_type']}",
+            free_bytes=free[_model(adapter)].pop(0) if free.get(_model(adapter)) else 0,
+            is_software=adapter.info["adapter_type"] == "CPU",
+            shares_memory=adapter.info["adapter_type"] in ("CPU", "IntegratedGPU"),
+            largest_binding=largest_binding(adapter),
+        )
+        for adapter in _adapters()
+    ]
+
+
+def open_device(number: int) -> WebGpuDevice:
+    if number >= len(_adapters()):
+        raise InputError(f"WebGPU has no device {number} any more. See `numoe doctor`.")
+    return WebGpuDevice(_adapters()[number])

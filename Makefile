@@ -9,7 +9,7 @@ C_SOURCES := $(shell find native/csrc -name '*.[ch]')
 FORMATTED_C := $(C_SOURCES) $(wildcard tests/native/*)
 export MODEL PROMPT
 
-.PHONY: run test lint format bench proto schema
+.PHONY: run test lint format bench hardware-check proto schema
 
 run: $(LIBRARY)
 	$(BIN)/numoe run -m "$$MODEL" -p "$$PROMPT" -n 200 $(ARGS)
@@ -34,6 +34,12 @@ format: $(VENV)/dev-installed
 bench: $(LIBRARY)
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
+# Where nothing can be installed, it makes do with the packages that $(PYTHON) has.
+hardware-check:
+	-$(MAKE) $(VENV)/gpu-installed
+	python=$$([ -e $(VENV)/installed ] && echo $(BIN)/python || echo $(PYTHON)); $$python native/compile.py && \
+		PYTHONPATH=native:orchestrator:worker $$python -m benchmarks.hardware_check $(ARGS)
+
 proto: $(VENV)/dev-installed
 	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -Iproto --python_out=. --grpc_python_out=. \
 		--mypy_out=quiet:. --mypy_grpc_out=quiet:. proto/numoe/v1/*.proto
@@ -51,6 +57,11 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/dev-installed: $(VENV)/installed
 	$(BIN)/pip install --quiet --group dev
+	touch $@
+
+$(VENV)/gpu-installed: $(VENV)/installed
+	$(if $(wildcard /dev/nvidia0 /dev/dxg),$(BIN)/pip install --quiet --editable '.[cuda]')
+	$(if $(wildcard /dev/nvidia0 /dev/dxg /dev/dri),$(BIN)/pip install --quiet --editable '.[webgpu]')
 	touch $@
 
 $(LIBRARY): $(VENV)/installed $(C_SOURCES) native/compile.py

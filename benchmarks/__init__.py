@@ -1,1 +1,1 @@
-"""Compares numoe with llama.cpp. `make bench` runs compare.py."""
+"""`make bench` runs compare.py, and `make hardware-check` runs hardware_check.py."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import footprint
+from benchmarks.report import table_lines
 from benchmarks.workshop import HERE, Workshop, output_of, say
 from numoe.checkpoint import Checkpoint, open_checkpoint
 
@@ -122,9 +123,9 @@ class Comparison:
 
 
 def print_table(title: str, columns: list[str], rows: Iterator[list[str]]) -> None:
-    print(f"\n{title}\n\n| {' | '.join(columns)} |\n|---|{'---:|' * (len(columns) - 1)}", flush=True)
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
+    print(f"\n{title}\n")
+    for line in table_lines(columns, rows):
+        print(line, flush=True)
 
 
 def main() -> None:

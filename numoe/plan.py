@@ -1,10 +1,8 @@
 """The plan: which worker runs which part of which model. worker.proto explains each field."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
-
-from numoe.v1 import worker_pb2 as pb
+from typing import Literal
 
 # The kernels are built with the same limits.
 PAGE_TOKENS = 32
@@ -88,46 +86,6 @@ class Plan:
     epoch: int
     workers: tuple[WorkerPlan, ...]
     models: tuple[ModelPlan, ...]  # the one that is served, then any draft
-
-    def to_proto(self) -> pb.Plan:
-        plan = pb.Plan(epoch=self.epoch, workers=[pb.WorkerPlan(**asdict(worker)) for worker in self.workers])
-        for model in self.models:
-            stages = [pb.Stage(**asdict(stage)) for stage in model.stages]
-            shares = [
-                pb.Share(**_values(s, "parts"), bounds=[end for part in s.parts for end in (part.start, part.stop)])
-                for s in model.shares
-            ]
-            plan.models.add(**_values(model, "stages", "shares"), stages=stages, shares=shares)
-        return plan
-
-    @classmethod
-    def from_proto(cls, plan: pb.Plan) -> Self:
-        models = tuple(
-            _parse(
-                ModelPlan,
-                model,
-                stages=tuple(_parse(Stage, stage) for stage in model.stages),
-                shares=tuple(
-                    _parse(Share, s, parts=tuple(map(range, s.bounds[::2], s.bounds[1::2]))) for s in model.shares
-                ),
-            )
-            for model in plan.models
-        )
-        return cls(plan.epoch, tuple(map(worker_from_proto, plan.workers)), models)
-
-
-def worker_from_proto(worker: pb.WorkerPlan) -> WorkerPlan:
-    lists = {"cpus": tuple(worker.cpus), "memory_nodes": tuple(worker.memory_nodes)}
-    parsed: WorkerPlan = _parse(WorkerPlan, worker, **lists, isa=worker.isa or None)
-    return parsed
-
-
-def _values(value: Any, *but: str) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in fields(value) if field.name not in but}
-
-
-def _parse(kind: Any, message: Any, **parsed: object) -> Any:
-    return kind(**{f.name: getattr(message, f.name) for f in fields(kind) if f.name not in parsed}, **parsed)
 
 
 def even_part(total: int, parts: int, index: int) -> range:

@@ -11,6 +11,7 @@ import pytest
 from numoe.checkpoint.weight_types import BF16, F16, F32, Q4_0, Q8_0
 from numoe.errors import InputError
 from numoe.plan import Share
+from numoe.v1.worker_pb2 import ReportReply
 from numoe_worker import checks
 from numoe_worker.backend import Matrix, Rope
 from numoe_worker.harness import Harness, open_gpu
@@ -74,7 +75,7 @@ def test_a_tie_goes_to_the_lower_expert_and_the_choices_are_counted():
     routes = harness.run(np.eye(3, 32) - 2)
     assert routes[:, ::2].view(np.int32).tolist() == [[n, n + 1, n + 2] for n in (0, 100, 200)]
     np.testing.assert_allclose(routes[:, 1::2], 1 / 3, rtol=1e-6)
-    harness.backend.add_counters(report := checks.pb.ReportReply())
+    harness.backend.add_counters(report := ReportReply())
     assert list(report.routing[0].counts) == ([1] * 3 + [0] * 97) * 3
 
 

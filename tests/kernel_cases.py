@@ -14,6 +14,7 @@ from numoe.checkpoint.weight_types import BF16, F16, F32, FLOATS, NATIVE, Q4_0, 
 from numoe.plan import Share
 from numoe_worker import checks
 from numoe_worker.backend import Matrix, Rope
+from numoe_worker.cpu.step import Segment
 from numoe_worker.harness import Harness, Stored
 
 ISA = os.environ["NUMOE_TEST_ISA"]
@@ -74,7 +75,7 @@ def test_every_finite_half_is_read_exactly():
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     halves = halves[np.isfinite(halves)].reshape(-1, 64)
     harness = Harness(ISA, {"t": Stored(F16, halves.shape, halves.tobytes())}, [], lambda b: b.embed(Matrix("t"), 1))
-    assert np.array_equal(harness.run(segments=[checks.pb.Segment(tokens=range(len(halves)))]), halves)
+    assert np.array_equal(harness.run(segments=[Segment(tokens=range(len(halves)))]), halves)
 
 
 @every_type
@@ -88,7 +89,7 @@ def test_a_part_of_a_matrix_in_each_buffer(kind, buffer):
         assert checks.error_of(harness.run(x), x @ weights[11:, 256:].T) < checks.product_error(ISA, kind)
     harness = Harness(ISA, {"t": stored}, [], lambda b: b.embed(Matrix("t", range(32, 70)), 1), buffer)
     weights[:32] = 0
-    assert checks.error_of(harness.run(segments=[checks.pb.Segment(tokens=range(70))]), weights) < checks.FLOAT32_ERROR
+    assert checks.error_of(harness.run(segments=[Segment(tokens=range(70))]), weights) < checks.FLOAT32_ERROR
 
 
 @pytest.mark.parametrize("source", FLOATS, ids=lambda kind: kind.name)
@@ -101,7 +102,7 @@ def test_quantising_while_loading_matches_the_gguf_package(source, target):
     exact = checks.decode(stored).astype(np.float32)
     expected = gguf.dequantize(gguf.quantize(exact, kind), kind)
     harness = Harness(ISA, {"t": stored}, [], lambda b: b.embed(Matrix("t"), 1))
-    actual = harness.run(segments=[checks.pb.Segment(tokens=range(45))])
+    actual = harness.run(segments=[Segment(tokens=range(45))])
     assert np.mean(actual == expected) > 0.99  # The two may break a tie differently.
     assert np.abs(actual - exact).sum() <= 1.001 * np.abs(expected - exact).sum()
 
@@ -152,8 +153,8 @@ def test_attention_over_a_context_of_several_parts(kv_heads, group):
 
 def test_a_page_forgets_its_last_owner():
     harness = Harness(ISA, {}, [32] * 3, lambda b, *qkv: b.attend(*qkv, Rope(32, 1e4, False), 1, 0))
-    harness.run(*[np.full((20, 32), np.nan)] * 3, segments=[checks.pb.Segment(tokens=[0] * 20, pages=[0])])
-    actual = harness.run(*[np.ones((6, 32))] * 3, segments=[checks.pb.Segment(tokens=[0] * 6, pages=[0])])
+    harness.run(*[np.full((20, 32), np.nan)] * 3, segments=[Segment(tokens=[0] * 20, pages=[0])])
+    actual = harness.run(*[np.ones((6, 32))] * 3, segments=[Segment(tokens=[0] * 6, pages=[0])])
     assert checks.error_of(actual, np.ones((6, 32))) < checks.attention_error(ISA)
 
 

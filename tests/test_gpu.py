@@ -11,7 +11,7 @@ from numoe.errors import UnavailableError
 from numoe_orchestrator import gpus
 from numoe_orchestrator.hardware import Gpu
 from tests.support import builds
-from tests.support.gpus import KINDS, machine_with
+from tests.support.gpus import KINDS, machine_with, without
 from tests.support.processes import numoe, numoe_json, refusal, serving, wait_until
 from tests.support.tiny_models import logprobs_of, random_tokens, round_weights, scores_of, write_gguf
 from tests.test_kernels import run_cases
@@ -154,12 +154,6 @@ def test_no_adapter_and_too_little_memory(granite, tmp_path):
     assert "finds no adapter" in refusal("run", "-m", granite.gguf, "-p", "a", "--gpu", "webgpu", machine=hidden)
     (tmp_path / "d.yaml").write_text(f"model: {granite.gguf}\nworkers: [{{kind: webgpu, memory: 10MiB}}]")
     assert "'gpu0', which has 10 MiB" in refusal("run", "-f", tmp_path / "d.yaml", "-p", "a", "-ngl", 99)
-
-
-def without(tmp_path, *packages):
-    """Importing them fails."""
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({packages}))")
-    return builds.HERE.with_env(PYTHONPATH=str(tmp_path))
 
 
 @every_kind

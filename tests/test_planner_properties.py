@@ -8,7 +8,7 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 from numoe.errors import InputError
-from numoe.plan import Plan
+from numoe.plan_proto import plan_from_proto, plan_to_proto
 from numoe_orchestrator.deployment import Deployment, load_deployment
 from numoe_orchestrator.deployment_writer import write_deployment
 from numoe_orchestrator.planner import Subject, make_plan
@@ -128,7 +128,7 @@ def test_a_plan_is_whole_and_fits_or_is_clearly_refused(deployment, subject, har
     else:
         event("planned")
         assert result.plan == make_plan(deployment, replace(subject), hardware).plan
-        assert Plan.from_proto(result.plan.to_proto()) == result.plan
+        assert plan_from_proto(plan_to_proto(result.plan)) == result.plan
         assert_every_weight_has_one_home(result.plan.models[0], subject.checkpoint, result.plan.workers)
         assert_within_budgets(result, subject.checkpoint, hardware)
         assert result.plan.models[0].pages * 32 >= (deployment.model.context or 1)

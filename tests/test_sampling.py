@@ -10,6 +10,7 @@ from numoe.errors import InputError
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
 from numoe_orchestrator import sampling
+from numoe_worker.cpu.grants import segment_from
 from numoe_worker.harness import Harness
 
 VOCABULARY, SCALE = 3001, 0.5
@@ -35,7 +36,7 @@ def draw():
                 )
                 for seed, at in batch
             ]
-            harness.run(np.tile(logits, (len(batch), 1)), segments=segments)
+            harness.run(np.tile(logits, (len(batch), 1)), segments=list(map(segment_from, segments)))
             tokens += [harness.step.outputs[i].token for i in range(len(batch))]
         return tokens
 

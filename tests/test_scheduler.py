@@ -11,7 +11,7 @@ from numoe.plan import PAGE_TOKENS, ModelPlan
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator import sampling
 from numoe_orchestrator.scheduler import Scheduler, Sequence
-from numoe_worker.cpu.steps import check_grant
+from numoe_worker.cpu.grants import check_grant
 
 VOCABULARY, PAGES = 50, 8
 PLAN = ModelPlan("", "none", PAGES, 64, (), ())

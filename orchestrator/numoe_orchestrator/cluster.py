@@ -12,6 +12,7 @@ import grpc
 from numoe import rpc
 from numoe.errors import UnavailableError
 from numoe.plan import Plan
+from numoe.plan_proto import plan_to_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.launcher import LocalWorker, local_worker, new_shared_memory
 
@@ -44,7 +45,7 @@ class Cluster:
             worker.is_gpu = plan.is_gpu
             stack.callback(asyncio.create_task(self._watch(worker)).cancel)
             async with self.errors():
-                request = pb.LoadRequest(plan=self.plan.to_proto(), worker=index)
+                request = pb.LoadRequest(plan=plan_to_proto(self.plan), worker=index)
                 async for states[index] in worker.stub.Load(request, metadata=worker.metadata):
                     for notice in states[index].notices:
                         log.warning("%s", notice)

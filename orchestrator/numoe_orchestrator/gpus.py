@@ -12,13 +12,13 @@ from numoe_orchestrator.deployment import Worker
 from numoe_orchestrator.hardware import Gpu
 from numoe_orchestrator.probes import Probe
 
-_DEVICE_FILES = {"webgpu": ("nvidia[0-9]*", "dri/renderD*", "dxg")}
+_DEVICE_FILES = {"cuda": ("nvidia[0-9]*", "dxg"), "webgpu": ("nvidia[0-9]*", "dri/renderD*", "dxg")}
 
 log = logging.getLogger(__name__)
 
 
 def likely_kinds(devices: Path = Path("/dev")) -> list[str]:
-    return [kind for kind in GPU_KINDS if any(any(devices.glob(files)) for files in _DEVICE_FILES.get(kind, ()))]
+    return [kind for kind in GPU_KINDS if any(any(devices.glob(files)) for files in _DEVICE_FILES[kind])]
 
 
 def find_gpus(kind: str, host_memory: int) -> tuple[Gpu, ...]:

@@ -1,4 +1,4 @@
-"""GPU backends without a GPU: WebGPU on Mesa's software Vulkan device."""
+"""GPU backends without a GPU: WebGPU on Mesa's software Vulkan device, and CUDA in Triton's interpreter."""
 
 from functools import cache
 
@@ -8,7 +8,7 @@ from numoe.errors import NumoeError
 from numoe_orchestrator.gpus import find_gpus
 from tests.support import builds
 
-KINDS = ("webgpu",)
+KINDS = ("webgpu", "cuda")
 
 
 @cache
@@ -21,4 +21,13 @@ def _obstacle(kind):
 
 
 def machine_with(kind):
-    return pytest.skip(_obstacle(kind)) if _obstacle(kind) else builds.HERE
+    """A real GPU is used if there is one."""
+    if not _obstacle(kind):
+        return builds.HERE
+    return builds.HERE.with_env(TRITON_INTERPRET="1") if kind == "cuda" else pytest.skip(_obstacle(kind))
+
+
+def without(folder, *packages):
+    """Importing them fails."""
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({packages}))")
+    return builds.HERE.with_env(PYTHONPATH=str(folder))

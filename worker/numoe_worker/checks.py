@@ -7,22 +7,42 @@ A check returns its largest error, relative to the largest value of the right an
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from importlib.util import find_spec
+from typing import NamedTuple
 
-import gguf
 import numpy as np
 
 from numoe.checkpoint.weight_types import F32, FLOATS, NATIVE, Q4_0, Q8_0, WeightType
 from numoe.plan import Share, pages_for
-from numoe.v1 import worker_pb2 as pb
-from numoe.v1.inference_pb2 import Sampling
 from numoe_worker.backend import Backend, Matrix, R, Rope
-from numoe_worker.harness import PAGES, Array, Harness, Stored, is_gpu
+from numoe_worker.cpu.step import Segment
+from numoe_worker.harness import PAGES, STEP_ROWS, Array, Harness, Stored, is_gpu
 
 # What rounding explains: of float32, of the KV cache's halves, of BF16, and of int8 activations.
 FLOAT32_ERROR, HALF_ERROR, BF16_ERROR, INT8_ERROR = 2e-5, 3e-3, 1.5e-2, 3e-2
 
 
+class Check(NamedTuple):
+    isa: str
+    operation: str
+    error: float
+    allowed: float
+
+
+def _decode_on_cpu(stored: Stored) -> Array:
+    columns = math.prod(stored.shape[:-1])
+    table = {"table": Stored(stored.type, (columns, stored.shape[-1]), stored.data)}
+    harness = Harness("portable", table, [], lambda b: b.embed(Matrix("table"), 1))
+    steps = (Segment(range(columns)[first : first + STEP_ROWS]) for first in range(0, columns, STEP_ROWS))
+    return np.concatenate([harness.run(segments=[step]) for step in steps]).astype(np.float64).reshape(stored.shape)
+
+
 def decode(stored: Stored) -> Array:
+    """A GPU can be checked without the gguf package. The CPU's decoding, which is tested against it, then stands in."""
+    if not find_spec("gguf"):
+        return _decode_on_cpu(stored)
+    import gguf
+
     raw = np.frombuffer(stored.data, np.uint8).reshape(-1, stored.type.bytes_for(stored.shape[-1]))
     with np.errstate(all="ignore"):
         values: Array = gguf.dequantize(raw, gguf.GGMLQuantizationType(stored.type.number))
@@ -74,7 +94,7 @@ def check_project(isa: str, kind: WeightType, rows: Sequence[int], columns: int,
 def check_embed(isa: str, kind: WeightType, vocabulary: int = 45, width: int = 512) -> float:
     table = random_tensor(np.random.default_rng(2), kind, vocabulary, width)
     harness = Harness(isa, {"table": table}, [], lambda b: b.embed(Matrix("table"), 1.5))
-    return error_of(harness.run(segments=[pb.Segment(tokens=range(vocabulary))]), 1.5 * decode(table))
+    return error_of(harness.run(segments=[Segment(tokens=range(vocabulary))]), 1.5 * decode(table))
 
 
 def check_norm_and_add(isa: str, size: int = 72, runs: int = 3) -> float:
@@ -144,9 +164,7 @@ def check_attention(isa: str, steps: Sequence[Sequence[int]], rope: Rope, kv_hea
     errors = []
     for counts, ends in zip(steps, np.cumsum(steps, axis=0), strict=True):
         spans = {s: range(end - count, end) for s, (count, end) in enumerate(zip(counts, ends, strict=True)) if count}
-        segments = [
-            pb.Segment(tokens=[0] * len(span), position=span.start, pages=pages[s]) for s, span in spans.items()
-        ]
+        segments = [Segment(tokens=[0] * len(span), position=span.start, pages=pages[s]) for s, span in spans.items()]
         rows = [
             np.concatenate([inputs[s][i][span].reshape(len(span), -1) for s, span in spans.items()]) for i in range(3)
         ]
@@ -159,7 +177,7 @@ def check_score(isa: str, vocabulary: int = 1003) -> float:
     rng, rows = np.random.default_rng(6), 9
     logits, targets = rng.normal(0, 20, (rows, vocabulary)), rng.integers(0, vocabulary, rows)
     harness = Harness(isa, {}, [vocabulary], lambda b, x: b.pick(x, 0.25))
-    harness.run(logits, segments=[pb.Segment(tokens=[0] * rows, targets=targets)])
+    harness.run(logits, segments=[Segment(tokens=[0] * rows, targets=targets.tolist())])
     actual = np.array([harness.step.outputs[row].logprob for row in range(rows)])
     return error_of(actual, np.log(_softmax(0.25 * logits))[range(rows), targets])
 
@@ -168,7 +186,7 @@ def check_greedy(isa: str, vocabulary: int = 1003) -> float:
     """The part of the sequences whose last row does not give its likeliest token."""
     logits, lengths = np.random.default_rng(7).normal(size=(10, vocabulary)), (1, 2, 3, 4)
     harness = Harness(isa, {}, [vocabulary], lambda b, x: b.pick(b.keep_outputs(x), 1))
-    harness.run(logits, segments=[pb.Segment(tokens=[0] * length, sampling=Sampling()) for length in lengths])
+    harness.run(logits, segments=[Segment(tokens=[0] * length, sampling={}) for length in lengths])
     tokens = [harness.step.outputs[index].token for index in range(len(lengths))]
     return float(np.mean(tokens != logits[np.cumsum(lengths) - 1].argmax(axis=1)))
 
@@ -190,7 +208,7 @@ def check_not_numbers(isa: str, poison: float) -> float:
     def behaves(harness: Harness, rows: int) -> bool:
         clean = exact_rows(rng, rows + 1, width)
         spoiled = np.where((np.arange(rows + 1) == rows)[:, None] & (np.arange(width) == 7), poison, clean)
-        segments = [pb.Segment(tokens=[0] * rows, pages=[0]), pb.Segment(tokens=[0], pages=[1])]
+        segments = [Segment(tokens=[0] * rows, pages=[0]), Segment(tokens=[0], pages=[1])]
         before, during, after = (harness.run(x, x, x, segments=segments) for x in (clean, spoiled, clean))
         is_shown = not np.isfinite(during[rows]).all() and np.isfinite(before).all()
         return bool(is_shown and np.array_equal(during[:rows], before[:rows]) and np.array_equal(after, before))
@@ -200,17 +218,21 @@ def check_not_numbers(isa: str, poison: float) -> float:
 
 
 def product_error(isa: str, kind: WeightType) -> float:
-    """What is allowed for `exact_rows`. Tiles round weights to BF16, except float32 ones."""
-    return BF16_ERROR if isa == "amx" and kind != F32 else FLOAT32_ERROR
+    """What is allowed for `exact_rows`. Except for float32 weights, tiles round to BF16 and tensor cores to TF32."""
+    return (
+        FLOAT32_ERROR
+        if kind == F32
+        else {"amx": BF16_ERROR, "cuda": HALF_ERROR}.get(isa.partition(":")[0], FLOAT32_ERROR)
+    )
 
 
 def attention_error(isa: str) -> float:
     return BF16_ERROR if isa == "amx" else HALF_ERROR
 
 
-def check_kernels(isa: str) -> Iterator[pb.KernelCheck]:
-    def result(operation: str, error: float, allowed: float) -> pb.KernelCheck:
-        return pb.KernelCheck(isa=isa, operation=operation, error=error, allowed=allowed)
+def check_kernels(isa: str) -> Iterator[Check]:
+    def result(operation: str, error: float, allowed: float) -> Check:
+        return Check(isa, operation, error, allowed)
 
     for kind in NATIVE.values():
         depth = 530 if kind in FLOATS else 768

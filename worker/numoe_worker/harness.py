@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from numoe.checkpoint import Checkpoint, Config, Extent, Tensor
 from numoe.checkpoint.weight_types import WeightType
 from numoe.plan import Buffer, WorkerPlan
-from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
 from numoe_worker.cpu.backend import CpuBackend
+from numoe_worker.cpu.memory import Arena
 from numoe_worker.cpu.recorder import Recorder, Rows, stride_of
 from numoe_worker.cpu.runtime import Runtime, check
-from numoe_worker.cpu.steps import write_step
+from numoe_worker.cpu.step import Segment, write_step
 from numoe_worker.cpu.weights import Weights
 from numoe_worker.gpu.backend import GpuBackend
 from numoe_worker.gpu.device import Device, backend_named
@@ -27,6 +27,8 @@ Array = NDArray[Any]
 STEP_ROWS = 1024
 PAGES = 64
 THREADS = 5  # More than some machines have cores, and a divisor of few sizes.
+
+_PINNED: list[Arena] = []  # A GPU keeps rows pinned for good, so their addresses must never be used again.
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ def open_gpu(name: str) -> Device:
 class Harness:
     """Records `operation` once, on inputs of the given widths, and runs it as often as is asked.
 
-    `isa` is an instruction set, or a GPU like "webgpu:0".
+    `isa` is an instruction set, or a GPU like "webgpu:0". `only_outputs` says that the result has just the rows
+    that need logits.
     """
 
     def __init__(
@@ -64,18 +67,23 @@ class Harness:
         operation: Callable[..., Any],
         buffer: Buffer = "packed",
         pages: int = PAGES,
+        only_outputs: bool = False,
     ) -> None:
         self._runtime = Runtime(
             WorkerPlan("harness", (), THREADS, exclusive=False, isa="portable" if is_gpu(isa) else isa)
         )
         self.step = ffi.new("NmStep *", {"pages": pages})
         self.recorder = Recorder(self.step, STEP_ROWS)
+        if is_gpu(isa):
+            _PINNED.append(self.recorder.arena)
         with open(os.memfd_create("weights"), "wb") as file:
-            path, placed = Path(f"/proc/self/fd/{file.fileno()}"), {}
+            path, placed, written = Path(f"/proc/self/fd/{file.fileno()}"), {}, dict[int, Extent]()
             for name, stored in tensors.items():
-                tensor = Tensor.contiguous(stored.shape, stored.type, Extent(path, file.tell()))
+                if id(stored) not in written:  # One may go by many names.
+                    written[id(stored)] = Extent(path, file.tell())
+                    file.write(stored.data)
+                tensor = Tensor.contiguous(stored.shape, stored.type, written[id(stored)])
                 placed[name] = Tensor(tensor.shape, tensor.type, stored.held_as or tensor.type, tensor.extents)
-                file.write(stored.data)
             file.flush()
             checkpoint = Checkpoint(path, cast(Config, None), placed)
             self.backend: Any = (
@@ -86,14 +94,15 @@ class Harness:
             with self.recorder.program("harness") as self._program:
                 self._inputs = [self.recorder.rows(width, self.recorder.all_rows) for width in widths]
                 out = operation(self.backend, *map(self.backend.from_host, self._inputs))
-                self._output = out and self.recorder.rows(out.width, self.recorder.all_rows)
+                count = self.recorder.output_rows if only_outputs else self.recorder.all_rows
+                self._output = out and self.recorder.rows(out.width, count)
                 if out:
                     self.backend.to_host(out, self._output)
             list(self.backend.load(self._runtime))
 
-    def run(self, *inputs: Array, segments: Sequence[pb.Segment] = ()) -> Array:
+    def run(self, *inputs: Array, segments: Sequence[Segment] = ()) -> Array:
         """Without `segments`, the step is one sequence with a row for each row of the inputs."""
-        write_step(self.step, pb.RunRequest(segments=segments or [pb.Segment(tokens=[0] * len(inputs[0]))]))
+        write_step(self.step, segments or [Segment([0] * len(inputs[0]))])
         self.step.number += 1
         for rows, values in zip(self._inputs, inputs, strict=True):
             _view(rows)[:] = values

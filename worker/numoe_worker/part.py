@@ -12,10 +12,10 @@ from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
 from numoe_worker.assembly import Assembly
 from numoe_worker.cpu.backend import CpuBackend
+from numoe_worker.cpu.grants import check_grant, run_grant
 from numoe_worker.cpu.recorder import Recorder
 from numoe_worker.cpu.runtime import Runtime, check
 from numoe_worker.cpu.shared_memory import Exchange, SharedMemoryTransport
-from numoe_worker.cpu.steps import check_grant, run_grant
 from numoe_worker.cpu.weights import Weights
 from numoe_worker.gpu.backend import GpuBackend
 from numoe_worker.gpu.device import Device, backend_named

@@ -6,7 +6,7 @@ Answers one ProbeRequest, from standard input to standard output. It serves thos
 import sys
 
 from numoe.errors import NumoeError
-from numoe.plan import worker_from_proto
+from numoe.plan_proto import worker_from_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
 from numoe_worker.cpu.runtime import Runtime, check

@@ -8,7 +8,7 @@ import grpc
 import numoe_native
 from numoe import rpc
 from numoe.errors import InputError, NumoeError, UnavailableError
-from numoe.plan import Plan
+from numoe.plan_proto import plan_from_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1 import worker_pb2_grpc
 from numoe_worker.driver import Driver
@@ -26,14 +26,15 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             if request.check_kernels:
                 from numoe_worker.checks import check_kernels  # It needs numpy, which serving does not.
 
-                reply.checks.extend(check for isa in (*reply.isas, *request.gpus) for check in check_kernels(isa))
+                checks = (check for isa in (*reply.isas, *request.gpus) for check in check_kernels(isa))
+                reply.checks.extend(pb.KernelCheck(**check._asdict()) for check in checks)
             return reply
 
     def Load(self, request: pb.LoadRequest, context: grpc.ServicerContext) -> Iterator[pb.LoadProgress]:
         def load() -> Iterator[pb.LoadProgress]:
             if self._driver.part:
                 raise InputError("This worker already holds a plan.")
-            self._driver.part = Part(Plan.from_proto(request.plan), request.worker, self._shared_memory)
+            self._driver.part = Part(plan_from_proto(request.plan), request.worker, self._shared_memory)
             return self._driver.part.load()
 
         with self._call(context):

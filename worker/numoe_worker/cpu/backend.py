@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numoe.plan import Share
-from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
 from numoe_worker.backend import Matrix, Rope
 from numoe_worker.cpu.memory import Arena
 from numoe_worker.cpu.recorder import Recorder, Rows
 from numoe_worker.cpu.runtime import Runtime
 from numoe_worker.cpu.weights import Weights
+
+if TYPE_CHECKING:  # The checks of a GPU run without protobuf.
+    from numoe.v1.worker_pb2 import ReportReply
 
 ROUTE_FLOATS = ffi.sizeof("NmRoute") // ffi.sizeof("float")
 
@@ -35,7 +37,7 @@ class CpuBackend:
     def memory(self) -> Counter[str]:
         return self._weights.held + Counter(context=self._cache.allocated)
 
-    def add_counters(self, report: pb.ReportReply) -> None:
+    def add_counters(self, report: "ReportReply") -> None:
         for layer, counts in self._expert_tokens.items():
             report.routing[layer].counts[:] = list(counts)
 

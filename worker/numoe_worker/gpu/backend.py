@@ -6,12 +6,11 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numoe.checkpoint import Checkpoint
 from numoe.errors import InputError
 from numoe.plan import PAGE_TOKENS, Share
-from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
 from numoe_worker.backend import Matrix, Rope
 from numoe_worker.cpu.recorder import Recorder, Rows, stride_of
@@ -21,6 +20,9 @@ from numoe_worker.gpu.device import Device, Transfer
 from numoe_worker.gpu.player import Player
 from numoe_worker.gpu.streaming import Streamer
 from numoe_worker.gpu.weights import DeviceWeights, filled, room_for
+
+if TYPE_CHECKING:  # The checks of a GPU run without protobuf.
+    from numoe.v1.worker_pb2 import ReportReply
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +61,7 @@ class GpuBackend:
     def memory(self) -> Counter[str]:
         return Counter(device=self._weights.held, context=self._cache_bytes)
 
-    def add_counters(self, report: pb.ReportReply) -> None:
+    def add_counters(self, report: "ReportReply") -> None:
         self._player.refresh_tally()
         tally, totals = self._player.tally, report.operations["gpu"]
         totals.macs += tally.events["macs"]

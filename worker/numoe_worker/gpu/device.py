@@ -1,4 +1,4 @@
-"""What a GPU backend provides: memory, and a way to replay operations. Its package has `open_device` and `find_gpus`."""
+"""What a GPU backend provides: memory, and replays of operations. Its package has `open_device` and `find_gpus`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,11 +8,10 @@ from types import ModuleType
 from typing import NamedTuple, Protocol
 
 from numoe.errors import InputError
-from numoe_worker.cpu.recorder import stride_of
-from numoe_worker.gpu.ops import DeviceRows, Experts, Memory, Op
+from numoe_worker.gpu.ops import DeviceRows, Memory, Op
 from numoe_worker.gpu.step_table import Shape
 
-_NEEDS = {"webgpu": ("wgpu",)}
+_NEEDS = {"cuda": ("torch", "triton"), "webgpu": ("wgpu",)}
 
 Transfer = tuple[DeviceRows, memoryview]  # and their place in the host's memory
 Copy = tuple[Memory, int, memoryview]  # to that offset
@@ -82,15 +81,6 @@ class Scratch:
         if (purpose, size) not in self._made:
             self._made[purpose, size] = self._device.allocate(size)
         return self._made[purpose, size]
-
-    def rows_for(self, op: Experts, sizes: Sizes) -> tuple[DeviceRows, DeviceRows]:
-        """For each visit of a row to an expert: its hidden values, and its result."""
-
-        def rows(purpose: str, width: int) -> DeviceRows:
-            memory = self.get(f"{purpose} of {width}", 4 * sizes.step_rows * op.top_k * stride_of(width))
-            return DeviceRows(memory, width, op.x.only_outputs)
-
-        return rows("hidden", op.gate[0].columns), rows("results", op.out.width)
 
 
 def backend_named(kind: str) -> ModuleType:

@@ -1,6 +1,6 @@
 """The operations that a GPU runs, as plain data. A `Memory` is whatever its device's `allocate` returned."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from numoe_worker.cpu.recorder import stride_of
 from numoe_worker.gpu.step_table import OUTPUTS_AT, ROWS_AT, Grid, Shape
 
 Memory = Any
+Constants = Mapping[str, int | float | bool | str]  # that a kernel is compiled for
 FEW_ROWS = 4  # Up to this many, each row reads the weights for itself.
 
 
@@ -37,7 +38,7 @@ class DeviceRows:
 class Slab:
     """As much of a tensor as one binding may hold, in the file's layout.
 
-    Of a dense matrix: `columns` columns, from `first` on. Of experts: up to `room` whole matrices, from place `first` on.
+    Of a dense matrix: `columns` columns, from `first` on. Of experts: up to `room` matrices, from place `first` on.
     """
 
     memory: Memory
@@ -88,6 +89,25 @@ class Attend:
     turns: Memory  # for each rotary pair, its angle per position, in 2^-32 of a turn
     scale: float
 
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.queries.width // self.keys.width
+
+    @property
+    def constants(self) -> Constants:
+        size, heads = self.rope.head_size, self.cache.heads
+        return {
+            "SIZE": size,
+            "PADDED": stride_of(size),
+            "IS_ADJACENT": self.rope.adjacent,
+            "SCALE": float(self.scale),
+            "HEADS": len(heads),
+            "FIRST_HEAD": heads.start,
+            "GROUP": self.group,
+            "STRIDE": self.queries.stride,
+        }
+
 
 @dataclass(frozen=True)
 class Choose:
@@ -95,6 +115,17 @@ class Choose:
     routes: DeviceRows  # pairs of an expert, as int32, and its weight
     normalise: bool
     counts: Memory  # int32 for each expert
+
+    @property
+    def constants(self) -> Constants:
+        return {
+            "COUNT_AT": self.logits.count_at,
+            "EXPERTS": self.logits.width,
+            "TOP_K": self.routes.width // 2,
+            "NORMALISE": self.normalise,
+            "LOGITS_STRIDE": self.logits.stride,
+            "ROUTES_STRIDE": self.routes.stride,
+        }
 
 
 @dataclass(frozen=True)
@@ -117,9 +148,6 @@ class Experts:
     def sparse_slots(self) -> int:
         """Up to this many visits, too few share an expert for grouping them to pay."""
         return max(2 * self.count, FEW_ROWS * self.top_k)
-
-    def is_grouped(self, shape: Shape) -> bool:
-        return shape.count(self.x.only_outputs) * self.top_k > self.sparse_slots
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import wgpu
 from numoe.errors import InputError
 from numoe_worker.cpu.memory import round_up
 from numoe_worker.gpu.device import Copy, Scratch, Segment, Sizes, out_of_memory
-from numoe_worker.gpu.ops import Memory
+from numoe_worker.gpu.ops import Constants, Memory
 from numoe_worker.gpu.step_table import Shape
 from numoe_worker.gpu.weights import filled
-from numoe_worker.webgpu.launches import Constants, Launch, Launcher
+from numoe_worker.webgpu.launches import Launch, Launcher
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _READABLE = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
@@ -42,7 +42,7 @@ class WebGpuDevice:
     def allocate(self, size: int) -> Memory:
         if size > self.largest:
             raise InputError(
-                f"{self._name} binds at most {self.largest >> 20} MiB at once, and a step needs {size >> 20}. Lower -ub."
+                f"{self._name} binds at most {self.largest >> 20} MiB at once, but a step has {size >> 20}. Lower -ub."
             )
         return self._buffer(size, _STORAGE)
 
@@ -159,7 +159,7 @@ def _shaders(names: tuple[str, ...]) -> tuple[str, frozenset[str]]:
 
 
 def _source(names: tuple[str, ...], constants: Constants) -> str:
-    def literal(value: float) -> str:
+    def literal(value: object) -> str:
         return str(value).lower() if isinstance(value, bool) else f"{value!r}{'f' if isinstance(value, float) else 'u'}"
 
     code, words = _shaders(names)

@@ -25,10 +25,11 @@ _VERSION_1_1, _DEVICE_LOCAL, _MOST_DEVICES = 1 << 22 | 1 << 12, 1, 64
 
 def free_bytes() -> dict[tuple[int, int], list[int]]:
     """For each vendor and model, its cards in Vulkan's order. A driver that keeps no budget gives the whole size."""
-    ffi, found = cffi.FFI(), defaultdict[tuple[int, int], list[int]](list)
+    ffi: Any = cffi.FFI()
+    found = defaultdict[tuple[int, int], list[int]](list)
     ffi.cdef(_DECLARATIONS)
     try:
-        vulkan: Any = ffi.dlopen("libvulkan.so.1")
+        vulkan = ffi.dlopen("libvulkan.so.1")
     except OSError:
         return {}
     app, instance = ffi.new("App *", {"type": _APP, "api": _VERSION_1_1}), ffi.new("void **")

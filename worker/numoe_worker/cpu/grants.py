@@ -8,6 +8,7 @@ from numoe.plan import ModelPlan, pages_for
 from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
 from numoe_worker.cpu.runtime import Runtime, check
+from numoe_worker.cpu.step import Segment, write_step
 
 # Each report wakes the orchestrator and a client, which may have to take a core from the kernels.
 REPORT_SECONDS = 0.08
@@ -42,32 +43,14 @@ def _within(values: Any, limit: int) -> bool:
     return not values or (min(values) >= 0 and max(values) < limit)
 
 
-def write_step(step: Any, grant: pb.RunRequest) -> None:
-    row = page = output = 0
-    for index, segment in enumerate(grant.segments):
-        rows, pages = len(segment.tokens), len(segment.pages)
-        step.segments[index] = (row, rows, segment.position, page)
-        step.tokens[row : row + rows] = list(segment.tokens)
-        step.pages[page : page + pages] = list(segment.pages)
-        for offset, target in enumerate(segment.targets):
-            step.outputs[output].row, step.outputs[output].target = row + offset, target
-            output += 1
-        if segment.HasField("sampling"):
-            step.outputs[output] = {
-                "row": row + rows - 1,
-                "position": segment.position + rows,
-                "target": -1,
-                "sampling": {name: getattr(segment.sampling, name) for name in _SAMPLING_FIELDS},
-                "recent_count": len(segment.recent),
-                "recent": list(segment.recent),
-            }
-            output += 1
-        row, page = row + rows, page + pages
-    step.epoch, step.rows, step.segment_count, step.output_count = grant.epoch, row, len(grant.segments), output
+def segment_from(s: pb.Segment) -> Segment:
+    sampling = {name: getattr(s.sampling, name) for name in _SAMPLING_FIELDS} if s.HasField("sampling") else None
+    return Segment(s.tokens, s.position, s.pages, s.targets, sampling, s.recent)
 
 
 def run_grant(runtime: Runtime, program: Any, step: Any, grant: pb.RunRequest, recalled: Any) -> Iterator[pb.RunReport]:
-    write_step(step, grant)
+    write_step(step, list(map(segment_from, grant.segments)))
+    step.epoch = grant.epoch
     feeds, kept, outputs = ffi.new("NmFeed[]", step.output_count), [], [range(0)]
     for segment in grant.segments:
         outputs.append(range(outputs[-1].stop, outputs[-1].stop + len(segment.targets) + segment.HasField("sampling")))

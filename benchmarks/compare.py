@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from benchmarks import footprint
+from benchmarks import footprint, serving
 from benchmarks.report import table_lines
 from benchmarks.workshop import HERE, Workshop, output_of, say
 from numoe.checkpoint import Checkpoint, open_checkpoint
@@ -18,6 +18,7 @@ NUMOE = Path(sys.executable).with_name("numoe")
 MODELS = ["granite-Q4_0", "granite-Q4_K_M", "granite-Q8_0", "qwen3-8"]
 SPLIT_MODELS = ["granite-Q4_K_M", "qwen3-8", "qwen3-8-Q4_K_M"]
 SPLIT_ROUNDS = 5
+BATCH_MODELS, BATCH = ["granite-Q4_0", "qwen3-8"], ("--parallel", "16", "-p", "0", "-n", "64")
 TESTS = ("pp", "tg")  # Both engines default to 512 prompt tokens, and 128 generated ones.
 MEMORY_CONTEXT = 4096
 
@@ -98,6 +99,19 @@ class Comparison:
             row += [f"**{median(ratios):.2f}x**", f"{min(ratios):.2f} to {max(ratios):.2f}", f"{median(errors):+.0%}"]
         return row
 
+    def batch_row(self, name: str) -> list[str]:
+        def total(*command: object) -> float:
+            return float(json.loads(output_of(*command, *BATCH, "-t", self.threads, "-r", 1))["tg"])
+
+        def peer(setting: Setting) -> float:
+            return total(self.shop.peer_python, HERE / "peer.py", model, *filter(None, setting))
+
+        model = self.shop.model(name)
+        best = max(((repack, flash) for repack in REPACK for flash in FLASH), key=peer)
+        turns = [(total(NUMOE, "bench", "--json", "-m", model, *self.flags), peer(best)) for _ in range(self.rounds)]
+        ours, theirs = map(median, zip(*turns, strict=True))
+        return [name, f"{ours:.1f}", f"{theirs:.1f}", f"**{ours / theirs:.2f}x**"]
+
     def _round(self, model: Path, depth: int, settings: set[Setting]) -> tuple[Speeds, Speeds, Speeds]:
         """numoe's speeds, llama.cpp's best, and those that the machine's limits allow."""
         checkpoint, limits = open_checkpoint(model), self.shop.limits(self.threads)
@@ -134,6 +148,8 @@ def main() -> None:
     parser.add_argument("--depths", nargs="+", type=int, default=[0, 4096])
     parser.add_argument("--start", nargs="*", default=["qwen3-24"], help="models to time from exec to the first token")
     parser.add_argument("--split", nargs="*", default=SPLIT_MODELS, help="models to time with one worker and with two")
+    parser.add_argument("--batch", nargs="*", default=BATCH_MODELS, help="models to time with 16 sequences")
+    parser.add_argument("--serving", nargs="*", default=["granite-Q4_0"], help="models to time caching and lookup on")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("-t", "--threads", type=int, help="default: one for each core")
     parser.add_argument("--avx2", action="store_true", help="hold both engines to AVX2")
@@ -142,7 +158,7 @@ def main() -> None:
     args = parser.parse_args()
 
     shop = Workshop(args.folder, "avx2" if args.avx2 else "native", args.peer)
-    for name in (*args.models, *args.start, *args.split):
+    for name in (*args.models, *args.start, *args.split, *args.batch, *args.serving):
         shop.model(name)
     flags = ("--isa", "avx2") if args.avx2 else ()
     machine = json.loads(output_of(NUMOE, "doctor", "--json", *flags))
@@ -160,6 +176,14 @@ def main() -> None:
     print_table("Seconds from exec to the first token:", columns, map(comparison.start_row, args.start))
     columns = ["Model", "Prompt", "Range", "Estimate", "Generation", "Range", "Estimate"]
     print_table("Two workers against one:", columns, map(comparison.split_row, args.split))
+    columns = ["Model", "numoe", "llama.cpp", "Ratio"]
+    print_table("Tokens a second in all, from 16 sequences:", columns, map(comparison.batch_row, args.batch))
+    for name in args.serving:
+        served = ("-m", shop.model(name), "-t", comparison.threads, *flags)
+        columns = ["Tokens", "First turn", "Second turn", "Ratio"]
+        print_table(f"Seconds to {name}'s first token:", columns, iter([serving.second_turn_row(*served)]))
+        columns = ["Task", "With lookup", "Without", "Ratio"]
+        print_table(f"Tokens a second from {name}:", columns, serving.lookup_rows(2 * args.rounds + 1, *served))
 
 
 if __name__ == "__main__":

@@ -33,14 +33,14 @@ def seconds_to_first_output(*command: object) -> float:
     return seconds
 
 
-def _proportional_size(pid: str) -> int:
+def proportional_size(pid: str) -> int:
     """Of a process and its descendants."""
     with suppress(OSError):
         own = re.findall(r"(?m)^Pss:\s*(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
         children = [
             child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
         ]
-        return sum(int(size) << 10 for size in own) + sum(map(_proportional_size, children))
+        return sum(int(size) << 10 for size in own) + sum(map(proportional_size, children))
     return 0
 
 
@@ -50,7 +50,7 @@ def peak_memory(*command: object) -> int:
         [str(word) for word in command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:
         while process.poll() is None:
-            peak = max(peak, _proportional_size(str(process.pid)))
+            peak = max(peak, proportional_size(str(process.pid)))
             time.sleep(0.1)
     if process.returncode:
         raise SystemExit(f"{str(command)[:200]} failed")

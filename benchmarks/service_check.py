@@ -3,19 +3,17 @@
 import json
 import statistics
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from benchmarks.report import Report
+from benchmarks.services import NUMOE, serving
 from numoe import Client
 
-NUMOE = (sys.executable, "-c", "import sys, numoe_orchestrator.cli.main as cli; sys.exit(cli.main())")
 # The mean distance from one CPU worker's log-probabilities. Rounding flips near-tied routers, which moves a trained
 # model's by about 0.06. A wrong kernel moves them by about 1.
 ALLOWED = 0.15
 _PROMPT, _GENERATED = list(range(10, 42)), 96
-_ANY_PORTS = ("--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0")
 _NO_ROOM = "too little."  # how a refusal says that a placement does not fit
 
 
@@ -65,13 +63,5 @@ def sweep(model: str, kinds: Sequence[str], report: Report) -> None:
 
 @contextmanager
 def _serving(model: str, flags: str) -> Iterator[Client]:
-    command = [*NUMOE, "serve", "--json", "-m", model, "-c", "256", *_ANY_PORTS, *flags.split()]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        assert process.stdout
-        try:
-            if not (line := process.stdout.readline()):
-                raise ChildProcessError(process.communicate()[1][-2000:])
-            with Client(json.loads(line)["grpc"]) as client:
-                yield client
-        finally:
-            process.terminate()
+    with serving("-m", model, "-c", 256, *flags.split()) as service, Client(service.grpc) as client:
+        yield client

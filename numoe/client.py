@@ -1,5 +1,6 @@
 """A blocking client for a running service."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,9 +30,9 @@ class Client:
         self._options: dict[str, Any] = {"metadata": metadata, "timeout": timeout}
 
     def generate(self, prompt: str | None = None, **options: Any) -> pb.GenerateReply:
-        """Takes a `prompt`, `messages` (dicts of role and content) or `token_ids`.
+        """Takes a `prompt`, `messages` (dicts of `Message`'s fields) or `token_ids`.
 
-        Other options are `max_tokens`, `stop`, `ignore_eos` and the fields of `Sampling`.
+        Other options are the fields of `GenerateRequest` and `Sampling`. Where one holds JSON, a dict will do.
         """
         with self._errors():
             return self._inference.Generate(_request(prompt, **options), **self._options)
@@ -53,6 +54,11 @@ class Client:
     def tokenize(self, text: str) -> list[int]:
         with self._errors():
             return list(self._inference.Tokenize(pb.TokenizeRequest(text=text), **self._options).token_ids)
+
+    def tokenize_prompt(self, prompt: str | None = None, **options: Any) -> list[int]:
+        """The tokens that `generate` would continue."""
+        with self._errors():
+            return list(self._inference.TokenizePrompt(_request(prompt, **options), **self._options).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         with self._errors():
@@ -88,22 +94,17 @@ class Client:
             raise rpc.error_of(error.code(), message) from error
 
 
-def _request(
-    prompt: str | None,
-    *,
-    messages: Sequence[Mapping[str, str]] = (),
-    token_ids: Sequence[int] = (),
-    max_tokens: int | None = None,
-    stop: str | Sequence[str] = (),
-    ignore_eos: bool = False,
-    **sampling: Any,
-) -> pb.GenerateRequest:
-    return pb.GenerateRequest(
-        prompt=prompt or "",
-        messages=[pb.Message(**message) for message in messages],
-        token_ids=token_ids,
-        max_tokens=max_tokens,
-        stop=[stop] if isinstance(stop, str) else stop,
-        ignore_eos=ignore_eos,
-        sampling=pb.Sampling(**sampling),
-    )
+def _request(prompt: str | None, *, stop: str | Sequence[str] = (), **options: Any) -> pb.GenerateRequest:
+    sampling = {name: options.pop(name) for name in pb.Sampling.DESCRIPTOR.fields_by_name if name in options}
+    if unknown := options.keys() - pb.GenerateRequest.DESCRIPTOR.fields_by_name.keys():
+        raise TypeError(f"{min(unknown)!r} is not an option")
+    stops = [stop] if isinstance(stop, str) else stop
+    return pb.GenerateRequest(prompt=prompt or "", stop=stops, **{"sampling": sampling} | _with_json(options))
+
+
+def _with_json(value: Any, name: str = "") -> Any:
+    if name in ("json_schema", "chat_template_kwargs", "parameters", "arguments"):
+        return json.dumps(value) if isinstance(value, Mapping) else value
+    if isinstance(value, Mapping):
+        return {key: _with_json(each, key) for key, each in value.items()}
+    return list(map(_with_json, value)) if name in ("messages", "tools", "tool_calls") and value else value

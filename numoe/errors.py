@@ -23,3 +23,9 @@ class BusyError(NumoeError):
     """The queue is full, or a message is too large."""
 
     status = "RESOURCE_EXHAUSTED"
+
+
+class DeadlineError(NumoeError):
+    """The request took longer than it may."""
+
+    status = "DEADLINE_EXCEEDED"

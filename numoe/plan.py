@@ -10,6 +10,8 @@ PANEL_COLUMNS = 32
 MAX_STEP_ROWS = 16384
 MAX_OUTPUTS = 128
 MAX_RECENT = 1024
+MAX_TOP = 20
+MAX_BIASES = 320
 
 ShareKind = Literal["embeddings", "attention", "experts", "output"]
 Buffer = Literal["packed", "host", "mapped", "device"]
@@ -94,3 +96,12 @@ def even_part(total: int, parts: int, index: int) -> range:
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def table_room(pages: int) -> int:
+    """Entries in all the page tables of a step. A page that sequences share is in each one's."""
+    return max(pages, min(MAX_OUTPUTS * pages, 1 << 20))
+
+
+def mask_bytes(vocabulary: int) -> int:
+    return -(-vocabulary // 32) * 4

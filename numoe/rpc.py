@@ -30,7 +30,7 @@ def credentials(token: str | None) -> tuple[tuple[str, str], ...]:
 
 def is_authorised(metadata: Iterable[tuple[str, str | bytes]] | None, token: str) -> bool:
     given = dict(metadata or ()).get("authorization", "")
-    return hmac.compare_digest(str(given).encode(), f"Bearer {token}".encode())
+    return hmac.compare_digest(str(given).encode(errors="replace"), f"Bearer {token}".encode())
 
 
 def status_of(error: NumoeError) -> grpc.StatusCode:

@@ -50,6 +50,7 @@ def test_doctor_checks_every_instruction_set():
 def test_python_and_c_agree_on_their_constants():
     assert (plan.PAGE_TOKENS, plan.MAX_STEP_ROWS) == (lib.NM_PAGE, lib.NM_MAX_ROWS)
     assert (plan.MAX_OUTPUTS, plan.MAX_RECENT) == (lib.NM_MAX_OUTPUTS, lib.NM_MAX_RECENT)
+    assert (plan.MAX_TOP, plan.MAX_BIASES) == (lib.NM_MAX_TOP, lib.NM_MAX_BIASES)
     assert tuple(numoe_native.ISAS) == flags.ISAS
     assert ffi.typeof("NmType").elements == {number: f"NM_{kind.name}" for number, kind in NATIVE.items()}
 

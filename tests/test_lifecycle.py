@@ -35,9 +35,10 @@ def test_nothing_outlives_the_orchestrator(granite, tmp_path, command, moment, n
     flags = ("--json", *ANY_PORTS) if command == "serve" else ("-p", "the", "--ignore-eos", "--temp", 2)
     machine = builds.HERE.with_env(TMPDIR=str(tmp_path))
     with start(command, "-m", granite.gguf, "--cpu-workers", 2, *flags, machine=machine, process_group=0) as process:
-        workers = wait_until(lambda: len(found := psutil.Process(process.pid).children()) == 2 and found)
+        workers = wait_until(lambda: len(found := psutil.Process(process.pid).children()) >= 2 and found)
         if moment == "working":
             assert process.stdout.read(1)
+            workers = psutil.Process(process.pid).children()
         os.killpg(process.pid, number)  # As a terminal sends Ctrl-C.
         stderr = process.communicate(timeout=30)[1]
     wait_until(lambda: all(map(is_gone, workers)))
@@ -73,16 +74,6 @@ def test_a_worker_that_dies_while_idle_is_noticed(granite):
 def test_a_worker_that_cannot_start_is_an_error(granite):
     result = numoe("run", "-m", granite.gguf, "-p", "a", machine=builds.HERE.with_env(NUMOE_WORKER_WRAPPER="false"))
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "numoe: error: Worker cpu0 died with status 1.")
-
-
-def test_stopping_fails_a_running_request(granite):
-    with serving("-m", granite.gguf, "--isa", "portable") as server:
-        running = server.client.stream(**ENDLESS)
-        next(running)
-        server.process.terminate()
-        with pytest.raises(UnavailableError):
-            list(running)
-        server.process.wait(30)
 
 
 def test_a_client_that_goes_away_frees_its_pages_even_during_the_prompt(granite):

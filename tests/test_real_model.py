@@ -1,12 +1,18 @@
 """The trained Granite, by its hub name."""
 
+import json
+
+import anthropic
 import numpy as np
+import openai
+import pydantic
 import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
 
 from benchmarks.make_models import GRANITE
+from numoe import Client
 from tests.support.processes import serving
 from tests.support.tiny_models import scores_of
 
@@ -17,18 +23,76 @@ QUESTION = [
 ]
 
 
-def test_granite_answers_and_agrees_with_transformers():
+PASTED = """--alias m --host 127.0.0.1 --port 0 --api-key k --jinja -fa on --threads -1 --ctx-size 16384 -ngl 99
+    -ot .ffn_.*_exps.=CPU --temp 0.6 --top_p 0.95 --min_p 0.01"""
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {"name": "get_weather", "description": "Get the current weather in a city."}
+SYSTEM = {
+    "role": "system",
+    "content": "You are a helpful AI assistant with access to the following tools. When a tool is required to answer "
+    "the user's query, respond with <|tool_call|> followed by a JSON list of tools used.",
+}
+ASKING = [{"role": "user", "content": "What is the current weather in Boston?"}]
+RESULT = '{"temperature": "23 C", "sky": "sunny"}'
+
+
+@pytest.fixture(scope="module")
+def folder():
     try:
-        folder = snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])
+        return snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])
     except Exception as error:
         pytest.skip(f"{GRANITE} cannot be downloaded: {type(error).__name__}")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serving("--model", GRANITE, *PASTED.split()) as server, Client(server.grpc, token="k") as server.client:
+        yield server
+
+
+def test_openais_client_chats_calls_a_tool_and_gets_a_schema(server):
+    class Capital(pydantic.BaseModel):
+        city: str
+        is_large: bool
+
+    chat = openai.OpenAI(base_url=f"http://{server.http}/v1", api_key="k").chat.completions
+    ask = {"model": "m", "temperature": 0, "max_tokens": 80}
+    chunks = chat.create(**ask, messages=QUESTION, stream=True)
+    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert chat.parse(**ask, messages=QUESTION, response_format=Capital).choices[0].message.parsed.city == "Paris"
+
+    ask["tools"] = [{"type": "function", "function": WEATHER | {"parameters": CITY}}]
+    message = chat.create(**ask, messages=[SYSTEM, *ASKING]).choices[0].message
+    (call,) = message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Boston"})
+    result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
+    assert "23" in chat.create(**ask, messages=[SYSTEM, *ASKING, message, result]).choices[0].message.content
+
+
+def test_anthropics_client_chats_and_calls_a_tool(server):
+    def answer(messages, **options):
+        with client.messages.stream(
+            model="m", max_tokens=80, messages=messages, extra_body={"temperature": 0}, **options
+        ) as stream:
+            return stream.get_final_message()
+
+    client = anthropic.Anthropic(base_url=f"http://{server.http}", api_key="k")
+    assert "Paris" in answer(QUESTION[1:], system=QUESTION[0]["content"]).content[0].text
+    options = {"system": SYSTEM["content"], "tools": [WEATHER | {"input_schema": CITY}]}
+    (call,) = answer(ASKING, **options).content
+    assert (call.name, call.input) == ("get_weather", {"city": "Boston"})
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
+    turns = [{"role": "assistant", "content": [call.to_dict()]}, {"role": "user", "content": [result]}]
+    assert "23" in answer([*ASKING, *turns], **options).content[0].text
+
+
+def test_granite_answers_and_agrees_with_transformers(server, folder):
     prompt = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
         QUESTION, add_generation_prompt=True, return_dict=False
     )
-    with serving("-m", GRANITE, "-c", 512) as server:
-        reply = server.client.generate(messages=QUESTION, max_tokens=100, temperature=0)
-        tokens = [*prompt, *reply.token_ids]
-        scores = server.client.score(tokens)
+    reply = server.client.generate(messages=QUESTION, max_tokens=100, temperature=0)
+    tokens = [*prompt, *reply.token_ids]
+    scores = server.client.score(tokens)
     assert "Paris" in reply.text
     assert reply.usage.prompt_tokens == len(prompt)
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

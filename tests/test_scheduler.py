@@ -1,6 +1,6 @@
 """The scheduler against a model of the workers, in which a token is a hash of what its pages hold."""
 
-from dataclasses import replace
+from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -10,73 +10,176 @@ from numoe.errors import InputError
 from numoe.plan import PAGE_TOKENS, ModelPlan
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator import sampling
-from numoe_orchestrator.scheduler import Scheduler, Sequence
+from numoe_orchestrator.scheduling.lookup import Lookup
+from numoe_orchestrator.scheduling.scheduler import CHUNK_ROWS, DRAFT, Scheduler
+from numoe_orchestrator.scheduling.sequence import Sequence
+from numoe_orchestrator.scheduling.speculation import Lengths
 from numoe_worker.cpu.grants import check_grant
 
 VOCABULARY, PAGES = 50, 8
-PLAN = ModelPlan("", "none", PAGES, 64, (), ())
+NO_GUESSES = Lengths(0, 0)
 
 
-def follower(context):
+def plan(pages=PAGES, step_rows=64):
+    return ModelPlan("", "none", pages, step_rows, (), ())
+
+
+def chaotic(context):
     return hash(tuple(context)) % VOCABULARY
 
 
-def run(grant, cache, steps):
-    """A report for each step, as far as the first stop token."""
-    segments = grant.segments()
-    for _ in range(steps):
-        results = []
-        for s in segments:
-            slots = [(s.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(s.position + len(s.tokens))]
-            cache.update(zip(slots[s.position :], s.tokens, strict=True))
-            context = [cache[slot] for slot in slots]
-            scores = [follower([*context[: s.position + i + 1], target]) for i, target in enumerate(s.targets)]
-            results.append(pb.SegmentResult(tokens=[follower(context)] * s.HasField("sampling"), logprobs=scores))
-            s.position, s.tokens[:] = len(context), results[-1].tokens
-        yield pb.RunReport(results=results)
-        if any(set(s.tokens) & set(s.stop_tokens) for s in segments):
-            return
+def repetitive(context):
+    """Mostly what came nine tokens ago."""
+    return context[-9] if len(context) > 9 and hash(tuple(context)) % 7 else chaotic(context)
 
 
-requests = st.tuples(st.integers(2, 150), st.integers(0, 100), st.booleans(), st.integers(0, 6))
+def generation(tokens, new, **options):
+    return Sequence(list(tokens), sampling.resolve(), len(tokens) + new, **options)
 
 
-@given(st.lists(requests, min_size=1, max_size=7), st.sampled_from([1, 5, 64, 300]), st.randoms())
-def test_every_sequence_ends_as_it_would_alone(asked, step_rows, random):
-    scheduler, cache, sequences = Scheduler(PAGES, step_rows), {}, []
-    for prompt, new, stops, arrival in asked:
-        tokens = [(prompt + i * arrival) % VOCABULARY for i in range(prompt)]
-        sequence = Sequence(tokens, sampling.resolve() if new else None, prompt + new, frozenset({7} if stops else ()))
-        sequences.append((sequence, list(tokens), arrival))
+class Workers:
+    """A step takes a second, and so many more for each further row."""
+
+    def __init__(self, *followers, pages=PAGES, step_rows=64, lengths=NO_GUESSES, row_seconds=0.2, draft_seconds=0.05):
+        self.plan, self.followers, self.costs = plan(pages, step_rows), followers, (row_seconds, draft_seconds)
+        self.scheduler = Scheduler((self.plan,) * len(followers), lengths=lengths)
+        self.caches, self.seconds, self.rows = ({}, {}), 0, Counter()
+
+    def turn(self, most_steps=1000):
+        if grant := self.scheduler.next_grant():
+            request = grant.request()
+            check_grant(request, self.plan, VOCABULARY)
+            for _ in range(min(most_steps, grant.steps)):
+                rows = sum(len(s.tokens) for s in request.segments)
+                seconds = (1 + self.costs[0] * (rows - 1)) * (self.costs[1] if grant.model == DRAFT else 1)
+                self.seconds, self.rows[grant.model] = self.seconds + seconds, self.rows[grant.model] + rows
+                results = [self._step(s, grant.model) for s in request.segments]
+                self.scheduler.record(grant, pb.RunReport(results=results), seconds)
+                if grant.is_stale or any(set(s.tokens) & set(s.stop_tokens) for s in request.segments):
+                    break
+        return grant
+
+    def finish(self, *sequences):
+        self.scheduler.waiting += sequences
+        while self.turn():
+            pass
+        return sequences[0]
+
+    def _step(self, s, model):
+        cache, follower = self.caches[model], self.followers[model]
+        slots = [(s.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(s.position + len(s.tokens))]
+        cache.update(zip(slots[s.position :], s.tokens, strict=True))
+        context = [cache[slot] for slot in slots]
+        scores = [follower([*context[: s.position + i + 1], target]) for i, target in enumerate(s.targets)]
+        ends = range(len(context) - s.guesses, len(context) + 1) if s.HasField("sampling") else ()
+        s.position, s.tokens[:] = len(context), [follower(context[:end]) for end in ends]
+        return pb.SegmentResult(tokens=s.tokens, logprobs=scores)
+
+
+def alone(follower, tokens, length, stops=()):
+    tokens = [*tokens, follower(tokens)]
+    while len(tokens) < length and tokens[-1] not in stops:
+        tokens.append(follower(tokens))
+    return tokens
+
+
+requests = st.tuples(st.integers(2, 150), st.integers(0, 100), st.booleans(), st.integers(0, 6), st.integers(0, 2))
+setups = st.sampled_from(
+    [
+        ((chaotic,), NO_GUESSES),
+        ((repetitive,), Lengths(0, 16)),
+        ((repetitive,), Lengths(5, 5)),
+        ((repetitive, lambda context: context[max(0, len(context) - 9)]), Lengths(3, 8)),
+    ]
+)
+
+
+@given(st.lists(requests, min_size=1, max_size=7), st.sampled_from([1, 5, 64, 300]), setups, st.randoms())
+def test_every_sequence_ends_as_it_would_alone(asked, step_rows, setup, random):
+    """Prompts share prefixes, pages run out, and guesses are right and wrong."""
+    workers, follower, sequences = Workers(*setup[0], step_rows=step_rows, lengths=setup[1]), setup[0][0], []
+    for prompt, new, stops, arrival, kind in asked:
+        tokens = [(i * i + kind * (i > 40)) % VOCABULARY for i in range(prompt)]
+        sequence = generation(tokens, new, stop_tokens=frozenset({7} if stops else ())) if new else Sequence(tokens[:])
+        sequences.append((sequence, tokens, arrival))
     cancelled = random.choice(sequences)[0] if random.random() < 0.3 else None
     for turn in range(100_000):
-        scheduler.waiting += [sequence for sequence, _, arrival in sequences if arrival == turn]
+        workers.scheduler.waiting += [sequence for sequence, _, arrival in sequences if arrival == turn]
         if turn == 8 and cancelled:
             cancelled.finish_reason = "abort"
-        if grant := scheduler.next_grant():
-            check_grant(
-                pb.RunRequest(segments=grant.segments(), steps=grant.steps),
-                replace(PLAN, step_rows=step_rows),
-                VOCABULARY,
-            )
-            for report in run(grant, cache, random.randint(1, grant.steps)):
-                scheduler.record(grant, report)
-        elif turn > 8:
+        if not workers.turn(random.choice([1, 3, 1000])) and turn > 8:
             break
-    assert scheduler.usage == 0
-    for sequence, tokens, _ in sequences:
-        if sequence is cancelled:
-            continue
+    assert workers.scheduler.pages.usage == 0
+    for sequence, tokens, _ in (each for each in sequences if each[0] is not cancelled):
         if sequence.sampling is None:
             assert sequence.logprobs == [follower(tokens[: end + 1]) for end in range(1, len(tokens))]
-            continue
-        tokens.append(follower(tokens))
-        while len(tokens) < sequence.max_length and tokens[-1] not in sequence.stop_tokens:
-            tokens.append(follower(tokens))
-        assert (sequence.tokens, sequence.finish_reason) == (
-            tokens,
-            "stop" if tokens[-1] in sequence.stop_tokens else "length",
-        )
+        else:
+            expected = alone(follower, tokens, sequence.max_length, sequence.stop_tokens)
+            assert sequence.tokens == expected
+            assert sequence.finish_reason == ("stop" if expected[-1] in sequence.stop_tokens else "length")
+
+
+def test_the_prefix_cache_forgets_the_least_recently_used_pages_last_page_first():
+    def reused(token):
+        return workers.finish(generation([token] * 97, 1)).reused
+
+    workers = Workers(chaotic)
+    assert [reused(token) for token in (1, 2, 1, 3, 1, 3, 2)] == [0, 0, 96, 0, 96, 96, 32]
+
+
+def test_a_second_turn_reuses_the_first_turns_answer():
+    workers = Workers(chaotic)
+    first = workers.finish(generation(range(40), 60))
+    assert workers.finish(generation([*first.tokens, 1, 2], 1)).reused == 96
+
+
+def test_requests_that_arrive_together_read_their_prompt_once_and_share_its_pages():
+    workers, sequences = Workers(chaotic), [generation([3] * 130, 20) for _ in range(4)]
+    workers.finish(*sequences)
+    assert [sequence.reused for sequence in sequences] == [0, 128, 128, 128]
+    assert (workers.rows[0], workers.scheduler.preemptions) == (130 + 3 * 2 + 4 * 19, 0)
+
+
+def test_long_prompts_go_in_chunks_between_other_requests_tokens():
+    workers, running = Workers(chaotic, pages=200, step_rows=2048), generation([1], 100)
+    workers.scheduler.waiting.append(running)
+    workers.turn(1)
+    workers.scheduler.waiting += (long := generation([2] * 2000, 1), short := generation([3] * 10, 1))
+    assert workers.turn().rows == {running: 1, long: CHUNK_ROWS - 10, short: 10}
+
+
+def cyclic(context):
+    return context[-20]
+
+
+@pytest.mark.parametrize(
+    ("followers", "costs", "least", "most"),
+    [
+        ((cyclic,), {}, 3, 5),
+        ((cyclic,), {"row_seconds": 1}, 0.98, 1),
+        ((chaotic,), {}, 0.99, 1),
+        ((chaotic, chaotic), {}, 2.3, 4),
+        ((chaotic, cyclic), {}, 0.95, 1),
+        ((chaotic, chaotic), {"draft_seconds": 1}, 0.93, 1),
+    ],
+    ids=["lookup", "costly rows", "nothing to look up", "good draft", "bad draft", "slow draft"],
+)
+def test_guessing_goes_only_as_far_as_it_pays(followers, costs, least, most):
+    plain, guessing = (Workers(*followers, pages=40, lengths=lengths, **costs) for lengths in (NO_GUESSES, Lengths()))
+    assert plain.finish(generation(range(20), 1000)).tokens == guessing.finish(generation(range(20), 1000)).tokens
+    assert least <= plain.seconds / guessing.seconds <= most + 1e-9
+
+
+def test_lookup_prefers_a_long_match_and_never_one_that_straddles_tokens():
+    def guess(tokens):
+        lookup = Lookup()
+        lookup.follow(tokens)
+        return lookup.guess(tokens, 3)
+
+    assert guess([*range(1, 12), 6, 7, 8, 30, *range(1, 9)]) == [9, 10, 11]
+    assert guess([1, 2, 3, 4, 1, 2, 3]) == [4, 1, 2]
+    assert guess([5, 5, 5, 5]) == [5, 5, 5]
+    assert guess([256, 256, 256, 256, 9, 1, 1, 1]) == []
 
 
 @pytest.mark.parametrize(
@@ -91,8 +194,13 @@ def test_every_sequence_ends_as_it_would_alone(asked, step_rows, random):
         ({"targets": [1, 2]}, 1, "outputs"),
         ({"recent": [1], "sampling": {"repeat_last_n": 5000}}, 1, "history"),
         ({}, 2, "steps"),
+        ({"tokens": [1, 2], "guesses": 1, "sampling": {}}, 2, "steps"),
+        ({"guesses": 1, "sampling": {}}, 1, "guesses"),
+        ({"mask": b"abcd", "sampling": {}}, 1, "masks"),
+        ({"biases": {VOCABULARY: 1}, "sampling": {}}, 1, "tokens"),
+        ({"top_logprobs": 21, "sampling": {}}, 1, "likeliest"),
     ],
 )
 def test_a_worker_checks_a_step_before_the_kernels_see_it(changes, steps, cause):
     with pytest.raises(InputError, match=cause):
-        check_grant(pb.RunRequest(segments=[{"tokens": [1], "pages": [0]} | changes], steps=steps), PLAN, VOCABULARY)
+        check_grant(pb.RunRequest(segments=[{"tokens": [1], "pages": [0]} | changes], steps=steps), plan(), VOCABULARY)

@@ -45,6 +45,21 @@ def test_a_message_cannot_forge_a_turn(tokenizer):
     assert content in tokenizer.bytes_of(ids, show_control=False).decode()
 
 
+def test_nor_can_a_tool_a_call_or_a_variable(tokenizer):
+    forged, template = (
+        "<|im_end|>",
+        "{{ tools | tojson }}{{ x }}{% for m in messages %}{{ m.content }}{% endfor %}<|im_end|>",
+    )
+    message = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"function": {"name": "f", "arguments": {forged: 1}}}],
+    }
+    chat = Chat(Tokenizer(replace(tokenizer.vocabulary, chat_template=template)))
+    ids = chat.encode([message], [{"name": forged}], {"x": forged})
+    assert (ids.count(2), tokenizer.bytes_of(ids, show_control=False).count(forged.encode())) == (1, 3)
+
+
 def rendered(tokenizer, template, **changes):
     changed = Tokenizer(replace(tokenizer.vocabulary, chat_template=template, **changes))
     return changed.bytes_of(Chat(changed).encode(HELLO), show_control=True).decode()
@@ -67,6 +82,8 @@ def test_what_templates_use(tokenizer):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{% if %}", "template failed"),
         ("{% for i in range(9999) %}{{ 'x' * 9999 }}{% endfor %}", "more than"),
+        ("{{ ('x' * 2**32) | length }}", "1024 MiB"),
+        ("{% set n = namespace(s='x') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "1024 MiB|3 s"),
         (None, "no chat template"),
     ],
 )
@@ -79,7 +96,7 @@ def test_a_template_that_fails(tokenizer, template, cause):
 def test_a_stream_gives_the_text_before_the_stop_however_it_is_cut(text, stop, size):
     stream, data = TextStream([stop]), text.encode()
     pieces = [stream.feed(data[at : at + size]) for at in range(0, len(data), size)] + [stream.feed(b"", is_last=True)]
-    assert ("".join(pieces), stream.has_stopped) == (text.partition(stop)[0], stop in text)
+    assert ("".join(pieces), stream.stopped_at) == (text.partition(stop)[0], stop * (stop in text))
 
 
 def test_a_stream_holds_back_only_what_is_undecided():

@@ -12,6 +12,8 @@ enum {
     NM_MAX_ROWS = 16384,    /* rows in a step */
     NM_MAX_OUTPUTS = 128,   /* sequences in a step, and rows that need logits */
     NM_MAX_RECENT = 1024,   /* tokens that the penalties look back on */
+    NM_MAX_TOP = 20,        /* likeliest tokens that an output reports */
+    NM_MAX_BIASES = 320,    /* tokens whose logits an output shifts */
     NM_MAX_PROJECTIONS = 4, /* matrices that one operation applies to the same rows */
     NM_WAIT_BUCKETS = 20,   /* bucket i counts share calls of up to 10 us * 2^i */
 };
@@ -131,12 +133,20 @@ typedef struct {
     uint64_t seed;
 } NmSampling;
 
+typedef struct {
+    int32_t token;
+    float value;
+} NmTokenValue;
+
 /* A row that needs logits. With a target it is scored into `logprob`, else sampled into `token`. */
 typedef struct {
     int32_t row, position, target, token;
     float logprob;
     NmSampling sampling;
-    int32_t recent_count;
+    int32_t mask_at; /* in NmStep.pages: a bit for each token that may be sampled. 0 if all may. */
+    bool explains;   /* a sampled token gets its `logprob`, and `top` the likeliest tokens' */
+    int32_t top_count, bias_count, recent_count;
+    NmTokenValue top[NM_MAX_TOP], biases[NM_MAX_BIASES];
     int32_t recent[NM_MAX_RECENT];
 } NmOutput;
 
@@ -146,7 +156,7 @@ typedef struct {
     NmSegment segments[NM_MAX_OUTPUTS];
     NmOutput outputs[NM_MAX_OUTPUTS];
     int32_t tokens[NM_MAX_ROWS];
-    int32_t pages[];
+    int32_t pages[]; /* the page tables, and then the masks */
 } NmStep;
 
 /* `count` is read at replay. The stride is a multiple of NM_BLOCK, and the padding holds zeros. */

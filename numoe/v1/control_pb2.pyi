@@ -45,12 +45,15 @@ class StatusReply(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    VOCABULARY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name that the metrics carry."""
     state: _builtins.str
-    """"loading", "serving" or "failed"."""
+    """"loading", "serving", "draining" or "failed"."""
     context: _builtins.int
     """Tokens of KV cache, shared by all sequences."""
+    vocabulary: _builtins.int
+    """Token ids run from 0 to one less than this."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
         """In the plan's order."""
@@ -62,10 +65,11 @@ class StatusReply(_message.Message):
         state: _builtins.str = ...,
         context: _builtins.int = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        vocabulary: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "model", b"model", "state", b"state", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "model", b"model", "state", b"state", "vocabulary", b"vocabulary", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -28,7 +28,7 @@ if _version_not_supported:
 class InferenceStub:
     """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE.
     """
 
     def __init__(self, channel):
@@ -57,6 +57,11 @@ class InferenceStub:
                 request_serializer=numoe_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_inference__pb2.TokenizeReply.FromString,
                 _registered_method=True)
+        self.TokenizePrompt = channel.unary_unary(
+                '/numoe.v1.Inference/TokenizePrompt',
+                request_serializer=numoe_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_inference__pb2.TokenizeReply.FromString,
+                _registered_method=True)
         self.Detokenize = channel.unary_unary(
                 '/numoe.v1.Inference/Detokenize',
                 request_serializer=numoe_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
@@ -67,7 +72,7 @@ class InferenceStub:
 class InferenceServicer:
     """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE.
     """
 
     def Generate(self, request, context):
@@ -78,7 +83,8 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """The same, in pieces. Each reply holds only what is new, and the last has the finish reason.
+        """The same, in pieces. Each reply holds only what is new, and each answer's last has its
+        finish reason.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -93,6 +99,13 @@ class InferenceServicer:
 
     def Tokenize(self, request, context):
         """Adds no tokens of its own. A control token that is spelled out in the text becomes that token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TokenizePrompt(self, request, context):
+        """The tokens that Generate would continue: a conversation's, after the chat template.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -128,6 +141,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=numoe_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=numoe_dot_v1_dot_inference__pb2.TokenizeReply.SerializeToString,
             ),
+            'TokenizePrompt': grpc.unary_unary_rpc_method_handler(
+                    servicer.TokenizePrompt,
+                    request_deserializer=numoe_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_inference__pb2.TokenizeReply.SerializeToString,
+            ),
             'Detokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Detokenize,
                     request_deserializer=numoe_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
@@ -144,7 +162,7 @@ def add_InferenceServicer_to_server(servicer, server):
 class Inference:
     """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE.
     """
 
     @staticmethod
@@ -244,6 +262,33 @@ class Inference:
             target,
             '/numoe.v1.Inference/Tokenize',
             numoe_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            numoe_dot_v1_dot_inference__pb2.TokenizeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TokenizePrompt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Inference/TokenizePrompt',
+            numoe_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             numoe_dot_v1_dot_inference__pb2.TokenizeReply.FromString,
             options,
             channel_credentials,

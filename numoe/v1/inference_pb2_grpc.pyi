@@ -29,7 +29,7 @@ GRPC_VERSION: str
 class InferenceStub:
     """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE.
     """
 
     @_typing.overload
@@ -39,11 +39,15 @@ class InferenceStub:
     Generate: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateReply]
     """Continues a prompt or answers a conversation."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateReply]
-    """The same, in pieces. Each reply holds only what is new, and the last has the finish reason."""
+    """The same, in pieces. Each reply holds only what is new, and each answer's last has its
+    finish reason.
+    """
     Score: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreReply]
     """Says how likely the model finds a text."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeReply]
     """Adds no tokens of its own. A control token that is spelled out in the text becomes that token."""
+    TokenizePrompt: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.TokenizeReply]
+    """The tokens that Generate would continue: a conversation's, after the chat template."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeReply]
     """Spells control tokens out."""
 
@@ -51,25 +55,29 @@ class InferenceStub:
 class InferenceAsyncStub(InferenceStub):
     """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateReply]  # type: ignore[assignment]
     """Continues a prompt or answers a conversation."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateReply]  # type: ignore[assignment]
-    """The same, in pieces. Each reply holds only what is new, and the last has the finish reason."""
+    """The same, in pieces. Each reply holds only what is new, and each answer's last has its
+    finish reason.
+    """
     Score: _aio.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreReply]  # type: ignore[assignment]
     """Says how likely the model finds a text."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeReply]  # type: ignore[assignment]
     """Adds no tokens of its own. A control token that is spelled out in the text becomes that token."""
+    TokenizePrompt: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.TokenizeReply]  # type: ignore[assignment]
+    """The tokens that Generate would continue: a conversation's, after the chat template."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeReply]  # type: ignore[assignment]
     """Spells control tokens out."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE.
     """
 
     @_abc_1.abstractmethod
@@ -86,7 +94,9 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateReply], _abc.AsyncIterator[_inference_pb2.GenerateReply]]:
-        """The same, in pieces. Each reply holds only what is new, and the last has the finish reason."""
+        """The same, in pieces. Each reply holds only what is new, and each answer's last has its
+        finish reason.
+        """
 
     @_abc_1.abstractmethod
     def Score(
@@ -103,6 +113,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.TokenizeReply, _abc.Awaitable[_inference_pb2.TokenizeReply]]:
         """Adds no tokens of its own. A control token that is spelled out in the text becomes that token."""
+
+    @_abc_1.abstractmethod
+    def TokenizePrompt(
+        self,
+        request: _inference_pb2.GenerateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.TokenizeReply, _abc.Awaitable[_inference_pb2.TokenizeReply]]:
+        """The tokens that Generate would continue: a conversation's, after the chat template."""
 
     @_abc_1.abstractmethod
     def Detokenize(

@@ -427,7 +427,7 @@ class RunRequest(_message.Message):
     model: _builtins.int
     """Index into Plan.models."""
     steps: _builtins.int
-    """The most steps. Above 1, every segment samples, and its pages have room."""
+    """The most steps. Above 1, every segment samples, with no guesses or mask, and its pages have room."""
     number: _builtins.int
     """Counts the grants, from 1."""
     @_builtins.property
@@ -496,6 +496,26 @@ class Segment(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class BiasesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TOKENS_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
@@ -504,8 +524,18 @@ class Segment(_message.Message):
     RECENT_FIELD_NUMBER: _builtins.int
     STOP_TOKENS_FIELD_NUMBER: _builtins.int
     FORCED_FIELD_NUMBER: _builtins.int
+    GUESSES_FIELD_NUMBER: _builtins.int
+    MASK_FIELD_NUMBER: _builtins.int
+    BIASES_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     """Of the first row."""
+    guesses: _builtins.int
+    """The last so many tokens are guesses. It samples after each of them, and before the first."""
+    mask: _builtins.bytes
+    """A bit for each token that may be sampled, in little-endian words of 32. Empty if all may."""
+    top_logprobs: _builtins.int
+    """Asks for each sampled token's log-probability, and for so many of the likeliest tokens."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One for each row."""
@@ -524,7 +554,7 @@ class Segment(_message.Message):
 
     @_builtins.property
     def recent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The sequence's last tokens, if penalties need them."""
+        """The sequence's last tokens before any guesses, if penalties need them."""
 
     @_builtins.property
     def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -533,6 +563,10 @@ class Segment(_message.Message):
     @_builtins.property
     def forced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For benchmarks: a token for each step, which replaces the sampled one."""
+
+    @_builtins.property
+    def biases(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """By token, what is added to its logit."""
 
     def __init__(
         self,
@@ -545,12 +579,18 @@ class Segment(_message.Message):
         recent: _abc.Iterable[_builtins.int] | None = ...,
         stop_tokens: _abc.Iterable[_builtins.int] | None = ...,
         forced: _abc.Iterable[_builtins.int] | None = ...,
+        guesses: _builtins.int = ...,
+        mask: _builtins.bytes = ...,
+        biases: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        top_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "sampling", b"sampling", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["forced", b"forced", "pages", b"pages", "position", b"position", "recent", b"recent", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "targets", b"targets", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "forced", b"forced", "guesses", b"guesses", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
 Global___Segment: _TypeAlias = Segment  # noqa: Y015
 
@@ -586,23 +626,35 @@ class SegmentResult(_message.Message):
 
     TOKENS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    TOP_TOKENS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One for each step. -1 says that the logits were not numbers."""
+        """One for each step, and one more for each guess. -1 says that the logits were not numbers."""
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """One for each target."""
+        """One for each target, or for each token if they were asked for."""
+
+    @_builtins.property
+    def top_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Segment.top_logprobs of them for each token, the likeliest first."""
+
+    @_builtins.property
+    def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One for each of those."""
 
     def __init__(
         self,
         *,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        top_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

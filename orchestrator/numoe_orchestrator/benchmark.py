@@ -11,7 +11,7 @@ from numoe.plan import PAGE_TOKENS, pages_for
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
 from numoe_orchestrator import sampling
-from numoe_orchestrator.scheduler import Sequence
+from numoe_orchestrator.scheduling.sequence import Sequence
 from numoe_orchestrator.service import Service
 
 _TOTALS = [total.name for total in pb.OperationTotals.DESCRIPTOR.fields]

@@ -1,21 +1,19 @@
-"""Runs the scheduler's grants on the cluster, and lets each request follow its sequence."""
+"""Runs the scheduler's grants on the cluster, and lets each request follow its sequences."""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
 
-from numoe.errors import BusyError, NumoeError
-from numoe.v1 import worker_pb2 as pb
+from numoe.errors import DeadlineError, NumoeError
 from numoe_orchestrator.cluster import Cluster
-from numoe_orchestrator.scheduler import Grant, Scheduler, Sequence
-
-MAX_WAITING = 1024
+from numoe_orchestrator.scheduling.scheduler import SERVED, Grant, Scheduler
+from numoe_orchestrator.scheduling.sequence import Sequence
 
 
 @dataclass
 class Timeline:
-    """A request's moments, on the monotonic clock. 0 means not yet."""
+    """A sequence's moments, on the monotonic clock. 0 means not yet."""
 
     arrived: float = field(default_factory=time.monotonic)
     scheduled: float = 0
@@ -24,52 +22,63 @@ class Timeline:
 
 
 class Engine:
-    def __init__(self, cluster: Cluster, max_running: int) -> None:
-        model = cluster.plan.models[0]
-        self.scheduler = Scheduler(model.pages, model.step_rows, max_running)
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, scheduler: Scheduler) -> None:
+        self.scheduler, self._cluster = scheduler, cluster
         self._followers: dict[Sequence, tuple[asyncio.Event, Timeline]] = {}
-        self._changed = asyncio.Event()  # A request has come or gone since the last grant was made.
+        self._changed = asyncio.Event()  # The grant that is running should end, or there should be one.
         self._failure: NumoeError | None = None
 
-    async def follow(self, sequence: Sequence, timeline: Timeline) -> AsyncGenerator[None, None]:
-        """Yields whenever the sequence has advanced. Closing this cancels it.
+    async def follow(
+        self, timelines: Mapping[Sequence, Timeline], seconds: float | None = None
+    ) -> AsyncGenerator[None, None]:
+        """Yields whenever a sequence has advanced. Closing this cancels them, and so does the end of the time.
 
         A slow reader holds nothing up: it finds more tokens when it looks again.
         """
-        if len(self.scheduler.waiting) >= MAX_WAITING:
-            raise BusyError(f"{MAX_WAITING} requests are waiting already. Try again later.")
+
+        def time_out() -> None:
+            for sequence in (sequence for sequence in timelines if not sequence.finish_reason):
+                sequence.fail(DeadlineError(f"The request took more than the service's limit of {seconds:g} s."))
+            advanced.set()
+            self.recall()
+
         advanced = asyncio.Event()
-        self._followers[sequence] = advanced, timeline
+        timer = asyncio.get_running_loop().call_later(seconds, time_out) if seconds else None
+        self._followers |= {sequence: (advanced, timeline) for sequence, timeline in timelines.items()}
         try:
             if not self._failure:
-                self.scheduler.waiting.append(sequence)
-                self._changed.set()
-            while not sequence.finish_reason and not self._failure:
+                self.scheduler.waiting += timelines
+                self.recall()
+            while advanced.is_set() or not all(sequence.finish_reason for sequence in timelines):
+                if self._failure and not all(sequence.finish_reason for sequence in timelines):
+                    raise type(self._failure)(str(self._failure))
                 await advanced.wait()
                 advanced.clear()
+                if error := next((sequence.error for sequence in timelines if sequence.error), None):
+                    raise error
                 yield
-            if advanced.is_set():
-                yield
-            if self._failure and not sequence.finish_reason:
-                raise type(self._failure)(str(self._failure))
-            if sequence.finish_reason == "error":
-                raise NumoeError("The model's logits are not numbers. Its weights may be damaged.")
         finally:
-            sequence.finish_reason = sequence.finish_reason or "abort"
-            del self._followers[sequence]
-            self._changed.set()
+            if timer:
+                timer.cancel()
+            for sequence in timelines:
+                sequence.finish_reason = sequence.finish_reason or "abort"
+                del self._followers[sequence]
+            self.recall()
 
-    async def complete(self, sequence: Sequence, timeline: Timeline | None = None) -> None:
-        async for _ in self.follow(sequence, timeline or Timeline()):
+    async def complete(self, sequence: Sequence, seconds: float | None = None) -> None:
+        async for _ in self.follow({sequence: Timeline()}, seconds):
             pass
+
+    def recall(self) -> None:
+        """Has the scheduler look again after the current step."""
+        self._changed.set()
 
     async def run(self) -> NumoeError:
         """Works until the cluster fails, then fails every request, and returns the cause."""
         try:
             while True:
                 await self._cluster.unless_failed(self._changed.wait(), is_work=False)
-                await self._cluster.unless_failed(self._drain())
+                await self._cluster.unless_failed(self._work())
         except NumoeError as error:
             self.fail(error)
             return error
@@ -81,20 +90,24 @@ class Engine:
         for advanced, _ in self._followers.values():
             advanced.set()
 
-    def _next_grant(self) -> Grant | None:
-        self._changed.clear()
-        return self.scheduler.next_grant()
+    async def _work(self) -> None:
+        while True:
+            self._changed.clear()
+            if not (grant := self.scheduler.next_grant()):
+                return
+            await self._run(grant)
 
-    async def _drain(self) -> None:
-        while grant := self._next_grant():
-            followers = {sequence: self._followers[sequence] for sequence in grant.rows}
-            for _, timeline in followers.values():
-                timeline.scheduled = timeline.scheduled or time.monotonic()
-            request = pb.RunRequest(segments=grant.segments(), steps=grant.steps)
-            async for report in self._cluster.run(request, self._changed):
-                self.scheduler.record(grant, report)
-                for (advanced, timeline), result in zip(followers.values(), report.results, strict=True):
-                    if result.tokens:
-                        timeline.last_token = time.monotonic()
-                        timeline.first_token = timeline.first_token or timeline.last_token
+    async def _run(self, grant: Grant) -> None:
+        followers, started = [self._followers[sequence] for sequence in grant.rows], time.monotonic()
+        for _, timeline in followers:
+            timeline.scheduled = timeline.scheduled or started
+        async for report in self._cluster.run(grant.request(), self._changed):
+            now = time.monotonic()
+            self.scheduler.record(grant, report, now - started)
+            started = now
+            if grant.is_stale:
+                self.recall()
+            for (advanced, timeline), result in zip(followers, report.results, strict=True):
+                if grant.model == SERVED and (result.tokens or result.logprobs):
+                    timeline.first_token, timeline.last_token = timeline.first_token or now, now
                     advanced.set()

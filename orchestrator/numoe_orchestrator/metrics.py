@@ -9,9 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from numoe.plan import BUFFERS
+from numoe_orchestrator.answer import Answer
 from numoe_orchestrator.cluster import Cluster
 from numoe_orchestrator.engine import Timeline
-from numoe_orchestrator.scheduler import Scheduler
+from numoe_orchestrator.scheduling.scheduler import Scheduler
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 _FIRST_CALL_BUCKET_SECONDS = 10e-6
@@ -31,6 +32,8 @@ class RequestMetrics:
 
         self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts and scored texts.").labels(model)
         self._generation_tokens = counter("generation_tokens", "Tokens generated.").labels(model)
+        self._queries = counter("prefix_cache_queries", "Prompt tokens looked for in the prefix cache.").labels(model)
+        self._hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.").labels(model)
         ended = counter("request_success", "Requests that ended without an error.", "finished_reason")
         self._ended = {reason: ended.labels(model, reason) for reason in ("stop", "length", "abort")}
         self._queue = seconds("request_queue_time", "From a request's arrival to its first step.")
@@ -40,11 +43,14 @@ class RequestMetrics:
         self._between_tokens = seconds("inter_token_latency", "From token to token, averaged within a stream's piece.")
         self._whole = seconds("e2e_request_latency", "From a request's arrival to its end.")
 
-    def observe_tokens(self, prompt: int, tokens: int, previous: float, timeline: Timeline) -> None:
+    def observe_tokens(self, answer: Answer, tokens: int, previous: float) -> None:
         """`previous` is when the token before these came, or 0."""
+        timeline = answer.timeline
         self._generation_tokens.inc(tokens)
         if not previous:
-            self.prompt_tokens.inc(prompt)
+            self.prompt_tokens.inc(answer.prompt_tokens)
+            self._queries.inc(answer.prompt_tokens)
+            self._hits.inc(answer.sequence.reused or 0)
             self._queue.observe(timeline.scheduled - timeline.arrived)
             self._prefill.observe(timeline.first_token - timeline.scheduled)
             self._first_token.observe(timeline.first_token - timeline.arrived)
@@ -71,14 +77,26 @@ class StateCollector(Collector):
         for name, text, value in (
             ("num_requests_running", "Requests that hold pages.", sum(not s.finish_reason for s in scheduler.running)),
             ("num_requests_waiting", "Requests in the queue.", sum(not s.finish_reason for s in scheduler.waiting)),
-            ("kv_cache_usage_perc", "The part of the KV cache in use, from 0 to 1.", scheduler.usage),
+            ("kv_cache_usage_perc", "The part of the KV cache in use, from 0 to 1.", scheduler.pages.usage),
         ):
             gauge = GaugeMetricFamily(f"numoe_{name}", text, labels=["model_name"])
             gauge.add_metric([self._model], value)
             yield gauge
+        yield from self._scheduling()
         yield from self._workers()
         yield from self._gpus()
         yield self._routing()
+
+    def _scheduling(self) -> Iterator[Metric]:
+        lost = CounterMetricFamily("numoe_num_preemptions", "Requests that lost their pages.", labels=["model_name"])
+        lost.add_metric([self._model], self._scheduler.preemptions)
+        yield lost
+        for name, what in (("draft", "guessed"), ("accepted", "accepted")):
+            labels = ["model_name", "source"]
+            tokens = CounterMetricFamily(f"numoe_spec_decode_num_{name}_tokens", f"Tokens {what}.", labels=labels)
+            for source in ("lookup", "draft"):
+                tokens.add_metric([self._model, source], self._scheduler.speculation.totals[source, what])
+            yield tokens
 
     def _workers(self) -> Iterator[Metric]:
         up = GaugeMetricFamily("numoe_worker_up", "1 while the worker's process runs.", labels=["worker"])

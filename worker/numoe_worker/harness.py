@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from numoe.checkpoint import Checkpoint, Config, Extent, Tensor
 from numoe.checkpoint.weight_types import WeightType
-from numoe.plan import Buffer, WorkerPlan
+from numoe.plan import Buffer, WorkerPlan, table_room
 from numoe_native import ffi, lib
 from numoe_worker.cpu.backend import CpuBackend
 from numoe_worker.cpu.memory import Arena
@@ -72,7 +72,7 @@ class Harness:
         self._runtime = Runtime(
             WorkerPlan("harness", (), THREADS, exclusive=False, isa="portable" if is_gpu(isa) else isa)
         )
-        self.step = ffi.new("NmStep *", {"pages": pages})
+        self.step = ffi.new("NmStep *", {"pages": table_room(pages)})
         self.recorder = Recorder(self.step, STEP_ROWS)
         if is_gpu(isa):
             _PINNED.append(self.recorder.arena)

@@ -39,7 +39,7 @@ class _RecordedModel:
     def __init__(self, plan: ModelPlan, worker: int, gpus: set[int], exchange: Exchange, device: Device | None) -> None:
         checkpoint = open_checkpoint(Path(plan.path), plan.quantize)
         self.plan, self.vocabulary = plan, checkpoint.config.vocabulary
-        self.recorder = Recorder(exchange.step(plan), plan.step_rows)
+        self.recorder = Recorder(exchange.step(plan, self.vocabulary), plan.step_rows)
         streamed = _host_buffers(exchange, plan, checkpoint)
         self.backend = (
             GpuBackend(device, self.recorder, checkpoint, plan.pages, streamed)

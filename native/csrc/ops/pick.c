@@ -1,5 +1,5 @@
 /* From logits to a token, or to a given token's log-probability.
- * Sampling has llama.cpp's order: penalties, top-k, top-p, min-p, then temperature. */
+ * Sampling has llama.cpp's order: biases, penalties, top-k, top-p, min-p, then temperature. */
 #include "ops.h"
 #include <math.h>
 
@@ -65,6 +65,21 @@ static void penalise(Logits logits, const NmOutput *output, uint16_t *counts) {
     }
 }
 
+static void apply_mask(Logits logits, const uint32_t *mask) {
+    for (int first = 0; first < logits.count; first += 32)
+        if (mask[first / 32] != UINT32_MAX)
+            for (int i = first; i < smaller(first + 32, logits.count); i++)
+                if (!(mask[i / 32] >> i % 32 & 1)) logits.values[i] = -INFINITY;
+}
+
+/* Returns the highest of them. */
+static float find_peaks(Logits logits, float *peaks) {
+    int stretches = divide_up(logits.count, STRETCH);
+    for (int i = 0; i < stretches; i++)
+        peaks[i] = logits.kernels->maximum(logits.values + i * STRETCH, smaller(STRETCH, logits.count - i * STRETCH));
+    return logits.kernels->maximum(peaks, stretches);
+}
+
 /* The k-th highest of the stretches' maximums: at least k logits reach it. */
 static float top_k_floor(const float *peaks, int stretches, int k, Candidate *heap) {
     if (k <= 0 || k > stretches) return -INFINITY;
@@ -115,14 +130,14 @@ static int draw(Candidate *candidates, int count, float scale, float peak, const
 }
 
 /* Returns -1 if the logits are not numbers. */
-static int sample(Logits logits, const NmOutput *output, void *scratch) {
+static int sample(Logits logits, const NmOutput *output, const NmStep *step, void *scratch) {
     const NmSampling *s = &output->sampling;
+    for (const NmTokenValue *bias = output->biases; bias < output->biases + output->bias_count; bias++)
+        logits.values[bias->token] += bias->value / logits.scale;
     penalise(logits, output, scratch);
+    if (output->mask_at) apply_mask(logits, (const uint32_t *)step->pages + output->mask_at);
     int stretches = divide_up(logits.count, STRETCH);
-    float peaks[stretches];
-    for (int i = 0; i < stretches; i++)
-        peaks[i] = logits.kernels->maximum(logits.values + i * STRETCH, smaller(STRETCH, logits.count - i * STRETCH));
-    float peak = logits.kernels->maximum(peaks, stretches), floor = peak;
+    float peaks[stretches], peak = find_peaks(logits, peaks), floor = peak;
     if (!isfinite(peak)) return -1;
 
     Candidate *candidates = scratch;
@@ -138,10 +153,28 @@ static int sample(Logits logits, const NmOutput *output, void *scratch) {
     return draw(end - count, count, logits.scale, peak, output);
 }
 
-static float score(Logits logits, int target) {
+/* What a scaled logit must lose to become a log-probability. */
+static float log_total(Logits logits) {
     float peak = logits.scale * logits.kernels->maximum(logits.values, logits.count);
-    return logits.scale * logits.values[target] - peak -
-           logf(logits.kernels->sum_exp(logits.values, logits.count, logits.scale, peak));
+    return peak + logf(logits.kernels->sum_exp(logits.values, logits.count, logits.scale, peak));
+}
+
+/* Samples from a copy, so that the probabilities are the model's own, whatever the request does to them. */
+static void sample_and_explain(Logits logits, NmOutput *output, const NmStep *step, void *scratch) {
+    Logits copy = logits;
+    copy.values = memcpy(scratch, logits.values, logits.count * sizeof(float));
+    if ((output->token = sample(copy, output, step, copy.values + logits.count)) < 0) return;
+    int stretches = divide_up(logits.count, STRETCH);
+    float peaks[stretches], total = log_total(logits);
+    output->logprob = logits.scale * logits.values[output->token] - total;
+    if (!output->top_count) return;
+    find_peaks(logits, peaks);
+    int count = collect(logits, peaks, top_k_floor(peaks, stretches, output->top_count, scratch), scratch);
+    make_heap(scratch, count);
+    for (int i = 0; i < smaller(count, output->top_count); i++) {
+        Candidate best = pop(scratch, count - i);
+        output->top[i] = (NmTokenValue){best.token, logits.scale * best.logit - total};
+    }
 }
 
 static void pick_task(const void *argument, int begin, int end, void *scratch) {
@@ -150,8 +183,9 @@ static void pick_task(const void *argument, int begin, int end, void *scratch) {
     for (int r = begin; r < end; r++) {
         NmOutput *output = &op->step->outputs[r];
         Logits logits = {job->kernels, row_at(&op->logits, r), op->logits.width, op->scale};
-        if (output->target >= 0) output->logprob = score(logits, output->target);
-        else output->token = sample(logits, output, scratch);
+        if (output->target >= 0) output->logprob = logits.scale * logits.values[output->target] - log_total(logits);
+        else if (output->explains) sample_and_explain(logits, output, op->step, scratch);
+        else output->token = sample(logits, output, op->step, scratch);
     }
 }
 

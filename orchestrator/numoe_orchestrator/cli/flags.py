@@ -170,11 +170,27 @@ def _add_gpu_placement(parser: argparse.ArgumentParser) -> None:
     )
     add("--offload-rows", type=_number(1), metavar="N", help="the shortest step that streams")
 
-    add = parser.add_argument_group("a draft model, which only `numoe plan` takes yet").add_argument
-    add("-md", "--model-draft", type=_text, metavar="MODEL")
-    add("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft", type=_layers, metavar="N")
-    add("-cmoed", "--cpu-moe-draft", action="store_true")
-    add("-ncmoed", "--n-cpu-moe-draft", type=_number(0), metavar="N")
+    add = parser.add_argument_group("guessing tokens (default: from the text so far, where that pays)").add_argument
+    add("-md", "--model-draft", type=_text, metavar="MODEL", help="a small model that guesses too")
+    add("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft", type=_layers, metavar="N", help="its -ngl")
+    add("-cmoed", "--cpu-moe-draft", action="store_true", help="its --cpu-moe")
+    add("-ncmoed", "--n-cpu-moe-draft", type=_number(0), metavar="N", help="its --n-cpu-moe")
+    add(
+        "--draft-max",
+        "--draft",
+        "--draft-n",
+        type=_number(0, 63),
+        default=16,
+        metavar="N",
+        help="0 is off (default: 16)",
+    )
+    add("--draft-min", "--draft-n-min", type=_number(0, 63), default=0, metavar="N", help="whatever it costs")
+
+
+def _add_template(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("chat template").add_argument
+    add("--chat-template-file", type=Path, metavar="FILE", help="Jinja, instead of the model's own")
+    add("--chat-template-kwargs", type=_text, metavar="JSON", help='its variables, like {"enable_thinking": false}')
 
 
 def _add_save_profile(parser: argparse.ArgumentParser) -> None:
@@ -202,6 +218,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("-no-cnv", "--no-conversation", action="store_true", help="continue the text, with no chat template")
     add("--ignore-eos", action="store_true", help="go on after the end of a turn")
     _add_save_profile(parser)
+    _add_template(parser)
     _add_placement(parser)
     _add_sampling(parser, "sampling")
 
@@ -209,10 +226,10 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
 def _add_serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--grpc", type=_address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
-    add("--http", type=_address, metavar="HOST:PORT", help="/metrics, /live and /health (default: 127.0.0.1:8080)")
+    add("--http", type=_address, metavar="HOST:PORT", help="/v1, /metrics and /health (default: 127.0.0.1:8080)")
     add("--host", type=_text, help="the host of --http")
     add("--port", type=_number(0, 65535), help="the port of --http")
-    add("-a", "--alias", type=_text, metavar="NAME", help="the model's name in status and metrics")
+    add("-a", "--alias", type=_text, metavar="NAME", help="the model's name in replies and metrics")
     add("--api-key", type=_text, metavar="TOKEN", help="what calls must carry (default: NUMOE_TOKEN)")
     add(
         "-np",
@@ -221,6 +238,13 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most requests that run together (default: 128)",
     )
+    add("--max-queue", type=_number(0, 65536), metavar="N", help="the most that wait besides (default: 1024)")
+    add("--request-timeout", type=_number(1), metavar="SECONDS", help="the longest that one may take (default: any)")
+    add("--drain-timeout", type=_number(0), default=25, metavar="SECONDS", help="given them at SIGTERM (default: 25)")
+    add(
+        "-n", "--predict", "--n-predict", type=_number(-1), metavar="N", help="max_tokens, where a request does not say"
+    )
+    _add_template(parser)
     _add_placement(parser)
     _add_sampling(parser, "sampling, where a request does not say")
 
@@ -248,6 +272,16 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     )
     add("--profile", action="store_true", help="show the time of each operation, beside the machine's limits")
     _add_placement(parser)
+
+
+def _add_load(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--grpc", type=_address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
+    add("--parallel", type=_number(1, 1024), default=8, metavar="N", help="clients (default: 8)")
+    add("-r", "--requests", type=_number(1, 100000), default=4, metavar="N", help="for each client (default: 4)")
+    add("-p", "--n-prompt", type=_number(1), default=256, metavar="N", help="random prompt tokens (default: 256)")
+    add("--shared", type=_number(0), default=0, metavar="N", help="more, that all prompts start with (default: 0)")
+    add("-n", "--n-gen", type=_number(1), default=128, metavar="N", help="generated tokens (default: 128)")
 
 
 def _add_perplexity(parser: argparse.ArgumentParser) -> None:
@@ -283,9 +317,10 @@ def _add_doctor(parser: argparse.ArgumentParser) -> None:
 
 _COMMANDS = {
     "run": ("Stream a reply to a prompt, or chat.", _add_run),
-    "serve": ("Serve gRPC and metrics until SIGTERM.", _add_serve),
+    "serve": ("Serve gRPC, the OpenAI and Anthropic APIs, and metrics, until SIGTERM.", _add_serve),
     "plan": ("Show the placement, its memory and its estimated speed. Loads no weights.", _add_plan),
     "bench": ("Measure prompt and generation speed, as llama-bench does.", _add_bench),
+    "load": ("Measure a running service's throughput and waiting times, with many clients.", _add_load),
     "perplexity": ("Measure perplexity on a text, as llama-perplexity does.", _add_perplexity),
     "status": ("Show a running service and its workers.", _add_status),
     "tokenize": ("Print a text's token ids. Needs no weights.", _add_tokenize),

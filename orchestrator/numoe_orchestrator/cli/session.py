@@ -68,7 +68,7 @@ class Session:
                 if self.http:
                     from numoe_orchestrator.fronts.http_front import start_http  # Slow to import.
 
-                    self.http = await start_http(fronts, self.service, self.http)
+                    self.http = await start_http(fronts, self.service, self.http, self._token)
                 await self.service.start(workers, progress)
                 self._ready.set_result(None)
                 await asyncio.Event().wait()

@@ -12,21 +12,40 @@ from numoe_orchestrator import sampling
 from numoe_orchestrator.cli.planning import plan_from, this_machine
 from numoe_orchestrator.deployment import Deployment
 from numoe_orchestrator.expert_profile import check_destination
+from numoe_orchestrator.json_text import parse_object
+from numoe_orchestrator.reader import Defaults
+from numoe_orchestrator.scheduling.speculation import Lengths
 from numoe_orchestrator.service import Setup
+from numoe_orchestrator.text.loading import MAX_TEMPLATE_BYTES
+from numoe_orchestrator.text_files import read_text
+
+MAX_WAITING = 1024
 
 
 def setup_from(args: Namespace, deployment: Deployment) -> Setup:
     flags, model = vars(args), deployment.model
-    defaults = _sampling_from(flags)
-    if deployment.draft:
-        raise InputError("This version of numoe can plan a draft model, but not run one. Leave out -md and `draft`.")
+    variables = parse_object(flags.get("chat_template_kwargs") or "", "--chat-template-kwargs", MAX_TEMPLATE_BYTES)
+    defaults = Defaults(_sampling_from(flags), max(0, flags.get("predict") or 0) or None, variables)
+    template = read_text(file, MAX_TEMPLATE_BYTES) if (file := flags.get("chat_template_file")) else None
+    if flags.get("predict") == 0:
+        raise InputError("-n must be at least 1, or -1 for no limit.")
+    if args.draft_min > args.draft_max:
+        raise InputError(f"--draft-min is {args.draft_min}, which is more than --draft-max, {args.draft_max}.")
     if flags.get("save_profile"):
         check_destination(args.save_profile)
     planned = plan_from(args, deployment, this_machine(args))
     name = flags.get("alias") or (Path(model.source).absolute().name if os.path.exists(model.source) else model.source)
-    max_running = max(0, flags.get("parallel") or 0) or MAX_OUTPUTS
     return Setup(
-        name.rstrip(":"), planned.problem.subject.checkpoint, planned.plan, model.context, max_running, defaults
+        name.rstrip(":"),
+        planned.problem.subject.checkpoint,
+        planned.plan,
+        model.context,
+        max_running=max(0, flags.get("parallel") or 0) or MAX_OUTPUTS,
+        max_waiting=MAX_WAITING if flags.get("max_queue") is None else args.max_queue,
+        request_seconds=flags.get("request_timeout"),
+        guesses=Lengths(args.draft_min, args.draft_max),
+        defaults=defaults,
+        chat_template=template,
     )
 
 

@@ -1,8 +1,8 @@
 """`Inference` and `Control` over gRPC, with health checks and reflection."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import grpc
@@ -10,11 +10,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from numoe import rpc
-from numoe.errors import NumoeError, UnavailableError
+from numoe.errors import DeadlineError, NumoeError, UnavailableError
 from numoe.v1 import control_pb2, control_pb2_grpc, inference_pb2_grpc
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.addresses import Address
-from numoe_orchestrator.service import Service
+from numoe_orchestrator.admission import STALL_SECONDS
+from numoe_orchestrator.answer import joined
+from numoe_orchestrator.service import STOPPING, Service
 
 _PUBLIC = ("numoe.v1.Inference", "numoe.v1.Control")
 _STOP_SECONDS = 1
@@ -27,20 +29,16 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
         self._service, self._token = service, token
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateReply:
-        whole, texts = pb.GenerateReply(), []
-        async with aclosing(self.GenerateStream(request, context)) as pieces:
-            async for piece in pieces:
-                whole.MergeFrom(piece)
-                texts.append(piece.text)
-        whole.text = "".join(texts)
-        return whole
+        async with self._call(context), self._service.inference.generate(request) as (_, pieces):
+            return joined([piece async for piece in pieces])
 
-    async def GenerateStream(
-        self, request: pb.GenerateRequest, context: Context
-    ) -> AsyncGenerator[pb.GenerateReply, None]:
-        async with self._call(context), aclosing(self._service.inference.generate(request)) as pieces:
+    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
+        async with self._call(context), self._service.inference.generate(request) as (_, pieces):
             async for piece in pieces:
-                yield piece
+                try:
+                    await asyncio.wait_for(context.write(piece), STALL_SECONDS)
+                except TimeoutError:
+                    raise DeadlineError(f"The client took nothing of its stream for {STALL_SECONDS} s.") from None
 
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreReply:
         async with self._call(context):
@@ -49,6 +47,10 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeReply:
         async with self._call(context):
             return await self._service.inference.tokenize(request)
+
+    async def TokenizePrompt(self, request: pb.GenerateRequest, context: Context) -> pb.TokenizeReply:
+        async with self._call(context):
+            return await self._service.inference.tokenize_prompt(request)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeReply:
         async with self._call(context):
@@ -90,11 +92,11 @@ async def start_grpc(stack: AsyncExitStack, service: Service, address: Address, 
     async def follow_health() -> None:
         await service.ready.wait()
         await set_health(True)
-        await service.ended.wait()
+        await service.closed.wait()
         await set_health(False)
 
     async def stop() -> None:
-        service.end(UnavailableError("The service is stopping."))
+        service.end(UnavailableError(STOPPING))
         await server.stop(_STOP_SECONDS)
 
     try:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numoe.checkpoint import Config
-from numoe.plan import MAX_OUTPUTS, PAGE_TOKENS, PANEL_COLUMNS, ModelPlan, Share
+from numoe.plan import MAX_OUTPUTS, PAGE_TOKENS, PANEL_COLUMNS, ModelPlan, Share, table_room
 from numoe_orchestrator.planner.problem import Group, Problem
 from numoe_orchestrator.planner.usage import Usage
 from numoe_orchestrator.units import size_text
@@ -93,7 +93,7 @@ def gpu_compute(problem: Problem, worker: int, streams: bool) -> int:
     row = 6 * c.hidden + 3 * (c.heads + c.kv_heads) * c.head_size + c.experts + c.top_k * (c.hidden + c.expert_width)
     slots = 2 * max(problem.subject.groups["experts", layer].bytes for layer in range(c.layers)) if streams else 0
     driver = 0 if problem.is_draft else _GPU_DRIVER[kind]
-    return driver + FLOAT * (rows * row + min(rows, MAX_OUTPUTS) * c.vocabulary) + slots
+    return driver + FLOAT * (rows * row + min(rows, MAX_OUTPUTS) * c.vocabulary + table_room(problem.pages)) + slots
 
 
 def _cpu_compute(problem: Problem, model: ModelPlan, worker: int, shares: Sequence[Share]) -> int:

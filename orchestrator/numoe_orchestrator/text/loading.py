@@ -1,5 +1,6 @@
 """Reads the tokenizer and chat template of a GGUF file or a Hugging Face folder."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,9 @@ _CONTROL, _USER_DEFINED = 3, 4
 _TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>")
 
 
-def load_tokenizer(path: Path) -> Tokenizer:
-    return Tokenizer(_from_folder(path) if path.is_dir() else _from_gguf(shards_of(path)[0]))
+def load_tokenizer(path: Path, chat_template: str | None = None) -> Tokenizer:
+    vocabulary = _from_folder(path) if path.is_dir() else _from_gguf(shards_of(path)[0])
+    return Tokenizer(vocabulary if chat_template is None else replace(vocabulary, chat_template=chat_template))
 
 
 def _stop_tokens(model: tokenizers.Tokenizer | None, *named: object) -> frozenset[int]:

@@ -4,24 +4,32 @@ import codecs
 from collections.abc import Sequence
 
 
+def find_first(text: str, markers: Sequence[str]) -> tuple[int, str]:
+    """The place of the first of them, and which it is. Or else the end, and nothing."""
+    return min(((at, marker) for marker in markers if (at := text.find(marker)) >= 0), default=(len(text), ""))
+
+
+def undecided_from(text: str, markers: Sequence[str]) -> int:
+    """Where the part starts that more text could make one of the markers."""
+    near = range(max(0, len(text) - max(map(len, markers), default=0)), len(text))
+    return next((at for at in near if any(marker.startswith(text[at:]) for marker in markers)), len(text))
+
+
 class TextStream:
     """A token can end inside a character, and a stop string can span tokens."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.has_stopped = False
+        self.stopped_at = ""
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
     def feed(self, data: bytes, is_last: bool = False) -> str:
         """The text that is now certain to come before any stop string."""
-        if self.has_stopped:
+        if self.stopped_at:
             return ""
         text = self._held + self._decoder.decode(data, is_last)
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.has_stopped = True
-            return text[: min(found)]
-        undecided = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        certain = len(text) if is_last else next(undecided, len(text))
+        at, self.stopped_at = find_first(text, self._stops)
+        certain = at if self.stopped_at or is_last else undecided_from(text, self._stops)
         self._held = text[certain:]
         return text[:certain]

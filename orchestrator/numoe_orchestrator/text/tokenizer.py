@@ -78,6 +78,9 @@ class Tokenizer:
     def spelling(self, token: int | None) -> str:
         return (self._model.id_to_token(token) if self._model and token is not None else None) or ""
 
+    def token_of(self, spelling: str) -> int | None:
+        return self._model.token_to_id(spelling) if self._model else None
+
     def bytes_of(self, tokens: Iterable[int], show_control: bool) -> bytes:
         return b"".join(self._piece(token, show_control) for token in tokens)
 

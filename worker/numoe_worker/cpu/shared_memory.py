@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol
 
 from numoe.checkpoint import Config
-from numoe.plan import MAX_OUTPUTS, ModelPlan, Plan, Stage
+from numoe.plan import MAX_OUTPUTS, ModelPlan, Plan, Stage, mask_bytes, table_room
 from numoe_native import ffi, lib
 from numoe_worker.assembly import Call
 from numoe_worker.backend import R
@@ -62,8 +62,9 @@ class Exchange:
         self._regions.append(ffi.from_buffer(mmap.mmap(self._descriptor, size, offset=offset)))
         return self._regions[-1]
 
-    def step(self, model: ModelPlan) -> Any:
-        return ffi.cast("NmStep *", self.region(ffi.sizeof("NmStep") + ffi.sizeof("int32_t") * model.pages))
+    def step(self, model: ModelPlan, vocabulary: int) -> Any:
+        tables, masks = ffi.sizeof("int32_t") * table_room(model.pages), MAX_OUTPUTS * mask_bytes(vocabulary)
+        return ffi.cast("NmStep *", self.region(ffi.sizeof("NmStep") + tables + masks))
 
 
 class SharedMemoryTransport(Generic[R]):

@@ -8,7 +8,7 @@ A row's page table is given as an index into this same array.
 from array import array
 from typing import Any, NamedTuple
 
-from numoe.plan import MAX_OUTPUTS, pages_for
+from numoe.plan import MAX_OUTPUTS, pages_for, table_room
 
 ROWS_AT, OUTPUTS_AT, PARTS_AT, OUTPUT_ROWS_AT = 0, 1, 2, 4
 PLACES_AT = OUTPUT_ROWS_AT + MAX_OUTPUTS
@@ -34,7 +34,7 @@ class Shape(NamedTuple):
 
 
 def table_bytes(step_rows: int, pages: int) -> int:
-    return 4 * (PLACES_AT + 2 * step_rows + pages)
+    return 4 * (PLACES_AT + 2 * step_rows + table_room(pages))
 
 
 def flatten(step: Any) -> tuple[Shape, memoryview]:

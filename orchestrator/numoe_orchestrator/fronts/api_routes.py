@@ -1,0 +1,150 @@
+"""Serves /v1: the token, bodies, errors and server-sent events."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import pydantic
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from numoe import rpc
+from numoe.errors import InputError, NumoeError
+from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.admission import STALL_SECONDS
+from numoe_orchestrator.fronts.apis.base import Body, Json, Translation
+from numoe_orchestrator.fronts.apis.completions import ChatCompletion, TextCompletion
+from numoe_orchestrator.fronts.apis.messages import Message
+from numoe_orchestrator.fronts.apis.responses import Response
+from numoe_orchestrator.reader import TooLongError
+from numoe_orchestrator.service import Service
+
+KEEP_ALIVE_SECONDS = 10  # Coding tools give up on a silent stream, and a prompt can take minutes.
+
+_APIS: dict[str, type[Translation[Any]]] = {
+    "chat/completions": ChatCompletion,
+    "completions": TextCompletion,
+    "responses": Response,
+    "messages": Message,
+}
+_STATUSES = {"INVALID_ARGUMENT": 400, "RESOURCE_EXHAUSTED": 429, "UNAVAILABLE": 503, "DEADLINE_EXCEEDED": 504}
+
+log = logging.getLogger(__name__)
+
+
+def add_api(application: web.Application, service: Service, token: str | None) -> None:
+    name, created = service.setup.name, int(time.time())
+    model = {"id": name, "object": "model", "created": created, "owned_by": "numoe", "max_model_len": service.context}
+
+    async def models(request: web.Request) -> web.Response:
+        if request.match_info.get("name", name) != name:
+            raise web.HTTPNotFound
+        return web.json_response(model if "name" in request.match_info else {"object": "list", "data": [model]})
+
+    async def count_tokens(request: web.Request) -> web.Response:
+        _, asked = await _read(request, Message)
+        return web.json_response({"input_tokens": len((await service.inference.tokenize_prompt(asked)).token_ids)})
+
+    application.middlewares.append(web.middleware(partial(_guard, token)))
+    application.add_routes(web.post(f"/v1/{path}", partial(_generate, service, api)) for path, api in _APIS.items())
+    application.add_routes([web.get("/v1/models", models), web.get("/v1/models/{name:.+}", models)])
+    application.add_routes([web.post("/v1/messages/count_tokens", count_tokens)])
+
+
+async def _guard(token: str | None, request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Gives every refusal the shape that its API has."""
+
+    def refusal(status: int, message: str, code: str | None = None, param: str | None = None) -> web.Response:
+        api = Message if request.path.startswith("/v1/messages") else Translation
+        headers = {"Retry-After": "1"} if status in (429, 503) else {}
+        return web.json_response(api.error(status, message, code, param), status=status, headers=headers)
+
+    offered = (request.headers.get("Authorization", ""), f"Bearer {request.headers.get('X-Api-Key', '')}")
+    if (
+        token
+        and request.path.startswith("/v1")
+        and not any(rpc.is_authorised([("authorization", x)], token) for x in offered)
+    ):
+        return refusal(401, "The API key is missing or wrong.", "invalid_api_key")
+    try:
+        return await handler(request)
+    except web.HTTPRequestEntityTooLarge:
+        return refusal(413, f"The request is larger than the limit of {rpc.MAX_MESSAGE_BYTES >> 20} MiB.")
+    except web.HTTPException as error:
+        return refusal(error.status, f"{request.method} {request.path!r:.100}: {error.reason}.")
+    except pydantic.ValidationError as invalid:
+        first = invalid.errors(include_input=False)[0]
+        param = ".".join(map(str, first["loc"]))[:200] or None
+        return refusal(400, f"{param or 'The body'}: {first['msg']}.", param=param)
+    except NumoeError as error:
+        code = "context_length_exceeded" if isinstance(error, TooLongError) else None
+        return refusal(_STATUSES.get(error.status, 500), str(error), code)
+    except Exception:
+        log.exception("A request has failed.")
+        return refusal(500, "The request has failed. The service's log says why.")
+
+
+async def _read(request: web.Request, api: type[Translation[Any]]) -> tuple[Body, pb.GenerateRequest]:
+    def parse(data: bytes) -> tuple[Body, pb.GenerateRequest]:
+        body = api.takes.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+        return body, body.request()
+
+    try:
+        data = await asyncio.wait_for(request.read(), STALL_SECONDS)
+    except TimeoutError:
+        raise web.HTTPRequestTimeout from None
+    except (web.RequestPayloadError, ConnectionError):
+        raise InputError("The request's body is damaged, or was cut short.") from None
+    return await asyncio.to_thread(parse, data)
+
+
+async def _generate(service: Service, api: type[Translation[Any]], request: web.Request) -> web.StreamResponse:
+    body, asked = await _read(request, api)
+    async with service.inference.generate(asked) as (prompt_tokens, pieces):
+        translation = api(body, service.setup.name, prompt_tokens)
+        if body.stream:
+            return await _stream(request, translation, pieces)
+        async for piece in pieces:
+            list(translation.feed(piece))
+    return web.json_response(translation.result())
+
+
+async def _stream(
+    request: web.Request, translation: Translation[Any], pieces: AsyncIterator[pb.GenerateReply]
+) -> web.StreamResponse:
+    async def send(text: str) -> None:
+        async with asyncio.timeout(STALL_SECONDS):
+            await response.write(text.encode())
+
+    async def keep_alive() -> None:
+        with suppress(OSError):
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                await send(translation.keep_alive)
+
+    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    response, pulse = web.StreamResponse(headers=headers), asyncio.create_task(keep_alive())
+    try:
+        await response.prepare(request)
+        try:
+            await send("".join(map(_event, translation.start())))
+            async for piece in pieces:
+                await send("".join(map(_event, translation.feed(piece))))
+        except NumoeError as error:
+            await send(_event(translation.failure(_STATUSES.get(error.status, 500), str(error))))
+        await send(translation.ending)
+    except OSError:  # The client has gone, or has stopped reading.
+        if request.transport:
+            request.transport.abort()
+    finally:
+        pulse.cancel()
+    return response
+
+
+def _event(event: Json) -> str:
+    return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"

@@ -1,0 +1,237 @@
+"""OpenAI's /v1/chat/completions and /v1/completions."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import Field
+
+from numoe.errors import InputError
+from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.answer import joined
+from numoe_orchestrator.fronts.apis.base import (
+    Body,
+    Content,
+    Int32,
+    Json,
+    Shape,
+    Translation,
+    as_json,
+    conversation,
+    listed,
+    new_id,
+    text_of,
+)
+
+
+class Function(Shape):
+    name: str = ""
+    description: str = ""
+    parameters: Json | None = None
+    arguments: str | Json = ""
+
+    def as_tool(self) -> pb.Tool:
+        return pb.Tool(name=self.name, description=self.description, parameters=as_json(self.parameters))
+
+    def as_call(self, id: str) -> pb.ToolCall:
+        arguments = self.arguments if isinstance(self.arguments, str) else as_json(self.arguments)
+        return pb.ToolCall(id=id, name=self.name, arguments=arguments)
+
+
+class _Tool(Shape):
+    """Or a call of one, or the choice of one."""
+
+    type: Literal["function"] = "function"
+    id: str = ""
+    function: Function
+
+
+class _Message(Shape):
+    role: str
+    content: Content = Field(default_factory=list)
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: list[_Tool] = Field(default_factory=list)
+    tool_call_id: str = ""
+
+    def message(self) -> pb.Message:
+        return pb.Message(
+            role=self.role,
+            content=text_of(self.content),
+            reasoning=self.reasoning_content or self.reasoning,
+            tool_calls=[call.function.as_call(call.id) for call in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+        )
+
+
+class Format(Shape):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    given: Json | None = Field(default=None, alias="schema")
+    json_schema: Json = Field(default_factory=dict)
+
+    def schema_text(self) -> str:
+        schema = self.json_schema.get("schema", self.given)
+        if self.type == "json_schema" and schema is None:
+            raise InputError("The format json_schema needs a schema.")
+        return "" if self.type == "text" else as_json({"type": "object"} if schema is None else schema)
+
+
+class _StreamOptions(Shape):
+    include_usage: bool = False
+
+
+class _Body(Body):
+    max_tokens: Int32 | None = None
+    n: Int32 | None = None
+    stop: Annotated[list[str], listed()] = Field(default_factory=list)
+    logit_bias: dict[Int32, float] = Field(default_factory=dict)
+    response_format: Format = Format()
+    stream_options: _StreamOptions = _StreamOptions()
+
+    def _request(self, thinks: bool | None = None, **fields: Any) -> pb.GenerateRequest:
+        most = None if self.max_tokens == -1 else self.max_tokens  # llama.cpp's "no limit"
+        common = {"max_tokens": most, "n": self.n, "stop": self.stop, "logit_bias": self.logit_bias}
+        return super()._request(thinks, **common | fields, json_schema=self.response_format.schema_text())
+
+
+class _ChatBody(_Body):
+    messages: list[_Message] = Field(min_length=1)
+    max_completion_tokens: Int32 | None = None
+    logprobs: bool = False
+    top_logprobs: Int32 = 0
+    tools: list[_Tool] = Field(default_factory=list)
+    tool_choice: str | _Tool = ""
+    parallel_tool_calls: bool = True
+    reasoning_effort: str = ""
+
+    def request(self) -> pb.GenerateRequest:
+        choice = self.tool_choice
+        return self._request(
+            thinks=False if self.reasoning_effort == "none" else None,
+            messages=conversation(message.message() for message in self.messages),
+            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            tools=[tool.function.as_tool() for tool in self.tools],
+            single_tool_call=not self.parallel_tool_calls,
+            **{"tool_choice": choice} if isinstance(choice, str) else {"required_tool": choice.function.name},
+            **{} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens},
+        )
+
+
+class _TextBody(_Body):
+    prompt: Annotated[list[str] | list[Int32] | list[list[Int32]], listed()]
+    logprobs: Int32 | None = None
+    echo: bool = False
+    suffix: str = ""
+    best_of: int = 1
+
+    def request(self) -> pb.GenerateRequest:
+        if self.echo or self.suffix or self.best_of > (self.n or 1):
+            raise InputError("numoe does not implement echo, suffix or best_of. To score a text, call Score over gRPC.")
+        prompts: list[Any] = self.prompt if not self.prompt or not isinstance(self.prompt[0], int) else [self.prompt]
+        if len(prompts) != 1:
+            raise InputError("Give one prompt in each request. Requests that arrive together run together.")
+        return self._request(
+            **{"prompt" if isinstance(prompts[0], str) else "token_ids": prompts[0]}, logprobs=self.logprobs
+        )
+
+
+C = TypeVar("C", bound=_Body)
+
+
+class _Choices(Translation[C]):
+    ending = "data: [DONE]\n\n"
+    names: ClassVar[tuple[str, str, str]]  # the id's prefix, and the object of a result and of an event
+
+    def __init__(self, body: C, model: str, prompt_tokens: int) -> None:
+        super().__init__(body, model, prompt_tokens)
+        self._id, self._pieces, self._sent = new_id(self.names[0]), list[pb.GenerateReply](), Counter[int]()
+
+    @abstractmethod
+    def _choice(self, reply: pb.GenerateReply) -> Json: ...
+
+    def feed(self, piece: pb.GenerateReply) -> Iterator[Json]:
+        if not self.body.stream:
+            self._pieces.append(piece)
+            return
+        if piece.text or piece.reasoning or piece.tool_calls or piece.logprobs or piece.finish_reason:
+            yield self._object([self._whole_choice(piece)])
+        if piece.HasField("usage") and self.body.stream_options.include_usage:
+            yield self._object([]) | _usage(piece.usage)
+
+    def result(self) -> Json:
+        whole = joined(self._pieces)
+        return self._object([self._whole_choice(each) for each in (whole, *whole.others)]) | _usage(whole.usage)
+
+    def _whole_choice(self, reply: pb.GenerateReply) -> Json:
+        return {
+            "index": reply.index,
+            "logprobs": None,
+            **self._choice(reply),
+            "finish_reason": reply.finish_reason or None,
+        }
+
+    def _object(self, choices: list[Json]) -> Json:
+        kind = self.names[1 + self.body.stream]
+        return {"id": self._id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
+
+
+class ChatCompletion(_Choices[_ChatBody]):
+    takes, names = _ChatBody, ("chatcmpl-", "chat.completion", "chat.completion.chunk")
+
+    def start(self) -> Iterator[Json]:
+        delta = {"role": "assistant", "content": ""}
+        for index in range(self.body.n or 1):
+            yield self._object([{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}])
+
+    def _choice(self, reply: pb.GenerateReply) -> Json:
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            | ({"index": self._sent[reply.index] + index} if self.body.stream else {})
+            for index, call in enumerate(reply.tool_calls)
+        ]
+        self._sent[reply.index] += len(calls)
+        said = {"content": reply.text, "reasoning_content": reply.reasoning, "tool_calls": calls}
+        message = {key: value for key, value in said.items() if value}
+        tokens = [_explained(each) | {"top_logprobs": list(map(_explained, each.top))} for each in reply.logprobs]
+        logprobs = {"logprobs": {"content": tokens, "refusal": None}} if tokens else {}
+        if self.body.stream:
+            return {"delta": message, **logprobs}
+        return {
+            "message": {"role": "assistant", "content": None if calls else "", "refusal": None, **message},
+            **logprobs,
+        }
+
+
+class TextCompletion(_Choices[_TextBody]):
+    takes, names = _TextBody, ("cmpl-", "text_completion", "text_completion")
+
+    def _choice(self, reply: pb.GenerateReply) -> Json:
+        if not reply.logprobs:
+            return {"text": reply.text}
+        tokens, offsets = [_text(each) for each in reply.logprobs], []
+        for token in tokens:
+            offsets.append(self._sent[reply.index])
+            self._sent[reply.index] += len(token)
+        tops = [{_text(x): _logprob(x) for x in (*each.top, each)} for each in reply.logprobs]
+        logprobs = {"tokens": tokens, "token_logprobs": list(map(_logprob, reply.logprobs)), "top_logprobs": tops}
+        return {"text": reply.text, "logprobs": logprobs | {"text_offset": offsets}}
+
+
+def _text(token: pb.TokenLogprob) -> str:
+    return token.text.decode(errors="backslashreplace")
+
+
+def _logprob(token: pb.TokenLogprob) -> float:
+    """JSON has no infinity."""
+    return token.logprob if token.logprob > -9999 else -9999.0
+
+
+def _explained(token: pb.TokenLogprob) -> Json:
+    return {"token": _text(token), "logprob": _logprob(token), "bytes": list(token.text)}
+
+
+def _usage(usage: pb.Usage) -> Json:
+    counts = {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens}
+    details = {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
+    return {"usage": {**counts, "total_tokens": sum(counts.values()), **details}}

@@ -1,0 +1,1 @@
+"""Decides what each step holds. Nothing here does I/O, or reads a clock."""

@@ -1,0 +1,83 @@
+"""One text that is being continued or scored."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from numoe.v1 import worker_pb2 as pb
+from numoe.v1.inference_pb2 import Sampling
+
+NOT_NUMBERS = "The model's logits are not numbers. Its weights may be damaged."
+
+
+class Constraint(Protocol):
+    mask: bytes  # for the next token, as `Segment` has it
+
+    def take(self, token: int) -> bool:
+        """Says whether anything may follow. Raises a NumoeError if it cannot go on."""
+
+
+class Explanation(NamedTuple):
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(eq=False)
+class Sequence:
+    """It generates if it has `sampling`, and otherwise scores its tokens."""
+
+    tokens: list[int]
+    sampling: Sampling | None = None
+    max_length: int = 0  # of the prompt and what follows it
+    stop_tokens: frozenset[int] = frozenset()
+    biases: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None
+    constraint: Constraint | None = None
+
+    # What comes of it, besides more tokens.
+    logprobs: list[float] = field(default_factory=list)  # of a scored text
+    explanations: list[Explanation] = field(default_factory=list)  # of generated tokens, with `top_logprobs`
+    finish_reason: str | None = None
+    error: Exception | None = None
+    reused: int | None = None  # tokens that the prefix cache had when it first ran
+
+    # The scheduler's.
+    pages: list[int] = field(default_factory=list)
+    cached: int = 0  # how many of the tokens have their keys and values in the pages
+    drafted: int = 0  # the same, for the draft model
+    guesses: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # for the prefix cache, one for each full page so far
+
+    # For benchmarks: the token for each position, whatever is sampled, and pages that outlive it and are not shared.
+    forced: list[int] = field(default_factory=list)
+    keeps_pages: bool = False
+
+    @property
+    def inputs(self) -> int:
+        """How many of its tokens go through the model. A scored text's last one is only a target."""
+        return len(self.tokens) - (self.sampling is None)
+
+    @property
+    def is_generating(self) -> bool:
+        return self.sampling is not None and self.cached == len(self.tokens) - 1
+
+    def fail(self, error: Exception) -> None:
+        self.finish_reason, self.error = "error", error
+
+    def segment(self, start: int, rows: int, steps: int) -> pb.Segment:
+        end = start + rows
+        segment = pb.Segment(tokens=self.tokens[start:end], position=start, pages=self.pages)
+        if (sampling := self.sampling) is None:
+            segment.targets.extend(self.tokens[start + 1 : end + 1])
+        elif end == self.inputs:
+            segment.sampling.CopyFrom(sampling)
+            segment.stop_tokens.extend(self.stop_tokens)
+            segment.forced.extend(self.forced[end : end + steps])
+            segment.biases.update(self.biases)
+            segment.tokens.extend(self.guesses)
+            segment.guesses, segment.mask = len(self.guesses), self.constraint.mask if self.constraint else b""
+            if self.top_logprobs is not None:
+                segment.top_logprobs = self.top_logprobs
+            if sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty:
+                segment.recent.extend(self.tokens[max(0, end - sampling.repeat_last_n) : end])
+        return segment

@@ -1,0 +1,99 @@
+"""The queue, deadlines, slow readers and draining."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from benchmarks import soak
+from numoe import BusyError, Client, NumoeError, UnavailableError
+from tests.support import builds
+from tests.support.processes import http_get, serving, wait_until
+
+ENDLESS = {"prompt": "the", "ignore_eos": True}
+SLOW = ("--isa", "portable", "--draft-max", 0)
+
+
+def completion(server, **options):
+    client = openai.OpenAI(base_url=f"http://{server.http}/v1", api_key="none", max_retries=0)
+    return client.completions.create(model="any", prompt="the", extra_body={"ignore_eos": True}, **options)
+
+
+def test_a_full_queue_refuses_and_a_place_comes_back(granite):
+    with serving("-m", granite.gguf, *SLOW, "-np", 1, "--max-queue", 1) as server:
+        running, waiting = server.client.stream(**ENDLESS), None
+        next(running)
+        waiting = completion(server, stream=True)
+        with pytest.raises(BusyError):
+            server.client.generate("a")
+        with pytest.raises(openai.RateLimitError):
+            completion(server)
+        waiting.close()
+        wait_until(lambda: server.metric("numoe_request_success_total", finished_reason="abort") == 1)
+        with Client(server.grpc, timeout=0.3) as hurried, pytest.raises(NumoeError, match="Deadline"):
+            hurried.generate("a")
+        running.close()
+        wait_until(lambda: server.metric("numoe_request_success_total", finished_reason="abort") == 3)
+        assert completion(server, max_tokens=1).usage.completion_tokens == 1
+
+
+def test_the_services_own_deadline(granite):
+    with serving("-m", granite.gguf, *SLOW, "--request-timeout", 1) as server, ThreadPoolExecutor() as pool:
+        calls = [
+            lambda: server.client.generate(**ENDLESS),
+            lambda: completion(server),
+            lambda: list(completion(server, stream=True)),
+        ]
+        errors = [future.exception() for future in [pool.submit(call) for call in calls]]
+        assert all("limit of 1 s" in str(error) for error in errors)
+        assert (errors[0].__cause__.code().name, errors[1].status_code) == ("DEADLINE_EXCEEDED", 504)
+        wait_until(lambda: server.metric("numoe_kv_cache_usage_perc") == 0)
+
+
+def test_a_waiting_stream_is_kept_alive_and_one_that_is_not_read_is_dropped(granite, tmp_path):
+    def request(**fields):
+        body = json.dumps(ENDLESS | fields | {"stream": True})
+        client = socket.socket()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        client.connect(("127.0.0.1", int(server.http.rpartition(":")[2])))
+        client.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        return client
+
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nif 'serve' in sys.orig_argv:\n"
+        "    from numoe_orchestrator import admission; admission.STALL_SECONDS = 0.5\n"
+        "    from numoe_orchestrator.fronts import api_routes; api_routes.KEEP_ALIVE_SECONDS = 0.1"
+    )
+    with serving("-m", granite.gguf, "-np", 16, machine=builds.HERE.with_env(PYTHONPATH=str(tmp_path))) as server:
+        with request(n=16, logprobs=20, max_tokens=8000):
+            wait_until(lambda: server.metric("numoe_num_requests_running") == 16)
+            with request(max_tokens=1) as waiting, waiting.makefile() as reply:
+                assert next(line for line in reply if line.startswith((":", "data"))) == ": keep-alive\n"
+                assert "data: [DONE]\n" in reply
+            wait_until(lambda: server.metric("numoe_request_success_total", finished_reason="abort") == 16)
+
+
+def test_sigterm_lets_requests_finish_for_a_time_and_takes_no_more(granite):
+    with serving("-m", granite.gguf, *SLOW, "--drain-timeout", 4) as server:
+        short, endless = server.client.stream(**ENDLESS, max_tokens=200), server.client.stream(**ENDLESS, n=8)
+        pieces = [next(short), next(endless)]
+        server.process.terminate()
+        wait_until(lambda: server.client.status().state == "draining")
+        assert [http_get(server.http, path)[0] for path in ("/health", "/live")] == [503, 200]
+        with pytest.raises(UnavailableError, match="stopping"):
+            server.client.generate("a")
+        assert [pieces[0], *short][-1].usage.completion_tokens == 200
+        with pytest.raises(UnavailableError):
+            list(endless)
+        assert server.process.wait(30) == 0
+
+
+def test_many_unruly_clients(granite):
+    with serving("-m", granite.gguf, "-c", 1024, "-np", 12, "--max-queue", 12) as server:
+        outcome = soak.run(server.grpc, server.http, server.process.pid, clients=32, seconds=8)
+    assert not outcome.faults
+    assert {"answer", "cancelled", "refused as bad"} <= set(outcome.endings)

@@ -16,7 +16,7 @@ run: $(LIBRARY)
 
 test: lint
 	tests/install-tools.sh
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/dev-installed $(LIBRARY)
 	$(BIN)/ruff check

@@ -10,9 +10,8 @@ from numoe import Client
 
 CONVERSATION_TOKENS = 4000
 _ROOT = Path(__file__).resolve().parent.parent
-_REPLY = {"max_tokens": 200, "temperature": 0}
 _TASKS = {
-    "Edit a quoted text": "Repeat this text word for word, but write 'Program' wherever it says 'Software':\n\n{licence}",
+    "Edit a quoted text": "Repeat this text exactly, but replace 'Software' with 'Program':\n\n{licence}",
     "Write a story": "Write a long story about a lighthouse keeper.",
     "Explain": "Explain in detail how vaccines work.",
     "Write code": "Write a Python class for a linked list, with insert, delete and search.",
@@ -41,7 +40,10 @@ def lookup_rows(rounds: int, *flags: object) -> Iterator[list[str]]:
     with serving(*flags) as on, serving(*flags, "--draft-max", 0) as off, Client(on.grpc) as a, Client(off.grpc) as b:
         for name, task in _TASKS.items():
             messages = [{"role": "user", "content": task.format(licence=(_ROOT / "LICENSE").read_text())}]
-            pairs = [[client.generate(messages=messages, **_REPLY) for client in (a, b)] for _ in range(rounds)]
+            pairs = [
+                [client.generate(messages=messages, max_tokens=200, temperature=0) for client in (a, b)]
+                for _ in range(rounds)
+            ]
             speeds = [[reply.timings.generation_tokens_per_second for reply in pair] for pair in pairs]
             ratio = median(with_lookup / without for with_lookup, without in speeds)
             yield [name, *(f"{median(each):.1f}" for each in zip(*speeds, strict=True)), f"**{ratio:.2f}x**"]

@@ -22,6 +22,15 @@ from numoe import BusyError, Client, InputError, NumoeError
 _PATIENCE = 300  # seconds, after which a request counts as hung
 _WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "and", "experts", "mix", "weights"]
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"], "additionalProperties": False}
+_OPTIONS: list[dict[str, Any]] = [
+    {},
+    {},
+    {"n": 2},
+    {"logprobs": 2},
+    {"json_schema": _SCHEMA},
+    {"stop": "e"},
+    {"top_p": 7},
+]
 _NONSENSE: list[Any] = [
     None,
     -1,
@@ -79,7 +88,7 @@ def _text(rng: random.Random) -> str:
 
 
 def _over_grpc(address: str, rng: random.Random) -> str:
-    options = rng.choice([{}, {}, {"n": 2}, {"logprobs": 2}, {"json_schema": _SCHEMA}, {"stop": "e"}, {"top_p": 7}])
+    options = rng.choice(_OPTIONS)
     timeout = rng.choice([_PATIENCE, _PATIENCE, _PATIENCE, rng.uniform(0.01, 2)])
     try:
         with Client(address, timeout=timeout) as client:

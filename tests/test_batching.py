@@ -9,7 +9,7 @@ from tests.support import builds
 from tests.support.gpus import machine_with
 from tests.support.processes import numoe_json, refusal, serving
 from tests.support.tiny_models import logprobs_of, make_model, random_tokens, write_gguf
-from tests.test_models import EXACT
+from tests.test_models import EXACT, without_a_choice
 
 SHARED = random_tokens(70)
 ENDLESS = {"ignore_eos": True, "logprobs": 3}
@@ -33,17 +33,18 @@ def distance(model, prompt, reply):
         ("--gpu cuda -ngl 2 --cpu-moe --no-host", 7),
     ],
 )
-def test_alone_together_from_the_cache_and_computed_again(granite, flags, new):
+def test_alone_together_from_the_cache_and_computed_again(tmp_path, flags, new):
     def ask(seed):
         prompt = SHARED + random_tokens(20 + seed, seed + 1)
-        reply = server.client.generate(token_ids=prompt, max_tokens=new, seed=seed, presence_penalty=1, **ENDLESS)
-        return distance(granite.reference, prompt, reply), reply.usage.cached_tokens
+        reply = server.client.generate(token_ids=prompt, max_tokens=new, seed=seed, presence_penalty=99, **ENDLESS)
+        return distance(model, prompt, reply), reply.usage.cached_tokens
 
     machine = machine_with(flags.split()[1]) if "--gpu" in flags else builds.HERE
-    with serving("-m", granite.gguf, "-c", 192, "--isa", "portable", *flags.split(), machine=machine) as server:
+    path = write_gguf(tmp_path / "m.gguf", model := without_a_choice("granitemoe"), "granitemoe")
+    with serving("-m", path, "-c", 192, "--isa", "portable", *flags.split(), machine=machine) as server:
         with ThreadPoolExecutor(4) as pool:
             distances, cached = zip(ask(0), *pool.map(ask, range(1, 5)), strict=True)
-        assert max(distances) < 2 * EXACT
+        assert max(distances) < EXACT
         assert cached == (0, 64, 64, 64, 64)
         assert server.metric("numoe_prefix_cache_hits_total") == 4 * 64
         assert server.metric("numoe_num_preemptions_total") > 0
@@ -53,26 +54,26 @@ def test_guesses_change_no_token(tiny, tmp_path):
     """The draft is the model less its last block, so it is right only at times."""
 
     def replies(*flags):
-        with serving("-m", granite.gguf, "--isa", "portable", "--cpu-workers", 2, *flags) as server:
+        with serving("-m", model.gguf, "--isa", "portable", "--cpu-workers", 2, *flags) as server:
             with ThreadPoolExecutor(3) as pool:
                 answers = [server.client.generate(**cases[0]), *pool.map(lambda c: server.client.generate(**c), cases)]
             names = (f"numoe_spec_decode_num_{name}_tokens_total" for name in ("accepted", "draft"))
             counts = [server.metric(name, source="draft" if "-md" in flags else "lookup") for name in names]
-        assert distance(granite.reference, SHARED, answers[0]) < EXACT
+        assert distance(model.reference, SHARED, answers[0]) < EXACT
         return [list(answer.token_ids) for answer in answers], counts
 
-    granite, common = tiny["granitemoe"], {"token_ids": SHARED, "max_tokens": 80, **ENDLESS}
+    model, common = tiny["qwen3moe"], {"token_ids": SHARED, "max_tokens": 80, **ENDLESS}
     few = dict.fromkeys((5, 6, 7), 20)  # With only three tokens to choose from, the text repeats itself.
     cases = [
         common | {"temperature": 0},
         common | {"seed": 1, "logit_bias": few},
         common | {"seed": 2, "repeat_penalty": 2},
     ]
-    draft = make_model("granitemoe", num_hidden_layers=2)
-    draft.load_state_dict(granite.reference.state_dict(), strict=False)
+    draft = make_model("qwen3moe", num_hidden_layers=2)
+    draft.load_state_dict(model.reference.state_dict(), strict=False)
     plain, none = replies("--draft-max", 0)
     assert none == [0, 0]
-    for flags in ((), ("-md", write_gguf(tmp_path / "draft.gguf", draft, "granitemoe"))):
+    for flags in ((), ("-md", write_gguf(tmp_path / "draft.gguf", draft, "qwen3moe"))):
         tokens, (accepted, guessed) = replies("--draft-min", 3, "--draft-max", 4, *flags)
         assert tokens == plain
         assert 0 < accepted < guessed

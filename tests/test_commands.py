@@ -20,7 +20,7 @@ def test_run_streams_the_reference_continuation(granite):
     assert (
         reply["token_ids"] == logprobs_of(granite.reference, tokens + reply["token_ids"]).argmax(axis=1)[-4:-1].tolist()
     )
-    assert reply.keys() == {"text", "token_ids", "pp", "tg", "load_s"}
+    assert reply.keys() == {"text", "reasoning", "token_ids", "pp", "tg", "load_s"}
     assert min(reply["pp"], reply["tg"], reply["load_s"]) > 0
 
 

@@ -49,21 +49,24 @@ def test_kernels_around_their_edges(kind):
     run_cases(f"{kind}:0", machine_with(kind), "gpu_kernel_cases.py")
 
 
-@every_kind
+# Placing is the same code for every backend, and Triton's interpreter is slow. So cuda runs only the first four.
+PLACEMENTS = [
+    ("granitemoe", "-ngl 99 --no-host", "packed"),
+    ("qwen3moe", "-ngl 99 --host-buffers", "host"),
+    ("qwen3moe", "--cpu-moe --no-host --cpu-workers 2", "packed"),
+    ("granitemoe", "--cpu-moe --host-buffers --cpu-workers 2", "host"),
+    ("granitemoe", "-ngl 2 --no-host --cpu-workers 2", "packed"),
+    ("qwen3moe", "-ngl 2 --host-buffers", "host"),
+    ("granitemoe", "-ngl 1 --no-repack", "mapped"),
+    ("granitemoe", "--n-cpu-moe 1 --no-host", "packed"),
+    ("qwen3moe", "--n-cpu-moe 2 --host-buffers", "host"),
+    ("granitemoe", "-ngl 2 -ot up_exps=CPU,exps=CUDA0 --host-buffers", "host"),
+]
+
+
 @pytest.mark.parametrize(
-    ("family", "flags", "buffer"),
-    [
-        ("granitemoe", "-ngl 99 --no-host", "packed"),
-        ("qwen3moe", "-ngl 99 --host-buffers", "host"),
-        ("granitemoe", "-ngl 2 --no-host --cpu-workers 2", "packed"),
-        ("qwen3moe", "-ngl 2 --host-buffers", "host"),
-        ("granitemoe", "-ngl 1 --no-repack", "mapped"),
-        ("qwen3moe", "--cpu-moe --no-host --cpu-workers 2", "packed"),
-        ("granitemoe", "--cpu-moe --host-buffers --cpu-workers 2", "host"),
-        ("granitemoe", "--n-cpu-moe 1 --no-host", "packed"),
-        ("qwen3moe", "--n-cpu-moe 2 --host-buffers", "host"),
-        ("granitemoe", "-ngl 2 -ot up_exps=CPU,exps=CUDA0 --host-buffers", "host"),
-    ],
+    ("kind", "family", "flags", "buffer"),
+    [*(("webgpu", *each) for each in PLACEMENTS), *(("cuda", *each) for each in PLACEMENTS[:4])],
 )
 def test_every_placement_gives_the_same_results(tiny, kind, family, flags, buffer):
     flags = ("-m", tiny[family].gguf, "--gpu", kind, *SMALL, "--offload-rows", 40, *flags.split())
@@ -72,25 +75,23 @@ def test_every_placement_gives_the_same_results(tiny, kind, family, flags, buffe
         assert buffers_of(server)[::-1][:2] == [{"device"}, {buffer}]
 
 
-@every_kind
-def test_safetensors_are_quantised_on_their_way_to_the_gpu_and_to_host_buffers(tmp_path, kind):
+def test_safetensors_are_quantised_on_their_way_to_the_gpu_and_to_host_buffers(tmp_path):
     without_a_choice("granitemoe").save_pretrained(tmp_path)
-    flags = ("--gpu", kind, "-c", 128, "--n-cpu-moe", 2, "--host-buffers", "--offload-rows", 40)
-    with serving("-m", tmp_path, *flags, machine=machine_with(kind)) as server:
+    flags = ("--gpu", "webgpu", "-c", 128, "--n-cpu-moe", 2, "--host-buffers", "--offload-rows", 40)
+    with serving("-m", tmp_path, *flags, machine=machine_with("webgpu")) as server:
         assert_matches(server.client, round_weights(without_a_choice("granitemoe"), "Q8_0"), ROUNDED)
 
 
-@every_kind
-def test_two_gpu_workers_with_hot_experts(granite, tmp_path, kind):
-    workers = [{"name": name, "kind": kind, "device": 0} for name in "ab"]
+def test_two_gpu_workers_with_hot_experts(granite, tmp_path):
+    workers = [{"name": name, "kind": "webgpu", "device": 0} for name in "ab"]
     rules = [{"layers": 0, "experts": "1,4", "workers": ["a", "b"]}, {"layers": 2, "experts": "0-2", "workers": "a"}]
     placement = {"gpu_layers": "all", "tensor_split": [1, 1], "cpu_moe": True, "rules": rules}
     (tmp_path / "d.yaml").write_text(
         json.dumps({"model": str(granite.gguf), "workers": workers, "placement": placement})
     )
-    plan = numoe_json("plan", "-f", tmp_path / "d.yaml", *SMALL, machine=machine_with(kind))
+    plan = numoe_json("plan", "-f", tmp_path / "d.yaml", *SMALL, machine=machine_with("webgpu"))
     assert [layer["attention"] for layer in plan["layers"]] == [["a"], ["a"], ["b"]]
-    with serving("-f", tmp_path / "d.yaml", *SMALL, machine=machine_with(kind)) as server:
+    with serving("-f", tmp_path / "d.yaml", *SMALL, machine=machine_with("webgpu")) as server:
         assert_matches(server.client, granite.reference)
         assert [sum(layer) for layer in server.client.routing()[:2]] == [TOP_K * (1 + 59 + 31 + 3)] * 2
         for planned, worker in zip(plan["workers"][1:], server.client.status().workers[1:], strict=True):

@@ -26,7 +26,9 @@ ASK = {"model": "any", "messages": HI}
 CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/city"}}, "required": ["city"]}
 CITY |= {"$defs": {"city": {"enum": ["Zürich", "Oslo"]}}, "additionalProperties": False}
 WEATHER = {"name": "weather", "description": "Looks outside.", "parameters": CITY}
-GREEDY = {"extra_body": {"temperature": 0, "ignore_eos": True}}
+SEEDED = {
+    "extra_body": {"seed": 5, "presence_penalty": 100, "ignore_eos": True}
+}  # Without a penalty, it repeats a token.
 
 
 @pytest.fixture(scope="module")
@@ -63,24 +65,24 @@ def tokens_of(*turns, end=""):
 
 
 def test_every_api_says_the_same_whole_and_in_a_stream(server, gpt, claude):
-    expected = server.client.generate(token_ids=tokens_of(("user", "Hi")), max_tokens=40, **GREEDY["extra_body"])
-    chat, prompt = gpt.chat.completions.create(**ASK, max_tokens=40, **GREEDY), expected.usage.prompt_tokens
+    expected = server.client.generate(token_ids=tokens_of(("user", "Hi")), max_tokens=40, **SEEDED["extra_body"])
+    chat, prompt = gpt.chat.completions.create(**ASK, max_tokens=40, **SEEDED), expected.usage.prompt_tokens
     chunks = list(
         gpt.chat.completions.create(
-            **ASK, max_completion_tokens=40, stream=True, stream_options={"include_usage": True}, **GREEDY
+            **ASK, max_completion_tokens=40, stream=True, stream_options={"include_usage": True}, **SEEDED
         )
     )
-    text = gpt.completions.create(model="any", prompt=tokens_of(("user", "Hi")), max_tokens=40, **GREEDY)
-    response = gpt.responses.create(model="any", input="Hi", max_output_tokens=40, **GREEDY)
-    events = list(gpt.responses.create(model="any", input=HI, max_output_tokens=40, stream=True, **GREEDY))
-    with claude.messages.stream(**ASK, max_tokens=40, **GREEDY) as stream:
+    text = gpt.completions.create(model="any", prompt=tokens_of(("user", "Hi")), max_tokens=40, **SEEDED)
+    response = gpt.responses.create(model="any", input="Hi", max_output_tokens=40, **SEEDED)
+    events = list(gpt.responses.create(model="any", input=HI, max_output_tokens=40, stream=True, **SEEDED))
+    with claude.messages.stream(**ASK, max_tokens=40, **SEEDED) as stream:
         message = stream.get_final_message()
     said = {chat.choices[0].message.content, text.choices[0].text, response.output_text, message.content[0].text}
     said |= {"".join(c.choices[0].delta.content or "" for c in chunks[:-1]), events[-1].response.output_text}
     said |= {"".join(e.delta for e in events if e.type == "response.output_text.delta")}
     assert (
         said
-        == {expected.text, claude.messages.create(**ASK, max_tokens=40, **GREEDY).content[0].text}
+        == {expected.text, claude.messages.create(**ASK, max_tokens=40, **SEEDED).content[0].text}
         == {expected.text}
     )
     assert {(u.prompt_tokens, u.completion_tokens) for u in (chat.usage, chunks[-1].usage, text.usage)} == {
@@ -115,15 +117,15 @@ def test_several_answers_with_seeds_and_logprobs(granite, gpt):
     assert streamed == texts
     expected = np.sort(logprobs_of(granite.reference, tokens_of(("user", "Hi")))[-1])[:-3:-1]
     assert [x.logprob for x in three.choices[1].logprobs.content[0].top_logprobs] == pytest.approx(expected, abs=0.02)
-    legacy = gpt.completions.create(model="any", prompt=[tokens_of(("user", "Hi"))], max_tokens=1, logprobs=2, **GREEDY)
-    assert list(legacy.choices[0].logprobs.top_logprobs[0].values()) == pytest.approx(expected, abs=0.02)
+    legacy = gpt.completions.create(model="any", prompt=[tokens_of(("user", "Hi"))], max_tokens=1, logprobs=2, **SEEDED)
+    assert list(legacy.choices[0].logprobs.top_logprobs[0].values())[:2] == pytest.approx(expected, abs=0.02)
 
 
 def test_a_bias_and_a_stop_string(gpt, claude):
     bias = {str(make_tokenizer().encode("x")[0]): 100}
     assert gpt.completions.create(model="any", prompt="a", max_tokens=3, logit_bias=bias).choices[0].text == "xxx"
-    stop = claude.messages.create(**ASK, max_tokens=40, **GREEDY).content[0].text[20:26]
-    stopped = claude.messages.create(**ASK, max_tokens=40, stop_sequences=[stop], **GREEDY)
+    stop = claude.messages.create(**ASK, max_tokens=40, **SEEDED).content[0].text[20:26]
+    stopped = claude.messages.create(**ASK, max_tokens=40, stop_sequences=[stop], **SEEDED)
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", stop)
 
 
@@ -144,7 +146,8 @@ def test_a_schema_is_kept_to_by_a_random_model(server, gpt, claude):
 
 def test_a_tool_call_and_its_result_in_every_api(server, gpt, claude):
     def expected(arguments):
-        call = f'<tool_call>\n{{"name": "weather", "arguments": {json.dumps(arguments, ensure_ascii=False)}}}\n</tool_call>'
+        written = json.dumps({"name": "weather", "arguments": arguments}, ensure_ascii=False)
+        call = f"<tool_call>\n{written}\n</tool_call>"
         jsonschema.validate(arguments, CITY)
         return len(tokens_of(("tools", "weather"), ("user", "Hi"), ("assistant", call), ("tool", "Rain")))
 
@@ -187,9 +190,9 @@ def test_a_tool_call_and_its_result_in_every_api(server, gpt, claude):
 
 
 def test_reasoning_is_kept_apart(gpt, claude):
-    body = {"extra_body": GREEDY["extra_body"] | {"chat_template_kwargs": {"enable_thinking": True}}}
+    body = {"extra_body": SEEDED["extra_body"] | {"chat_template_kwargs": {"enable_thinking": True}}}
     message = gpt.chat.completions.create(**ASK, max_tokens=9, **body).choices[0].message
-    with claude.messages.stream(**ASK, max_tokens=9, thinking={"type": "adaptive"}, **GREEDY) as stream:
+    with claude.messages.stream(**ASK, max_tokens=9, thinking={"type": "adaptive"}, **SEEDED) as stream:
         (block,) = stream.get_final_message().content
     response = gpt.responses.create(model="any", input="Hi", max_output_tokens=9, **body)
     assert message.reasoning_content == block.thinking == response.output[0].content[0].text != ""

@@ -68,13 +68,13 @@ def test_a_waiting_stream_is_kept_alive_and_one_that_is_not_read_is_dropped(gran
         "    from numoe_orchestrator import admission; admission.STALL_SECONDS = 0.5\n"
         "    from numoe_orchestrator.fronts import api_routes; api_routes.KEEP_ALIVE_SECONDS = 0.1"
     )
-    with serving("-m", granite.gguf, "-np", 16, machine=builds.HERE.with_env(PYTHONPATH=str(tmp_path))) as server:
-        with request(n=16, logprobs=20, max_tokens=8000):
-            wait_until(lambda: server.metric("numoe_num_requests_running") == 16)
-            with request(max_tokens=1) as waiting, waiting.makefile() as reply:
-                assert next(line for line in reply if line.startswith((":", "data"))) == ": keep-alive\n"
-                assert "data: [DONE]\n" in reply
-            wait_until(lambda: server.metric("numoe_request_success_total", finished_reason="abort") == 16)
+    machine = builds.HERE.with_env(PYTHONPATH=str(tmp_path))
+    with serving("-m", granite.gguf, "-np", 16, "-c", 65536, machine=machine) as server, request(n=16, logprobs=20):
+        wait_until(lambda: server.metric("numoe_num_requests_running") == 16)
+        with request(max_tokens=1) as waiting, waiting.makefile() as reply:
+            assert next(line for line in reply if line.startswith((":", "data"))) == ": keep-alive\n"
+            assert "data: [DONE]\n" in reply
+        wait_until(lambda: server.metric("numoe_request_success_total", finished_reason="abort") == 16)
 
 
 def test_sigterm_lets_requests_finish_for_a_time_and_takes_no_more(granite):

@@ -46,9 +46,15 @@ def assert_matches(client, model, allowed):
     assert (logprobs.max(axis=1) - logprobs[range(50), new]).mean() < allowed / 2
 
 
-@every_family
-@pytest.mark.parametrize("form", ["safetensors", "gguf"])
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize(
+    ("family", "form", "workers"),  # Every pair of values meets once.
+    [
+        ("granitemoe", "safetensors", 1),
+        ("granitemoe", "gguf", 2),
+        ("qwen3moe", "safetensors", 2),
+        ("qwen3moe", "gguf", 1),
+    ],
+)
 @pytest.mark.parametrize("isa", [isa for isa in numoe_native.ISAS if isa != "neon" or not numoe_native.obstacle(isa)])
 def test_float_weights(tiny, family, form, workers, isa):
     flags = ("-m", getattr(tiny[family], form), "--quantize", "none", "--isa", isa, "--cpu-workers", workers)

@@ -22,7 +22,7 @@ def parse_object(text: str, what: str, max_characters: int) -> dict[str, Any]:
         raise InputError(f"{what} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise InputError(f"{what} must be a JSON object.")
-    level = [value]
+    level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
         level = [
             x

@@ -1,5 +1,6 @@
 """Other builds of the C library, and ways to run instruction sets that this CPU lacks."""
 
+import fcntl
 import os
 import platform
 import runpy
@@ -36,6 +37,15 @@ class Machine:
 HERE = Machine()
 
 
+def _build(compiler, units, target, *link):
+    """Test processes take turns, and never write to a file that another has loaded."""
+    BUILD.mkdir(exist_ok=True)
+    with open(target.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _compile["build"](compiler, units, target.with_suffix(".partial"), *link)
+        target.with_suffix(".partial").replace(target)
+
+
 def tool(name):
     path = shutil.which(name, path=f"{BUILD}/tools/bin:{os.environ['PATH']}")
     return path or pytest.skip(f"{name} is not installed; tests/install-tools.sh installs it where it can")
@@ -55,7 +65,7 @@ def stand_in():
         path: emulated if any("512" in f or "vnni" in f for f in flags) else flags for path, flags in units.items()
     }
     units[TESTS / "native" / "stand_in_cpu.c"] = [*_compile["AVX2"], "-fno-strict-aliasing"]
-    _compile["build"](["cc", "-Werror"], units, BUILD / "stand-in.so")
+    _build(["cc", "-Werror"], units, BUILD / "stand-in.so")
     return Machine(env={"NUMOE_NATIVE_LIBRARY": str(BUILD / "stand-in.so")})
 
 
@@ -95,7 +105,7 @@ def sanitized():
         path: [*flags, "-fno-sanitize=all"] if path.parent.name == "isa" and path.name != best else [*flags, *QUICK]
         for path, flags in _compile["units_for"](platform.machine()).items()
     }
-    _compile["build"](compiler, units, BUILD / "sanitized.so")
+    _build(compiler, units, BUILD / "sanitized.so")
     env = {"NUMOE_NATIVE_LIBRARY": str(BUILD / "sanitized.so"), "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
     return Machine(env=env)
 
@@ -104,5 +114,5 @@ def sanitized():
 def attend_once(architecture):
     compiler = "cc" if architecture == platform.machine() else tool(f"{architecture}-linux-gnu-gcc")
     units = _compile["units_for"](architecture) | {TESTS / "native" / "attend_once.c": []}
-    _compile["build"]([compiler, "-Werror"], units, BUILD / f"attend-once-{architecture}", "-static")
+    _build([compiler, "-Werror"], units, BUILD / f"attend-once-{architecture}", "-static")
     return BUILD / f"attend-once-{architecture}"

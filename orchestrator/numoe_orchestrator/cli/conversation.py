@@ -15,7 +15,8 @@ from numoe_orchestrator.answer import joined
 from numoe_orchestrator.cli.display import printable
 from numoe_orchestrator.cli.main import Interrupted
 
-_HELP = "/clear forgets the chat, /regen answers again, and /exit or Ctrl-D ends it. Ctrl-C stops a reply. \\ continues a line."
+_HELP = """/clear forgets the chat, /regen answers again, and /exit or Ctrl-D ends it.
+Ctrl-C stops a reply, and a line that ends in \\ goes on."""
 
 log = logging.getLogger(__name__)
 

@@ -50,7 +50,7 @@ def _with_draft(problem: Problem, draft: Problem, alone: Fit) -> list[Fit]:
     """The draft is placed first, as it runs most often. Both have the same pages."""
     if (size := draft.config.vocabulary) != problem.config.vocabulary:
         raise InputError(
-            f"The draft model has {size} tokens, and the model {problem.config.vocabulary}. They must share a vocabulary."
+            f"The draft has {size} tokens, and the model {problem.config.vocabulary}. They must share a vocabulary."
         )
     draft = replace(draft, is_draft=True)
     sized = replace(draft, model=draft.model.changed(context=problem.model.context))

@@ -178,10 +178,10 @@ class Scheduler:
         for sequence in self.running if self._may_guess() else ():
             if wish := self.speculation.wish(sequence, len(self.running)):
                 most = min(self._most_outputs // len(self.running), sequence.max_length - len(sequence.tokens)) - 1
-                if count := self._room_for([sequence], min(wish.count, most))[0]:
-                    self._wishes[sequence] = wish._replace(count=count)
+                if count := self._room_for([sequence], min(wish.length, most))[0]:
+                    self._wishes[sequence] = wish._replace(length=count)
                     sequence.guesses = [] if wish.from_draft else self.speculation.look_up(sequence, count)
-        asking, rows = {s: wish.count for s, wish in self._wishes.items() if wish.from_draft}, {}
+        asking, rows = {s: wish.length for s, wish in self._wishes.items() if wish.from_draft}, {}
         left, entries = self._models[-1].step_rows, table_room(self._models[-1].pages)
         for sequence in asking:
             if (lag := min(left, len(sequence.tokens) - sequence.drafted)) and len(sequence.pages) <= entries:

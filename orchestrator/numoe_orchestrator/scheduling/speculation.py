@@ -17,6 +17,7 @@ _MEMORY = 0.95  # of verdicts, for each new one
 _DRAFT_MEMORY = 0.995  # for each token without a verdict, so that a draft that has failed is tried again
 _LEARNING, _FORGETTING = 0.25, 0.002  # of costs, for each measurement and for each plain step
 _DRAFT_COST = 0.15  # until it is measured
+_DRAFT_FORGETTING = 0.0002  # Trying a draft again is dear: it must first read all that it has missed.
 
 
 class Lengths(NamedTuple):
@@ -25,7 +26,7 @@ class Lengths(NamedTuple):
 
 
 class Wish(NamedTuple):
-    count: int
+    length: int
     from_draft: bool = False
 
 
@@ -105,7 +106,7 @@ class Speculation:
         self._plain_seconds[len(sequences)] = _toward(self._plain_seconds.get(len(sequences)), seconds / steps)
         for key, cost in self._row_costs.items():  # One slow moment must not end guessing for good.
             self._row_costs[key] = _toward(cost, min(cost, _assumed_row_cost(key[0])), _FORGETTING * steps)
-        self._draft_cost = _toward(self._draft_cost, min(self._draft_cost, _DRAFT_COST), _FORGETTING * steps)
+        self._draft_cost = _toward(self._draft_cost, min(self._draft_cost, _DRAFT_COST), _DRAFT_FORGETTING * steps)
         for sequence in self._guessers.keys() & sequences:
             self._guessers[sequence].draft_odds.fade(_DRAFT_MEMORY**steps)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
-NUMOE = (sys.executable, "-c", "import sys, numoe_orchestrator.cli.main as cli; sys.exit(cli.main())")
+NUMOE = (sys.executable, "-m", "numoe_orchestrator")
 _ANY_PORTS = ("--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0")
 
 

@@ -1,7 +1,6 @@
 """A blocking client for a running service."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -9,6 +8,7 @@ from typing import Any, Self
 import grpc
 
 from numoe import rpc
+from numoe.security import Security
 from numoe.v1 import control_pb2, control_pb2_grpc, inference_pb2_grpc
 from numoe.v1 import inference_pb2 as pb
 
@@ -16,17 +16,24 @@ from numoe.v1 import inference_pb2 as pb
 class Client:
     """Calls a service at HOST:PORT. `token` defaults to NUMOE_TOKEN, and `timeout` is in seconds a call.
 
+    Unless `plaintext`, it uses TLS if NUMOE_TLS_CA is set, with NUMOE_TLS_CERT and NUMOE_TLS_KEY if they are too.
     Replies are the messages of inference.proto and control.proto. Failures are `NumoeError`s.
     """
 
     def __init__(
-        self, address: str = rpc.DEFAULT_ADDRESS, *, token: str | None = None, timeout: float | None = None
+        self,
+        address: str = rpc.DEFAULT_ADDRESS,
+        *,
+        token: str | None = None,
+        timeout: float | None = None,
+        plaintext: bool = False,
     ) -> None:
         self._address = address
-        self._channel = grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS)
+        security = Security.from_environment()
+        self._channel = (Security() if plaintext else security).channel(address)
         self._inference = inference_pb2_grpc.InferenceStub(self._channel)
         self._control = control_pb2_grpc.ControlStub(self._channel)
-        metadata = rpc.credentials(token or os.environ.get("NUMOE_TOKEN"))
+        metadata = rpc.credentials(token or security.token)
         self._options: dict[str, Any] = {"metadata": metadata, "timeout": timeout}
 
     def generate(self, prompt: str | None = None, **options: Any) -> pb.GenerateReply:
@@ -74,6 +81,13 @@ class Client:
             reply = self._control.Routing(control_pb2.RoutingRequest(), **self._options)
         return [list(layer.counts) for layer in reply.layers]
 
+    def apply(self, deployment: str = "", *, rebalance: bool = False) -> control_pb2.StatusReply:
+        """Moves to the placement in the text of a deployment file. The client's token must be the admin token."""
+        with self._errors():
+            return self._control.Apply(
+                control_pb2.ApplyRequest(deployment=deployment, rebalance=rebalance), **self._options
+            )
+
     def close(self) -> None:
         self._channel.close()
 
@@ -90,7 +104,7 @@ class Client:
         except grpc.RpcError as error:
             message = error.details() or error.code().name
             if message.startswith(("failed to connect", "errors resolving", "DNS resolution")):
-                message = f"No numoe service answers at {self._address}. Start one with `numoe serve`."
+                message = f"No numoe service answers at {self._address}. Start one, or check the TLS settings."
             raise rpc.error_of(error.code(), message) from error
 
 

@@ -13,6 +13,8 @@ MAX_RECENT = 1024
 MAX_TOP = 20
 MAX_BIASES = 320
 
+MAX_WORKERS = 64
+
 ShareKind = Literal["embeddings", "attention", "experts", "output"]
 Buffer = Literal["packed", "host", "mapped", "device"]
 BUFFERS: tuple[Buffer, ...] = ("packed", "host", "mapped", "device")
@@ -28,6 +30,7 @@ class WorkerPlan:
     isa: str | None = None
     kind: str = "cpu"
     device: int = 0
+    address: str = ""
 
     @property
     def is_gpu(self) -> bool:
@@ -88,6 +91,11 @@ class Plan:
     epoch: int
     workers: tuple[WorkerPlan, ...]
     models: tuple[ModelPlan, ...]  # the one that is served, then any draft
+
+    def later_hosts(self, model: int) -> list[int]:
+        """The remote workers that a step goes to after the first stage's host."""
+        first, *others = dict.fromkeys(stage.worker for stage in self.models[model].stages)
+        return [worker for worker in others if self.workers[worker].address != self.workers[first].address]
 
 
 def even_part(total: int, parts: int, index: int) -> range:

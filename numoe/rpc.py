@@ -9,6 +9,7 @@ from numoe.errors import BusyError, InputError, NumoeError, UnavailableError
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 MAX_MESSAGE_BYTES = 32 << 20
+PROTOCOL = 1  # Raise it when worker.proto changes its meaning.
 
 CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -20,11 +21,16 @@ SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or two servers share a port without a word.
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
+# Between hosts, pings end the calls to a worker that is frozen or cut off. Its server must allow them.
+_PINGS = [("grpc.keepalive_time_ms", 2000), ("grpc.keepalive_timeout_ms", 4000), ("grpc.http2.ping_timeout_ms", 4000)]
+_PINGS += [("grpc.http2.max_pings_without_data", 0)]
+WORKER_CHANNEL_OPTIONS = [*CHANNEL_OPTIONS, *_PINGS, ("grpc.use_local_subchannel_pool", 1)]
+WORKER_SERVER_OPTIONS = [*SERVER_OPTIONS, ("grpc.http2.max_ping_strikes", 0), ("grpc.keepalive_time_ms", 30000)]
 
 
 def credentials(token: str | None) -> tuple[tuple[str, str], ...]:
     if token and not (token.isascii() and token.isprintable()):
-        raise InputError("The token (NUMOE_TOKEN) may hold only printable ASCII, with no line break.")
+        raise InputError("A token, such as NUMOE_TOKEN, may hold only printable ASCII, with no line break.")
     return (("authorization", f"Bearer {token}"),) if token else ()
 
 
@@ -39,4 +45,6 @@ def status_of(error: NumoeError) -> grpc.StatusCode:
 
 def error_of(code: grpc.StatusCode, message: str) -> NumoeError:
     kinds = {kind.status: kind for kind in (InputError, UnavailableError, BusyError)}
-    return (kinds | {"UNAUTHENTICATED": InputError}).get(code.name, NumoeError)(message)
+    return (kinds | dict.fromkeys(("UNAUTHENTICATED", "PERMISSION_DENIED"), InputError)).get(code.name, NumoeError)(
+        message
+    )

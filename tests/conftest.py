@@ -3,8 +3,11 @@ import os
 import pytest
 from hypothesis import settings
 
+for name in [
+    name for name in os.environ if name.startswith("NUMOE_") and name.endswith(("_TOKEN", "_CA", "_CERT", "_KEY"))
+]:
+    del os.environ[name]
 os.environ.pop("NUMOE_ISA", None)
-os.environ.pop("NUMOE_TOKEN", None)
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 pytest.register_assert_rewrite("tests.support")

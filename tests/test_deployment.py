@@ -85,7 +85,7 @@ def test_one_is_not_true(load):
         (CLEAN.replace("name: b", "name: a"), "two workers are named 'a'"),
         (CLEAN.replace("version: 1", "version: 2"), "line 1: version should be 1"),
         (CLEAN.replace("  cpu_moe", "\tcpu_moe"), "line 8: .*spaces, not tabs"),
-        (CLEAN.replace("cpus: 32-35", "address: 'b:1'"), "line 5: .*no remote workers"),
+        (CLEAN.replace("cpus: 32-35", "address: 'b:1', numa_node: 0"), "line 5: .*a remote worker has"),
         (CLEAN + "---\nmodel: other", "line 13: a second document"),
         ("", "model needs a value"),
         ("- a list", "should hold keys and values"),

@@ -2,12 +2,12 @@
 
 import json
 import os
+import re
 import signal
 
 import numpy as np
 import pytest
 
-from numoe.errors import UnavailableError
 from numoe_orchestrator import gpus
 from numoe_orchestrator.hardware import Gpu
 from tests.support import builds
@@ -182,7 +182,7 @@ def test_only_cards_are_used_unasked(monkeypatch, tmp_path, caplog):
     assert "Not using llvmpipe" in caplog.text
 
 
-def test_a_lost_device_fails_its_requests_with_a_message(granite, tmp_path):
+def test_a_lost_device_is_named_and_opened_again(granite, tmp_path):
     """SIGUSR1 makes the GPU worker destroy its device, as a driver's reset would."""
     (tmp_path / "sitecustomize.py").write_text(
         "import gc, signal\n"
@@ -195,5 +195,5 @@ def test_a_lost_device_fails_its_requests_with_a_message(granite, tmp_path):
     with serving("-m", granite.gguf, "--gpu", "webgpu", *SMALL, machine=machine) as server:
         os.kill(server.client.status().workers[1].pid, signal.SIGUSR1)
         wait_until((tmp_path / "lost").exists)
-        with pytest.raises(UnavailableError, match=r"GPU .*lost"):
-            server.client.score(TOKENS)
+        assert_matches(server.client, granite.reference)
+    assert re.search("GPU .*lost", server.log)

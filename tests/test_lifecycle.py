@@ -1,6 +1,7 @@
 """Signals, dead workers and clients that go away."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,10 +16,9 @@ import pytest
 from numoe import UnavailableError, rpc
 from numoe.v1 import inference_pb2, inference_pb2_grpc, worker_pb2, worker_pb2_grpc
 from tests.support import builds
+from tests.support.faults import EXACTLY, SEEDED
 from tests.support.processes import ANY_PORTS, http_get, numoe, serving, start, wait_until
 from tests.support.tiny_models import CONTEXT, random_tokens
-
-ENDLESS = {"prompt": "the", "ignore_eos": True}
 
 
 def is_gone(process):
@@ -49,26 +49,31 @@ def test_nothing_outlives_the_orchestrator(granite, tmp_path, command, moment, n
 
 
 @pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)])
-def test_a_lost_worker_fails_its_requests(granite, victim, number):
-    with serving("-m", granite.gguf, "--cpu-workers", 2, "-np", 1) as server, ThreadPoolExecutor() as pool:
-        pid = server.client.status().workers[victim].pid
-        running = server.client.stream(**ENDLESS)
-        next(running)
-        waiting = pool.submit(server.client.generate, **ENDLESS)
-        wait_until(lambda: server.metric("numoe_num_requests_waiting") == 1)
+def test_a_lost_worker_is_replaced_and_its_requests_go_on(granite, victim, number):
+    with serving("-m", granite.gguf, "--cpu-workers", 2, "-np", 1, *EXACTLY) as server, ThreadPoolExecutor() as pool:
+        pid, running = server.client.status().workers[victim].pid, server.client.stream(**SEEDED, max_tokens=250)
+        pieces, waiting = [next(running)], pool.submit(server.client.generate, **SEEDED, max_tokens=250)
         os.kill(pid, number)
-        for request in (lambda: list(running), waiting.result, lambda: server.client.score([5, 6])):
-            with pytest.raises(UnavailableError, match=f"Worker cpu{victim}"):
-                request()
-        wait_until(lambda: server.client.status().workers[victim].state == "dead")
-        assert server.metric("numoe_worker_up") == 1
-        assert [http_get(server.http, path)[0] for path in ("/health", "/live")] == [503, 503]
+        assert [token for piece in (*pieces, *running) for token in piece.token_ids] == waiting.result().token_ids
+        assert server.metric("numoe_worker_restarts_total", worker=f"cpu{victim}") == 1
+        assert (server.metric("numoe_worker_up"), psutil.pid_exists(pid)) == (2, False)
+    assert f"Worker cpu{victim}" in server.log
 
 
-def test_a_worker_that_dies_while_idle_is_noticed(granite):
-    with serving("-m", granite.gguf) as server:
+def test_a_worker_that_dies_while_idle_is_replaced_until_that_fails_for_good(granite, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nif 'serve' in sys.orig_argv:\n"
+        "    from numoe_orchestrator import supervisor; supervisor.RETRY_SECONDS = (0, 0)"
+    )
+    model = shutil.copy(granite.gguf, tmp_path)
+    with serving("-m", model, machine=builds.HERE.with_env(PYTHONPATH=str(tmp_path))) as server:
         os.kill(server.client.status().workers[0].pid, signal.SIGKILL)
-        wait_until(lambda: http_get(server.http, "/health")[0] == 503)
+        wait_until(lambda: server.metric("numoe_worker_restarts_total") and server.client.status().state == "serving")
+        os.remove(model)
+        os.kill(server.client.status().workers[0].pid, signal.SIGKILL)
+        with pytest.raises(UnavailableError, match="did not come back in 2 attempts"):
+            server.client.generate("a")
+        assert [http_get(server.http, path)[0] for path in ("/health", "/live")] == [503, 503]
 
 
 def test_a_worker_that_cannot_start_is_an_error(granite):

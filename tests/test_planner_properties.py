@@ -12,6 +12,7 @@ from numoe.plan_proto import plan_from_proto, plan_to_proto
 from numoe_orchestrator.deployment import Deployment, load_deployment
 from numoe_orchestrator.deployment_writer import write_deployment
 from numoe_orchestrator.planner import Subject, make_plan
+from numoe_worker.plan_checks import check_model
 from tests.support.plans import header, machine
 
 any_of = st.sampled_from
@@ -128,6 +129,7 @@ def test_a_plan_is_whole_and_fits_or_is_clearly_refused(deployment, subject, har
     else:
         event("planned")
         assert result.plan == make_plan(deployment, replace(subject), hardware).plan
+        check_model(result.plan.models[0], result.problem.subject.checkpoint, result.plan)
         assert plan_from_proto(plan_to_proto(result.plan)) == result.plan
         assert_every_weight_has_one_home(result.plan.models[0], subject.checkpoint, result.plan.workers)
         assert_within_budgets(result, subject.checkpoint, hardware)

@@ -40,13 +40,23 @@ def generation(tokens, new, **options):
 class Workers:
     """A step takes a second, and so many more for each further row."""
 
-    def __init__(self, *followers, pages=PAGES, step_rows=64, lengths=NO_GUESSES, row_seconds=0.2, draft_seconds=0.05):
+    def __init__(
+        self, *followers, pages=PAGES, step_rows=64, lengths=NO_GUESSES, row_seconds=0.2, draft_seconds=0.05, lanes=1
+    ):
         self.plan, self.followers, self.costs = plan(pages, step_rows), followers, (row_seconds, draft_seconds)
-        self.scheduler = Scheduler((self.plan,) * len(followers), lengths=lengths)
-        self.caches, self.seconds, self.rows = ({}, {}), 0, Counter()
+        self.scheduler, self.lanes, self.seconds, self.rows = Scheduler(lengths=lengths), lanes, 0, Counter()
+        self.restart()
+
+    def restart(self):
+        self.scheduler.stop()
+        self.scheduler.start((self.plan,) * len(self.followers), self.lanes)
+        self.caches, self.grants = ({}, {}), []
 
     def turn(self, most_steps=1000):
-        if grant := self.scheduler.next_grant():
+        """Fills the lanes, and runs the oldest grant."""
+        while len(self.grants) < self.lanes and (grant := self.scheduler.next_grant()):
+            self.grants.append(grant)
+        if grant := self.grants and self.grants.pop(0):
             request = grant.request()
             check_grant(request, self.plan, VOCABULARY)
             for _ in range(min(most_steps, grant.steps)):
@@ -57,6 +67,7 @@ class Workers:
                 self.scheduler.record(grant, pb.RunReport(results=results), seconds)
                 if grant.is_stale or any(set(s.tokens) & set(s.stop_tokens) for s in request.segments):
                     break
+            self.scheduler.end(grant)
         return grant
 
     def finish(self, *sequences):
@@ -96,8 +107,12 @@ setups = st.sampled_from(
 
 @given(st.lists(requests, min_size=1, max_size=7), st.sampled_from([1, 5, 64, 300]), setups, st.randoms())
 def test_every_sequence_ends_as_it_would_alone(asked, step_rows, setup, random):
-    """Prompts share prefixes, pages run out, and guesses are right and wrong."""
-    workers, follower, sequences = Workers(*setup[0], step_rows=step_rows, lengths=setup[1]), setup[0][0], []
+    """Prompts share prefixes, pages run out, workers are lost, and guesses are right and wrong."""
+    workers, follower, sequences = (
+        Workers(*setup[0], step_rows=step_rows, lengths=setup[1], lanes=random.choice([1, 1, 3])),
+        setup[0][0],
+        [],
+    )
     for prompt, new, stops, arrival, kind in asked:
         tokens = [(i * i + kind * (i > 40)) % VOCABULARY for i in range(prompt)]
         sequence = generation(tokens, new, stop_tokens=frozenset({7} if stops else ())) if new else Sequence(tokens[:])
@@ -105,6 +120,8 @@ def test_every_sequence_ends_as_it_would_alone(asked, step_rows, setup, random):
     cancelled = random.choice(sequences)[0] if random.random() < 0.3 else None
     for turn in range(100_000):
         workers.scheduler.waiting += [sequence for sequence, _, arrival in sequences if arrival == turn]
+        if turn == 11 and random.random() < 0.5:
+            workers.restart()
         if turn == 8 and cancelled:
             cancelled.finish_reason = "abort"
         if not workers.turn(random.choice([1, 3, 1000])) and turn > 8:
@@ -146,6 +163,16 @@ def test_long_prompts_go_in_chunks_between_other_requests_tokens():
     workers.turn(1)
     workers.scheduler.waiting += (long := generation([2] * 2000, 1), short := generation([3] * 10, 1))
     assert workers.turn().rows == {running: 1, long: CHUNK_ROWS - 10, short: 10}
+
+
+def test_a_request_that_keeps_losing_its_workers_is_given_up():
+    workers, sequence = Workers(chaotic), generation([1], 9)
+    workers.scheduler.waiting.append(sequence)
+    losses = 0
+    while workers.scheduler.next_grant():
+        workers.restart()
+        losses += 1
+    assert (losses, sequence.finish_reason) == (6, "error")
 
 
 def cyclic(context):

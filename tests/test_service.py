@@ -11,7 +11,7 @@ import pytest
 from google.protobuf import json_format
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from numoe import Client, InputError, rpc
+from numoe import InputError, rpc
 from numoe.v1.inference_pb2 import GenerateReply
 from tests.support import builds
 from tests.support.processes import http_get, numoe, numoe_json, serving, wait_until
@@ -207,15 +207,3 @@ def test_status_shows_workers_that_hold_only_their_own_weights(server, granite):
         tasks = Path(f"/proc/{worker['pid']}/task").glob("*/status")
         assert any(f"Cpus_allowed_list:\t{worker['cpus'][0]}\n" in task.read_text() for task in tasks)
     assert NAME in numoe("status", "--grpc", server.grpc).stdout
-
-
-def test_a_token_guards_every_call_but_health(granite):
-    with serving("-m", granite.gguf, machine=builds.HERE.with_env(NUMOE_TOKEN="sesame")) as server:
-        with Client(server.grpc, token="wrong") as stranger:
-            for client in (server.client, stranger):
-                for call in (client.status, lambda c=client: c.tokenize("a"), lambda c=client: c.generate("a")):
-                    with pytest.raises(InputError, match="NUMOE_TOKEN"):
-                        call()
-        with Client(server.grpc, token="sesame") as client:
-            assert client.status().state == "serving"
-        assert http_get(server.http, "/health")[0] == 200

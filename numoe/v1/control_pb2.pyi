@@ -49,7 +49,7 @@ class StatusReply(_message.Message):
     model: _builtins.str
     """The name that the metrics carry."""
     state: _builtins.str
-    """"loading", "serving", "draining" or "failed"."""
+    """"loading", "serving", "reloading", "draining" or "failed"."""
     context: _builtins.int
     """Tokens of KV cache, shared by all sequences."""
     vocabulary: _builtins.int
@@ -132,6 +132,7 @@ class WorkerStatus(_message.Message):
     MEMORY_FIELD_NUMBER: _builtins.int
     RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
     RESIDENT_BY_NODE_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """From the deployment file, or "cpu0" and so on."""
     kind: _builtins.str
@@ -148,6 +149,8 @@ class WorkerStatus(_message.Message):
     """The node that its memory is bound to, if any."""
     resident_bytes: _builtins.int
     """What the process really holds. Context and compute cost memory only once they are used."""
+    address: _builtins.str
+    """Of a remote worker."""
     @_builtins.property
     def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The logical CPUs that its threads run on."""
@@ -176,16 +179,43 @@ class WorkerStatus(_message.Message):
         memory: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         resident_bytes: _builtins.int = ...,
         resident_by_node: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "cpus", b"cpus", "isa", b"isa", "kind", b"kind", "memory", b"memory", "name", b"name", "numa_node", b"numa_node", "pid", b"pid", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "state", b"state", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "address", b"address", "cpus", b"cpus", "isa", b"isa", "kind", b"kind", "memory", b"memory", "name", b"name", "numa_node", b"numa_node", "pid", b"pid", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "state", b"state", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
     _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__numa_node) -> _WhichOneofReturnType__numa_node | None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class ApplyRequest(_message.Message):
+    """A placement to move to. With nothing set, the one in force is planned again, on all workers that answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEPLOYMENT_FIELD_NUMBER: _builtins.int
+    REBALANCE_FIELD_NUMBER: _builtins.int
+    deployment: _builtins.str
+    """The text of a deployment file for the same model. Its paths are the service's, and `serve` is not read."""
+    rebalance: _builtins.bool
+    """Places experts by the service's own counts."""
+    def __init__(
+        self,
+        *,
+        deployment: _builtins.str = ...,
+        rebalance: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment", "rebalance", b"rebalance"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ApplyRequest: _TypeAlias = ApplyRequest  # noqa: Y015
 
 @_typing.final
 class RoutingRequest(_message.Message):

@@ -45,6 +45,11 @@ class ControlStub:
                 request_serializer=numoe_dot_v1_dot_control__pb2.RoutingRequest.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_control__pb2.RoutingReply.FromString,
                 _registered_method=True)
+        self.Apply = channel.unary_unary(
+                '/numoe.v1.Control/Apply',
+                request_serializer=numoe_dot_v1_dot_control__pb2.ApplyRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_control__pb2.StatusReply.FromString,
+                _registered_method=True)
 
 
 class ControlServicer:
@@ -52,14 +57,21 @@ class ControlServicer:
     """
 
     def Status(self, request, context):
-        """Answers while the model loads, and after a worker has died.
+        """Answers while the model loads, and while a worker is replaced.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Routing(self, request, context):
-        """How often each expert has been chosen since loading.
+        """How often each expert has been chosen since the workers last loaded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Apply(self, request, context):
+        """Moves to a new placement, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -77,6 +89,11 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Routing,
                     request_deserializer=numoe_dot_v1_dot_control__pb2.RoutingRequest.FromString,
                     response_serializer=numoe_dot_v1_dot_control__pb2.RoutingReply.SerializeToString,
+            ),
+            'Apply': grpc.unary_unary_rpc_method_handler(
+                    servicer.Apply,
+                    request_deserializer=numoe_dot_v1_dot_control__pb2.ApplyRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_control__pb2.StatusReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class Control:
             '/numoe.v1.Control/Routing',
             numoe_dot_v1_dot_control__pb2.RoutingRequest.SerializeToString,
             numoe_dot_v1_dot_control__pb2.RoutingReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Apply(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Control/Apply',
+            numoe_dot_v1_dot_control__pb2.ApplyRequest.SerializeToString,
+            numoe_dot_v1_dot_control__pb2.StatusReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,9 +34,11 @@ class ControlStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ControlAsyncStub: ...
     Status: _grpc.UnaryUnaryMultiCallable[_control_pb2.StatusRequest, _control_pb2.StatusReply]
-    """Answers while the model loads, and after a worker has died."""
+    """Answers while the model loads, and while a worker is replaced."""
     Routing: _grpc.UnaryUnaryMultiCallable[_control_pb2.RoutingRequest, _control_pb2.RoutingReply]
-    """How often each expert has been chosen since loading."""
+    """How often each expert has been chosen since the workers last loaded."""
+    Apply: _grpc.UnaryUnaryMultiCallable[_control_pb2.ApplyRequest, _control_pb2.StatusReply]
+    """Moves to a new placement, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other."""
 
 @_typing.type_check_only
 class ControlAsyncStub(ControlStub):
@@ -44,9 +46,11 @@ class ControlAsyncStub(ControlStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Status: _aio.UnaryUnaryMultiCallable[_control_pb2.StatusRequest, _control_pb2.StatusReply]  # type: ignore[assignment]
-    """Answers while the model loads, and after a worker has died."""
+    """Answers while the model loads, and while a worker is replaced."""
     Routing: _aio.UnaryUnaryMultiCallable[_control_pb2.RoutingRequest, _control_pb2.RoutingReply]  # type: ignore[assignment]
-    """How often each expert has been chosen since loading."""
+    """How often each expert has been chosen since the workers last loaded."""
+    Apply: _aio.UnaryUnaryMultiCallable[_control_pb2.ApplyRequest, _control_pb2.StatusReply]  # type: ignore[assignment]
+    """Moves to a new placement, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other."""
 
 class ControlServicer(metaclass=_abc_1.ABCMeta):
     """What operators ask of a running service."""
@@ -57,7 +61,7 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.StatusReply, _abc.Awaitable[_control_pb2.StatusReply]]:
-        """Answers while the model loads, and after a worker has died."""
+        """Answers while the model loads, and while a worker is replaced."""
 
     @_abc_1.abstractmethod
     def Routing(
@@ -65,6 +69,14 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.RoutingRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.RoutingReply, _abc.Awaitable[_control_pb2.RoutingReply]]:
-        """How often each expert has been chosen since loading."""
+        """How often each expert has been chosen since the workers last loaded."""
+
+    @_abc_1.abstractmethod
+    def Apply(
+        self,
+        request: _control_pb2.ApplyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.StatusReply, _abc.Awaitable[_control_pb2.StatusReply]]:
+        """Moves to a new placement, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other."""
 
 def add_ControlServicer_to_server(servicer: ControlServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -27,8 +27,11 @@ class DescribeRequest(_message.Message):
 
     CHECK_KERNELS_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
+    PADDING_FIELD_NUMBER: _builtins.int
     check_kernels: _builtins.bool
     """Also checks every operation, on every usable instruction set, against a reference."""
+    padding: _builtins.bytes
+    """Means nothing. It times the link."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """GPUs to check too, like "webgpu:0"."""
@@ -38,10 +41,11 @@ class DescribeRequest(_message.Message):
         *,
         check_kernels: _builtins.bool = ...,
         gpus: _abc.Iterable[_builtins.str] | None = ...,
+        padding: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_kernels", b"check_kernels", "gpus", b"gpus"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_kernels", b"check_kernels", "gpus", b"gpus", "padding", b"padding"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -76,6 +80,16 @@ class DescribeReply(_message.Message):
     ISAS_FIELD_NUMBER: _builtins.int
     OBSTACLES_FIELD_NUMBER: _builtins.int
     CHECKS_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    protocol: _builtins.int
+    """The version of this file's meaning. It stays field 4 in all of them."""
+    epoch: _builtins.int
+    """Of the plan that it holds, or 0."""
+    pid: _builtins.int
+    """On its host."""
     @_builtins.property
     def isas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The usable instruction sets, best first."""
@@ -88,20 +102,262 @@ class DescribeReply(_message.Message):
     def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___KernelCheck]:
         """If they were asked for."""
 
+    @_builtins.property
+    def host(self) -> Global___Host:
+        """Only from a remote worker."""
+
     def __init__(
         self,
         *,
         isas: _abc.Iterable[_builtins.str] | None = ...,
         obstacles: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         checks: _abc.Iterable[Global___KernelCheck] | None = ...,
+        protocol: _builtins.int = ...,
+        epoch: _builtins.int = ...,
+        pid: _builtins.int = ...,
+        host: Global___Host | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["host", b"host"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checks", b"checks", "isas", b"isas", "obstacles", b"obstacles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checks", b"checks", "epoch", b"epoch", "host", b"host", "isas", b"isas", "obstacles", b"obstacles", "pid", b"pid", "protocol", b"protocol"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeReply: _TypeAlias = DescribeReply  # noqa: Y015
+
+@_typing.final
+class Host(_message.Message):
+    """What a remote worker has to work with."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    RATES_FIELD_NUMBER: _builtins.int
+    memory: _builtins.int
+    """Bytes that were free when it started."""
+    @_builtins.property
+    def worker(self) -> Global___WorkerPlan:
+        """Its threads and memory nodes, which it chooses itself."""
+
+    @_builtins.property
+    def rates(self) -> Global___Limits:
+        """The planner's assumptions for those threads."""
+
+    def __init__(
+        self,
+        *,
+        worker: Global___WorkerPlan | None = ...,
+        memory: _builtins.int = ...,
+        rates: Global___Limits | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates", "worker", b"worker"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "rates", b"rates", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Host: _TypeAlias = Host  # noqa: Y015
+
+@_typing.final
+class Manifest(_message.Message):
+    """A checkpoint, and the part of it that a remote worker needs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FilesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    IS_FOLDER_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Of the GGUF file or the Hugging Face folder, with no path."""
+    is_folder: _builtins.bool
+    """Which of the two."""
+    fingerprint: _builtins.str
+    """SHA-256 of the headers and of the start of each tensor, in hexadecimal."""
+    @_builtins.property
+    def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Each file's size, by its name."""
+
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]:
+        """The headers, and the worker's tensors."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        is_folder: _builtins.bool = ...,
+        fingerprint: _builtins.str = ...,
+        files: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        pieces: _abc.Iterable[Global___Piece] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "fingerprint", b"fingerprint", "is_folder", b"is_folder", "name", b"name", "pieces", b"pieces"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
+
+@_typing.final
+class Piece(_message.Message):
+    """Bytes of a file."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    file: _builtins.str
+    """A key of Manifest.files."""
+    offset: _builtins.int
+    """Of the first."""
+    size: _builtins.int
+    """How many."""
+    def __init__(
+        self,
+        *,
+        file: _builtins.str = ...,
+        offset: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "offset", b"offset", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Piece: _TypeAlias = Piece  # noqa: Y015
+
+@_typing.final
+class Lacking(_message.Message):
+    """What a worker does not have."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PIECES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Indices into Manifest.pieces."""
+
+    def __init__(
+        self,
+        *,
+        pieces: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pieces", b"pieces"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lacking: _TypeAlias = Lacking  # noqa: Y015
+
+@_typing.final
+class Delivery(_message.Message):
+    """The first has the manifest, and the others the lacking pieces' bytes, in order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MANIFEST_FIELD_NUMBER: _builtins.int
+    CHUNK_FIELD_NUMBER: _builtins.int
+    chunk: _builtins.bytes
+    """Of one piece."""
+    @_builtins.property
+    def manifest(self) -> Global___Manifest:
+        """As for Lacks."""
+
+    def __init__(
+        self,
+        *,
+        manifest: Global___Manifest | None = ...,
+        chunk: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "manifest", b"manifest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Delivery: _TypeAlias = Delivery  # noqa: Y015
+
+@_typing.final
+class Leg(_message.Message):
+    """One host's part of a step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    rows: _builtins.bytes
+    """The residual stream from the host before: float32, with each row padded to a multiple of 32."""
+    @_builtins.property
+    def step(self) -> Global___RunRequest:
+        """A grant of one step."""
+
+    def __init__(
+        self,
+        *,
+        step: Global___RunRequest | None = ...,
+        rows: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Leg: _TypeAlias = Leg  # noqa: Y015
+
+@_typing.final
+class LegResult(_message.Message):
+    """What a leg gives."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
+    rows: _builtins.bytes
+    """For the next host."""
+    @_builtins.property
+    def report(self) -> Global___RunReport:
+        """From the last host."""
+
+    def __init__(
+        self,
+        *,
+        rows: _builtins.bytes = ...,
+        report: Global___RunReport | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["report", b"report", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LegResult: _TypeAlias = LegResult  # noqa: Y015
 
 @_typing.final
 class KernelCheck(_message.Message):
@@ -185,6 +441,7 @@ class WorkerPlan(_message.Message):
     ISA_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """For messages and metrics."""
     threads: _builtins.int
@@ -197,6 +454,8 @@ class WorkerPlan(_message.Message):
     """"cpu", or a GPU's backend."""
     device: _builtins.int
     """Which of that backend's GPUs."""
+    address: _builtins.str
+    """HOST:PORT of a remote worker, which holds one stage and all of its shares. Empty on the orchestrator's host."""
     @_builtins.property
     def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Logical CPUs. If there is one for each thread, the threads are pinned to them."""
@@ -216,10 +475,11 @@ class WorkerPlan(_message.Message):
         isa: _builtins.str | None = ...,
         kind: _builtins.str = ...,
         device: _builtins.int = ...,
+        address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_isa", b"_isa", "isa", b"isa"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_isa", b"_isa", "cpus", b"cpus", "device", b"device", "exclusive", b"exclusive", "isa", b"isa", "kind", b"kind", "memory_nodes", b"memory_nodes", "name", b"name", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_isa", b"_isa", "address", b"address", "cpus", b"cpus", "device", b"device", "exclusive", b"exclusive", "isa", b"isa", "kind", b"kind", "memory_nodes", b"memory_nodes", "name", b"name", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__isa: _TypeAlias = _typing.Literal["isa"]  # noqa: Y015
     _WhichOneofArgType__isa: _TypeAlias = _typing.Literal["_isa", b"_isa"]  # noqa: Y015
@@ -359,21 +619,31 @@ class LoadRequest(_message.Message):
 
     PLAN_FIELD_NUMBER: _builtins.int
     WORKER_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
+    MANIFEST_FIELD_NUMBER: _builtins.int
     worker: _builtins.int
     """The receiver's index in it."""
+    protocol: _builtins.int
+    """As in DescribeReply."""
     @_builtins.property
     def plan(self) -> Global___Plan:
         """The whole plan."""
+
+    @_builtins.property
+    def manifest(self) -> Global___Manifest:
+        """For a remote worker, in place of the model's path."""
 
     def __init__(
         self,
         *,
         plan: Global___Plan | None = ...,
         worker: _builtins.int = ...,
+        protocol: _builtins.int = ...,
+        manifest: Global___Manifest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest", "plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest", "plan", b"plan", "protocol", b"protocol", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -453,21 +723,25 @@ Global___RunRequest: _TypeAlias = RunRequest  # noqa: Y015
 
 @_typing.final
 class RecallRequest(_message.Message):
-    """Names a grant, which may not have arrived yet."""
+    """Names a grant, which may not have arrived yet. Earlier ones end too."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NUMBER_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """RunRequest.number."""
+    epoch: _builtins.int
+    """RunRequest.epoch."""
     def __init__(
         self,
         *,
         number: _builtins.int = ...,
+        epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "number", b"number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

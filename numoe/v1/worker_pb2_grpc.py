@@ -40,6 +40,16 @@ class WorkerStub:
                 request_serializer=numoe_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_worker__pb2.DescribeReply.FromString,
                 _registered_method=True)
+        self.Lacks = channel.unary_unary(
+                '/numoe.v1.Worker/Lacks',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.Manifest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.Lacking.FromString,
+                _registered_method=True)
+        self.Receive = channel.stream_unary(
+                '/numoe.v1.Worker/Receive',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.Delivery.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.Lacking.FromString,
+                _registered_method=True)
         self.Load = channel.unary_stream(
                 '/numoe.v1.Worker/Load',
                 request_serializer=numoe_dot_v1_dot_worker__pb2.LoadRequest.SerializeToString,
@@ -49,6 +59,11 @@ class WorkerStub:
                 '/numoe.v1.Worker/Run',
                 request_serializer=numoe_dot_v1_dot_worker__pb2.RunRequest.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_worker__pb2.RunReport.FromString,
+                _registered_method=True)
+        self.Pass = channel.stream_stream(
+                '/numoe.v1.Worker/Pass',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.Leg.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.LegResult.FromString,
                 _registered_method=True)
         self.Recall = channel.unary_unary(
                 '/numoe.v1.Worker/Recall',
@@ -78,8 +93,22 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Lacks(self, request, context):
+        """Of a remote worker: says which pieces of a checkpoint it needs to be sent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Receive(self, request_iterator, context):
+        """Takes those pieces, and caches them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Load(self, request, context):
-        """Loads this worker's part of a plan, and ends when it is ready.
+        """Loads this worker's part of a plan, and ends when it is ready. A remote worker drops the plan that it had.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -87,6 +116,13 @@ class WorkerServicer:
 
     def Run(self, request, context):
         """Runs a grant of steps. Only the worker with a model's first stage takes this call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pass(self, request_iterator, context):
+        """Of a remote worker: runs its stage of each step that the first stage's worker sends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -121,6 +157,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=numoe_dot_v1_dot_worker__pb2.DescribeRequest.FromString,
                     response_serializer=numoe_dot_v1_dot_worker__pb2.DescribeReply.SerializeToString,
             ),
+            'Lacks': grpc.unary_unary_rpc_method_handler(
+                    servicer.Lacks,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.Manifest.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.Lacking.SerializeToString,
+            ),
+            'Receive': grpc.stream_unary_rpc_method_handler(
+                    servicer.Receive,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.Delivery.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.Lacking.SerializeToString,
+            ),
             'Load': grpc.unary_stream_rpc_method_handler(
                     servicer.Load,
                     request_deserializer=numoe_dot_v1_dot_worker__pb2.LoadRequest.FromString,
@@ -130,6 +176,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=numoe_dot_v1_dot_worker__pb2.RunRequest.FromString,
                     response_serializer=numoe_dot_v1_dot_worker__pb2.RunReport.SerializeToString,
+            ),
+            'Pass': grpc.stream_stream_rpc_method_handler(
+                    servicer.Pass,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.Leg.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.LegResult.SerializeToString,
             ),
             'Recall': grpc.unary_unary_rpc_method_handler(
                     servicer.Recall,
@@ -186,6 +237,60 @@ class Worker:
             _registered_method=True)
 
     @staticmethod
+    def Lacks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Worker/Lacks',
+            numoe_dot_v1_dot_worker__pb2.Manifest.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.Lacking.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Receive(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/numoe.v1.Worker/Receive',
+            numoe_dot_v1_dot_worker__pb2.Delivery.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.Lacking.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Load(request,
             target,
             options=(),
@@ -229,6 +334,33 @@ class Worker:
             '/numoe.v1.Worker/Run',
             numoe_dot_v1_dot_worker__pb2.RunRequest.SerializeToString,
             numoe_dot_v1_dot_worker__pb2.RunReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pass(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/numoe.v1.Worker/Pass',
+            numoe_dot_v1_dot_worker__pb2.Leg.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.LegResult.FromString,
             options,
             channel_credentials,
             insecure,

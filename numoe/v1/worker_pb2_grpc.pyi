@@ -35,10 +35,16 @@ class WorkerStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeReply]
     """Says what the CPU can do. Needs no plan."""
+    Lacks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Manifest, _worker_pb2.Lacking]
+    """Of a remote worker: says which pieces of a checkpoint it needs to be sent."""
+    Receive: _grpc.StreamUnaryMultiCallable[_worker_pb2.Delivery, _worker_pb2.Lacking]
+    """Takes those pieces, and caches them."""
     Load: _grpc.UnaryStreamMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadProgress]
-    """Loads this worker's part of a plan, and ends when it is ready."""
+    """Loads this worker's part of a plan, and ends when it is ready. A remote worker drops the plan that it had."""
     Run: _grpc.UnaryStreamMultiCallable[_worker_pb2.RunRequest, _worker_pb2.RunReport]
     """Runs a grant of steps. Only the worker with a model's first stage takes this call."""
+    Pass: _grpc.StreamStreamMultiCallable[_worker_pb2.Leg, _worker_pb2.LegResult]
+    """Of a remote worker: runs its stage of each step that the first stage's worker sends."""
     Recall: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RecallRequest, _worker_pb2.RecallReply]
     """Ends a grant after its current step, because a request has come or gone."""
     Report: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ReportRequest, _worker_pb2.ReportReply]
@@ -53,10 +59,16 @@ class WorkerAsyncStub(WorkerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeReply]  # type: ignore[assignment]
     """Says what the CPU can do. Needs no plan."""
+    Lacks: _aio.UnaryUnaryMultiCallable[_worker_pb2.Manifest, _worker_pb2.Lacking]  # type: ignore[assignment]
+    """Of a remote worker: says which pieces of a checkpoint it needs to be sent."""
+    Receive: _aio.StreamUnaryMultiCallable[_worker_pb2.Delivery, _worker_pb2.Lacking]  # type: ignore[assignment]
+    """Takes those pieces, and caches them."""
     Load: _aio.UnaryStreamMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadProgress]  # type: ignore[assignment]
-    """Loads this worker's part of a plan, and ends when it is ready."""
+    """Loads this worker's part of a plan, and ends when it is ready. A remote worker drops the plan that it had."""
     Run: _aio.UnaryStreamMultiCallable[_worker_pb2.RunRequest, _worker_pb2.RunReport]  # type: ignore[assignment]
     """Runs a grant of steps. Only the worker with a model's first stage takes this call."""
+    Pass: _aio.StreamStreamMultiCallable[_worker_pb2.Leg, _worker_pb2.LegResult]  # type: ignore[assignment]
+    """Of a remote worker: runs its stage of each step that the first stage's worker sends."""
     Recall: _aio.UnaryUnaryMultiCallable[_worker_pb2.RecallRequest, _worker_pb2.RecallReply]  # type: ignore[assignment]
     """Ends a grant after its current step, because a request has come or gone."""
     Report: _aio.UnaryUnaryMultiCallable[_worker_pb2.ReportRequest, _worker_pb2.ReportReply]  # type: ignore[assignment]
@@ -76,12 +88,28 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         """Says what the CPU can do. Needs no plan."""
 
     @_abc_1.abstractmethod
+    def Lacks(
+        self,
+        request: _worker_pb2.Manifest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Lacking, _abc.Awaitable[_worker_pb2.Lacking]]:
+        """Of a remote worker: says which pieces of a checkpoint it needs to be sent."""
+
+    @_abc_1.abstractmethod
+    def Receive(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.Delivery],
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Lacking, _abc.Awaitable[_worker_pb2.Lacking]]:
+        """Takes those pieces, and caches them."""
+
+    @_abc_1.abstractmethod
     def Load(
         self,
         request: _worker_pb2.LoadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.LoadProgress], _abc.AsyncIterator[_worker_pb2.LoadProgress]]:
-        """Loads this worker's part of a plan, and ends when it is ready."""
+        """Loads this worker's part of a plan, and ends when it is ready. A remote worker drops the plan that it had."""
 
     @_abc_1.abstractmethod
     def Run(
@@ -90,6 +118,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.RunReport], _abc.AsyncIterator[_worker_pb2.RunReport]]:
         """Runs a grant of steps. Only the worker with a model's first stage takes this call."""
+
+    @_abc_1.abstractmethod
+    def Pass(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.Leg],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.LegResult], _abc.AsyncIterator[_worker_pb2.LegResult]]:
+        """Of a remote worker: runs its stage of each step that the first stage's worker sends."""
 
     @_abc_1.abstractmethod
     def Recall(

@@ -50,7 +50,7 @@ class Benchmark:
     async def run(self) -> dict[str, Measurement]:
         """The keys are like "pp512" and "tg128"."""
         w = self._workload
-        if w.pages > self._service.setup.plan.models[0].pages:
+        if w.pages > self._service.cluster.plan.models[0].pages:
             raise InputError(f"This benchmark needs -c {w.pages * PAGE_TOKENS}.")
         if w.depth:
             await self._complete([self._sequence(index, 0, 1, cached=0) for index in range(w.parallel)])

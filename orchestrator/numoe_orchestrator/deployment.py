@@ -7,13 +7,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from numoe.plan import MAX_STEP_ROWS
+from numoe.plan import MAX_STEP_ROWS, MAX_WORKERS
 from numoe_orchestrator import yaml_file
 from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.choices import GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
 from numoe_orchestrator.file_values import PROPORTIONS, SIZE, Kind, Section, numbers, one_of, plain
 
-MAX_WORKERS = 64
 MAX_RULES = 2048
 MAX_OVERRIDES = 256
 MAX_PATTERN_CHARACTERS = 4096
@@ -42,10 +41,6 @@ def _read_names(value: Any) -> tuple[str, ...]:
     if not names or not all(isinstance(name, str) for name in names):
         raise ValueError("give a list of workers' names.")
     return tuple(dict.fromkeys(name.strip() for name in names))
-
-
-def _refuse_address(_: Any) -> None:
-    raise ValueError("this version of numoe has no remote workers.")
 
 
 _TEXT: dict[str, Any] = {"type": "string"}
@@ -83,11 +78,25 @@ class Worker(Section):
     """Which of its backend's GPUs. The default is the next one."""
     memory: Annotated[int | None, SIZE] = None
     """The most that it may use, like 30GiB. The default is what is free."""
-    address: Annotated[None, Kind(_refuse_address, {"not": {}})] = None
-    """Reserved for remote workers."""
+    address: Annotated[Address | None, _ADDRESS] = None
+    """HOST:PORT of a `numoe worker` on another host. It takes a run of whole blocks."""
+    ray: int | None = Field(default=None, ge=1, le=1024)
+    """Starts such a worker on the Ray cluster of RAY_ADDRESS, with so many CPUs."""
+    blocks: int | None = Field(default=None, ge=1, le=1024)
+    """How many blocks a remote worker takes. The default follows its speed and memory."""
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.address or self.ray)
 
     @model_validator(mode="after")
     def _keys_suit_the_kind(self) -> "Worker":
+        if self.is_remote and self.model_fields_set - {"name", "memory", "blocks", "ray" if self.ray else "address"} - {
+            "kind" * (self.kind == "cpu")
+        }:
+            raise ValueError("a remote worker has an address or ray, and may have a name, memory and blocks.")
+        if self.blocks and not self.is_remote:
+            raise ValueError("only a remote worker has blocks. Use rules for the others.")
         if self.kind == "cpu" and self.device is not None:
             raise ValueError(f"a worker with a device needs the kind {' or '.join(GPU_KINDS)}.")
         if self.kind != "cpu" and self.numa_node is not None:
@@ -141,6 +150,8 @@ class Serve(Section):
     """HOST:PORT"""
     http: Annotated[Address, _ADDRESS] = Address("127.0.0.1", 8080)
     """HOST:PORT"""
+    metrics: Annotated[Address | None, _ADDRESS] = None
+    """HOST:PORT for /metrics and health checks alone, with no token."""
 
 
 class Deployment(Section):
@@ -161,6 +172,9 @@ class Deployment(Section):
         names = [worker.name for worker in workers if worker.name]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two workers are named {repeated!r}.")
+        addresses = [worker.address for worker in workers if worker.address]
+        if shared := next((address for address in addresses if addresses.count(address) > 1), None):
+            raise ValueError(f"two workers have the address {shared}.")
         return workers
 
 

@@ -18,11 +18,14 @@ from numoe_orchestrator.file_values import Section
 from numoe_orchestrator.number_lists import format_list
 
 
+def deployment_text(deployment: Deployment) -> str:
+    return yaml.safe_dump({"version": 1} | _keys(deployment), sort_keys=False, default_flow_style=None, width=120)
+
+
 def write_deployment(deployment: Deployment, path: Path) -> None:
-    text = yaml.safe_dump({"version": 1} | _keys(deployment), sort_keys=False, default_flow_style=None, width=120)
     try:
         with open(path, "x", encoding="utf-8") as file:
-            file.write(text)
+            file.write(deployment_text(deployment))
     except FileExistsError:
         raise InputError(f"{path} exists already. Remove it, or give another name.") from None
     except OSError as error:
@@ -41,7 +44,7 @@ def _value(key: str, value: Any) -> Any:
         return os.path.abspath(value)
     if key == "memory" and not value % (1 << 20):
         return f"{value >> 20}MiB"
-    if key in ("grpc", "http"):
+    if key in ("grpc", "http", "metrics", "address"):
         return str(value)
     if key in ("cpus", "layers", "experts") and isinstance(value, tuple):
         return format_list(value)

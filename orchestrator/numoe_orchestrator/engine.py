@@ -9,6 +9,7 @@ from numoe.errors import DeadlineError, NumoeError
 from numoe_orchestrator.cluster import Cluster
 from numoe_orchestrator.scheduling.scheduler import SERVED, Grant, Scheduler
 from numoe_orchestrator.scheduling.sequence import Sequence
+from numoe_orchestrator.scheduling.speculation import Lengths
 
 
 @dataclass
@@ -22,11 +23,19 @@ class Timeline:
 
 
 class Engine:
-    def __init__(self, cluster: Cluster, scheduler: Scheduler) -> None:
-        self.scheduler, self._cluster = scheduler, cluster
+    def __init__(self, max_running: int, guesses: Lengths) -> None:
+        self.scheduler = Scheduler(max_running, guesses)
         self._followers: dict[Sequence, tuple[asyncio.Event, Timeline]] = {}
-        self._changed = asyncio.Event()  # The grant that is running should end, or there should be one.
+        # One for each lane: the grant that it runs should end, or there may be one for it.
+        self._changes: list[asyncio.Event] = []
+        self._idle: set[asyncio.Event] = set()
+        self._is_pausing = False
         self._failure: NumoeError | None = None
+
+    @property
+    def longest(self) -> int:
+        """The most tokens of KV cache that any sequence may come to need."""
+        return max((max(s.max_length, len(s.tokens)) - 1 for s in self._followers if not s.finish_reason), default=0)
 
     async def follow(
         self, timelines: Mapping[Sequence, Timeline], seconds: float | None = None
@@ -71,17 +80,25 @@ class Engine:
 
     def recall(self) -> None:
         """Has the scheduler look again after the current step."""
-        self._changed.set()
+        for change in self._changes:
+            change.set()
 
-    async def run(self) -> NumoeError:
-        """Works until the cluster fails, then fails every request, and returns the cause."""
+    def pause(self) -> None:
+        """Has `run` return after the current step."""
+        self._is_pausing = True
+        self.recall()
+
+    async def run(self, cluster: Cluster) -> None:
+        """Raises if the cluster fails. Each host has a lane of grants, so that all can work at once."""
+        self._changes = [asyncio.Event() for _ in range(1 + len(cluster.plan.later_hosts(SERVED)))]
+        self.scheduler.start(cluster.plan.models, len(self._changes))
         try:
-            while True:
-                await self._cluster.unless_failed(self._changed.wait(), is_work=False)
-                await self._cluster.unless_failed(self._work())
-        except NumoeError as error:
-            self.fail(error)
-            return error
+            await cluster.unless_failed(*(self._work(cluster, change) for change in self._changes))
+            self._is_pausing = False
+        finally:
+            self._idle.clear()
+            for sequence in self.scheduler.stop():
+                self._followers[sequence][0].set()
 
     def fail(self, error: NumoeError) -> None:
         self._failure = self._failure or error
@@ -90,23 +107,29 @@ class Engine:
         for advanced, _ in self._followers.values():
             advanced.set()
 
-    async def _work(self) -> None:
-        while True:
-            self._changed.clear()
-            if not (grant := self.scheduler.next_grant()):
-                return
-            await self._run(grant)
+    async def _work(self, cluster: Cluster, change: asyncio.Event) -> None:
+        while not self._is_pausing:
+            change.clear()
+            if grant := self.scheduler.next_grant():
+                await self._run(cluster, grant, change)
+                self.scheduler.end(grant)
+                for other in self._idle:
+                    other.set()
+            else:
+                self._idle.add(change)
+                await change.wait()
+                self._idle.remove(change)
 
-    async def _run(self, grant: Grant) -> None:
+    async def _run(self, cluster: Cluster, grant: Grant, change: asyncio.Event) -> None:
         followers, started = [self._followers[sequence] for sequence in grant.rows], time.monotonic()
         for _, timeline in followers:
             timeline.scheduled = timeline.scheduled or started
-        async for report in self._cluster.run(grant.request(), self._changed):
+        async for report in cluster.run(grant.request(), change):
             now = time.monotonic()
             self.scheduler.record(grant, report, now - started)
             started = now
             if grant.is_stale:
-                self.recall()
+                change.set()
             for (advanced, timeline), result in zip(followers, report.results, strict=True):
                 if grant.model == SERVED and (result.tokens or result.logprobs):
                     timeline.first_token, timeline.last_token = timeline.first_token or now, now

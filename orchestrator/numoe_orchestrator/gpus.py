@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from numoe.errors import InputError, NumoeError
@@ -21,6 +22,7 @@ def likely_kinds(devices: Path = Path("/dev")) -> list[str]:
     return [kind for kind in GPU_KINDS if any(any(devices.glob(files)) for files in _DEVICE_FILES[kind])]
 
 
+@cache  # Later, numoe's own workers have taken the memory.
 def find_gpus(kind: str, host_memory: int) -> tuple[Gpu, ...]:
     """At least one, or an error that says why there is none. The memory is 0 if the driver does not say."""
     with Probe() as probe:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from numoe.plan import WorkerPlan
+
 Core = tuple[int, ...]  # its hardware threads
 
 
@@ -31,6 +33,18 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class Host:
+    """What a remote worker says of itself, and its link as it was measured."""
+
+    worker: WorkerPlan  # with the name that the deployment gives it, and its address
+    memory: int
+    bandwidth: float
+    arithmetic: float
+    link: float  # bytes a second
+    round_trip: float  # seconds
+
+
+@dataclass(frozen=True)
 class Hardware:
     nodes: tuple[Node, ...]  # those with a CPU that we may use
     memory: int  # bytes that can be had now, within any cgroup's limit
@@ -38,3 +52,4 @@ class Hardware:
     is_wsl: bool = False
     slow_cpus: frozenset[int] = frozenset()  # those of efficiency cores
     gpus: tuple[Gpu, ...] = ()
+    hosts: tuple[Host, ...] = ()  # the remote workers that answer

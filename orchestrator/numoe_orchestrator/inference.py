@@ -67,6 +67,8 @@ class Inference:
     async def _pieces(self, answers: list[Answer]) -> AsyncGenerator[pb.GenerateReply, None]:
         """The request is counted before its last piece goes, so that its client finds it in the metrics."""
         first, previous, last = answers[0], dict.fromkeys(answers, 0.0), None
+        for answer in answers:
+            self._reader.fit(answer.sequence)
         try:
             async with aclosing(self._engine.follow({a.sequence: a.timeline for a in answers}, self._seconds)) as moves:
                 async for _ in moves:

@@ -1,6 +1,6 @@
 """Checks a request, and turns it into sequences. This can be slow, so it runs on a thread."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -48,7 +48,7 @@ class TooLongError(InputError):
 
 
 class Reader:
-    def __init__(self, tokenizer: Tokenizer, limits: Limits, defaults: Defaults) -> None:
+    def __init__(self, tokenizer: Tokenizer, limits: Callable[[], Limits], defaults: Defaults) -> None:
         self.tokenizer, self.chat, self._limits, self._defaults = tokenizer, Chat(tokenizer), limits, defaults
 
     def answers_for(self, request: pb.GenerateRequest) -> list[Answer]:
@@ -57,7 +57,7 @@ class Reader:
             sampling.resolve(self._defaults.sampling, request.sampling),
             self.checked(self.prompt_of(request), "prompt"),
         )
-        longest, most = self._limits.context + 1, request.max_tokens or self._defaults.max_tokens
+        longest, most = self._limits().context + 1, request.max_tokens or self._defaults.max_tokens
         tools = [tool.name for tool in request.tools if request.tool_choice != "none"]
         ending = self.tokenizer.bytes_of(tokens[-8:] if request.messages else (), show_control=True)
         is_thinking = ending.rstrip().endswith(THINKING.encode())
@@ -70,7 +70,7 @@ class Reader:
                 min(longest, len(tokens) + (most or longest)),  # The last token is never read, so it needs no room.
                 frozenset() if request.ignore_eos else self.tokenizer.vocabulary.stop_tokens,
                 dict(request.logit_bias),
-                min(request.logprobs, self._limits.vocabulary) if request.HasField("logprobs") else None,
+                min(request.logprobs, self._limits().vocabulary) if request.HasField("logprobs") else None,
                 guide and guide.copy(),
             )
             splitter = Splitter(tools, is_thinking, bool(request.json_schema)) if request.messages else None
@@ -102,13 +102,18 @@ class Reader:
     def checked(self, tokens: Collection[int], what: str) -> list[int]:
         if not tokens:
             raise InputError(f"The {what} has no tokens.")
-        if len(tokens) > (context := self._limits.context):
+        if len(tokens) > (context := self._limits().context):
             problem = f"The {what} has {len(tokens)} tokens, but the context holds {context}."
-            raise TooLongError(f"{problem} {self._limits.context_hint}")
+            raise TooLongError(f"{problem} {self._limits().context_hint}")
         return self.known(tokens)
 
+    def fit(self, sequence: Sequence) -> None:
+        """A new placement may have shrunk the context since the sequence was made."""
+        self.checked(sequence.tokens, "prompt")
+        sequence.max_length = min(sequence.max_length, self._limits().context + 1)
+
     def known(self, tokens: Iterable[int]) -> list[int]:
-        ids, size = list(tokens), self._limits.vocabulary
+        ids, size = list(tokens), self._limits().vocabulary
         for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < size:
                 raise InputError(f"Token {token} is not in the vocabulary, which runs from 0 to {size - 1}.")
@@ -150,7 +155,7 @@ class Reader:
     def _grammars(self) -> "Grammars":
         from numoe_orchestrator.text.grammar import Grammars  # Few services ever need it.
 
-        return Grammars(self.tokenizer, self._limits.vocabulary)
+        return Grammars(self.tokenizer, self._limits().vocabulary)
 
 
 def _parameters_of(request: pb.GenerateRequest) -> dict[str, dict[str, Any]]:

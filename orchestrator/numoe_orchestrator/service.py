@@ -1,29 +1,31 @@
-"""A deployment at work: its cluster, engine and metrics, from loading until it stops."""
+"""A deployment at work: its supervisor, engine and metrics, from loading until it stops."""
 
 import asyncio
 import logging
+import os
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, generate_latest
 
 from numoe.checkpoint import Checkpoint
-from numoe.errors import NumoeError, UnavailableError
-from numoe.plan import PAGE_TOKENS, Plan
+from numoe.errors import BusyError, InputError, NumoeError, UnavailableError
 from numoe.v1 import control_pb2
-from numoe_orchestrator import sampling
+from numoe_orchestrator import sampling, yaml_file
 from numoe_orchestrator.admission import Admission
 from numoe_orchestrator.cluster import Cluster, Progress
+from numoe_orchestrator.deployment import Deployment
 from numoe_orchestrator.engine import Engine
 from numoe_orchestrator.inference import Inference
-from numoe_orchestrator.metrics import RequestMetrics, StateCollector
+from numoe_orchestrator.metrics import RequestMetrics
 from numoe_orchestrator.reader import Defaults, Limits, Reader
-from numoe_orchestrator.scheduling.scheduler import Scheduler
 from numoe_orchestrator.scheduling.sequence import Sequence
 from numoe_orchestrator.scheduling.speculation import Lengths
+from numoe_orchestrator.state_metrics import StateCollector
+from numoe_orchestrator.supervisor import Arrangement, Placer, Supervisor
 from numoe_orchestrator.text.loading import load_tokenizer
 
-STOPPING = "The service is stopping."
+STOPPING, LOADING = "The service is stopping.", "The model is still loading."
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +36,9 @@ class Setup:
 
     name: str
     checkpoint: Checkpoint
-    plan: Plan
-    context: int | None  # if the user chose it
+    deployment: Deployment
+    place: Placer
+    connect_seconds: float  # that remote workers have to start listening
     max_running: int
     max_waiting: int
     request_seconds: float | None
@@ -46,49 +49,94 @@ class Setup:
 
 class Service:
     def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self.cluster = Cluster(setup.plan)
-        self.engine = Engine(self.cluster, Scheduler(setup.plan.models, setup.max_running, setup.guesses))
-        self.context = setup.context or setup.plan.models[0].pages * PAGE_TOKENS
+        self.setup, self.engine = setup, Engine(setup.max_running, setup.guesses)
         self.ready, self.closed = asyncio.Event(), asyncio.Event()  # to new requests
+        self._supervisor = Supervisor(self.engine, setup.place)
         self._admission = Admission(setup.max_running + setup.max_waiting)
         self._registry = CollectorRegistry()
-        self._registry.register(StateCollector(setup.name, self.engine.scheduler, self.cluster))
+        self._registry.register(StateCollector(setup.name, self.engine.scheduler, self._supervisor))
         self._metrics = RequestMetrics(self._registry, setup.name)
         self._inference: Inference | None = None
         self._failure: NumoeError | None = None
+        self._applying: asyncio.Task[None] | None = None
+        self._next_context: int | None = None  # of a placement that is being applied
 
     @property
     def state(self) -> str:
         if self.closed.is_set():
             return "failed" if self._failure else "draining"
-        return "serving" if self._inference else "loading"
+        return "loading" if not self._inference else "serving" if self.cluster.is_loaded else "reloading"
+
+    @property
+    def cluster(self) -> Cluster:
+        if not self._supervisor.cluster:
+            raise UnavailableError(LOADING)
+        return self._supervisor.cluster
+
+    @property
+    def context(self) -> int:
+        context = self._supervisor.arrangement.context if self._supervisor.cluster else 0
+        return min(context, self._next_context or context)
 
     @property
     def inference(self) -> Inference:
-        if self.closed.is_set():
-            raise UnavailableError(str(self._failure or STOPPING))
-        if not self._inference:
-            raise UnavailableError("The model is still loading.")
+        if self.closed.is_set() or not self._inference:
+            raise UnavailableError(str(self._failure or STOPPING) if self.closed.is_set() else LOADING)
         return self._inference
 
     async def start(self, stack: AsyncExitStack, progress: Progress) -> None:
         """Returns once the model has answered. Closing the stack stops everything."""
-        loading = asyncio.create_task(
-            asyncio.to_thread(load_tokenizer, self.setup.checkpoint.path, self.setup.chat_template)
-        )
-        starting = asyncio.create_task(self.cluster.start(stack, progress))
+        setup = self.setup
+        stack.push_async_callback(self._supervisor.close)
+        loading = asyncio.create_task(asyncio.to_thread(load_tokenizer, setup.checkpoint.path, setup.chat_template))
+        starting = asyncio.create_task(self._supervisor.start(setup.deployment, setup.connect_seconds, progress))
         try:
             tokenizer, _ = await asyncio.gather(loading, starting)
         finally:
-            starting.cancel()
-            await asyncio.gather(loading, starting, return_exceptions=True)
-        stack.callback(asyncio.create_task(self._run()).cancel)
+            await _ended(starting)
+            await asyncio.gather(loading, return_exceptions=True)
+        stack.push_async_callback(_ended, asyncio.create_task(self._run()))
+        stack.push_async_callback(lambda: _ended(self._applying))
         await self.engine.complete(Sequence([0], sampling.resolve(), max_length=2))
-        reader = Reader(tokenizer, self._limits(), self.setup.defaults)
+        reader = Reader(tokenizer, self._limits, setup.defaults)
         stack.callback(reader.chat.close)
-        self._inference = Inference(self.engine, reader, self._admission, self._metrics, self.setup.request_seconds)
+        self._inference = Inference(self.engine, reader, self._admission, self._metrics, setup.request_seconds)
         self.ready.set()
+
+    async def apply(self, request: control_pb2.ApplyRequest) -> None:
+        """It goes on even if its caller goes away."""
+        _, current = self.inference, self._supervisor.arrangement
+        new = (
+            yaml_file.parse(request.deployment, "The deployment", Deployment)
+            if request.deployment
+            else current.deployment
+        )
+        sources = {
+            os.path.realpath(d.model.source) if os.path.exists(d.model.source) else d.model.source
+            for d in (new, current.deployment)
+        }
+        if len(sources) > 1:
+            raise InputError(
+                f"The service runs {current.deployment.model.source!r}. For another model, start another service."
+            )
+        kept = {
+            key: getattr(current.deployment.model, key)
+            for key in ("context", "quantize")
+            if key not in new.model.model_fields_set
+        }
+        counts = (
+            tuple(map(tuple, await self.routing()))
+            if request.rebalance
+            else None
+            if request.deployment
+            else current.counts
+        )
+        if self._applying and not self._applying.done():
+            raise BusyError("Another placement is being applied.")
+        new = new.changed(model=new.model.changed(**kept, source=current.deployment.model.source))
+        self._applying = asyncio.create_task(self._supervisor.apply(new, counts, self._check_context))
+        self._applying.add_done_callback(self._applied)
+        await asyncio.shield(self._applying)
 
     async def drain(self, seconds: float) -> None:
         """Takes no more requests, and gives those that it has so long to finish."""
@@ -103,52 +151,70 @@ class Service:
         self._failure = self._failure or cause
         self.engine.fail(cause)
         self.closed.set()
+        if self._applying:
+            self._applying.cancel()
 
     async def metrics(self) -> bytes:
-        await self.cluster.refresh_reports()
+        if self._supervisor.cluster:
+            await self.cluster.refresh_reports()
         return generate_latest(self._registry)
 
     async def status(self) -> control_pb2.StatusReply:
-        await self.cluster.refresh_reports(locate_pages=True)
+        if cluster := self._supervisor.cluster:
+            await cluster.refresh_reports(locate_pages=True)
         reply = control_pb2.StatusReply(model=self.setup.name, state=self.state, context=self.context)
         reply.vocabulary = self.setup.checkpoint.config.vocabulary
-        for index, (plan, report) in enumerate(zip(self.setup.plan.workers, self.cluster.reports, strict=True)):
-            worker = self.cluster.workers.get(index)
-            is_dead = worker and not self.cluster.is_alive(index)
+        if not cluster:
+            return reply
+        for index, (plan, report) in enumerate(zip(cluster.plan.workers, cluster.reports, strict=True)):
+            is_dead, worker = index in cluster.lost or self._failure, cluster.workers.get(index)
             reply.workers.add(
-                name=plan.name,
-                kind=plan.kind,
-                state="dead" if is_dead else "ready" if self._inference else "loading",
-                pid=worker.process.pid if worker else 0,
-                isa=report.isa,
-                cpus=plan.cpus,
-                threads=plan.threads,
-                numa_node=plan.numa_node,
-                memory=report.memory,
-                resident_bytes=report.resident_bytes,
-                resident_by_node=report.resident_by_node,
+                **{key: getattr(plan, key) for key in ("name", "kind", "cpus", "threads", "numa_node", "address")},
+                **{key: getattr(report, key) for key in ("isa", "memory", "resident_bytes", "resident_by_node")},
+                state="dead" if is_dead else "ready" if self._inference and cluster.is_loaded else "loading",
+                pid=worker.pid if worker else 0,
             )
+        for name in self._supervisor.absent:
+            reply.workers.add(name=name, kind="cpu", state="dead")
         return reply
 
     async def routing(self) -> list[list[int]]:
-        await self.cluster.refresh_reports()
-        counts = {layer: list(row.counts) for report in self.cluster.reports for layer, row in report.routing.items()}
+        await (cluster := self.cluster).refresh_reports()
+        counts = {layer: list(row.counts) for report in cluster.reports for layer, row in report.routing.items()}
         if len(counts) < self.setup.checkpoint.config.layers:
-            raise UnavailableError(str(self._failure or "The model is still loading."))
+            raise UnavailableError(str(self._failure or LOADING))
         return [counts[layer] for layer in sorted(counts)]
 
     async def _run(self) -> None:
         try:
-            cause = await self.engine.run()
+            await self._supervisor.run()
+        except NumoeError as error:
+            log.error("%s The service answers no more requests until it is restarted.", error)
+            self.end(error)
         except Exception:
             log.exception("The engine has failed.")
-            cause = NumoeError("The engine has failed. The service's log says why.")
-        if self._inference:
-            log.error("%s The service answers no more requests until it is restarted.", cause)
-        self.end(cause)
+            self.end(NumoeError("The engine has failed. The service's log says why."))
+
+    def _check_context(self, new: Arrangement) -> None:
+        if (longest := self.engine.longest) > new.context:
+            raise InputError(
+                f"A request may grow to {longest} tokens, but the new context holds {new.context}. Try later."
+            )
+        self._next_context = new.context
+
+    def _applied(self, task: asyncio.Task[None]) -> None:
+        self._next_context = None
+        if not task.cancelled():
+            log.info("%s", task.exception() or "The new placement is in force.")
 
     def _limits(self) -> Limits:
         config = self.setup.checkpoint.config
         if self.context < config.context_length:
             return Limits(config.vocabulary, self.context, "Shorten it, or raise -c.")
         return Limits(config.vocabulary, config.context_length, "That is the length that the model was trained for.")
+
+
+async def _ended(task: asyncio.Task[None] | None) -> None:
+    if task:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

@@ -27,7 +27,7 @@ Location = tuple[str | int, ...]
 
 
 class _Document:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | str) -> None:
         self.path = path
         self.lines: dict[Location, int] = {(): 1}
         self._values = 0
@@ -66,8 +66,14 @@ class _Document:
 
 
 def load(path: Path, model: type[M]) -> M:
+    return parse(read_text(path, MAX_BYTES), path, model)
+
+
+def parse(text: str, path: Path | str, model: type[M]) -> M:
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 10} KiB.")
     document = _Document(path)
-    text = _PASTED_SPACES.sub(lambda match: match[0].replace("\xa0", " "), read_text(path, MAX_BYTES))
+    text = _PASTED_SPACES.sub(lambda match: match[0].replace("\xa0", " "), text)
     try:
         roots = list(yaml.compose_all(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:

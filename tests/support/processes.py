@@ -63,11 +63,10 @@ def wait_until(condition, seconds=30):
     return value
 
 
-def http_get(address, path):
+def http_get(address, path, token=None):
+    request = urllib.request.Request(f"http://{address}{path}", headers={"Authorization": f"Bearer {token}"})
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"http://{address}{path}", timeout=10
-        ) as reply:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=10) as reply:
             return reply.status, reply.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
@@ -79,6 +78,7 @@ class Server:
     grpc: str
     http: str
     client: Client
+    metrics: str | None = None
     log: str = ""  # once it has stopped
 
     def metric(self, name, **labels):
@@ -99,7 +99,7 @@ def serving(*words, machine=HERE, **options):
             assert line, process.stderr.read()
             ports = json.loads(line)
             with Client(ports["grpc"], timeout=300) as client:
-                yield (server := Server(process, ports["grpc"], ports["http"], client))
+                yield (server := Server(process, ports["grpc"], ports["http"], client, ports.get("metrics")))
         finally:
             process.terminate()
             stderr = process.communicate(timeout=30)[1]

@@ -1,38 +1,64 @@
-"""python -m numoe_worker ADDRESS SHARED_MEMORY_FD
+"""python -m numoe_worker ADDRESS SHARED_MEMORY_FD, for an orchestrator on this host.
 
-Reads its token from standard input, answers with a line once it listens, and lives until standard
-input closes. That also happens when the orchestrator is killed.
+It reads its token from standard input, answers with a line once it listens, and lives until standard input closes.
+That also happens when the orchestrator is killed.
+
+python -m numoe_worker ADDRESS --remote HOST_AS_JSON, from `numoe worker`. It lives until it gets a signal.
 """
 
+import json
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 
 from numoe import rpc
+from numoe.plan import MAX_WORKERS
+from numoe.security import Security
+from numoe.v1 import worker_pb2 as pb
 from numoe.v1 import worker_pb2_grpc
 from numoe_worker.driver import Driver
-from numoe_worker.service import WorkerService
+from numoe_worker.service import Remote, WorkerService
+from numoe_worker.store import Store
 
 EXIT_SECONDS = 2
+_THREADS = MAX_WORKERS + 8  # Each grant in flight holds one. They are started only when needed.
 
 
-def main(address: str, shared_memory: str) -> None:
-    driver = Driver()
-    service = WorkerService(driver, sys.stdin.readline().strip(), int(shared_memory))
-    server = grpc.server(ThreadPoolExecutor(4), options=rpc.SERVER_OPTIONS)
+def main(address: str, shared_memory: str, settings: str = "") -> None:
+    driver, security, stopped = Driver(), Security.from_environment() if settings else Security(), threading.Event()
+    if settings:
+        given = json.loads(settings)
+        store = Store(given["models"] and Path(given["models"]), Path(given["cache"]))
+        service = WorkerService(driver, security.worker_token, Remote(pb.Host(**given["host"]), store))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stopped.set())
+    else:
+        service = WorkerService(driver, sys.stdin.readline().strip(), int(shared_memory))
+    server = grpc.server(ThreadPoolExecutor(_THREADS), options=rpc.WORKER_SERVER_OPTIONS)
     worker_pb2_grpc.add_WorkerServicer_to_server(service, server)
-    server.add_insecure_port(address)
+    port = security.listen(server, address)
     server.start()
     try:
-        print("listening", flush=True)
+        listening = f"{address.rpartition(':')[0]}:{port}"
+        print(
+            json.dumps({"address": listening}) if settings and given["json"] else f"Listening on {listening}",
+            flush=True,
+        )
     except BrokenPipeError:
         sys.stdout = None  # The orchestrator has gone already. Nothing is left to flush at exit.
-    sys.stdin.read()
+    if settings and not given["until_input_ends"]:
+        stopped.wait()
+    else:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        sys.stdin.read()
     signal.alarm(EXIT_SECONDS)  # Ends the process if an orderly exit takes too long.
     driver.stop()
     server.stop(None).wait()
+    service.close_links()
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Generic, Protocol
 
-from numoe.plan import ModelPlan, Share, ShareKind, Stage
+from numoe.plan import ModelPlan, Share, ShareKind, Stage, WorkerPlan
 from numoe_worker.backend import Backend, R
 from numoe_worker.models.decoder import Decoder
 
@@ -38,9 +38,17 @@ def calls_of(plan: ModelPlan, kind: ShareKind, layer: int, gpus: set[int], strea
 
 class Assembly(Generic[R]):
     def __init__(
-        self, model: Decoder, plan: ModelPlan, worker: int, gpus: set[int], backend: Backend[R], transport: Transport[R]
+        self,
+        model: Decoder,
+        plan: ModelPlan,
+        worker: int,
+        workers: Sequence[WorkerPlan],
+        backend: Backend[R],
+        transport: Transport[R],
     ) -> None:
-        self._model, self._plan, self._worker, self._gpus = model, plan, worker, gpus
+        self._model, self._plan, self._worker = model, plan, worker
+        self._gpus = {index for index, each in enumerate(workers) if each.is_gpu}
+        self._stages = [s for s in plan.stages if workers[s.worker].address == workers[worker].address]  # of this host
         self._backend, self._transport = backend, transport
         self._streams = False  # in the steps that are being recorded
 
@@ -79,10 +87,10 @@ class Assembly(Generic[R]):
         if x is not None:
             return self._run_blocks(stage, x)
         x = self._model.embed(self._backend, self)
-        for each in self._plan.stages:
+        for each in self._stages:
             assert x is not None
             x = self._run_blocks(each, x) if each.worker == self._worker else self._transport.call_stage(each, x)
-        return None
+        return x
 
     def _run_blocks(self, stage: Stage, x: R) -> R | None:
         model, b, layers = self._model, self._backend, self._model.config.layers

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from numoe.errors import NumoeError
 from numoe_worker.part import Part
 
 T = TypeVar("T")
@@ -28,7 +29,9 @@ class Driver:
                     results.put(result)
                 results.put(_DONE)
             except Exception as error:
-                results.put(error)
+                results.put(
+                    error.with_traceback(None) if isinstance(error, NumoeError) else error
+                )  # It would hold the part.
 
         self._submit(run)
         while (result := results.get()) is not _DONE:
@@ -36,17 +39,24 @@ class Driver:
                 raise result
             yield result
 
+    def call(self, job: Callable[[], T]) -> T:
+        (result,) = self.stream(lambda: iter([job()]))
+        return result
+
+    def interrupt(self) -> None:
+        """Cuts the running job short at its next operation. The part can run no more."""
+        if part := self.part:
+            part.stop()
+
     def stop(self) -> None:
-        """Cuts the running job short at its next operation."""
-        if self.part:
-            self.part.stop()
+        self.interrupt()
         self._submit(None)
         self._thread.join()
 
     def _submit(self, job: Callable[[], None] | None) -> None:
         self._jobs.put(job)
-        if self.part:
-            self.part.wake()
+        if part := self.part:
+            part.wake()
 
     def _work(self) -> None:
         while True:

@@ -12,7 +12,7 @@ from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
 from numoe_worker.assembly import Assembly
 from numoe_worker.cpu.backend import CpuBackend
-from numoe_worker.cpu.grants import check_grant, run_grant
+from numoe_worker.cpu.grants import check_grant, run_grant, run_step
 from numoe_worker.cpu.recorder import Recorder
 from numoe_worker.cpu.runtime import Runtime, check
 from numoe_worker.cpu.shared_memory import Exchange, SharedMemoryTransport
@@ -20,6 +20,7 @@ from numoe_worker.cpu.weights import Weights
 from numoe_worker.gpu.backend import GpuBackend
 from numoe_worker.gpu.device import Device, backend_named
 from numoe_worker.models import model_for
+from numoe_worker.plan_checks import check_model
 from numoe_worker.residence import resident_by_node, resident_bytes
 
 
@@ -36,8 +37,9 @@ def _host_buffers(exchange: Exchange, plan: ModelPlan, checkpoint: Checkpoint) -
 
 
 class _RecordedModel:
-    def __init__(self, plan: ModelPlan, worker: int, gpus: set[int], exchange: Exchange, device: Device | None) -> None:
+    def __init__(self, plan: ModelPlan, worker: int, whole: Plan, exchange: Exchange, device: Device | None) -> None:
         checkpoint = open_checkpoint(Path(plan.path), plan.quantize)
+        check_model(plan, checkpoint, whole)
         self.plan, self.vocabulary = plan, checkpoint.config.vocabulary
         self.recorder = Recorder(exchange.step(plan, self.vocabulary), plan.step_rows)
         streamed = _host_buffers(exchange, plan, checkpoint)
@@ -48,23 +50,25 @@ class _RecordedModel:
         )
         backend: Any = self.backend  # Each has its own kind of rows.
         self.transport = SharedMemoryTransport(exchange, self.recorder, plan, checkpoint.config, backend)
-        Assembly(model_for(checkpoint), plan, worker, gpus, backend, self.transport).record()
-        self.first_stage = exchange.programs[exchange.number_of(plan.stages[0])]
+        Assembly(model_for(checkpoint), plan, worker, whole.workers, backend, self.transport).record()
+        # Where a step enters this host, if that is at this worker.
+        stages = [s for s in plan.stages if whole.workers[s.worker].address == whole.workers[worker].address]
+        self.entry = exchange.programs[exchange.number_of(stages[0])] if stages else None
+        self.embeds, self.picks = plan.stages[0] in stages, plan.stages[-1] in stages
 
 
 class Part:
-    """Made and driven by one thread. Others may call `recall`, `wake`, `stop` and `report`."""
+    """Made and driven by one thread. Others may call all but `load`, `run`, `run_leg`, `measure_limits` and `serve`."""
 
     def __init__(self, plan: Plan, worker: int, shared_memory: int) -> None:
-        self._epoch, self._recalled = plan.epoch, ffi.new("uint64_t *")
+        self.plan, self._recalled = plan, ffi.new("uint64_t *")
         self._process_bytes = resident_bytes()
         own = plan.workers[worker]
         self._runtime = Runtime(own)
         self._device: Device | None = backend_named(own.kind).open_device(own.device) if own.is_gpu else None
         self._isa = own.kind if own.is_gpu else self._runtime.isa
         self._exchange = Exchange(shared_memory, plan, worker)
-        gpus = {index for index, other in enumerate(plan.workers) if other.is_gpu}
-        self._models = [_RecordedModel(model, worker, gpus, self._exchange, self._device) for model in plan.models]
+        self._models = [_RecordedModel(model, worker, plan, self._exchange, self._device) for model in plan.models]
 
     def load(self) -> Iterator[pb.LoadProgress]:
         done, total = 0, sum(model.backend.bytes_to_load for model in self._models)
@@ -74,17 +78,35 @@ class Part:
                 done += size
                 yield pb.LoadProgress(done_bytes=done, total_bytes=total)
 
-    def run(self, grant: pb.RunRequest) -> Iterator[pb.RunReport]:
-        if grant.epoch != self._epoch:
-            raise UnavailableError(f"The step is for plan {grant.epoch}, but the worker holds plan {self._epoch}.")
-        if not 0 <= grant.model < len(self._models) or not self._models[grant.model].first_stage:
+    def later_hosts(self, grant: pb.RunRequest) -> list[int]:
+        if not self._model_for(grant).embeds:
             raise InputError(f"This worker does not hold the first stage of model {grant.model}.")
-        model = self._models[grant.model]
-        check_grant(grant, model.plan, model.vocabulary)
-        return run_grant(self._runtime, model.first_stage, model.recorder.step, grant, self._recalled)
+        return self.plan.later_hosts(grant.model)
 
-    def recall(self, number: int) -> None:
-        self._recalled[0] = max(self._recalled[0], number)
+    def run(self, grant: pb.RunRequest) -> Iterator[pb.RunReport]:
+        model = self._model_for(grant)
+        return run_grant(self._runtime, model.entry, model.recorder.step, grant, self._recalled)
+
+    def run_leg(self, leg: pb.Leg) -> pb.LegResult:
+        model = self._model_for(leg.step)
+        rows = model.transport.residual(sum(len(segment.tokens) for segment in leg.step.segments))
+        if leg.step.steps != 1 or not (model.embeds or len(leg.rows) == len(rows)):
+            raise InputError("The step's rows do not fit the plan.")
+        if not model.embeds:
+            rows[:] = leg.rows
+        if model.picks:
+            return pb.LegResult(
+                report=next(run_grant(self._runtime, model.entry, model.recorder.step, leg.step, self._recalled))
+            )
+        run_step(self._runtime, model.entry, model.recorder.step, leg.step)
+        return pb.LegResult(rows=bytes(rows))
+
+    def recall(self, epoch: int, number: int) -> None:
+        if epoch == self.plan.epoch:
+            self._recalled[0] = max(self._recalled[0], number)
+
+    def is_recalled(self, number: int) -> bool:
+        return bool(self._recalled[0] >= number)
 
     def measure_limits(self) -> pb.Limits:
         limits = ffi.new("NmLimits *")
@@ -115,6 +137,15 @@ class Part:
             report.macs.clear()
             report.macs[self._isa] = report.operations["gpu"].macs
         return report
+
+    def _model_for(self, grant: pb.RunRequest) -> _RecordedModel:
+        if grant.epoch != self.plan.epoch:
+            raise UnavailableError(f"The step is for plan {grant.epoch}, but the worker holds plan {self.plan.epoch}.")
+        if not 0 <= grant.model < len(self._models) or not self._models[grant.model].entry:
+            raise InputError(f"Steps of model {grant.model} do not start at this worker.")
+        model = self._models[grant.model]
+        check_grant(grant, model.plan, model.vocabulary)
+        return model
 
     def _memory(self) -> Counter[str]:
         """Of a GPU worker, only its GPU's."""

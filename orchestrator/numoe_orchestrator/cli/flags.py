@@ -14,6 +14,10 @@ from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.choices import GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
 
 _LARGEST = 1 << 24
+# `Security` reads these from the environment.
+_EXPORTED = {f"tls_{x}": f"NUMOE_TLS_{x.upper()}" for x in ("cert", "key", "ca", "client_ca")} | {
+    "api_key": "NUMOE_TOKEN"
+}
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +134,9 @@ def _add_placement(parser: argparse.ArgumentParser) -> None:
     add("-nr", "--no-repack", dest="repack", action="store_const", const=False, help="map the file, and do not pack it")
     add("--expert-profile", metavar="FILE", help="from --save-profile: puts the most used experts on the GPU")
     add("-ctk", "--cache-type-k", "-ctv", "--cache-type-v", action=_CacheType, metavar="TYPE", help="it is always f16")
+    add("--connect-timeout", type=_number(0), default=0, metavar="SECONDS", help="to wait for remote workers to start")
     _add_gpu_placement(parser)
+    _add_tls(parser)
 
     ignored: dict[str, Any] = {"action": _Ignored, "help": argparse.SUPPRESS}
     add("--jinja", "--no-mmap", nargs=0, **ignored)
@@ -187,6 +193,49 @@ def _add_gpu_placement(parser: argparse.ArgumentParser) -> None:
     add("--draft-min", "--draft-n-min", type=_number(0, 63), default=0, metavar="N", help="whatever it costs")
 
 
+def _add_tls(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("TLS, with PEM files (default: NUMOE_TLS_CERT and so on)").add_argument
+    add(
+        "--tls-cert",
+        "--ssl-cert-file",
+        metavar="FILE",
+        help="for the ports that this opens, and those that ask for one",
+    )
+    add("--tls-key", "--ssl-key-file", metavar="FILE", help="its key")
+    add("--tls-ca", metavar="FILE", help="calls to the service or to workers use TLS, and trust this")
+    add("--tls-client-ca", metavar="FILE", help="callers must have a certificate that this has signed")
+
+
+def _add_opt_out(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--insecure-no-auth", action="store_true", help="listen beyond loopback with no token or mutual TLS"
+    )
+
+
+def _add_client(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--grpc", type=_address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
+    _add_tls(parser)
+
+
+def _add_worker(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--listen", type=_address, required=True, metavar="HOST:PORT", help="the address that a deployment names")
+    add("--models", type=Path, metavar="FOLDER", help="where it has its own copies of models, if any")
+    add("--cache", type=Path, metavar="FOLDER", help="for the parts that it is sent (default: ~/.cache/numoe)")
+    add("-t", "--threads", type=_number(-1), metavar="N", help="default: one for each core")
+    add("--isa", type=str.lower, choices=ISAS, metavar="ISA", help="default: NUMOE_ISA, or the deployment's")
+    add("--until-input-ends", action="store_true", help="stop when standard input closes")
+    parser.set_defaults(numa=None)
+    _add_opt_out(parser)
+    _add_tls(parser)
+
+
+def _add_apply(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-f", "--file", type=Path, metavar="YAML", help="default: the one in force, on all its workers")
+    parser.add_argument("--rebalance", action="store_true", help="place experts by the service's own counts")
+    _add_client(parser)
+
+
 def _add_template(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("chat template").add_argument
     add("--chat-template-file", type=Path, metavar="FILE", help="Jinja, instead of the model's own")
@@ -227,6 +276,8 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--grpc", type=_address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
     add("--http", type=_address, metavar="HOST:PORT", help="/v1, /metrics and /health (default: 127.0.0.1:8080)")
+    add("--metrics-listen", type=_address, metavar="HOST:PORT", help="moves /metrics to a port that needs no token")
+    _add_opt_out(parser)
     add("--host", type=_text, help="the host of --http")
     add("--port", type=_number(0, 65535), help="the port of --http")
     add("-a", "--alias", type=_text, metavar="NAME", help="the model's name in replies and metrics")
@@ -276,7 +327,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
 
 def _add_load(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--grpc", type=_address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
+    _add_client(parser)
     add("--parallel", type=_number(1, 1024), default=8, metavar="N", help="clients (default: 8)")
     add("-r", "--requests", type=_number(1, 100000), default=4, metavar="N", help="for each client (default: 4)")
     add("-p", "--n-prompt", type=_number(1), default=256, metavar="N", help="random prompt tokens (default: 256)")
@@ -300,7 +351,7 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_status(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--grpc", type=_address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
+    _add_client(parser)
     _add_save_profile(parser)
 
 
@@ -318,6 +369,8 @@ def _add_doctor(parser: argparse.ArgumentParser) -> None:
 _COMMANDS = {
     "run": ("Stream a reply to a prompt, or chat.", _add_run),
     "serve": ("Serve gRPC, the OpenAI and Anthropic APIs, and metrics, until SIGTERM.", _add_serve),
+    "worker": ("Be a worker for an orchestrator on another host.", _add_worker),
+    "apply": ("Move a running service to a new placement. Needs NUMOE_ADMIN_TOKEN.", _add_apply),
     "plan": ("Show the placement, its memory and its estimated speed. Loads no weights.", _add_plan),
     "bench": ("Measure prompt and generation speed, as llama-bench does.", _add_bench),
     "load": ("Measure a running service's throughput and waiting times, with many clients.", _add_load),
@@ -341,4 +394,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         args.isa = os.environ.get("NUMOE_ISA", "").strip().lower() or None
         if args.isa not in (None, *ISAS):
             raise InputError(f"NUMOE_ISA is {args.isa!r}, but must be one of {', '.join(ISAS)}.")
+    for flag, variable in _EXPORTED.items():
+        if vars(args).get(flag):
+            os.environ[variable] = vars(args)[flag]
     return args

@@ -43,7 +43,9 @@ def _workers(workers: tuple[Worker, ...], args: Namespace) -> tuple[Worker, ...]
         kept = [w for w in workers if w.kind == "cpu" or args.gpu != "none"]
         workers = tuple(w if w.kind == "cpu" else w.changed(kind=args.gpu) for w in kept)
     if args.cpu_workers:
-        workers = (Worker(),) * args.cpu_workers + tuple(worker for worker in workers if worker.kind != "cpu")
+        workers = (Worker(),) * args.cpu_workers + tuple(
+            worker for worker in workers if worker.kind != "cpu" or worker.is_remote
+        )
     return workers
 
 

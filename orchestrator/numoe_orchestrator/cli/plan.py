@@ -3,7 +3,7 @@
 import itertools
 import tempfile
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ from numoe.plan import BUFFERS, PAGE_TOKENS, ModelPlan, Share
 from numoe_orchestrator import hub
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.overrides import deployment_from
-from numoe_orchestrator.cli.planning import plan_from, this_machine
+from numoe_orchestrator.cli.planning import Planning, this_machine
+from numoe_orchestrator.deployment import Deployment
 from numoe_orchestrator.deployment_writer import write_deployment
+from numoe_orchestrator.hardware import Host
 from numoe_orchestrator.hardware_file import load_hardware
 from numoe_orchestrator.number_lists import format_list
 from numoe_orchestrator.planner import Planned
@@ -24,15 +26,20 @@ from numoe_orchestrator.units import size_text
 def main(args: Namespace) -> None:
     deployment = deployment_from(args)
     hardware = load_hardware(args.hardware) if args.hardware else this_machine(args)
+    hosts = _hosts_of(deployment) if any(worker.is_remote for worker in deployment.workers) else ()
     with ExitStack() as stack:
         # One for each node, and one for workers that are bound to none.
         count = 0 if args.hardware else len(hardware.nodes) + (len(hardware.nodes) > 1)
         probes = [stack.enter_context(Probe()) for _ in range(count)]
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        planned = plan_from(args, deployment, hardware, lambda source: hub.locate_headers(source, scratch))
+        planned = Planning(args, hardware, lambda source: hub.locate_headers(source, scratch))(deployment, hosts)
         problem, model = planned.problem, planned.plan.models[0]
         experts = problem.subject.checkpoint.tensors[f"blk.{problem.config.layers - 1}.ffn_up_exps.weight"]
-        rates = measured_rates(probes, problem.crew, experts.held_as) if probes else None
+        rates = (
+            measured_rates(probes, problem.crew, experts.held_as)
+            if probes and not planned.plan.workers[0].address
+            else None
+        )
     if args.write:
         write_deployment(planned.settings, args.write)
     estimate = CostModel(problem, model, rates).estimate()
@@ -45,11 +52,20 @@ def main(args: Namespace) -> None:
     print(f"\nSettings: {', '.join(f'{key} {str(value).lower()}' for key, value in _settings(planned).items())}.")
     basis = (
         "assumed rates"
-        if args.hardware
+        if rates is None
         else "a short trial of the CPU" + " and assumed GPU rates" * bool(problem.crew.gpus)
     )
     print(f"Estimate, from {basis}: {estimate.pp:.0f} tokens/s for a prompt of {PROMPT}, ", end="")
     print(f"and {estimate.tg:.1f} for {GENERATED} generated.")
+
+
+def _hosts_of(deployment: Deployment) -> tuple[Host, ...]:
+    import asyncio  # These are slow to import.
+
+    from numoe_orchestrator.launchers.finder import Finder
+
+    with closing(Finder()) as finder:
+        return asyncio.run(finder.all_of(deployment))
 
 
 def _settings(planned: Planned) -> dict[str, Any]:

@@ -14,10 +14,10 @@ from numoe.errors import InputError
 from numoe.plan import PAGE_TOKENS
 from numoe_orchestrator import hub
 from numoe_orchestrator.deployment import Deployment, Model, Placement
-from numoe_orchestrator.expert_profile import load_profile
+from numoe_orchestrator.expert_profile import Profile, load_profile
 from numoe_orchestrator.gpus import best_of, find_gpus, gpus_by_default, likely_kinds, with_stated_memory
-from numoe_orchestrator.hardware import Hardware
-from numoe_orchestrator.number_lists import LARGEST
+from numoe_orchestrator.hardware import Hardware, Host
+from numoe_orchestrator.number_lists import LARGEST, format_list
 from numoe_orchestrator.planner import Planned, Subject, make_plan
 from numoe_orchestrator.planner.workers import default_gpu_workers
 from numoe_orchestrator.sysfs import read_hardware
@@ -25,21 +25,29 @@ from numoe_orchestrator.sysfs import read_hardware
 log = logging.getLogger(__name__)
 
 
-def plan_from(
-    args: Namespace, deployment: Deployment, hardware: Hardware, locate: Callable[[str], Path] = hub.locate
-) -> Planned:
-    def subject(model: Model, placement: Placement) -> Subject:
-        checkpoint = open_checkpoint(locate(model.source), model.quantize)
-        _tell_conversions(checkpoint)
-        return Subject(
-            checkpoint, load_profile(Path(placement.profile), checkpoint.config) if placement.profile else None
-        )
+class Planning:
+    """A `Placer`. Each checkpoint is fetched and read once."""
 
-    deployment, hardware = _with_gpus(args, deployment, hardware)
-    draft = subject(deployment.draft.model, deployment.draft.placement) if deployment.draft else None
-    planned = make_plan(deployment, subject(deployment.model, deployment.placement), hardware, draft)
-    _tell_differences(args, deployment, planned)
-    return planned
+    def __init__(self, args: Namespace, hardware: Hardware, locate: Callable[[str], Path] = hub.locate) -> None:
+        self._args, self._hardware, self._locate = args, hardware, locate
+        self._checkpoints: dict[tuple[str, str], Checkpoint] = {}
+
+    def __call__(self, deployment: Deployment, hosts: tuple[Host, ...] = (), counts: Profile | None = None) -> Planned:
+        deployment, hardware = _with_gpus(self._args, deployment, replace(self._hardware, hosts=hosts))
+        draft = self._subject(deployment.draft.model, deployment.draft.placement) if deployment.draft else None
+        planned = make_plan(deployment, self._subject(deployment.model, deployment.placement, counts), hardware, draft)
+        _tell_differences(self._args, deployment, planned)
+        return planned
+
+    def checkpoint(self, model: Model) -> Checkpoint:
+        if (key := (model.source, model.quantize)) not in self._checkpoints:
+            self._checkpoints[key] = open_checkpoint(self._locate(model.source), model.quantize)
+            _tell_conversions(self._checkpoints[key])
+        return self._checkpoints[key]
+
+    def _subject(self, model: Model, placement: Placement, counts: Profile | None = None) -> Subject:
+        checkpoint, file = self.checkpoint(model), placement.profile
+        return Subject(checkpoint, counts or (load_profile(Path(file), checkpoint.config) if file else None))
 
 
 def this_machine(args: Namespace) -> Hardware:
@@ -84,6 +92,12 @@ def _tell_differences(args: Namespace, deployment: Deployment, planned: Planned)
             log.info(
                 "%s is %s%s.", workers[index].name, gpu.name, ", which is software and very slow" * gpu.is_software
             )
+    for index, host in planned.problem.crew.hosts.items():
+        blocks = format_list(
+            s.layer for s in planned.plan.models[0].shares if (s.worker, s.kind) == (index, "attention")
+        )
+        link = f"{1e3 * host.round_trip:.1f} ms there and back, {host.link / 1e6:.0f} MB/s"
+        log.info("%s takes blocks %s (%s).", host.worker.name, blocks, link)
     if planned.plan.models[0].step_rows == planned.problem.most_bound_rows < deployment.model.step_rows:
         log.info("A step has %d rows, which is what the GPU can bind.", planned.problem.most_bound_rows)
     if args.quantize and not checkpoint.path.is_dir():
@@ -93,8 +107,8 @@ def _tell_differences(args: Namespace, deployment: Deployment, planned: Planned)
             log.warning("There is no GPU worker, so every layer runs on the CPU.")
         if placement.no_host is False:
             log.warning("There is no GPU worker to stream to, so there are no host buffers.")
-    threads = sum(worker.threads for worker in workers if not worker.is_gpu)
-    if placement.threads and placement.threads != threads:
+    threads = sum(worker.threads for worker in workers if not worker.is_gpu and not worker.address)
+    if placement.threads and threads and placement.threads != threads:
         log.warning(
             "Using %d threads, not %d: each worker needs one, and each thread a CPU.", threads, placement.threads
         )

@@ -6,12 +6,13 @@ from argparse import Namespace
 
 from numoe.client import Client
 from numoe.errors import InputError
+from numoe.security import Security
 from numoe.v1.inference_pb2 import GenerateReply
 from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.conversation import Conversation
 from numoe_orchestrator.cli.overrides import deployment_from
-from numoe_orchestrator.cli.session import Session
+from numoe_orchestrator.cli.session import Ports, Session
 from numoe_orchestrator.cli.setup import setup_from
 from numoe_orchestrator.expert_profile import save_profile
 
@@ -23,8 +24,8 @@ def main(args: Namespace) -> None:
         raise InputError("Give a prompt with -p TEXT.")
     setup, token = setup_from(args, deployment_from(args)), secrets.token_hex(16)
     with (
-        Session(setup, Address("127.0.0.1", 0), token=token) as session,
-        Client(str(session.grpc), token=token) as client,
+        Session(setup, Ports(Address("127.0.0.1", 0)), Security(token)) as session,
+        Client(str(session.ports.grpc), token=token, plaintext=True) as client,
     ):
         has_template = session.service.inference.tokenizer.vocabulary.chat_template is not None
         if not has_template and not args.no_conversation:

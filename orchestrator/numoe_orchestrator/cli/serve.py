@@ -1,17 +1,17 @@
 """numoe serve"""
 
 import logging
-import os
 import signal
 import threading
 from argparse import Namespace
 
-from numoe import rpc
+from numoe.errors import InputError
+from numoe.security import Security
 from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.main import Interrupted
 from numoe_orchestrator.cli.overrides import deployment_from
-from numoe_orchestrator.cli.session import Session
+from numoe_orchestrator.cli.session import Ports, Session
 from numoe_orchestrator.cli.setup import setup_from
 
 log = logging.getLogger(__name__)
@@ -21,22 +21,21 @@ def main(args: Namespace) -> None:
     deployment = deployment_from(args)
     grpc, http = args.grpc or deployment.serve.grpc, args.http or deployment.serve.http
     http = Address(args.host or http.host, http.port if args.port is None else args.port)
-    grpc.check_free("--grpc")
-    http.check_free("--http")
-    token = args.api_key or os.environ.get("NUMOE_TOKEN")
-    rpc.credentials(token)  # Refuses a token that no client could send.
-    with Session(setup_from(args, deployment), grpc, http, token) as session:
+    ports, security = Ports(grpc, http, args.metrics_listen or deployment.serve.metrics), Security.from_environment()
+    if security.admin_token and security.admin_token == security.token:
+        raise InputError("NUMOE_ADMIN_TOKEN must differ from the token that clients have.")
+    for address, flag in zip(ports, ("--grpc", "--http", "--metrics-listen"), strict=True):
+        if address:
+            security.check_exposure(address.host, security.token, args.insecure_no_auth or address is ports.metrics)
+            address.check_free(flag)
+    with Session(setup_from(args, deployment), ports, security) as session:
+        opened = {name: str(address) for name, address in session.ports._asdict().items() if address}
         log.info(
-            "Ready in %.1f s: gRPC on %s, and /v1 and /metrics on http://%s",
-            session.load_seconds,
-            session.grpc,
-            session.http,
+            "Ready in %.1f s: %s.", session.load_seconds, ", ".join(f"{name} on {at}" for name, at in opened.items())
         )
         try:
             if args.json:
-                display.print_json(
-                    {"grpc": str(session.grpc), "http": str(session.http), "load_s": session.load_seconds}
-                )
+                display.print_json({**opened, "load_s": session.load_seconds})
             threading.Event().wait()
         except Interrupted as interruption:
             if interruption.number == signal.SIGTERM:

@@ -6,8 +6,9 @@ import threading
 import time
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
+from numoe.security import Security
 from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.cli.display import loading_bar
 from numoe_orchestrator.cluster import Progress
@@ -17,17 +18,20 @@ from numoe_orchestrator.service import Service, Setup
 T = TypeVar("T")
 
 
+class Ports(NamedTuple):
+    grpc: Address | None = None
+    http: Address | None = None
+    metrics: Address | None = None
+
+
 class Session:
     """Inside `with`, the model answers. On leaving, however that happens, the workers have ended."""
 
     service: Service
 
-    def __init__(
-        self, setup: Setup, grpc: Address | None = None, http: Address | None = None, token: str | None = None
-    ) -> None:
-        self.grpc, self.http = grpc, http
-        self.load_seconds = 0.0
-        self._setup, self._token = setup, token
+    def __init__(self, setup: Setup, ports: Ports | None = None, security: Security | None = None) -> None:
+        self.ports, self.load_seconds = ports or Ports(), 0.0
+        self._setup, self._security = setup, security or Security()
         self._ready: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def __enter__(self) -> Self:
@@ -63,12 +67,13 @@ class Session:
             # The fronts start first, to answer health checks, and stop first, to fail requests cleanly.
             async with AsyncExitStack() as workers, AsyncExitStack() as fronts:
                 self.service = Service(self._setup)
-                if self.grpc:
-                    self.grpc = await start_grpc(fronts, self.service, self.grpc, self._token)
-                if self.http:
+                grpc, http, metrics = self.ports
+                grpc = grpc and await start_grpc(fronts, self.service, grpc, self._security)
+                if http:
                     from numoe_orchestrator.fronts.http_front import start_http  # Slow to import.
 
-                    self.http = await start_http(fronts, self.service, self.http, self._token)
+                    http, metrics = await start_http(fronts, self.service, http, metrics, self._security)
+                self.ports = Ports(grpc, http, metrics)
                 await self.service.start(workers, progress)
                 self._ready.set_result(None)
                 await asyncio.Event().wait()

@@ -9,7 +9,7 @@ from numoe.errors import InputError
 from numoe.plan import MAX_OUTPUTS
 from numoe.v1.inference_pb2 import Sampling
 from numoe_orchestrator import sampling
-from numoe_orchestrator.cli.planning import plan_from, this_machine
+from numoe_orchestrator.cli.planning import Planning, this_machine
 from numoe_orchestrator.deployment import Deployment
 from numoe_orchestrator.expert_profile import check_destination
 from numoe_orchestrator.json_text import parse_object
@@ -33,13 +33,16 @@ def setup_from(args: Namespace, deployment: Deployment) -> Setup:
         raise InputError(f"--draft-min is {args.draft_min}, which is more than --draft-max, {args.draft_max}.")
     if flags.get("save_profile"):
         check_destination(args.save_profile)
-    planned = plan_from(args, deployment, this_machine(args))
+    planning = Planning(args, this_machine(args))
+    if deployment.draft:
+        planning.checkpoint(deployment.draft.model)  # Downloads happen here, where Ctrl-C can end them.
     name = flags.get("alias") or (Path(model.source).absolute().name if os.path.exists(model.source) else model.source)
     return Setup(
         name.rstrip(":"),
-        planned.problem.subject.checkpoint,
-        planned.plan,
-        model.context,
+        planning.checkpoint(model),
+        deployment,
+        planning,
+        connect_seconds=args.connect_timeout,
         max_running=max(0, flags.get("parallel") or 0) or MAX_OUTPUTS,
         max_waiting=MAX_WAITING if flags.get("max_queue") is None else args.max_queue,
         request_seconds=flags.get("request_timeout"),

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from numoe import rpc
 from numoe.client import Client
+from numoe.v1.control_pb2 import StatusReply
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.expert_profile import save_profile
 
@@ -15,12 +16,17 @@ def main(args: Namespace) -> None:
         status = client.status()
         if args.save_profile:
             save_profile(client.routing(), args.save_profile)
+    show(status, args.json)
+
+
+def show(status: StatusReply, as_json: bool) -> None:
     workers = [
         {
             "name": worker.name,
             "kind": worker.kind,
             "state": worker.state,
             "pid": worker.pid,
+            "address": worker.address,
             "isa": worker.isa,
             "cpus": list(worker.cpus),
             "threads": worker.threads,
@@ -31,12 +37,20 @@ def main(args: Namespace) -> None:
         }
         for worker in status.workers
     ]
-    if args.json:
+    if as_json:
         display.print_json(
             {"model": status.model, "state": status.state, "context": status.context, "workers": workers}
         )
         return
-    columns = ("name", "kind", "state", "pid", "threads", "numa_node")
+    columns = (
+        "name",
+        "kind",
+        "state",
+        "pid",
+        "threads",
+        "numa_node",
+        *["address"] * any(worker.address for worker in status.workers),
+    )
     rows = [["" if worker[column] is None else worker[column] for column in columns] for worker in workers]
     display.print_table(f"{status.model}: {status.state}, with {status.context} tokens of context", columns, rows, 3)
     display.print_memory(status.workers)

@@ -39,11 +39,12 @@ log = logging.getLogger(__name__)
 
 def add_api(application: web.Application, service: Service, token: str | None) -> None:
     name, created = service.setup.name, int(time.time())
-    model = {"id": name, "object": "model", "created": created, "owned_by": "numoe", "max_model_len": service.context}
+    model = {"id": name, "object": "model", "created": created, "owned_by": "numoe"}
 
     async def models(request: web.Request) -> web.Response:
         if request.match_info.get("name", name) != name:
             raise web.HTTPNotFound
+        model["max_model_len"] = service.context
         return web.json_response(model if "name" in request.match_info else {"object": "list", "data": [model]})
 
     async def count_tokens(request: web.Request) -> web.Response:
@@ -67,7 +68,7 @@ async def _guard(token: str | None, request: web.Request, handler: Handler) -> w
     offered = (request.headers.get("Authorization", ""), f"Bearer {request.headers.get('X-Api-Key', '')}")
     if (
         token
-        and request.path.startswith("/v1")
+        and request.path not in ("/live", "/health")
         and not any(rpc.is_authorised([("authorization", x)], token) for x in offered)
     ):
         return refusal(401, "The API key is missing or wrong.", "invalid_api_key")

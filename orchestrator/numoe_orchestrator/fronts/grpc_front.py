@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from numoe import rpc
 from numoe.errors import DeadlineError, NumoeError, UnavailableError
+from numoe.security import Security
 from numoe.v1 import control_pb2, control_pb2_grpc, inference_pb2_grpc
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.addresses import Address
@@ -25,8 +26,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlServicer):
-    def __init__(self, service: Service, token: str | None) -> None:
-        self._service, self._token = service, token
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateReply:
         async with self._call(context), self._service.inference.generate(request) as (_, pieces):
@@ -65,19 +66,47 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
             layers = await self._service.routing()
             return control_pb2.RoutingReply(layers=[control_pb2.LayerRouting(counts=counts) for counts in layers])
 
+    async def Apply(self, request: control_pb2.ApplyRequest, context: Context) -> control_pb2.StatusReply:
+        async with self._call(context):
+            await self._service.apply(request)
+            return await self._service.status()
+
     @asynccontextmanager
     async def _call(self, context: Context) -> AsyncIterator[None]:
-        if self._token and not rpc.is_authorised(context.invocation_metadata(), self._token):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong. Set NUMOE_TOKEN.")
         try:
             yield
         except NumoeError as error:
             await context.abort(rpc.status_of(error), str(error))
 
 
-async def start_grpc(stack: AsyncExitStack, service: Service, address: Address, token: str | None) -> Address:
+class _Guard(grpc.aio.ServerInterceptor):
+    """Sees every call before its message is read, those of reflection too."""
+
+    def __init__(self, security: Security) -> None:
+        self._security = security
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        async def refuse(_: Any, context: Context) -> None:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"The token is missing or wrong. {hint}")
+
+        method, metadata = handler_call_details.method, handler_call_details.invocation_metadata
+        if is_apply := method == "/numoe.v1.Control/Apply":
+            token, hint = (
+                self._security.admin_token,
+                "This call needs the service to have NUMOE_ADMIN_TOKEN, and that token.",
+            )
+        else:
+            token, hint = (
+                None if method.startswith(f"/{health.SERVICE_NAME}/") else self._security.token,
+                "Set NUMOE_TOKEN.",
+            )
+        is_allowed = rpc.is_authorised(metadata, token) if token else not is_apply
+        return await continuation(handler_call_details) if is_allowed else grpc.stream_stream_rpc_method_handler(refuse)
+
+
+async def start_grpc(stack: AsyncExitStack, service: Service, address: Address, security: Security) -> Address:
     """Returns the address that it listens on, which differs if the port was 0."""
-    server, servicer = grpc.aio.server(options=rpc.SERVER_OPTIONS), _Servicer(service, token)
+    server, servicer = grpc.aio.server(interceptors=[_Guard(security)], options=rpc.SERVER_OPTIONS), _Servicer(service)
     checks: Any = health.aio.HealthServicer()
     inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
     control_pb2_grpc.add_ControlServicer_to_server(servicer, server)
@@ -100,7 +129,7 @@ async def start_grpc(stack: AsyncExitStack, service: Service, address: Address, 
         await server.stop(_STOP_SECONDS)
 
     try:
-        port = server.add_insecure_port(str(address))
+        port = security.listen(server, str(address))
     except RuntimeError:
         raise address.cannot_listen("--grpc", "it is in use, or not of this machine") from None
     await set_health(False)

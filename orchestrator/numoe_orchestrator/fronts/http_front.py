@@ -1,11 +1,13 @@
-"""The HTTP port: /metrics, /live and /health, which need no token, and /v1."""
+"""The HTTP ports: /v1, /metrics, and the health checks."""
 
+import logging
 from contextlib import AsyncExitStack
 
 from aiohttp import web
 
 from numoe import rpc
 from numoe.errors import UnavailableError
+from numoe.security import Security
 from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.fronts.api_routes import add_api
 from numoe_orchestrator.service import STOPPING, Service
@@ -13,8 +15,10 @@ from numoe_orchestrator.service import STOPPING, Service
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
-async def start_http(stack: AsyncExitStack, service: Service, address: Address, token: str | None) -> Address:
-    """Returns the address that it listens on, which differs if the port was 0."""
+async def start_http(
+    stack: AsyncExitStack, service: Service, address: Address, for_metrics: Address | None, security: Security
+) -> tuple[Address, Address | None]:
+    """Returns the addresses that it listens on, which differ if a port was 0."""
 
     def verdict(is_good: bool) -> web.Response:
         return web.json_response({"status": service.state}, status=200 if is_good else 503)
@@ -26,17 +30,26 @@ async def start_http(stack: AsyncExitStack, service: Service, address: Address, 
         return verdict(service.state != "failed")
 
     async def health(_: web.Request) -> web.Response:
-        return verdict(service.state == "serving")
+        return verdict(service.state in ("serving", "reloading"))
 
-    application = web.Application(client_max_size=rpc.MAX_MESSAGE_BYTES)
-    add_api(application, service, token)
-    application.add_routes([web.get("/metrics", metrics), web.get("/live", live), web.get("/health", health)])
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1, handler_cancellation=True)
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
+    async def listen(application: web.Application, at: Address, flag: str, checks_clients: bool) -> Address:
+        application.add_routes([web.get("/live", live), web.get("/health", health)])
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=1, handler_cancellation=True)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        try:
+            await web.TCPSite(runner, at.host, at.port, ssl_context=security.http_context(checks_clients)).start()
+        except OSError as error:
+            raise at.cannot_listen(flag, error.strerror) from None
+        return at._replace(port=runner.addresses[0][1])
+
+    logging.getLogger("aiohttp.server").disabled = True  # It quotes malformed requests, and so tokens and prompts.
+    main, apart = web.Application(client_max_size=rpc.MAX_MESSAGE_BYTES), web.Application()
+    add_api(main, service, security.token)
+    (apart if for_metrics else main).add_routes([web.get("/metrics", metrics)])
+    opened = (
+        await listen(main, address, "--http", True),
+        for_metrics and await listen(apart, for_metrics, "--metrics-listen", False),
+    )
     stack.callback(service.end, UnavailableError(STOPPING))
-    try:
-        await web.TCPSite(runner, address.host, address.port).start()
-    except OSError as error:
-        raise address.cannot_listen("--http", error.strerror) from None
-    return address._replace(port=runner.addresses[0][1])
+    return opened

@@ -52,6 +52,8 @@ def _with_draft(problem: Problem, draft: Problem, alone: Fit) -> list[Fit]:
         raise InputError(
             f"The draft has {size} tokens, and the model {problem.config.vocabulary}. They must share a vocabulary."
         )
+    if problem.crew.workers[0].address:
+        raise InputError("A draft runs on the orchestrator's host. List a worker without an address for it.")
     draft = replace(draft, is_draft=True)
     sized = replace(draft, model=draft.model.changed(context=problem.model.context))
     first = _best(replace(sized, most_pages=alone.model.pages), "draft ")

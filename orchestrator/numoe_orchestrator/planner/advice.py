@@ -7,8 +7,8 @@ from typing import Any
 
 from numoe.plan import PAGE_TOKENS
 from numoe_orchestrator.planner.memory import Shortfall
-from numoe_orchestrator.planner.problem import Problem
-from numoe_orchestrator.planner.search import USEFUL_CONTEXT, does_fit
+from numoe_orchestrator.planner.problem import USEFUL_CONTEXT, Problem
+from numoe_orchestrator.planner.search import does_fit
 
 _SHORT_STEP_ROWS = 256
 

@@ -43,16 +43,36 @@ def budgets_of(problem: Problem, may_spill: bool) -> list[Budget]:
     crew, hardware = problem.crew, problem.crew.hardware
     names = [worker.name for worker in crew.workers]
     budgets = [Budget(f"GPU worker {names[w]!r}", gpu.memory, (w,), is_gpu=True) for w, gpu in crew.gpus.items()]
-    left = hardware.memory - _ORCHESTRATOR - sum(_GPU_PROCESS[gpu.kind] for gpu in crew.gpus.values())
-    budgets.append(
-        Budget("this machine", left, (*crew.cpus, *(w for w, gpu in crew.gpus.items() if gpu.shares_memory)))
+    sharing = tuple(
+        w for w in (*crew.cpus, *crew.gpus) if w not in crew.hosts and (w in crew.cpus or crew.gpus[w].shares_memory)
     )
+    budgets += [Budget("this machine", _own_room(problem), sharing)] if sharing else []
+    budgets += [Budget(f"the host of {names[w]!r}", host.memory, (w,)) for w, host in crew.hosts.items()]
     budgets += [
         Budget(f"NUMA node {node.number}", node.memory + may_spill * node.spill_memory, crew.on_node(node.number))
         for node in hardware.nodes
         if node.memory
     ]
-    return budgets + [Budget(f"worker {names[w]!r}", size, (w,)) for w in crew.cpus if (size := crew.listed[w].memory)]
+    return budgets + [
+        Budget(f"worker {names[w]!r}", size, (w,)) for w in (*crew.cpus, *crew.far) if (size := crew.listed[w].memory)
+    ]
+
+
+def _own_room(problem: Problem) -> int:
+    return (
+        problem.crew.hardware.memory - _ORCHESTRATOR - sum(_GPU_PROCESS[gpu.kind] for gpu in problem.crew.gpus.values())
+    )
+
+
+def room_of(problem: Problem, team: Sequence[int]) -> int:
+    """About what one host's workers have for weights and the KV cache."""
+    crew, c, cpus = problem.crew, problem.config, [worker for worker in team if worker not in problem.crew.gpus]
+    free = crew.hosts[team[0]].memory if team[0] in crew.hosts else _own_room(problem)
+    room = min(free, sum(crew.listed[worker].memory or free for worker in cpus))
+    row = FLOAT * (7 * c.hidden + 4 * c.heads * c.head_size) + _INT8_ROW * c.top_k * c.expert_width
+    compute = len(cpus) * (_CPU_PROCESS + problem.step_rows * row) + FLOAT * MAX_OUTPUTS * c.vocabulary
+    cards = sum(max(0, crew.gpus[w].memory - gpu_compute(problem, w, False)) for w in team if w in crew.gpus)
+    return int(room - compute + cards)
 
 
 def head_page_bytes(config: Config) -> int:
@@ -65,7 +85,13 @@ def usage_of(problem: Problem, model: ModelPlan) -> tuple[Usage, ...]:
     usage, shares = [Usage() for _ in crew.workers], [list[Share]() for _ in crew.workers]
 
     def hold(worker: int, group: Group, part: int = 1, whole: int = 1) -> None:
-        buffer = "device" if worker in crew.gpus else model.buffer
+        buffer = (
+            "device"
+            if worker in crew.gpus
+            else "packed"
+            if worker in crew.far and model.buffer == "host"
+            else model.buffer
+        )
         kept = group.mappable_bytes if buffer == "mapped" else group.bytes
         usage[worker].buffers[buffer] += kept * part // whole
         usage[worker].buffers["packed"] += (group.bytes - kept) * part // whole
@@ -75,7 +101,7 @@ def usage_of(problem: Problem, model: ModelPlan) -> tuple[Usage, ...]:
             hold(stage.worker, subject.groups["stage", layer])
     for share in model.shares:
         shares[share.worker].append(share)
-        if not share.streamed and not (share.kind == "output" and subject.is_tied and share.worker not in crew.gpus):
+        if not share.streamed and not (share.kind == "output" and subject.is_tied and share.worker in crew.cpus):
             hold(share.worker, subject.groups[share.kind, share.layer], share.size, subject.units(share.kind))
         if share.kind == "attention":
             usage[share.worker].page += share.size * head_page_bytes(problem.config)

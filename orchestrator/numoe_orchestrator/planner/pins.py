@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from numoe.errors import InputError
 from numoe.plan import even_part
 from numoe_orchestrator.deployment import Rule
+from numoe_orchestrator.planner.hosts import far_blocks
 from numoe_orchestrator.planner.problem import Group, Problem
 
 Home = tuple[int, ...]  # the workers that hold something between them
@@ -30,11 +31,17 @@ def read_pins(problem: Problem) -> Pins:
         _Overrides(problem, pins).apply()
     for number, rule in enumerate(problem.placement.rules, 1):
         _apply_rule(problem, pins, rule, f"Rule {number}")
+    for layer, worker in far_blocks(problem).items():
+        pins.blocks[layer] = (worker,)
+        if layer < problem.config.layers:
+            pins.experts[layer] = dict.fromkeys(range(problem.config.experts), (worker,))
     return pins
 
 
 def _home(problem: Problem, target: str, where: str) -> Home:
     crew, names = problem.crew, [worker.name for worker in problem.crew.workers]
+    if target in names and names.index(target) in crew.far:
+        raise InputError(f"{where} names {target!r}, which is on another host. Give that worker `blocks` instead.")
     if target in names:
         return (names.index(target),)
     if target.lower() == "cpu":

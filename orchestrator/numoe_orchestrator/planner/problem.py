@@ -11,6 +11,8 @@ from numoe_orchestrator.expert_profile import Profile
 from numoe_orchestrator.planner.usage import Usage
 from numoe_orchestrator.planner.workers import Crew
 
+USEFUL_CONTEXT = 4096  # A default context shrinks to this before anything else gives way.
+_MOST_PASSED_BYTES = 24 << 20  # of a step's rows, in one message to another host
 _SHARED = {"attn_q": "attention", "attn_k": "attention", "attn_v": "attention", "attn_output": "attention"}
 
 
@@ -86,7 +88,8 @@ class Problem:
 
     @property
     def step_rows(self) -> int:
-        return min(self.model.step_rows, self.pages * PAGE_TOKENS, self.most_bound_rows)
+        passed = _MOST_PASSED_BYTES // (4 * self.config.hidden + 128) if self.crew.far else MAX_STEP_ROWS
+        return min(self.model.step_rows, self.pages * PAGE_TOKENS, self.most_bound_rows, passed)
 
     @property
     def most_bound_rows(self) -> int:

@@ -9,12 +9,11 @@ from numoe_orchestrator.deployment import Placement
 from numoe_orchestrator.planner.homes import GpuFiller, Homes
 from numoe_orchestrator.planner.memory import Budget, Shortfall, budgets_of, usage_of
 from numoe_orchestrator.planner.pins import Pins, read_pins
-from numoe_orchestrator.planner.problem import Problem
+from numoe_orchestrator.planner.problem import USEFUL_CONTEXT, Problem
 from numoe_orchestrator.planner.shares import Cutter
 from numoe_orchestrator.planner.speed import PROMPT, CostModel
 from numoe_orchestrator.planner.usage import Usage
 
-USEFUL_CONTEXT = 4096  # A default context shrinks to this before anything else gives way.
 _REBALANCINGS = 6
 _CLEARLY = 0.97  # A later choice must be this much faster. The model is no finer than that.
 
@@ -78,7 +77,7 @@ def _buffers(problem: Problem) -> list[Buffer]:
 
 
 def _can_shed(problem: Problem, budget: Budget) -> bool:
-    return not budget.is_gpu and not set(budget.workers).issuperset(problem.crew.cpus)
+    return not budget.is_gpu and set(budget.workers) < set(problem.crew.cpus)
 
 
 def _balance(problem: Problem, homes: Homes, buffer: Buffer, split: str, budgets: list[Budget], least: int) -> Fit:

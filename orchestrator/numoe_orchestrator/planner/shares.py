@@ -91,7 +91,7 @@ class Cutter:
                     tuple(a or b for a, b in zip(held[worker], parts, strict=True)) if worker in held else parts
                 )
         shares = [Share(worker, layer, "experts", parts) for worker, parts in sorted(held.items()) if any(parts)]
-        on_cpus = [share.parts for share in shares if share.worker not in gpus]
+        on_cpus = [share.parts for share in shares if share.worker in self._crew.cpus]
         if buffer == "host" and on_cpus:
             whole = tuple(range(width) if any(parts) else _NOTHING for parts in zip(*on_cpus, strict=True))
             shares.append(Share(stage if stage in gpus else min(gpus), layer, "experts", whole, streamed=True))

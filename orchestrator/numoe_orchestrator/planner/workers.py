@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from numoe.errors import InputError
 from numoe.plan import WorkerPlan
 from numoe_orchestrator.deployment import Deployment, Worker
-from numoe_orchestrator.hardware import Gpu, Hardware
+from numoe_orchestrator.hardware import Gpu, Hardware, Host
 from numoe_orchestrator.planner.cores import assign_cores
 from numoe_orchestrator.planner.rates import Rates, assumed_cpu_rates, assumed_gpu_rates
 from numoe_orchestrator.planner.usage import Usage
@@ -19,13 +20,23 @@ class Crew:
     workers: tuple[WorkerPlan, ...]
     gpus: dict[int, Gpu]  # by worker. Its memory is that worker's budget.
     rates: tuple[Rates, ...]
+    hosts: dict[int, Host]  # by worker
 
-    @property
+    @cached_property
     def cpus(self) -> tuple[int, ...]:
-        return tuple(index for index, worker in enumerate(self.workers) if not worker.is_gpu)
+        """The CPU workers of the first host: this one, unless all workers are remote."""
+        own = self.workers[0].address
+        return tuple(i for i, worker in enumerate(self.workers) if not worker.is_gpu and worker.address == own)
+
+    @cached_property
+    def far(self) -> tuple[int, ...]:
+        """The workers of the later hosts."""
+        return tuple(i for i, worker in enumerate(self.workers) if worker.address != self.workers[0].address)
 
     def on_node(self, number: int) -> tuple[int, ...]:
-        return tuple(index for index in self.cpus if self.workers[index].numa_node == number)
+        return tuple(
+            index for index in self.cpus if self.workers[index].numa_node == number and index not in self.hosts
+        )
 
     def bound_for(self, usage: Sequence[Usage], pages: int) -> tuple[WorkerPlan, ...]:
         """Spill nodes are added only where needed: the kernel would use them rather than drop cached files."""
@@ -38,6 +49,29 @@ class Crew:
 
 
 def gather_crew(deployment: Deployment, hardware: Hardware) -> Crew:
+    """Remote workers come last. One that does not answer is left out."""
+    named = {host.worker.name: host for host in hardware.hosts}
+    remote = [w for w in with_remote_names(deployment.workers) if w.is_remote and w.name in named]
+    own = [worker for worker in deployment.workers if not worker.is_remote]
+    if deployment.workers and not own and not remote:
+        raise InputError("None of the deployment's workers answers.")
+    crew = (
+        _own_crew(deployment.changed(workers=own), hardware)
+        if own or not remote
+        else Crew(hardware, (), (), {}, (), {})
+    )
+    hosts = {len(crew.workers) + index: named[worker.name] for index, worker in enumerate(remote)}
+    workers = [replace(host.worker, isa=deployment.placement.isa) for host in hosts.values()]
+    rates = [Rates(host.bandwidth, host.arithmetic, host.link, host.round_trip) for host in hosts.values()]
+    return Crew(hardware, (*crew.listed, *remote), (*crew.workers, *workers), crew.gpus, (*crew.rates, *rates), hosts)
+
+
+def with_remote_names(workers: Sequence[Worker]) -> list[Worker]:
+    """One without a name goes by its address, or by its place in the list."""
+    return [w.changed(name=w.name or str(w.address or f"ray{i}")) if w.is_remote else w for i, w in enumerate(workers)]
+
+
+def _own_crew(deployment: Deployment, hardware: Hardware) -> Crew:
     """A list of workers is taken as it is, except that the embeddings always need a CPU worker."""
     listed, threads = list(deployment.workers) or default_gpu_workers(hardware), deployment.placement.threads
     if all(worker.kind != "cpu" for worker in listed):
@@ -50,7 +84,7 @@ def gather_crew(deployment: Deployment, hardware: Hardware) -> Crew:
         assumed_gpu_rates(gpus[index]) if worker.is_gpu else assumed_cpu_rates(worker, workers, hardware)
         for index, worker in enumerate(workers)
     ]
-    return Crew(hardware, tuple(listed), workers, gpus, tuple(rates))
+    return Crew(hardware, tuple(listed), workers, gpus, tuple(rates), {})
 
 
 def default_gpu_workers(hardware: Hardware) -> list[Worker]:

@@ -23,7 +23,7 @@ class Pages:
 
     @property
     def usage(self) -> float:
-        return 1 - self._room / self._count
+        return 1 - self._room / self._count if self._count else 0
 
     @property
     def _room(self) -> int:

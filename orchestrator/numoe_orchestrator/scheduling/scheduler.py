@@ -1,9 +1,9 @@
 """Makes grants. It owns the KV cache's pages and every sequence's length."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from numoe.errors import NumoeError
+from numoe.errors import NumoeError, UnavailableError
 from numoe.plan import MAX_OUTPUTS, PAGE_TOKENS, ModelPlan, table_room
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.scheduling.pages import Pages
@@ -12,6 +12,7 @@ from numoe_orchestrator.scheduling.speculation import Lengths, Speculation, Wish
 
 MAX_GRANT_STEPS = 256
 CHUNK_ROWS = 256  # of prompts, in a step that another request's next token waits for
+MAX_LOSSES = 5  # A request may be what kills the workers.
 SERVED, DRAFT = 0, 1  # the plan's models
 
 
@@ -33,29 +34,50 @@ class Grant:
 class Scheduler:
     """Any one sequence must fit the cache. When several do not, the youngest waits and is computed again."""
 
-    def __init__(
-        self, models: tuple[ModelPlan, ...], max_running: int = MAX_OUTPUTS, lengths: Lengths | None = None
-    ) -> None:
+    def __init__(self, max_running: int = MAX_OUTPUTS, lengths: Lengths | None = None) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.pages, self.speculation = Pages(models[SERVED].pages), Speculation(lengths or Lengths(), len(models) > 1)
-        self.preemptions = 0
-        self._models, self._max_running = models, min(max_running, MAX_OUTPUTS)
+        self.pages, self.preemptions = Pages(0), 0
+        self.guess_totals: Counter[tuple[str, str]] = Counter()  # by source, and "guessed" or "accepted"
+        self._max_running, self._lengths = min(max_running, MAX_OUTPUTS), lengths or Lengths()
         self._wishes: dict[Sequence, Wish] = {}  # whose guesses are not checked yet
+        self._away: set[Sequence] = set()  # in a grant that is running
+
+    def start(self, models: tuple[ModelPlan, ...], lanes: int = 1) -> None:
+        """For workers with empty caches, that take so many grants at once."""
+        self._models, self._lanes, self.pages = models, lanes, Pages(models[SERVED].pages)
+        self.speculation = Speculation(self._lengths, len(models) > 1)
+
+    def stop(self) -> list[Sequence]:
+        """The caches are gone, so every sequence waits to be replayed. Returns those that are given up instead."""
+        for sequence in self._away:
+            sequence.losses += 1
+        doomed = [s for s in self.running if not s.finish_reason and (s.losses > MAX_LOSSES or s.keeps_pages)]
+        for sequence in doomed:
+            sequence.fail(UnavailableError("The workers were lost again and again while they ran this request."))
+        self._away.clear()
+        while self.running:
+            self.waiting.appendleft(self.running[-1])
+            self._evict(self.running[-1])
+        return doomed
 
     def next_grant(self) -> Grant | None:
-        """No earlier grant may still be running: this takes pages back."""
-        for sequence in [s for s in self.running if s.finish_reason]:
+        """Its sequences are left alone until `end`."""
+        for sequence in [s for s in self._here if s.finish_reason]:
             self._evict(sequence)
         self.waiting = deque(s for s in self.waiting if not s.finish_reason)
         self._make_room()
         is_someone_due = self._admit()
-        if not self._wishes and (drafting := self._guess()):
-            return drafting
-        wishes, self._wishes = self._wishes, {}
-        rows = self._fill_step()
-        is_single = is_someone_due or bool(wishes) or any(map(self.speculation.is_watching, rows))
-        return Grant(rows, 1 if is_single else self._steps_for(rows), wishes=wishes) if rows else None
+        turn = self._here[: -(-len(self.running) // self._lanes)]
+        if not (grant := self._wishes.keys().isdisjoint(turn) and self._guess(turn)):
+            wishes, rows = {s: self._wishes.pop(s) for s in turn if s in self._wishes}, self._fill_step(turn)
+            is_single = is_someone_due or bool(wishes) or any(map(self.speculation.is_watching, rows))
+            grant = Grant(rows, 1 if is_single or not rows else self._steps_for(rows), wishes=wishes)
+        self._away.update(grant.rows)
+        return grant if grant.rows else None
+
+    def end(self, grant: Grant) -> None:
+        self._away.difference_update(grant.rows)
 
     def record(self, grant: Grant, report: pb.RunReport, seconds: float) -> None:
         """`seconds` have passed since the grant was sent, or since its last report."""
@@ -73,10 +95,14 @@ class Scheduler:
                 before = sequence.cached
                 self._advance(sequence, grant, result)
                 self.pages.keep(sequence, before)
-        if grant.steps > 1 and self._may_guess():
+        if grant.steps > 1 and self._may_guess(list(results)):
             grant.is_stale = any(self.speculation.wish(s, len(results)) for s in results if not s.finish_reason)
 
     # Which sequences have pages.
+
+    @property
+    def _here(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence not in self._away]
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -87,11 +113,11 @@ class Scheduler:
             self.pages.release(sequence)
 
     def _make_room(self) -> None:
-        for sequence in list(self.running):
+        for sequence in self._here:
             while sequence in self.running and not self.pages.grow(sequence, sequence.inputs):
                 self.preemptions += 1
-                self.waiting.appendleft(self.running[-1])
-                self._evict(self.running[-1])
+                self.waiting.appendleft(self._here[-1])
+                self._evict(self._here[-1])
 
     def _admit(self) -> bool:
         """One whose prompt a running one is reading stays behind, to share its pages. Says if there is such a one."""
@@ -110,12 +136,12 @@ class Scheduler:
 
     # What a step holds.
 
-    def _fill_step(self) -> dict[Sequence, int]:
+    def _fill_step(self, turn: list[Sequence]) -> dict[Sequence, int]:
         """Sequences that are generating go first. Prompts share the rest evenly, and the oldest takes what is left."""
         model, step = self._models[SERVED], dict[Sequence, int]()
         rows, outputs, entries = model.step_rows, MAX_OUTPUTS, table_room(model.pages)
-        prompts = [s for s in self.running if not s.is_generating]
-        for sequence in (s for s in self.running if s.is_generating):
+        prompts = [s for s in turn if not s.is_generating]
+        for sequence in (s for s in turn if s.is_generating):
             size = 1 + len(sequence.guesses)
             if size <= min(rows, outputs) and len(sequence.pages) <= entries:
                 step[sequence], rows, outputs, entries = 1, rows - size, outputs - size, entries - len(sequence.pages)
@@ -153,6 +179,7 @@ class Scheduler:
             sequence.finish_reason = "length" if sequence.cached == sequence.inputs else None
             return
         guesses, sequence.guesses, before = sequence.guesses, [], len(sequence.tokens)
+        sequence.losses = 0
         right = next((i for i, guess in enumerate(guesses) if guess != result.tokens[i]), len(guesses))
         for index in range(right + 1 if guesses else len(result.tokens)):
             if not sequence.finish_reason:
@@ -161,27 +188,29 @@ class Scheduler:
             sequence.cached = len(sequence.tokens) - 1
         sequence.drafted = min(sequence.drafted, before + right, len(sequence.tokens) - 1)
         if guesses:
+            source = "draft" if grant.wishes[sequence].from_draft else "lookup"
+            self.guess_totals.update({(source, "guessed"): len(guesses), (source, "accepted"): right})
             self.speculation.note_guesses(sequence, grant.wishes[sequence].from_draft, len(guesses), right)
 
     # Guesses.
 
-    def _may_guess(self) -> bool:
+    def _may_guess(self, turn: list[Sequence]) -> bool:
         """A step with a prompt is bound by arithmetic already."""
-        return 0 < 2 * len(self.running) <= self._most_outputs and all(s.is_generating for s in self.running)
+        return 0 < 2 * len(turn) <= self._most_outputs and all(s.is_generating for s in turn)
 
     @property
     def _most_outputs(self) -> int:
         return min(MAX_OUTPUTS, *(model.step_rows for model in self._models))
 
-    def _guess(self) -> Grant | None:
+    def _guess(self, turn: list[Sequence]) -> Grant | None:
         """Looks guesses up, and returns a grant for those that are to come from the draft model."""
-        for sequence in self.running if self._may_guess() else ():
-            if wish := self.speculation.wish(sequence, len(self.running)):
-                most = min(self._most_outputs // len(self.running), sequence.max_length - len(sequence.tokens)) - 1
+        for sequence in turn if self._may_guess(turn) else ():
+            if wish := self.speculation.wish(sequence, len(turn)):
+                most = min(self._most_outputs // len(turn), sequence.max_length - len(sequence.tokens)) - 1
                 if count := self._room_for([sequence], min(wish.length, most))[0]:
                     self._wishes[sequence] = wish._replace(length=count)
                     sequence.guesses = [] if wish.from_draft else self.speculation.look_up(sequence, count)
-        asking, rows = {s: wish.length for s, wish in self._wishes.items() if wish.from_draft}, {}
+        asking, rows = {s: wish.length for s, wish in self._wishes.items() if wish.from_draft and s in turn}, {}
         left, entries = self._models[-1].step_rows, table_room(self._models[-1].pages)
         for sequence in asking:
             if (lag := min(left, len(sequence.tokens) - sequence.drafted)) and len(sequence.pages) <= entries:
@@ -191,7 +220,9 @@ class Scheduler:
 
     def _record_draft(self, grant: Grant, results: dict[Sequence, pb.SegmentResult], seconds: float) -> None:
         if all(s.guesses or rows <= 2 for s, rows in grant.rows.items()):  # Catching up is not its usual cost.
-            self.speculation.note_draft(len(self.running), sum(len(r.tokens) for r in results.values()), seconds)
+            self.speculation.note_draft(
+                -(-len(self.running) // self._lanes), sum(len(r.tokens) for r in results.values()), seconds
+            )
         for sequence, result in results.items():
             sequence.guesses += [max(0, token) for token in result.tokens]
             reached = len(sequence.tokens) + len(sequence.guesses) - 1

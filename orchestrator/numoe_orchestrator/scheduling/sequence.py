@@ -45,6 +45,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     cached: int = 0  # how many of the tokens have their keys and values in the pages
     drafted: int = 0  # the same, for the draft model
+    losses: int = 0  # of a worker, in its steps, since its last token
     guesses: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # for the prefix cache, one for each full page so far
 

@@ -4,7 +4,7 @@ A guess is kept only if it is the token that the model then samples, so guessing
 wakes more experts. This measures what rows cost and how often guesses are right, and guesses only where that pays.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -60,7 +60,6 @@ class Speculation:
     """Costs are parts of what a token takes in a plain step of the same sequences."""
 
     def __init__(self, lengths: Lengths, has_draft: bool) -> None:
-        self.totals: Counter[tuple[str, str]] = Counter()  # by source, and "guessed" or "accepted"
         self._lengths, self._has_draft = lengths, has_draft
         self._counts = sorted({n for n in (1, 2, 4, 8, 16, 32, *lengths) if max(1, lengths.least) <= n <= lengths.most})
         self._guessers: dict[Sequence, _Guesser] = defaultdict(_Guesser)
@@ -96,8 +95,7 @@ class Speculation:
         return sequence in self._guessers and len(sequence.tokens) < self._guessers[sequence].watched_until
 
     def note_guesses(self, sequence: Sequence, from_draft: bool, guessed: int, accepted: int) -> None:
-        guesser, source = self._guessers[sequence], "draft" if from_draft else "lookup"
-        self.totals.update({(source, "guessed"): guessed, (source, "accepted"): accepted})
+        guesser = self._guessers[sequence]
         for index in range(min(guessed, accepted + 1) if from_draft else 0):
             guesser.draft_odds.note(index < accepted)
         guesser.watched_until = len(sequence.tokens) + _WATCHED_TOKENS * bool(accepted)

@@ -57,6 +57,13 @@ def segment_from(s: pb.Segment) -> Segment:
     return Segment(s.tokens, s.position, s.pages, s.targets, sampling, s.recent, window, s.guesses, s.mask, biases, top)
 
 
+def run_step(runtime: Runtime, program: Any, step: Any, grant: pb.RunRequest) -> None:
+    """One that another host goes on with."""
+    write_step(step, list(map(segment_from, grant.segments)))
+    step.epoch, step.number = grant.epoch, step.number % (2**32 - 1) + 1
+    check(lib.nm_run(runtime.handle, program))
+
+
 def run_grant(runtime: Runtime, program: Any, step: Any, grant: pb.RunRequest, recalled: Any) -> Iterator[pb.RunReport]:
     segments = list(map(segment_from, grant.segments))
     write_step(step, segments)

@@ -29,7 +29,7 @@ class Runtime:
     def __init__(self, plan: WorkerPlan) -> None:
         self.notices: list[str] = []
         self.isa = plan.isa or numoe_native.usable_isas()[0]
-        if reason := numoe_native.obstacle(self.isa):
+        if reason := numoe_native.obstacle(self.isa) if self.isa in numoe_native.ISAS else "there is no such thing":
             usable = ", ".join(numoe_native.usable_isas())
             raise InputError(f"Cannot use --isa {self.isa}: {reason}. This machine runs {usable}.")
         if plan.memory_nodes and (error := lib.nm_bind_memory(plan.memory_nodes, len(plan.memory_nodes))):

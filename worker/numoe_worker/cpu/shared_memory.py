@@ -84,6 +84,10 @@ class SharedMemoryTransport(Generic[R]):
         """Of the buffers that this worker fills."""
         return sum(self._used.values())
 
+    def residual(self, rows: int) -> memoryview:
+        """The step's rows, as they pass from host to host."""
+        return memoryview(ffi.buffer(self._residual, 4 * rows * stride_of(self._config.hidden)))
+
     def offer_stage(self, stage: Stage, run: Callable[[R | None, bool], R | None]) -> None:
         def record(streams: bool) -> Any:
             with self._recorder.program("stage") as program:

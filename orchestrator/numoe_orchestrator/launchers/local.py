@@ -14,23 +14,22 @@ import grpc
 from numoe import rpc
 from numoe.errors import InputError, UnavailableError
 from numoe.v1 import worker_pb2_grpc
+from numoe_orchestrator.launchers import Connection
 
 _START_SECONDS = 120
 _EXIT_SECONDS = 3
 
 
-class LocalWorker:
+class LocalWorker(Connection):
     def __init__(self, name: str, process: asyncio.subprocess.Process, channel: grpc.aio.Channel, token: str) -> None:
-        self.name, self.process, self.is_gpu = name, process, False
-        self.stub = worker_pb2_grpc.WorkerStub(channel)
-        self.metadata = rpc.credentials(token)
+        super().__init__(name, worker_pb2_grpc.WorkerStub(channel), rpc.credentials(token), process.pid)
+        self.process = process
 
     async def death(self) -> UnavailableError:
         """Waits for the process to end, and says how it did."""
         code = await self.process.wait()
         cause = f"with status {code}" if code >= 0 else f"of signal {-code} ({signal.strsignal(-code)})"
         hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
-        hint += " Its GPU may have been lost: the log has the driver's words." if self.is_gpu and not hint else ""
         return UnavailableError(f"Worker {self.name} died {cause}.{hint}")
 
 

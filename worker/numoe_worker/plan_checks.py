@@ -1,0 +1,55 @@
+"""The kernels trust what is recorded, so every size and index of a plan is checked against the checkpoint."""
+
+from collections.abc import Iterator
+
+from numoe.checkpoint import Checkpoint
+from numoe.checkpoint.architectures import LIMITS
+from numoe.errors import InputError
+from numoe.plan import BUFFERS, MAX_STEP_ROWS, MAX_WORKERS, PANEL_COLUMNS, ModelPlan, Plan, Share, pages_for
+
+
+def check_workers(plan: Plan, worker: int) -> None:
+    if not 0 <= worker < len(plan.workers) <= 2 * MAX_WORKERS or not 1 <= len(plan.models) <= 2:
+        raise InputError("The plan's workers or models are out of range.")
+
+
+def check_model(model: ModelPlan, checkpoint: Checkpoint, plan: Plan) -> None:
+    if broken := next((name for name, holds in _rules(model, checkpoint, plan) if not holds), None):
+        raise InputError(f"The plan's {broken} do not fit the model.")
+
+
+def _rules(model: ModelPlan, checkpoint: Checkpoint, plan: Plan) -> Iterator[tuple[str, bool]]:
+    """Each may rely on those before it."""
+    c, stages = checkpoint.config, model.stages
+    yield "pages", 1 <= model.pages <= pages_for(LIMITS["context_length"])
+    yield "rows", 1 <= model.step_rows <= MAX_STEP_ROWS and model.offload_rows >= 0
+    yield "buffers", model.buffer in BUFFERS[:3]
+    yield "workers", all(0 <= part.worker < len(plan.workers) for part in (*stages, *model.shares))
+    starts, ends = [stage.first for stage in stages], [stage.end for stage in stages]
+    yield "stages", [*starts, c.layers + 1] == [0, *ends] and ends == sorted(set(ends))
+    sublayers = {("embeddings", 0), ("output", c.layers)}
+    sublayers |= {(kind, layer) for kind in ("attention", "experts") for layer in range(c.layers)}
+    yield "sublayers", {(share.kind, share.layer) for share in model.shares} == sublayers
+    yield "shares", all(_fits(share, checkpoint) for share in model.shares)
+    bounds = [
+        end for share in model.shares_of("output", c.layers) for end in (share.parts[0].start, share.parts[0].stop)
+    ]
+    yield "output shares", [*bounds[::2], c.vocabulary] == [0, *bounds[1::2]]
+    callers = (stages[0] if share.kind == "embeddings" else model.stage_of(share.layer) for share in model.shares)
+    pairs = zip(model.shares, callers, strict=True)
+    yield "hosts", all(plan.workers[a.worker].address == plan.workers[b.worker].address for a, b in pairs)
+
+
+def _fits(share: Share, checkpoint: Checkpoint) -> bool:
+    c = checkpoint.config
+    count, whole, scale, granule = 1, c.vocabulary, 1, PANEL_COLUMNS
+    if share.kind == "attention":
+        whole, scale = c.kv_heads, c.heads // c.kv_heads * c.head_size
+        granule = checkpoint.granule(f"blk.{share.layer}.attn_output.weight")
+    elif share.kind == "experts":
+        count, whole, granule = c.experts, c.expert_width, checkpoint.granule(f"blk.{share.layer}.ffn_down_exps.weight")
+    ends = [end for part in share.parts for end in (part.start, part.stop)]
+    is_aligned = all(0 <= end <= whole and (end == whole or end * scale % granule == 0) for end in ends)
+    return (
+        len(share.parts) == count and share.size > 0 and is_aligned and (share.kind == "experts" or not share.streamed)
+    )

@@ -1,0 +1,92 @@
+"""Where a remote worker finds a checkpoint: in its model folder, or in its cache of what orchestrators have sent.
+
+cache/FINGERPRINT/NAME...    sparse copies of the checkpoint's files
+cache/FINGERPRINT/.pieces    a line for each piece that they have
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from numoe.checkpoint import open_checkpoint
+from numoe.checkpoint.pieces import fingerprint
+from numoe.errors import InputError
+from numoe.v1 import worker_pb2 as pb
+
+_MOST_FILE_BYTES = 1 << 42
+
+
+class Store:
+    def __init__(self, models: Path | None, cache: Path) -> None:
+        self._models, self._cache = models, cache
+
+    def path_of(self, manifest: pb.Manifest) -> Path:
+        if own := self._own_copy(manifest):
+            return own
+        return self._folder(manifest) / ("" if manifest.is_folder else manifest.name)
+
+    def missing(self, manifest: pb.Manifest) -> list[int]:
+        """Which of its pieces the worker lacks."""
+        if own := self._own_copy(manifest):
+            if fingerprint(open_checkpoint(own)) != manifest.fingerprint:
+                raise InputError(
+                    f"Its {manifest.name} is another checkpoint than the orchestrator's. Replace or remove it."
+                )
+            return []
+        log = self._folder(manifest) / ".pieces"
+        held = set(log.read_text().splitlines()) if log.exists() else set()
+        present = {name for name in manifest.files if (log.parent / name).exists()}
+        return [i for i, piece in enumerate(manifest.pieces) if _line(piece) not in held or piece.file not in present]
+
+    def receive(self, manifest: pb.Manifest, chunks: Iterable[bytes]) -> None:
+        """The chunks are the missing pieces' bytes, in order. None spans two pieces."""
+        folder, wanted, chunks = (
+            self._folder(manifest),
+            [manifest.pieces[i] for i in self.missing(manifest)],
+            iter(chunks),
+        )
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if (size := sum(piece.size for piece in wanted)) > shutil.disk_usage(folder).free:
+                raise InputError(
+                    f"Its cache, {self._cache}, has no room for {size >> 20} MiB. Give it another with --cache."
+                )
+            if not all((folder / name).exists() for name in manifest.files):  # What the log says of them is lost too.
+                kept = [_line(p) for p in manifest.pieces if p not in wanted]
+                (folder / ".pieces").write_text("".join(f"{line}\n" for line in kept))
+            for piece in wanted:
+                with open(os.open(folder / piece.file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
+                    file.truncate(manifest.files[piece.file])
+                    file.seek(piece.offset)
+                    while (left := piece.offset + piece.size - file.tell()) > 0:
+                        if not 0 < len(chunk := next(chunks, b"")) <= left:
+                            raise InputError("The checkpoint's pieces did not come as its manifest says.")
+                        file.write(chunk)
+                    file.flush()
+                    os.fdatasync(file.fileno())
+                with open(folder / ".pieces", "a") as log:
+                    print(_line(piece), file=log)
+        except OSError as error:
+            raise InputError(f"It cannot write to its cache, {self._cache}: {error.strerror}.") from None
+
+    def _own_copy(self, manifest: pb.Manifest) -> Path | None:
+        _check(manifest)
+        return self._models / manifest.name if self._models and (self._models / manifest.name).exists() else None
+
+    def _folder(self, manifest: pb.Manifest) -> Path:
+        _check(manifest)
+        return self._cache / manifest.fingerprint
+
+
+def _line(piece: pb.Piece) -> str:
+    return f"{piece.offset} {piece.size} {piece.file}"
+
+
+def _check(manifest: pb.Manifest) -> None:
+    """No name may lead out of a folder."""
+    names_hold = all(re.fullmatch(r"[^./][^/]{0,200}", n) and n.isprintable() for n in (manifest.name, *manifest.files))
+    pieces_hold = all(p.offset + p.size <= manifest.files.get(p.file, -1) <= _MOST_FILE_BYTES for p in manifest.pieces)
+    if not (names_hold and pieces_hold and re.fullmatch(r"[0-9a-f]{64}", manifest.fingerprint)):
+        raise InputError("The checkpoint's manifest has a name that is not a plain one, or a piece outside its file.")

@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("--start", nargs="*", default=["qwen3-24"], help="models to time from exec to the first token")
     parser.add_argument("--split", nargs="*", default=SPLIT_MODELS, help="models to time with one worker and with two")
     parser.add_argument("--batch", nargs="*", default=BATCH_MODELS, help="models to time with 16 sequences")
-    parser.add_argument("--serving", nargs="*", default=["granite-Q4_0"], help="models to time caching and lookup on")
+    parser.add_argument("--serving", nargs="*", default=["granite-Q4_0"], help="trained models, for caching, lookup and hosts")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("-t", "--threads", type=int, help="default: one for each core")
     parser.add_argument("--avx2", action="store_true", help="hold both engines to AVX2")
@@ -184,6 +184,9 @@ def main() -> None:
         print_table(f"Seconds to {name}'s first token:", columns, iter([serving.second_turn_row(*served)]))
         columns = ["Task", "With lookup", "Without", "Ratio"]
         print_table(f"Tokens a second from {name}:", columns, serving.lookup_rows(2 * args.rounds + 1, *served))
+        columns = ["Sequences", "Two hosts", "One host", "Ratio"]
+        rows = serving.pipeline_rows(2 * args.rounds + 1, shop.model(name))
+        print_table(f"Tokens a second from {name}, with one thread a host:", columns, rows)
 
 
 if __name__ == "__main__":

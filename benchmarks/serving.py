@@ -1,11 +1,16 @@
-"""numoe against itself: what the prefix cache and lookup are worth. These need a trained model."""
+"""numoe against itself: what the prefix cache and lookup are worth, and what a second host costs."""
 
+import json
+import os
+import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.services import serving
+from benchmarks.services import NUMOE, serving
+from benchmarks.workshop import output_of
 from numoe import Client
 
 CONVERSATION_TOKENS = 4000
@@ -45,5 +50,28 @@ def lookup_rows(rounds: int, *flags: object) -> Iterator[list[str]]:
                 for _ in range(rounds)
             ]
             speeds = [[reply.timings.generation_tokens_per_second for reply in pair] for pair in pairs]
-            ratio = median(with_lookup / without for with_lookup, without in speeds)
-            yield [name, *(f"{median(each):.1f}" for each in zip(*speeds, strict=True)), f"**{ratio:.2f}x**"]
+            yield [name, *_compared(speeds)]
+
+
+def pipeline_rows(rounds: int, model: Path) -> Iterator[list[str]]:
+    """Each stage has one thread and a core of its own, and the second is a remote worker on loopback."""
+
+    def speed(*flags: object) -> float:
+        command = ("taskset", "-c", here, *NUMOE, "bench", "--json", "-t", 1, "-p", 0, "-n", 64, "-r", 1, *flags)
+        return float(json.loads(output_of(*command))["tg"])
+
+    here, *_, there = sorted(os.sched_getaffinity(0))
+    command = ["taskset", "-c", str(there), *NUMOE, "worker", "--json", "--listen", "127.0.0.1:0", "--until-input-ends"]
+    with (
+        subprocess.Popen([*command, "--models", model.parent], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker,
+        tempfile.NamedTemporaryFile("w") as file,
+    ):
+        assert worker.stdout
+        print(json.dumps({"model": str(model), "workers": [{}, json.loads(worker.stdout.readline())]}), file=file, flush=True)
+        for sequences in (1, 4):
+            pairs = [[speed(*flags, "--parallel", sequences) for flags in (("-f", file.name), ("-m", model))] for _ in range(rounds)]
+            yield [str(sequences), *_compared(pairs)]
+
+
+def _compared(pairs: list[list[float]]) -> list[str]:
+    return [*(f"{median(each):.1f}" for each in zip(*pairs, strict=True)), f"**{median(a / b for a, b in pairs):.2f}x**"]

@@ -30,7 +30,7 @@ class Client:
     ) -> None:
         self._address = address
         security = Security.from_environment()
-        self._channel = (Security() if plaintext else security).channel(address)
+        self._channel: grpc.Channel = (Security() if plaintext else security).channel(address)
         self._inference = inference_pb2_grpc.InferenceStub(self._channel)
         self._control = control_pb2_grpc.ControlStub(self._channel)
         metadata = rpc.credentials(token or security.token)

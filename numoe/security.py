@@ -41,7 +41,7 @@ class Security:
     def check_exposure(self, host: str, token: str | None, is_opted_out: bool) -> None:
         if not (token or self.client_ca or is_opted_out or _is_loopback(host)):
             raise InputError(
-                f"Listening on {host} lets anyone on the network in. Set NUMOE_TOKEN, or use mutual TLS, or say {OPT_OUT}."
+                f"Listening on {host} lets the whole network in. Set NUMOE_TOKEN, use mutual TLS, or say {OPT_OUT}."
             )
 
     def http_context(self, checks_clients: bool) -> ssl.SSLContext | None:

@@ -1,7 +1,7 @@
 # prometheus --config.file deploy/prometheus/prometheus.yml
-# Tokens a second: rate(numoe_generation_tokens_total[1m])
+global: {scrape_interval: 5s, evaluation_interval: 15s}
+rule_files: [alerts.yml]
 scrape_configs:
   - job_name: numoe
-    scrape_interval: 5s
-    static_configs:
-      - targets: ["127.0.0.1:8080"]
+    file_sd_configs:
+      - files: [targets.yml]

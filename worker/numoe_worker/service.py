@@ -39,7 +39,6 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def __init__(self, driver: Driver, token: str | None, home: Remote | int) -> None:
         self._driver, self._token, self._home = driver, token, home
         self._links: dict[int, Link] = {}
-        self._storing = threading.Lock()
 
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.DescribeReply:
         with self._call(context):
@@ -56,14 +55,14 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             return reply
 
     def Lacks(self, request: pb.Manifest, context: grpc.ServicerContext) -> pb.Lacking:
-        with self._call(context), self._storing:
+        with self._call(context):
             return pb.Lacking(pieces=self._remote().store.missing(request))
 
     def Receive(self, requests: Iterator[pb.Delivery], context: grpc.ServicerContext) -> pb.Lacking:
-        with self._call(context), self._storing:
-            manifest = next(requests, pb.Delivery()).manifest
-            self._remote().store.receive(manifest, (request.chunk for request in requests))
-            return pb.Lacking(pieces=self._remote().store.missing(manifest))
+        with self._call(context):
+            first, store = next(requests, pb.Delivery()), self._remote().store
+            store.receive(first.manifest, first.pieces, (request.chunk for request in requests))
+            return pb.Lacking(pieces=store.missing(first.manifest))
 
     def Load(self, request: pb.LoadRequest, context: grpc.ServicerContext) -> Iterator[pb.LoadProgress]:
         with self._call(context):

@@ -4,10 +4,11 @@ cache/FINGERPRINT/NAME...    sparse copies of the checkpoint's files
 cache/FINGERPRINT/.pieces    a line for each piece that they have
 """
 
+import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from numoe.checkpoint import open_checkpoint
@@ -35,39 +36,24 @@ class Store:
                     f"Its {manifest.name} is another checkpoint than the orchestrator's. Replace or remove it."
                 )
             return []
-        log = self._folder(manifest) / ".pieces"
-        held = set(log.read_text().splitlines()) if log.exists() else set()
-        present = {name for name in manifest.files if (log.parent / name).exists()}
-        return [i for i, piece in enumerate(manifest.pieces) if _line(piece) not in held or piece.file not in present]
+        folder = self._folder(manifest)
+        held = set((folder / ".pieces").read_text().splitlines()) if _is_whole(folder, manifest) else set()
+        return [index for index, piece in enumerate(manifest.pieces) if _line(piece) not in held]
 
-    def receive(self, manifest: pb.Manifest, chunks: Iterable[bytes]) -> None:
-        """The chunks are the missing pieces' bytes, in order. None spans two pieces."""
-        folder, wanted, chunks = (
-            self._folder(manifest),
-            [manifest.pieces[i] for i in self.missing(manifest)],
-            iter(chunks),
-        )
+    def receive(self, manifest: pb.Manifest, indices: Sequence[int], chunks: Iterator[bytes]) -> None:
+        """The chunks are those pieces' bytes, in order. None spans two pieces."""
+        if not all(0 <= index < len(manifest.pieces) for index in indices):
+            raise InputError("The checkpoint's manifest has no such piece.")
+        folder, wanted = self._folder(manifest), [manifest.pieces[index] for index in indices]
         try:
             folder.mkdir(parents=True, exist_ok=True)
             if (size := sum(piece.size for piece in wanted)) > shutil.disk_usage(folder).free:
                 raise InputError(
                     f"Its cache, {self._cache}, has no room for {size >> 20} MiB. Give it another with --cache."
                 )
-            if not all((folder / name).exists() for name in manifest.files):  # What the log says of them is lost too.
-                kept = [_line(p) for p in manifest.pieces if p not in wanted]
-                (folder / ".pieces").write_text("".join(f"{line}\n" for line in kept))
+            _make_files(folder, manifest)
             for piece in wanted:
-                with open(os.open(folder / piece.file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
-                    file.truncate(manifest.files[piece.file])
-                    file.seek(piece.offset)
-                    while (left := piece.offset + piece.size - file.tell()) > 0:
-                        if not 0 < len(chunk := next(chunks, b"")) <= left:
-                            raise InputError("The checkpoint's pieces did not come as its manifest says.")
-                        file.write(chunk)
-                    file.flush()
-                    os.fdatasync(file.fileno())
-                with open(folder / ".pieces", "a") as log:
-                    print(_line(piece), file=log)
+                _write(folder, piece, chunks)
         except OSError as error:
             raise InputError(f"It cannot write to its cache, {self._cache}: {error.strerror}.") from None
 
@@ -78,6 +64,34 @@ class Store:
     def _folder(self, manifest: pb.Manifest) -> Path:
         _check(manifest)
         return self._cache / manifest.fingerprint
+
+
+def _is_whole(folder: Path, manifest: pb.Manifest) -> bool:
+    """If a file has been deleted, the list of pieces is no longer true."""
+    return all((folder / name).exists() for name in (".pieces", *manifest.files))
+
+
+def _make_files(folder: Path, manifest: pb.Manifest) -> None:
+    with open(folder / ".lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The workers of one machine share a cache.
+        if not _is_whole(folder, manifest):
+            (folder / ".pieces").write_text("")
+        for name, size in manifest.files.items():
+            with open(folder / name, "ab") as file:
+                file.truncate(max(size, file.tell()))
+
+
+def _write(folder: Path, piece: pb.Piece, chunks: Iterator[bytes]) -> None:
+    with open(folder / piece.file, "r+b") as file:
+        file.seek(piece.offset)
+        while (left := piece.offset + piece.size - file.tell()) > 0:
+            if not 0 < len(chunk := next(chunks, b"")) <= left:
+                raise InputError("The checkpoint's pieces did not come as its manifest says.")
+            file.write(chunk)
+        file.flush()
+        os.fdatasync(file.fileno())
+    with open(folder / ".pieces", "a") as log:
+        log.write(f"{_line(piece)}\n")
 
 
 def _line(piece: pb.Piece) -> str:

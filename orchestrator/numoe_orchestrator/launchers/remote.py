@@ -63,7 +63,8 @@ async def describe_host(name: str, address: str, patience: float = 0) -> Host:
             )
             if reply.protocol != rpc.PROTOCOL:
                 raise InputError(
-                    f"Worker {name} speaks protocol {reply.protocol}, and this numoe {rpc.PROTOCOL}. Install one version on all hosts."
+                    f"Worker {name} speaks protocol {reply.protocol}, and this numoe {rpc.PROTOCOL}. "
+                    "Install one version on all hosts."
                 )
             empty, full = [min([await timed(padding) for _ in range(3)]) for padding in (0, _PROBE_BYTES)]
     own, rates = replace(worker_from_proto(reply.host.worker), name=name, address=address), reply.host.rates
@@ -91,7 +92,7 @@ async def deliver(worker: Connection, checkpoint: Checkpoint, manifest: pb.Manif
     """Returns the bytes that it had to send."""
 
     async def deliveries() -> AsyncIterator[pb.Delivery]:
-        yield pb.Delivery(manifest=manifest)
+        yield pb.Delivery(manifest=manifest, pieces=indices)
         for piece in lacking:
             with open(files[piece.file], "rb") as file:
                 for done in range(0, piece.size, _CHUNK_BYTES):
@@ -100,7 +101,7 @@ async def deliver(worker: Connection, checkpoint: Checkpoint, manifest: pb.Manif
 
     files = {file.name: file for file in files_of(checkpoint.path)}
     with errors_of(worker.name):
-        lacking = [manifest.pieces[i] for i in (await worker.stub.Lacks(manifest, metadata=worker.metadata)).pieces]
-        if lacking:
+        indices = (await worker.stub.Lacks(manifest, metadata=worker.metadata)).pieces
+        if lacking := [manifest.pieces[index] for index in indices]:
             await worker.stub.Receive(deliveries(), metadata=worker.metadata)
     return sum(piece.size for piece in lacking)

@@ -1,0 +1,1 @@
+- targets: ["numoe:9091"]

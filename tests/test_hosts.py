@@ -117,8 +117,11 @@ def test_a_manifest_cannot_lead_out_of_the_workers_folders(far, changes):
 def test_a_worker_checks_a_plan_before_the_kernels_see_it(share, cause):
     plan = planned(machine()).plan
     check_model(plan.models[0], QWEN3, plan)
+    others = [s for s in plan.models[0].shares if (s.kind, s.layer) != (share.kind, share.layer)]
     with pytest.raises(InputError, match=cause):
-        check_model(replace(plan.models[0], shares=(*plan.models[0].shares, share)), QWEN3, plan)
+        check_model(replace(plan.models[0], shares=(*others, share)), QWEN3, plan)
+    with pytest.raises(InputError, match="shares"):
+        check_model(replace(plan.models[0], shares=plan.models[0].shares * 2), QWEN3, plan)
 
 
 def across(*hosts, own=((16, 128),)):

@@ -187,9 +187,10 @@ class Service:
 
     async def _run(self) -> None:
         try:
-            await self._supervisor.run()
+            await self._supervisor.run(self.ready.is_set)
         except NumoeError as error:
-            log.error("%s The service answers no more requests until it is restarted.", error)
+            if self.ready.is_set():
+                log.error("%s The service answers no more requests until it is restarted.", error)
             self.end(error)
         except Exception:
             log.exception("The engine has failed.")

@@ -66,8 +66,8 @@ class Supervisor:
         hosts = await self._finder.all_of(deployment, patience)
         await self._load(await self._arrange(deployment, hosts, None), progress)
 
-    async def run(self) -> None:
-        """Ends only by raising, when the workers cannot be brought back."""
+    async def run(self, has_answered: Callable[[], bool]) -> None:
+        """Ends only by raising: when the workers cannot be brought back, or fail before they have ever answered."""
         while True:
             assert self.cluster
             try:
@@ -76,16 +76,33 @@ class Supervisor:
                 switch, self._switch = self._switch, None
                 await switch()
             except NumoeError as error:
+                if not has_answered():
+                    raise
                 log.error("%s Requests wait while the workers are replaced.", error)
                 await self._recover(error)
 
     async def apply(self, deployment: Deployment, counts: Profile | None, check: Callable[[Arrangement], None]) -> None:
         """One at a time. If it raises, the old placement is in force, or is being brought back."""
-        new = await self._arrange(deployment, await self._finder.all_of(deployment), counts)
-        check(new)
-        if self._fits_beside(new.planned):
-            self._beside = self._cluster_for(new)
-            await self._beside.start(new.planned.problem.subject.checkpoint)
+        try:
+            new = await self._arrange(deployment, await self._finder.all_of(deployment), counts)
+            check(new)
+            if self._fits_beside(new.planned):
+                self._beside = self._cluster_for(new)
+                await self._beside.start(new.planned.problem.subject.checkpoint)
+            await self._switch_to(new)
+        except NumoeError:
+            self._beside = None  # It has stopped its workers.
+            raise
+        finally:
+            await self._finder.keep_only(self.arrangement.deployment)
+
+    async def close(self) -> None:
+        for cluster in filter(None, (self.cluster, self._beside)):
+            await cluster.close()
+        self._finder.close()
+
+    async def _switch_to(self, new: Arrangement) -> None:
+        """`run` does it, once the engine has paused."""
         outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         async def switch() -> None:
@@ -100,16 +117,10 @@ class Supervisor:
                 outcome.set_exception(type(error)(f"{error} The old placement is being brought back."))
                 raise
             outcome.set_result(None)
-            await self._finder.keep_only(deployment)
 
         self._switch = switch
         self._engine.pause()
         await outcome
-
-    async def close(self) -> None:
-        for cluster in filter(None, (self.cluster, self._beside)):
-            await cluster.close()
-        self._finder.close()
 
     async def _arrange(self, deployment: Deployment, hosts: tuple[Host, ...], counts: Profile | None) -> Arrangement:
         """The context is then fixed, so that every request that was taken will also fit a plan without some host."""

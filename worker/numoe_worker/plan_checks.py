@@ -30,6 +30,7 @@ def _rules(model: ModelPlan, checkpoint: Checkpoint, plan: Plan) -> Iterator[tup
     sublayers = {("embeddings", 0), ("output", c.layers)}
     sublayers |= {(kind, layer) for kind in ("attention", "experts") for layer in range(c.layers)}
     yield "sublayers", {(share.kind, share.layer) for share in model.shares} == sublayers
+    yield "shares", len({(s.worker, s.kind, s.layer, s.streamed) for s in model.shares}) == len(model.shares)
     yield "shares", all(_fits(share, checkpoint) for share in model.shares)
     bounds = [
         end for share in model.shares_of("output", c.layers) for end in (share.parts[0].start, share.parts[0].stop)

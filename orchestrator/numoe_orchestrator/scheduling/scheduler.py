@@ -54,7 +54,7 @@ class Scheduler:
             sequence.losses += 1
         doomed = [s for s in self.running if not s.finish_reason and (s.losses > MAX_LOSSES or s.keeps_pages)]
         for sequence in doomed:
-            sequence.fail(UnavailableError("The workers were lost again and again while they ran this request."))
+            sequence.fail(UnavailableError("A worker was lost while it ran this request, which is not tried again."))
         self._away.clear()
         while self.running:
             self.waiting.appendleft(self.running[-1])

@@ -1,6 +1,7 @@
 """numoe against natively built llama.cpp: the same file and threads, taking turns. Prints Markdown."""
 
 import argparse
+import itertools
 import json
 import math
 import sys
@@ -137,9 +138,10 @@ class Comparison:
 
 
 def print_table(title: str, columns: list[str], rows: Iterator[list[str]]) -> None:
-    print(f"\n{title}\n")
-    for line in table_lines(columns, rows):
-        print(line, flush=True)
+    if first := next(rows, None):
+        print(f"\n{title}\n")
+        for line in table_lines(columns, itertools.chain([first], rows)):
+            print(line, flush=True)
 
 
 def main() -> None:
@@ -149,7 +151,9 @@ def main() -> None:
     parser.add_argument("--start", nargs="*", default=["qwen3-24"], help="models to time from exec to the first token")
     parser.add_argument("--split", nargs="*", default=SPLIT_MODELS, help="models to time with one worker and with two")
     parser.add_argument("--batch", nargs="*", default=BATCH_MODELS, help="models to time with 16 sequences")
-    parser.add_argument("--serving", nargs="*", default=["granite-Q4_0"], help="trained models, for caching, lookup and hosts")
+    parser.add_argument(
+        "--serving", nargs="*", default=["granite-Q4_0"], help="trained models, for caching, lookup and hosts"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("-t", "--threads", type=int, help="default: one for each core")
     parser.add_argument("--avx2", action="store_true", help="hold both engines to AVX2")
@@ -185,8 +189,8 @@ def main() -> None:
         columns = ["Task", "With lookup", "Without", "Ratio"]
         print_table(f"Tokens a second from {name}:", columns, serving.lookup_rows(2 * args.rounds + 1, *served))
         columns = ["Sequences", "Two hosts", "One host", "Ratio"]
-        rows = serving.pipeline_rows(2 * args.rounds + 1, shop.model(name))
-        print_table(f"Tokens a second from {name}, with one thread a host:", columns, rows)
+        hosts = serving.pipeline_rows(2 * args.rounds + 1, shop.model(name))
+        print_table(f"Tokens a second from {name}, with one thread a host:", columns, hosts)
 
 
 if __name__ == "__main__":

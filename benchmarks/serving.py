@@ -67,11 +67,21 @@ def pipeline_rows(rounds: int, model: Path) -> Iterator[list[str]]:
         tempfile.NamedTemporaryFile("w") as file,
     ):
         assert worker.stdout
-        print(json.dumps({"model": str(model), "workers": [{}, json.loads(worker.stdout.readline())]}), file=file, flush=True)
+        print(
+            json.dumps({"model": str(model), "workers": [{}, json.loads(worker.stdout.readline())]}),
+            file=file,
+            flush=True,
+        )
         for sequences in (1, 4):
-            pairs = [[speed(*flags, "--parallel", sequences) for flags in (("-f", file.name), ("-m", model))] for _ in range(rounds)]
+            pairs = [
+                [speed(*flags, "--parallel", sequences) for flags in (("-f", file.name), ("-m", model))]
+                for _ in range(rounds)
+            ]
             yield [str(sequences), *_compared(pairs)]
 
 
 def _compared(pairs: list[list[float]]) -> list[str]:
-    return [*(f"{median(each):.1f}" for each in zip(*pairs, strict=True)), f"**{median(a / b for a, b in pairs):.2f}x**"]
+    return [
+        *(f"{median(each):.1f}" for each in zip(*pairs, strict=True)),
+        f"**{median(a / b for a, b in pairs):.2f}x**",
+    ]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import grpc
 
@@ -30,7 +30,7 @@ class Client:
     ) -> None:
         self._address = address
         security = Security.from_environment()
-        self._channel: grpc.Channel = (Security() if plaintext else security).channel(address)
+        self._channel = cast(grpc.Channel, (Security() if plaintext else security).channel(address))
         self._inference = inference_pb2_grpc.InferenceStub(self._channel)
         self._control = control_pb2_grpc.ControlStub(self._channel)
         metadata = rpc.credentials(token or security.token)

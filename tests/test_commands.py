@@ -41,6 +41,22 @@ def test_chat_remembers_turns_and_survives_a_long_one(granite):
     assert prompt_tokens > 1.5 * len(one_turn)
 
 
+@pytest.mark.parametrize(
+    ("typed", "context", "kept"),
+    [
+        ("one\n/CLEAR\ntwo\\\n  lines\n/regen\n/exit\nunread\n", 200, "two\n  lines"),
+        ("x " * 20 + "\ntwo\n", 64, "two"),
+    ],
+    ids=["commands", "a full context"],
+)
+def test_chat_forgets_when_told_to_and_when_it_must(granite, typed, context, kept):
+    result = numoe("run", "-m", granite.gguf, "-n", 2, "-c", context, input=typed)
+    prompt_tokens = int(next(line for line in result.stdout.splitlines() if line.startswith("prompt")).split()[1])
+    turn = [{"role": "user", "content": kept}]
+    assert prompt_tokens == len(make_tokenizer().apply_chat_template(turn, add_generation_prompt=True, return_dict=False))
+    assert "context holds" not in result.stderr
+
+
 def test_a_llama_cpp_line_works_as_typed(granite):
     line = "--threads 64 -b 1024 --ctx_size=1024 -n 4 --numa numactl -no-cnv --n-gpu-layers 10 --no-host --jinja -fa on"
     result = numoe("run", "--model", granite.gguf, "-p", "- a list", *line.split(), "--top_p", 0.9, "-s", -1)

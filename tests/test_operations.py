@@ -32,7 +32,9 @@ def answers(address, path):
 
 
 def test_the_alert_rules():
-    result = subprocess.run([builds.tool("promtool"), "test", "rules", builds.TESTS / "alert_cases.yml"], capture_output=True, text=True)
+    result = subprocess.run(
+        [builds.tool("promtool"), "test", "rules", builds.TESTS / "alert_cases.yml"], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     alerts = re.findall(r"alert: (\w+)", (DEPLOY / "prometheus/alerts.yml").read_text())
     assert set(alerts) == set(re.findall(r"alertname: (\w+)", (builds.TESTS / "alert_cases.yml").read_text()))
@@ -49,13 +51,19 @@ def test_prometheus_has_data_for_every_query_of_the_dashboard(granite, tmp_path)
         server.client.generate("the experts " * 40, max_tokens=20, ignore_eos=True)
         return answers(address, "/-/ready") and all(map(has_data, queries))
 
-    queries = [t["expr"] for panel in json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"] for t in panel["targets"]]
+    queries = [
+        t["expr"]
+        for panel in json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
+        for t in panel["targets"]
+    ]
     queries += re.findall(r"numoe_\w+", (DEPLOY / "prometheus/alerts.yml").read_text())
     settings, address = shutil.copytree(DEPLOY / "prometheus", tmp_path / "settings"), f"127.0.0.1:{free_port()}"
     command = [builds.tool("prometheus"), f"--config.file={settings}/prometheus.yml", f"--web.listen-address={address}"]
     with serving("-m", granite.gguf, "--cpu-workers", 2) as server:
         (settings / "targets.yml").write_text(json.dumps([{"targets": [server.http]}]))
-        with subprocess.Popen([*command, f"--storage.tsdb.path={tmp_path}/data"], stderr=subprocess.DEVNULL) as prometheus:
+        with subprocess.Popen(
+            [*command, f"--storage.tsdb.path={tmp_path}/data"], stderr=subprocess.DEVNULL
+        ) as prometheus:
             try:
                 wait_until(all_have_data, 60)
             finally:
@@ -68,7 +76,9 @@ def rendered(tmp_path, **values):
     return list(filter(None, yaml.safe_load_all(subprocess.check_output(command))))
 
 
-@pytest.mark.parametrize("values", [{}, {"workers": {"count": 2}, "modelsClaim": "m", "serviceMonitor": {"enabled": True}}], ids=str)
+@pytest.mark.parametrize(
+    "values", [{}, {"workers": {"count": 2}, "modelsClaim": "m", "serviceMonitor": {"enabled": True}}], ids=str
+)
 def test_the_chart_fits_kubernetes_schemas(tmp_path, values):
     """The ServiceMonitor's is not one of Kubernetes' own, so only its references are checked."""
     documents = rendered(tmp_path, **values)
@@ -76,7 +86,9 @@ def test_the_chart_fits_kubernetes_schemas(tmp_path, values):
         if document["kind"] != "ServiceMonitor":
             kubernetes_validate.validate(document, kubernetes_validate.latest_version(), strict=True)
             continue
-        (service,) = (d for d in documents if d["metadata"].get("labels") == document["spec"]["selector"]["matchLabels"])
+        (service,) = (
+            d for d in documents if d["metadata"].get("labels") == document["spec"]["selector"]["matchLabels"]
+        )
         assert document["spec"]["endpoints"][0]["port"] in [port["name"] for port in service["spec"]["ports"]]
     assert len(documents) == (6 if values else 3)
 
@@ -86,18 +98,27 @@ def test_the_charts_commands_start_a_working_service(granite, tmp_path):
 
     def run(kind):
         (container,) = documents[kind]["spec"]["template"]["spec"]["containers"]
-        env = {e["name"]: e["valueFrom"]["secretKeyRef"]["key"] for e in container["env"] if e["name"].startswith("NUMOE")}
+        env = {
+            e["name"]: e["valueFrom"]["secretKeyRef"]["key"] for e in container["env"] if e["name"].startswith("NUMOE")
+        }
         words = [re.sub("=(/etc/numoe|/cache)", f"={tmp_path}", word) for word in container["command"][1:]]
         process = stack.enter_context(start(*words, machine=builds.HERE.with_env(**env)))
         stack.callback(process.terminate)
         return container
 
     ports = {name: free_port() for name in ("grpc", "http", "metrics", "worker")}
-    values = {"model": {"source": str(granite.gguf)}, "workers": {"count": 1}, "listenHost": "127.0.0.1", "ports": ports}
+    values = {
+        "model": {"source": str(granite.gguf)},
+        "workers": {"count": 1},
+        "listenHost": "127.0.0.1",
+        "ports": ports,
+    }
     documents = {document["kind"]: document for document in rendered(tmp_path, **values)}
     settings = documents["ConfigMap"]["data"]["deployment.yaml"]
     (tmp_path / "deployment.yaml").write_text(settings.replace("demo-worker-0.demo-worker:", "127.0.0.1:"))
-    assert documents["StatefulSet"]["metadata"]["name"] == documents["StatefulSet"]["spec"]["serviceName"] == "demo-worker"
+    assert (
+        documents["StatefulSet"]["metadata"]["name"] == documents["StatefulSet"]["spec"]["serviceName"] == "demo-worker"
+    )
     with ExitStack() as stack:
         container, _ = run("Deployment"), run("StatefulSet")
         for probe in (container[f"{name}Probe"]["httpGet"] for name in ("startup", "readiness", "liveness")):

@@ -277,27 +277,33 @@ Global___Lacking: _TypeAlias = Lacking  # noqa: Y015
 
 @_typing.final
 class Delivery(_message.Message):
-    """The first has the manifest, and the others the lacking pieces' bytes, in order."""
+    """The first has the manifest and the pieces, and the others those pieces' bytes, in order."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MANIFEST_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     """Of one piece."""
     @_builtins.property
     def manifest(self) -> Global___Manifest:
         """As for Lacks."""
 
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Indices into Manifest.pieces."""
+
     def __init__(
         self,
         *,
         manifest: Global___Manifest | None = ...,
         chunk: _builtins.bytes = ...,
+        pieces: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "manifest", b"manifest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "manifest", b"manifest", "pieces", b"pieces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,7 +24,12 @@ def _rules(model: ModelPlan, checkpoint: Checkpoint, plan: Plan) -> Iterator[tup
     yield "pages", 1 <= model.pages <= pages_for(LIMITS["context_length"])
     yield "rows", 1 <= model.step_rows <= MAX_STEP_ROWS and model.offload_rows >= 0
     yield "buffers", model.buffer in BUFFERS[:3]
-    yield "workers", all(0 <= worker < len(plan.workers) for worker in {s.worker for s in stages} | {s.worker for s in model.shares})
+    yield (
+        "workers",
+        all(
+            0 <= worker < len(plan.workers) for worker in {s.worker for s in stages} | {s.worker for s in model.shares}
+        ),
+    )
     starts, ends = [stage.first for stage in stages], [stage.end for stage in stages]
     yield "stages", [*starts, c.layers + 1] == [0, *ends] and ends == sorted(set(ends))
     sublayers = {("embeddings", 0), ("output", c.layers)}

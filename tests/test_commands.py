@@ -53,7 +53,9 @@ def test_chat_forgets_when_told_to_and_when_it_must(granite, typed, context, kep
     result = numoe("run", "-m", granite.gguf, "-n", 2, "-c", context, input=typed)
     prompt_tokens = int(next(line for line in result.stdout.splitlines() if line.startswith("prompt")).split()[1])
     turn = [{"role": "user", "content": kept}]
-    assert prompt_tokens == len(make_tokenizer().apply_chat_template(turn, add_generation_prompt=True, return_dict=False))
+    assert prompt_tokens == len(
+        make_tokenizer().apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
+    )
     assert "context holds" not in result.stderr
 
 

@@ -9,22 +9,27 @@ C_SOURCES := $(shell find native/csrc -name '*.[ch]')
 FORMATTED_C := $(C_SOURCES) $(wildcard tests/native/*)
 export MODEL PROMPT
 
-.PHONY: run test lint format bench hardware-check proto schema
+.PHONY: run test tools lint format bench hardware-check proto schema
 
 run: $(LIBRARY)
 	$(BIN)/numoe run -m "$$MODEL" -p "$$PROMPT" -n 200 $(ARGS)
 
-test: lint
-	tests/install-tools.sh
+test:
+	$(MAKE) -j2 --output-sync lint tools
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
+tools:
+	tests/install-tools.sh
+
+# Installing and the wheel's test get it too, so that the kernels are compiled once.
+test lint: export CFLAGS := -Werror
 lint: $(VENV)/dev-installed $(LIBRARY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED_C)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	CFLAGS=-Werror $(BIN)/python native/compile.py
+	$(BIN)/python native/compile.py
 
 format: $(VENV)/dev-installed
 	$(BIN)/ruff check --fix-only --quiet

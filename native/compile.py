@@ -69,7 +69,9 @@ def build(compiler: Sequence[str], units: Mapping[Path, Sequence[str]], target: 
     OBJECTS.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         objects = list(pool.map(lambda path: compile_unit([*compiler, *FLAGS, *units[path]], path), units))
-    subprocess.run([*compiler, link, "-pthread", *map(str, objects), "-lm", "-o", str(target)], check=True)
+    partial = OBJECTS / f"{target.name}.{os.getpid()}.tmp"  # Another process may be loading the target.
+    subprocess.run([*compiler, link, "-pthread", *map(str, objects), "-lm", "-o", str(partial)], check=True)
+    shutil.move(partial, target)
 
 
 def write_declarations() -> None:

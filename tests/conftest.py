@@ -15,6 +15,34 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 
+# Left out of `make test`, which must end within 20 minutes on two cores, with its set-up.
+SLOW = (
+    "test_every_kernel_under_asan_and_ubsan",
+    "test_every_kernel[avx512]",
+    "test_every_kernel[avx-vnni]",
+    "test_every_type_under_qemu[aarch64",
+    "test_hardware_check.py",
+    "test_ray.py",
+    "test_a_sweep",
+    "[a GPU here]",
+    "[--gpu cuda -ngl 2",
+    "-ngl 1 --no-repack",
+    "-ot up_exps",
+    "[webgpu-qwen3moe--ngl",
+    "[webgpu-qwen3moe---n-cpu-moe",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the slowest tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if not config.getoption("slow") and any(words in item.nodeid for words in SLOW):
+            item.add_marker(pytest.mark.skip(reason="it is slow; `make test ARGS=--slow` runs it"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """By family. Importing this late keeps torch out of the kernel tests, which run under simulators."""

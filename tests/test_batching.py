@@ -82,8 +82,11 @@ def test_guesses_change_no_token(tiny, tmp_path):
 def test_a_draft_has_its_own_placement_and_one_that_is_the_model_is_always_right(granite):
     flags = ("--gpu", "webgpu", "-ngl", 0, "-md", granite.gguf, "-ngld", 99, "--n-cpu-moe-draft", 1, "--draft-min", 4)
     with serving("-m", granite.gguf, "-c", 128, "--isa", "portable", *flags, machine=machine_with("webgpu")) as server:
-        server.client.generate(token_ids=SHARED, max_tokens=21, temperature=0, ignore_eos=True)
-        counts = [server.metric(f"numoe_spec_decode_num_{name}_tokens_total") for name in ("accepted", "draft")]
+        server.client.generate(token_ids=SHARED, max_tokens=21, temperature=0, presence_penalty=99, ignore_eos=True)
+        counts = [
+            server.metric(f"numoe_spec_decode_num_{name}_tokens_total", source="draft")
+            for name in ("accepted", "draft")
+        ]
         assert counts[0] == counts[1] > 0
         assert server.metric("numoe_kernel_macs_total", isa="webgpu") > 0
 

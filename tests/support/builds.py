@@ -38,12 +38,11 @@ HERE = Machine()
 
 
 def _build(compiler, units, target, *link):
-    """Test processes take turns, and never write to a file that another has loaded."""
+    """Test processes take turns, so that the second finds the objects compiled."""
     BUILD.mkdir(exist_ok=True)
     with open(target.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        _compile["build"](compiler, units, target.with_suffix(".partial"), *link)
-        target.with_suffix(".partial").replace(target)
+        _compile["build"](compiler, units, target, *link)
 
 
 def tool(name):

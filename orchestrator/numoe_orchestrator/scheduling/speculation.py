@@ -92,6 +92,8 @@ class Speculation:
         return self._guessers[sequence].lookup.guess(sequence.tokens, count)
 
     def is_watching(self, sequence: Sequence) -> bool:
+        if self._lengths.least:
+            return True
         return sequence in self._guessers and len(sequence.tokens) < self._guessers[sequence].watched_until
 
     def note_guesses(self, sequence: Sequence, from_draft: bool, guessed: int, accepted: int) -> None:

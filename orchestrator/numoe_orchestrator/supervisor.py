@@ -19,8 +19,9 @@ from numoe_orchestrator.deployment import Deployment
 from numoe_orchestrator.engine import Engine
 from numoe_orchestrator.expert_profile import Profile
 from numoe_orchestrator.hardware import Host
-from numoe_orchestrator.launchers.finder import Finder, remote_workers
+from numoe_orchestrator.launchers.finder import Finder
 from numoe_orchestrator.planner import Planned
+from numoe_orchestrator.planner.workers import remote_workers
 from numoe_orchestrator.sysfs import read_hardware
 
 RETRY_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30, 30, 30)  # before each attempt to come back
@@ -64,7 +65,8 @@ class Supervisor:
 
     async def start(self, deployment: Deployment, patience: float, progress: Progress) -> None:
         hosts = await self._finder.all_of(deployment, patience)
-        await self._load(await self._arrange(deployment, hosts, None), progress)
+        self.arrangement = await self._arrange(deployment, hosts, None)
+        await self._load(self.arrangement, progress)
 
     async def run(self, has_answered: Callable[[], bool]) -> None:
         """Ends only by raising: when the workers cannot be brought back, or fail before they have ever answered."""
@@ -133,9 +135,7 @@ class Supervisor:
         return Cluster(replace(arrangement.planned.plan, epoch=next(self._epochs)))
 
     async def _load(self, arrangement: Arrangement, progress: Progress = lambda done, total: None) -> None:
-        is_first, self.cluster = self.cluster is None, self._cluster_for(arrangement)
-        if is_first:
-            self.arrangement = arrangement
+        self.cluster = self._cluster_for(arrangement)
         await self.cluster.start(arrangement.planned.problem.subject.checkpoint, progress)
         self.arrangement = arrangement
 

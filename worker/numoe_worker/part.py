@@ -81,14 +81,16 @@ class Part:
     def later_hosts(self, grant: pb.RunRequest) -> list[int]:
         if not self._model_for(grant).embeds:
             raise InputError(f"This worker does not hold the first stage of model {grant.model}.")
-        return self.plan.later_hosts(grant.model)
+        if later := self.plan.later_hosts(grant.model):
+            self._checked(grant)  # `run` will not see it, and a leg is only one of its steps.
+        return later
 
     def run(self, grant: pb.RunRequest) -> Iterator[pb.RunReport]:
-        model = self._model_for(grant)
+        model = self._checked(grant)
         return run_grant(self._runtime, model.entry, model.recorder.step, grant, self._recalled)
 
     def run_leg(self, leg: pb.Leg) -> pb.LegResult:
-        model = self._model_for(leg.step)
+        model = self._checked(leg.step)
         rows = model.transport.residual(sum(len(segment.tokens) for segment in leg.step.segments))
         if leg.step.steps != 1 or not (model.embeds or len(leg.rows) == len(rows)):
             raise InputError("The step's rows do not fit the plan.")
@@ -143,7 +145,10 @@ class Part:
             raise UnavailableError(f"The step is for plan {grant.epoch}, but the worker holds plan {self.plan.epoch}.")
         if not 0 <= grant.model < len(self._models) or not self._models[grant.model].entry:
             raise InputError(f"Steps of model {grant.model} do not start at this worker.")
-        model = self._models[grant.model]
+        return self._models[grant.model]
+
+    def _checked(self, grant: pb.RunRequest) -> _RecordedModel:
+        model = self._model_for(grant)
         check_grant(grant, model.plan, model.vocabulary)
         return model
 

@@ -8,13 +8,9 @@ from numoe_orchestrator.deployment import Deployment, Worker
 from numoe_orchestrator.hardware import Host
 from numoe_orchestrator.launchers.ray_cluster import RayLauncher
 from numoe_orchestrator.launchers.remote import describe_host
-from numoe_orchestrator.planner.workers import with_remote_names
+from numoe_orchestrator.planner.workers import remote_workers
 
 log = logging.getLogger(__name__)
-
-
-def remote_workers(deployment: Deployment) -> list[Worker]:
-    return [worker for worker in with_remote_names(deployment.workers) if worker.is_remote]
 
 
 class Finder:

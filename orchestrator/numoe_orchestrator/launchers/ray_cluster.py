@@ -10,6 +10,7 @@ from typing import Any
 
 from numoe.errors import InputError, UnavailableError
 from numoe.security import Security
+from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.deployment import Worker
 
 PLACING_SECONDS = 60
@@ -21,8 +22,7 @@ class _Keeper:
     def start(self, threads: int, token: str) -> str:
         import ray
 
-        host = ray.util.get_node_ip_address()
-        listen = f"[{host}]:0" if ":" in host else f"{host}:0"
+        listen = str(Address(ray.util.get_node_ip_address(), 0))
         flags = ("worker", "--listen", listen, "-t", str(threads), "--json", "--until-input-ends")
         command, pipe = [sys.executable, "-P", "-m", "numoe_orchestrator", *flags], subprocess.PIPE
         self._process = subprocess.Popen(

@@ -51,7 +51,7 @@ class Crew:
 def gather_crew(deployment: Deployment, hardware: Hardware) -> Crew:
     """Remote workers come last. One that does not answer is left out."""
     named = {host.worker.name: host for host in hardware.hosts}
-    remote = [w for w in with_remote_names(deployment.workers) if w.is_remote and w.name in named]
+    remote = [worker for worker in remote_workers(deployment) if worker.name in named]
     own = [worker for worker in deployment.workers if not worker.is_remote]
     if deployment.workers and not own and not remote:
         raise InputError("None of the deployment's workers answers.")
@@ -66,9 +66,10 @@ def gather_crew(deployment: Deployment, hardware: Hardware) -> Crew:
     return Crew(hardware, (*crew.listed, *remote), (*crew.workers, *workers), crew.gpus, (*crew.rates, *rates), hosts)
 
 
-def with_remote_names(workers: Sequence[Worker]) -> list[Worker]:
+def remote_workers(deployment: Deployment) -> list[Worker]:
     """One without a name goes by its address, or by its place in the list."""
-    return [w.changed(name=w.name or str(w.address or f"ray{i}")) if w.is_remote else w for i, w in enumerate(workers)]
+    listed = enumerate(deployment.workers)
+    return [w.changed(name=w.name or str(w.address or f"ray{i}")) for i, w in listed if w.is_remote]
 
 
 def _own_crew(deployment: Deployment, hardware: Hardware) -> Crew:

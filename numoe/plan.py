@@ -1,5 +1,6 @@
 """The plan: which worker runs which part of which model. worker.proto explains each field."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -12,10 +13,13 @@ MAX_OUTPUTS = 128
 MAX_RECENT = 1024
 MAX_TOP = 20
 MAX_BIASES = 320
+RING_ROWS = 16
 
+MAX_UNSETTLED = 12  # rows that a recurrent state may lag by. The rest of its ring feeds its convolution.
+MAX_SLOTS = 512
 MAX_WORKERS = 64
 
-ShareKind = Literal["embeddings", "attention", "experts", "output"]
+ShareKind = Literal["embeddings", "attention", "dense", "experts", "output"]
 Buffer = Literal["packed", "host", "mapped", "device"]
 BUFFERS: tuple[Buffer, ...] = ("packed", "host", "mapped", "device")
 
@@ -53,7 +57,7 @@ class Share:
     worker: int
     layer: int
     kind: ShareKind
-    parts: tuple[range, ...]  # one of tokens or KV heads, or one of columns for each expert
+    parts: tuple[range, ...]  # one of tokens or head groups, or one of columns for each expert
     streamed: bool = False
 
     @cached_property
@@ -71,9 +75,21 @@ class ModelPlan:
     shares: tuple[Share, ...]
     buffer: Buffer = "packed"
     offload_rows: int = 0
+    slots: int = 0
+    key_type: str = "f16"
+    value_type: str = "f16"
 
     def shares_of(self, kind: ShareKind, layer: int) -> list[Share]:
         return self._shares_by_sublayer.get((kind, layer), [])
+
+    def sublayer(self, kind: ShareKind, layer: int, gpus: Container[int], streams: bool) -> list[Share]:
+        """The shares that run together. In a step that streams, a streamed share stands in for the CPU workers'."""
+        if kind not in ("dense", "experts"):
+            return self.shares_of(kind, layer)
+        shares = self.shares_of("experts", layer)
+        if any(share.streamed for share in shares):
+            shares = [share for share in shares if (share.worker in gpus if streams else not share.streamed)]
+        return self.shares_of("dense", layer) + shares
 
     def stage_of(self, layer: int) -> Stage:
         return next(stage for stage in self.stages if stage.first <= layer < stage.end)

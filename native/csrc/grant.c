@@ -22,7 +22,9 @@ static void advance(const NmGrant *grant) {
     NmStep *step = grant->step;
     for (int i = 0; i < step->segment_count; i++) {
         NmOutput *output = &step->outputs[i];
-        step->segments[i] = (NmSegment){i, 1, output->position++, step->segments[i].first_page};
+        NmState state = step->segments[i].state;
+        state.source = state.slot, state.settled = smaller(output->position, state.settles);
+        step->segments[i] = (NmSegment){i, 1, output->position++, step->segments[i].first_page, state};
         step->tokens[i] = output->token, output->row = i;
         if (grant->feeds[i].window) remember(output, grant->feeds[i].window);
     }

@@ -36,6 +36,13 @@ INLINE Layout layout_of(NmType type) {
     case NM_Q5_K: return (Layout){256, 2, 2, 43, 0};
     case NM_Q6_K: return (Layout){256, 2, 0, 52, 1};
     case NM_IQ4_XS: return (Layout){256, 2, 2, 33, 0};
+    case NM_IQ1_S: return (Layout){256, 2, 1, 12, 0};
+    case NM_IQ1_M: return (Layout){256, 2, 0, 14, 0};
+    case NM_IQ2_XXS: return (Layout){256, 2, 1, 16, 0};
+    case NM_IQ2_XS: return (Layout){256, 2, 1, 18, 0};
+    case NM_IQ2_S: return (Layout){256, 2, 1, 20, 0};
+    case NM_IQ3_XXS: return (Layout){256, 2, 1, 24, 0};
+    case NM_IQ3_S: return (Layout){256, 2, 1, 27, 0};
     case NM_MXFP4: return (Layout){32, 1, 1, 4, 0};
     }
     __builtin_trap();

@@ -73,7 +73,8 @@ static double product_rate(NmRuntime *runtime, NmMatrix matrix, int32_t rows, fl
     NmProject op = {{floats, &rows, PRODUCT_DEPTH, PRODUCT_DEPTH},
                     1,
                     {matrix},
-                    {{floats + PRODUCT_ROWS * PRODUCT_DEPTH, &rows, matrix.columns, matrix.columns + NM_BLOCK}}};
+                    {{floats + PRODUCT_ROWS * PRODUCT_DEPTH, &rows, matrix.columns, matrix.columns + NM_BLOCK}},
+                    .runs = 1};
     double best = 0;
     for (int round = 0; round < PRODUCT_ROUNDS; round++) {
         int64_t started = now_ns();

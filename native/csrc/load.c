@@ -32,7 +32,9 @@ static bool load_panel(const NmSource *source, int index, uint8_t *scratch) {
     const NmMatrix *matrix = &source->matrix;
     int columns = smaller(NM_PANEL, matrix->columns - index * NM_PANEL);
     size_t stride = source->stride, bytes = (columns - 1) * stride + column_bytes(source->type, matrix->depth);
-    if (!read_fully(source->file, scratch, bytes, source->offset + (int64_t)index * NM_PANEL * stride)) return false;
+    int64_t offset = source->offset + (int64_t)index * NM_PANEL * stride;
+    if (source->memory) memcpy(scratch, source->memory + offset, bytes);
+    else if (!read_fully(source->file, scratch, bytes, offset)) return false;
     if (source->type != matrix->type) {
         uint8_t *blocks = scratch + NM_PANEL * stride;
         stride = column_bytes(matrix->type, matrix->depth);

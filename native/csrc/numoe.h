@@ -14,7 +14,9 @@ enum {
     NM_MAX_RECENT = 1024,   /* tokens that the penalties look back on */
     NM_MAX_TOP = 20,        /* likeliest tokens that an output reports */
     NM_MAX_BIASES = 320,    /* tokens whose logits an output shifts */
-    NM_MAX_PROJECTIONS = 4, /* matrices that one operation applies to the same rows */
+    NM_RING = 16,           /* inputs that a recurrent state remembers */
+    NM_MAX_GROUPS = 64,     /* of a router's experts */
+    NM_MAX_PROJECTIONS = 8, /* matrices that one operation applies to the same rows */
     NM_WAIT_BUCKETS = 20,   /* bucket i counts share calls of up to 10 us * 2^i */
 };
 
@@ -90,8 +92,15 @@ typedef enum {
     NM_Q4_K = 12,
     NM_Q5_K = 13,
     NM_Q6_K = 14,
+    NM_IQ2_XXS = 16,
+    NM_IQ2_XS = 17,
+    NM_IQ3_XXS = 18,
+    NM_IQ1_S = 19,
     NM_IQ4_NL = 20,
+    NM_IQ3_S = 21,
+    NM_IQ2_S = 22,
     NM_IQ4_XS = 23,
+    NM_IQ1_M = 29,
     NM_BF16 = 30,
     NM_MXFP4 = 39,
 } NmType;
@@ -105,13 +114,17 @@ typedef struct {
     int64_t stride;
 } NmMatrix;
 
-/* Where a matrix lies in a file. A float source may fill an F32, Q8_0 or Q4_0 matrix. */
+/* Needed before an IQ1, IQ2 or IQ3 type is used: `count` values, entry after entry. */
+void nm_set_codebook(NmType type, const int8_t *values, int count);
+
+/* Where a matrix lies in a file, or in memory. A float source may fill an F32, Q8_0 or Q4_0 matrix. */
 typedef struct {
     NmMatrix matrix;
     NmType type;
     int32_t file;
-    int64_t offset; /* of the first column's first weight */
-    int64_t stride; /* bytes from one column to the next */
+    int64_t offset;        /* of the first column's first weight */
+    int64_t stride;        /* bytes from one column to the next */
+    const uint8_t *memory; /* instead of the file */
 } NmSource;
 
 size_t nm_matrix_bytes(const NmMatrix *matrix); /* when packed */
@@ -122,9 +135,16 @@ NmStatus nm_measure_products(NmRuntime *runtime, NmType type, size_t bytes, NmLi
 
 /* ---- A step. It lies in shared memory, so it holds no pointers. ---- */
 
+/* A sequence's recurrent state. Slot `source` has it as it was before position `settled`, and the
+ * inputs since then. Slot `slot` gets it as it is before position `settles`, or after the last row. */
+typedef struct {
+    int32_t source, slot, settled, settles;
+} NmState;
+
 /* Consecutive rows of one sequence. Its page table starts at NmStep.pages[first_page]. */
 typedef struct {
     int32_t first_row, rows, position, first_page;
+    NmState state;
 } NmSegment;
 
 typedef struct {
@@ -200,56 +220,110 @@ typedef struct {
     float epsilon;
 } NmNorm;
 
+/* With `runs` above 1, a row is so many runs, and each meets its own part of the columns. Those
+ * parts are whole panels, and the runs whole blocks. Biases are padded to whole panels. */
 typedef struct {
     NmRows in;
     int32_t count;
     NmMatrix matrices[NM_MAX_PROJECTIONS];
     NmRows outs[NM_MAX_PROJECTIONS];
+    const float *biases[NM_MAX_PROJECTIONS];
+    int32_t runs;
 } NmProject;
 
-/* `angles` has room for 2 * head_size floats a row. The first layer to run in a step fills it. */
+/* `angles` has room for 2 * size floats a row. The first layer to run in a step fills it. */
 typedef struct {
-    const float *frequencies; /* head_size / 2 of them */
-    bool adjacent;            /* pairs are (2i, 2i + 1), not (i, i + head_size / 2) */
+    const float *frequencies; /* size / 2 of them */
+    int32_t size;
+    bool adjacent; /* pairs are (2i, 2i + 1), not (i, i + size / 2) */
+    float magnitude;
     float *angles;
     uint32_t filled_in_step;
 } NmRope;
+
+/* A latent cache holds only the keys, whose first values are the values. It has `value_type`. */
+typedef struct {
+    uint8_t *data;
+    int32_t heads, head_size;
+    NmType key_type, value_type; /* F16, Q8_0 or Q4_0 */
+    bool is_latent;
+} NmCache;
+
+size_t nm_cache_page_bytes(const NmCache *cache);
 
 /* Rotates queries and keys in place, caches keys and values, and attends. */
 typedef struct {
     const NmStep *step;
     NmRows queries, keys, values, out;
-    int32_t head_size;
+    NmCache cache;
     float scale;
     NmRope *rope;
-    uint8_t *cache;
+    int32_t rope_at;    /* in each head */
+    int32_t window;     /* 0 for none */
+    const float *sinks; /* if any: for each query head, a score that has no value */
 } NmAttend;
 
-size_t nm_cache_page_bytes(int kv_heads, int head_size);
+/* A gated delta-net. A row of `in` is
+ *
+ *   queries [key heads][size] | keys, the same | values [value heads][size] | alphas | betas
+ *
+ * of which all but the last two go through a convolution over time. */
+typedef struct {
+    const NmStep *step;
+    NmRows in, out;
+    int32_t key_heads, value_heads, head_size, taps;
+    bool is_tiled;
+    const float *filter;          /* [tap][value], the oldest tap first */
+    const float *rates, *offsets; /* a head's state decays by exp(rate * softplus(alpha + offset)) */
+    float *slots;
+} NmRecur;
+
+size_t nm_slot_bytes(const NmRecur *op);
 
 typedef struct {
     int32_t expert;
     float weight;
 } NmRoute;
 
-/* A softmax over the logits, of which the top_k go to `routes`, an NmRoute each. */
+/* A softmax or a sigmoid over the logits, of which the top_k go to `routes`, an NmRoute each. */
 typedef struct {
     NmRows logits, routes;
-    int32_t top_k;
-    bool normalise;
+    int32_t top_k, groups, used_groups;
+    bool normalise, is_sigmoid;
+    float scale;
+    const float *preferences; /* if any: added for choosing, but not to the weights */
     uint64_t *expert_tokens;
 } NmChoose;
 
 /* An expert that this worker does not hold has no columns in `gate`. */
 typedef struct {
     NmMatrix gate, up, down;
+    const float *gate_bias, *up_bias, *down_bias;
 } NmExpert;
+
+/* With a limit: gate * sigmoid(slope * gate) * (up + 1), with the gate below it and up within it. */
+typedef struct {
+    float limit, slope;
+} NmClamp;
 
 typedef struct {
     NmRows in, routes, out;
     int32_t top_k, expert_count;
     const NmExpert *experts;
+    NmClamp clamp;
 } NmExperts;
+
+/* out *= sigmoid(in), and with `is_silu` also by in */
+typedef struct {
+    NmRows in, out;
+    bool is_silu;
+} NmGate;
+
+/* From each of a row's `runs` runs, `size` values at `in_at` go to `out_at` of that run of `out`. */
+typedef struct {
+    NmRows in, out;
+    int32_t runs, size, in_at, out_at;
+} NmSplice;
 
 /* out += scale * in */
 typedef struct {
@@ -292,9 +366,12 @@ typedef enum {
     NM_NORM,
     NM_PROJECT,
     NM_ATTEND,
+    NM_RECUR,
     NM_CHOOSE,
     NM_EXPERTS,
     NM_ADD,
+    NM_GATE,
+    NM_SPLICE,
     NM_COPY,
     NM_PICK,
     NM_SEND, /* both take an NmCall */

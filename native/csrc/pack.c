@@ -47,6 +47,20 @@ void pack(NmType type, const uint8_t *in, size_t stride, int columns, int depth,
     else pack_columns(type, in, stride, columns, depth, out);
 }
 
+void pack_column(NmType type, const uint8_t *in, int depth, int column, uint8_t *out) {
+    const Layout layout = layout_of(type);
+    if (type == NM_F16) {
+        for (int i = 0; i < depth; i++) memcpy(out + 2 * (i * NM_PANEL + column), in + 2 * i, 2);
+        return;
+    }
+    for (int done = 0; done < depth; done += layout.weights)
+        for (int f = 0; f < layout.head + layout.words + layout.tail; f++) {
+            int size = f < layout.head || f >= layout.head + layout.words ? layout.small_bytes : 4;
+            memcpy(out + column * size, in, size);
+            in += size, out += NM_PANEL * size;
+        }
+}
+
 /* Meanwhile the same strip of the next panel is fetched, since no hardware prefetcher follows 32 short streams. */
 static void pack_strip(const Panel *panel, int first, uint8_t *out) {
     int depth = smaller(STRIP, panel->depth - first);

@@ -5,6 +5,9 @@
 /* Packs `depth` weights of up to NM_PANEL columns, `stride` bytes apart. The padding becomes zeros. */
 void pack(NmType type, const uint8_t *in, size_t stride, int columns, int depth, uint8_t *out);
 
+/* Replaces one column of a panel. */
+void pack_column(NmType type, const uint8_t *in, int depth, int column, uint8_t *out);
+
 /* These take a panel that is in the file's layout. The operand's blocks are `block_stride` bytes apart. */
 void pack_and_multiply(Multiply *multiply, const Panel *panel, const uint8_t *operand, size_t block_stride, int rows,
                        float *tile);

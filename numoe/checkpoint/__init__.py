@@ -3,14 +3,12 @@
 from pathlib import Path
 
 from numoe.checkpoint import gguf_model, huggingface
-from numoe.checkpoint.architectures import check_tensors
-from numoe.checkpoint.model import Checkpoint, Config, Extent, Tensor
+from numoe.checkpoint.config import Config
+from numoe.checkpoint.model import Checkpoint, Extent, Tensor
 
 __all__ = ["Checkpoint", "Config", "Extent", "Tensor", "open_checkpoint"]
 
 
 def open_checkpoint(path: Path, quantize: str = "none") -> Checkpoint:
     """`path` is a GGUF file or a Hugging Face folder. `quantize` applies to the latter."""
-    checkpoint = huggingface.read(path, quantize) if path.is_dir() else gguf_model.read(path)
-    check_tensors(checkpoint)
-    return checkpoint
+    return huggingface.read(path, quantize) if path.is_dir() else gguf_model.read(path)

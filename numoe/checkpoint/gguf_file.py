@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from numoe.checkpoint import weight_types
-from numoe.checkpoint.architectures import LIMITS
 from numoe.checkpoint.files import foreign, map_file, truncated
 from numoe.checkpoint.model import Extent, Tensor
 from numoe.errors import InputError
@@ -133,7 +132,7 @@ def _tensor(cursor: _Cursor, name: str, shape: tuple[int, ...], number: int, off
     kind = weight_types.find(number)
     if kind is None:
         raise InputError(f"{cursor.path}: {name!r} has weight type {number}, which numoe cannot decode.")
-    if not shape or 0 in shape or shape[-1] % kind.block_weights or (len(shape) == 3 and shape[0] > LIMITS["experts"]):
+    if not shape or 0 in shape or shape[-1] % kind.block_weights:
         raise cursor.damaged(f"{name!r} has the shape {shape} and the type {kind.name}")
     if offset + kind.bytes_for(math.prod(shape)) > len(cursor.data):
         raise truncated(cursor.path)

@@ -4,13 +4,24 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from numoe.checkpoint import architectures
-from numoe.checkpoint.gguf_file import Header, read_header
-from numoe.checkpoint.model import Checkpoint, Config, Tensor
+from numoe.checkpoint import families
+from numoe.checkpoint.blocks import assemble, stays_float32
+from numoe.checkpoint.config import Config, Routing
+from numoe.checkpoint.families.family import Family
+from numoe.checkpoint.gguf_file import read_header
+from numoe.checkpoint.model import Checkpoint, Tensor
+from numoe.checkpoint.rope import gguf_scaling, make_rope
 from numoe.checkpoint.settings import Settings
+from numoe.checkpoint.validity import bounded, check_config, refuse_any
 from numoe.checkpoint.weight_types import F32, NATIVE, Q8_0
 from numoe.errors import InputError
 
+_SOFTMAX, _SIGMOID = 1, 2
+_VISION = ("v.", "mm.")
+_UNSUPPORTED_KEYS = (
+    *("attn_logit_softcapping", "router_logit_softcapping", "final_logit_softcapping"),
+    *("attention.max_alibi_bias", "attention.clamp_kqv", "attention.temperature_scale"),
+)
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -36,55 +47,50 @@ def read(path: Path) -> Checkpoint:
     if (kind := general.get("general.type", str, "model")) in ("adapter", "mmproj", "imatrix") or name == "clip":
         what = {"adapter": "an adapter", "imatrix": "an importance matrix"}.get(kind, "a vision projector")
         raise InputError(f"{path} is {what}, not a model. Give the model's own GGUF file.")
-    architecture = architectures.find(name, path)
-    tensors = _gather(headers)
-    config = _config(architecture, Settings(headers[0].metadata, path, f"{name}."), tensors, path)
-    return Checkpoint(shards[0], architectures.check_config(config, path), tensors)
-
-
-def _gather(headers: list[Header]) -> dict[str, Tensor]:
-    tensors = {}
-    for name, tensor in (entry for header in headers for entry in header.tensors.items()):
-        if len(tensor.shape) == 1 or "ffn_gate_inp" in name:
-            tensor = replace(tensor, held_as=F32)
-        elif tensor.type.number not in NATIVE:
-            tensor = replace(tensor, held_as=Q8_0)
-        if "ffn_gate_up_exps" in name and len(tensor.shape) == 3:
-            tensors[name.replace("gate_up", "gate")], tensors[name.replace("gate_up", "up")] = tensor.halves()
-        else:
-            tensors[name] = tensor
-    return tensors
-
-
-def _config(architecture: architectures.Architecture, keys: Settings, tensors: dict[str, Tensor], path: Path) -> Config:
-    hidden, heads = keys.get("embedding_length", int), keys.get("attention.head_count", int)
-    head_size = keys.get("attention.key_length", int, hidden // max(1, heads))
-    scaling = keys.get("rope.scaling.type", str, "linear")
-    if scaling != "none" and (scaling != "linear" or keys.get("rope.scaling.factor", float, 1.0) not in (0, 1)):
-        raise architectures.unsupported(path, f"the rope scaling {scaling!r}")
-    if keys.get("rope.dimension_count", int, head_size) != head_size:
-        raise architectures.unsupported(path, "rope on only a part of each head")
-    if "token_embd.weight" not in tensors:
+    family, keys = families.find(name, path), Settings(headers[0].metadata, path, f"{name}.")
+    stored = {name: _held(name, tensor) for header in headers for name, tensor in header.tensors.items()}
+    skipped = {name: stored.pop(name) for name in list(stored) if name.startswith(_VISION)}
+    if "token_embd.weight" not in stored:
         raise InputError(f"{path} lacks the tensor token_embd.weight. It may hold only a vocabulary.")
+    extra_blocks = keys.get("nextn_predict_layers", int, 0)
+    config = family.gguf_config(_config(family, keys, extra_blocks, stored["token_embd.weight"].shape[0]), keys)
+    found = Checkpoint(shards[0], check_config(config, path), stored, skipped)
+    return assemble(found, family, family.gguf_block, extra_blocks > 0)
+
+
+def _held(name: str, tensor: Tensor) -> Tensor:
+    if stays_float32(name, tensor):
+        return replace(tensor, held_as=F32)
+    return tensor if tensor.type.number in NATIVE else replace(tensor, held_as=Q8_0)
+
+
+def _config(family: Family, keys: Settings, extra_blocks: int, vocabulary: int) -> Config:
+    path, gating = keys.where, keys.optional("expert_gating_func", int) or _SOFTMAX
+    features = {name: keys.optional(name, float) for name in _UNSUPPORTED_KEYS}
+    refuse_any(path, {**features, f"the gating function {gating}": gating not in (_SOFTMAX, _SIGMOID)})
+    hidden, heads = keys.get("embedding_length", int), bounded("heads", keys.get("attention.head_count", int), path)
+    head_size = keys.get("attention.key_length", int, hidden // heads)
+    rotated, base = keys.get("rope.dimension_count", int, head_size), keys.get("rope.freq_base", float, 10000.0)
+    experts = keys.get("expert_count", int, 0)
     return Config(
-        architecture=architecture.name,
-        layers=keys.get("block_count", int),
+        architecture=family.name,
+        layers=bounded("layers", keys.get("block_count", int) - extra_blocks, path),
         hidden=hidden,
         heads=heads,
         kv_heads=keys.get("attention.head_count_kv", int, heads),
         head_size=head_size,
-        experts=keys.get("expert_count", int),
-        top_k=keys.get("expert_used_count", int),
-        expert_width=keys.optional("expert_feed_forward_length", int) or keys.get("feed_forward_length", int),
-        vocabulary=tensors["token_embd.weight"].shape[0],
+        vocabulary=vocabulary,
         context_length=keys.get("context_length", int),
         norm_epsilon=keys.get("attention.layer_norm_rms_epsilon", float),
-        rope_base=keys.get("rope.freq_base", float, 10000.0),
-        adjacent_rope=architecture.adjacent_rope_in_gguf,
-        normalise_routes=keys.get("expert_weights_norm", bool, True),
-        # For the scales, 0 also means that there is none.
-        attention_scale=keys.optional("attention.scale", float) or max(1, head_size) ** -0.5,
-        embedding_scale=keys.optional("embedding_scale", float) or 1.0,
-        residual_scale=keys.optional("residual_scale", float) or 1.0,
-        logit_divisor=keys.optional("logit_scale", float) or 1.0,
+        attention_scale=max(1, head_size) ** -0.5,
+        rope=make_rope(rotated, base, family.adjacent_rope_in_gguf, gguf_scaling(keys), path),
+        experts=experts,
+        routing=Routing(
+            top_k=experts and keys.get("expert_used_count", int),
+            normalise=keys.get("expert_weights_norm", bool, family.normalises_routes),
+            is_sigmoid=gating == _SIGMOID,
+            scale=keys.optional("expert_weights_scale", float) or 1.0,
+            groups=keys.optional("expert_group_count", int) or 1,
+            used_groups=keys.optional("expert_group_used_count", int) or 1,
+        ),
     )

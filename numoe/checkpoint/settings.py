@@ -12,7 +12,7 @@ _NOUNS = {int: "a whole number", float: "a number", str: "text", bool: "true or 
 
 class Settings:
     def __init__(self, values: Mapping[str, Any], where: Path, prefix: str = "") -> None:
-        self._values, self._where, self._prefix = values, where, prefix
+        self._values, self.where, self._prefix = values, where, prefix
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         value = self._values.get(self._prefix + key)
@@ -20,7 +20,7 @@ class Settings:
             value = float(value)
         if value is not None and type(value) is not kind:
             noun = _NOUNS.get(kind, "a list")
-            raise InputError(f"{self._where}: {self._prefix}{key} should be {noun}, not {value!r:.60}.")
+            raise InputError(f"{self.where}: {self._prefix}{key} should be {noun}, not {value!r:.60}.")
         return value
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
@@ -29,5 +29,5 @@ class Settings:
         if value is not None:
             return value
         if default is None:
-            raise InputError(f"{self._where} does not say {self._prefix}{key}. Download or convert the model again.")
+            raise InputError(f"{self.where} does not say {self._prefix}{key}. Download or convert the model again.")
         return default

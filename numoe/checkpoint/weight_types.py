@@ -19,7 +19,20 @@ F16 = WeightType("F16", 1, 1, 2)
 BF16 = WeightType("BF16", 30, 1, 2)
 Q4_0 = WeightType("Q4_0", 2, 32, 18)
 Q8_0 = WeightType("Q8_0", 8, 32, 34)
+MXFP4 = WeightType("MXFP4", 39, 32, 17)
 FLOATS = (F32, F16, BF16)
+CACHE_TYPES = {"f16": F16, "q8_0": Q8_0, "q4_0": Q4_0}
+
+# Their blocks hold indices into a codebook.
+CODED = (
+    WeightType("IQ1_S", 19, 256, 50),
+    WeightType("IQ1_M", 29, 256, 56),
+    WeightType("IQ2_XXS", 16, 256, 66),
+    WeightType("IQ2_XS", 17, 256, 74),
+    WeightType("IQ2_S", 22, 256, 82),
+    WeightType("IQ3_XXS", 18, 256, 98),
+    WeightType("IQ3_S", 21, 256, 110),
+)
 
 # The types that the kernels read as they are.
 NATIVE = {
@@ -38,7 +51,8 @@ NATIVE = {
         WeightType("Q6_K", 14, 256, 210),
         WeightType("IQ4_NL", 20, 32, 18),
         WeightType("IQ4_XS", 23, 256, 136),
-        WeightType("MXFP4", 39, 32, 17),
+        MXFP4,
+        *CODED,
     )
 }
 

@@ -507,6 +507,9 @@ class ModelPlan(_message.Message):
     SHARES_FIELD_NUMBER: _builtins.int
     BUFFER_FIELD_NUMBER: _builtins.int
     OFFLOAD_ROWS_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
+    KEY_TYPE_FIELD_NUMBER: _builtins.int
+    VALUE_TYPE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A GGUF file or a Hugging Face folder."""
     quantize: _builtins.str
@@ -519,6 +522,12 @@ class ModelPlan(_message.Message):
     """How CPU workers keep weights: "packed", "host" or "mapped"."""
     offload_rows: _builtins.int
     """With streamed shares: steps of this many rows or more use them instead of the CPU workers' experts."""
+    slots: _builtins.int
+    """How many recurrent states it can hold. 0 if the model has none."""
+    key_type: _builtins.str
+    """Of the KV cache: "f16", "q8_0" or "q4_0". A latent cache has this type."""
+    value_type: _builtins.str
+    """The same."""
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
         """In order. The first is on a CPU worker, embeds, and calls each of the others in turn."""
@@ -538,10 +547,13 @@ class ModelPlan(_message.Message):
         shares: _abc.Iterable[Global___Share] | None = ...,
         buffer: _builtins.str = ...,
         offload_rows: _builtins.int = ...,
+        slots: _builtins.int = ...,
+        key_type: _builtins.str = ...,
+        value_type: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffer", b"buffer", "offload_rows", b"offload_rows", "pages", b"pages", "path", b"path", "quantize", b"quantize", "shares", b"shares", "stages", b"stages", "step_rows", b"step_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffer", b"buffer", "key_type", b"key_type", "offload_rows", b"offload_rows", "pages", b"pages", "path", b"path", "quantize", b"quantize", "shares", b"shares", "slots", b"slots", "stages", b"stages", "step_rows", b"step_rows", "value_type", b"value_type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -593,12 +605,12 @@ class Share(_message.Message):
     layer: _builtins.int
     """The block that it belongs to. The embeddings belong to block 0."""
     kind: _builtins.str
-    """"embeddings", "attention", "experts" or "output"."""
+    """"embeddings", "attention", "dense", "experts" or "output". A shared expert is dense, and runs with the others."""
     streamed: _builtins.bool
     """The weights stay in the CPU workers' memory, and go to this worker's GPU for each long step."""
     @_builtins.property
     def bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Pairs of first and end: one of tokens or KV heads, or one of columns for each expert."""
+        """Pairs of first and end: one of tokens or head groups, or one of columns for each expert."""
 
     def __init__(
         self,
@@ -808,6 +820,7 @@ class Segment(_message.Message):
     MASK_FIELD_NUMBER: _builtins.int
     BIASES_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     """Of the first row."""
     guesses: _builtins.int
@@ -848,6 +861,10 @@ class Segment(_message.Message):
     def biases(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """By token, what is added to its logit."""
 
+    @_builtins.property
+    def state(self) -> Global___State:
+        """For a model with recurrent blocks."""
+
     def __init__(
         self,
         *,
@@ -863,16 +880,51 @@ class Segment(_message.Message):
         mask: _builtins.bytes = ...,
         biases: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         top_logprobs: _builtins.int | None = ...,
+        state: Global___State | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "sampling", b"sampling", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "sampling", b"sampling", "state", b"state", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "forced", b"forced", "guesses", b"guesses", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "forced", b"forced", "guesses", b"guesses", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "sampling", b"sampling", "state", b"state", "stop_tokens", b"stop_tokens", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
 Global___Segment: _TypeAlias = Segment  # noqa: Y015
+
+@_typing.final
+class State(_message.Message):
+    """Where a sequence's recurrent state comes from and goes to. It cannot be undone, so it is kept behind any guesses."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    SETTLED_FIELD_NUMBER: _builtins.int
+    SETTLES_FIELD_NUMBER: _builtins.int
+    source: _builtins.int
+    """The slot that has it as it was before position `settled`, and the inputs since then."""
+    slot: _builtins.int
+    """The slot to write."""
+    settled: _builtins.int
+    """From 0, a state starts empty."""
+    settles: _builtins.int
+    """The state is written as it is before this position, or after the last row if that is sooner."""
+    def __init__(
+        self,
+        *,
+        source: _builtins.int = ...,
+        slot: _builtins.int = ...,
+        settled: _builtins.int = ...,
+        settles: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["settled", b"settled", "settles", b"settles", "slot", b"slot", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___State: _TypeAlias = State  # noqa: Y015
 
 @_typing.final
 class RunReport(_message.Message):

@@ -3,4 +3,5 @@
 ISAS = ("amx", "avx512-vnni", "avx512", "avx-vnni", "avx2", "sse4", "neon", "portable")
 GPU_KINDS = ("cuda", "webgpu")  # in order of preference
 QUANTISATIONS = ("none", "q8_0", "q4_0")
+CACHE_TYPES = ("f16", "q8_0", "q4_0")
 SPLITS = ("width", "experts", "layers")

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from numoe.plan import MAX_STEP_ROWS, MAX_WORKERS
+from numoe.plan import MAX_SLOTS, MAX_STEP_ROWS, MAX_WORKERS
 from numoe_orchestrator import yaml_file
 from numoe_orchestrator.addresses import Address
-from numoe_orchestrator.choices import GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
+from numoe_orchestrator.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
 from numoe_orchestrator.file_values import PROPORTIONS, SIZE, Kind, Section, numbers, one_of, plain
 
 MAX_RULES = 2048
@@ -57,6 +57,12 @@ class Model(Section):
     """Tokens of KV cache, shared by all sequences. The default is the model's length, or what fits."""
     step_rows: int = Field(default=2048, ge=1, le=MAX_STEP_ROWS)
     """The most rows in a step, as -ub."""
+    cache_type_k: Annotated[str, one_of(*CACHE_TYPES)] = "f16"
+    """As -ctk: how the KV cache holds keys, or latents."""
+    cache_type_v: Annotated[str, one_of(*CACHE_TYPES)] = "f16"
+    """As -ctv: how it holds values."""
+    states: int | None = Field(default=None, ge=2, le=MAX_SLOTS)
+    """Of a model with recurrent blocks: one for each running request, and others for prefixes. The default is 8."""
 
 
 ModelOrSource = Annotated[

@@ -18,8 +18,11 @@ from numoe_orchestrator.file_values import Section
 from numoe_orchestrator.number_lists import format_list
 
 
-def deployment_text(deployment: Deployment) -> str:
-    return yaml.safe_dump({"version": 1} | _keys(deployment), sort_keys=False, default_flow_style=None, width=120)
+def deployment_text(deployment: Deployment, keeps_stated: bool = False) -> str:
+    """Defaults are left out, except with `keeps_stated` those that its model states."""
+    keys, model = {"version": 1} | _keys(deployment), deployment.model
+    stated = model.model_dump(include=model.model_fields_set) if keeps_stated else {}
+    return yaml.safe_dump(keys | {"model": stated | _keys(model)}, sort_keys=False, default_flow_style=None, width=120)
 
 
 def write_deployment(deployment: Deployment, path: Path) -> None:

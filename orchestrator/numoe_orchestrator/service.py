@@ -121,7 +121,7 @@ class Service:
             )
         kept = {
             key: getattr(current.deployment.model, key)
-            for key in ("context", "quantize")
+            for key in ("context", "quantize", "cache_type_k", "cache_type_v", "states")
             if key not in new.model.model_fields_set
         }
         counts = (
@@ -181,9 +181,9 @@ class Service:
     async def routing(self) -> list[list[int]]:
         await (cluster := self.cluster).refresh_reports()
         counts = {layer: list(row.counts) for report in cluster.reports for layer, row in report.routing.items()}
-        if len(counts) < self.setup.checkpoint.config.layers:
+        if len(counts) < len((config := self.setup.checkpoint.config).routed):
             raise UnavailableError(str(self._failure or LOADING))
-        return [counts[layer] for layer in sorted(counts)]
+        return [counts.get(layer, [0] * config.experts) for layer in range(config.layers)]
 
     async def _run(self) -> None:
         try:

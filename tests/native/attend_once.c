@@ -30,7 +30,8 @@ int main(int count, char **words) {
 
     NmMatrix matrix = {NULL, atoi(words[2]), HEAD, depth, 0};
     matrix.data = malloc(nm_matrix_bytes(&matrix));
-    if (!runtime || nm_load(runtime, &(NmSource){matrix, matrix.type, open(words[6], O_RDONLY), 0, atoi(words[5])}, 1))
+    if (!runtime ||
+        nm_load(runtime, &(NmSource){matrix, matrix.type, open(words[6], O_RDONLY), 0, atoi(words[5]), NULL}, 1))
         return 1;
 
     NmStep *step = calloc(1, sizeof *step + sizeof(int32_t));
@@ -38,9 +39,10 @@ int main(int count, char **words) {
     NmRows in = new_rows(step, depth), q = new_rows(step, HEAD), k = new_rows(step, HEAD), v = new_rows(step, HEAD);
     if (rows > NM_PAGE || fread(in.data, sizeof(float) * depth, rows, stdin) != (size_t)rows) return 2;
 
-    NmRope still = {(float[HEAD / 2]){0}, false, new_rows(step, 2 * HEAD).data, 0};
-    NmAttend attend = {
-        step, q, k, v, new_rows(step, HEAD), HEAD, 1.0f / HEAD, &still, malloc(nm_cache_page_bytes(1, HEAD))};
-    return !(run(runtime, NM_PROJECT, &(NmProject){in, 3, {matrix, matrix, matrix}, {q, k, v}}, q) &&
+    NmRope still = {(float[HEAD / 2]){0}, HEAD, false, 1, new_rows(step, 2 * HEAD).data, 0};
+    NmCache cache = {NULL, 1, HEAD, NM_F16, NM_F16, false};
+    cache.data = malloc(nm_cache_page_bytes(&cache));
+    NmAttend attend = {step, q, k, v, new_rows(step, HEAD), cache, 1.0f / HEAD, .rope = &still};
+    return !(run(runtime, NM_PROJECT, &(NmProject){in, 3, {matrix, matrix, matrix}, {q, k, v}, .runs = 1}, q) &&
              run(runtime, NM_ATTEND, &attend, attend.out));
 }

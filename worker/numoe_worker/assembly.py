@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Generic, Protocol
 
+from numoe.checkpoint import Checkpoint
 from numoe.plan import ModelPlan, Share, ShareKind, Stage, WorkerPlan
 from numoe_worker.backend import Backend, R
 from numoe_worker.models.decoder import Decoder
 
-Call = tuple[Share, ...]  # what one worker does of one sublayer: on a GPU, its own experts and streamed ones
+Call = tuple[Share, ...]  # what one worker does of one sublayer: a shared expert, its own, and streamed ones
 
 
 class Transport(Protocol[R]):
@@ -28,10 +29,7 @@ class Transport(Protocol[R]):
 
 
 def calls_of(plan: ModelPlan, kind: ShareKind, layer: int, gpus: set[int], streams: bool) -> list[Call]:
-    """In a step that streams, a streamed share stands in for the CPU workers'."""
-    shares = plan.shares_of(kind, layer)
-    if any(share.streamed for share in shares):
-        shares = [share for share in shares if (share.worker in gpus if streams else not share.streamed)]
+    shares = plan.sublayer(kind, layer, gpus, streams)
     workers = dict.fromkeys(share.worker for share in shares)
     return [tuple(share for share in shares if share.worker == worker) for worker in workers]
 
@@ -39,14 +37,14 @@ def calls_of(plan: ModelPlan, kind: ShareKind, layer: int, gpus: set[int], strea
 class Assembly(Generic[R]):
     def __init__(
         self,
-        model: Decoder,
+        checkpoint: Checkpoint,
         plan: ModelPlan,
         worker: int,
         workers: Sequence[WorkerPlan],
         backend: Backend[R],
         transport: Transport[R],
     ) -> None:
-        self._model, self._plan, self._worker = model, plan, worker
+        self._model, self._plan, self._worker = Decoder(checkpoint, backend), plan, worker
         self._gpus = {index for index, each in enumerate(workers) if each.is_gpu}
         self._stages = [s for s in plan.stages if workers[s.worker].address == workers[worker].address]  # of this host
         self._backend, self._transport = backend, transport
@@ -86,7 +84,7 @@ class Assembly(Generic[R]):
         self._streams = streams
         if x is not None:
             return self._run_blocks(stage, x)
-        x = self._model.embed(self._backend, self)
+        x = self._model.embed(self)
         for each in self._stages:
             assert x is not None
             x = self._run_blocks(each, x) if each.worker == self._worker else self._transport.call_stage(each, x)
@@ -95,13 +93,13 @@ class Assembly(Generic[R]):
     def _run_blocks(self, stage: Stage, x: R) -> R | None:
         model, b, layers = self._model, self._backend, self._model.config.layers
         for layer in range(stage.first, min(stage.end, layers)):
-            x = model.attention(b, self, x, layer)
+            x = model.attention(self, x, layer)
             if layer == layers - 1:  # From here on, nothing reads the other rows.
                 x = b.keep_outputs(x)
-            x = model.feed_forward(b, self, x, layer)
+            x = model.feed_forward(self, x, layer)
         if stage.end <= layers:
             return x
-        model.pick(b, self, x)
+        model.pick(self, x)
         return None
 
     def _run_call(self, call: Call, inputs: Sequence[R]) -> R:
@@ -109,7 +107,8 @@ class Assembly(Generic[R]):
         runs: dict[ShareKind, Callable[..., R]] = {
             "embeddings": model.embeddings_share,
             "attention": model.attention_share,
+            "dense": model.dense_share,
             "experts": model.experts_share,
             "output": model.output_share,
         }
-        return reduce(lambda x, y: b.add(x, y, 1.0), (runs[share.kind](b, share, *inputs) for share in call))
+        return reduce(lambda x, y: b.add(x, y, 1.0), (runs[share.kind](share, *inputs) for share in call))

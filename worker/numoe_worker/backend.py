@@ -8,9 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from numoe.checkpoint.config import Clamp, Delta, Rope, Routing
+from numoe.checkpoint.weight_types import F16, WeightType
 from numoe.plan import Share
 
 R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A small tensor by its GGUF name, as one row of floats: all of them, or these one after another."""
+
+    name: str
+    parts: tuple[range, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -20,13 +30,47 @@ class Matrix:
     name: str
     columns: range | None = None
     inputs: range | None = None
+    bias: Vector | None = None
 
 
 @dataclass(frozen=True)
-class Rope:
+class Experts:
+    """Gate, up and down, and their biases if they have any. A plain matrix is one expert's."""
+
+    names: tuple[str, ...]
+    biases: tuple[str, ...] = ()
+    clamp: Clamp | None = None
+
+
+@dataclass(frozen=True)
+class Attention:
     head_size: int
-    base: float
-    adjacent: bool
+    rope: Rope
+    scale: float
+    rope_at: int = 0  # in each head
+    window: int = 0
+    sinks: Vector | None = None  # for each query head, a score that has no value
+    latent_size: int = 0  # If there is one, the values are so much of the start of each key.
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A head's state decays by exp(rate * softplus(alpha + offset)) at each token."""
+
+    delta: Delta
+    filter: Vector  # [tap][value], the oldest tap first
+    rates: Vector
+    offsets: Vector
+
+
+@dataclass(frozen=True)
+class Room:
+    """For what sequences leave behind."""
+
+    pages: int
+    slots: int = 0
+    key_type: WeightType = F16
+    value_type: WeightType = F16
 
 
 class Backend(Protocol[R]):
@@ -36,25 +80,42 @@ class Backend(Protocol[R]):
     def norm(self, x: R, weight: str, epsilon: float) -> R:
         """RMS norm. A weight that is shorter than a row norms each run of its length: each head."""
 
-    def project(self, x: R, *matrices: Matrix) -> list[R]: ...
+    def project(self, x: R, *matrices: Matrix) -> list[R]:
+        """If a row is several times a matrix's depth, each run of that length meets its own part of the columns."""
 
-    def attend(self, queries: R, keys: R, values: R, rope: Rope, scale: float, layer: int) -> R:
+    def attend(self, queries: R, keys: R, values: R | None, attention: Attention, layer: int) -> R:
         """Causal attention, with the layer's KV cache. Uses up the queries and keys."""
 
-    def route(self, x: R, router: Matrix, top_k: int, normalise: bool, layer: int) -> R:
-        """Each row's experts and their softmax weights, which sum to 1 with `normalise`."""
+    def recur(self, x: R, recurrence: Recurrence, layer: int) -> R:
+        """A gated delta-net, with the layer's states. A row is queries, keys, values, alphas and betas."""
 
-    def experts(self, x: R, routes: R, gate: str, up: str, down: str, share: Share) -> R:
-        """The share's part of the routed SwiGLU experts' weighted sum."""
+    def route(self, x: R, router: Matrix, routing: Routing, layer: int | None, preferences: Vector | None = None) -> R:
+        """Each row's experts and their weights. Preferences sway only the choice. A layer's choices are counted."""
+
+    def experts(self, x: R, routes: R | None, experts: Experts, share: Share) -> R:
+        """The share's part of the SwiGLU experts' weighted sum. With no routes, every row meets the first."""
 
     def add(self, x: R, addend: R, scale: float) -> R:
         """x + scale * addend. Uses up x."""
 
-    def join(self, parts: Sequence[R]) -> R:
-        """Their columns side by side. All but the last are a multiple of 32 wide."""
+    def gate(self, x: R, by: R, is_silu: bool) -> R:
+        """x times the sigmoid or the SiLU of `by`. Uses up x."""
+
+    def splice(self, pieces: Sequence[tuple[R, slice]], runs: int = 1) -> R:
+        """Every row is so many equal runs. Each run of the result has these parts of the same run of the others."""
 
     def keep_outputs(self, x: R) -> R:
         """Just the rows that need logits."""
 
     def pick(self, logits: R, scale: float) -> None:
         """Samples or scores each row, as the step asks."""
+
+
+def spliced(widths: Sequence[int], parts: Sequence[slice], runs: int) -> tuple[int, list[tuple[int, int, int]]]:
+    """A splice's width. And for each piece: its size, and where it starts in a run of its own and of the result."""
+    places, size = [], 0
+    for width, part in zip(widths, parts, strict=True):
+        own = range(width // runs)[part]
+        places.append((len(own), own.start, size))
+        size += len(own)
+    return runs * size, places

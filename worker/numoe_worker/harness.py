@@ -14,6 +14,7 @@ from numoe.checkpoint import Checkpoint, Config, Extent, Tensor
 from numoe.checkpoint.weight_types import WeightType
 from numoe.plan import Buffer, WorkerPlan, table_room
 from numoe_native import ffi, lib
+from numoe_worker.backend import Room
 from numoe_worker.cpu.backend import CpuBackend
 from numoe_worker.cpu.memory import Arena
 from numoe_worker.cpu.recorder import Recorder, Rows, stride_of
@@ -25,7 +26,7 @@ from numoe_worker.gpu.device import Device, backend_named
 
 Array = NDArray[Any]
 STEP_ROWS = 1024
-PAGES = 64
+ROOM = Room(pages=64, slots=4)
 THREADS = 5  # More than some machines have cores, and a divisor of few sizes.
 
 _PINNED: list[Arena] = []  # A GPU keeps rows pinned for good, so their addresses must never be used again.
@@ -66,13 +67,13 @@ class Harness:
         widths: Sequence[int],
         operation: Callable[..., Any],
         buffer: Buffer = "packed",
-        pages: int = PAGES,
+        room: Room = ROOM,
         only_outputs: bool = False,
     ) -> None:
         self._runtime = Runtime(
             WorkerPlan("harness", (), THREADS, exclusive=False, isa="portable" if is_gpu(isa) else isa)
         )
-        self.step = ffi.new("NmStep *", {"pages": table_room(pages)})
+        self.step = ffi.new("NmStep *", {"pages": table_room(room.pages)})
         self.recorder = Recorder(self.step, STEP_ROWS)
         if is_gpu(isa):
             _PINNED.append(self.recorder.arena)
@@ -87,9 +88,9 @@ class Harness:
             file.flush()
             checkpoint = Checkpoint(path, cast(Config, None), placed)
             self.backend: Any = (
-                GpuBackend(open_gpu(isa), self.recorder, checkpoint, pages)
+                GpuBackend(open_gpu(isa), self.recorder, checkpoint, room)
                 if is_gpu(isa)
-                else CpuBackend(self.recorder, Weights(checkpoint, buffer), pages)
+                else CpuBackend(self.recorder, Weights(checkpoint, buffer), room)
             )
             with self.recorder.program("harness") as self._program:
                 self._inputs = [self.recorder.rows(width, self.recorder.all_rows) for width in widths]

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from numoe.checkpoint import Checkpoint, open_checkpoint
+from numoe.checkpoint.weight_types import CACHE_TYPES
 from numoe.errors import InputError, UnavailableError
 from numoe.plan import ModelPlan, Plan
 from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
 from numoe_worker.assembly import Assembly
+from numoe_worker.backend import Room
 from numoe_worker.cpu.backend import CpuBackend
 from numoe_worker.cpu.grants import check_grant, run_grant, run_step
 from numoe_worker.cpu.recorder import Recorder
@@ -19,7 +21,6 @@ from numoe_worker.cpu.shared_memory import Exchange, SharedMemoryTransport
 from numoe_worker.cpu.weights import Weights
 from numoe_worker.gpu.backend import GpuBackend
 from numoe_worker.gpu.device import Device, backend_named
-from numoe_worker.models import model_for
 from numoe_worker.plan_checks import check_model
 from numoe_worker.residence import resident_by_node, resident_bytes
 
@@ -43,14 +44,15 @@ class _RecordedModel:
         self.plan, self.vocabulary = plan, checkpoint.config.vocabulary
         self.recorder = Recorder(exchange.step(plan, self.vocabulary), plan.step_rows)
         streamed = _host_buffers(exchange, plan, checkpoint)
+        room = Room(plan.pages, plan.slots, CACHE_TYPES[plan.key_type], CACHE_TYPES[plan.value_type])
         self.backend = (
-            GpuBackend(device, self.recorder, checkpoint, plan.pages, streamed)
+            GpuBackend(device, self.recorder, checkpoint, room, streamed)
             if device
-            else CpuBackend(self.recorder, Weights(checkpoint, plan.buffer, streamed), plan.pages)
+            else CpuBackend(self.recorder, Weights(checkpoint, plan.buffer, streamed), room)
         )
         backend: Any = self.backend  # Each has its own kind of rows.
         self.transport = SharedMemoryTransport(exchange, self.recorder, plan, checkpoint.config, backend)
-        Assembly(model_for(checkpoint), plan, worker, whole.workers, backend, self.transport).record()
+        Assembly(checkpoint, plan, worker, whole.workers, backend, self.transport).record()
         # Where a step enters this host, if that is at this worker.
         stages = [s for s in plan.stages if whole.workers[s.worker].address == whole.workers[worker].address]
         self.entry = exchange.programs[exchange.number_of(stages[0])] if stages else None

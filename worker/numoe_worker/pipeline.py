@@ -80,6 +80,7 @@ def _advance(segment: pb.Segment, token: int) -> bool:
     """As grant.c does within one host. Says whether the sequence goes on."""
     segment.position += len(segment.tokens)
     segment.tokens[:] = [token]
+    segment.state.source, segment.state.settled = segment.state.slot, min(segment.position, segment.state.settles)
     if segment.recent:
         segment.recent[:] = [*segment.recent, token][-segment.sampling.repeat_last_n :]
     return token >= 0 and token not in segment.stop_tokens

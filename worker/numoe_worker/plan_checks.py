@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from numoe.checkpoint import Checkpoint
-from numoe.checkpoint.architectures import LIMITS
+from numoe.checkpoint.validity import LIMITS
+from numoe.checkpoint.weight_types import CACHE_TYPES
 from numoe.errors import InputError
-from numoe.plan import BUFFERS, MAX_STEP_ROWS, MAX_WORKERS, PANEL_COLUMNS, ModelPlan, Plan, Share, pages_for
+from numoe.plan import BUFFERS, MAX_SLOTS, MAX_STEP_ROWS, MAX_WORKERS, PANEL_COLUMNS, ModelPlan, Plan, Share, pages_for
 
 
 def check_workers(plan: Plan, worker: int) -> None:
@@ -21,7 +22,9 @@ def check_model(model: ModelPlan, checkpoint: Checkpoint, plan: Plan) -> None:
 def _rules(model: ModelPlan, checkpoint: Checkpoint, plan: Plan) -> Iterator[tuple[str, bool]]:
     """Each may rely on those before it."""
     c, stages = checkpoint.config, model.stages
-    yield "pages", 1 <= model.pages <= pages_for(LIMITS["context_length"])
+    yield "pages", 1 <= model.pages <= pages_for(LIMITS["context_length"][-1])
+    yield "slots", bool(c.recurrent) <= model.slots <= MAX_SLOTS
+    yield "cache types", {model.key_type, model.value_type} <= CACHE_TYPES.keys()
     yield "rows", 1 <= model.step_rows <= MAX_STEP_ROWS and model.offload_rows >= 0
     yield "buffers", model.buffer in BUFFERS[:3]
     yield (
@@ -33,7 +36,8 @@ def _rules(model: ModelPlan, checkpoint: Checkpoint, plan: Plan) -> Iterator[tup
     starts, ends = [stage.first for stage in stages], [stage.end for stage in stages]
     yield "stages", [*starts, c.layers + 1] == [0, *ends] and ends == sorted(set(ends))
     sublayers = {("embeddings", 0), ("output", c.layers)}
-    sublayers |= {(kind, layer) for kind in ("attention", "experts") for layer in range(c.layers)}
+    sublayers |= {("attention", layer) for layer in range(c.layers)} | {("experts", layer) for layer in c.routed}
+    sublayers |= {("dense", layer) for layer in range(c.layers) if c.unrouted_width(layer)}
     yield "sublayers", {(share.kind, share.layer) for share in model.shares} == sublayers
     yield "shares", len({(s.worker, s.kind, s.layer, s.streamed) for s in model.shares}) == len(model.shares)
     yield "shares", all(_fits(share, checkpoint) for share in model.shares)
@@ -48,14 +52,15 @@ def _rules(model: ModelPlan, checkpoint: Checkpoint, plan: Plan) -> Iterator[tup
 
 def _fits(share: Share, checkpoint: Checkpoint) -> bool:
     c = checkpoint.config
-    count, whole, scale, granule = 1, c.vocabulary, 1, PANEL_COLUMNS
+    count, whole, granule = 1, c.vocabulary, PANEL_COLUMNS
     if share.kind == "attention":
-        whole, scale = c.kv_heads, c.heads // c.kv_heads * c.head_size
-        granule = checkpoint.granule(f"blk.{share.layer}.attn_output.weight")
+        whole, granule = c.head_groups(share.layer), checkpoint.head_granule(share.layer)
+    elif share.kind == "dense":
+        whole, granule = c.unrouted_width(share.layer), checkpoint.granule(checkpoint.unrouted(share.layer, "down"))
     elif share.kind == "experts":
         count, whole, granule = c.experts, c.expert_width, checkpoint.granule(f"blk.{share.layer}.ffn_down_exps.weight")
     ends = [end for part in share.parts for end in (part.start, part.stop)]
-    is_aligned = all(0 <= end <= whole and (end == whole or end * scale % granule == 0) for end in ends)
+    is_aligned = all(0 <= end <= whole and (end == whole or end % granule == 0) for end in ends)
     return (
         len(share.parts) == count and share.size > 0 and is_aligned and (share.kind == "experts" or not share.streamed)
     )

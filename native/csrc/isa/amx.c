@@ -48,9 +48,9 @@ INLINE void decode_quantised(NmType type, const Panel *panel, int block, WeightT
     const int bytes = panel_bytes(type, parts_of(type)) / parts_of(type);
     prefetch(ahead_of(type, panel, (size_t)block * bytes), bytes);
     FOR_ROLLED (int v = 0; v < PANEL_VECTORS; v++) {
-        Place at = place_of(type, panel, block, v * LANES);
+        const Codes codes = codes_of(type, place_of(type, panel, block, v * LANES));
         FOR_UNROLLED (int i = 0; i < TILE_ROWS; i++)
-            out[v][i] = bf16_pairs(decoded(type, at, i), decoded(type, at, i + TILE_ROWS));
+            out[v][i] = bf16_pairs(decoded(type, &codes, i), decoded(type, &codes, i + TILE_ROWS));
     }
 }
 

@@ -16,13 +16,10 @@ INLINE Words load_shorts(const uint8_t *p) {
     return __builtin_convertvector(*(const Four *)p, Words);
 }
 
-/* Moves the exponent to float32's bias. Subnormals go through an integer, which is exact. */
-INLINE Floats load_halves(const uint8_t *p) {
-    Words half = load_shorts(p);
-    Ints magnitude = (Ints)(half & 0x7FFF), bias = (112 << 23) + ((magnitude >= 0x7C00) & 112 << 23);
-    Floats value =
-        choose(magnitude < 0x400, to_floats((Words)magnitude) * 0x1p-24f, (Floats)((magnitude << 13) + bias));
-    return (Floats)((Words)value | (half & 0x8000) << 16);
+INLINE Floats load_halves(const uint8_t *p) { return from_half_bits(load_shorts(p)); }
+
+INLINE Words gather(const uint32_t *table, Words at) {
+    return (Words){table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
 
 INLINE void store_halves(uint16_t *p, Floats x) {

@@ -20,6 +20,10 @@ INLINE void store_bytes(int8_t *p, Ints x) {
     *(Word *)p = vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
 }
 
+INLINE Words gather(const uint32_t *table, Words at) {
+    return (Words){table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+}
+
 INLINE Words look_up(const uint8_t table[16], Words indices) {
     return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
 }

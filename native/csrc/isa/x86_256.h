@@ -32,6 +32,10 @@ INLINE float reduce_sum(Floats x) {
     return _mm_cvtss_f32(two + _mm_movehdup_ps(two));
 }
 
+INLINE Words gather(const uint32_t *table, Words indices) {
+    return (Words)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, sizeof *table);
+}
+
 INLINE Words look_up(const uint8_t table[16], Words indices) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),
                                       (__m256i)indices);

@@ -18,6 +18,10 @@ INLINE Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE float reduce_max(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float reduce_sum(Floats x) { return _mm512_reduce_add_ps(x); }
 
+INLINE Words gather(const uint32_t *table, Words indices) {
+    return (Words)_mm512_i32gather_epi32((__m512i)indices, table, sizeof *table);
+}
+
 INLINE Words look_up(const uint8_t table[16], Words indices) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
 }

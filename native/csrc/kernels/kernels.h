@@ -14,6 +14,11 @@ typedef struct {
 } Softmax;
 
 typedef struct {
+    const float *query, *key, *values;
+    float decay, beta;
+} DeltaToken;
+
+typedef struct {
     Prepare *prepare_int8;
     Multiply *multiply_int8, *multiply_float;
     void (*decode_column)(const Panel *panel, int column, float scale, float *out);
@@ -24,9 +29,20 @@ typedef struct {
     float (*sum_exp)(const float *in, int count, float scale, float shift);
 
     /* These take a multiple of NM_BLOCK values. */
-    void (*swiglu)(float *gate, const float *up, int count);
+    void (*swiglu)(float *gate, const float *up, int count, NmClamp clamp);
+    void (*gate)(const float *in, bool is_silu, int count, float *out);
+    /* SiLU of the sum of each input times its row of the filter. Those rows are `stride` apart. */
+    void (*convolve)(const float *const *inputs, const float *filter, int taps, int stride, int count, float *out);
     void (*add_scaled)(const float *in, float scale, int count, float *out);
     void (*to_halves)(const float *in, int count, uint16_t *out);
+
+    /* From Q8_0 or Q4_0 blocks as a file has them. */
+    void (*blocks_to_halves)(NmType type, const uint8_t *in, int blocks, uint16_t *out);
+
+    /* One token of the delta rule, on NM_PANEL columns of a head's state: float[size][NM_PANEL]. */
+    void (*learn)(float *state, int size, const DeltaToken *token, float *out);
+
+    void (*add_to_rows)(const float *addend, int rows, float *tile);
 
     /* Adds row r of a tile, times weights[r], to row targets[r] of `out`. */
     void (*scatter)(const float *tile, int rows, const int32_t *targets, const float *weights, float *out,

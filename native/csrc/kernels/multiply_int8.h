@@ -132,9 +132,10 @@ INLINE void multiply_directly(NmType type, const Panel *panel, const Int8Block *
 }
 
 INLINE void unpack(NmType type, Place at, Unpacked *restrict out) {
+    const Codes codes = codes_of(type, at);
     FOR_UNROLLED (int q = 0; q < QUADS; q++)
-        FOR_UNROLLED (int d = 0; d < digits_of(type); d++) out->digits[q][d] = digit_of(type, quad_of(type, at, q), d);
-    FOR_UNROLLED (int g = 0; g < coding_of(type).groups; g++) out->scales[g] = scales_of(type, at, g);
+        FOR_UNROLLED (int d = 0; d < digits_of(type); d++) out->digits[q][d] = digit_of(type, codes.quads[q], d);
+    FOR_UNROLLED (int g = 0; g < coding_of(type).groups; g++) out->scales[g] = codes.scales[g];
 }
 
 /* Takes rows `height` at a time from `row` on. Returns the next row. */
@@ -160,7 +161,7 @@ INLINE void multiply_unpacked(NmType type, const Panel *panel, const Int8Block *
 }
 
 INLINE void multiply_quantised(NmType type, const Panel *panel, const Int8Block *in, int rows, float *tile) {
-    if (rows == 1) multiply_directly(type, panel, in, 1, tile);
+    if (rows == 1 && !is_coded(type)) multiply_directly(type, panel, in, 1, tile);
     else if (rows == 2 && parts_of(type) == 1) multiply_directly(type, panel, in, 2, tile);
     else multiply_unpacked(type, panel, in, rows, tile);
 }

@@ -5,7 +5,8 @@
 #include <math.h>
 
 INLINE void decode_quantised_column(NmType type, Place at, int lane, float scale, float *restrict out) {
-    FOR_UNROLLED (int i = 0; i < NM_BLOCK; i++) out[i] = scale * decoded(type, at, i)[lane];
+    const Codes codes = codes_of(type, at);
+    FOR_ROLLED (int i = 0; i < NM_BLOCK; i++) out[i] = scale * decoded(type, &codes, i)[lane];
 }
 
 static void decode_column(const Panel *panel, int column, float scale, float *out) {
@@ -78,11 +79,41 @@ static float sum_exp(const float *in, int count, float scale, float shift) {
     return sum;
 }
 
-static void swiglu(float *gate, const float *up, int count) {
+static void swiglu(float *gate, const float *up, int count, NmClamp clamp) {
+    const Floats lowest = splat(-clamp.limit);
     for (int i = 0; i < count; i += LANES) {
-        Floats x = load_floats(gate + i);
-        store_floats(gate + i, x / (1.0f + exponential(-greater(splat(-60.0f), x))) * load_floats(up + i));
+        Floats x = load_floats(gate + i), y = load_floats(up + i);
+        if (clamp.limit) x = -greater(lowest, -x), y = 1.0f - greater(lowest, -greater(lowest, y));
+        store_floats(gate + i, x * y * sigmoid(clamp.limit ? x * clamp.slope : x));
     }
+}
+
+static void gate(const float *in, bool is_silu, int count, float *out) {
+    for (int i = 0; i < count; i += LANES) {
+        Floats x = load_floats(in + i);
+        store_floats(out + i, load_floats(out + i) * sigmoid(x) * (is_silu ? x : splat(1)));
+    }
+}
+
+static void add_to_rows(const float *addend, int rows, float *tile) {
+    for (int r = 0; r < rows; r++, tile += NM_PANEL)
+        FOR_UNROLLED (int i = 0; i < NM_PANEL; i += LANES)
+            store_floats(tile + i, load_floats(tile + i) + load_floats(addend + i));
+}
+
+INLINE void block_to_halves(NmType type, const uint8_t *in, uint16_t *out) {
+    const float scale = load_halves(in)[0];
+    FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) {
+        Words codes = type == NM_Q8_0 ? signed_byte(load_bytes(in + 2 + i), 0)
+                                      : (load_bytes(in + 2 + i % 16) >> i / 16 * 4 & 15) - 8;
+        store_halves(out + i, to_floats(codes) * scale);
+    }
+}
+
+static void blocks_to_halves(NmType type, const uint8_t *in, int blocks, uint16_t *out) {
+    for (int b = 0; b < blocks; b++, in += column_bytes(type, NM_BLOCK), out += NM_BLOCK)
+        if (type == NM_Q8_0) block_to_halves(NM_Q8_0, in, out);
+        else block_to_halves(NM_Q4_0, in, out);
 }
 
 static void add_scaled(const float *in, float scale, int count, float *out) {

@@ -1,6 +1,7 @@
 /* Compiles every kernel for the instruction set that includes it, into the table named KERNELS. */
 #pragma once
 #include "ceilings.h"
+#include "delta.h"
 #include "multiply_float.h"
 #include "multiply_int8.h"
 #include "rowwise.h"
@@ -15,6 +16,11 @@ const Kernels KERNELS = {
     .maximum = maximum,
     .sum_exp = sum_exp,
     .swiglu = swiglu,
+    .gate = gate,
+    .convolve = convolve,
+    .blocks_to_halves = blocks_to_halves,
+    .learn = learn,
+    .add_to_rows = add_to_rows,
     .add_scaled = add_scaled,
     .to_halves = to_halves,
     .scatter = scatter,

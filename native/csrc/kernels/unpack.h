@@ -1,6 +1,6 @@
 /* What is particular to each weight type: how 32 weights of LANES columns come out of a panel. */
 #pragma once
-#include "vector.h"
+#include "coded.h"
 
 enum { QUADS = NM_BLOCK / 4 };
 
@@ -15,12 +15,6 @@ typedef struct {
     Floats scale, minimum;
 } Scales;
 
-/* A file's block in a panel, from `column` on. A 256-weight block has eight 32-weight parts. */
-typedef struct {
-    const uint8_t *block;
-    int column, part;
-} Place;
-
 INLINE Coding coding_of(NmType type) {
     switch (type) {
     case NM_Q4_0: return (Coding){1, 15, 8, false};
@@ -32,27 +26,16 @@ INLINE Coding coding_of(NmType type) {
     case NM_Q2_K: return (Coding){2, 3, 0, true};
     case NM_Q3_K: return (Coding){2, 7, 4, false};
     case NM_Q6_K: return (Coding){2, 63, 32, false};
+    case NM_IQ1_S: return (Coding){1, 18, IQ1_OFFSET, false};
+    case NM_IQ1_M: return (Coding){2, 18, IQ1_OFFSET, false};
+    case NM_IQ2_XXS: return (Coding){1, 2 * IQ2_OFFSET, IQ2_OFFSET, false};
+    case NM_IQ2_XS:
+    case NM_IQ2_S: return (Coding){2, 2 * IQ2_OFFSET, IQ2_OFFSET, false};
+    case NM_IQ3_XXS: return (Coding){1, 2 * IQ3_XXS_OFFSET, IQ3_XXS_OFFSET, false};
+    case NM_IQ3_S: return (Coding){1, 2 * IQ3_S_OFFSET, IQ3_S_OFFSET, false};
     case NM_MXFP4: return (Coding){1, 24, 12, false};
     default: return (Coding){1, 255, BYTE_BIAS, false};
     }
-}
-
-/* Fields are named by their byte offset in the file's block. */
-INLINE const uint8_t *field(Place at, int offset, int size) { return at.block + offset * NM_PANEL + at.column * size; }
-
-INLINE Words word_at(Place at, int offset) { return load_words(field(at, offset, 4)); }
-INLINE Floats half_at(Place at, int offset) { return load_halves(field(at, offset, 2)); }
-
-/* `count` bits of byte `index` of the array at `offset`, from bit `first` on. */
-INLINE Words bits_at(Place at, int offset, int index, int first, int count) {
-    return word_at(at, offset + (index & ~3)) >> (8 * (index & 3) + first) & ((1u << count) - 1);
-}
-
-INLINE Words signed_byte(Words word, int index) { return (Words)((Ints)(word << (24 - 8 * index)) >> 24); }
-
-/* From each byte of a word, `count` bits moved from bit `from` to bit `to`. */
-INLINE Words plane(Words word, int from, int count, int to) {
-    return (from >= to ? word >> (from - to) : word << (to - from)) & (0x01010101u * ((1u << count) - 1) << to);
 }
 
 /* From 16 bytes whose low nibbles are weights 0 to 15, and whose high ones are 16 to 31. */
@@ -103,7 +86,7 @@ INLINE Words quad_of(NmType type, Place at, int q) {
     case NM_IQ4_NL: return iq4_codes(nibbles(at, 2, q));
     case NM_IQ4_XS: return iq4_codes(nibbles(at, 8 + 16 * part, q));
     case NM_MXFP4: return fp4_codes(nibbles(at, 1, q));
-    default: __builtin_trap();
+    default: return coded_quad(type, at, q);
     }
 }
 
@@ -136,7 +119,7 @@ INLINE Scales scales_of(NmType type, Place at, int group) {
         return only(half_at(at, 0) * to_floats((bits_at(at, 4, part / 2, part % 2 * 4, 4) | high << 4) - 32));
     }
     case NM_MXFP4: return only((Floats)(load_bytes(field(at, 0, 1)) << 23) * 0.5f); /* a bare exponent */
-    default: return only(half_at(at, 0));
+    default: return only(is_coded(type) ? coded_scale(type, at, group) : half_at(at, 0));
     }
 }
 
@@ -145,7 +128,9 @@ INLINE Scales scales_of(NmType type, Place at, int group) {
     X(NM_Q4_0)                                                                                                         \
     X(NM_Q4_1)                                                                                                         \
     X(NM_Q5_0)                                                                                                         \
-    X(NM_Q5_1) X(NM_Q8_0) X(NM_Q2_K) X(NM_Q3_K) X(NM_Q4_K) X(NM_Q5_K) X(NM_Q6_K) X(NM_IQ4_NL) X(NM_IQ4_XS) X(NM_MXFP4)
+    X(NM_Q5_1)                                                                                                         \
+    X(NM_Q8_0) X(NM_Q2_K) X(NM_Q3_K) X(NM_Q4_K) X(NM_Q5_K) X(NM_Q6_K) X(NM_IQ4_NL) X(NM_IQ4_XS) X(NM_MXFP4)            \
+        X(NM_IQ1_S) X(NM_IQ1_M) X(NM_IQ2_XXS) X(NM_IQ2_XS) X(NM_IQ2_S) X(NM_IQ3_XXS) X(NM_IQ3_S)
 
 INLINE int parts_of(NmType type) { return layout_of(type).weights / NM_BLOCK; }
 
@@ -165,11 +150,24 @@ INLINE Floats float_weights(NmType type, const uint8_t *block, int input, int co
     return type == NM_F16 ? load_halves(block + 2 * index) : (Floats)(load_shorts(block + 2 * index) << 16);
 }
 
+typedef struct {
+    Words quads[QUADS];
+    Scales scales[2];
+} Codes;
+
+/* All of 32 weights at once, so that what they share is read once. */
+INLINE Codes codes_of(NmType type, Place at) {
+    Codes codes = {0};
+    FOR_UNROLLED (int q = 0; q < QUADS; q++) codes.quads[q] = quad_of(type, at, q);
+    FOR_UNROLLED (int g = 0; g < coding_of(type).groups; g++) codes.scales[g] = scales_of(type, at, g);
+    return codes;
+}
+
 /* Weight `input`, of the 32, as a float. */
-INLINE Floats decoded(NmType type, Place at, int input) {
+INLINE Floats decoded(NmType type, const Codes *codes, int input) {
     Coding coding = coding_of(type);
-    Scales scales = scales_of(type, at, input * coding.groups / NM_BLOCK);
-    Words quad = quad_of(type, at, input / 4);
+    Scales scales = codes->scales[input * coding.groups / NM_BLOCK];
+    Words quad = codes->quads[input / 4];
     Floats code = to_floats(BYTE_BIAS ? quad >> 8 * (input % 4) & 255 : signed_byte(quad, input % 4));
     return code * scales.scale + (coding.has_minimum ? scales.minimum : scales.scale * (float)-coding.offset);
 }

@@ -31,6 +31,9 @@ INLINE float reduce_sum(Floats x);
 /* Each byte, below 16, replaced by that entry of the table. */
 INLINE Words look_up(const uint8_t table[16], Words indices);
 
+/* Each lane's entry of the table. */
+INLINE Words gather(const uint32_t *table, Words indices);
+
 /* Adds each lane's four products of a code and a signed value to a partial sum. */
 INLINE Ints dot_add(Ints partial, Words codes, Words values);
 
@@ -61,6 +64,14 @@ INLINE void forget_memory(void) { __asm__ volatile("" ::: "memory"); }
 
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)(((Ints)yes & mask) | ((Ints)no & ~mask)); }
 
+/* Moves the exponent to float32's bias. Subnormals go through an integer, which is exact. */
+INLINE Floats from_half_bits(Words half) {
+    Ints magnitude = (Ints)(half & 0x7FFF), bias = (112 << 23) + ((magnitude >= 0x7C00) & 112 << 23);
+    Floats value =
+        choose(magnitude < 0x400, to_floats((Words)magnitude) * 0x1p-24f, (Floats)((magnitude << 13) + bias));
+    return (Floats)((Words)value | (half & 0x8000) << 16);
+}
+
 INLINE Ints lane_numbers(void) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return (Ints)load_words(numbers);
@@ -76,3 +87,5 @@ INLINE Floats exponential(Floats x) {
     series = 1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * series)));
     return series * (Floats)(((Words)shifted + 127) << 23);
 }
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-greater(splat(-60.0f), x))); }

@@ -21,39 +21,49 @@ typedef struct {
     const NmRuntime *runtime;
     const NmAttend *op;
     Band *bands;
-    int band_count, group, parts;
+    int band_count, group, parts, value_blocks;
     uint8_t *results; /* one for each unit, if there are several parts */
     size_t result_bytes;
 } Job;
 
-/* What a unit has summed: [head blocks][rows][NM_PANEL] floats, and each row's softmax. */
+/* What a unit has summed: [value blocks][rows][NM_PANEL] floats, and each row's softmax. */
 typedef struct {
     float *sums;
     Softmax *states;
 } Result;
 
-static size_t result_bytes(const NmAttend *op, int rows) {
-    return round_up(rows * (head_blocks(op) * NM_PANEL * sizeof(float) + sizeof(Softmax)), CACHE_LINE);
+static int query_heads(const NmAttend *op) { return op->queries.width / op->cache.head_size; }
+static int value_size(const NmAttend *op) { return op->out.width / query_heads(op); }
+
+static size_t result_bytes(const Job *job, int rows) {
+    return round_up(rows * (job->value_blocks * NM_PANEL * sizeof(float) + sizeof(Softmax)), CACHE_LINE);
 }
 
-static Result result_in(uint8_t *memory, const NmAttend *op, int rows) {
-    return (Result){(float *)memory, (Softmax *)((float *)memory + rows * head_blocks(op) * NM_PANEL)};
+static Result result_in(uint8_t *memory, const Job *job, int rows) {
+    return (Result){(float *)memory, (Softmax *)((float *)memory + rows * job->value_blocks * NM_PANEL)};
 }
 
-static int pages_seen(const Band *band) { return divide_up(band->position + band->tokens, NM_PAGE); }
+static int first_seen(const NmAttend *op, int position) {
+    return op->window ? larger(0, position + 1 - op->window) : 0;
+}
+
+/* By these rows of a sequence. */
+static int pages_seen(const NmAttend *op, int position, int rows) {
+    return divide_up(position + rows, NM_PAGE) - first_seen(op, position) / NM_PAGE;
+}
 
 /* Row r of a unit is one query head of one token. */
-static float *head_in(const Job *job, const NmRows *rows, const Band *band, int kv_head, int r) {
-    return row_at(rows, band->first_row + r / job->group) +
-           (kv_head * job->group + r % job->group) * job->op->head_size;
+static float *head_in(const Job *job, const NmRows *rows, int size, const Band *band, int kv_head, int r) {
+    return row_at(rows, band->first_row + r / job->group) + (kv_head * job->group + r % job->group) * size;
 }
 
 static void fill_queries(const Job *job, const Band *band, int head, const Operand *queries, uint8_t *memory) {
+    const int size = job->op->cache.head_size;
     float scaled[queries->blocks * NM_BLOCK];
     memset(scaled, 0, sizeof scaled);
     for (int r = 0; r < queries->rows; r++) {
-        const float *query = head_in(job, &job->op->queries, band, head, r);
-        for (int i = 0; i < job->op->head_size; i++) scaled[i] = query[i] * job->op->scale;
+        const float *query = head_in(job, &job->op->queries, size, band, head, r);
+        for (int i = 0; i < size; i++) scaled[i] = query[i] * job->op->scale;
         operand_fill(job->runtime, queries, memory, r, 0, queries->blocks, scaled);
     }
 }
@@ -66,17 +76,20 @@ static void shrink_row(Result result, int rows, int blocks, int row, float facto
 static void attend_part(const Job *job, const Band *band, int head, int part, Result result, uint8_t *memory) {
     const NmRuntime *runtime = job->runtime;
     const NmAttend *op = job->op;
-    const int rows = band->tokens * job->group, blocks = head_blocks(op), tile = rows * NM_PANEL;
-    const int begin = part_start(pages_seen(band), job->parts, part),
-              end = part_start(pages_seen(band), job->parts, part + 1);
+    const NmCache *cache = &op->cache;
+    const int rows = band->tokens * job->group, blocks = job->value_blocks, tile = rows * NM_PANEL;
+    const int unseen = first_seen(op, band->position) / NM_PAGE, seen = pages_seen(op, band->position, band->tokens);
+    const int begin = unseen + part_start(seen, job->parts, part),
+              end = unseen + part_start(seen, job->parts, part + 1);
 
     /* The scores, a tile for each page, are already laid out as a float32 operand. */
     const bool in_place = format_for(runtime, NM_F16, rows) == FLOAT32;
     const int span = in_place ? VECTOR_SPAN_PAGES : TILE_SPAN_PAGES;
     size_t bytes = 0;
-    Operand queries = {.rows = rows, .blocks = blocks};
+    Operand queries = {.rows = rows, .blocks = head_blocks(cache)};
     Operand weights = {.rows = rows, .blocks = span};
-    operand_reserve(runtime, &queries, NM_F16, &bytes);
+    operand_reserve(runtime, &queries, cache->is_latent ? NM_F16 : cache->key_type, &bytes);
+    uint8_t *decoded = memory + reserve(&bytes, larger(span, queries.blocks + 1) * SQUARE_BYTES);
     operand_reserve(runtime, &weights, NM_F16, &bytes);
     float *scores = (float *)(memory + (in_place ? weights.offsets[FLOAT32] : bytes));
 
@@ -88,27 +101,24 @@ static void attend_part(const Job *job, const Band *band, int head, int part, Re
         const int32_t *pages = band->pages + first;
         int count = smaller(span, end - first);
         for (int p = 0; p < count; p++) {
-            Panel keys = {cached_keys(op, pages[p], head), NM_F16, blocks,
-                          .next =
-                              p + 1 < count ? cached_keys(op, pages[p + 1], head) : cached_values(op, pages[0], head)};
+            Panel keys = keys_of(runtime->kernels, cache, pages[p], head, decoded);
+            keys.next =
+                p + 1 < count ? cached_keys(cache, pages[p + 1], head) : cached_values(cache, pages[0], head, 0);
             operand_multiply(runtime, &queries, memory, &keys, scores + p * tile, false);
         }
         for (int r = 0; r < rows; r++) {
             int visible = band->position + r / job->group + 1 - first * NM_PAGE;
+            int past = smaller(count * NM_PAGE, first_seen(op, band->position + r / job->group) - first * NM_PAGE);
+            for (int t = 0; t < past; t++) scores[t / NM_PAGE * tile + r * NM_PAGE + t % NM_PAGE] = -INFINITY;
             float factor = runtime->kernels->soften(scores + r * NM_PAGE, tile, count, visible, &result.states[r]);
             if (factor != 1 && first > begin) shrink_row(result, rows, blocks, r, factor);
             for (int p = 0; p < count && !in_place; p++)
                 operand_fill(runtime, &weights, memory, r, p, 1, scores + p * tile + r * NM_PAGE);
         }
-        const uint8_t *after = cached_keys(op, pages[first + count < end ? count : 0], head);
+        const uint8_t *after = cached_keys(cache, pages[first + count < end ? count : 0], head);
         for (int b = 0; b < blocks; b++) {
-            Panel values = {cached_values(op, 0, head) + b * SQUARE_BYTES,
-                            NM_F16,
-                            count,
-                            pages,
-                            page_bytes(op),
-                            .next =
-                                b + 1 < blocks ? cached_values(op, pages[0], head) + (b + 1) * SQUARE_BYTES : after};
+            Panel values = values_of(runtime->kernels, cache, pages, count, head, b, decoded);
+            if (b + 1 == blocks) values.next = after;
             operand_multiply(runtime, &weights, memory, &values, result.sums + b * tile, first > begin);
         }
     }
@@ -117,24 +127,25 @@ static void attend_part(const Job *job, const Band *band, int head, int part, Re
 /* Joins the parts' sums, `job->result_bytes` apart, and writes the band's output for one KV head. */
 static void finish(const Job *job, const Band *band, int head, uint8_t *results) {
     const NmAttend *op = job->op;
-    const int rows = band->tokens * job->group;
+    const int rows = band->tokens * job->group, size = value_size(op);
     for (int r = 0; r < rows; r++) {
-        float peak = -FLT_MAX, total = 0, factors[job->parts];
-        float *out = head_in(job, &op->out, band, head, r);
+        const float sink = op->sinks ? op->sinks[head * job->group + r % job->group] : -FLT_MAX;
+        float peak = sink, factors[job->parts], *out = head_in(job, &op->out, size, band, head, r);
         for (int p = 0; p < job->parts; p++)
-            peak = fmaxf(peak, result_in(results + p * job->result_bytes, op, rows).states[r].maximum);
+            peak = fmaxf(peak, result_in(results + p * job->result_bytes, job, rows).states[r].maximum);
+        float total = op->sinks ? expf(sink - peak) : 0;
         for (int p = 0; p < job->parts; p++) {
-            Softmax state = result_in(results + p * job->result_bytes, op, rows).states[r];
+            Softmax state = result_in(results + p * job->result_bytes, job, rows).states[r];
             factors[p] = state.maximum == peak ? 1 : expf(state.maximum - peak);
             total += state.sum * factors[p];
         }
-        memset(out, 0, op->head_size * sizeof(float));
+        memset(out, 0, size * sizeof(float));
         for (int p = 0; p < job->parts; p++)
-            for (int b = 0; b < head_blocks(op); b++) {
+            for (int b = 0; b < job->value_blocks; b++) {
                 const float *sums =
-                    result_in(results + p * job->result_bytes, op, rows).sums + (b * rows + r) * NM_PANEL;
+                    result_in(results + p * job->result_bytes, job, rows).sums + (b * rows + r) * NM_PANEL;
                 float factor = factors[p] / total;
-                int count = smaller(NM_PANEL, op->head_size - b * NM_PANEL);
+                int count = smaller(NM_PANEL, size - b * NM_PANEL);
                 for (int i = 0; i < count; i++) out[b * NM_PANEL + i] += sums[i] * factor;
             }
     }
@@ -151,7 +162,7 @@ static void attend_task(const void *argument, int begin, int end, void *scratch)
         const Band *band = band_of(job, unit / job->parts);
         int head = unit / job->parts / job->band_count;
         uint8_t *result = job->parts > 1 ? job->results + unit * job->result_bytes : scratch;
-        attend_part(job, band, head, unit % job->parts, result_in(result, job->op, band->tokens * job->group),
+        attend_part(job, band, head, unit % job->parts, result_in(result, job, band->tokens * job->group),
                     (uint8_t *)scratch + job->result_bytes);
         if (job->parts == 1) finish(job, band, head, result);
     }
@@ -168,13 +179,14 @@ static void cut_bands(Job *job, int band_tokens, NmCounter *counter) {
     const NmStep *step = job->op->step;
     Band *band = job->bands;
     for (const NmSegment *s = step->segments; s < step->segments + step->segment_count; s++) {
-        counter->cache_bytes += divide_up(s->position + s->rows, NM_PAGE) * page_bytes(job->op);
+        counter->cache_bytes += pages_seen(job->op, s->position, s->rows) * page_bytes(&job->op->cache);
         for (int done = 0; done < s->rows; done += band_tokens, band++) {
             *band = (Band){step->pages + s->first_page, s->first_row + done, smaller(band_tokens, s->rows - done),
                            s->position + done};
             uint64_t pairs = (uint64_t)band->tokens * (2 * band->position + band->tokens + 1) / 2;
+            if (first_seen(job->op, band->position)) pairs = (uint64_t)band->tokens * job->op->window;
             count_macs(counter, format_for(job->runtime, NM_F16, band->tokens * job->group),
-                       2 * pairs * job->op->queries.width);
+                       pairs * (job->op->queries.width + job->op->out.width));
         }
     }
 }
@@ -186,13 +198,14 @@ NmStatus attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter) {
     for (const NmSegment *s = op->step->segments; s < op->step->segments + op->step->segment_count; s++) {
         job.band_count += divide_up(s->rows, band_tokens);
         most_tokens = larger(most_tokens, smaller(s->rows, band_tokens));
-        most_pages = larger(most_pages, divide_up(s->position + s->rows, NM_PAGE));
+        most_pages = larger(most_pages, pages_seen(op, s->position, s->rows));
     }
     if (!job.band_count) return NM_OK;
-    int wholes = job.band_count * kv_heads(op);
+    int wholes = job.band_count * op->cache.heads;
     job.parts =
         smaller(divide_up(UNITS_PER_THREAD * runtime->threads, wholes), divide_up(most_pages, LEAST_PART_PAGES));
-    job.result_bytes = result_bytes(op, most_tokens * job.group);
+    job.value_blocks = divide_up(value_size(op), NM_BLOCK);
+    job.result_bytes = result_bytes(&job, most_tokens * job.group);
 
     size_t bytes = round_up(job.band_count * sizeof(Band), CACHE_LINE);
     size_t results = reserve(&bytes, job.parts > 1 ? wholes * job.parts * job.result_bytes : 0);

@@ -1,48 +1,98 @@
 #include "cache.h"
+#include "../pack.h"
+#include "../quantise.h"
 #include <math.h>
 
-size_t nm_cache_page_bytes(int kv_heads, int head_size) {
-    return page_bytes(&(NmAttend){.keys.width = kv_heads * head_size, .head_size = head_size});
+size_t nm_cache_page_bytes(const NmCache *cache) { return page_bytes(cache); }
+
+typedef uint16_t Eight __attribute__((vector_size(16), aligned(2), may_alias));
+
+/* Three rounds of interleaving turn each 8 by 8 of the halves. */
+static void transpose_square(const Eight *restrict in, Eight *restrict out) {
+    enum { ACROSS = NM_PANEL / 8 };
+    const Eight low = {0, 8, 1, 9, 2, 10, 3, 11}, high = {4, 12, 5, 13, 6, 14, 7, 15};
+    for (int y = 0; y < ACROSS; y++)
+        for (int x = 0; x < ACROSS; x++) {
+            Eight rows[4][8];
+            FOR_UNROLLED (int i = 0; i < 8; i++) rows[0][i] = in[(8 * y + i) * ACROSS + x];
+            FOR_UNROLLED (int round = 0; round < 3; round++)
+                FOR_UNROLLED (int i = 0; i < 8; i++)
+                    rows[round + 1][i] =
+                        __builtin_shuffle(rows[round][i / 2], rows[round][i / 2 + 4], i % 2 ? high : low);
+            FOR_UNROLLED (int i = 0; i < 8; i++) out[(8 * x + i) * ACROSS + y] = rows[3][i];
+        }
 }
 
-static void fill_angles(const NmRope *rope, int size, int position, float *angles) {
+Panel values_of(const Kernels *kernels, const NmCache *cache, const int32_t *pages, int count, int head, int block,
+                uint8_t *scratch) {
+    const uint8_t *next = cached_values(cache, pages[0], head, block + 1);
+    if (cache->value_type == NM_F16)
+        return (Panel){cached_values(cache, 0, head, block), NM_F16, count, pages, page_bytes(cache), .next = next};
+    for (int p = 0; p < count; p++)
+        kernels->blocks_to_halves(cache->value_type, cached_values(cache, pages[p], head, block), NM_PAGE,
+                                  (uint16_t *)(scratch + p * SQUARE_BYTES));
+    return (Panel){scratch, NM_F16, count, .next = next};
+}
+
+Panel keys_of(const Kernels *kernels, const NmCache *cache, int page, int head, uint8_t *scratch) {
+    const int blocks = head_blocks(cache);
+    if (!cache->is_latent) return (Panel){cached_keys(cache, page, head), cache->key_type, blocks, .next = NULL};
+    for (int b = 0; b < blocks; b++) {
+        const uint8_t *square = cached_values(cache, page, head, b);
+        if (cache->value_type != NM_F16)
+            square = values_of(kernels, cache, &page, 1, head, b, scratch + blocks * SQUARE_BYTES).data;
+        transpose_square((const Eight *)square, (Eight *)(scratch + b * SQUARE_BYTES));
+    }
+    return (Panel){scratch, NM_F16, blocks, .next = NULL};
+}
+
+static void fill_angles(const NmRope *rope, int position, float *angles) {
+    const int size = rope->size;
     for (int pair = 0; pair < size / 2; pair++) {
         int i = rope->adjacent ? 2 * pair : pair, j = rope->adjacent ? i + 1 : i + size / 2;
-        float angle = position * rope->frequencies[pair], sine = sinf(angle);
-        angles[i] = angles[j] = cosf(angle);
+        float angle = position * rope->frequencies[pair], sine = sinf(angle) * rope->magnitude;
+        angles[i] = angles[j] = cosf(angle) * rope->magnitude;
         angles[size + i] = -sine, angles[size + j] = sine;
     }
 }
 
-static void to_padded_halves(const Kernels *kernels, const float *head, int size, uint16_t *out) {
-    int whole = size / NM_BLOCK * NM_BLOCK;
-    kernels->to_halves(head, whole, out);
-    if (whole == size) return;
-    float rest[NM_BLOCK] = {0};
-    memcpy(rest, head + whole, (size - whole) * sizeof(float));
-    kernels->to_halves(rest, NM_BLOCK, out + whole);
+/* As a file would have them, padded to whole blocks. */
+static void encode(const Kernels *kernels, NmType type, const float *head, int size, uint8_t *out) {
+    for (int done = 0; done < size;) {
+        float rest[NM_BLOCK] = {0};
+        int whole = (size - done) / NM_BLOCK * NM_BLOCK, count = larger(whole, NM_BLOCK);
+        const float *in = whole ? head + done : memcpy(rest, head + done, (size - done) * sizeof(float));
+        if (type == NM_F16) kernels->to_halves(in, count, (uint16_t *)out);
+        else quantise(NM_F32, (const uint8_t *)in, count, type, out);
+        done += count, out += column_bytes(type, count);
+    }
 }
 
 static void store_head(const Kernels *kernels, const NmAttend *op, int row, int head, int page, int token,
-                       uint16_t *halves) {
-    uint16_t *keys = (uint16_t *)cached_keys(op, page, head);
-    to_padded_halves(kernels, row_at(&op->keys, row) + head * op->head_size, op->head_size, halves);
-    for (int i = 0; i < op->head_size; i++) keys[i * NM_PAGE + token] = halves[i];
-    uint8_t *values = cached_values(op, page, head) + token * NM_PANEL * 2;
-    to_padded_halves(kernels, row_at(&op->values, row) + head * op->head_size, op->head_size, halves);
-    for (int b = 0; b < head_blocks(op); b++) memcpy(values + b * SQUARE_BYTES, halves + b * NM_PANEL, NM_PANEL * 2);
+                       uint8_t *encoded) {
+    const NmCache *cache = &op->cache;
+    const int size = cache->head_size, bytes = column_bytes(cache->value_type, NM_BLOCK);
+    if (!cache->is_latent) {
+        encode(kernels, cache->key_type, row_at(&op->keys, row) + head * size, size, encoded);
+        pack_column(cache->key_type, encoded, head_blocks(cache) * NM_BLOCK, token, cached_keys(cache, page, head));
+    }
+    encode(kernels, cache->value_type, row_at(cache->is_latent ? &op->keys : &op->values, row) + head * size, size,
+           encoded);
+    for (int b = 0; b < head_blocks(cache); b++)
+        memcpy(cached_values(cache, page, head, b) + token * bytes, encoded + b * bytes, bytes);
 }
 
 /* Stores one KV head of one row, and rotates the queries that go with it. */
 static void store_row(const Kernels *kernels, const NmAttend *op, int head, int row, int page, int token,
                       void *scratch) {
-    const int size = op->head_size, group = op->queries.width / op->keys.width;
-    const float *angles = op->rope->angles + (size_t)row * 2 * size;
+    const NmRope *rope = op->rope;
+    const int size = op->cache.head_size, group = op->queries.width / op->keys.width;
+    const float *angles = rope->angles + (size_t)row * 2 * rope->size;
     for (int query = head * group; query < (head + 1) * group; query++)
-        kernels->rotate(row_at(&op->queries, row) + query * size, angles, size, op->rope->adjacent);
-    kernels->rotate(row_at(&op->keys, row) + head * size, angles, size, op->rope->adjacent);
+        kernels->rotate(row_at(&op->queries, row) + query * size + op->rope_at, angles, rope->size, rope->adjacent);
+    kernels->rotate(row_at(&op->keys, row) + head * size + op->rope_at, angles, rope->size, rope->adjacent);
     /* Products read whole pages, and a NaN left by the page's last owner would survive a weight of 0. */
-    if (token == 0) memset(cached_keys(op, page, head), 0, head_bytes(op));
+    if (token == 0) memset(cached_keys(&op->cache, page, head), 0, head_bytes(&op->cache));
     store_head(kernels, op, row, head, page, token, scratch);
 }
 
@@ -67,7 +117,8 @@ static void store_task(const void *argument, int begin, int end, void *scratch) 
         index += segment->position / NM_PAGE;
         int page = op->step->pages[segment->first_page + index];
         int stop = smaller(segment->position + segment->rows, (index + 1) * NM_PAGE);
-        for (size_t at = 0; at < head_bytes(op); at += CACHE_LINE) __builtin_prefetch(cached_keys(op, page, head) + at);
+        const uint8_t *own = cached_keys(&op->cache, page, head);
+        for (size_t at = 0, bytes = head_bytes(&op->cache); at < bytes; at += CACHE_LINE) __builtin_prefetch(own + at);
         for (int position = larger(segment->position, index * NM_PAGE); position < stop; position++)
             store_row(job->kernels, op, head, segment->first_row + position - segment->position, page,
                       position % NM_PAGE, scratch);
@@ -80,8 +131,8 @@ static void angles_task(const void *argument, int begin, int end, void *scratch)
     (void)scratch;
     for (int row = begin; row < end; row++) {
         while (row >= segment->first_row + segment->rows) segment++;
-        fill_angles(op->rope, op->head_size, segment->position + row - segment->first_row,
-                    op->rope->angles + (size_t)row * 2 * op->head_size);
+        fill_angles(op->rope, segment->position + row - segment->first_row,
+                    op->rope->angles + (size_t)row * 2 * op->rope->size);
     }
 }
 
@@ -90,5 +141,5 @@ void update_cache(NmRuntime *runtime, const NmAttend *op) {
     op->rope->filled_in_step = op->step->number;
     Job job = {runtime->kernels, op, 0};
     for (int s = 0; s < op->step->segment_count; s++) job.pages += pages_touched(&op->step->segments[s]);
-    pool_run(runtime->pool, store_task, &job, kv_heads(op) * job.pages, 1);
+    pool_run(runtime->pool, store_task, &job, op->cache.heads * job.pages, 1);
 }

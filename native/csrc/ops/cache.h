@@ -1,9 +1,11 @@
-/* The KV cache. A page holds NM_PAGE tokens, head by head, in halves:
+/* The KV cache. A page holds NM_PAGE tokens, head by head:
  *
- *   keys    [head size][32 tokens]                 an F16 panel whose columns are tokens
- *   values  [head size / 32][32 tokens][32]        blocks of F16 panels whose inputs are tokens
+ *   keys    [head size][32 tokens]                 a panel whose columns are tokens
+ *   values  [head size / 32][32 tokens][32]        in halves, blocks of F16 panels whose inputs are tokens
  *
- * So attention runs on the same products as the weights do. Head sizes are padded to 32. */
+ * So attention runs on the same products as the weights do. Head sizes are padded to 32. Quantised
+ * values are a block for each 32, and become halves a few pages at a time. A latent cache has only
+ * values, and its keys are those turned round. */
 #pragma once
 #include "../runtime.h"
 
@@ -11,18 +13,23 @@ _Static_assert(NM_PAGE == NM_PANEL && NM_PAGE == NM_BLOCK, "a page is one panel 
 
 enum { SQUARE_BYTES = NM_PAGE * NM_PANEL * 2 };
 
-INLINE int head_blocks(const NmAttend *op) { return divide_up(op->head_size, NM_BLOCK); }
-INLINE int kv_heads(const NmAttend *op) { return op->keys.width / op->head_size; }
-INLINE size_t head_bytes(const NmAttend *op) { return 2 * (size_t)head_blocks(op) * SQUARE_BYTES; }
-INLINE size_t page_bytes(const NmAttend *op) { return kv_heads(op) * head_bytes(op); }
+INLINE int head_blocks(const NmCache *cache) { return divide_up(cache->head_size, NM_BLOCK); }
+INLINE size_t key_bytes(const NmCache *c) { return c->is_latent ? 0 : panel_bytes(c->key_type, head_blocks(c)); }
+INLINE size_t head_bytes(const NmCache *c) { return key_bytes(c) + panel_bytes(c->value_type, head_blocks(c)); }
+INLINE size_t page_bytes(const NmCache *cache) { return cache->heads * head_bytes(cache); }
 
-INLINE uint8_t *cached_keys(const NmAttend *op, int page, int head) {
-    return op->cache + page * page_bytes(op) + head * head_bytes(op);
+INLINE uint8_t *cached_keys(const NmCache *cache, int page, int head) {
+    return cache->data + page * page_bytes(cache) + head * head_bytes(cache);
 }
 
-INLINE uint8_t *cached_values(const NmAttend *op, int page, int head) {
-    return cached_keys(op, page, head) + head_bytes(op) / 2;
+INLINE uint8_t *cached_values(const NmCache *cache, int page, int head, int block) {
+    return cached_keys(cache, page, head) + key_bytes(cache) + panel_bytes(cache->value_type, block);
 }
 
 /* Rotates the step's queries and keys, and stores its keys and values. */
 void update_cache(NmRuntime *runtime, const NmAttend *op);
+
+/* Both may use `scratch`: SQUARE_BYTES for each block of a head and one more, or for each page. */
+Panel keys_of(const Kernels *kernels, const NmCache *cache, int page, int head, uint8_t *scratch);
+Panel values_of(const Kernels *kernels, const NmCache *cache, const int32_t *pages, int count, int head, int block,
+                uint8_t *scratch);

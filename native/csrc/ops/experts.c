@@ -135,7 +135,9 @@ static void expand_task(const void *argument, int begin, int end, void *scratch)
             FOR_UNROLLED (Format format = 0; format < FORMATS; format++) gather_format(job, chunk, format, scratch);
         operand_multiply(job->runtime, &chunk->in, scratch, &gate, gates, false);
         operand_multiply(job->runtime, &chunk->in, scratch, &up, ups, false);
-        job->runtime->kernels->swiglu(gates, ups, rows * NM_PANEL);
+        add_bias(job->runtime, chunk->expert->gate_bias, index, rows, gates);
+        add_bias(job->runtime, chunk->expert->up_bias, index, rows, ups);
+        job->runtime->kernels->swiglu(gates, ups, rows * NM_PANEL, job->op->clamp);
         for (int r = 0; r < rows; r++)
             operand_fill(job->runtime, &chunk->hidden, job->memory, r, index, 1, gates + r * NM_PANEL);
     }
@@ -177,6 +179,7 @@ static void sum_task(const void *argument, int begin, int end, void *scratch) {
                         __builtin_prefetch(row_at(out, job->slot_rows[slot]) + index * NM_PANEL + i, 1, 2);
                 operand_multiply(job->runtime, &chunk->hidden, job->memory, &down, tile, false);
             }
+            add_bias(job->runtime, chunk->expert->down_bias, index, chunk->in.rows, tile);
             job->runtime->kernels->scatter(tile, chunk->in.rows, job->slot_rows + chunk->first_slot,
                                            job->slot_weights + chunk->first_slot, out->data + index * NM_PANEL,
                                            out->stride);

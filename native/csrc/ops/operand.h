@@ -45,6 +45,20 @@ INLINE void operand_fill(const NmRuntime *runtime, const Operand *operand, uint8
     }
 }
 
+/* Without its first blocks. */
+INLINE Operand operand_from(const Operand *operand, int first_block) {
+    Operand rest = *operand;
+    rest.blocks -= first_block;
+    for (Format format = 0; format < FORMATS; format++)
+        rest.offsets[format] += first_block * rest.rows * block_bytes(format);
+    return rest;
+}
+
+/* To the tile of panel `index`, if there is a bias. */
+INLINE void add_bias(const NmRuntime *runtime, const float *bias, int index, int rows, float *tile) {
+    if (bias) runtime->kernels->add_to_rows(bias + index * NM_PANEL, rows, tile);
+}
+
 /* Only a packed panel can `accumulate`. */
 INLINE void operand_multiply(const NmRuntime *runtime, const Operand *operand, const uint8_t *memory,
                              const Panel *panel, float *tile, bool accumulate) {

@@ -5,11 +5,14 @@
 void embed(NmRuntime *runtime, const NmEmbed *op);
 void normalise(NmRuntime *runtime, const NmNorm *op);
 void add_rows(NmRuntime *runtime, const NmAdd *op);
+void gate_rows(NmRuntime *runtime, const NmGate *op);
+void splice_rows(NmRuntime *runtime, const NmSplice *op);
 void copy_rows(NmRuntime *runtime, const NmCopy *op);
 void choose_experts(NmRuntime *runtime, const NmChoose *op);
 void pick(NmRuntime *runtime, const NmPick *op);
 NmStatus project(NmRuntime *runtime, const NmProject *op, NmCounter *counter);
 NmStatus attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter);
+NmStatus recur(NmRuntime *runtime, const NmRecur *op, NmCounter *counter);
 NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter);
 void send_call(const NmCall *call);
 NmStatus await_answer(NmRuntime *runtime, const NmCall *call);

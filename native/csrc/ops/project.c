@@ -35,7 +35,10 @@ static void multiply_task(const void *argument, int begin, int end, void *scratc
         if (index + 1 == panel_count(&job->op->matrices[m]) && m + 1 < job->op->count)
             panel.next = job->op->matrices[m + 1].data;
         if (unit == begin) prefetch_start(&panel);
-        operand_multiply(job->runtime, &job->chunks[c], job->memory, &panel, tile, false);
+        int run = job->op->runs > 1 ? index * job->op->runs / panel_count(&job->op->matrices[m]) : 0;
+        Operand in = operand_from(&job->chunks[c], run * panel.blocks);
+        operand_multiply(job->runtime, &in, job->memory, &panel, tile, false);
+        add_bias(job->runtime, job->op->biases[m], index, in.rows, tile);
         const NmRows *out = &job->op->outs[m];
         float *corner = row_at(out, first_row(job, c)) + index * NM_PANEL;
         for (int r = 0; r < job->chunks[c].rows; r++)
@@ -51,7 +54,7 @@ NmStatus project(NmRuntime *runtime, const NmProject *op, NmCounter *counter) {
     size_t bytes = 0;
     for (int c = 0; c < job.chunk_count; c++) {
         Operand *chunk = &job.chunks[c];
-        *chunk = (Operand){.rows = first_row(&job, c + 1) - first_row(&job, c), .blocks = block_count(op->matrices)};
+        *chunk = (Operand){.rows = first_row(&job, c + 1) - first_row(&job, c), .blocks = op->in.stride / NM_BLOCK};
         for (int m = 0; m < op->count; m++) {
             operand_reserve(runtime, chunk, op->matrices[m].type, &bytes);
             count_product(runtime, counter, &op->matrices[m], chunk->rows);

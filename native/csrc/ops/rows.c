@@ -50,6 +50,32 @@ void add_rows(NmRuntime *runtime, const NmAdd *op) {
     pool_run(runtime->pool, add_task, &(RowJob){runtime->kernels, op}, *op->out.count, ROW_GRAIN);
 }
 
+static void gate_task(const void *argument, int begin, int end, void *scratch) {
+    const RowJob *job = argument;
+    const NmGate *op = job->op;
+    (void)scratch;
+    for (int r = begin; r < end; r++)
+        job->kernels->gate(row_at(&op->in, r), op->is_silu, op->in.stride, row_at(&op->out, r));
+}
+
+void gate_rows(NmRuntime *runtime, const NmGate *op) {
+    pool_run(runtime->pool, gate_task, &(RowJob){runtime->kernels, op}, *op->out.count, ROW_GRAIN);
+}
+
+static void splice_task(const void *argument, int begin, int end, void *scratch) {
+    const NmSplice *op = argument;
+    const int in_size = op->in.width / op->runs, out_size = op->out.width / op->runs;
+    (void)scratch;
+    for (int r = begin; r < end; r++)
+        for (int run = 0; run < op->runs; run++)
+            memcpy(row_at(&op->out, r) + run * out_size + op->out_at, row_at(&op->in, r) + run * in_size + op->in_at,
+                   op->size * sizeof(float));
+}
+
+void splice_rows(NmRuntime *runtime, const NmSplice *op) {
+    pool_run(runtime->pool, splice_task, op, *op->out.count, ROW_GRAIN);
+}
+
 static void copy_task(const void *argument, int begin, int end, void *scratch) {
     const NmCopy *op = argument;
     (void)scratch;

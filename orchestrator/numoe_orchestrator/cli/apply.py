@@ -12,7 +12,7 @@ from numoe_orchestrator.deployment_writer import deployment_text
 
 
 def main(args: Namespace) -> None:
-    text = deployment_text(load_deployment(args.file)) if args.file else ""
+    text = deployment_text(load_deployment(args.file), keeps_stated=True) if args.file else ""
     if not (token := Security.from_environment().admin_token):
         raise InputError("Set NUMOE_ADMIN_TOKEN to the one that the service was started with.")
     with Client(str(args.grpc or rpc.DEFAULT_ADDRESS), token=token) as client:

@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 from numoe import __version__
 from numoe.errors import InputError
 from numoe_orchestrator.addresses import Address
-from numoe_orchestrator.choices import GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
+from numoe_orchestrator.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
 
 _LARGEST = 1 << 24
+_NEAREST_CACHE_TYPES = {"f32": "f16", "bf16": "f16", "q5_0": "q8_0", "q5_1": "q8_0", "q4_1": "q4_0", "iq4_nl": "q4_0"}
 # `Security` reads these from the environment.
 _EXPORTED = {f"tls_{x}": f"NUMOE_TLS_{x.upper()}" for x in ("cert", "key", "ca", "client_ca")} | {
     "api_key": "NUMOE_TOKEN"
@@ -48,10 +49,11 @@ class _Ignored(argparse.Action):
 
 class _CacheType(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: str | None = None) -> None:
-        if values.lower() not in ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"):
+        if (kind := _NEAREST_CACHE_TYPES.get(values.lower(), values.lower())) not in CACHE_TYPES:
             parser.error(f"{flag} {values!r:.40} is not a type of KV cache")
-        if values.lower() != "f16":
-            log.info("%s %s changes nothing here: the KV cache is always f16.", flag, values)
+        if kind != values.lower():
+            log.info("%s %s is %s here.", flag, values, kind)
+        setattr(namespace, self.dest, kind)
 
 
 def _number(least: int, most: int = _LARGEST) -> Callable[[str], int]:
@@ -133,7 +135,8 @@ def _add_placement(parser: argparse.ArgumentParser) -> None:
     add("--split", type=str.lower, choices=("auto", *SPLITS), help="how CPU workers divide a layer (default: auto)")
     add("-nr", "--no-repack", dest="repack", action="store_const", const=False, help="map the file, and do not pack it")
     add("--expert-profile", metavar="FILE", help="from --save-profile: puts the most used experts on the GPU")
-    add("-ctk", "--cache-type-k", "-ctv", "--cache-type-v", action=_CacheType, metavar="TYPE", help="it is always f16")
+    add("-ctk", "--cache-type-k", action=_CacheType, metavar="TYPE", help="of cached keys: f16 (default), q8_0, q4_0")
+    add("-ctv", "--cache-type-v", action=_CacheType, metavar="TYPE", help="the same for values")
     add("--connect-timeout", type=_number(0), default=0, metavar="SECONDS", help="to wait for remote workers to start")
     _add_gpu_placement(parser)
     _add_tls(parser)

@@ -35,7 +35,12 @@ def _model(model: Model, args: Namespace) -> Model:
     if (args.ubatch_size or 0) > MAX_STEP_ROWS:
         raise InputError(f"-ub is {args.ubatch_size}, but a step has at most {MAX_STEP_ROWS} rows.")
     step_rows = min(args.ubatch_size or model.step_rows, args.batch_size or MAX_STEP_ROWS)
-    return model.changed(**_given(quantize=args.quantize, context=args.ctx_size or None), step_rows=step_rows)
+    running = max(0, vars(args).get("parallel") or vars(args).get("sequences") or 0)
+    return model.changed(
+        **_given(quantize=args.quantize, context=args.ctx_size or None, step_rows=step_rows),
+        **_given(cache_type_k=args.cache_type_k, cache_type_v=args.cache_type_v),
+        states=model.states or 2 * running or None,
+    )
 
 
 def _workers(workers: tuple[Worker, ...], args: Namespace) -> tuple[Worker, ...]:

@@ -34,9 +34,9 @@ def main(args: Namespace) -> None:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         planned = Planning(args, hardware, lambda source: hub.locate_headers(source, scratch))(deployment, hosts)
         problem, model = planned.problem, planned.plan.models[0]
-        experts = problem.subject.checkpoint.tensors[f"blk.{problem.config.layers - 1}.ffn_up_exps.weight"]
+        blocks = [tensor for name, tensor in problem.subject.checkpoint.tensors.items() if name.startswith("blk.")]
         rates = (
-            measured_rates(probes, problem.crew, experts.held_as)
+            measured_rates(probes, problem.crew, max(blocks, key=lambda tensor: tensor.held_bytes).held_as)
             if probes and not planned.plan.workers[0].address
             else None
         )
@@ -72,7 +72,9 @@ def _settings(planned: Planned) -> dict[str, Any]:
     model, crew = planned.plan.models[0], planned.problem.crew
     keys = ["split"] * (len(crew.cpus) > 1) + ["gpu_layers", "cpu_moe", "no_host"] * bool(crew.gpus)
     keys += ["offload_rows"] * bool(model.offload_rows)
-    sizes = {"context": model.pages * PAGE_TOKENS, "step_rows": model.step_rows}
+    sizes = {"context": model.pages * PAGE_TOKENS, "step_rows": model.step_rows} | (
+        {"states": model.slots} if model.slots else {}
+    )
     return sizes | {key: getattr(planned.settings.placement, key) for key in keys}
 
 
@@ -86,6 +88,7 @@ def _as_json(planned: Planned) -> dict[str, Any]:
         count = model.stages[-1].end - 1
         layers = [
             {"attention": names(model.shares_of("attention", n)), "experts": names(model.shares_of("experts", n))}
+            | ({"dense": dense} if (dense := names(model.shares_of("dense", n))) else {})
             | ({"streamed_to": streamed} if (streamed := names(model.shares_of("experts", n), True)) else {})
             for n in range(count)
         ]
@@ -94,7 +97,7 @@ def _as_json(planned: Planned) -> dict[str, Any]:
 
     workers = [
         {"name": worker.name, "kind": worker.kind, "cpus": list(worker.cpus), "numa_node": worker.numa_node}
-        | {"weights": usage.buffers.total(), "context": usage.page * plan.models[0].pages, "compute": usage.compute}
+        | {"weights": usage.buffers.total(), "context": usage.context(plan.models[0].pages), "compute": usage.compute}
         | {"buffers": {buffer: usage.buffers[buffer] for buffer in BUFFERS}}
         for worker, usage in zip(plan.workers, planned.usage, strict=True)
     ]
@@ -115,7 +118,7 @@ def _print_map(title: str, model: ModelPlan, names: list[str]) -> None:
         return [", ".join(words) for words in parts]
 
     def block(layer: int) -> list[Share]:
-        return model.shares_of("attention", layer) + model.shares_of("experts", layer)
+        return model.shares_of("attention", layer) + model.shares_of("dense", layer) + model.shares_of("experts", layer)
 
     count = model.stages[-1].end - 1
     rows = [["input", *cells(model.shares_of("embeddings", 0))]]
@@ -130,7 +133,7 @@ def _print_memory(planned: Planned) -> None:
     pages, used = planned.plan.models[0].pages, [b for b in BUFFERS if any(u.buffers[b] for u in planned.usage)]
     rows = []
     for worker, usage in zip(planned.plan.workers, planned.usage, strict=True):
-        sizes = [*(usage.buffers[buffer] for buffer in used), usage.page * pages, usage.compute]
+        sizes = [*(usage.buffers[buffer] for buffer in used), usage.context(pages), usage.compute]
         nodes = format_list(worker.memory_nodes)
         rows.append([worker.name, worker.kind, format_list(worker.cpus), nodes, *map(size_text, [*sizes, sum(sizes)])])
     display.print_table("Memory", ("worker", "kind", "cpus", "node", *used, "context", "compute", "total"), rows, 4)

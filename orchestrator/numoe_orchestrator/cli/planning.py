@@ -120,6 +120,8 @@ def _tell_differences(args: Namespace, deployment: Deployment, planned: Planned)
 
 
 def _tell_conversions(checkpoint: Checkpoint) -> None:
+    if skipped := checkpoint.skipped:
+        log.info("Skipping %d tensors that generating text does not need, such as %.80r.", len(skipped), min(skipped))
     converted = [tensor for tensor in checkpoint.tensors.values() if tensor.type.number not in NATIVE]
     if converted:
         kinds = " and ".join(f"{count} {name}" for name, count in Counter(t.type.name for t in converted).items())

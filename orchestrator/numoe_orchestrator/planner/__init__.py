@@ -55,7 +55,7 @@ def _with_draft(problem: Problem, draft: Problem, alone: Fit) -> list[Fit]:
     if problem.crew.workers[0].address:
         raise InputError("A draft runs on the orchestrator's host. List a worker without an address for it.")
     draft = replace(draft, is_draft=True)
-    sized = replace(draft, model=draft.model.changed(context=problem.model.context))
+    sized = replace(draft, model=draft.model.changed(context=problem.model.context, states=problem.model.states))
     first = _best(replace(sized, most_pages=alone.model.pages), "draft ")
     fit = _best(replace(problem, taken=first.usage, most_pages=first.model.pages), "")
     return [fit, replace(first, model=replace(first.model, pages=fit.model.pages))]

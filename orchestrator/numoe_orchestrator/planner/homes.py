@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numoe.errors import InputError
 from numoe_orchestrator.deployment import Placement, Rule
 from numoe_orchestrator.planner import memory
+from numoe_orchestrator.planner.context import page_bytes, slot_bytes
 from numoe_orchestrator.planner.dealing import runs_by_proportion, runs_within
 from numoe_orchestrator.planner.pins import Home, Pins
 from numoe_orchestrator.planner.problem import Problem
@@ -24,10 +25,11 @@ class GpuFiller:
         self._problem, self._pins, self._streams = problem, pins, streams
         self._placement, self._gpus, c = problem.placement, problem.crew.gpus, problem.config
         groups, self._last = problem.subject.groups, c.layers
-        kinds = ["attention"] * c.layers + ["output"]
-        self._block_bytes = [groups[kind, n].bytes + groups["stage", n].bytes for n, kind in enumerate(kinds)]
-        self._page_bytes = [c.kv_heads * memory.head_page_bytes(c)] * c.layers + [0]
-        self._expert_bytes = [-(-groups["experts", layer].bytes // c.experts) for layer in range(c.layers)]
+        self._block_bytes = [
+            problem.subject.unrouted_bytes(n) + problem.slots * slot_bytes(problem, n) for n in range(c.layers + 1)
+        ]
+        self._page_bytes = [page_bytes(problem, layer, on_gpu=True) for layer in range(c.layers + 1)]
+        self._expert_bytes = [-(-groups["experts", layer].bytes // max(1, c.experts)) for layer in range(c.layers)]
         self._compute = {gpu: memory.gpu_compute(problem, gpu, streams) for gpu in self._gpus}
         self._pinned: Counter[int] = Counter()
         for layer, homes in pins.experts.items():

@@ -3,6 +3,7 @@
 from numoe.errors import InputError
 from numoe.plan import pages_for
 from numoe_orchestrator.planner import memory
+from numoe_orchestrator.planner.context import page_bytes, slot_bytes
 from numoe_orchestrator.planner.problem import USEFUL_CONTEXT, Problem
 
 
@@ -20,13 +21,20 @@ def far_blocks(problem: Problem) -> dict[int, int]:
         )
 
     pages = problem.pages if problem.model.context else min(problem.pages, pages_for(USEFUL_CONTEXT))
-    block = max(sum(groups[kind, n].bytes for kind in ("stage", "attention", "experts")) for n in range(c.layers))
-    block += pages * c.kv_heads * memory.head_page_bytes(c)
+    block = max(
+        problem.subject.unrouted_bytes(n)
+        + groups["experts", n].bytes
+        + pages * page_bytes(problem, n)
+        + problem.slots * slot_bytes(problem, n)
+        for n in range(c.layers)
+    )
     ends = [groups["embeddings", 0].bytes, *[0] * (len(teams) - 2), groups["output", c.layers].bytes]
     rooms = [max(1, memory.room_of(problem, team) - end) for team, end in zip(teams, ends, strict=True)]
     speeds = [sum(crew.rates[worker].bandwidth for worker in team) for team in teams]
     # What a token reads of the output layer, in blocks.
-    read = groups["attention", 0].bytes + groups["experts", 0].bytes * c.top_k / c.experts
+    read = problem.subject.unrouted_bytes(last := c.layers - 1) + groups["experts", last].bytes * c.top_k / (
+        c.experts or 1
+    )
     extras = [*[0.0] * (len(teams) - 1), ends[-1] / read]
 
     def burden(host: int) -> tuple[float, float]:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numoe.checkpoint import Config
-from numoe.plan import MAX_OUTPUTS, PAGE_TOKENS, PANEL_COLUMNS, ModelPlan, Share, table_room
+from numoe.plan import MAX_OUTPUTS, ModelPlan, Share, table_room
+from numoe_orchestrator.planner.context import page_bytes, slot_bytes
 from numoe_orchestrator.planner.problem import Group, Problem
 from numoe_orchestrator.planner.usage import Usage
 from numoe_orchestrator.units import size_text
@@ -69,15 +70,18 @@ def room_of(problem: Problem, team: Sequence[int]) -> int:
     crew, c, cpus = problem.crew, problem.config, [worker for worker in team if worker not in problem.crew.gpus]
     free = crew.hosts[team[0]].memory if team[0] in crew.hosts else _own_room(problem)
     room = min(free, sum(crew.listed[worker].memory or free for worker in cpus))
-    row = FLOAT * (7 * c.hidden + 4 * c.heads * c.head_size) + _INT8_ROW * c.top_k * c.expert_width
+    row = FLOAT * (7 * c.hidden + 2 * _mixing_row(c)) + _INT8_ROW * max(c.top_k * c.expert_width, c.dense_width)
     compute = len(cpus) * (_CPU_PROCESS + problem.step_rows * row) + FLOAT * MAX_OUTPUTS * c.vocabulary
     cards = sum(max(0, crew.gpus[w].memory - gpu_compute(problem, w, False)) for w in team if w in crew.gpus)
     return int(room - compute + cards)
 
 
-def head_page_bytes(config: Config) -> int:
-    """Keys and values, as halves."""
-    return -(-config.head_size // PANEL_COLUMNS) * PANEL_COLUMNS * PAGE_TOKENS * 2 * 2
+def _mixing_row(c: Config, part: float = 1) -> float:
+    """Floats between the operations of so much of a block's attention. Each kind of block has buffers of its own."""
+    attention = 2 * (c.heads + c.kv_heads) * c.head_size + 3 * c.heads * c.head_size * c.gates_attention
+    if c.latent:
+        attention = c.heads * (c.head_size + 2 * c.cached_size + c.latent.value_size + 128) + 3 * c.cached_size
+    return part * (attention + 4 * c.recurrent_width) + 2 * (c.latent.query_rank if c.latent else 0)
 
 
 def usage_of(problem: Problem, model: ModelPlan) -> tuple[Usage, ...]:
@@ -93,7 +97,7 @@ def usage_of(problem: Problem, model: ModelPlan) -> tuple[Usage, ...]:
             else model.buffer
         )
         kept = group.mappable_bytes if buffer == "mapped" else group.bytes
-        usage[worker].buffers[buffer] += kept * part // whole
+        usage[worker].buffers[buffer] += kept * part // whole + group.repeated_bytes * (whole - part) // whole
         usage[worker].buffers["packed"] += (group.bytes - kept) * part // whole
 
     for stage in model.stages:
@@ -102,9 +106,15 @@ def usage_of(problem: Problem, model: ModelPlan) -> tuple[Usage, ...]:
     for share in model.shares:
         shares[share.worker].append(share)
         if not share.streamed and not (share.kind == "output" and subject.is_tied and share.worker in crew.cpus):
-            hold(share.worker, subject.groups[share.kind, share.layer], share.size, subject.units(share.kind))
+            hold(
+                share.worker,
+                subject.groups[share.kind, share.layer],
+                share.size,
+                subject.units(share.kind, share.layer),
+            )
         if share.kind == "attention":
-            usage[share.worker].page += share.size * head_page_bytes(problem.config)
+            usage[share.worker].page += page_bytes(problem, share.layer, share.size, share.worker in crew.gpus)
+            usage[share.worker].states += model.slots * slot_bytes(problem, share.layer, share.size)
     for worker, own in enumerate(shares):
         if worker not in crew.gpus:
             usage[worker].compute = _cpu_compute(problem, model, worker, own)
@@ -116,8 +126,11 @@ def usage_of(problem: Problem, model: ModelPlan) -> tuple[Usage, ...]:
 def gpu_compute(problem: Problem, worker: int, streams: bool) -> int:
     """The rows between operations, and two blocks' experts if they are streamed."""
     c, rows, kind = problem.config, problem.step_rows, problem.crew.workers[worker].kind
-    row = 6 * c.hidden + 3 * (c.heads + c.kv_heads) * c.head_size + c.experts + c.top_k * (c.hidden + c.expert_width)
-    slots = 2 * max(problem.subject.groups["experts", layer].bytes for layer in range(c.layers)) if streams else 0
+    row = 6 * c.hidden + int(1.5 * _mixing_row(c)) + c.experts + c.top_k * (c.hidden + c.expert_width)
+    row += sum(width + 2 * c.hidden for width in (c.dense_width, c.shared_width) if width)
+    groups = [problem.subject.groups["experts", layer] for layer in c.routed if streams]
+    biases = (t.held_bytes for group in groups for name, t in group.tensors.items() if name.endswith(".bias"))
+    slots = 2 * max((group.bytes for group in groups), default=0) + sum(biases)
     driver = 0 if problem.is_draft else _GPU_DRIVER[kind]
     return driver + FLOAT * (rows * row + min(rows, MAX_OUTPUTS) * c.vocabulary + table_room(problem.pages)) + slots
 
@@ -125,12 +138,13 @@ def gpu_compute(problem: Problem, worker: int, streams: bool) -> int:
 def _cpu_compute(problem: Problem, model: ModelPlan, worker: int, shares: Sequence[Share]) -> int:
     """It follows how a worker's recording lays out its rows: a buffer is used again only at the same width."""
     c, stages = problem.config, [stage for stage in model.stages if stage.worker == worker]
-    heads = {share.size for share in shares if share.kind == "attention"}
-    width = max((share.size / c.experts for share in shares if share.kind == "experts"), default=0)
-    row = (3 * c.hidden + c.experts if stages else c.hidden) + 2 * c.head_size * bool(heads)
-    row += sum(2 * count * (c.heads // c.kv_heads + 1) * c.head_size for count in heads)
+    parts = {share.size / c.head_groups(share.layer) for share in shares if share.kind == "attention"}
+    widths = [c.top_k * share.size / c.experts for share in shares if share.kind == "experts"]
+    widths += [share.size for share in shares if share.kind == "dense"]
+    row = (3 * c.hidden + c.experts if stages else c.hidden) + 2 * c.head_size * bool(parts)
+    row += c.hidden * bool(c.shared_width) + sum(_mixing_row(c, part) for part in parts)
     row += (3 if worker == model.stages[0].worker else 1) * c.hidden * (len(problem.crew.workers) > 1)  # shared memory
-    scratch = _INT8_ROW * (c.hidden + c.top_k * width)
+    scratch = _INT8_ROW * (c.hidden + max(widths, default=0))
     logits = sum(share.size for share in shares if share.kind == "output")
     if 0 < logits < c.vocabulary:
         logits += c.vocabulary if stages and stages[-1].end > c.layers else logits

@@ -57,7 +57,7 @@ def _apply_rule(problem: Problem, pins: Pins, rule: Rule, where: str) -> None:
         if not isinstance(numbers, tuple):
             return () if numbers == "none" else tuple(range(count))
         if numbers[-1] >= count:
-            raise InputError(f"{where} names {what} {numbers[-1]}, but the model's last is {count - 1}.")
+            raise InputError(f"{where} names {what} {numbers[-1]}, but the model has {count}, counted from 0.")
         return numbers
 
     layers = chosen(rule.layers, problem.config.layers, "layer")
@@ -92,7 +92,7 @@ class _Overrides:
             home = self._bytes_by_home(group).most_common(1)[0][0]
             if home:
                 self._pins.blocks[layer] = home
-            together = (*group.tensors, *self._groups["stage", layer].tensors)
+            together = (*group.tensors, *self._groups["stage", layer].tensors, *self._groups["dense", layer].tensors)
             moved += [name for name in together if self._homes[name] not in (None, home)]
             if layer < last:
                 self._pin_experts(layer)

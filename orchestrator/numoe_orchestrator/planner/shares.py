@@ -1,8 +1,8 @@
 """Cuts each sublayer into shares for the workers of its home, and joins the blocks into stages."""
 
 import itertools
-import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from numoe.plan import PANEL_COLUMNS, Buffer, ModelPlan, Share, ShareKind, Stage
@@ -20,7 +20,7 @@ class Cutter:
     def __init__(self, problem: Problem, homes: Homes, split: str, weights: Sequence[float]) -> None:
         self._problem, self._homes, self._split, self._weights = problem, homes, split, weights
         self._config, self._crew, self._checkpoint = problem.config, problem.crew, problem.subject.checkpoint
-        self._dealers: dict[Home, Dealer] = {}
+        self._dealers: dict[tuple[ShareKind, Home], Dealer] = {}
         self._turns = self._take_turns() if split == "layers" else {}
 
     def cut(self, buffer: Buffer) -> ModelPlan:
@@ -32,15 +32,16 @@ class Cutter:
         table = blocks[last] if is_shared else (first,) if self._split == "layers" else self._crew.cpus
         shares = self._vocabulary("embeddings", 0, table)
         for layer in range(last):
-            shares += self._attention(layer, blocks[layer])
-            shares += self._experts(layer, blocks[layer][0], buffer)
+            shares += self._unrouted(layer, blocks[layer])
+            shares += [] if layer in self._config.dense else self._experts(layer, blocks[layer][0], buffer)
         shares += self._vocabulary("output", last, blocks[last])
         stages = [] if blocks[0][0] == first else [Stage(first, 0, 0)]
         for worker, run in itertools.groupby(range(last + 1), key=lambda layer: blocks[layer][0]):
             layers = list(run)
             stages.append(Stage(worker, layers[0], layers[-1] + 1))
         path, model, rows = str(self._checkpoint.path.absolute()), self._problem.model, self._problem.step_rows
-        return ModelPlan(path, model.quantize, self._homes.pages, rows, tuple(stages), tuple(shares), buffer)
+        plan = ModelPlan(path, model.quantize, self._homes.pages, rows, tuple(stages), tuple(shares), buffer)
+        return replace(plan, slots=self._problem.slots, key_type=model.cache_type_k, value_type=model.cache_type_v)
 
     def _take_turns(self) -> dict[tuple[Home, int], Home]:
         """For `split: layers`: the one worker that stands for a home in each block."""
@@ -48,7 +49,7 @@ class Cutter:
         for layer, block in enumerate(self._homes.blocks):
             experts = self._homes.experts[layer] if layer < self._config.layers else ()
             for home in dict.fromkeys((block, *experts)):
-                size = (home == block) * groups["attention" if experts else "output", layer].bytes
+                size = (home == block) * self._problem.subject.unrouted_bytes(layer)
                 part = experts.count(home) * groups["experts", layer].bytes / len(experts) if experts else 0
                 costs.setdefault(home, {})[layer] = size + part
         return {
@@ -66,13 +67,18 @@ class Cutter:
         parts = spans(Dealer(self._of(home)).deal(-(-size // PANEL_COLUMNS)), PANEL_COLUMNS, size)
         return [Share(worker, layer, kind, (part,)) for worker, part in zip(home, parts, strict=True) if part]
 
-    def _attention(self, layer: int, home: Home) -> list[Share]:
-        """Heads are divided only where that cuts the output projection between its blocks."""
-        c, granule = self._config, self._checkpoint.granule(f"blk.{layer}.attn_output.weight")
-        unit = granule // math.gcd(granule, c.heads // c.kv_heads * c.head_size)
-        dealer = self._dealers.setdefault(home, Dealer(self._of(home)))
-        parts = spans(dealer.deal(-(-c.kv_heads // unit)), unit, c.kv_heads)
-        return [Share(worker, layer, "attention", (part,)) for worker, part in zip(home, parts, strict=True) if part]
+    def _unrouted(self, layer: int, home: Home) -> list[Share]:
+        """Attention, and any dense or shared expert. They are cut only between the blocks of their last matrix."""
+        c, checkpoint = self._config, self._checkpoint
+        shares = self._dealt("attention", layer, home, c.head_groups(layer), checkpoint.head_granule(layer))
+        if width := c.unrouted_width(layer):
+            shares += self._dealt("dense", layer, home, width, checkpoint.granule(checkpoint.unrouted(layer, "down")))
+        return shares
+
+    def _dealt(self, kind: ShareKind, layer: int, home: Home, whole: int, unit: int) -> list[Share]:
+        dealer = self._dealers.setdefault((kind, home), Dealer(self._of(home)))
+        parts = spans(dealer.deal(-(-whole // unit)), unit, whole)
+        return [Share(worker, layer, kind, (part,)) for worker, part in zip(home, parts, strict=True) if part]
 
     def _experts(self, layer: int, stage: int, buffer: Buffer) -> list[Share]:
         width, homes, gpus = self._config.expert_width, self._homes.experts[layer], self._crew.gpus

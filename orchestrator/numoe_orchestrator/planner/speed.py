@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numoe.plan import PAGE_TOKENS, ModelPlan, Share, ShareKind
-from numoe_orchestrator.planner.memory import FLOAT, head_page_bytes
+from numoe_orchestrator.planner.context import page_bytes, slot_bytes
+from numoe_orchestrator.planner.memory import FLOAT
 from numoe_orchestrator.planner.problem import Problem
 from numoe_orchestrator.planner.rates import Rates
 
@@ -27,7 +28,7 @@ class Estimate:
 
 class CostModel:
     def __init__(self, problem: Problem, model: ModelPlan, rates: Sequence[Rates] | None = None) -> None:
-        self._subject, self._config, self._model = problem.subject, problem.config, model
+        self._problem, self._subject, self._config, self._model = problem, problem.subject, problem.config, model
         self._rates, self._gpus = rates or problem.crew.rates, problem.crew.gpus
         self._moments = {id(s): self._columns_per_row(s) for s in model.shares if s.kind == "experts"}
 
@@ -57,22 +58,27 @@ class CostModel:
         return tokens / rows * self.step_seconds(rows, tokens // 2)
 
     def _sublayer(self, kind: ShareKind, layer: int, stage: int, rows: int, context: int, streams: bool) -> float:
-        shares = self._model.shares_of(kind, layer)
-        if any(share.streamed for share in shares):
-            shares = [share for share in shares if (share.worker in self._gpus if streams else not share.streamed)]
+        shares = self._model.sublayer(kind, layer, self._gpus, streams)
         times: dict[int, float] = {}
         for share in shares:
             before = times.get(share.worker) or self._hand_off(stage, share.worker, rows)
-            times[share.worker] = before + self._share(share, rows, context, len(shares))
+            times[share.worker] = before + self._share(
+                share, rows, context, sum(other.kind == share.kind for other in shares)
+            )
         return max(times.values())
 
     def _share(self, share: Share, rows: int, context: int, rivals: int) -> float:
-        c, group, units = self._config, self._subject.groups[share.kind, share.layer], self._subject.units(share.kind)
+        c, layer = self._config, share.layer
+        group, units = self._subject.groups[share.kind, layer], self._subject.units(share.kind, layer)
         read = used = float(share.size)
         cache = floats = 0.0
-        if share.kind == "attention":
-            cache = share.size * context * head_page_bytes(c) / PAGE_TOKENS
-            floats = rows * context * 2 * share.size * c.heads / c.kv_heads * c.head_size
+        if share.kind == "attention" and layer in c.recurrent:
+            cache = slot_bytes(self._problem, layer, share.size)
+            floats = 3 * rows * cache / FLOAT
+        elif share.kind == "attention":
+            context = min(context, c.window) if layer in c.windowed else context
+            cache = context * page_bytes(self._problem, layer, share.size) / PAGE_TOKENS
+            floats = rows * context * 2 * c.heads * share.size / units * c.cached_size
         elif share.kind == "experts":
             # Routing is random, and the wait is for the unluckiest worker.
             mean, deviation = self._moments[id(share)]

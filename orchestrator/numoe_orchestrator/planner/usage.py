@@ -9,10 +9,19 @@ class Usage:
     buffers: Counter[str] = field(default_factory=Counter)  # bytes of weights
     page: int = 0  # bytes for each page of the KV cache
     compute: int = 0
+    states: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(self.buffers + other.buffers, self.page + other.page, self.compute + other.compute)
+        return Usage(
+            self.buffers + other.buffers,
+            self.page + other.page,
+            self.compute + other.compute,
+            self.states + other.states,
+        )
+
+    def context(self, pages: int) -> int:
+        return pages * self.page + self.states
 
     def need(self, pages: int) -> int:
         """Mapped weights are left out: the system drops them when it must."""
-        return self.buffers.total() - self.buffers["mapped"] + self.compute + pages * self.page
+        return self.buffers.total() - self.buffers["mapped"] + self.compute + self.context(pages)

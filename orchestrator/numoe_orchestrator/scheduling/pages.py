@@ -31,7 +31,7 @@ class Pages:
 
     def admit(self, sequence: Sequence) -> bool:
         """Gives it the longest prefix that is kept, and room for the rest of its inputs. Or else nothing."""
-        found = self._prefix_of(sequence)
+        found = self._usable_prefix(sequence)
         missing = pages_for(sequence.inputs) - len(found) - len(sequence.pages)
         if missing + sum(page in self._idle for page in found) > self._room:
             return False
@@ -46,8 +46,8 @@ class Pages:
 
     def is_about_to_keep(self, sequence: Sequence, others: list[Sequence]) -> bool:
         """Whether one of the others is on its way to the first page that this one would have to compute."""
-        keys, index = _reusable_keys(sequence), len(self._prefix_of(sequence))
-        coming = (_keys(other, other.inputs) for other in others if other.cached // PAGE_TOKENS <= index)
+        keys, index = reusable_keys(sequence), len(self._prefix_of(sequence))
+        coming = (keys_of(other, other.inputs) for other in others if other.cached // PAGE_TOKENS <= index)
         return index < len(keys) and any(theirs[index : index + 1] == [keys[index]] for theirs in coming)
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
@@ -60,13 +60,15 @@ class Pages:
     def keep(self, sequence: Sequence, since: int) -> None:
         """Notes the pages that it has filled since it had so many tokens cached."""
         if since // PAGE_TOKENS < sequence.cached // PAGE_TOKENS:
-            keys = _keys(sequence, sequence.cached)
+            keys = keys_of(sequence, sequence.cached)
             for index in range(since // PAGE_TOKENS, len(keys)):
                 if self._by_key.setdefault(keys[index], page := sequence.pages[index]) == page:
                     self._key_of[page] = keys[index]
 
     def release(self, sequence: Sequence) -> None:
         """Its last page is the first to be forgotten, since no page is any use without those before it."""
+        if sequence.keeps_pages:
+            return
         self._drafted.update(sequence.pages[: sequence.drafted // PAGE_TOKENS])
         for page in reversed(sequence.pages):
             self._users[page] -= 1
@@ -84,21 +86,24 @@ class Pages:
         self._users[page] = 1
         return page
 
+    def _usable_prefix(self, sequence: Sequence) -> list[int]:
+        return self._prefix_of(sequence)
+
     def _prefix_of(self, sequence: Sequence) -> list[int]:
         pages = []
-        for key in _reusable_keys(sequence):
+        for key in reusable_keys(sequence):
             if key not in self._by_key:
                 break
             pages.append(self._by_key[key])
         return pages
 
 
-def _reusable_keys(sequence: Sequence) -> list[bytes]:
+def reusable_keys(sequence: Sequence) -> list[bytes]:
     """A row that needs logits must run."""
-    return _keys(sequence, sequence.inputs - 1 if sequence.sampling else len(sequence.logprobs))
+    return keys_of(sequence, sequence.inputs - 1 if sequence.sampling else len(sequence.logprobs))
 
 
-def _keys(sequence: Sequence, tokens: int) -> list[bytes]:
+def keys_of(sequence: Sequence, tokens: int) -> list[bytes]:
     keys, count = sequence.keys, 0 if sequence.keeps_pages else tokens // PAGE_TOKENS
     for index in range(len(keys), count):
         page = array("i", sequence.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])

@@ -4,11 +4,12 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from numoe.errors import NumoeError, UnavailableError
-from numoe.plan import MAX_OUTPUTS, PAGE_TOKENS, ModelPlan, table_room
+from numoe.plan import MAX_OUTPUTS, MAX_UNSETTLED, PAGE_TOKENS, ModelPlan, table_room
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.scheduling.pages import Pages
 from numoe_orchestrator.scheduling.sequence import NOT_NUMBERS, Explanation, Sequence
 from numoe_orchestrator.scheduling.speculation import Lengths, Speculation, Wish
+from numoe_orchestrator.scheduling.states import PagesAndStates
 
 MAX_GRANT_STEPS = 256
 CHUNK_ROWS = 256  # of prompts, in a step that another request's next token waits for
@@ -25,9 +26,7 @@ class Grant:
     is_stale: bool = False  # A new grant would do better than the rest of this one.
 
     def request(self) -> pb.RunRequest:
-        segments = [s.segment(s.drafted if self.model else s.cached, rows, self.steps) for s, rows in self.rows.items()]
-        for segment in segments if self.model == DRAFT else ():
-            segment.ClearField("top_logprobs")
+        segments = [s.segment(rows, self.steps, self.model == DRAFT) for s, rows in self.rows.items()]
         return pb.RunRequest(model=self.model, segments=segments, steps=self.steps)
 
 
@@ -45,8 +44,11 @@ class Scheduler:
 
     def start(self, models: tuple[ModelPlan, ...], lanes: int = 1) -> None:
         """For workers with empty caches, that take so many grants at once."""
-        self._models, self._lanes, self.pages = models, lanes, Pages(models[SERVED].pages)
-        self.speculation = Speculation(self._lengths, len(models) > 1)
+        self._models, self._lanes, self.pages, lengths = models, lanes, Pages(models[SERVED].pages), self._lengths
+        if slots := max(model.slots for model in models):
+            self.pages = PagesAndStates(models[SERVED].pages, slots, any(model.slots for model in models[DRAFT:]))
+            lengths = Lengths(*(min(length, MAX_UNSETTLED - 1) for length in lengths))
+        self.speculation = Speculation(lengths, len(models) > 1)
 
     def stop(self) -> list[Sequence]:
         """The caches are gone, so every sequence waits to be replayed. Returns those that are given up instead."""
@@ -92,8 +94,9 @@ class Scheduler:
                 self.speculation.note_plain_steps(list(results), len(report.results[0].tokens), seconds)
         for sequence, result in results.items():
             if not sequence.finish_reason:
-                before = sequence.cached
+                before, has_guessed = sequence.cached, bool(sequence.guesses)
                 self._advance(sequence, grant, result)
+                sequence.settled = before + 1 if has_guessed else sequence.cached
                 self.pages.keep(sequence, before)
         if grant.steps > 1 and self._may_guess(list(results)):
             grant.is_stale = any(self.speculation.wish(s, len(results)) for s in results if not s.finish_reason)
@@ -109,8 +112,7 @@ class Scheduler:
         self.speculation.forget(sequence)
         self._wishes.pop(sequence, None)
         sequence.guesses = []
-        if not sequence.keeps_pages:
-            self.pages.release(sequence)
+        self.pages.release(sequence)
 
     def _make_room(self) -> None:
         for sequence in self._here:
@@ -151,7 +153,7 @@ class Scheduler:
         for most in (rows // len(prompts), rows) if prompts else ():
             for sequence in prompts:
                 had, is_scored = step.get(sequence, 0), sequence.sampling is None
-                more = min(sequence.inputs - sequence.cached - had, most, rows, outputs if is_scored else rows)
+                more = min(sequence.unread - had, most, rows, outputs if is_scored else rows)
                 if more and (had or (outputs and len(sequence.pages) <= entries)):
                     step[sequence], rows = had + more, rows - more
                     outputs -= more if is_scored else not had
@@ -227,6 +229,7 @@ class Scheduler:
             sequence.guesses += [max(0, token) for token in result.tokens]
             reached = len(sequence.tokens) + len(sequence.guesses) - 1
             sequence.drafted = reached if result.tokens else sequence.drafted + grant.rows[sequence]
+            sequence.draft_settled = min(sequence.drafted, sequence.inputs - 1)
 
 
 def _append(sequence: Sequence, result: pb.SegmentResult, index: int) -> None:

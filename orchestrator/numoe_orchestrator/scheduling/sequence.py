@@ -49,6 +49,13 @@ class Sequence:
     guesses: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # for the prefix cache, one for each full page so far
 
+    # For recurrent blocks. `State` in worker.proto explains the first three.
+    source: int = 0
+    slot: int = 0
+    settled: int = 0
+    draft_settled: int = 0
+    marks: list[int] = field(default_factory=list)  # positions at which a step must end, for a snapshot
+
     # For benchmarks: the token for each position, whatever is sampled, and pages that outlive it and are not shared.
     forced: list[int] = field(default_factory=list)
     keeps_pages: bool = False
@@ -65,9 +72,18 @@ class Sequence:
     def fail(self, error: Exception) -> None:
         self.finish_reason, self.error = "error", error
 
-    def segment(self, start: int, rows: int, steps: int) -> pb.Segment:
+    @property
+    def unread(self) -> int:
+        """The most rows that its next step may have."""
+        return (self.marks[0] if self.marks else self.inputs) - self.cached
+
+    def segment(self, rows: int, steps: int, is_draft: bool) -> pb.Segment:
+        start = self.drafted if is_draft else self.cached
         end = start + rows
-        segment = pb.Segment(tokens=self.tokens[start:end], position=start, pages=self.pages)
+        state = pb.State(source=self.source, slot=self.slot, settled=self.settled, settles=end + steps - 1)
+        if is_draft:
+            state = pb.State(source=self.slot, slot=self.slot, settled=self.draft_settled, settles=self.inputs - 1)
+        segment = pb.Segment(tokens=self.tokens[start:end], position=start, pages=self.pages, state=state)
         if (sampling := self.sampling) is None:
             segment.targets.extend(self.tokens[start + 1 : end + 1])
         elif end == self.inputs:
@@ -77,7 +93,7 @@ class Sequence:
             segment.biases.update(self.biases)
             segment.tokens.extend(self.guesses)
             segment.guesses, segment.mask = len(self.guesses), self.constraint.mask if self.constraint else b""
-            if self.top_logprobs is not None:
+            if self.top_logprobs is not None and not is_draft:
                 segment.top_logprobs = self.top_logprobs
             if sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty:
                 segment.recent.extend(self.tokens[max(0, end - sampling.repeat_last_n) : end])

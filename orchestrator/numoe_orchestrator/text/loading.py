@@ -7,11 +7,11 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, pre_tokenizers
 
-from numoe.checkpoint.architectures import unsupported
 from numoe.checkpoint.files import read_json
 from numoe.checkpoint.gguf_file import Array, read_header
 from numoe.checkpoint.gguf_model import shards_of
 from numoe.checkpoint.settings import Settings
+from numoe.checkpoint.validity import unsupported
 from numoe.errors import InputError
 from numoe_orchestrator.text.tokenizer import Tokenizer, Vocabulary
 from numoe_orchestrator.text_files import read_text

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from numoe.errors import InputError
-from numoe.plan import ModelPlan, mask_bytes, pages_for, table_room
+from numoe.plan import MAX_UNSETTLED, ModelPlan, mask_bytes, pages_for, table_room
 from numoe.v1 import worker_pb2 as pb
 from numoe_native import ffi, lib
 from numoe_worker.cpu.runtime import Runtime, check
@@ -38,12 +38,25 @@ def check_grant(grant: pb.RunRequest, plan: ModelPlan, vocabulary: int) -> None:
         "history": all(len(s.recent) <= s.window <= lib.NM_MAX_RECENT for s in segments),
         "forced tokens": all(len(s.forced) in (0, grant.steps) for s in grant.segments),
         "guesses": all(0 <= s.guesses < max(1, len(s.tokens)) for s in segments),
+        "states": not plan.slots or _states_fit(grant, plan.slots),
         "masks": all(len(s.mask) in (0, mask_bytes(vocabulary)) for s in segments),
         "biases": all(len(s.biases) <= lib.NM_MAX_BIASES for s in segments),
         "likeliest tokens": all(0 <= (s.top_logprobs or 0) <= min(vocabulary, lib.NM_MAX_TOP) for s in segments),
     }
     if broken := [name for name, holds in rules.items() if not holds]:
         raise InputError(f"The step's {' and '.join(broken)} do not fit the plan.")
+
+
+def _states_fit(grant: pb.RunRequest, slots: int) -> bool:
+    def lag_fits(s: pb.Segment) -> bool:
+        last = s.position + len(s.tokens) + grant.steps - 1
+        is_near = max(s.position - s.state.settled, last - s.state.settles) <= MAX_UNSETTLED
+        return is_near and 0 <= s.state.settled <= min(s.position, s.state.settles)
+
+    written = [s.state.slot for s in grant.segments]
+    others = {s.state.source for s in grant.segments if s.state.source != s.state.slot}
+    are_apart = len({*written, *others}) == len(written) + len(others)
+    return are_apart and _within([*written, *others], slots) and all(map(lag_fits, grant.segments))
 
 
 def _within(values: Any, limit: int) -> bool:
@@ -53,8 +66,10 @@ def _within(values: Any, limit: int) -> bool:
 def segment_from(s: pb.Segment) -> Segment:
     sampling = {name: getattr(s.sampling, name) for name in _SAMPLING_FIELDS} if s.HasField("sampling") else None
     window, top = s.sampling.repeat_last_n if s.recent else 0, s.top_logprobs if s.HasField("top_logprobs") else None
-    biases = list(s.biases.items())
-    return Segment(s.tokens, s.position, s.pages, s.targets, sampling, s.recent, window, s.guesses, s.mask, biases, top)
+    biases, state = list(s.biases.items()), (s.state.source, s.state.slot, s.state.settled, s.state.settles)
+    return Segment(
+        s.tokens, s.position, s.pages, s.targets, sampling, s.recent, window, s.guesses, s.mask, biases, top, state
+    )
 
 
 def run_step(runtime: Runtime, program: Any, step: Any, grant: pb.RunRequest) -> None:

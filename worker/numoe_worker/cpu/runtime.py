@@ -28,6 +28,7 @@ class Runtime:
 
     def __init__(self, plan: WorkerPlan) -> None:
         self.notices: list[str] = []
+        self.threads, self.cpus = plan.threads, plan.cpus
         self.isa = plan.isa or numoe_native.usable_isas()[0]
         if reason := numoe_native.obstacle(self.isa) if self.isa in numoe_native.ISAS else "there is no such thing":
             usable = ", ".join(numoe_native.usable_isas())

@@ -22,7 +22,7 @@ from numoe_worker.cpu.recorder import Recorder, Rows, stride_of
 # The orchestrator notices a dead or frozen worker long before this. It bounds a call that is lost.
 CALL_DEADLINE_SECONDS = 3600
 
-_INPUTS = {"embeddings": 0, "attention": 1, "experts": 2, "output": 1}
+_MOST_SHARES = 3  # in a call
 
 
 class Bridge(Protocol[R]):
@@ -41,9 +41,9 @@ class Exchange:
         self._descriptor, self._size = descriptor, 0
         self._regions: list[Any] = []
         self._numbers = {
-            id(part): 2 * n for n, part in enumerate(p for m in plan.models for p in (*m.stages, *m.shares))
+            id(part): _MOST_SHARES * n for n, part in enumerate(p for m in plan.models for p in (*m.stages, *m.shares))
         }
-        self.programs = ffi.new("NmProgram *[]", 2 * len(self._numbers))
+        self.programs = ffi.new("NmProgram *[]", _MOST_SHARES * len(self._numbers))
         board = self.region(lib.nm_switchboard_bytes(self.workers))
         port = lib.nm_port_new(
             board, self.workers, worker, plan.epoch, CALL_DEADLINE_SECONDS, self.programs, len(self.programs)
@@ -51,7 +51,7 @@ class Exchange:
         self.port = ffi.gc(port, lib.nm_port_free)
 
     def number_of(self, part: Stage | Call) -> int:
-        """A share is called alone, or with a streamed one after it."""
+        """Calls that start with the same share differ in how many they have."""
         return self._numbers[id(part)] if isinstance(part, Stage) else self._numbers[id(part[0])] + len(part) - 1
 
     def region(self, size: int) -> Any:
@@ -72,7 +72,7 @@ class SharedMemoryTransport(Generic[R]):
         self, exchange: Exchange, recorder: Recorder, plan: ModelPlan, config: Config, bridge: Bridge[R]
     ) -> None:
         self._exchange, self._recorder, self._plan, self._bridge = exchange, recorder, plan, bridge
-        self._config, self._widths = config, (config.hidden, ROUTE_FLOATS * config.top_k)
+        self._config, self._widths = config, (config.hidden, ROUTE_FLOATS * max(1, config.top_k))
         self._used: dict[Any, int] = {}
         self._residual = self._buffer(config.hidden, plan.step_rows)
         self._inputs = [self._buffer(width, plan.step_rows) for width in self._widths]
@@ -132,12 +132,16 @@ class SharedMemoryTransport(Generic[R]):
         return Rows(self._residual, self._count(next_layer >= self._config.layers), self._config.hidden)
 
     def _count_of(self, call: Call) -> Any:
-        kind, layer = call[0].kind, call[0].layer
-        return self._count(kind == "output" or (kind == "experts" and layer == self._config.layers - 1))
+        return self._count(call[0].kind not in ("embeddings", "attention") and call[0].layer >= self._config.layers - 1)
+
+    def _inputs_in(self, call: Call) -> int:
+        if call[0].kind in ("dense", "experts"):
+            return 1 if call[0].layer in self._config.dense else 2
+        return 0 if call[0].kind == "embeddings" else 1
 
     def _inputs_of(self, call: Call) -> list[Rows]:
         rows = [Rows(data, self._count_of(call), width) for data, width in zip(self._inputs, self._widths, strict=True)]
-        return rows[: _INPUTS[call[0].kind]]
+        return rows[: self._inputs_in(call)]
 
     def _answer_of(self, call: Call) -> Rows:
         if call[0].kind == "output":

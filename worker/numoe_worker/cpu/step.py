@@ -20,6 +20,7 @@ class Segment(NamedTuple):
     mask: bytes = b""
     biases: Sequence[tuple[int, float]] = ()
     top_logprobs: int | None = None
+    state: tuple[int, int, int, int] = (0, 0, 0, 0)  # NmState's fields
 
     @property
     def outputs(self) -> int:
@@ -31,7 +32,7 @@ def write_step(step: Any, segments: Sequence[Segment]) -> None:
     masks = sum(len(segment.pages) for segment in segments)
     for index, segment in enumerate(segments):
         rows, pages = len(segment.tokens), len(segment.pages)
-        step.segments[index] = (row, rows, segment.position, page)
+        step.segments[index] = (row, rows, segment.position, page, segment.state)
         step.tokens[row : row + rows] = list(segment.tokens)
         step.pages[page : page + pages] = list(segment.pages)
         ffi.memmove(step.pages + masks, segment.mask, len(segment.mask))

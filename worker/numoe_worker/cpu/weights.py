@@ -9,9 +9,10 @@ from numoe.checkpoint import Checkpoint
 from numoe.checkpoint.files import map_file
 from numoe.plan import Buffer, Share
 from numoe_native import ffi, lib
-from numoe_worker.backend import Matrix
-from numoe_worker.cpu.loading import Piece, load_pieces, read_vector
-from numoe_worker.cpu.memory import Arena
+from numoe_worker.backend import Experts, Matrix, Vector
+from numoe_worker.codebooks import give_to_kernels
+from numoe_worker.cpu.loading import Piece, Vectors, load_pieces
+from numoe_worker.cpu.memory import Arena, round_up
 from numoe_worker.cpu.runtime import Runtime
 
 
@@ -21,7 +22,7 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint, buffer: Buffer = "packed", streamed: Mapping[str, Any] = {}) -> None:
         self.held: Counter[str] = Counter()  # bytes, by buffer
         self._checkpoint, self._buffer, self._streamed = checkpoint, buffer, streamed
-        self._arena = Arena()
+        self._arena, self._vectors = Arena(), Vectors(checkpoint.tensors)
         self._pieces: list[Piece] = []
         self._placed: dict[object, Any] = {}
         self._files: dict[Path, Any] = {}
@@ -35,41 +36,50 @@ class Weights:
             self._placed[matrix] = self._place(matrix.name, 0, matrix.columns, matrix.inputs)
         return self._placed[matrix]
 
-    def vector(self, name: str) -> tuple[Any, int]:
-        """Its floats and their number. Vectors are small, so it is read at once."""
-        tensor = self._checkpoint.tensors[name]
-        if name not in self._placed:
-            self._placed[name] = self._arena.allocate(tensor.held_bytes, "float")
-            ffi.memmove(self._placed[name], read_vector(name, tensor), tensor.held_bytes)
-            self.held[self._buffer_for(name)] += tensor.held_bytes
-        return self._placed[name], tensor.shape[0]
+    def vector(self, vector: Vector | None) -> Any:
+        """An array, with zeros after it to the end of a panel. Vectors are small, so it is read at once."""
+        if vector and vector not in self._placed:
+            values = self._vectors.read(vector)
+            self._placed[vector] = self._arena.allocate(4 * round_up(len(values), lib.NM_PANEL), "float")[
+                0 : len(values)
+            ]
+            ffi.memmove(self._placed[vector], values, 4 * len(values))
+            self.held[self._buffer_for(vector.name)] += 4 * len(values)
+        return self._placed[vector] if vector else ffi.NULL
 
-    def experts(self, gate: str, up: str, down: str, share: Share) -> Any:
+    def experts(self, experts: Experts, share: Share) -> Any:
         if share not in self._placed:
-            experts = self._placed[share] = ffi.new("NmExpert[]", len(share.parts))
-            for index, (expert, part) in enumerate(zip(experts, share.parts, strict=True)):
+            (gate, up, down), held = experts.names, ffi.new("NmExpert[]", len(share.parts))
+            for index, (expert, part) in enumerate(zip(held, share.parts, strict=True)):
                 if part:
-                    expert.gate = self._place(gate, index, part, None)
-                    expert.up = self._place(up, index, part, None)
+                    expert.gate, expert.up = (self._place(name, index, part, None) for name in (gate, up))
                     expert.down = self._place(down, index, None, part)
+                if part and experts.biases:
+                    expert.gate_bias, expert.up_bias = (self._bias(name, index, part) for name in experts.biases[:2])
+                    expert.down_bias = ffi.NULL if part.start else self._bias(experts.biases[2], index, slice(None))
+            self._placed[share] = held
         return self._placed[share]
 
     def load(self, runtime: Runtime) -> Iterator[int]:
         yield from load_pieces(runtime, self._pieces)
         self._pieces.clear()
 
+    def _bias(self, name: str, index: int, part: range | slice) -> Any:
+        size = self._checkpoint.tensors[name].shape[1]
+        return self.vector(Vector(name, (range(index * size, (index + 1) * size)[part.start : part.stop],)))
+
     def _buffer_for(self, name: str) -> Buffer:
-        tensor = self._checkpoint.tensors[name]
-        return "packed" if self._buffer == "mapped" and tensor.type != tensor.held_as else self._buffer
+        return "packed" if self._buffer == "mapped" and not self._checkpoint.tensors[name].is_mappable else self._buffer
 
     def _place(self, name: str, index: int, columns: range | None, inputs: range | None) -> Any:
         tensor, buffer = self._checkpoint.tensors[name], self._buffer_for(name)
         columns, inputs, kind = columns or range(tensor.shape[-2]), inputs or range(tensor.shape[-1]), tensor.held_as
+        give_to_kernels(kind)
         matrix = ffi.new("NmMatrix *", (ffi.NULL, kind.number, len(columns), len(inputs)))
         size = lib.nm_matrix_bytes(matrix) if buffer == "packed" else len(columns) * kind.bytes_for(len(inputs))
-        piece = Piece(tensor, tensor.extents[index], columns, inputs, matrix[0], size)
+        piece = Piece(tensor, index, columns, inputs, matrix[0], size)
         if buffer == "mapped":
-            matrix.data, matrix.stride = self._mapped(piece.extent.path) + piece.offset, piece.stride
+            matrix.data, matrix.stride = self._mapped(piece.path) + piece.offset, tensor.column_bytes
         elif name in self._streamed:
             matrix.stride = kind.bytes_for(tensor.shape[-1])
             before = (index * tensor.shape[-2] + columns.start) * matrix.stride + kind.bytes_for(inputs.start)

@@ -120,4 +120,8 @@ def _touched(recorded: list[ops.Op], shape: Shape) -> list[torch.Tensor]:
     rows = dict.fromkeys(value for op in recorded for value in vars(op).values() if isinstance(value, DeviceRows))
     counters = [op.counts for op in recorded if isinstance(op, ops.Choose)]
     counters += [op.visits for op in recorded if isinstance(op, ops.Experts)]
-    return [*(_used(x, x.memory, shape) for x in rows), *counters]
+    return [
+        *(_used(x, x.memory, shape) for x in rows),
+        *counters,
+        *(op.slots for op in recorded if isinstance(op, ops.Recur)),
+    ]

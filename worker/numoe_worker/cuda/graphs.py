@@ -37,18 +37,21 @@ class Graphs:
     def _run_both_ways(self, capture: Capture, work: Work, tensors: list[torch.Tensor]) -> Work | None:
         """Whatever comes of it, the work is then done once. The service's first step, at start-up, comes here."""
 
+        def copies() -> list[torch.Tensor]:
+            return [tensor.to("cpu", copy=True) for tensor in tensors]  # The GPU may have no room for its states twice.
+
         def undo() -> None:
             for tensor, saved in zip(tensors, before, strict=True):
                 tensor.copy_(saved)
 
-        before = [tensor.clone() for tensor in tensors]
+        before = copies()
         work()
-        plain = [tensor.clone() for tensor in tensors]
+        plain = copies()
         try:
             graph = capture(work)
             undo()
             graph()
-            if all(map(torch.equal, tensors, plain)):
+            if all(map(torch.equal, copies(), plain)):
                 return graph
             reason = "a replayed step differed from a plain one"
         except RuntimeError as error:

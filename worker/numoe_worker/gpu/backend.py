@@ -9,20 +9,23 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from numoe.checkpoint import Checkpoint
+from numoe.checkpoint.config import Routing
 from numoe.errors import InputError
 from numoe.plan import PAGE_TOKENS, Share
 from numoe_native import ffi, lib
-from numoe_worker.backend import Matrix, Rope
+from numoe_worker.backend import Attention, Experts, Matrix, Recurrence, Room, Vector, spliced
 from numoe_worker.cpu.recorder import Recorder, Rows, stride_of
 from numoe_worker.cpu.runtime import Runtime
 from numoe_worker.gpu import ops
-from numoe_worker.gpu.device import Device, Transfer
+from numoe_worker.gpu.device import Device, Transfer, filled
 from numoe_worker.gpu.player import Player
 from numoe_worker.gpu.streaming import Streamer
-from numoe_worker.gpu.weights import DeviceWeights, filled, room_for
+from numoe_worker.gpu.weights import DeviceWeights, room_for
 
 if TYPE_CHECKING:  # The checks of a GPU run without protobuf.
     from numoe.v1.worker_pb2 import ReportReply
+
+_ONE_AS_BITS = 0x3F800000
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +41,14 @@ class Handle:
 
 class GpuBackend:
     def __init__(
-        self, device: Device, recorder: Recorder, checkpoint: Checkpoint, pages: int, streamed: Mapping[str, Any] = {}
+        self, device: Device, recorder: Recorder, checkpoint: Checkpoint, room: Room, streamed: Mapping[str, Any] = {}
     ) -> None:
-        self._device, self._recorder, self._tensors, self._pages = device, recorder, checkpoint.tensors, pages
+        self._device, self._recorder, self._tensors, self._room = device, recorder, checkpoint.tensors, room
         self._weights, self._streamer = DeviceWeights(device, checkpoint), Streamer(device, checkpoint, streamed)
-        self._player = Player(device, recorder, pages, self._streamer)
+        self._player = Player(device, recorder, room, self._streamer)
         self._spare: dict[tuple[int, bool], list[ops.DeviceRows]] = defaultdict(list)
         self._caches: dict[int, list[ops.Cache]] = {}
+        self._states: dict[int, ops.Memory] = {}
         self._tables: dict[tuple[int, ...], ops.Memory] = {}
         self._expert_sizes: dict[Share, tuple[int, int]] = {}  # the weights and the bytes of one
         self._cache_bytes = 0
@@ -97,56 +101,79 @@ class GpuBackend:
     def embed(self, table: Matrix, scale: float) -> Handle:
         raise InputError("The plan puts embeddings on a GPU. They belong to CPU workers.")
 
-    def join(self, parts: Sequence[Handle]) -> Handle:
-        raise InputError("The plan divides a GPU's output layer. Only CPU workers divide theirs.")
-
     def norm(self, x: Handle, weight: str, epsilon: float) -> Handle:
-        out = self._like(x, x.width)
-        self._emit(ops.Norm(x.rows, out.rows, *self._weights.vector(weight), epsilon))
+        out, (size,) = self._like(x, x.width), self._tensors[weight].shape
+        self._emit(ops.Norm(x.rows, out.rows, self._weights.vector(Vector(weight)), size, epsilon))
         return out
 
     def project(self, x: Handle, *matrices: Matrix) -> list[Handle]:
         outs = []
-        for slabs in map(self._weights.matrix, matrices):
+        for matrix in matrices:
+            slabs, bias = self._weights.matrix(matrix), self._weights.vector(matrix.bias)
             outs.append(self._like(x, sum(slab.columns for slab in slabs)))
-            self._emit(*(ops.Project(x.rows, outs[-1].rows, slab) for slab in slabs))
+            self._emit(*(ops.Project(x.rows, outs[-1].rows, slab, bias) for slab in slabs))
         return outs
 
-    def attend(self, queries: Handle, keys: Handle, values: Handle, rope: Rope, scale: float, layer: int) -> Handle:
-        out, size = self._like(queries, queries.rows.width), rope.head_size
-        turns = self._table([round(rope.base ** (-i / size) / math.tau * 2**32) % 2**31 for i in range(0, size, 2)])
-        for cache in self._cache(layer, keys.rows.width // size, size):
-            self._emit(ops.Attend(queries.rows, keys.rows, values.rows, out.rows, cache, rope, turns, scale))
+    def attend(self, queries: Handle, keys: Handle, values: Handle | None, attention: Attention, layer: int) -> Handle:
+        size, sinks = attention.head_size, self._weights.vector(attention.sinks)
+        out = self._like(queries, queries.width // size * (attention.latent_size or size))
+        fractions = (round(frequency / math.tau * 2**32) for frequency in attention.rope.frequencies)
+        turns = self._table([(fraction + 2**31) % 2**32 - 2**31 for fraction in fractions])
+        for cache in self._cache(layer, keys.width // size, size, values is None):
+            rows = queries.rows, keys.rows, (values or keys).rows, out.rows
+            self._emit(ops.Attend(*rows, cache, attention, turns, sinks))
         return out
 
-    def route(self, x: Handle, router: Matrix, top_k: int, normalise: bool, layer: int) -> Handle:
-        (logits,), routes = self.project(x, router), self._like(x, 2 * top_k)
-        self._emit(
-            ops.Choose(logits.rows, routes.rows, normalise, self._player.tally.counters(layer, logits.rows.width))
-        )
+    def recur(self, x: Handle, recurrence: Recurrence, layer: int) -> Handle:
+        delta, vectors = recurrence.delta, (recurrence.filter, recurrence.rates, recurrence.offsets)
+        if layer not in self._states:
+            room_for(self._device, "the states", size := 4 * self._room.slots * ops.slot_floats(delta, x.rows))
+            self._states[layer] = self._device.allocate(size)
+            self._cache_bytes += size
+        out = self._like(x, delta.value_heads * delta.head_size)
+        weights, rates, offsets = map(self._weights.vector, vectors)
+        self._emit(ops.Recur(x.rows, out.rows, delta, weights, rates, offsets, self._states[layer]))
+        return out
+
+    def route(
+        self, x: Handle, router: Matrix, routing: Routing, layer: int | None, preferences: Vector | None = None
+    ) -> Handle:
+        (logits,), routes = self.project(x, router), self._like(x, 2 * routing.top_k)
+        counts = self._player.tally.counters(layer, logits.width)
+        self._emit(ops.Choose(logits.rows, routes.rows, routing, counts, self._weights.vector(preferences)))
         return routes
 
-    def experts(self, x: Handle, routes: Handle, gate: str, up: str, down: str, share: Share) -> Handle:
-        names, count, turn = (gate, up, down), len(share.parts), None
+    def experts(self, x: Handle, routes: Handle | None, experts: Experts, share: Share) -> Handle:
+        names, count, turn = experts.names, len(share.parts), None
         held = tuple(expert for expert, part in enumerate(share.parts) if part)
         if share.streamed:
             turn, slabs = self._streamer.add(names, held)
         else:
             slabs = [self._weights.experts(name, held) for name in names]
-        place_of = {expert: expert if share.streamed else place for place, expert in enumerate(held)}
+        placed = range(count) if share.streamed else held
+        place_of = {expert: place for place, expert in enumerate(placed) if share.parts[expert]}
         places = self._table([place_of.get(expert, -1) for expert in range(count)])
-        out, visits, tensors = (
-            self._like(x, x.width),
-            self._player.tally.counters(share, 2),
-            [self._tensors[name] for name in names],
-        )
+        biases = tuple(self._weights.biases(name, placed) for name in experts.biases) or ops.Experts.biases
+        out, tensors = self._like(x, x.width), [self._tensors[name] for name in names]
         self._expert_sizes[share] = (
-            sum(math.prod(t.shape[1:]) for t in tensors),
+            sum(math.prod(t.shape[-2:]) for t in tensors),
             sum(t.held_bytes for t in tensors) // count,
         )
-        self._emit(ops.Experts(x.rows, routes.rows, out.rows, slabs[0], slabs[1], slabs[2], count, places, visits))
+        rows = x.rows, routes.rows if routes else self._only_route(x), out.rows
+        visits, (gate, up, down) = self._player.tally.counters(share, 2), slabs
+        self._emit(ops.Experts(*rows, gate, up, down, count, places, visits, biases, experts.clamp))
         if share.streamed:  # The next block's experts are sent for while these run.
             self._player.end_segment(turn)
+        return out
+
+    def gate(self, x: Handle, by: Handle, is_silu: bool) -> Handle:
+        self._emit(ops.Gate(x.rows, by.rows, is_silu))
+        return x
+
+    def splice(self, pieces: Sequence[tuple[Handle, slice]], runs: int = 1) -> Handle:
+        width, places = spliced([x.width for x, _ in pieces], [part for _, part in pieces], runs)
+        out = self._like(pieces[0][0], width)
+        self._emit(*(ops.Splice(x.rows, out.rows, runs, *place) for (x, _), place in zip(pieces, places, strict=True)))
         return out
 
     def add(self, x: Handle, addend: Handle, scale: float) -> Handle:
@@ -192,14 +219,18 @@ class GpuBackend:
             self._tables[tuple(values)] = filled(self._device, array("i", values))
         return self._tables[tuple(values)]
 
-    def _cache(self, layer: int, heads: int, head_size: int) -> list[ops.Cache]:
+    def _only_route(self, x: Handle) -> ops.DeviceRows:
+        row = [0, _ONE_AS_BITS, *[0] * (stride_of(2) - 2)]
+        return ops.DeviceRows(self._table(row * self._recorder.step_rows), 2, x.rows.only_outputs)
+
+    def _cache(self, layer: int, heads: int, head_size: int, is_latent: bool) -> list[ops.Cache]:
         if layer not in self._caches:
-            size = self._pages * PAGE_TOKENS * stride_of(head_size) * 2
-            room = room_for(self._device, "the KV cache", size)
-            parts = [range(first, min(heads, first + room)) for first in range(0, heads, room)]
-            allocate = self._device.allocate
-            self._caches[layer] = [
-                ops.Cache(allocate(len(part) * size), allocate(len(part) * size), part) for part in parts
-            ]
-            self._cache_bytes += 2 * heads * size
+            kinds = (self._room.key_type, self._room.value_type)[: 1 if is_latent else 2]
+            blocks = self._room.pages * PAGE_TOKENS * stride_of(head_size) // 32
+            sizes = [blocks * ops.cached_block_bytes(kind) for kind in kinds]
+            room, self._caches[layer] = room_for(self._device, "the KV cache", max(sizes)), []
+            for part in (range(first, min(heads, first + room)) for first in range(0, heads, room)):
+                memories = [self._device.allocate(len(part) * size) for size in sizes]
+                self._caches[layer].append(ops.Cache(memories[0], memories[-1], part, kinds[0], kinds[-1]))
+            self._cache_bytes += heads * sum(sizes)
         return self._caches[layer]

@@ -1,5 +1,6 @@
 """What a GPU backend provides: memory, and replays of operations. Its package has `open_device` and `find_gpus`."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -7,7 +8,9 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import NamedTuple, Protocol
 
+from numoe.checkpoint.weight_types import CODED, WeightType
 from numoe.errors import InputError
+from numoe_worker.codebooks import codebook
 from numoe_worker.gpu.ops import DeviceRows, Memory, Op
 from numoe_worker.gpu.step_table import Shape
 
@@ -44,6 +47,7 @@ class Sizes:
     step_rows: int
     tokens: int  # of KV cache
     table: Memory
+    slots: int = 0
 
 
 class Device(Protocol):
@@ -81,6 +85,18 @@ class Scratch:
         if (purpose, size) not in self._made:
             self._made[purpose, size] = self._device.allocate(size)
         return self._made[purpose, size]
+
+    def codebook(self, kind: WeightType) -> Memory | None:
+        if kind in CODED and (kind.name, 0) not in self._made:
+            self._made[kind.name, 0] = filled(self._device, memoryview(codebook(kind)))
+        return self._made.get((kind.name, 0))
+
+
+def filled(device: Device, data: "memoryview | array[int] | array[float]") -> Memory:
+    data = memoryview(data).cast("B")
+    memory = device.allocate(len(data))
+    device.write(memory, 0, data)
+    return memory
 
 
 def backend_named(kind: str) -> ModuleType:

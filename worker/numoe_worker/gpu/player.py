@@ -7,6 +7,7 @@ from typing import Any
 
 from numoe.plan import PAGE_TOKENS
 from numoe_native import ffi, lib
+from numoe_worker.backend import Room
 from numoe_worker.cpu.recorder import Recorder
 from numoe_worker.gpu.device import Device, Segment, Sizes
 from numoe_worker.gpu.ops import Project
@@ -20,12 +21,11 @@ log = logging.getLogger(__name__)
 
 
 class Player:
-    def __init__(self, device: Device, recorder: Recorder, pages: int, streamer: Streamer) -> None:
+    def __init__(self, device: Device, recorder: Recorder, room: Room, streamer: Streamer) -> None:
         self.segment, self.tally = Segment(), Tally(device)
         self._device, self._recorder, self._streamer = device, recorder, streamer
-        self._sizes = Sizes(
-            recorder.step_rows, pages * PAGE_TOKENS, device.allocate(table_bytes(recorder.step_rows, pages))
-        )
+        table = device.allocate(table_bytes(recorder.step_rows, room.pages))
+        self._sizes = Sizes(recorder.step_rows, room.pages * PAGE_TOKENS, table, room.slots)
         self._step_number, self._shape = 0, Shape(0, 0, 0, 0, False)
         self._busy, self._has_failed = threading.Lock(), False
         recorder.before_op = self.end_segment
@@ -72,7 +72,7 @@ class Player:
     def _follow_step(self) -> None:
         step = self._recorder.step
         if step.number != self._step_number:
-            self._step_number, (self._shape, table) = step.number, flatten(step)
+            self._step_number, (self._shape, table) = step.number, flatten(step, bool(self._sizes.slots))
             self._device.write(self._sizes.table, 0, table)
             self.tally.events["steps_bytes"] += len(table)
 

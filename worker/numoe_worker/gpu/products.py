@@ -9,9 +9,10 @@ a kernel first sorts the slots, so that the host never has to see the routes:
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from numoe.checkpoint.weight_types import CODED
 from numoe_worker.cpu.recorder import stride_of
 from numoe_worker.gpu.device import Scratch, Sizes
-from numoe_worker.gpu.ops import FEW_ROWS, Constants, DeviceRows, Experts, Slab
+from numoe_worker.gpu.ops import FEW_ROWS, Constants, DeviceRows, Experts, Memory, Slab
 from numoe_worker.gpu.step_table import Shape
 
 TILE_SLOTS = 32
@@ -51,10 +52,10 @@ class Routing:
         return self.slots(shape) // TILE_SLOTS + self.op.count if self.slots(shape) > self.op.sparse_slots else 0
 
     def products(self) -> Iterator["Product"]:
-        op = self.op
-        yield from (Product(slab, op.x, self.hidden, self, op.top_k) for slab in op.gate)
-        yield from (Product(slab, op.x, self.hidden, self, op.top_k, is_gated=True) for slab in op.up)
-        yield from (Product(slab, self.hidden, self.results, self) for slab in op.down)
+        op, (gate, up, down) = self.op, self.op.biases
+        yield from (Product(slab, op.x, self.hidden, gate, self, op.top_k) for slab in op.gate)
+        yield from (Product(slab, op.x, self.hidden, up, self, op.top_k, is_gated=True) for slab in op.up)
+        yield from (Product(slab, self.hidden, self.results, down, self) for slab in op.down)
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Product:
     slab: Slab
     x: DeviceRows
     out: DeviceRows
+    bias: Memory = None
     routing: Routing | None = None
     visits: int = 1  # slots for each row of x
     is_gated: bool = False  # The output holds the gate's result, and gets SwiGLU of the two.
@@ -69,8 +71,10 @@ class Product:
     @property
     def constants(self) -> Constants:
         slab, kind = self.slab, self.slab.type
+        clamp, runs = self.routing and self.routing.op.clamp, self.x.width // slab.depth
         return {
             **(self.routing.constants if self.routing else {"TOP_K": 1, "ROUTES_STRIDE": 0, "TILES_AT": 0}),
+            "IS_CODED": kind in CODED,
             "BLOCK_WEIGHTS": kind.block_weights,
             "BLOCK_BYTES": kind.block_bytes,
             "DEPTH": slab.depth,
@@ -83,6 +87,10 @@ class Product:
             "COUNT_AT": self.x.count_at,
             "VISITS_PER_X": self.visits,
             "IS_GATED": self.is_gated,
+            "LIMIT": float(clamp.limit if clamp else 0),
+            "SLOPE": float(clamp.slope if clamp else 1),
+            "HAS_BIAS": self.bias is not None,
+            "RUN_COLUMNS": self.out.width // runs if runs > 1 else 1 << 30,
             "IS_ROUTED": self.routing is not None,
         }
 

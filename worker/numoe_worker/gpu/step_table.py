@@ -1,6 +1,7 @@
 """A step as a GPU's kernels read it, in int32:
 
-    rows, outputs, context parts, 0 | the rows that need logits | position and page table of each row | page tables
+    rows, outputs, context parts, segments | the rows that need logits | position and page table of each row
+        | for a recurrent model, each segment's first row, rows, position, and NmState | page tables
 
 A row's page table is given as an index into this same array.
 """
@@ -10,7 +11,8 @@ from typing import Any, NamedTuple
 
 from numoe.plan import MAX_OUTPUTS, pages_for, table_room
 
-ROWS_AT, OUTPUTS_AT, PARTS_AT, OUTPUT_ROWS_AT = 0, 1, 2, 4
+ROWS_AT, OUTPUTS_AT, PARTS_AT, SEGMENTS_AT, OUTPUT_ROWS_AT = range(5)
+SEGMENT_INTS = 7
 PLACES_AT = OUTPUT_ROWS_AT + MAX_OUTPUTS
 
 # With few rows, attention cuts the context into parts, so that the GPU has enough to do at once.
@@ -28,20 +30,24 @@ class Shape(NamedTuple):
     parts: int
     context: int  # of the longest sequence, rounded up to a power of two
     is_generation: bool  # Each row is a sequence of its own.
+    segments: int = 0  # of a recurrent model
 
     def count(self, only_outputs: bool) -> int:
         return self.outputs if only_outputs else self.rows
 
 
 def table_bytes(step_rows: int, pages: int) -> int:
-    return 4 * (PLACES_AT + 2 * step_rows + table_room(pages))
+    return 4 * (PLACES_AT + 2 * step_rows + SEGMENT_INTS * MAX_OUTPUTS + table_room(pages))
 
 
-def flatten(step: Any) -> tuple[Shape, memoryview]:
+def flatten(step: Any, is_recurrent: bool) -> tuple[Shape, memoryview]:
     rows, outputs, context, pages = step.rows, step.output_count, 1, 0
     table = array("i", bytes(4 * (PLACES_AT + 2 * rows)))
     for index in range(outputs):
         table[OUTPUT_ROWS_AT + index] = step.outputs[index].row
+    segments = table[SEGMENTS_AT] = step.segment_count * is_recurrent
+    for s in step.segments[0:segments]:
+        table.extend((s.first_row, s.rows, s.position, s.state.source, s.state.slot, s.state.settled, s.state.settles))
     for segment in step.segments[0 : step.segment_count]:
         first, end = PLACES_AT + 2 * segment.first_row, segment.position + segment.rows
         table[first : first + 2 * segment.rows : 2] = array("i", range(segment.position, end))
@@ -51,4 +57,4 @@ def flatten(step: Any) -> tuple[Shape, memoryview]:
     context = max(_LEAST_PART_TOKENS, 1 << (context - 1).bit_length())
     parts = max(1, min(MOST_PARTS, MOST_ROW_PARTS // rows, context // _LEAST_PART_TOKENS))
     table[ROWS_AT], table[OUTPUTS_AT], table[PARTS_AT] = rows, outputs, parts
-    return Shape(rows, outputs, parts, context, rows == step.segment_count), memoryview(table).cast("B")
+    return Shape(rows, outputs, parts, context, rows == step.segment_count, segments), memoryview(table).cast("B")

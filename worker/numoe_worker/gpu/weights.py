@@ -1,18 +1,17 @@
 """Weights in a GPU's memory. They keep the file's layout, and go there through a small staging area."""
 
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from numoe.checkpoint import Checkpoint, Tensor
 from numoe.errors import InputError
 from numoe_native import ffi
-from numoe_worker.backend import Matrix
-from numoe_worker.cpu.loading import BATCH_BYTES, Piece, load_pieces, read_vector
+from numoe_worker.backend import Matrix, Vector
+from numoe_worker.cpu.loading import BATCH_BYTES, Piece, Vectors, load_pieces
 from numoe_worker.cpu.memory import round_up
 from numoe_worker.cpu.runtime import Runtime
-from numoe_worker.gpu.device import Device
-from numoe_worker.gpu.ops import Memory, Slab
+from numoe_worker.gpu.device import Device, filled
+from numoe_worker.gpu.ops import RUN_COLUMNS, Memory, Slab
 
 _MOST_COLUMNS = 1 << 19  # of a slab, for the limit on a dispatch
 
@@ -39,25 +38,30 @@ class DeviceWeights:
         self._device, self._tensors = device, checkpoint.tensors
         self._loads: list[_Load] = []
         self._slabs: dict[object, tuple[Slab, ...]] = {}
-        self._vectors: dict[str, Memory] = {}
+        self._reader, self._vectors = Vectors(checkpoint.tensors), dict[Vector, Memory]()
 
     @property
     def bytes_to_load(self) -> int:
         return sum(load.size for load in self._loads)
 
-    def vector(self, name: str) -> tuple[Memory, int]:
-        tensor = self._tensors[name]
-        if name not in self._vectors:
-            self._vectors[name] = filled(self._device, memoryview(read_vector(name, tensor)))
-            self.held += tensor.held_bytes
-        return self._vectors[name], tensor.shape[0]
+    def vector(self, vector: Vector | None) -> Memory:
+        if vector and vector not in self._vectors:
+            values = self._reader.read(vector)
+            self._vectors[vector] = filled(self._device, values)
+            self.held += 4 * len(values)
+        return vector and self._vectors[vector]
+
+    def biases(self, name: str, experts: Sequence[int]) -> Memory:
+        size = self._tensors[name].shape[1]
+        return self.vector(Vector(name, tuple(range(expert * size, (expert + 1) * size) for expert in experts)))
 
     def matrix(self, matrix: Matrix) -> tuple[Slab, ...]:
         if matrix not in self._slabs:
             tensor, slabs = self._tensors[matrix.name], []
             columns, inputs = matrix.columns or range(tensor.shape[0]), matrix.inputs or range(tensor.shape[1])
             size = tensor.held_as.bytes_for(len(inputs))
-            for first, part in _cut(columns, min(_MOST_COLUMNS, room_for(self._device, matrix.name, size))):
+            room = min(_MOST_COLUMNS, room_for(self._device, matrix.name, size))
+            for first, part in _cut(columns, room // RUN_COLUMNS * RUN_COLUMNS or room):
                 slabs.append(Slab(self._allocate(len(part) * size), tensor.held_as, len(part), len(inputs), first))
                 self._loads += [
                     _Load(slabs[-1], start * size, tensor, (0,), range(some[0], some[-1] + 1), inputs)
@@ -70,7 +74,7 @@ class DeviceWeights:
         """Their places are their order in `held`."""
         if (name, held) not in self._slabs:
             tensor, slabs = self._tensors[name], []
-            count, columns, depth = tensor.shape
+            count, (columns, depth) = tensor.matrices, tensor.shape[-2:]
             size = tensor.held_bytes // count
             room = min(count, room_for(self._device, name, size))
             for first, part in _cut(held, room):
@@ -89,7 +93,7 @@ class DeviceWeights:
             for place, index in enumerate(load.indices):
                 fields = (staging + place * size, slab.type.number, len(load.columns), slab.depth, slab.column_bytes)
                 target = ffi.new("NmMatrix *", fields)[0]
-                pieces.append(Piece(load.tensor, load.tensor.extents[index], load.columns, load.inputs, target, size))
+                pieces.append(Piece(load.tensor, index, load.columns, load.inputs, target, size))
             done = sum(load_pieces(runtime, pieces))
             self._device.write(slab.memory, load.offset, memoryview(ffi.buffer(staging, round_up(done, 4))))
             self._device.finish()
@@ -99,13 +103,6 @@ class DeviceWeights:
     def _allocate(self, size: int) -> Memory:
         self.held += size
         return self._device.allocate(size)
-
-
-def filled(device: Device, data: "memoryview | array[int]") -> Memory:
-    data = memoryview(data).cast("B")
-    memory = device.allocate(len(data))
-    device.write(memory, 0, data)
-    return memory
 
 
 def room_for(device: Device, name: str, size: int) -> int:

@@ -1,12 +1,24 @@
-"""The pre-norm mixture-of-experts decoder. A family overrides the parts in which it differs."""
+"""The pre-norm decoder: what its stages run, and what its shares do."""
 
+import operator
 from collections.abc import Callable
-from functools import reduce
-from typing import Protocol
+from dataclasses import replace
+from functools import cached_property, reduce
+from typing import Generic, Protocol
 
 from numoe.checkpoint import Checkpoint
+from numoe.checkpoint.config import Rope, Routing
+from numoe.checkpoint.contents import all_floats
+from numoe.errors import InputError
 from numoe.plan import Share, ShareKind
-from numoe_worker.backend import Backend, Matrix, R, Rope
+from numoe_worker.backend import Backend, Experts, Matrix, R
+from numoe_worker.models.attention import grouped_attention
+from numoe_worker.models.block import WHOLE, Block
+from numoe_worker.models.delta import delta_net
+from numoe_worker.models.latent import latent_attention
+
+_PARTS = ("gate", "up", "down")
+_ONE_GATE = Routing(top_k=1, normalise=False, is_sigmoid=True)
 
 
 class Shares(Protocol[R]):
@@ -14,72 +26,75 @@ class Shares(Protocol[R]):
         """Starts a sublayer on its shares, wherever they are. The result waits for their partial results."""
 
 
-def weight(layer: int, name: str) -> str:
-    return f"blk.{layer}.{name}.weight"
-
-
-class Decoder:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = checkpoint.config
-        self._output = "output.weight" if "output.weight" in checkpoint.tensors else "token_embd.weight"
+class Decoder(Generic[R]):
+    def __init__(self, checkpoint: Checkpoint, backend: Backend[R]) -> None:
+        self.config, self._checkpoint, self._backend = checkpoint.config, checkpoint, backend
 
     # What a stage runs.
 
-    def embed(self, b: Backend[R], shares: Shares[R]) -> R:
-        return reduce(lambda x, y: b.add(x, y, 1.0), shares.send("embeddings", 0)())
+    def embed(self, shares: Shares[R]) -> R:
+        return reduce(lambda x, y: self._backend.add(x, y, 1.0), shares.send("embeddings", 0)())
 
-    def attention(self, b: Backend[R], shares: Shares[R], x: R, layer: int) -> R:
-        wait = shares.send("attention", layer, self.norm(b, x, weight(layer, "attn_norm")))
-        return self.add_residual(b, x, wait())
+    def attention(self, shares: Shares[R], x: R, layer: int) -> R:
+        return self._add_residual(x, shares.send("attention", layer, self._block(layer).norm(x, "attn_norm"))())
 
-    def feed_forward(self, b: Backend[R], shares: Shares[R], x: R, layer: int) -> R:
-        normed = self.norm(b, x, weight(layer, "ffn_norm"))
-        router = Matrix(weight(layer, "ffn_gate_inp"))
-        routes = b.route(normed, router, self.config.top_k, self.config.normalise_routes, layer)
-        wait = shares.send("experts", layer, normed, routes)
-        return self.add_residual(b, x, wait())
+    def feed_forward(self, shares: Shares[R], x: R, layer: int) -> R:
+        block = self._block(layer)
+        inputs = [block.norm(x, "ffn_norm")]
+        if layer not in self.config.dense:
+            router, preferences = block.matrix("ffn_gate_inp"), block.vector("exp_probs_b", ending="bias")
+            inputs.append(self._backend.route(inputs[0], router, self.config.routing, layer, preferences))
+        return self._add_residual(x, shares.send("experts", layer, *inputs)())
 
-    def pick(self, b: Backend[R], shares: Shares[R], x: R, scale: float = 1.0) -> None:
-        parts = shares.send("output", self.config.layers, self.norm(b, x, "output_norm.weight"))()
-        b.pick(b.join(parts) if len(parts) > 1 else parts[0], scale)
+    def pick(self, shares: Shares[R], x: R) -> None:
+        b, c = self._backend, self.config
+        parts = shares.send("output", c.layers, b.norm(x, "output_norm.weight", c.norm_epsilon))()
+        b.pick(b.splice([(part, WHOLE) for part in parts]) if len(parts) > 1 else parts[0], 1 / c.logit_divisor)
 
     # What a share runs.
 
-    def embeddings_share(self, b: Backend[R], share: Share, scale: float = 1.0) -> R:
-        return b.embed(Matrix("token_embd.weight", share.parts[0]), scale)
+    def embeddings_share(self, share: Share) -> R:
+        return self._backend.embed(Matrix("token_embd.weight", share.parts[0]), self.config.embedding_scale)
 
-    def attention_share(self, b: Backend[R], share: Share, x: R) -> R:
-        c, layer = self.config, share.layer
-        group = c.heads // c.kv_heads
-        kv = range(share.parts[0].start * c.head_size, share.parts[0].stop * c.head_size)
-        heads = range(kv.start * group, kv.stop * group)
-        queries, keys, values = b.project(
-            x,
-            Matrix(weight(layer, "attn_q"), heads),
-            Matrix(weight(layer, "attn_k"), kv),
-            Matrix(weight(layer, "attn_v"), kv),
+    def attention_share(self, share: Share, x: R) -> R:
+        c, block = self.config, self._block(share.layer)
+        if c.delta and share.layer in c.recurrent:
+            return delta_net(block, x, share.parts[0], c.delta)
+        if c.latent:
+            return latent_attention(block, x, share.parts[0], self._rope, c.latent)
+        return grouped_attention(block, x, share.parts[0], self._rope)
+
+    def dense_share(self, share: Share, x: R, routes: R | None = None) -> R:
+        """A dense block's only expert, or a shared one. The routes are not for it."""
+        b, block = self._backend, self._block(share.layer)
+        gate = (
+            b.route(x, block.matrix("ffn_gate_inp_shexp"), _ONE_GATE, None) if block.has("ffn_gate_inp_shexp") else None
         )
-        mixed = self.attend(b, queries, keys, values, layer)
-        return b.project(mixed, Matrix(weight(layer, "attn_output"), inputs=heads))[0]
+        return b.experts(x, gate, Experts(tuple(self._checkpoint.unrouted(share.layer, p) for p in _PARTS)), share)
 
-    def experts_share(self, b: Backend[R], share: Share, x: R, routes: R) -> R:
-        gate, up, down = (weight(share.layer, f"ffn_{part}_exps") for part in ("gate", "up", "down"))
-        return b.experts(x, routes, gate, up, down, share)
+    def experts_share(self, share: Share, x: R, routes: R) -> R:
+        block, stems = self._block(share.layer), [f"ffn_{part}_exps" for part in _PARTS]
+        biases = tuple(block.name(stem, "bias") for stem in stems if block.has(stem, "bias"))
+        return self._backend.experts(
+            x, routes, Experts(tuple(map(block.name, stems)), biases, self.config.clamp), share
+        )
 
-    def output_share(self, b: Backend[R], share: Share, x: R) -> R:
-        return b.project(x, Matrix(self._output, share.parts[0]))[0]
+    def output_share(self, share: Share, x: R) -> R:
+        name = "output.weight" if "output.weight" in self._checkpoint.tensors else "token_embd.weight"
+        return self._backend.project(x, Matrix(name, share.parts[0]))[0]
 
-    # The parts of those.
+    def _block(self, layer: int) -> Block[R]:
+        return Block(self._backend, self._checkpoint, layer)
 
-    def norm(self, b: Backend[R], x: R, name: str) -> R:
-        return b.norm(x, name, self.config.norm_epsilon)
+    def _add_residual(self, x: R, partials: list[R]) -> R:
+        return reduce(lambda x, partial: self._backend.add(x, partial, self.config.residual_scale), partials, x)
 
-    def attend(self, b: Backend[R], queries: R, keys: R, values: R, layer: int) -> R:
-        c = self.config
-        rope = Rope(c.head_size, c.rope_base, c.adjacent_rope)
-        return b.attend(queries, keys, values, rope, c.attention_scale, layer)
-
-    def add_residual(self, b: Backend[R], x: R, partials: list[R], scale: float = 1.0) -> R:
-        for partial in partials:
-            x = b.add(x, partial, scale)
-        return x
+    @cached_property
+    def _rope(self) -> Rope:
+        """GGUF has Llama 3's scaling as a divisor for each frequency."""
+        rope, tensor = self.config.rope, self._checkpoint.tensors.get("rope_freqs.weight")
+        if not tensor:
+            return rope
+        if not all(divisor > 1e-9 for divisor in all_floats(tensor)):
+            raise InputError(f"{self._checkpoint.path}: rope_freqs.weight holds a number that is not positive.")
+        return replace(rope, frequencies=tuple(map(operator.truediv, rope.frequencies, all_floats(tensor))))

@@ -11,10 +11,9 @@ import wgpu
 
 from numoe.errors import InputError
 from numoe_worker.cpu.memory import round_up
-from numoe_worker.gpu.device import Copy, Scratch, Segment, Sizes, out_of_memory
+from numoe_worker.gpu.device import Copy, Scratch, Segment, Sizes, filled, out_of_memory
 from numoe_worker.gpu.ops import Constants, Memory
 from numoe_worker.gpu.step_table import Shape
-from numoe_worker.gpu.weights import filled
 from numoe_worker.webgpu.launches import Launch, Launcher
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST

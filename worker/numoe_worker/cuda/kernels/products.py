@@ -10,10 +10,15 @@ _TILE_SLOTS = tl.constexpr(TILE_SLOTS)
 
 
 @triton.jit
-def _put(out: tl.tensor, values: tl.tensor, mask: tl.tensor, IS_GATED: tl.constexpr) -> None:
+def _put(
+    out: tl.tensor, values: tl.tensor, mask: tl.tensor, IS_GATED: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr
+) -> None:
     if IS_GATED:
         gate = tl.load(out, mask, other=0.0)
-        values *= gate / (1 + tl.exp(tl.minimum(-gate, 80.0)))
+        if LIMIT > 0:
+            gate = tl.where(gate > LIMIT, LIMIT, gate)
+            values = tl.where(values > LIMIT, LIMIT, tl.where(values < -LIMIT, -LIMIT, values)) + 1
+        values *= gate / (1 + tl.exp(tl.minimum(-SLOPE * gate, 80.0)))
     tl.store(out, values, mask)
 
 
@@ -22,9 +27,12 @@ def matrix_vector(
     weights: tl.tensor,
     x: tl.tensor,
     out: tl.tensor,
+    bias: tl.tensor,
+    codebook: tl.tensor,
     routes: tl.tensor,
     places: tl.tensor,
     TYPE: tl.constexpr,
+    IS_CODED: tl.constexpr,
     BLOCK_WEIGHTS: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -35,7 +43,11 @@ def matrix_vector(
     X_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     VISITS_PER_X: tl.constexpr,
+    RUN_COLUMNS: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
     IS_GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
     IS_ROUTED: tl.constexpr,
     TOP_K: tl.constexpr,
     ROUTES_STRIDE: tl.constexpr,
@@ -49,15 +61,23 @@ def matrix_vector(
         if (matrix < 0) | (matrix >= ROOM):
             return
         weights += matrix * (COLUMNS * COLUMN_BYTES)
+        bias += (FIRST + matrix) * COLUMNS
     else:
         out += FIRST
+        bias += FIRST
+        x += (FIRST + tl.program_id(0) * WIDE) // RUN_COLUMNS * DEPTH
     columns = weights + tl.minimum(column, COLUMNS - 1) * COLUMN_BYTES
     sums = tl.full((WIDE, DEEP), 0, tl.float32)
     for first in range(0, DEPTH, DEEP):
         inputs = first + tl.arange(0, DEEP)
         values = tl.load(x + (slot // VISITS_PER_X * X_STRIDE + inputs), inputs < DEPTH, other=0.0)
-        sums += decode(columns, first, TYPE, BLOCK_WEIGHTS, BLOCK_BYTES, DEPTH, DEEP) * values[None, :]
-    _put(out + (slot * OUT_STRIDE + column), tl.sum(sums, 1), column < COLUMNS, IS_GATED)
+        sums += (
+            decode(columns, codebook, first, TYPE, IS_CODED, BLOCK_WEIGHTS, BLOCK_BYTES, DEPTH, DEEP) * values[None, :]
+        )
+    totals = tl.sum(sums, 1)
+    if HAS_BIAS:
+        totals += tl.load(bias + column, column < COLUMNS, other=0.0)
+    _put(out + (slot * OUT_STRIDE + column), totals, column < COLUMNS, IS_GATED, LIMIT, SLOPE)
 
 
 @triton.jit
@@ -65,9 +85,12 @@ def matrix_matrix(
     weights: tl.tensor,
     x: tl.tensor,
     out: tl.tensor,
+    bias: tl.tensor,
+    codebook: tl.tensor,
     step: tl.tensor,
     order: tl.tensor,
     TYPE: tl.constexpr,
+    IS_CODED: tl.constexpr,
     BLOCK_WEIGHTS: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -78,7 +101,11 @@ def matrix_matrix(
     X_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     VISITS_PER_X: tl.constexpr,
+    RUN_COLUMNS: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
     IS_GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
     IS_ROUTED: tl.constexpr,
     COUNT_AT: tl.constexpr,
     TILES_AT: tl.constexpr,
@@ -93,10 +120,13 @@ def matrix_matrix(
         if (tl.program_id(1) >= tl.load(order + TILES_AT)) | (start >= end) | (matrix < 0) | (matrix >= ROOM):
             return
         weights += matrix * (COLUMNS * COLUMN_BYTES)
+        bias += (FIRST + matrix) * COLUMNS
         index = start + tl.arange(0, _TILE_SLOTS)
         slot = tl.load(order + tl.minimum(index, end - 1))
     else:
         out += FIRST
+        bias += FIRST
+        x += (FIRST + tl.program_id(0) * WIDE) // RUN_COLUMNS * DEPTH
         index, end = tl.program_id(1) * _TILE_SLOTS + tl.arange(0, _TILE_SLOTS), tl.load(step + COUNT_AT)
         slot = tl.minimum(index, end - 1)
     columns = weights + tl.minimum(column, COLUMNS - 1) * COLUMN_BYTES
@@ -104,7 +134,9 @@ def matrix_matrix(
     for first in range(0, DEPTH, DEEP):
         inputs = (first + tl.arange(0, DEEP))[:, None]
         values = tl.load(x + ((slot // VISITS_PER_X * X_STRIDE)[None, :] + inputs), inputs < DEPTH, other=0.0)
-        decoded = decode(columns, first, TYPE, BLOCK_WEIGHTS, BLOCK_BYTES, DEPTH, DEEP)
+        decoded = decode(columns, codebook, first, TYPE, IS_CODED, BLOCK_WEIGHTS, BLOCK_BYTES, DEPTH, DEEP)
         sums = tl.dot(decoded, values, sums, input_precision="tf32x3" if TYPE == "F32" else "tf32")
+    if HAS_BIAS:
+        sums += tl.load(bias + column, column < COLUMNS, other=0.0)[:, None]
     mask = (column < COLUMNS)[:, None] & (index < end)[None, :]
-    _put(out + ((slot * OUT_STRIDE)[None, :] + column[:, None]), sums, mask, IS_GATED)
+    _put(out + ((slot * OUT_STRIDE)[None, :] + column[:, None]), sums, mask, IS_GATED, LIMIT, SLOPE)

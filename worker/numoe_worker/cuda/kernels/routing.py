@@ -9,37 +9,69 @@ _TILE_SLOTS, _TAKEN = tl.constexpr(TILE_SLOTS), tl.constexpr(1 - 2**31)
 
 
 @triton.jit
+def _ordered(values: tl.tensor) -> tl.tensor:
+    """As integers, so that even NaNs have an order."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _TAKEN + 1)
+
+
+@triton.jit
+def _ranks(keys: tl.tensor, owner: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Of each lane's owner, among the best COUNT, or else COUNT. A tie goes to the lower number."""
+    rank = owner * 0 + COUNT
+    for k in range(COUNT):
+        is_best = owner == tl.min(tl.where(keys == tl.max(keys, 1)[:, None], owner, 1 << 30), 1)[:, None]
+        rank, keys = tl.where(is_best, k, rank), tl.where(is_best, _TAKEN, keys)
+    return rank
+
+
+@triton.jit
 def choose(
     step: tl.tensor,
     logits: tl.tensor,
     routes: tl.tensor,
     counts: tl.tensor,
+    preferences: tl.tensor,
     COUNT_AT: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALISE: tl.constexpr,
+    IS_SIGMOID: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    USED_GROUPS: tl.constexpr,
+    HAS_PREFERENCES: tl.constexpr,
     LOGITS_STRIDE: tl.constexpr,
     ROUTES_STRIDE: tl.constexpr,
     RUNS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """A tie goes to the lower number. Logits are compared as integers, so that even NaNs give different experts."""
     row = (tl.program_id(0) * RUNS + tl.arange(0, RUNS))[:, None]
     expert = tl.broadcast_to(tl.arange(0, LANES)[None, :], (RUNS, LANES))
     is_real = (row < tl.load(step + COUNT_AT)) & (expert < EXPERTS)
-    values = tl.load(logits + (row * LOGITS_STRIDE + expert), is_real, other=-1e30)
-    bits = values.to(tl.int32, bitcast=True)
-    keys = tl.where(is_real, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _TAKEN + 1), _TAKEN)
-    rank = tl.full((RUNS, LANES), TOP_K, tl.int32)
-    for k in range(TOP_K):
-        is_best = expert == tl.min(tl.where(keys == tl.max(keys, 1)[:, None], expert, LANES), 1)[:, None]
-        rank, keys = tl.where(is_best, k, rank), tl.where(is_best, _TAKEN, keys)
+    scores = tl.load(logits + (row * LOGITS_STRIDE + expert), is_real, other=-1e30)
+    if IS_SIGMOID:
+        weights = 1 / (1 + tl.exp(tl.minimum(-scores, 80.0)))
+        scores = weights
+    else:
+        weights = tl.exp(scores - tl.max(scores, 1)[:, None])
+        weights /= tl.sum(weights, 1)[:, None]
+    if HAS_PREFERENCES:
+        scores = weights + tl.load(preferences + expert, expert < EXPERTS, other=0.0)
+    keys = tl.where(is_real, _ordered(scores), _TAKEN)
+    if GROUPS > 1:
+        group, worth = expert // (EXPERTS // GROUPS), tl.full((RUNS, LANES), _TAKEN, tl.int32)
+        for index in range(GROUPS):
+            is_best = _ranks(tl.where(group == index, keys, _TAKEN), expert, 2) < (2 if IS_SIGMOID else 1)
+            worth = tl.where(group == index, _ordered(tl.sum(tl.where(is_best, scores, 0.0), 1))[:, None], worth)
+        keys = tl.where(_ranks(worth, group, USED_GROUPS) < USED_GROUPS, keys, _TAKEN)
+    rank = _ranks(keys, expert, TOP_K)
     is_chosen = is_real & (rank < TOP_K)
-    terms = tl.exp(values - tl.max(values, 1)[:, None])
-    total = tl.sum(tl.where(rank < TOP_K, terms, 0.0) if NORMALISE else terms, 1)[:, None]
+    if NORMALISE:
+        weights /= tl.sum(tl.where(rank < TOP_K, weights, 0.0), 1)[:, None] + 1e-20
     route = routes + (row * ROUTES_STRIDE + 2 * rank)
     tl.store(route, expert, is_chosen)
-    tl.store(route + 1, (terms / total).to(tl.int32, bitcast=True), is_chosen)
+    tl.store(route + 1, (weights * SCALE).to(tl.int32, bitcast=True), is_chosen)
     tl.atomic_add(counts + expert, rank * 0 + 1, is_chosen, sem="relaxed")
 
 

@@ -46,6 +46,46 @@ def add(
 
 
 @triton.jit
+def gate(
+    step: tl.tensor,
+    by: tl.tensor,
+    x: tl.tensor,
+    COUNT_AT: tl.constexpr,
+    STRIDE: tl.constexpr,
+    IS_SILU: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    at = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    mask = at < tl.load(step + COUNT_AT) * STRIDE
+    gates = tl.load(by + at, mask, other=0.0)
+    values = tl.load(x + at, mask, other=0.0) / (1 + tl.exp(tl.minimum(-gates, 80.0)))
+    tl.store(x + at, values * gates if IS_SILU else values, mask)
+
+
+@triton.jit
+def splice(
+    step: tl.tensor,
+    x: tl.tensor,
+    out: tl.tensor,
+    COUNT_AT: tl.constexpr,
+    RUNS: tl.constexpr,
+    SIZE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    X_RUN: tl.constexpr,
+    X_AT: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    OUT_RUN: tl.constexpr,
+    OUT_AT: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    at = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    row, run, i = at // (RUNS * SIZE), at // SIZE % RUNS, at % SIZE
+    mask = row < tl.load(step + COUNT_AT)
+    values = tl.load(x + (row * X_STRIDE + run * X_RUN + X_AT + i), mask)
+    tl.store(out + (row * OUT_STRIDE + run * OUT_RUN + OUT_AT + i), values, mask)
+
+
+@triton.jit
 def keep_outputs(step: tl.tensor, x: tl.tensor, out: tl.tensor, STRIDE: tl.constexpr, CHUNK: tl.constexpr) -> None:
     at = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     mask = at < tl.load(step + _OUTPUTS_AT) * STRIDE

@@ -7,6 +7,8 @@ Every quantised type has one scale for 16 weights, whose codes lie in 16 bytes i
 import triton
 import triton.language as tl
 
+from numoe_worker.cuda.kernels.coded import coded_quads
+
 # The 16 levels of IQ4, plus 128, as four little-endian words. The magnitudes of FP4, doubled, as nibbles.
 _IQ4_0, _IQ4_1 = tl.constexpr(0x3F2D1801), tl.constexpr(0x766A5D4F)
 _IQ4_2, _IQ4_3 = tl.constexpr(0xA6998D81 - 2**32), tl.constexpr(0xF1D9C5B5 - 2**32)
@@ -127,8 +129,10 @@ def _large_block(block: tl.tensor, g: tl.tensor, TYPE: tl.constexpr) -> tuple[tl
 @triton.jit
 def decode(
     columns: tl.tensor,
+    codebook: tl.tensor,
     first: tl.tensor,
     TYPE: tl.constexpr,
+    IS_CODED: tl.constexpr,
     BLOCK_WEIGHTS: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -144,6 +148,10 @@ def decode(
         else:
             bits = tl.load(columns.to(tl.pointer_type(tl.uint16))[:, None] + inputs)
             values = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif IS_CODED:
+        quad = tl.minimum(first // 4 + tl.arange(0, DEEP // 4), DEPTH // 4 - 1)[None, :]
+        quads = coded_quads(columns[:, None] + quad // 64 * BLOCK_BYTES, quad % 64, codebook, TYPE)
+        values = tl.reshape(quads, (columns.shape[0], DEEP))
     else:
         group = tl.minimum(first // 16 + tl.arange(0, DEEP // 16), DEPTH // 16 - 1)[None, :]
         block = columns[:, None] + group // (BLOCK_WEIGHTS // 16) * BLOCK_BYTES

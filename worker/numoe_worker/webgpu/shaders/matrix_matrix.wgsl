@@ -1,8 +1,8 @@
 // For many slots. A workgroup takes 32 slots by 64 columns, and decodes each weight once for all of those slots.
 // A thread sums 8 slots by 4 columns. Constants: IS_ROUTED, COUNT_AT, TILES_AT.
 
-@group(0) @binding(3) var<storage> step: array<u32>;
-@group(0) @binding(4) var<storage> order: array<u32>; // see group.wgsl
+@group(0) @binding(5) var<storage> step: array<u32>;
+@group(0) @binding(6) var<storage> order: array<u32>; // see group.wgsl
 
 // 16 inputs at a time, as [four inputs][column or slot].
 var<workgroup> some_weights: array<array<vec4f, 64>, 4>;
@@ -18,13 +18,13 @@ fn four_slots(quad: u32, first: u32) -> mat4x4f {
                    some_inputs[quad][first + 3u]);
 }
 
-fn put_four(index: u32, end: u32, column: u32, values: vec4f) {
+fn put_four(matrix: u32, index: u32, end: u32, column: u32, values: vec4f) {
     if index >= end { return; }
     let slot = slot_at(index);
-    put(slot, column, values.x);
-    put(slot, column + 16u, values.y);
-    put(slot, column + 32u, values.z);
-    put(slot, column + 48u, values.w);
+    put(matrix, slot, column, values.x);
+    put(matrix, slot, column + 16u, values.y);
+    put(matrix, slot, column + 32u, values.z);
+    put(matrix, slot, column + 48u, values.w);
 }
 
 @compute @workgroup_size(64)
@@ -52,7 +52,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
         some_weights[2][thread] = decoded[2];
         some_weights[3][thread] = decoded[3];
         if thread < 32u {
-            let values = inputs(own_slot, group);
+            let values = inputs(own_slot, id.x * 64u, group);
             some_inputs[0][thread] = values[0];
             some_inputs[1][thread] = values[1];
             some_inputs[2][thread] = values[2];
@@ -70,7 +70,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
         workgroupBarrier();
     }
     for (var i = 0u; i < 4u; i++) {
-        put_four(first + band + i, end, id.x * 64u + lane, early[i]);
-        put_four(first + band + 4u + i, end, id.x * 64u + lane, late[i]);
+        put_four(matrix, first + band + i, end, id.x * 64u + lane, early[i]);
+        put_four(matrix, first + band + 4u + i, end, id.x * 64u + lane, late[i]);
     }
 }

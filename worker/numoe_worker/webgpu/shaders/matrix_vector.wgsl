@@ -1,8 +1,8 @@
 // For a few slots. A workgroup takes 16 columns of one slot: 16 threads walk along each four of them.
 // Constants: IS_ROUTED, TOP_K, ROUTES_STRIDE.
 
-@group(0) @binding(3) var<storage> routes: array<u32>;
-@group(0) @binding(4) var<storage> places: array<u32>;
+@group(0) @binding(5) var<storage> routes: array<u32>;
+@group(0) @binding(6) var<storage> places: array<u32>;
 
 var<workgroup> partial: array<vec4f, 64>;
 
@@ -22,7 +22,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     let first = id.x * 16u + thread / 16u * 4u;
     var sums = vec4f(0.0);
     for (var group = thread % 16u; group < GROUPS; group += 16u) {
-        let values = inputs(slot, group);
+        let values = inputs(slot, first, group);
         sums += vec4f(dot16(decode(column_at(matrix, first), group), values),
                       dot16(decode(column_at(matrix, first + 1u), group), values),
                       dot16(decode(column_at(matrix, first + 2u), group), values),
@@ -33,6 +33,6 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     if thread < 16u {
         var sum = 0.0;
         for (var i = 0u; i < 16u; i++) { sum += partial[thread / 4u * 16u + i][thread % 4u]; }
-        put(slot, id.x * 16u + thread, sum);
+        put(matrix, slot, id.x * 16u + thread, sum);
     }
 }

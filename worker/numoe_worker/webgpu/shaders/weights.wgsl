@@ -91,6 +91,7 @@ fn decode(column: u32, group: u32) -> mat4x4f {
     let groups = max(1u, BLOCK_WEIGHTS / 16u);
     let block = column + group / groups * BLOCK_BYTES;
     let g = group % groups;
+    if IS_CODED { return decode_coded(block, g); }
     let part = g / 2u;         // of 32 weights
     let side = g % 2u * 16u;   // in 32 bytes that hold one weight each
     let nibble = g % 2u * 4u;  // in 16 bytes that hold two

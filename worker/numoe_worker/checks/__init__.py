@@ -6,17 +6,22 @@ A check returns its largest error, relative to the largest value of the right an
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
 
-from numoe.checkpoint.weight_types import F32, FLOATS, NATIVE, Q4_0, Q8_0, WeightType
-from numoe.plan import Share, pages_for
-from numoe_worker.backend import Backend, Matrix, R, Rope
+from numoe.checkpoint.config import Clamp, Delta, Routing
+from numoe.checkpoint.weight_types import CODED, F32, FLOATS, NATIVE, Q4_0, Q8_0, WeightType
+from numoe.plan import Share
+from numoe_worker.backend import Backend, Experts, Matrix, R, Vector
+from numoe_worker.checks.reference import decode, error_of, exact_rows, random_tensor, sigmoid, softmax
+from numoe_worker.checks.sequences import check_attention, check_delta_net, plain_attention
 from numoe_worker.cpu.step import Segment
-from numoe_worker.harness import PAGES, STEP_ROWS, Array, Harness, Stored, is_gpu
+from numoe_worker.harness import ROOM, Array, Harness, Stored, is_gpu
+
+_TWO, _SWIGLU = Routing(top_k=2, normalise=False), Experts(("gate", "up", "down"))
 
 # What rounding explains: of float32, of the KV cache's halves, of BF16, and of int8 activations.
 FLOAT32_ERROR, HALF_ERROR, BF16_ERROR, INT8_ERROR = 2e-5, 3e-3, 1.5e-2, 3e-2
@@ -27,60 +32,6 @@ class Check(NamedTuple):
     operation: str
     error: float
     allowed: float
-
-
-def _decode_on_cpu(stored: Stored) -> Array:
-    columns = math.prod(stored.shape[:-1])
-    table = {"table": Stored(stored.type, (columns, stored.shape[-1]), stored.data)}
-    harness = Harness("portable", table, [], lambda b: b.embed(Matrix("table"), 1))
-    steps = (Segment(range(columns)[first : first + STEP_ROWS]) for first in range(0, columns, STEP_ROWS))
-    return np.concatenate([harness.run(segments=[step]) for step in steps]).astype(np.float64).reshape(stored.shape)
-
-
-def decode(stored: Stored) -> Array:
-    """A GPU can be checked without the gguf package. The CPU's decoding, which is tested against it, then stands in."""
-    if not find_spec("gguf"):
-        return _decode_on_cpu(stored)
-    import gguf
-
-    raw = np.frombuffer(stored.data, np.uint8).reshape(-1, stored.type.bytes_for(stored.shape[-1]))
-    with np.errstate(all="ignore"):
-        values: Array = gguf.dequantize(raw, gguf.GGMLQuantizationType(stored.type.number))
-    return values.astype(np.float64).reshape(stored.shape)
-
-
-@cache
-def _ordinary_blocks(kind: WeightType) -> Array:
-    """Random bytes, in which every bit counts. Those whose scales are wild are left out."""
-    raw = np.random.default_rng(0).integers(0, 256, (8192, kind.block_bytes), np.uint8)
-    with np.errstate(all="ignore"):
-        peaks = np.abs(decode(Stored(kind, (len(raw), kind.block_weights), raw.tobytes()))).max(axis=1)
-    blocks: Array = raw[(peaks > 1 / 64) & (peaks < 1 / 4)]
-    return blocks
-
-
-def random_tensor(rng: np.random.Generator, kind: WeightType, *shape: int) -> Stored:
-    blocks = _ordinary_blocks(kind)
-    return Stored(kind, shape, blocks[rng.integers(0, len(blocks), math.prod(shape) // kind.block_weights)].tobytes())
-
-
-def exact_rows(rng: np.random.Generator, rows: int, width: int) -> Array:
-    """Values that int8 and BF16 both hold exactly, with another scale in each block."""
-    values = rng.integers(-127, 128, (rows, -(-width // 32), 32))
-    values[..., 0] = 127
-    scaled: Array = values * 2.0 ** rng.integers(-8, -5, (*values.shape[:2], 1))
-    return scaled.reshape(rows, -1)[:, :width]
-
-
-def error_of(actual: Array, expected: Array) -> float:
-    error = float(np.abs(actual - expected).max() / np.abs(expected).max())
-    return math.inf if math.isnan(error) else error
-
-
-def _softmax(logits: Array) -> Array:
-    terms = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    weights: Array = terms / terms.sum(axis=-1, keepdims=True)
-    return weights
 
 
 def check_project(isa: str, kind: WeightType, rows: Sequence[int], columns: int, depth: int) -> float:
@@ -105,72 +56,85 @@ def check_norm_and_add(isa: str, size: int = 72, runs: int = 3) -> float:
     return error_of(harness.run(x.reshape(20, -1)), expected.reshape(20, -1))
 
 
+def check_heads(isa: str, heads: int = 3) -> float:
+    """Each head's own matrix, with a bias, on a part of each head. Then a gate, and another part beside the result."""
+    rng = np.random.default_rng(10)
+    tensors = {"a.b": random_tensor(rng, Q8_0, heads * 64, 32), "bias": random_tensor(rng, F32, heads * 64)}
+
+    def operation(b: Backend[R], x: R, by: R) -> R:
+        (own,) = b.project(b.splice([(x, slice(32, 64))], heads), Matrix("a.b", bias=Vector("bias")))
+        return b.splice(
+            [(b.gate(b.gate(own, by, is_silu=True), by, is_silu=False), slice(None)), (x, slice(3, 8))], heads
+        )
+
+    def error(rows: int) -> float:
+        x, by = exact_rows(rng, rows, heads * 64).reshape(rows, heads, 64), rng.normal(size=(rows, heads, 64))
+        weights, bias = decode(tensors["a.b"]).reshape(heads, 64, 32), decode(tensors["bias"]).reshape(heads, 64)
+        own = (np.einsum("rhi,hci->rhc", x[..., 32:], weights) + bias) * by * sigmoid(by) ** 2
+        actual = harness.run(x.reshape(rows, -1), by.reshape(rows, -1))
+        return error_of(actual, np.concatenate([own, x[..., 3:8]], axis=-1).reshape(rows, -1))
+
+    harness = Harness(isa, tensors, [heads * 64] * 2, operation)
+    return max(map(error, (1, 9)))
+
+
+def check_routing(isa: str, routing: Routing, count: int = 24) -> float:
+    """A sigmoid's choice has preferences."""
+    rng = np.random.default_rng(11)
+    logits, preferences = rng.normal(size=(30, count)), random_tensor(rng, F32, count)
+    tensors = {"r.w": Stored(F32, (count, count), np.eye(count, dtype=np.float32).tobytes()), "p": preferences}
+    swayed = Vector("p") if routing.is_sigmoid else None
+    routes = Harness(isa, tensors, [count], lambda b, x: b.route(x, Matrix("r.w"), routing, 0, swayed)).run(logits)
+    weights = sigmoid(logits) if routing.is_sigmoid else softmax(logits)
+    scores = (weights + decode(preferences) * bool(swayed)).reshape(len(logits), routing.groups, -1)
+    worth = np.sort(scores)[..., -1 - routing.is_sigmoid :].sum(axis=-1)
+    scores[worth < np.sort(worth)[:, -routing.used_groups, None]] = -np.inf
+    weights[scores.reshape(weights.shape) < np.sort(scores.reshape(weights.shape))[:, -routing.top_k, None]] = 0
+    actual = np.zeros_like(weights)
+    np.put_along_axis(actual, routes.view(np.int32)[:, ::2], routes[:, 1::2], axis=1)
+    return error_of(actual, routing.scale * weights / (weights.sum(axis=1, keepdims=True) if routing.normalise else 1))
+
+
 def check_experts(
-    isa: str, kinds: Sequence[WeightType], rows: Sequence[int], width: int = 96, share: Share | None = None
+    isa: str,
+    kinds: Sequence[WeightType],
+    rows: Sequence[int],
+    width: int = 96,
+    share: Share | None = None,
+    clamp: Clamp | None = None,
 ) -> float:
-    """`kinds` are the types of gate, up and down."""
-    rng, hidden, count, top_k = np.random.default_rng(4), 256, 5, 2
+    """`kinds` are the types of gate, up and down. With a clamp, they also have biases."""
+    rng, hidden, count = np.random.default_rng(4), 256, 5
     share = share or Share(0, 0, "experts", (range(width),) * count)
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     tensors = {name: random_tensor(rng, kind, count, *shapes[name]) for name, kind in zip(shapes, kinds, strict=True)}
     tensors["router.weight"] = random_tensor(rng, F32, count, hidden)
     gate, up, down, router = map(decode, tensors.values())
+    biases = {
+        f"{name}.bias": rng.normal(size=(count, shapes[name][0])).astype(np.float32) * bool(clamp) for name in shapes
+    }
+    tensors |= {name: Stored(F32, values.shape, values.tobytes()) for name, values in biases.items()}
+    experts, (gate_bias, up_bias, down_bias) = (
+        Experts(tuple(shapes), tuple(biases), clamp) if clamp else _SWIGLU,
+        biases.values(),
+    )
 
     def operation(b: Backend[R], x: R) -> R:
-        return b.experts(x, b.route(x, Matrix("router.weight"), top_k, False, 0), "gate", "up", "down", share)
+        return b.experts(x, b.route(x, Matrix("router.weight"), _TWO, 0), experts, share)
 
     def expected(x: Array) -> Array:
-        weights, total = _softmax(x @ router.T), np.zeros_like(x)
-        weights[weights < np.sort(weights)[:, -top_k, None]] = 0
-        for e in range(count):
-            part = list(share.parts[e])
-            gates = x @ gate[e, part].T
-            total += weights[:, e, None] * ((gates / (1 + np.exp(-gates)) * (x @ up[e, part].T)) @ down[e][:, part].T)
+        weights, total = softmax(x @ router.T), np.zeros_like(x)
+        weights[weights < np.sort(weights)[:, -_TWO.top_k, None]] = 0
+        for e, part in enumerate(map(list, share.parts)):
+            gates, ups = x @ gate[e, part].T + gate_bias[e, part], x @ up[e, part].T + up_bias[e, part]
+            if clamp:
+                gates, ups = np.minimum(gates, clamp.limit), np.clip(ups, -clamp.limit, clamp.limit) + 1
+            active = gates * sigmoid(gates * (clamp.slope if clamp else 1)) * ups
+            total += weights[:, e, None] * (active @ down[e][:, part].T + down_bias[e] * (0 in part))
         return total
 
     harness = Harness(isa, tensors, [hidden], operation)
     return max(error_of(harness.run(x), expected(x)) for x in (exact_rows(rng, n, hidden) for n in rows))
-
-
-def _rotated(heads: Array, rope: Rope) -> Array:
-    """`heads` is [position, head, value]."""
-    half = rope.head_size // 2
-    first, second = (slice(0, None, 2), slice(1, None, 2)) if rope.adjacent else (slice(half), slice(half, None))
-    angles = np.arange(len(heads))[:, None, None] * rope.base ** (-np.arange(half) / half)
-    turned = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles)
-    out = np.empty_like(heads)
-    out[..., first], out[..., second] = turned.real, turned.imag
-    return out
-
-
-def check_attention(isa: str, steps: Sequence[Sequence[int]], rope: Rope, kv_heads: int = 2, group: int = 3) -> float:
-    """Each step gives the rows that it takes of each sequence. The sequences' pages are shuffled."""
-    rng, size, scale = np.random.default_rng(5), rope.head_size, rope.head_size**-0.5
-    lengths = np.sum(steps, axis=0)
-    free = list(rng.permutation(room := max(PAGES, sum(map(pages_for, lengths)))))
-    pages = [[free.pop() for _ in range(pages_for(length))] for length in lengths]
-    inputs = [[rng.normal(size=(n, heads, size)) for heads in (kv_heads * group, kv_heads, kv_heads)] for n in lengths]
-
-    def expected(queries: Array, keys: Array, values: Array) -> Array:
-        keys, values = (np.repeat(x, group, axis=1).swapaxes(0, 1) for x in (_rotated(keys, rope), values))
-        scores = scale * _rotated(queries, rope).swapaxes(0, 1) @ keys.swapaxes(1, 2)
-        mixed: Array = _softmax(np.where(np.tri(len(queries), dtype=bool), scores, -np.inf)) @ values
-        return mixed.swapaxes(0, 1).reshape(len(queries), -1)
-
-    answers = [expected(*sequence) for sequence in inputs]
-    harness = Harness(
-        isa, {}, [x[0].size for x in inputs[0]], lambda b, *qkv: b.attend(*qkv, rope, scale, 0), pages=room
-    )
-    errors = []
-    for counts, ends in zip(steps, np.cumsum(steps, axis=0), strict=True):
-        spans = {s: range(end - count, end) for s, (count, end) in enumerate(zip(counts, ends, strict=True)) if count}
-        segments = [Segment(tokens=[0] * len(span), position=span.start, pages=pages[s]) for s, span in spans.items()]
-        rows = [
-            np.concatenate([inputs[s][i][span].reshape(len(span), -1) for s, span in spans.items()]) for i in range(3)
-        ]
-        right = np.concatenate([answers[s][span] for s, span in spans.items()])
-        errors.append(error_of(harness.run(*rows, segments=segments), right))
-    return max(errors)
 
 
 def check_score(isa: str, vocabulary: int = 1003) -> float:
@@ -179,7 +143,7 @@ def check_score(isa: str, vocabulary: int = 1003) -> float:
     harness = Harness(isa, {}, [vocabulary], lambda b, x: b.pick(x, 0.25))
     harness.run(logits, segments=[Segment(tokens=[0] * rows, targets=targets.tolist())])
     actual = np.array([harness.step.outputs[row].logprob for row in range(rows)])
-    return error_of(actual, np.log(_softmax(0.25 * logits))[range(rows), targets])
+    return error_of(actual, np.log(softmax(0.25 * logits))[range(rows), targets])
 
 
 def check_greedy(isa: str, vocabulary: int = 1003) -> float:
@@ -201,8 +165,8 @@ def check_not_numbers(isa: str, poison: float) -> float:
         lambda b, x, y, z: b.norm(x, "w", 0.1),
         lambda b, x, y, z: b.add(x, y, 0.25),
         lambda b, x, y, z: b.project(x, Matrix("a.b"))[0],
-        lambda b, x, y, z: b.experts(x, b.route(x, Matrix("r.b"), 2, False, 0), "gate", "up", "down", share),
-        lambda b, x, y, z: b.attend(x, y, z, Rope(64, 1e4, False), 0.1, 0),
+        lambda b, x, y, z: b.experts(x, b.route(x, Matrix("r.b"), _TWO, 0), _SWIGLU, share),
+        lambda b, x, y, z: b.attend(x, y, z, replace(plain_attention(64), scale=0.1), 0),
     ]
 
     def behaves(harness: Harness, rows: int) -> bool:
@@ -234,17 +198,28 @@ def check_kernels(isa: str) -> Iterator[Check]:
     def result(operation: str, error: float, allowed: float) -> Check:
         return Check(isa, operation, error, allowed)
 
-    for kind in NATIVE.values():
+    kinds = [kind for kind in NATIVE.values() if kind not in CODED or find_spec("gguf")]  # It has the codebooks.
+    for kind in kinds:
         depth = 530 if kind in FLOATS else 768
         yield result(f"project {kind.name}", check_project(isa, kind, (1, 3, 37), 45, depth), product_error(isa, kind))
     if is_gpu(isa):
         yield result("NaN and Inf", max(check_not_numbers(isa, poison) for poison in (math.nan, math.inf)), 0)
     else:
-        yield result("embed", max(check_embed(isa, kind) for kind in NATIVE.values()), FLOAT32_ERROR)
+        yield result("embed", max(check_embed(isa, kind) for kind in kinds), FLOAT32_ERROR)
     yield result("norm and add", check_norm_and_add(isa), FLOAT32_ERROR)
     yield result("route and experts", check_experts(isa, (Q4_0, Q4_0, Q8_0), (1, 40)), INT8_ERROR)
     for name, adjacent in (("halves", False), ("adjacent", True)):
-        error = check_attention(isa, [(290, 5), (1, 40), (1, 1)], Rope(48, 1e4, adjacent))
+        error = check_attention(isa, [(290, 5), (1, 40), (1, 1)], plain_attention(48, adjacent))
         yield result(f"attention, rope in {name}", error, attention_error(isa))
+    yield result("each head's matrix", check_heads(isa), product_error(isa, Q8_0))
+    yield result("grouped routing", check_routing(isa, Routing(5, True, True, 2.5, 4, 2)), FLOAT32_ERROR)
+    yield result("clamped experts", check_experts(isa, (Q4_0, Q4_0, Q8_0), (1, 40), clamp=Clamp(2, 1.7)), INT8_ERROR)
+    steps, windowed = [(70, 5), (1, 1)], replace(plain_attention(48, rotated=16), window=20, sinks=Vector("sinks"))
+    yield result("a window and sinks", check_attention(isa, steps, windowed), attention_error(isa))
+    latent = replace(plain_attention(80, True, 16), rope_at=64, latent_size=64)
+    yield result("latent attention", check_attention(isa, steps, latent, 1, 20), attention_error(isa))
+    room = replace(ROOM, key_type=Q8_0, value_type=Q4_0)
+    yield result("a quantised cache", check_attention(isa, steps, plain_attention(48), room=room), INT8_ERROR)
+    yield result("delta-net", check_delta_net(isa, Delta(2, 4, 32, 4)), FLOAT32_ERROR)
     yield result("score", check_score(isa), FLOAT32_ERROR)
     yield result("greedy sampling", check_greedy(isa), 0)

@@ -1,6 +1,8 @@
 """llama.cpp, the reference for GGUF files. It lives in an environment of its own."""
 
+import json
 import os
+import subprocess
 
 import pytest
 
@@ -11,3 +13,12 @@ def llama_python():
     if not python:
         pytest.skip("NUMOE_TEST_LLAMA_PYTHON does not name a Python that has llama-cpp-python")
     return python
+
+
+def run_llama(script, job):
+    """The script finds `job` and llama_cpp ready, and leaves a `result`. Both go as JSON."""
+    whole = f"import json, sys, llama_cpp\njob = json.load(sys.stdin)\n{script}\nprint(json.dumps(result))"
+    command = [llama_python(), "-I", "-c", whole]
+    done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return json.loads(done.stdout.splitlines()[-1])

@@ -1,7 +1,7 @@
 """A model's tokenizer, whichever kind of checkpoint it came from."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -10,6 +10,9 @@ import tokenizers
 from numoe.errors import InputError
 
 MAX_TEXT_CHARACTERS = 4 << 20
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
+
+_LEAD = "\U0010ffff"  # A noncharacter, which merges with nothing. Text after it gets no space of its own.
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Vocabulary:
 
 
 @cache
-def _byte_of_character() -> Mapping[str, int]:
+def byte_of_character() -> Mapping[str, int]:
     """Byte-level BPE spells printable bytes as themselves, and the others from U+0100 on."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)).difference(printable))
@@ -38,31 +41,54 @@ def _limited(text: str) -> str:
     return text
 
 
+def _pattern_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self._model = model = vocabulary.model
         self._added = model.get_added_tokens_decoder() if model else {}
         self._control = {token.content: id for id, token in self._added.items() if token.special and token.content}
-        spellings = sorted(self._control, key=len, reverse=True)
-        self.control_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self.control_pattern = _pattern_of(self._control)
+        self._whole_pattern = _pattern_of(token.content for token in self._added.values() if not token.special)
         self._is_byte_level = bool(model) and "ByteLevel" in repr(model and model.decoder)
         if model:
             model.encode_special_tokens = True  # `encode` finds control tokens itself.
             model.no_truncation()
             model.no_padding()
+        # SentencePiece puts a space before a text, and may put one after each control token.
+        self.adds_space = bool(model) and self.bytes_of(self.encode_plain("a"), show_control=True) == b" a"
+        self._lead_tokens = len(self.encode_plain(_LEAD)) if self.adds_space else 0
+        self._spaces_only_start = self.adds_space and "prepend_scheme=first" in repr(model and model.pre_tokenizer)
 
     def encode(self, text: str, shield: str = "") -> list[int]:
         """`shield` is a character that breaks up what must not become a control token. It is dropped."""
         pieces = self.control_pattern.split(_limited(text))
-        ids: list[int] = []
-        for index, plain in enumerate(self._encode_all([piece.replace(shield, "") for piece in pieces[::2]])):
-            ids += [self._control[pieces[2 * index - 1]], *plain] if index else plain
+        texts, controls = [piece.replace(shield, "") for piece in pieces[::2]], [self._control[c] for c in pieces[1::2]]
+        for index, control in enumerate(controls):
+            texts[index] = texts[index].rstrip() if self._added[control].lstrip else texts[index]
+            texts[index + 1] = texts[index + 1].lstrip() if self._added[control].rstrip else texts[index + 1]
+        if self._spaces_only_start:
+            ids, *others = self._encode_all(texts[:1]) + self._encode_inner(texts[1:])
+        else:
+            ids, *others = self._encode_all(texts)
+        for control, plain in zip(controls, others, strict=True):
+            ids += [control, *plain]
         return ids
 
     def encode_plain(self, text: str) -> list[int]:
         """Nothing becomes a control token."""
         return self._encode_all([_limited(text)])[0]
+
+    def encode_inner(self, text: str) -> list[int]:
+        """The same, for the middle of a text: it gains no space, at its start or after an added token."""
+        return [id for ids in self._encode_inner(self._whole_pattern.split(_limited(text))) for id in ids]
+
+    def _encode_inner(self, texts: list[str]) -> list[list[int]]:
+        return [ids[self._lead_tokens :] for ids in self._encode_all([_LEAD * self.adds_space + t for t in texts])]
 
     def _encode_all(self, texts: list[str]) -> list[list[int]]:
         if self._model is None:
@@ -84,13 +110,20 @@ class Tokenizer:
     def bytes_of(self, tokens: Iterable[int], show_control: bool) -> bytes:
         return b"".join(self._piece(token, show_control) for token in tokens)
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Of a whole text, so without the space that `encode` puts before one."""
+        start = int(len(tokens) > 0 and tokens[0] == self.vocabulary.bos)
+        head, rest = (self.bytes_of(part, show_control=True) for part in (tokens[:start], tokens[start:]))
+        has_space = self.adds_space and not (start and self._spaces_only_start)
+        return (head + rest.removeprefix(b" " * has_space)).decode(errors="replace")
+
     def _piece(self, token: int, show_control: bool) -> bytes:
         if added := self._added.get(token):
             return str(added.content).encode() if show_control or not added.special else b""
         spelling = self.spelling(token)
         if self._is_byte_level:
-            table = _byte_of_character()
+            table = byte_of_character()
             return b"".join(bytes([table[c]]) if c in table else c.encode() for c in spelling)
         if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
-        return spelling.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return spelling.replace(SPACE, " ").encode()

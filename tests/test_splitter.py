@@ -6,15 +6,16 @@ from dataclasses import replace
 import pytest
 from tokenizers import AddedToken
 
-from numoe_orchestrator.text.calls import HERMES, Call
+from numoe_orchestrator.text.calls import Call
+from numoe_orchestrator.text.formats import HERMES
 from numoe_orchestrator.text.grammar import Grammars
 from numoe_orchestrator.text.loading import load_tokenizer
-from numoe_orchestrator.text.splitter import Splitter
+from numoe_orchestrator.text.splitter import splitter_for
 from numoe_orchestrator.text.tokenizer import Tokenizer
 
 CALL = Call("f", {"text": "a</tool_call>\n}"})
 JSON = json.dumps(CALL._asdict())
-TOOLS = {"tools": ["f"]}
+TOOLS = {"tools": {"f": {}}}
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,7 @@ TOOLS = {"tools": ["f"]}
     [
         ({}, " a <think> <b", "", " a <think> <b", 0),
         ({}, "\n<think>\na\n\nb\n</think>\n\nc \n d", "a\n\nb", "c \n d", 0),
-        ({"is_thinking": True}, "\na</think>b", "a", "b", 0),
+        ({"prompt_end": "<think>\n"}, "\na</think>b", "a", "b", 0),
         ({}, "<think>a</th", "a</th", "", 0),
         ({}, "<thi", "", "<thi", 0),
         ({}, f"<tool_call>{JSON}", "", f"<tool_call>{JSON}", 0),
@@ -45,7 +46,7 @@ TOOLS = {"tools": ["f"]}
 )
 def test_splitting(options, said, reasoning, text, calls):
     for size in (1, 2, 7, len(said)):
-        splitter, parts = Splitter(**options), []
+        splitter, parts = splitter_for(HERMES, **{"tools": {}} | options), []
         for at in range(0, len(said), size):
             parts += splitter.feed(said[at : at + size])
         parts += splitter.feed("", is_last=True)

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.engine import Timeline
 from numoe_orchestrator.scheduling.sequence import Sequence
-from numoe_orchestrator.text.calls import FORMATS, THINKING, THOUGHT
 from numoe_orchestrator.text.splitter import Splitter
 from numoe_orchestrator.text.stream import TextStream
 from numoe_orchestrator.text.tokenizer import Tokenizer
@@ -26,12 +25,11 @@ class Answer:
         self.finish_reason, self.reasoning_tokens = "", 0
         self._index, self._tokenizer, self._splitter = index, tokenizer, splitter
         self._stream, self._calls, self._is_single = TextStream(list(request.stop)), 0, request.single_tool_call
-        markers = [
-            THINKING,
-            THOUGHT,
-            *(each.marker for each in FORMATS if request.tools and request.tool_choice != "none"),
-        ]
-        self._shown = set(map(tokenizer.token_of, markers)) if splitter else set()  # even if they are control tokens
+        self._shown = set(
+            map(tokenizer.token_of, tokenizer.control_pattern.findall(splitter.markup if splitter else ""))
+        )
+        # SentencePiece starts a message with a space. A text that goes on keeps its own.
+        self._drops_space = tokenizer.adds_space and bool(request.messages) and not request.continue_last_message
 
     def next_piece(self) -> pb.GenerateReply | None:
         """A stop string ends the sequence, and drops the tokens after it."""
@@ -66,6 +64,8 @@ class Answer:
         return pb.TokenLogprob(token=token, text=text, logprob=logprob, top=top)
 
     def _write(self, data: bytes, reply: pb.GenerateReply, is_last: bool = False) -> None:
+        if data and self._drops_space:
+            data, self._drops_space = data.removeprefix(b" "), False
         text = self._stream.feed(data, is_last)
         if self._splitter is None:
             reply.text += text

@@ -12,9 +12,9 @@ from numoe_orchestrator import sampling
 from numoe_orchestrator.answer import Answer
 from numoe_orchestrator.json_text import parse_object
 from numoe_orchestrator.scheduling.sequence import Sequence
-from numoe_orchestrator.text.calls import THINKING
+from numoe_orchestrator.text.calls import Tools
 from numoe_orchestrator.text.chat import Chat
-from numoe_orchestrator.text.splitter import Splitter
+from numoe_orchestrator.text.splitter import Splitter, splitter_for
 from numoe_orchestrator.text.tokenizer import MAX_TEXT_CHARACTERS, Tokenizer
 
 if TYPE_CHECKING:
@@ -52,16 +52,20 @@ class Reader:
         self.tokenizer, self.chat, self._limits, self._defaults = tokenizer, Chat(tokenizer), limits, defaults
 
     def answers_for(self, request: pb.GenerateRequest) -> list[Answer]:
-        self._check_options(request)
-        settings, tokens = (
-            sampling.resolve(self._defaults.sampling, request.sampling),
-            self.checked(self.prompt_of(request), "prompt"),
-        )
+        schemas = _schemas_of(request)
+        self._check_options(request, schemas)
+        settings = sampling.resolve(self._defaults.sampling, request.sampling)
+        tokens = self.checked(self._prompt_of(request, schemas), "prompt")
         longest, most = self._limits().context + 1, request.max_tokens or self._defaults.max_tokens
-        tools = [tool.name for tool in request.tools if request.tool_choice != "none"]
-        ending = self.tokenizer.bytes_of(tokens[-8:] if request.messages else (), show_control=True)
-        is_thinking = ending.rstrip().endswith(THINKING.encode())
-        guide = self._guide_for(request, is_thinking)
+        tools = {} if request.tool_choice == "none" else schemas
+        ending = self.tokenizer.decode(tokens[-8:]) if request.messages else ""
+
+        def splitter() -> Splitter:
+            return splitter_for(
+                self.chat.format, tools, ending, bool(request.json_schema), request.continue_last_message
+            )
+
+        guide = self._guide_for(request, tools, splitter().is_thinking)
 
         def answer(index: int) -> Answer:
             sequence = Sequence(
@@ -73,12 +77,14 @@ class Reader:
                 min(request.logprobs, self._limits().vocabulary) if request.HasField("logprobs") else None,
                 guide and guide.copy(),
             )
-            splitter = Splitter(tools, is_thinking, bool(request.json_schema)) if request.messages else None
-            return Answer(index, sequence, self.tokenizer, request, splitter)
+            return Answer(index, sequence, self.tokenizer, request, splitter() if request.messages else None)
 
         return [answer(index) for index in range(request.n or 1)]
 
     def prompt_of(self, request: pb.GenerateRequest) -> Collection[int]:
+        return self._prompt_of(request, _schemas_of(request))
+
+    def _prompt_of(self, request: pb.GenerateRequest, schemas: Tools) -> Collection[int]:
         if sum(map(bool, (request.prompt, request.messages, request.token_ids))) != 1:
             raise InputError("Give exactly one of prompt, messages and token_ids, and do not leave it empty.")
         if not request.messages:
@@ -91,7 +97,7 @@ class Reader:
         messages = [_for_templates(message, names) for message in request.messages]
         tools = [
             {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": parameters}}
-            for t, parameters in zip(request.tools, _parameters_of(request).values(), strict=True)
+            for t, parameters in zip(request.tools, schemas.values(), strict=True)
             if request.tool_choice != "none"
         ]
         given = parse_object(request.chat_template_kwargs, "chat_template_kwargs", MAX_TEXT_CHARACTERS)
@@ -119,7 +125,7 @@ class Reader:
                 raise InputError(f"Token {token} is not in the vocabulary, which runs from 0 to {size - 1}.")
         return ids
 
-    def _check_options(self, request: pb.GenerateRequest) -> None:
+    def _check_options(self, request: pb.GenerateRequest, schemas: Tools) -> None:
         if request.HasField("max_tokens") and request.max_tokens < 1:
             raise InputError(f"max_tokens is {request.max_tokens}, but must be at least 1.")
         if request.HasField("n") and not 1 <= request.n <= MAX_ANSWERS:
@@ -136,20 +142,20 @@ class Reader:
             raise InputError(f"tool_choice is {request.tool_choice!r:.60}, but must be auto, none or required.")
         if request.tool_choice == "required" and not request.tools:
             raise InputError("tool_choice requires a call, but there are no tools.")
-        if request.required_tool and (
-            request.tool_choice == "none" or request.required_tool not in _parameters_of(request)
-        ):
+        if request.required_tool and (request.tool_choice == "none" or request.required_tool not in schemas):
             raise InputError(f"The required tool {request.required_tool!r:.60} is not among the tools on offer.")
 
-    def _guide_for(self, request: pb.GenerateRequest, is_thinking: bool) -> "Guide | None":
+    def _guide_for(self, request: pb.GenerateRequest, tools: Tools, is_thinking: bool) -> "Guide | None":
         is_forced = request.tool_choice == "required" or bool(request.required_tool)
         if not is_forced and not request.json_schema:
             return None
         schema = None if is_forced else parse_object(request.json_schema, "The schema", MAX_SCHEMA_CHARACTERS)
-        tools = {} if request.tool_choice == "none" else _parameters_of(request)
-        tools = {name: {"type": "object"} | each for name, each in tools.items() if request.required_tool in ("", name)}
+        tools = {
+            name: {"type": "object", **each} for name, each in tools.items() if request.required_tool in ("", name)
+        }
         is_single = request.single_tool_call or bool(request.required_tool)
-        return self._grammars.guide(schema, tools, self.chat.call_format, is_single, is_thinking)
+        continues = request.continue_last_message or not request.messages  # A bare prompt has no channels to open.
+        return self._grammars.guide(schema, tools, self.chat.format, is_single, is_thinking, continues)
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -158,7 +164,7 @@ class Reader:
         return Grammars(self.tokenizer, self._limits().vocabulary)
 
 
-def _parameters_of(request: pb.GenerateRequest) -> dict[str, dict[str, Any]]:
+def _schemas_of(request: pb.GenerateRequest) -> Tools:
     names = {tool.name for tool in request.tools if 0 < len(tool.name) <= MAX_NAME_CHARACTERS}
     if not len(names) == len(request.tools) <= MAX_TOOLS:
         raise InputError(

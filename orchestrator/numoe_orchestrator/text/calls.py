@@ -1,10 +1,17 @@
-"""How model families write their tool calls and their reasoning."""
+"""Tool calls, and the ways to spell one whose arguments are JSON."""
 
 import json
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, Protocol
 
-THINKING, THOUGHT = "<think>", "</think>"
+from numoe_orchestrator.text.lark import Lark, Schema
+
+MAX_HEAD_CHARACTERS = 512  # of a call, before its arguments
+NAME = r"[^\n<>]+?"
+
+Tools = Mapping[str, Schema]  # the schemas of their arguments, by name
 
 
 class Call(NamedTuple):
@@ -12,26 +19,46 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-class CallFormat(NamedTuple):
-    """The marker, then `before`, the calls as JSON with `between` between them, and `after`."""
+class Reading(NamedTuple):
+    """What a text starts with. Where a reader gives None instead, only more text can tell."""
 
-    marker: str
-    before: str
-    between: str
-    after: str
-
-    def text_after_marker(self, calls: Sequence[Call]) -> str:
-        return self.before + self.between.join(json.dumps(c._asdict(), ensure_ascii=False) for c in calls) + self.after
+    calls: list[Call]
+    length: int
 
 
-HERMES = CallFormat("<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")  # Qwen's too
-GRANITE = CallFormat("<|tool_call|>", "[", ", ", "]")
-FORMATS = (HERMES, GRANITE)
-CLOSERS = ("</tool_call>",)
+NO_CALL = Reading([], 0)
 
 
-def format_of(template: str) -> CallFormat:
-    return next((each for each in FORMATS if each.marker in template), HERMES)
+class Syntax(Protocol):
+    """Of one call, without the markers around it."""
+
+    def read(self, text: str, tools: Tools) -> Reading | None: ...
+
+    def write(self, call: Call, index: int) -> str:
+        """`index` counts the conversation's calls."""
+
+    def rule(self, lark: Lark, name: str, schema: Schema) -> str: ...
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(constant)
+
+
+_decode = json.JSONDecoder(strict=False, parse_constant=_refuse).raw_decode
+
+
+def json_at(text: str, start: int = 0) -> tuple[Any, int]:
+    """The value and its end. JSONDecodeError may mean that it is unfinished; another ValueError, that it is no good."""
+    try:
+        value, end = _decode(text, start)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except RecursionError:
+        raise ValueError("too deep") from None
+    return value, end
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def calls_in(value: Any) -> list[Call]:
@@ -46,3 +73,56 @@ def calls_in(value: Any) -> list[Call]:
             case _:
                 return []
     return calls
+
+
+def read_json_calls(text: str, start: int = 0, name: str | None = None) -> Reading | None:
+    """With a name, the JSON is only the arguments."""
+    try:
+        value, end = json_at(text, start)
+    except json.JSONDecodeError:
+        return None if text.startswith(("{", "["), start) else NO_CALL
+    except ValueError:
+        return NO_CALL
+    return Reading(calls_in(value if name is None else {"name": name, "arguments": value}), end)
+
+
+@dataclass(frozen=True)
+class JsonObject:
+    """{"name": ..., "arguments": ...}"""
+
+    key: str = "arguments"
+
+    def read(self, text: str, tools: Tools) -> Reading | None:
+        return read_json_calls(text)
+
+    def write(self, call: Call, index: int) -> str:
+        return as_json({"name": call.name, self.key: call.arguments})
+
+    def rule(self, lark: Lark, name: str, schema: Schema) -> str:
+        start = lark.text(f'{{"name": {as_json(name)}, "{self.key}": ')
+        return f'{start} {lark.json(schema, lenient=True)} "}}"'
+
+
+@dataclass(frozen=True)
+class NameThenJson:
+    """`before`, the name, perhaps a colon and a number, `after`, and the arguments."""
+
+    before: str
+    after: str
+    is_numbered: bool = False
+
+    def read(self, text: str, tools: Tools) -> Reading | None:
+        if (start := text.find("{", 0, MAX_HEAD_CHARACTERS)) < 0:
+            return None if len(text) < MAX_HEAD_CHARACTERS else NO_CALL
+        before, after = (r"\s*".join(map(re.escape, each.split())) for each in (self.before, self.after))
+        number = r"(?::\d+)?" * self.is_numbered
+        head = re.fullmatch(rf"(?:{before})?({NAME}){number}\s*{after}", text[:start].rstrip())
+        return read_json_calls(text, start, head[1].strip()) if head else NO_CALL
+
+    def write(self, call: Call, index: int) -> str:
+        return self.before + call.name + f":{index}" * self.is_numbered + self.after + as_json(call.arguments)
+
+    def rule(self, lark: Lark, name: str, schema: Schema) -> str:
+        number = "/:[0-9]{1,5}/" * self.is_numbered
+        head = f"{lark.markup(self.before)} {lark.text(name)} {number} {lark.markup(self.after)}"
+        return f"{head} {lark.json(schema, lenient=True)}"

@@ -1,22 +1,16 @@
 """Holds an answer to a JSON Schema, or to calls of some tools, with llguidance."""
 
-import json
 import threading
-from collections.abc import Mapping
 from copy import copy
-from typing import Any
 
 import llguidance
 
 from numoe.errors import InputError
 from numoe.plan import mask_bytes
-from numoe_orchestrator.text.calls import THINKING, THOUGHT, CallFormat
+from numoe_orchestrator.text.calls import Tools
+from numoe_orchestrator.text.formats import THINKING, THOUGHT, Format
+from numoe_orchestrator.text.lark import Lark, Schema
 from numoe_orchestrator.text.tokenizer import Tokenizer
-
-Schema = Mapping[str, Any]
-
-# Fixed spacing: given the choice, a small model can write spaces for ever.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def _reason(matcher: llguidance.LLMatcher) -> str:
@@ -73,29 +67,30 @@ class Grammars:
         self.thinking_mask = (everything - sum(1 << stop for stop in self._stops)).to_bytes(mask_bytes(size), "little")
 
     def guide(
-        self, schema: Schema | None, tools: Mapping[str, Schema], form: CallFormat, is_single: bool, is_thinking: bool
+        self,
+        schema: Schema | None,
+        tools: Tools,
+        form: Format,
+        is_single: bool,
+        is_thinking: bool,
+        continues: bool = False,
     ) -> Guide:
         """For text that matches the schema, or calls of the tools. It can take seconds."""
-        rules = [f"start: {' | '.join(['answer'] * (schema is not None) + ['calls'] * bool(tools))}"]
-        rules += [f"answer: {_json(schema)}"] if schema is not None else []
+        lark = Lark(self._tokenizer)
+        options = (
+            [] if schema is None else [f"{'' if continues else lark.markup(form.answer_start)} {lark.json(schema)}"]
+        )
         if tools:
-            more = "" if is_single else f"({self._literal(form.between)} call)*"
-            rules += [f"calls: {self._literal(form.marker + form.before)} call {more} {self._literal(form.after)}"]
-            starts = (json.dumps(f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": ') for name in tools)
-            rules += ["call: " + " | ".join(f'{start} tool{index} "}}"' for index, start in enumerate(starts))]
-            rules += [f"tool{index}: {_json(each, lenient=True)}" for index, each in enumerate(tools.values())]
-        grammar, limits = (
-            llguidance.LLMatcher.grammar_from_lark("\n".join(rules)),
-            llguidance.LLParserLimits(verbose_errors=False),
-        )
-        matcher = llguidance.LLMatcher(self._trie(), grammar, log_level=0, limits=limits)
-        return Guide(matcher, self, is_thinking)
-
-    def _literal(self, text: str) -> str:
-        pieces = self._tokenizer.control_pattern.split(text)
-        return " ".join(
-            f"<[{self._tokenizer.token_of(p)}]>" if i % 2 else json.dumps(p) for i, p in enumerate(pieces) if p
-        )
+            call = lark.rule(" | ".join(form.syntax.rule(lark, name, each) for name, each in tools.items()))
+            more = "" if is_single or form.between is None else f"({lark.markup(form.between)} {call})*"
+            leave = lark.markup(form.thought[1]) if form.thought and continues else ""
+            options.append(f"{leave} {lark.markup(form.before)} {call} {more} {lark.markup(form.after)}")
+        start = f"({' | '.join(options)})"
+        if form.thought and not continues:
+            start = f"({lark.markup(form.thought[0])} {lark.text_until(form.thought[1])})? {start}"
+        grammar = llguidance.LLMatcher.grammar_from_lark(lark.grammar(start))
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return Guide(llguidance.LLMatcher(self._trie(), grammar, log_level=0, limits=limits), self, is_thinking)
 
     def _trie(self) -> llguidance.LLTokenizer:
         with self._turn:
@@ -105,10 +100,6 @@ class Grammars:
                 wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self.size, self._stops))
                 self._tries.append(llguidance.LLTokenizer(wrapper, eos_token=self._stops))
         return self._tries[0]
-
-
-def _json(schema: Schema, **options: bool) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _STYLE | options})
 
 
 class _Vocabulary:
@@ -121,4 +112,4 @@ class _Vocabulary:
         self.special_token_ids = [token for token, text in enumerate(texts) if not text]
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._tokenizer.encode_plain(text.decode(errors="replace"))
+        return self._tokenizer.encode_inner(text.decode(errors="replace"))

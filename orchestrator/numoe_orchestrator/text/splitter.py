@@ -1,30 +1,23 @@
 """Sorts an assistant's turn, as it comes, into its reasoning, its text and its tool calls."""
 
-import json
-from collections.abc import Collection, Iterator
-from typing import Literal, NoReturn
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
-from numoe_orchestrator.text.calls import CLOSERS, FORMATS, THINKING, THOUGHT, Call, calls_in
+from numoe_orchestrator.text.calls import MAX_HEAD_CHARACTERS, NO_CALL, Call, Tools, read_json_calls
+from numoe_orchestrator.text.formats import CHANNEL, CONSTRAIN, END, MESSAGE, START, THINKING, THOUGHT, Format
 from numoe_orchestrator.text.stream import find_first, undecided_from
 
 Part = tuple[Literal["reasoning", "text"], str] | tuple[Literal["call"], Call]
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(constant)
+class Splitter(ABC):
+    """A state machine: `_read` is the state, and takes what it can decide from `_held`."""
 
-
-_decode = json.JSONDecoder(strict=False, parse_constant=_refuse).raw_decode
-
-
-class Splitter:
-    """Without `tools`, nothing is a call. With `is_json`, the text is JSON, and so no call that lacks its marker."""
-
-    def __init__(self, tools: Collection[str] = (), is_thinking: bool = False, is_json: bool = False) -> None:
-        self._tools, self._takes_bare_calls = tools, bool(tools) and not is_json
-        self._markers = [each.marker for each in FORMATS] if tools else []
-        self._read = self._thought if is_thinking else self._start
-        self._held, self._strips, self._is_marked = "", is_thinking, False
+    markup: str  # It must be shown the control tokens that this spells.
+    _read: Callable[[bool], Iterator[Part]]
+    _held = ""
 
     @property
     def is_thinking(self) -> bool:
@@ -32,15 +25,45 @@ class Splitter:
 
     def feed(self, text: str, is_last: bool = False) -> Iterator[Part]:
         self._held += text
-        while True:
-            self._held = self._held.lstrip() if self._strips else self._held
-            if not self._held:
-                return
+        while self._held:
             state = self._read, self._held
-            self._strips &= self._read == self._text
             yield from self._read(is_last)
             if (self._read, self._held) == state:
                 return
+
+    @abstractmethod
+    def _thought(self, is_last: bool) -> Iterator[Part]: ...
+
+    def _cut(self, markers: Sequence[str], is_last: bool) -> tuple[str, str]:
+        """Takes the text up to the first marker, and the marker. If there is none, what cannot become one."""
+        at, marker = find_first(self._held, markers)
+        at = at if marker or is_last else undecided_from(self._held, markers)
+        text, self._held = self._held[:at], self._held[at + len(marker) :]
+        return text, marker
+
+
+def splitter_for(
+    form: Format, tools: Tools, prompt_end: str = "", is_json: bool = False, continues: bool = False
+) -> Splitter:
+    """Without `tools`, nothing is a call. With `is_json`, the text is JSON, and so no call that lacks its marker."""
+    if form.has_channels:
+        return _Channels(tools, continues)
+    return _Markers(form, tools, prompt_end.rstrip().endswith(THINKING), is_json)
+
+
+class _Markers(Splitter):
+    """Reasoning comes first, between tags. Calls follow markers in the text."""
+
+    def __init__(self, form: Format, tools: Tools, is_thinking: bool, is_json: bool) -> None:
+        self._form, self._tools, self._takes_bare_calls = form, tools, bool(tools) and not is_json
+        self._markers = [*form.markers, *([form.cue] if form.cue and not is_json else [])] if tools else []
+        self.markup = THINKING + THOUGHT + (form.write([Call("", {"": ""})]) + "".join(form.markers) if tools else "")
+        self._read = self._thought if is_thinking else self._start
+        self._strips, self._is_marked = is_thinking, False
+
+    def _strip(self) -> None:
+        """The space after a tag or a call is layout."""
+        self._held = self._held.lstrip() if self._strips else self._held
 
     def _start(self, is_last: bool) -> Iterator[Part]:
         start = self._held.lstrip()
@@ -51,43 +74,94 @@ class Splitter:
         yield from ()
 
     def _thought(self, is_last: bool) -> Iterator[Part]:
+        self._strip()
         thought, marker = self._cut([f"\n{THOUGHT}", THOUGHT], is_last)
         if thought:
+            self._strips = False
             yield "reasoning", thought
         if marker:
             self._read, self._strips = self._answer, True
 
     def _answer(self, is_last: bool) -> Iterator[Part]:
-        self._read = self._call if self._takes_bare_calls and self._held.lstrip().startswith(("{", "[")) else self._text
+        self._strip()
+        if self._held:
+            is_bare = self._takes_bare_calls and self._held.lstrip().startswith(("{", "["))
+            self._read = self._call if is_bare else self._text
         yield from ()
 
     def _text(self, is_last: bool) -> Iterator[Part]:
-        text, marker = self._cut([*self._markers, *(CLOSERS if self._is_marked else ())], is_last)
+        self._strip()
+        text, marker = self._cut([*self._markers, *(self._form.closers if self._is_marked else ())], is_last)
         if text:
             self._strips = False
             yield "text", text
-        if marker and marker not in CLOSERS:
+        if marker and marker == self._form.cue:
+            self._read, self._held = self._call, marker + self._held
+        elif marker in self._markers:
             self._read, self._is_marked, self._strips = self._call, True, True
 
     def _call(self, is_last: bool) -> Iterator[Part]:
         """What turns out not to be a call is text."""
-        start = self._held.lstrip()
-        try:
-            value, end = _decode(start)
-            json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-        except json.JSONDecodeError:
-            self._read = self._text if is_last or not start.startswith(("{", "[")) else self._call
+        start, form = self._held.lstrip(), self._form
+        if start.startswith(form.markers):
+            self._read, self._held = self._text, start
             return
-        except (ValueError, RecursionError):
-            value, end = None, 0
-        self._read, calls = self._text, calls_in(value)
+        if not is_last and any(marker.startswith(start) for marker in form.markers):
+            return
+        is_cued = bool(form.cue) and start.startswith(form.cue)
+        reading = read_json_calls(start) if start.startswith(("{", "[")) else form.syntax.read(start, self._tools)
+        if reading is None and not is_last:
+            return
+        self._read, (calls, length) = self._text, reading or NO_CALL
         if calls and (self._is_marked or all(call.name in self._tools for call in calls)):
-            self._held, self._strips = start[end:], True
+            self._held, self._strips, self._is_marked = start[length:], True, self._is_marked or is_cued
             yield from (("call", call) for call in calls)
+        elif is_cued:  # It must not be found again.
+            self._held, self._strips = start.removeprefix(form.cue), False
+            yield "text", form.cue
 
-    def _cut(self, markers: list[str], is_last: bool) -> tuple[str, str]:
-        """Takes the text up to the first marker, and the marker. If there is none, what cannot become one."""
-        at, marker = find_first(self._held, markers)
-        at = at if marker or is_last else undecided_from(self._held, markers)
-        text, self._held = self._held[:at], self._held[at + len(marker) :]
-        return text, marker
+
+class _Channels(Splitter):
+    """Each message has a head, which names its channel and perhaps a recipient. The prompt has begun the first."""
+
+    markup = START + CHANNEL + CONSTRAIN + MESSAGE + END
+
+    def __init__(self, tools: Tools, continues: bool) -> None:
+        self._tools, self._recipient = tools, ""
+        self._read = self._text if continues else self._head
+
+    def _head(self, is_last: bool) -> Iterator[Part]:
+        head, found, body = self._held.partition(MESSAGE)
+        if not found:
+            if is_last and re.match(r"\s*(<\||to=)", head):
+                self._held = ""  # cut off, with nothing said
+            elif is_last or len(head) > MAX_HEAD_CHARACTERS:
+                self._read, self._held = self._text, head.replace(START, "").replace(CHANNEL, "")
+            return
+        recipient = re.search(r"\bto=([^\s<]+)", head)
+        self._held, self._recipient = body, recipient[1] if recipient else ""
+        is_analysis = bool(re.search(rf"{re.escape(CHANNEL)}\s*analysis", head))
+        is_call = self._recipient in self._tools or (self._tools and self._recipient.startswith("functions."))
+        self._read = self._call if is_call else self._thought if is_analysis else self._text
+        yield from ()
+
+    def _thought(self, is_last: bool) -> Iterator[Part]:
+        return self._body("reasoning", is_last)
+
+    def _text(self, is_last: bool) -> Iterator[Part]:
+        return self._body("text", is_last)
+
+    def _body(self, kind: Literal["reasoning", "text"], is_last: bool) -> Iterator[Part]:
+        text, marker = self._cut([END, START, CHANNEL], is_last)
+        if text:
+            yield kind, text
+        if marker:
+            self._read, self._held = self._head, (marker if marker != END else "") + self._held
+
+    def _call(self, is_last: bool) -> Iterator[Part]:
+        start = self._held.lstrip()
+        reading = read_json_calls(start, name=self._recipient.removeprefix("functions.")) if start else None
+        if reading is not None or is_last:
+            self._read, (calls, length) = self._text, reading or NO_CALL
+            self._held = start[length:] if calls else self._held
+            yield from (("call", call) for call in calls)

@@ -73,6 +73,12 @@ def new_id(prefix: str) -> str:
     return f"{prefix}{secrets.token_hex(12)}"
 
 
+def _thinking_variables(thinks: bool | str | None) -> Json:
+    if isinstance(thinks, bool) or thinks == "none":
+        return {"enable_thinking": thinks is True}
+    return {"reasoning_effort": "low" if thinks == "minimal" else thinks} if thinks else {}  # gpt-oss starts at low.
+
+
 class Body(Shape, ABC):
     stream: bool = False
     temperature: float | None = None
@@ -92,11 +98,12 @@ class Body(Shape, ABC):
     @abstractmethod
     def request(self) -> pb.GenerateRequest: ...
 
-    def _request(self, thinks: bool | None = None, **fields: Any) -> pb.GenerateRequest:
+    def _request(self, thinks: bool | str | None = None, **fields: Any) -> pb.GenerateRequest:
+        """`thinks` says whether, or with how much effort."""
         sampling = {field.name: getattr(self, field.name) for field in pb.Sampling.DESCRIPTOR.fields}
         sampling["seed"] = None if self.seed is None or self.seed == -1 else self.seed % 2**64
         sampling["repeat_penalty"] = self.repetition_penalty if self.repeat_penalty is None else self.repeat_penalty
-        variables = ({} if thinks is None else {"enable_thinking": thinks}) | self.chat_template_kwargs
+        variables = _thinking_variables(thinks) | self.chat_template_kwargs
         return pb.GenerateRequest(
             **fields,
             sampling=pb.Sampling(**sampling),

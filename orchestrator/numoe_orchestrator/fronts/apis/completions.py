@@ -89,7 +89,7 @@ class _Body(Body):
     response_format: Format = Format()
     stream_options: _StreamOptions = _StreamOptions()
 
-    def _request(self, thinks: bool | None = None, **fields: Any) -> pb.GenerateRequest:
+    def _request(self, thinks: bool | str | None = None, **fields: Any) -> pb.GenerateRequest:
         most = None if self.max_tokens == -1 else self.max_tokens  # llama.cpp's "no limit"
         common = {"max_tokens": most, "n": self.n, "stop": self.stop, "logit_bias": self.logit_bias}
         return super()._request(thinks, **common | fields, json_schema=self.response_format.schema_text())
@@ -108,7 +108,7 @@ class _ChatBody(_Body):
     def request(self) -> pb.GenerateRequest:
         choice = self.tool_choice
         return self._request(
-            thinks=False if self.reasoning_effort == "none" else None,
+            thinks=self.reasoning_effort,
             messages=conversation(message.message() for message in self.messages),
             logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
             tools=[tool.function.as_tool() for tool in self.tools],

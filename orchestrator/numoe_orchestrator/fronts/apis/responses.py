@@ -74,7 +74,7 @@ class _Body(Body):
                 messages.append(message)
         choice = self.tool_choice
         return self._request(
-            thinks=False if self.reasoning.get("effort") == "none" else None,
+            thinks=str(self.reasoning.get("effort") or ""),
             messages=conversation(messages),
             max_tokens=self.max_output_tokens,
             tools=[tool.as_tool() for tool in self.functions],

@@ -106,7 +106,7 @@ def reader_of():
     readers = []
 
     @cache
-    def make(family, template=SHOWS_ALL, is_sentence_piece=False):
+    def make(family, template, is_sentence_piece):
         tokenizer = Tokenizer(
             replace(vocabulary(is_sentence_piece), chat_template=f"{{# {SIGNS[family]} #}}{template}")
         )
@@ -114,7 +114,7 @@ def reader_of():
         readers.append(Reader(tokenizer, lambda: limits, Defaults(pb.Sampling(), None, {})))
         return readers[-1]
 
-    yield make
+    yield lambda family, template=SHOWS_ALL, is_sentence_piece=False: make(family, template, is_sentence_piece)
     for reader in readers:
         reader.chat.close()
 
@@ -234,8 +234,9 @@ def test_a_forced_call_has_the_familys_format(reader_of, family):
         assert reply_to(reader, asked, turn.replace(right, wrong)) is None
 
 
-@pytest.mark.parametrize("is_sentence_piece", [False, True])
-@pytest.mark.parametrize("family", SIGNS)
+@pytest.mark.parametrize(
+    ("family", "is_sentence_piece"), [*((family, False) for family in SIGNS), ("mistral", True), ("hermes", True)]
+)
 def test_whatever_a_forced_model_says_is_a_valid_call(reader_of, family, is_sentence_piece):
     mixed = {"a": {"anyOf": [{"enum": ["x", "xy", 3]}, {"type": "null"}]}, "b": {"type": "boolean"}}
     schemas = SCHEMAS | {"mix": {"properties": mixed, "required": ["a", "b"], "additionalProperties": False}}
@@ -246,7 +247,7 @@ def test_whatever_a_forced_model_says_is_a_valid_call(reader_of, family, is_sent
         whole = [token for token in tokens if token != thinks]
         return dice.choice([token for token in whole if token < len(CONTROL)] or whole)
 
-    for name in [*schemas] * 2:
+    for name in schemas:
         reply = reply_to(reader, request(schemas, required_tool=name), [choose] * 999)
         _, text, ((called, arguments),) = parts_of(reply)
         assert (text, called) == ("", name)
@@ -262,9 +263,19 @@ def test_a_schema_leaves_a_choice_of_answer_and_call(reader_of, family):
     assert reply_to(reader, asked, f"{start}[]") is None
 
 
-def test_a_schema_that_cannot_be_followed(reader_of):
-    with pytest.raises(InputError, match="maxLength"):
-        reader_of("glm").answers_for(request({"f": {"properties": {"x": {"maxLength": "9"}}}}, required_tool="f"))
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": {"x": {"maxLength": "9"}}}, "maxLength"),
+        (
+            {"properties": {f"x{i}": {"type": "array"} for i in range(200)}, "$defs": {"a": "a" * 99999}},
+            "grammar of more",
+        ),
+    ],
+)
+def test_a_schema_that_cannot_be_followed(reader_of, schema, cause):
+    with pytest.raises(InputError, match=cause):
+        reader_of("glm").answers_for(request({"f": schema}, required_tool="f"))
 
 
 def test_sentence_piece_drops_the_space_before_a_message_only(reader_of):

@@ -1,4 +1,4 @@
-"""A Hugging Face folder's tokenizer and chat template. The ids are those that transformers gives."""
+"""A Hugging Face folder's tokenizer and chat template."""
 
 import base64
 from pathlib import Path

@@ -1,6 +1,7 @@
 """Puts a conversation's earlier turns into the shape that a family's templates need."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from numoe_orchestrator.text.calls import Call, as_json, calls_in
@@ -58,13 +59,13 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
         if waiting and message and message["role"] == "tool":
             results.append(message)
             continue
-        for index, call in enumerate(waiting):
-            if index:
+        places = {call.get("id"): index for index, call in enumerate(waiting)}
+        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
+        for index, (call, result) in enumerate(zip_longest(waiting, results)):
+            if index and call:
                 yield {"role": "assistant", "content": "", "tool_calls": [call]}
-            if results:
-                own = (at for at, result in enumerate(results) if result.get("tool_call_id") == call.get("id"))
-                yield results.pop(next(own, 0))
-        yield from results
+            if result:
+                yield result
         waiting, results = list(message.get("tool_calls", ())) if message else [], []
         if message:
             yield {**message, "tool_calls": waiting[:1]} if waiting else message

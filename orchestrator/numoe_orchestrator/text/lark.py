@@ -4,7 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from numoe.errors import InputError
 from numoe_orchestrator.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 16 << 20
 
 Schema = Mapping[str, Any]
 
@@ -16,14 +19,19 @@ class Lark:
     """Each method gives an expression, and may add rules that it needs."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._rules = tokenizer, list[str]()
+        self._tokenizer, self._rules, self._characters = tokenizer, list[str](), 0
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
 
-    def rule(self, body: str) -> str:
-        self._rules.append(f"rule{len(self._rules)}: {body}")
-        return f"rule{len(self._rules) - 1}"
+    def rule(self, body: str, kind: str = "rule") -> str:
+        """A kind in capitals makes it a terminal."""
+        self._characters += len(body)
+        if self._characters > MAX_GRAMMAR_CHARACTERS:
+            raise InputError(f"The schemas make a grammar of more than {MAX_GRAMMAR_CHARACTERS} characters.")
+        name = f"{kind}{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
+        return name
 
     def markup(self, text: str) -> str:
         """A control token that it spells is that token."""
@@ -45,5 +53,5 @@ class Lark:
         if not rest:
             body = f"({body} & ~({anything} {self.text(end.strip())} {anything}))"
         # One terminal, or the lexer would take the end for more of the text.
-        self._rules.append(f"TEXT{len(self._rules)}: {body} {self.text(plain)}")
-        return f"TEXT{len(self._rules) - 1} {self.markup(''.join(rest))}"
+        terminal = self.rule(f"{body} {self.text(plain)}", "TEXT")
+        return f"{terminal} {self.markup(''.join(rest))}"

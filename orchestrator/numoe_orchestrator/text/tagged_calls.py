@@ -37,7 +37,7 @@ class Tagged:
         if self.end not in text:
             return None
         name, at, arguments = head[1].strip(), head.end(), dict[str, Any]()
-        schema = tools.get(name, {})
+        properties = _properties(schema := tools.get(name, {}))
         pair = re.compile(
             f"{re.escape(self.before_key)}({NAME}){_loose(self.after_key)}(.*?){_loose(self.after_value)}{follows}",
             re.DOTALL,
@@ -47,7 +47,7 @@ class Tagged:
                 return None
             value = match[2].removeprefix("\n").removesuffix("\n") if self.after_key.endswith("\n") else match[2]
             key, at = match[1].strip(), match.end()
-            arguments[key] = _typed(value, _branches(_properties(schema).get(key), schema))
+            arguments[key] = _typed(value, _branches(properties.get(key), schema))
         return Reading([Call(name, arguments)], at + len(self.end))
 
     def write(self, call: Call, index: int) -> str:

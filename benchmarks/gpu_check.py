@@ -14,21 +14,27 @@ import numpy as np
 
 from benchmarks.report import Report
 from numoe.checkpoint import Checkpoint, Config
-from numoe.checkpoint.architectures import expected_shapes
+from numoe.checkpoint.config import Rope, Routing
+from numoe.checkpoint.families.qwen3moe import FAMILY
+from numoe.checkpoint.shapes import expected_shapes
 from numoe.checkpoint.weight_types import F32, Q4_0
 from numoe.errors import InputError
 from numoe.plan import Share, ShareKind
 from numoe_worker.backend import Backend, R
-from numoe_worker.checks import INT8_ERROR, check_kernels, error_of
+from numoe_worker.checks import INT8_ERROR, check_kernels
+from numoe_worker.checks.reference import error_of
 from numoe_worker.cpu.step import Segment
 from numoe_worker.gpu.device import Found, backend_named
-from numoe_worker.harness import PAGES, Array, Harness, Stored
-from numoe_worker.models import model_for
+from numoe_worker.harness import ROOM, Array, Harness, Stored
 from numoe_worker.models.decoder import Decoder
 
-QWEN3 = Config("qwen3moe", 48, 2048, 32, 4, 128, 128, 8, 768, 151936, 40960, 1e-6, 1e6, False, True, 128**-0.5, 1, 1, 1)
+_ROPE = Rope(tuple(1e6 ** (-i / 64) for i in range(64)))
+QWEN3 = Config("qwen3moe", 48, 2048, 32, 4, 128, 151936, 40960, 1e-6, 128**-0.5, _ROPE)
+QWEN3 = replace(QWEN3, experts=128, expert_width=768, routing=Routing(8))
 # Every row uses every expert, so that rounding flips no router.
-SMALL = replace(QWEN3, layers=2, hidden=128, heads=4, kv_heads=2, experts=3, top_k=3, expert_width=64, vocabulary=403)
+SMALL = replace(
+    QWEN3, layers=2, hidden=128, heads=4, kv_heads=2, experts=3, routing=Routing(3), expert_width=64, vocabulary=403
+)
 PROMPT, GENERATED = 512, 128
 _BLOCK_BYTES = 360 << 20  # of QWEN3, with its KV cache
 _SPARE_BYTES = 2 << 30
@@ -59,14 +65,14 @@ def check_gpu(name: str, gpu: Found, report: Report) -> int:
 
 
 class _WholeShares(Generic[R]):
-    def __init__(self, model: Decoder, backend: Backend[R]) -> None:
-        self._model, self._backend = model, backend
+    def __init__(self, model: Decoder[R]) -> None:
+        self._model = model
 
     def send(self, kind: ShareKind, layer: int, *inputs: R) -> Callable[[], list[R]]:
         c = self._model.config
         sizes = {"attention": [c.kv_heads], "experts": [c.expert_width] * c.experts, "output": [c.vocabulary]}[kind]
         share = Share(0, layer, kind, tuple(map(range, sizes)))
-        return lambda: [getattr(self._model, f"{kind}_share")(self._backend, share, *inputs)]
+        return lambda: [getattr(self._model, f"{kind}_share")(share, *inputs)]
 
 
 def _random_weights(config: Config) -> dict[str, Stored]:
@@ -81,7 +87,7 @@ def _random_weights(config: Config) -> dict[str, Stored]:
         blocks.view(np.float16)[:, 0] = rng.choice([-0.2, 0.2], len(blocks)) * shape[-1] ** -0.5
         return Stored(Q4_0, shape, blocks.tobytes())
 
-    shapes = {name: shape for name, shape in expected_shapes(config).items() if name != "token_embd.weight"}
+    shapes = expected_shapes(config, FAMILY)  # The output layer is tied to the embeddings.
     for name, shape in shapes.items():
         if (role := name.split(".")[-2]) not in made:
             made[role] = make(role, shape)
@@ -90,19 +96,18 @@ def _random_weights(config: Config) -> dict[str, Stored]:
 
 def _harness(name: str, config: Config, weights: dict[str, Stored]) -> Harness:
     """From embedded rows to the last one's logits."""
-    model = model_for(Checkpoint(Path(), config, cast(Any, weights)))
 
     def blocks(b: Backend[R], x: R) -> R:
-        shares = _WholeShares(model, b)
+        shares = _WholeShares(model := Decoder(Checkpoint(Path(), config, cast(Any, weights)), b))
         for layer in range(config.layers):
-            x = model.feed_forward(b, shares, model.attention(b, shares, x, layer), layer)
-        return shares.send("output", config.layers, model.norm(b, b.keep_outputs(x), "output_norm.weight"))()[0]
+            x = model.feed_forward(shares, model.attention(shares, x, layer), layer)
+        return shares.send("output", config.layers, b.norm(b.keep_outputs(x), "output_norm.weight", 1e-6))()[0]
 
     return Harness(name, weights, [config.hidden], blocks, only_outputs=True)
 
 
 def _step(harness: Harness, rows: Array, position: int) -> Array:
-    return harness.run(rows, segments=[Segment([0] * len(rows), position, range(PAGES), sampling={})])
+    return harness.run(rows, segments=[Segment([0] * len(rows), position, range(ROOM.pages), sampling={})])
 
 
 def _model_error(name: str) -> float:

@@ -48,8 +48,7 @@ def tiny(tmp_path_factory):
     """By family. Importing this late keeps torch out of the kernel tests, which run under simulators."""
     from tests.support import tiny_models
 
-    folder = tmp_path_factory.mktemp("models")
-    return {family: tiny_models.save(family, folder) for family in tiny_models.SETTINGS}
+    return tiny_models.TinyModels(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture(scope="session")

@@ -3,14 +3,17 @@
 The launches are those of a real recording, at the shapes of Qwen3-30B-A3B, on tensors that have no memory.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from numoe.checkpoint.weight_types import F32, NATIVE, Q4_0
-from numoe_worker.backend import Rope
+from numoe.checkpoint.config import Clamp, Delta, Routing
+from numoe.checkpoint.weight_types import F32, NATIVE, Q4_0, Q8_0
+from numoe_worker.checks import plain_attention
 from numoe_worker.cuda import kernels
 from numoe_worker.cuda.launches import OPTIONS, Launcher
 from numoe_worker.gpu import ops
@@ -26,6 +29,9 @@ class NoDevice:
     def allocate(self, size):
         return MEMORY
 
+    def write(self, memory, offset, data):
+        pass
+
 
 def rows(width):
     return ops.DeviceRows(MEMORY, width, False)
@@ -38,7 +44,7 @@ def project(kind):
 def attend(size, heads, group):
     queries, keys = rows(heads * group * size), rows(heads * size)
     return ops.Attend(
-        queries, keys, keys, queries, ops.Cache(MEMORY, MEMORY, range(heads)), Rope(size, 1e6, False), MEMORY, 0.1
+        queries, keys, keys, queries, ops.Cache(MEMORY, MEMORY, range(heads)), plain_attention(size), MEMORY
     )
 
 
@@ -49,8 +55,10 @@ def block():
         (ops.Slab(MEMORY, Q4_0, 2048, 768, 0, 128),),
     )
     yield from (ops.Norm(x, x, MEMORY, 2048, 1e-6), ops.Add(x, x, 1.0), ops.KeepOutputs(x, x), attend(128, 4, 8))
-    yield from (project(F32), ops.Choose(rows(128), rows(16), True, MEMORY))
+    yield from (project(F32), ops.Choose(rows(128), rows(16), Routing(8), MEMORY))
     yield ops.Experts(x, rows(16), x, gate, gate, down, 128, MEMORY, MEMORY)
+    yield from (ops.Gate(x, x, True), ops.Splice(x, x, 16, 64, 0, 64))
+    yield ops.Recur(rows(8256), rows(4096), Delta(16, 32, 128, 4, True), MEMORY, MEMORY, MEMORY, MEMORY)
 
 
 def compile_all(recorded, architecture):
@@ -72,7 +80,7 @@ def compile_all(recorded, architecture):
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 def test_every_kernel_of_a_block(architecture):
     compiled = compile_all(block(), architecture)
-    modules = (kernels.attention, kernels.products, kernels.routing, kernels.rows)
+    modules = (kernels.attention, kernels.delta, kernels.products, kernels.routing, kernels.rows)
     every = {
         name for m in modules for name, x in vars(m).items() if isinstance(x, triton.JITFunction) and name[0] != "_"
     }
@@ -87,4 +95,19 @@ def test_every_weight_type(turn, kind):
 
 
 def test_the_largest_head_fits_the_smallest_shared_memory():
-    assert compile_all([attend(512, 1, 16)], 120)
+    """DeepSeek-V3's."""
+    op = attend(576, 1, 128)
+    latent = replace(plain_attention(576, True, 64), rope_at=512, latent_size=512)
+    cache = replace(op.cache, key_type=Q8_0, value_type=Q8_0)
+    assert compile_all([replace(op, attention=latent, out=rows(128 * 512), cache=cache)], 120)
+
+
+def test_what_only_some_families_have():
+    op, gate = attend(64, 8, 8), (ops.Slab(MEMORY, F32, 64, 64, 0, 32),)
+    cache, x = replace(op.cache, key_type=Q4_0), rows(64)
+    recorded = [
+        replace(op, attention=replace(op.attention, window=128), sinks=MEMORY, cache=cache),
+        ops.Choose(rows(256), rows(16), Routing(8, True, True, 2.5, 8, 4), MEMORY, MEMORY),
+        ops.Experts(x, rows(8), x, gate, gate, (), 32, MEMORY, MEMORY, (MEMORY,) * 3, Clamp(7, 1.7)),
+    ]
+    assert compile_all(recorded, 89)

@@ -8,12 +8,13 @@ import os
 import numpy as np
 import pytest
 
+from numoe.checkpoint.config import Delta, Routing
 from numoe.checkpoint.weight_types import BF16, F16, F32, Q4_0, Q8_0
 from numoe.errors import InputError
 from numoe.plan import Share
 from numoe.v1.worker_pb2 import ReportReply
 from numoe_worker import checks
-from numoe_worker.backend import Matrix, Rope
+from numoe_worker.backend import Matrix
 from numoe_worker.harness import Harness, open_gpu
 from tests.support.plans import TYPES
 
@@ -61,17 +62,23 @@ def test_some_experts_of_mixed_types_in_several_bindings(small_bindings):
 def test_a_kv_cache_in_several_bindings(small_bindings):
     small_bindings(2 * 64 * 32 * 96 * 2)
     steps = [(31, 1), (1, 32), (1, 0), (40, 1)]
-    assert checks.check_attention(GPU, steps, Rope(66, 1e4, True), 3, 5) < checks.attention_error(GPU)
+    assert checks.check_attention(GPU, steps, checks.plain_attention(66, adjacent=True), 3, 5) < checks.attention_error(
+        GPU
+    )
 
 
 def test_a_context_of_several_windows_and_parts():
     steps = [(1000,)] * 4 + [(130,), (1,), (7,)] if GPU.startswith("webgpu") else [(520,), (1,), (7,)]
-    assert checks.check_attention(GPU, steps, Rope(8, 1e4, False), 1, 1) < checks.attention_error(GPU)
+    assert checks.check_attention(GPU, steps, checks.plain_attention(8), 1, 1) < checks.attention_error(GPU)
+
+
+def test_a_delta_net_whose_heads_are_tiled_and_not_a_power_of_two():
+    assert checks.check_delta_net(GPU, Delta(2, 4, 96, 4, is_tiled=True)) < checks.FLOAT32_ERROR
 
 
 def test_a_tie_goes_to_the_lower_expert_and_the_choices_are_counted():
     router = checks.Stored(F32, (300, 32), np.eye(3, 32, dtype=np.float32).repeat(100, axis=0).tobytes())
-    harness = Harness(GPU, {"r.w": router}, [32], lambda b, x: b.route(x, Matrix("r.w"), 3, True, 0))
+    harness = Harness(GPU, {"r.w": router}, [32], lambda b, x: b.route(x, Matrix("r.w"), Routing(3), 0))
     routes = harness.run(np.eye(3, 32) - 2)
     assert routes[:, ::2].view(np.int32).tolist() == [[n, n + 1, n + 2] for n in (0, 100, 200)]
     np.testing.assert_allclose(routes[:, 1::2], 1 / 3, rtol=1e-6)
@@ -82,4 +89,4 @@ def test_a_tie_goes_to_the_lower_expert_and_the_choices_are_counted():
 def test_what_no_binding_can_hold_is_refused(small_bindings):
     small_bindings(1000)
     with pytest.raises(InputError, match="A part of the KV cache"):
-        checks.check_attention(GPU, [(1,)], Rope(32, 1e4, False))
+        checks.check_attention(GPU, [(1,)], checks.plain_attention(32))

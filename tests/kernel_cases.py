@@ -4,18 +4,20 @@ test_kernels.py runs this file in a process of its own for each instruction set 
 """
 
 import os
+from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
 
 from numoe.checkpoint import weight_types
+from numoe.checkpoint.config import Clamp, Delta, Routing
 from numoe.checkpoint.weight_types import BF16, F16, F32, FLOATS, NATIVE, Q4_0, Q8_0
 from numoe.plan import Share
 from numoe_worker import checks
-from numoe_worker.backend import Matrix, Rope
+from numoe_worker.backend import Matrix, Vector
 from numoe_worker.cpu.step import Segment
-from numoe_worker.harness import Harness, Stored
+from numoe_worker.harness import ROOM, Harness, Stored
 
 ISA = os.environ["NUMOE_TEST_ISA"]
 TYPES = {kind.name: kind for kind in NATIVE.values()}
@@ -53,12 +55,14 @@ def test_products_of_several_chunks():
 @pytest.mark.parametrize("byte", [0x00, 0x77, 0x7F, 0x80, 0xFF])
 def test_the_largest_products_do_not_overflow(kind, byte):
     """Every code is at an extreme, and so is every activation."""
-    scales = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()}
+    scales = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": (), "IQ1_M": ()}
     block = bytearray([byte] * kind.block_bytes)
     for offset in scales.get(kind.name, (0, 2) if kind.name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else (0,)):
         block[offset : offset + 2] = np.float16(0.5).tobytes()
     if kind.name == "MXFP4":
         block[0] = 126
+    if kind.name == "IQ1_M":  # The top bits of its scattered half.
+        block[55] = block[55] & 15 | 0x30
     stored = Stored(kind, (32, 256), bytes(block) * (32 * 256 // kind.block_weights))
     harness = projector(stored)
     for x in (np.full((1, 256), 127.0), np.full((5, 256), -127.0)):
@@ -107,7 +111,7 @@ def test_quantising_while_loading_matches_the_gguf_package(source, target):
     assert np.abs(actual - exact).sum() <= 1.001 * np.abs(expected - exact).sum()
 
 
-@pytest.mark.parametrize("name", ["IQ2_XXS", "IQ3_S", "IQ1_M", "TQ2_0"])
+@pytest.mark.parametrize("name", ["TQ1_0", "TQ2_0"])
 @pytest.mark.parametrize("buffer", ["mapped", "host"])
 def test_other_types_are_converted(name, buffer):
     rng, kind = np.random.default_rng(0), weight_types.find(gguf.GGMLQuantizationType[name].value)
@@ -135,6 +139,7 @@ def test_float_experts_of_an_odd_width_and_several_chunks():
 def test_a_share_of_the_experts(bounds):
     share = Share(0, 0, "experts", tuple(map(range, bounds[::2], bounds[1::2])))
     assert checks.check_experts(ISA, (BF16, BF16, Q8_0), (30,), share=share) < checks.INT8_ERROR
+    assert checks.check_experts(ISA, [F32] * 3, (1, 200), share=share, clamp=Clamp(2, 1.7)) < checks.FLOAT32_ERROR
 
 
 @pytest.mark.parametrize(
@@ -142,17 +147,51 @@ def test_a_share_of_the_experts(bounds):
 )
 def test_attention_for_each_head_size(size, adjacent):
     steps = [(31, 1), (1, 32), (1, 0), (40, 1)]
-    assert checks.check_attention(ISA, steps, Rope(size, 1e4, adjacent)) < checks.attention_error(ISA)
+    assert checks.check_attention(ISA, steps, checks.plain_attention(size, adjacent=adjacent)) < checks.attention_error(
+        ISA
+    )
 
 
 @pytest.mark.parametrize(("kv_heads", "group"), [(1, 1), (1, 8), (3, 2), (1, 50)])
 def test_attention_over_a_context_of_several_parts(kv_heads, group):
     steps = [(255,), (1,), (1,), (300 if group < 50 else 3,), (1,), (2,), (7,)]
-    assert checks.check_attention(ISA, steps, Rope(32, 1e4, False), kv_heads, group) < checks.attention_error(ISA)
+    assert checks.check_attention(ISA, steps, checks.plain_attention(32), kv_heads, group) < checks.attention_error(ISA)
+
+
+@pytest.mark.parametrize("window", [1, 31, 32, 33, 290])
+def test_a_window_with_sinks_and_rope_on_a_part(window):
+    attention = replace(checks.plain_attention(48, rotated=20), window=window, sinks=Vector("sinks"))
+    attention = replace(attention, rope=replace(attention.rope, magnitude=1.2))
+    assert checks.check_attention(ISA, [(300, 1), (1, 40), (70, 1), (1, 0)], attention, 1) < checks.attention_error(ISA)
+
+
+@pytest.mark.parametrize("kind", [F16, Q8_0, Q4_0], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("is_latent", [False, True])
+def test_each_type_of_cache(kind, is_latent):
+    attention = replace(checks.plain_attention(80, True, 16), rope_at=64, latent_size=64 * is_latent)
+    room, steps = replace(ROOM, key_type=kind, value_type=kind), [(270, 1), (1, 33), (1, 1)]
+    allowed = checks.attention_error(ISA) if kind == F16 else checks.INT8_ERROR
+    assert checks.check_attention(ISA, steps, attention, 2 - is_latent, 5, room) < allowed
+
+
+@pytest.mark.parametrize("delta", [Delta(1, 1, 128, 4), Delta(2, 6, 32, 4, is_tiled=True), Delta(3, 6, 96, 2)], ids=str)
+def test_a_delta_net(delta):
+    assert checks.check_delta_net(ISA, delta) < checks.FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("is_sigmoid", [False, True])
+@pytest.mark.parametrize(("normalise", "groups"), [(False, 1), (True, 1), (False, 6)])
+def test_routing(is_sigmoid, normalise, groups):
+    routing = Routing(4, normalise, is_sigmoid, 1.5, groups, min(groups, 2))
+    assert checks.check_routing(ISA, routing) < checks.FLOAT32_ERROR
+
+
+def test_a_matrix_for_each_head():
+    assert checks.check_heads(ISA) < checks.product_error(ISA, Q8_0)
 
 
 def test_a_page_forgets_its_last_owner():
-    harness = Harness(ISA, {}, [32] * 3, lambda b, *qkv: b.attend(*qkv, Rope(32, 1e4, False), 1, 0))
+    harness = Harness(ISA, {}, [32] * 3, lambda b, *qkv: b.attend(*qkv, checks.plain_attention(32), 0))
     harness.run(*[np.full((20, 32), np.nan)] * 3, segments=[Segment(tokens=[0] * 20, pages=[0])])
     actual = harness.run(*[np.ones((6, 32))] * 3, segments=[Segment(tokens=[0] * 6, pages=[0])])
     assert checks.error_of(actual, np.ones((6, 32))) < checks.attention_error(ISA)

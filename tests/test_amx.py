@@ -6,7 +6,8 @@ import pytest
 
 from tests.support import builds
 from tests.support.processes import numoe, numoe_json, refusal, serving
-from tests.support.tiny_models import make_model, random_tokens, write_gguf
+from tests.support.tiny_gguf import write_gguf
+from tests.support.tiny_models import make_model, random_tokens
 
 
 @pytest.fixture(params=[builds.amxsim, builds.stand_in], ids=lambda machine: machine.__name__)

@@ -8,7 +8,8 @@ import pytest
 from tests.support import builds
 from tests.support.gpus import machine_with
 from tests.support.processes import numoe_json, refusal, serving
-from tests.support.tiny_models import logprobs_of, make_model, random_tokens, write_gguf
+from tests.support.tiny_gguf import write_gguf
+from tests.support.tiny_models import logprobs_of, make_model, random_tokens
 from tests.test_models import EXACT, without_a_choice
 
 SHARED = random_tokens(70)

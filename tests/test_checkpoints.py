@@ -14,7 +14,7 @@ from numoe.checkpoint import open_checkpoint
 from numoe.checkpoint.gguf_file import read_header
 from numoe.errors import InputError
 from numoe_orchestrator.text.loading import load_tokenizer
-from tests.support.tiny_models import write_gguf
+from tests.support.tiny_gguf import write_gguf
 
 
 def refused(path, cause):
@@ -81,11 +81,12 @@ def test_a_damaged_header_opens_or_is_refused(granite, scratch, damage):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda out: out.add_string("general.architecture", "mamba"), "architecture 'mamba'.*granitemoe and qwen3moe"),
+        (lambda out: out.add_string("general.architecture", "mamba"), "architecture 'mamba'.*granitemoe, llama"),
         (lambda out: out.add_string("general.architecture", "clip"), "vision projector"),
         (lambda out: out.add_type("adapter"), "an adapter"),
-        (lambda out: out.add_rope_scaling_type(gguf.RopeScalingType.YARN), "rope scaling 'yarn'"),
-        (lambda out: out.add_rope_dimension_count(8), "part of each head"),
+        (lambda out: out.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE), "rope scaling 'longrope'"),
+        (lambda out: out.add_rope_dimension_count(18), "18 of a head's 16"),
+        (lambda out: out.add_final_logit_softcapping(30.0), "final_logit_softcapping"),
         (lambda out: out.add_tokenizer_pre("made-up"), "pre-tokenizer 'made-up'"),
         (lambda out: out.add_head_count_kv(3), "8 heads cannot share 3"),
         (lambda out: out.add_expert_used_count(8), "8 of only 7"),
@@ -125,7 +126,7 @@ def folder(granite, tmp_path):
     ("changes", "cause"),
     [
         ({"model_type": "gpt2"}, "architecture 'gpt2'"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope scaling 'yarn'"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "rope scaling 'dynamic'"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": True}, "hidden_size should be a whole number"),

@@ -9,7 +9,8 @@ import pytest
 import numoe_native
 from tests.support import builds
 from tests.support.processes import ANY_PORTS, numoe, numoe_json, refusal, serving
-from tests.support.tiny_models import logprobs_of, make_tokenizer, scores_of
+from tests.support.tiny_models import logprobs_of, scores_of
+from tests.support.tiny_tokenizer import make_tokenizer
 
 TEXT = "The quick brown fox jumps over the lazy dog.\nEach token chooses several experts, 你好.\n" * 6
 

@@ -13,7 +13,8 @@ from numoe_orchestrator.hardware import Gpu
 from tests.support import builds
 from tests.support.gpus import KINDS, machine_with, without
 from tests.support.processes import numoe, numoe_json, refusal, serving, wait_until
-from tests.support.tiny_models import logprobs_of, random_tokens, round_weights, scores_of, write_gguf
+from tests.support.tiny_gguf import round_weights, write_gguf
+from tests.support.tiny_models import logprobs_of, random_tokens, scores_of
 from tests.test_kernels import run_cases
 from tests.test_models import EXACT, ROUNDED, without_a_choice
 

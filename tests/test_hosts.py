@@ -18,7 +18,8 @@ from tests.support.faults import EXACTLY, SEEDED, deployment, remote_workers
 from tests.support.gpus import machine_with
 from tests.support.plans import GIB, QWEN3, layers_on, machine, planned
 from tests.support.processes import numoe_json, refusal, serving
-from tests.support.tiny_models import make_model, write_gguf
+from tests.support.tiny_gguf import write_gguf
+from tests.support.tiny_models import make_model
 from tests.test_models import EXACT, assert_matches
 
 

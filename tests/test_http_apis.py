@@ -12,7 +12,8 @@ import pytest
 
 from numoe import Client, InputError
 from tests.support.processes import serving
-from tests.support.tiny_models import logprobs_of, make_tokenizer
+from tests.support.tiny_models import logprobs_of
+from tests.support.tiny_tokenizer import make_tokenizer
 
 KEY, NAME = "sesame", "tiny/one"
 TEMPLATE = (

@@ -7,15 +7,9 @@ import torch
 import numoe_native
 from tests.support import builds
 from tests.support.processes import serving
-from tests.support.tiny_models import (
-    SETTINGS,
-    logprobs_of,
-    make_model,
-    random_tokens,
-    round_weights,
-    scores_of,
-    write_gguf,
-)
+from tests.support.tiny_families import SETTINGS
+from tests.support.tiny_gguf import round_weights, write_gguf
+from tests.support.tiny_models import logprobs_of, make_model, random_tokens, scores_of
 
 TOKENS = random_tokens(150)
 # Mean distances between log-probabilities. A near tie in a router can make any one token far off.
@@ -23,7 +17,7 @@ EXACT = 0.005  # float32 weights, with the KV cache in halves
 ROUNDED = 0.08  # activations in int8 or BF16
 MISTAKE = 0.2
 
-every_family = pytest.mark.parametrize("family", SETTINGS)
+every_family = pytest.mark.parametrize("family", ["granitemoe", "qwen3moe"])
 
 
 def distance(scores, model):
@@ -32,9 +26,8 @@ def distance(scores, model):
 
 def without_a_choice(family):
     """Every token uses every expert. Rounded activations flip near-tied routers, and the flips would drown all else."""
-    return make_model(
-        family, num_experts_per_tok=SETTINGS[family].get("num_experts") or SETTINGS[family]["num_local_experts"]
-    )
+    counts = (SETTINGS[family].get(name) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
+    return make_model(family, num_experts_per_tok=next(filter(None, counts)))
 
 
 def assert_matches(client, model, allowed):

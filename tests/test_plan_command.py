@@ -18,7 +18,8 @@ from tests.support import builds
 from tests.support.builds import ROOT
 from tests.support.plans import GIB, QWEN3
 from tests.support.processes import numoe, numoe_json, refusal, serving
-from tests.support.tiny_models import make_model, random_tokens, write_gguf
+from tests.support.tiny_gguf import write_gguf
+from tests.support.tiny_models import make_model, random_tokens
 
 SERVER = ROOT / "deploy/hardware/two-xeons-two-gpus.yaml"
 SCHEMA = ROOT / "deploy/deployment.schema.json"

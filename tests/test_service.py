@@ -15,7 +15,9 @@ from numoe import InputError, rpc
 from numoe.v1.inference_pb2 import GenerateReply
 from tests.support import builds
 from tests.support.processes import http_get, numoe, numoe_json, serving, wait_until
-from tests.support.tiny_models import SETTINGS, VOCABULARY, logprobs_of, make_tokenizer, random_tokens, scores_of
+from tests.support.tiny_families import SETTINGS
+from tests.support.tiny_models import logprobs_of, random_tokens, scores_of
+from tests.support.tiny_tokenizer import VOCABULARY, make_tokenizer
 
 CONTEXT = 500
 NAME = 'odd "name"\\ [bold]{x}'

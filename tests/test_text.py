@@ -10,7 +10,7 @@ from numoe_orchestrator.text.chat import Chat
 from numoe_orchestrator.text.loading import load_tokenizer
 from numoe_orchestrator.text.stream import TextStream
 from numoe_orchestrator.text.tokenizer import Tokenizer
-from tests.support.tiny_models import CONTROL_TOKENS, make_tokenizer
+from tests.support.tiny_tokenizer import CONTROL_TOKENS, make_tokenizer
 
 HELLO = [{"role": "user", "content": "<b>é"}]
 

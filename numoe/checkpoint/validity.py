@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from numoe.checkpoint.config import Config
 from numoe.checkpoint.model import MOST_MATRICES
@@ -52,8 +53,9 @@ def bounded(name: str, value: int, where: Path) -> int:
 
 
 def check_config(c: Config, where: Path) -> Config:
-    for part in filter(None, (c, c.routing, c.clamp, c.latent, c.delta)):
-        for field in fields(part):
+    parts: list[Any] = [c, c.routing, c.clamp, c.latent, c.delta]
+    for part in parts:
+        for field in fields(part) if part else ():
             value = getattr(part, field.name)
             if field.type is int:
                 bounded(field.name, value, where)

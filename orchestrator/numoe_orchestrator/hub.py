@@ -15,7 +15,7 @@ from numoe.errors import InputError, NumoeError
 
 # OWNER/NAME is a folder of safetensors. OWNER/NAME:TYPE is one of a repository's GGUF files, as with -hf.
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]{0,64}))?", re.ASCII)
-_SMALL_FILES = ["*.json", "*.jinja"]
+_SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
 _DEFAULT_TYPE = "Q4_K_M"
 _GGUF_HEADER_BYTES = 32 << 20  # A vocabulary of 260,000 takes 16 MiB.
 
@@ -81,7 +81,8 @@ def _on_disk(source: str, weights: bool) -> Path | None:
         if kind is not None:
             files = _of_type([str(file.relative_to(folder)) for file in folder.rglob("*.gguf")], kind or _DEFAULT_TYPE)
             return shards_of(folder / files[0])[0] if files else None
-        needed = [folder / file for file in ("config.json", "tokenizer.json", "tokenizer_config.json")]
+        tokenizer = "tiktoken.model" if (folder / "tiktoken.model").exists() else "tokenizer.json"
+        needed = [folder / file for file in ("config.json", tokenizer, "tokenizer_config.json")]
         if all(file.exists() for file in needed + (weight_files(folder) if weights else [])):
             return folder
     return None

@@ -61,8 +61,7 @@ class Inference:
             raise InputError(f"Detokenize takes up to {MAX_DETOKENIZE_TOKENS} tokens.")
         with self._admission.holding():
             tokens = self._reader.known(request.token_ids)
-            data = await asyncio.to_thread(self.tokenizer.bytes_of, tokens, show_control=True)
-        return pb.DetokenizeReply(text=data.decode(errors="replace"))
+            return pb.DetokenizeReply(text=await asyncio.to_thread(self.tokenizer.decode, tokens))
 
     async def _pieces(self, answers: list[Answer]) -> AsyncGenerator[pb.GenerateReply, None]:
         """The request is counted before its last piece goes, so that its client finds it in the metrics."""

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from numoe.checkpoint import Checkpoint, Config, Extent, Tensor
-from numoe.checkpoint.architectures import expected_shapes
+from numoe.checkpoint.config import Rope, Routing
+from numoe.checkpoint.families import find
+from numoe.checkpoint.shapes import expected_shapes
 from numoe.checkpoint.weight_types import F32, NATIVE
 from numoe_orchestrator.deployment import Deployment
 from numoe_orchestrator.hardware import Gpu, Hardware, Node
@@ -13,15 +15,20 @@ MIB, GIB = 1 << 20, 1 << 30
 TYPES = {kind.name: kind for kind in NATIVE.values()}
 
 
-def header(kind="Q4_0", tied=False, **changes):
+def header(kind="Q4_0", tied=False, family="qwen3moe", **changes):
     """Qwen3-30B-A3B's, unless it is changed."""
     sizes = {"layers": 48, "hidden": 2048, "heads": 32, "kv_heads": 4, "head_size": 128, "experts": 128, "top_k": 8}
     sizes |= {"expert_width": 768, "vocabulary": 151936, "context_length": 40960} | changes
-    rest = {"norm_epsilon": 1e-6, "rope_base": 1e6, "adjacent_rope": False, "normalise_routes": True}
-    scales = dict.fromkeys(("attention_scale", "embedding_scale", "residual_scale", "logit_divisor"), 1.0)
-    config, tensors = Config("qwen3moe", **sizes, **rest, **scales), {}
-    for name, shape in expected_shapes(config).items():
-        own = F32 if len(shape) == 1 or "gate_inp" in name else TYPES[kind]
+    sizes |= {"routing": Routing(sizes.pop("top_k")), "rope": Rope((1.0,))}
+    config, tensors = Config(family, **{"norm_epsilon": 1e-6, "attention_scale": 1.0} | sizes), {}
+    for name, shape in (
+        expected_shapes(config, find(family, "")) | {"output.weight": (config.vocabulary, config.hidden)}
+    ).items():
+        own = (
+            F32
+            if len(shape) == 1 or "gate_inp" in name
+            else TYPES[kind if shape[-1] % 256 == 0 or kind == "F16" else "Q4_0"]
+        )
         tensors[name] = Tensor(shape, own, own, (Extent(Path("m.gguf"), 0),))
     if tied:
         del tensors["output.weight"]

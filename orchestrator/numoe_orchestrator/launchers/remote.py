@@ -74,7 +74,7 @@ async def describe_host(name: str, address: str, patience: float = 0) -> Host:
 
 def manifest_for(checkpoint: Checkpoint, model: ModelPlan, worker: int) -> pb.Manifest:
     shares = [share for share in model.shares if share.worker == worker]
-    starts = tuple(f"blk.{share.layer}." for share in shares if share.kind == "attention") + ("rope_freqs",)
+    starts = ("rope_freqs", *(f"blk.{share.layer}." for share in shares if share.kind == "attention"))
     starts += ("output",) * any(share.kind == "output" for share in shares)
     table_users = ("embeddings",) if "output.weight" in checkpoint.tensors else ("embeddings", "output")
     starts += ("token_embd",) * any(share.kind in table_users for share in shares)

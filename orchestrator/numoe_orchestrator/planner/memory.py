@@ -141,7 +141,7 @@ def _cpu_compute(problem: Problem, model: ModelPlan, worker: int, shares: Sequen
     parts = {share.size / c.head_groups(share.layer) for share in shares if share.kind == "attention"}
     widths = [c.top_k * share.size / c.experts for share in shares if share.kind == "experts"]
     widths += [share.size for share in shares if share.kind == "dense"]
-    row = (3 * c.hidden + c.experts if stages else c.hidden) + 2 * c.head_size * bool(parts)
+    row: float = (3 * c.hidden + c.experts if stages else c.hidden) + 2 * c.head_size * bool(parts)
     row += c.hidden * bool(c.shared_width) + sum(_mixing_row(c, part) for part in parts)
     row += (3 if worker == model.stages[0].worker else 1) * c.hidden * (len(problem.crew.workers) > 1)  # shared memory
     scratch = _INT8_ROW * (c.hidden + max(widths, default=0))

@@ -6,8 +6,8 @@ from typing import Any
 
 import tokenizers
 
-from numoe.checkpoint.validity import unsupported
 from numoe.checkpoint.files import read_json
+from numoe.checkpoint.validity import unsupported
 from numoe.errors import InputError
 from numoe_orchestrator.text import byte_pairs
 from numoe_orchestrator.text.pre_tokenizers import KIMI

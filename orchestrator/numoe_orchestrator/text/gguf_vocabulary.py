@@ -4,9 +4,9 @@ from pathlib import Path
 
 import tokenizers
 
-from numoe.checkpoint.validity import unsupported
 from numoe.checkpoint.gguf_file import Array, read_header
 from numoe.checkpoint.settings import Settings
+from numoe.checkpoint.validity import unsupported
 from numoe.errors import InputError
 from numoe_orchestrator.text import byte_pairs
 from numoe_orchestrator.text.pre_tokenizers import PRE_TOKENIZERS

@@ -1,0 +1,130 @@
+"""The settings of a tiny model of each family, as transformers takes them.
+
+No size is a multiple of a tile unless a format needs it to be, and every multiplier matters. The tests' texts go past
+each window and each original context length.
+"""
+
+_HEADS = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
+_YARN = {"rope_type": "yarn", "rope_theta": 200.0, "factor": 8.0, "original_max_position_embeddings": 32}
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_LATENT = _HEADS | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.5,
+    "max_position_embeddings": 256,
+    "rope_parameters": _YARN | {"mscale": 0.8, "mscale_all_dim": 0.8},
+}
+_DELTA = (
+    _HEADS
+    | _EXPERTS
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "head_dim": 32,
+        "shared_expert_intermediate_size": 96,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+    }
+)
+
+# By name: the model_type, GGUF's architecture, and the settings.
+FAMILIES = {
+    "granitemoe": (
+        "granitemoe",
+        "granitemoe",
+        {
+            "hidden_size": 128,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "intermediate_size": 96,
+            "num_local_experts": 7,
+            "num_experts_per_tok": 3,
+            "tie_word_embeddings": True,
+            "rope_theta": 500.0,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.6,
+            "attention_multiplier": 0.4,
+            "logits_scaling": 0.5,
+        },
+    ),
+    "qwen3moe": (
+        "qwen3_moe",
+        "qwen3moe",
+        {
+            "hidden_size": 96,
+            "num_attention_heads": 6,
+            "num_key_value_heads": 2,
+            "head_dim": 48,
+            "moe_intermediate_size": 80,
+            "num_experts": 9,
+            "num_experts_per_tok": 4,
+            "norm_topk_prob": True,
+            "rope_theta": 2000.0,
+        },
+    ),
+    "llama": (
+        "llama",
+        "llama",
+        _HEADS
+        | {
+            "tie_word_embeddings": True,
+            "rope_parameters": _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        },
+    ),
+    "qwen2": (
+        "qwen2",
+        "qwen2",
+        _HEADS | {"rope_parameters": {"rope_type": "linear", "rope_theta": 90.0, "factor": 3.0}},
+    ),
+    "qwen3": ("qwen3", "qwen3", _HEADS | {"head_dim": 32, "max_position_embeddings": 256, "rope_parameters": _YARN}),
+    "mixtral": ("mixtral", "llama", _HEADS | {"num_local_experts": 5, "num_experts_per_tok": 2, "rope_theta": 300.0}),
+    "qwen2moe": ("qwen2_moe", "qwen2moe", _HEADS | _EXPERTS | {"shared_expert_intermediate_size": 96}),
+    "olmoe": ("olmoe", "olmoe", _HEADS | {"num_key_value_heads": 4, "num_experts": 7, "num_experts_per_tok": 3}),
+    "gpt-oss": (
+        "gpt_oss",
+        "gpt-oss",
+        _HEADS
+        | {
+            "head_dim": 32,
+            "num_local_experts": 7,
+            "num_experts_per_tok": 3,
+            "sliding_window": 21,
+            "max_position_embeddings": 8 * 252,
+            # llama.cpp rounds the ends of YaRN's ramp. With these numbers they are whole as it is.
+            "rope_parameters": _YARN
+            | {"rope_theta": 251.0, "original_max_position_embeddings": 201, "truncate": False},
+        },
+    ),
+    "deepseek-v2": ("deepseek_v2", "deepseek2", _LATENT | {"q_lora_rank": None, "n_routed_experts": 7}),
+    "deepseek-v3": (
+        "deepseek_v3",
+        "deepseek2",
+        _LATENT | {"q_lora_rank": 96, "n_routed_experts": 12, "n_group": 4, "topk_group": 2},
+    ),
+    "glm4moe": (
+        "glm4_moe",
+        "glm4moe",
+        _HEADS
+        | {
+            "head_dim": 32,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "n_routed_experts": 7,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 64,
+            "routed_scaling_factor": 1.5,
+        },
+    ),
+    "qwen3next": ("qwen3_next", "qwen3next", _DELTA),
+    "qwen35moe": ("qwen3_5_moe_text", "qwen35moe", _DELTA),
+}
+SETTINGS = {name: settings for name, (*_, settings) in FAMILIES.items()}

@@ -28,6 +28,8 @@ SLOW = (
     "[--gpu cuda -ngl 2",
     "-ngl 1 --no-repack",
     "-ot up_exps",
+    *(f"test_with_a_gpu_worker[webgpu-{start}" for start in ("l", "m", "o", "q", "gl", "deepseek-v2")),
+    *(f"test_with_a_gpu_worker[cuda-{start}" for start in ("l", "m", "o", "qwen2", "qwen3]", "qwen3n", "g", "d")),
     "[webgpu-qwen3moe--ngl",
     "[webgpu-qwen3moe---n-cpu-moe",
 )

@@ -19,7 +19,7 @@ from tests.support.tiny_models import make_model, random_tokens, scores_of
 from tests.test_batching import ENDLESS
 from tests.test_batching import distance as reply_distance
 from tests.test_gpu import assert_matches as assert_matches_briefly
-from tests.test_models import EXACT, MISTAKE, ROUNDED, TOKENS, assert_matches, distance, without_a_choice
+from tests.test_models import EXACT, ROUNDED, TOKENS, assert_matches, distance, without_a_choice
 
 OTHERS = [family for family in FAMILIES if family not in ("granitemoe", "qwen3moe")]  # Those two are everywhere else.
 VECTORS = ("--isa", "portable")  # Tiles round to BF16.
@@ -116,19 +116,20 @@ def test_a_quantised_file_that_is_mapped(tmp_path, family):
         assert_matches(server.client, without_a_choice(family), 1.5 * ROUNDED)
 
 
-@pytest.mark.parametrize(
-    ("family", "kind", "allowed"), [("qwen3", "q8_0", ROUNDED / 2), ("deepseek-v2", "q4_0", MISTAKE)]
-)
-def test_a_quantised_cache(tiny, family, kind, allowed):
+@pytest.mark.parametrize("family", ["qwen3", "deepseek-v2"])
+def test_quantised_caches(tiny, family):
+    """Q4_0's steps are 16 times Q8_0's, and so should its error be. A random model has no slack for it."""
+
     def with_cache(kind):
         with serving("-m", tiny[family].gguf, "-c", 256, "-ctk", kind, "-ctv", kind, *VECTORS) as server:
-            return distance(server.client.score(TOKENS), tiny[family].reference), server.client.status().workers[
-                0
-            ].memory["context"]
+            (worker,) = server.client.status().workers
+            return distance(server.client.score(TOKENS), tiny[family].reference), worker.memory["context"]
 
-    (error, size), (_, halves) = with_cache(kind), with_cache("f16")
-    assert EXACT / 2 < error < allowed
-    assert size == halves * gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.upper()]][1] // 64
+    (fine, large), (coarse, small) = with_cache("q8_0"), with_cache("q4_0")
+    blocks = 3 * 256 * {"qwen3": 2 * 2, "deepseek-v2": 5}[family]
+    assert EXACT / 2 < fine < ROUNDED / 2
+    assert 4 * fine < coarse < 24 * fine
+    assert (large, small) == (34 * blocks, 18 * blocks)
 
 
 def resave(model, folder, edit, **settings):
@@ -154,7 +155,6 @@ def test_fp8_safetensors_with_a_block_that_predicts_later_tokens(tmp_path):
 
     torch.manual_seed(0)
     model, decoded = make_model("deepseek-v3"), {}
-    resave(model, tmp_path / "plain", lambda tensors: None)
     resave(model, tmp_path / "fp8", encode, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 48]})
     resave(model, tmp_path / "plain", lambda tensors: tensors.update(decoded))
     with serving("-m", tmp_path / "fp8", "--quantize", "none", "--cpu-workers", 2, *VECTORS) as server:
@@ -193,8 +193,8 @@ def test_a_language_model_beside_a_vision_tower(tiny, tmp_path):
     assert server.log.count("Skipping 2 tensors") == 1
 
 
-@pytest.mark.parametrize(("flags", "new"), [("--cpu-workers 2 -md DRAFT", 60), ("--gpu webgpu --cpu-moe", 16)])
-def test_recurrent_states_in_batches_from_snapshots_with_guesses_and_after_a_loss(tmp_path, flags, new):
+@pytest.mark.parametrize(("flags", "new"), [("--cpu-workers 2 -md DRAFT", 60), ("--gpu webgpu --cpu-moe", 24)])
+def test_recurrent_states_in_batches_from_snapshots_with_guesses_and_computed_again(tmp_path, flags, new):
     def ask(prompt, **options):
         reply = server.client.generate(token_ids=prompt, max_tokens=new, seed=len(prompt), **ENDLESS, **options)
         assert reply_distance(model, prompt, reply) < EXACT
@@ -203,7 +203,7 @@ def test_recurrent_states_in_batches_from_snapshots_with_guesses_and_after_a_los
     shared, few = random_tokens(70), dict.fromkeys((5, 6), 20)  # With two tokens to choose from, a text repeats itself.
     path = write_gguf(tmp_path / "m.gguf", model := without_a_choice("qwen35moe"), "qwen35moe")
     draft = write_gguf(tmp_path / "draft.gguf", round_weights(without_a_choice("qwen35moe"), "Q4_0"), "qwen35moe")
-    flags = ("-c", 288, "--draft-min", 3, *VECTORS, *flags.replace("DRAFT", str(draft)).split())
+    flags = ("-c", 256, "--draft-min", 3, *VECTORS, *flags.replace("DRAFT", str(draft)).split())
     with serving("-m", path, *flags, machine=machine_with("webgpu")) as server, ThreadPoolExecutor(4) as pool:
         prompts = [shared + random_tokens(40 + seed, seed + 1) for seed in range(6)]
         assert [ask(prompts[0]), ask(prompts[0] + [7] * 9), ask(prompts[1])] == [0, 96, 0]

@@ -183,6 +183,18 @@ def test_only_cards_are_used_unasked(monkeypatch, tmp_path, caplog):
     assert "Not using llvmpipe" in caplog.text
 
 
+def test_doctor_reports_a_gpu_that_fails_in_its_checks(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'numoe_worker' in sys.orig_argv:\n"
+        "    from numoe_worker import checks\n"
+        "    from numoe_worker.cpu.runtime import check, lib\n"
+        "    checks.check_kernels = lambda isa: check(lib.NM_DEVICE_FAILED)"
+    )
+    result = numoe("doctor", "--kernels", machine=builds.HERE.with_env(PYTHONPATH=str(tmp_path)))
+    assert (result.returncode, "A GPU was lost" in result.stderr) == (1, True)
+
+
 def test_a_lost_device_is_named_and_opened_again(granite, tmp_path):
     """SIGUSR1 makes the GPU worker destroy its device, as a driver's reset would."""
     (tmp_path / "sitecustomize.py").write_text(

@@ -7,6 +7,7 @@ from dataclasses import replace
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
+from numoe.checkpoint.config import Delta, Latent
 from numoe.errors import InputError
 from numoe.plan_proto import plan_from_proto, plan_to_proto
 from numoe_orchestrator.deployment import Deployment, load_deployment
@@ -16,6 +17,21 @@ from numoe_worker.plan_checks import check_model
 from tests.support.plans import header, machine
 
 any_of = st.sampled_from
+
+kinds_of_block = any_of(
+    [
+        {},
+        {"family": "glm4moe", "shared_width": 512, "dense": frozenset({0}), "dense_width": 1280},
+        {"family": "qwen3", "dense": frozenset(range(9)), "dense_width": 768},
+        {
+            "family": "qwen35moe",
+            "shared_width": 256,
+            "recurrent": frozenset({0, 2}),
+            "delta": Delta(4, 8, 128, 4, True),
+        },
+        {"family": "deepseek2", "shared_width": 256, "latent": Latent(512, 128, 256)},
+    ]
+)
 
 
 @st.composite
@@ -34,6 +50,7 @@ def subjects(draw):
         expert_width=256 * draw(st.integers(1, 11)),
         vocabulary=draw(st.integers(1, 200_000)),
         context_length=draw(any_of([100, 4096, 200_000])),
+        **draw(kinds_of_block),
     )
     rng = random.Random(draw(st.integers()))
     counts = tuple(tuple(rng.choice([0, 1, 5, 900]) for _ in range(experts)) for _ in range(checkpoint.config.layers))
@@ -86,9 +103,15 @@ def assert_every_weight_has_one_home(model, checkpoint, workers):
     for kind, layer in (("embeddings", 0), ("output", c.layers)):
         assert_tiled([share.parts[0] for share in model.shares_of(kind, layer)], c.vocabulary, 32)
     for layer in range(c.layers):
-        head, granule = c.heads // c.kv_heads * c.head_size, checkpoint.granule(f"blk.{layer}.attn_output.weight")
         heads = [share.parts[0] for share in model.shares_of("attention", layer)]
-        assert_tiled([range(part.start * head, part.stop * head) for part in heads], c.kv_heads * head, granule)
+        assert_tiled(heads, c.head_groups(layer), checkpoint.head_granule(layer))
+        assert_tiled(
+            [share.parts[0] for share in model.shares_of("dense", layer)],
+            c.unrouted_width(layer),
+            256 if checkpoint.tensors["token_embd.weight"].type.name == "Q4_K" else 32,
+        )
+        if layer in c.dense:
+            continue
         shares, granule = model.shares_of("experts", layer), checkpoint.granule(f"blk.{layer}.ffn_down_exps.weight")
         variants = [[share for share in shares if not share.streamed]]
         variants += [[s for s in shares if workers[s.worker].is_gpu]] * any(share.streamed for share in shares)
@@ -101,9 +124,12 @@ def assert_within_budgets(result, checkpoint, hardware):
     model, workers, tensors = result.plan.models[0], result.plan.workers, checkpoint.tensors
     copy = "output.weight" not in tensors and workers[model.stages[-1].worker].is_gpu
     weights = sum(tensor.held_bytes for tensor in tensors.values()) + copy * tensors["token_embd.weight"].held_bytes
-    assert 0 <= weights - sum(usage.buffers.total() for usage in result.usage) <= len(model.shares)
-    c = checkpoint.config
-    assert sum(usage.page for usage in result.usage) == c.layers * c.kv_heads * c.head_size * 32 * 2 * 2
+    c, held = checkpoint.config, sum(usage.buffers.total() for usage in result.usage)
+    repeated = sum(result.problem.subject.groups[s.kind, s.layer].repeated_bytes for s in model.shares)
+    assert -repeated <= weights - held <= 2 * len(model.shares)
+    latents = sum(share.kind == "attention" for share in model.shares) * (512 + 32) * 32 * 2
+    halves = len(set(range(c.layers)) - c.recurrent) * c.kv_heads * c.head_size * 32 * 2 * 2
+    assert sum(usage.page for usage in result.usage) == (latents if c.latent else halves)
     needs = [(worker, usage.need(model.pages)) for worker, usage in zip(workers, result.usage, strict=True)]
     for node in hardware.nodes:
         assert sum(need for worker, need in needs if worker.numa_node == node.number) <= node.memory

@@ -1,4 +1,4 @@
-"""The trained Granite, by its hub name."""
+"""Trained models, by their hub names."""
 
 import json
 
@@ -23,6 +23,7 @@ QUESTION = [
 ]
 
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASTED = """--alias m --host 127.0.0.1 --port 0 --api-key k --jinja -fa on --threads -1 --ctx-size 16384 -ngl 99
     -ot .ffn_.*_exps.=CPU --temp 0.6 --top_p 0.95 --min_p 0.01"""
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -98,3 +99,18 @@ def test_granite_answers_and_agrees_with_transformers(server, folder):
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     # On the replies of docs/performance.md, llama.cpp's Q8_0 is 0.042 away.
     assert np.abs(scores - scores_of(reference, tokens))[len(prompt) :].mean() < 0.05
+
+
+def test_smollm2_chats_and_agrees_with_transformers():
+    try:
+        folder = snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"])
+    except Exception as error:
+        pytest.skip(f"{SMOL} cannot be downloaded: {type(error).__name__}")
+    chat = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = chat.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    with serving("-m", SMOL, "--quantize", "none", "--isa", "portable") as server:
+        reply = server.client.generate(messages=QUESTION, max_tokens=60, temperature=0)
+        scores = server.client.score(tokens := [*prompt, *reply.token_ids])
+    assert ("Paris" in reply.text, reply.usage.prompt_tokens) == (True, len(prompt))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert np.abs(scores - scores_of(reference, tokens)).mean() < 0.005

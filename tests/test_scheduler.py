@@ -3,11 +3,11 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numoe.errors import InputError
-from numoe.plan import PAGE_TOKENS, ModelPlan
+from numoe.plan import PAGE_TOKENS, RING_ROWS, ModelPlan
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator import sampling
 from numoe_orchestrator.scheduling.lookup import Lookup
@@ -20,8 +20,8 @@ VOCABULARY, PAGES = 50, 8
 NO_GUESSES = Lengths(0, 0)
 
 
-def plan(pages=PAGES, step_rows=64):
-    return ModelPlan("", "none", pages, step_rows, (), ())
+def plan(pages=PAGES, step_rows=64, slots=0):
+    return ModelPlan("", "none", pages, step_rows, (), (), slots=slots)
 
 
 def chaotic(context):
@@ -41,16 +41,24 @@ class Workers:
     """A step takes a second, and so many more for each further row."""
 
     def __init__(
-        self, *followers, pages=PAGES, step_rows=64, lengths=NO_GUESSES, row_seconds=0.2, draft_seconds=0.05, lanes=1
+        self,
+        *followers,
+        pages=PAGES,
+        step_rows=64,
+        lengths=NO_GUESSES,
+        row_seconds=0.2,
+        draft_seconds=0.05,
+        lanes=1,
+        slots=0,
     ):
-        self.plan, self.followers, self.costs = plan(pages, step_rows), followers, (row_seconds, draft_seconds)
+        self.plan, self.followers, self.costs = plan(pages, step_rows, slots), followers, (row_seconds, draft_seconds)
         self.scheduler, self.lanes, self.seconds, self.rows = Scheduler(lengths=lengths), lanes, 0, Counter()
         self.restart()
 
     def restart(self):
         self.scheduler.stop()
         self.scheduler.start((self.plan,) * len(self.followers), self.lanes)
-        self.caches, self.grants = ({}, {}), []
+        self.caches, self.states, self.grants = ({}, {}), ({}, {}), []
 
     def turn(self, most_steps=1000):
         """Fills the lanes, and runs the oldest grant."""
@@ -81,10 +89,26 @@ class Workers:
         slots = [(s.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(s.position + len(s.tokens))]
         cache.update(zip(slots[s.position :], s.tokens, strict=True))
         context = [cache[slot] for slot in slots]
+        if self.plan.slots:
+            self._recur(s, self.states[model], context)
         scores = [follower([*context[: s.position + i + 1], target]) for i, target in enumerate(s.targets)]
         ends = range(len(context) - s.guesses, len(context) + 1) if s.HasField("sampling") else ()
         s.position, s.tokens[:] = len(context), [follower(context[:end]) for end in ends]
         return pb.SegmentResult(tokens=s.tokens, logprobs=scores)
+
+    def _recur(self, s, slots, context):
+        """A state is the tokens that it has taken in. With its ring and the step's rows, it must give the context."""
+        state, ring = slots.get(s.state.source, ([], {}))
+        state, behind = state if s.state.settled else [], range(max(0, s.state.settled - 3), s.position)
+        assert (state, [ring[at % RING_ROWS] for at in behind]) == (
+            context[: s.state.settled],
+            context[behind.start : s.position],
+        )
+        slots[s.state.slot] = (
+            context[: s.state.settles],
+            ring | {(s.position + i) % RING_ROWS: t for i, t in enumerate(s.tokens)},
+        )
+        s.state.source, s.state.settled = s.state.slot, min(len(context), s.state.settles)
 
 
 def alone(follower, tokens, length, stops=()):
@@ -105,11 +129,18 @@ setups = st.sampled_from(
 )
 
 
+@settings(max_examples=250)
 @given(st.lists(requests, min_size=1, max_size=7), st.sampled_from([1, 5, 64, 300]), setups, st.randoms())
 def test_every_sequence_ends_as_it_would_alone(asked, step_rows, setup, random):
     """Prompts share prefixes, pages run out, workers are lost, and guesses are right and wrong."""
     workers, follower, sequences = (
-        Workers(*setup[0], step_rows=step_rows, lengths=setup[1], lanes=random.choice([1, 1, 3])),
+        Workers(
+            *setup[0],
+            step_rows=step_rows,
+            lengths=setup[1],
+            lanes=random.choice([1, 1, 3]),
+            slots=random.choice([0, 0, 2, 5]),
+        ),
         setup[0][0],
         [],
     )
@@ -155,6 +186,17 @@ def test_requests_that_arrive_together_read_their_prompt_once_and_share_its_page
     workers.finish(*sequences)
     assert [sequence.reused for sequence in sequences] == [0, 128, 128, 128]
     assert (workers.rows[0], workers.scheduler.preemptions) == (130 + 3 * 2 + 4 * 19, 0)
+
+
+def test_a_recurrent_model_goes_on_from_its_last_turn_and_learns_where_prompts_part():
+    def reused(*tail):
+        return workers.finish(generation([*[1] * 70, *tail], 1)).reused
+
+    workers = Workers(chaotic, pages=40, slots=4)
+    assert [reused(*[2] * 40), reused(*[2] * 36, *[3] * 40), reused(*[4] * 30), reused(*[5] * 30)] == [0, 96, 0, 64]
+    together = [generation([6] * 140, 20) for _ in range(3)]
+    workers.finish(*together)
+    assert [sequence.reused for sequence in together] == [0, 128, 128]
 
 
 def test_long_prompts_go_in_chunks_between_other_requests_tokens():
@@ -225,9 +267,15 @@ def test_lookup_prefers_a_long_match_and_never_one_that_straddles_tokens():
         ({"guesses": 1, "sampling": {}}, 1, "guesses"),
         ({"mask": b"abcd", "sampling": {}}, 1, "masks"),
         ({"biases": {VOCABULARY: 1}, "sampling": {}}, 1, "tokens"),
+        ({"state": {"slot": 2}}, 1, "states"),
+        ({"position": 13, "state": {"settles": 14}}, 1, "states"),
+        ({"position": 5, "state": {"settled": 6, "settles": 6}}, 1, "states"),
+        ({"sampling": {}}, 13, "states"),
         ({"top_logprobs": 21, "sampling": {}}, 1, "likeliest"),
     ],
 )
 def test_a_worker_checks_a_step_before_the_kernels_see_it(changes, steps, cause):
     with pytest.raises(InputError, match=cause):
-        check_grant(pb.RunRequest(segments=[{"tokens": [1], "pages": [0]} | changes], steps=steps), plan(), VOCABULARY)
+        check_grant(
+            pb.RunRequest(segments=[{"tokens": [1], "pages": [0]} | changes], steps=steps), plan(slots=2), VOCABULARY
+        )

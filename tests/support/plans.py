@@ -19,7 +19,7 @@ def header(kind="Q4_0", tied=False, family="qwen3moe", **changes):
     """Qwen3-30B-A3B's, unless it is changed."""
     sizes = {"layers": 48, "hidden": 2048, "heads": 32, "kv_heads": 4, "head_size": 128, "experts": 128, "top_k": 8}
     sizes |= {"expert_width": 768, "vocabulary": 151936, "context_length": 40960} | changes
-    sizes |= {"routing": Routing(sizes.pop("top_k")), "rope": Rope((1.0,))}
+    sizes |= {"routing": Routing(sizes.pop("top_k")), "rope": Rope((1.0,) * 16)}
     config, tensors = Config(family, **{"norm_epsilon": 1e-6, "attention_scale": 1.0} | sizes), {}
     for name, shape in (
         expected_shapes(config, find(family, "")) | {"output.weight": (config.vocabulary, config.hidden)}

@@ -98,10 +98,10 @@ FAMILIES = {
             "num_local_experts": 7,
             "num_experts_per_tok": 3,
             "sliding_window": 21,
-            "max_position_embeddings": 8 * 252,
+            "max_position_embeddings": 8 * 201,
             # llama.cpp rounds the ends of YaRN's ramp. With these numbers they are whole as it is.
             "rope_parameters": _YARN
-            | {"rope_theta": 251.0, "original_max_position_embeddings": 201, "truncate": False},
+            | {"rope_theta": 257.0, "original_max_position_embeddings": 201, "truncate": False},
         },
     ),
     "deepseek-v2": ("deepseek_v2", "deepseek2", _LATENT | {"q_lora_rank": None, "n_routed_experts": 7}),

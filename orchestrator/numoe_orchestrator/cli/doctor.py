@@ -4,7 +4,7 @@ import asyncio
 import platform
 import re
 from argparse import Namespace
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from numoe_orchestrator.launchers.local import local_worker, new_shared_memory
 from numoe_orchestrator.number_lists import format_list
 from numoe_orchestrator.sysfs import read_hardware
 from numoe_orchestrator.units import size_text
+
+_DYING_SECONDS = 1
 
 
 def main(args: Namespace) -> None:
@@ -87,8 +89,9 @@ async def _describe(check_kernels: bool, gpus: list[str]) -> pb.DescribeReply:
                 pb.DescribeRequest(check_kernels=check_kernels, gpus=gpus), metadata=worker.metadata
             )
         except grpc.aio.AioRpcError as error:
-            is_dead = error.code() is grpc.StatusCode.UNAVAILABLE
-            raise await worker.death() if is_dead else NumoeError(error.details()) from None
+            with suppress(TimeoutError):  # A worker that has died explains more than its broken connection does.
+                raise await asyncio.wait_for(worker.death(), _DYING_SECONDS) from None
+            raise NumoeError(error.details()) from None
         return reply
 
 

@@ -62,6 +62,11 @@ class Pages:
         if since // PAGE_TOKENS < sequence.cached // PAGE_TOKENS:
             keys = keys_of(sequence, sequence.cached)
             for index in range(since // PAGE_TOKENS, len(keys)):
+                if (
+                    twin := self._by_key.get(keys[index], -1)
+                ) in self._idle:  # It would be forgotten sooner than this one.
+                    del self._by_key[self._key_of.pop(twin)], self._idle[twin]
+                    self._free.append(twin)
                 if self._by_key.setdefault(keys[index], page := sequence.pages[index]) == page:
                     self._key_of[page] = keys[index]
 

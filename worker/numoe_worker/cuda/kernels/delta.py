@@ -128,11 +128,14 @@ def recur(
     first_row, start, settled = tl.load(own + _FIRST_ROW), tl.load(own + _POSITION), tl.load(own + _SETTLED)
     end, earlier = start + tl.load(own + _ROWS), tl.load(step + _ROWS_AT) + tl.program_id(1) * _RING
     settles, at = tl.minimum(end, tl.load(own + _SETTLES)), (head * SIZE + i[:, None]) * SIZE + value[None, :] % SIZE
-    state = tl.load(slots + (tl.load(own + _SOURCE) * SLOT + at), mask & (settled > 0), other=0.0)
+    state = tl.load(
+        slots + (tl.load(own + _SOURCE) * SLOT + at), (i < tl.where(settled > 0, SIZE, 0))[:, None], other=0.0
+    )
     kept = slots + (tl.load(own + _SLOT) * SLOT + at)
     if settled == settles:
         tl.store(kept, state, mask)
-    for position in range(settled, end):
+    for done in range(end - settled):
+        position = settled + done
         row = first_row + position - start
         token = tokens + tl.where(start > position, earlier + position % _RING, row) * STRIDE
         key = tl.load(token + (KEY_HEADS * SIZE + query), i < SIZE, other=0.0)[:, None]

@@ -33,15 +33,16 @@ def active(checkpoint: Checkpoint) -> tuple[float, float]:
     """The weights that a prompt's token multiplies, and the bytes that a generated one reads."""
     config, tensors = checkpoint.config, checkpoint.tensors
     weights, size = 0.0, float((tensors.get("output.weight") or tensors["token_embd.weight"]).file_bytes)
-    for tensor in (tensor for name, tensor in tensors.items() if name.startswith("blk.")):
-        used = config.top_k / config.experts if len(tensor.shape) == 3 else 1
+    for name, tensor in (entry for entry in tensors.items() if entry[0].startswith("blk.")):
+        used = config.top_k / config.experts if "_exps" in name else 1
         weights, size = weights + used * math.prod(tensor.shape), size + used * tensor.file_bytes
     return weights, size
 
 
 def cache_bytes(checkpoint: Checkpoint, tokens: int) -> int:
     c = checkpoint.config
-    return tokens * c.layers * c.kv_heads * c.head_size * 2 * 2
+    seen = sum(min(tokens, c.window) if layer in c.windowed else tokens for layer in range(c.layers))
+    return seen * c.kv_heads * c.cached_size * (2 if c.latent else 4)
 
 
 @dataclass
@@ -146,7 +147,9 @@ def print_table(title: str, columns: list[str], rows: Iterator[list[str]]) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", default=MODELS, help="granite-TYPE or qwen3-LAYERS")
+    parser.add_argument(
+        "--models", nargs="*", default=MODELS, help="granite-TYPE, or qwen3-, gptoss- or deepseek2-LAYERS"
+    )
     parser.add_argument("--depths", nargs="+", type=int, default=[0, 4096])
     parser.add_argument("--start", nargs="*", default=["qwen3-24"], help="models to time from exec to the first token")
     parser.add_argument("--split", nargs="*", default=SPLIT_MODELS, help="models to time with one worker and with two")

@@ -28,14 +28,14 @@ def _missing() -> str | None:
 
 
 def _check_service(model: str | None, kinds: list[str], report: Report) -> None:
-    from benchmarks import make_models, service_check
+    from benchmarks import service_check, shapes
 
     report.heading("The CPU and its kernels")
     service_check.show(report, "doctor", "--kernels", "--gpu", "none")
     with tempfile.TemporaryDirectory() as folder:
         if not model:
             model = f"{folder}/qwen3-{_LAYERS}.gguf"
-            make_models.save(make_models.write_qwen3_shape(model, _LAYERS, has_tokenizer=False))
+            shapes.write_shape(Path(model), "qwen3", _LAYERS, lambda *_: None)
         report.heading("Each placement, against one CPU worker")
         with report.part():
             service_check.check_placements(model, kinds, report)

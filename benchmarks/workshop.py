@@ -36,7 +36,7 @@ class Workshop:
         self.peer_python = peer_python or self._build_peer(peer_build)
 
     def model(self, name: str) -> Path:
-        """granite-TYPE, qwen3-LAYERS, or qwen3-LAYERS-TYPE."""
+        """granite-TYPE, SHAPE-LAYERS, or SHAPE-LAYERS-TYPE."""
         path, (family, _, variant) = self._folder / f"{name}.gguf", name.partition("-")
         if path.exists():
             return path
@@ -45,10 +45,10 @@ class Workshop:
         if "-" in variant:
             source, _, kind = name.rpartition("-")
             command = (self.peer_python, HERE / "quantize.py", self.model(source), partial, kind)
-        elif family == "qwen3":
-            command = (sys.executable, HERE / "make_models.py", "qwen3-shape", partial, variant)
+        elif family != "granite":
+            command = (sys.executable, "-m", "benchmarks.make_models", family, partial, variant)
         elif variant == "bf16":
-            command = (sys.executable, HERE / "make_models.py", "granite", partial)
+            command = (sys.executable, "-m", "benchmarks.make_models", "granite", partial)
         else:
             command = (self.peer_python, HERE / "quantize.py", self.model("granite-bf16"), partial, variant)
         say(f"Writing {path}")

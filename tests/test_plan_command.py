@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 import yaml
 
+from benchmarks.shapes import write_shape
 from numoe.checkpoint import open_checkpoint
 from numoe.errors import InputError
 from numoe_orchestrator.deployment import load_deployment
@@ -49,6 +50,17 @@ def test_a_hardware_file(tmp_path):
         (tmp_path / "h.yaml").write_text(text.replace(bad, bad.split()[0]))
         with pytest.raises(InputError, match=cause):
             load_hardware(tmp_path / "h.yaml")
+
+
+def test_deepseek_v3_on_two_sockets_and_one_gpu(tmp_path):
+    write_shape(tmp_path / "v3.gguf", "deepseek3", 61, lambda *_: None, has_weights=False)
+    nodes, gpu = [{"cores": 32, "memory": "256GiB", "isa": "amx"}] * 2, {"kind": "cuda", "memory": "24GiB"}
+    (tmp_path / "h.yaml").write_text(json.dumps({"nodes": nodes, "gpus": [gpu]}))
+    plan = numoe_json("plan", "-m", tmp_path / "v3.gguf", "--hardware", tmp_path / "h.yaml", "-c", 32768)
+    assert {(*layer["attention"], *layer["dense"]) for layer in plan["layers"]} == {("gpu0", "gpu0")}
+    assert [layer["experts"] for layer in plan["layers"][2:4]] == [[], ["cpu0", "cpu1"]]
+    assert sum(worker["weights"] for worker in plan["workers"]) == pytest.approx(671e9 * 18 / 32, rel=0.01)
+    assert plan["workers"][2]["context"] == 61 * 32768 * 576 * 2
 
 
 def test_plan_for_another_machine_and_write_its_settings(granite, tmp_path):

@@ -119,7 +119,7 @@ def test_rules():
     ("placement", "cause"),
     [
         ({"rules": [{"workers": ["gpu7"]}]}, r"Rule 1 names 'gpu7'.* It has CPU, CUDA0, cpu0, gpu0"),
-        ({"rules": [{"layers": "40-48", "workers": ["gpu0"]}]}, "layer 48, but the model's last is 47"),
+        ({"rules": [{"layers": "40-48", "workers": ["gpu0"]}]}, "layer 48, but the model has 48"),
         ({"rules": [{"experts": 128, "workers": ["gpu0"]}]}, "expert 128"),
         ({"override_tensor": "exps=CUDA1"}, "-ot names 'CUDA1'"),
     ],

@@ -133,8 +133,10 @@ INLINE Scales scales_of(NmType type, Place at, int group) {
     X(NM_Q2_K)                                                                                                         \
     X(NM_Q3_K)                                                                                                         \
     X(NM_Q4_K)                                                                                                         \
-    X(NM_Q5_K) X(NM_Q6_K) X(NM_IQ4_NL) X(NM_IQ4_XS) X(NM_MXFP4) X(NM_IQ1_S) X(NM_IQ1_M) X(NM_IQ2_XXS) X(NM_IQ2_XS)     \
-        X(NM_IQ2_S) X(NM_IQ3_XXS) X(NM_IQ3_S)
+    X(NM_Q5_K)                                                                                                         \
+    X(NM_Q6_K)                                                                                                         \
+    X(NM_IQ4_NL) X(NM_IQ4_XS) X(NM_MXFP4) X(NM_IQ1_S) X(NM_IQ1_M) X(NM_IQ2_XXS) X(NM_IQ2_XS) X(NM_IQ2_S) X(NM_IQ3_XXS) \
+        X(NM_IQ3_S)
 
 INLINE int parts_of(NmType type) { return layout_of(type).weights / NM_BLOCK; }
 

@@ -12,7 +12,7 @@ from numoe_orchestrator.units import size_text
 
 MIB = 1 << 20
 FLOAT = 4
-_ORCHESTRATOR, _CPU_PROCESS = 150 * MIB, 44 * MIB  # Python, its libraries and the tokenizer
+_ORCHESTRATOR, _CPU_PROCESS = 150 * MIB, 47 * MIB  # Python, its libraries and the tokenizer
 _GPU_PROCESS = {"cuda": 1024 * MIB, "webgpu": 256 * MIB}  # in the host's memory
 _GPU_DRIVER = {"cuda": 256 * MIB, "webgpu": 64 * MIB}  # in the GPU's
 _INT8_ROW = 1.7  # bytes for each activation, with its scales and the scratch's room to grow

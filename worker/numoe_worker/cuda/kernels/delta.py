@@ -143,7 +143,8 @@ def recur(
         error = tl.load(token + (2 * KEY_HEADS * SIZE + value)) - tl.sum(state * key, 0)
         state += key * (error * tl.load(token + (CONVOLVED + VALUE_HEADS + head)))[None, :]
         answer = tl.sum(state * tl.load(token + query, i < SIZE, other=0.0)[:, None], 0)
-        tl.store(out + (row * (VALUE_HEADS * SIZE) + value), answer, start <= position)
+        if position >= start:
+            tl.store(out + (row * (VALUE_HEADS * SIZE) + value), answer)
         if settles == position + 1:
             tl.store(kept, state, mask)
 

@@ -20,7 +20,7 @@ _LAYERS = 4  # of the random model: 1.7 GB
 def _missing() -> str | None:
     """A package that the service needs, and that the GPU part does not."""
     try:
-        for module in ("numoe_orchestrator.cli.serve", "benchmarks.make_models"):
+        for module in ("numoe_orchestrator.cli.serve", "benchmarks.shapes"):
             import_module(module)
     except ImportError as error:
         return error.name or str(error)

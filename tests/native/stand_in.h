@@ -8,6 +8,9 @@
 #define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
 #define _mm512_cvtsepi32_epi8 simde_mm512_cvtsepi32_epi8
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+#define _mm512_castsi256_si512 simde_mm512_castsi256_si512
+#undef _mm512_inserti64x4
+#define _mm512_inserti64x4 simde_mm512_inserti64x4
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
 #define _mm512_max_ps simde_mm512_max_ps
@@ -44,12 +47,6 @@ STAND_IN __m512i stand_in_cvtps_epi32(__m512 x) {
         .integers;
 }
 
-STAND_IN __m512i stand_in_i32gather_epi32(__m512i x, const void *table) {
-    Halves in = {.integers = x};
-    for (int i = 0; i < 2; i++) in.integer_halves[i] = _mm256_i32gather_epi32(table, in.integer_halves[i], 4);
-    return in.integers;
-}
-
 STAND_IN float stand_in_reduce_max_ps(__m512 x) {
     float peak = x[0];
     for (int i = 1; i < 16; i++) peak = x[i] > peak ? x[i] : peak;
@@ -66,8 +63,6 @@ STAND_IN float stand_in_reduce_add_ps(__m512 x) {
 #define _mm512_cvtps_ph(x, rounding)                                                                                   \
     _mm256_set_m128i(_mm256_cvtps_ph((Halves){x}.float_halves[1], rounding),                                           \
                      _mm256_cvtps_ph((Halves){x}.float_halves[0], rounding))
-#undef _mm512_i32gather_epi32
-#define _mm512_i32gather_epi32(x, table, size) stand_in_i32gather_epi32(x, table)
 #define _mm512_cvtepu8_epi32 stand_in_cvtepu8_epi32
 #define _mm512_cvtepu16_epi32 stand_in_cvtepu16_epi32
 #define _mm512_cvtph_ps stand_in_cvtph_ps

@@ -46,9 +46,12 @@ static void prepare(const float *in, int blocks, void *out, size_t stride) {
 
 INLINE void decode_quantised(NmType type, const Panel *panel, int block, WeightTile *restrict out) {
     const int bytes = panel_bytes(type, parts_of(type)) / parts_of(type);
-    prefetch(ahead_of(type, panel, (size_t)block * bytes), bytes);
+    prefetch(ahead_of(type, panel, (size_t)block * bytes, PREFETCH_BYTES), bytes);
+    Numbers numbers;
+    const Place at = place_of(type, panel, block, numbers);
     FOR_ROLLED (int v = 0; v < PANEL_VECTORS; v++) {
-        const Codes codes = codes_of(type, place_of(type, panel, block, v * LANES));
+        Codes codes;
+        read_codes(type, further(at, v * LANES), &codes);
         FOR_UNROLLED (int i = 0; i < TILE_ROWS; i++)
             out[v][i] = bf16_pairs(decoded(type, &codes, i), decoded(type, &codes, i + TILE_ROWS));
     }

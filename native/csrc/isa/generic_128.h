@@ -18,8 +18,8 @@ INLINE Words load_shorts(const uint8_t *p) {
 
 INLINE Floats load_halves(const uint8_t *p) { return from_half_bits(load_shorts(p)); }
 
-INLINE Words gather(const uint32_t *table, Words at) {
-    return (Words){table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+INLINE Words gather(const uint32_t *table, const uint32_t numbers[LANES]) {
+    return (Words){table[numbers[0]], table[numbers[1]], table[numbers[2]], table[numbers[3]]};
 }
 
 INLINE void store_halves(uint16_t *p, Floats x) {

@@ -20,8 +20,8 @@ INLINE void store_bytes(int8_t *p, Ints x) {
     *(Word *)p = vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
 }
 
-INLINE Words gather(const uint32_t *table, Words at) {
-    return (Words){table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+INLINE Words gather(const uint32_t *table, const uint32_t numbers[LANES]) {
+    return (Words){table[numbers[0]], table[numbers[1]], table[numbers[2]], table[numbers[3]]};
 }
 
 INLINE Words look_up(const uint8_t table[16], Words indices) {

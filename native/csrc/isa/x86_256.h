@@ -1,6 +1,6 @@
 /* What AVX2 and AVX-VNNI share. */
 #pragma once
-#include <immintrin.h>
+#include "x86_gather.h"
 
 enum { LANES = 8, FLOAT_ROWS = 6, FLOAT_VECTORS = 2, BYTE_BIAS = 128 };
 
@@ -32,8 +32,8 @@ INLINE float reduce_sum(Floats x) {
     return _mm_cvtss_f32(two + _mm_movehdup_ps(two));
 }
 
-INLINE Words gather(const uint32_t *table, Words indices) {
-    return (Words)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, sizeof *table);
+INLINE Words gather(const uint32_t *table, const uint32_t numbers[LANES]) {
+    return (Words)gather_eight(table, numbers);
 }
 
 INLINE Words look_up(const uint8_t table[16], Words indices) {

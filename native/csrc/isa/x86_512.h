@@ -1,6 +1,6 @@
 /* What AVX-512, its VNNI and AMX share. */
 #pragma once
-#include <immintrin.h>
+#include "x86_gather.h"
 
 enum { LANES = 16, FLOAT_ROWS = 8, FLOAT_VECTORS = 2, INT8_ROWS = 4, INT8_VECTORS = 2, BYTE_BIAS = 128 };
 
@@ -18,8 +18,9 @@ INLINE Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE float reduce_max(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float reduce_sum(Floats x) { return _mm512_reduce_add_ps(x); }
 
-INLINE Words gather(const uint32_t *table, Words indices) {
-    return (Words)_mm512_i32gather_epi32((__m512i)indices, table, sizeof *table);
+INLINE Words gather(const uint32_t *table, const uint32_t numbers[LANES]) {
+    return (Words)_mm512_inserti64x4(_mm512_castsi256_si512(gather_eight(table, numbers)),
+                                     gather_eight(table, numbers + 8), 1);
 }
 
 INLINE Words look_up(const uint8_t table[16], Words indices) {

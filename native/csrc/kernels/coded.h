@@ -4,56 +4,64 @@
 #include "fields.h"
 
 /* `count` bits from bit `first` on, of the array at `offset`. They lie within one word. */
-INLINE Words bit_field(Place at, int offset, int first, int count) {
+INLINE Words bit_field(Place at, int offset, unsigned first, int count) {
     return word_at(at, offset + first / 32 * 4) >> first % 32 & ((1u << count) - 1);
 }
 
-/* The entry that quad q is of. */
-INLINE Words entry_of(NmType type, Place at, int q) {
-    const int part = at.part, e = q / 2, eight = 4 * part + e, quad = 8 * part + q;
+/* The number of the part's entry i. */
+INLINE Words number_at(NmType type, Place at, int i) {
+    const int part = at.part;
     switch (type) {
-    case NM_IQ1_S: return bit_field(at, 2, 8 * eight, 8) | bit_field(at, 34, 16 * part + 3 * e, 3) << 8;
-    case NM_IQ1_M: return bit_field(at, 0, 8 * eight, 8) | bit_field(at, 32, 4 * eight, 3) << 8;
-    case NM_IQ2_XXS: return bit_field(at, 2 + 8 * part, 8 * e, 8);
-    case NM_IQ2_XS: return bit_field(at, 2 + 8 * part, 16 * e, 9);
-    case NM_IQ2_S: return bit_field(at, 2 + 4 * part, 8 * e, 8) | bit_field(at, 66, 2 * eight, 2) << 8;
-    case NM_IQ3_XXS: return bit_field(at, 2 + 8 * part, 8 * q, 8);
-    default: return bit_field(at, 2 + 8 * part, 8 * q, 8) | bit_field(at, 66, quad, 1) << 8;
+    case NM_IQ1_S: return bit_field(at, 2 + 4 * part, 8 * i, 8) | bit_field(at, 34, 16 * part + 3 * i, 3) << 8;
+    case NM_IQ1_M: return bit_field(at, 4 * part, 8 * i, 8) | bit_field(at, 32, 16 * part + 4 * i, 3) << 8;
+    case NM_IQ2_XS: return bit_field(at, 2 + 8 * part, 16 * i, 9);
+    case NM_IQ2_S: return bit_field(at, 2 + 4 * part, 8 * i, 8) | bit_field(at, 66, 8 * part + 2 * i, 2) << 8;
+    case NM_IQ3_S: return bit_field(at, 2 + 8 * part, 8 * i, 8) | bit_field(at, 66, 8 * part + i, 1) << 8;
+    default: return bit_field(at, 2 + 8 * part, 8 * i, 8);
     }
 }
 
-/* The eighth sign makes the number of minuses even. */
-INLINE Words with_parity(Words seven) {
-    Words folded = seven ^ seven << 4;
-    folded ^= folded << 2;
-    return seven | ((folded ^ folded << 1) & 128);
+/* For all of a panel's columns, well before the look-ups: one that follows its number's store at once has to wait. */
+INLINE void find_numbers(NmType type, Place at) {
+    const int count = is_iq3(type) ? 8 : 4;
+    FOR_UNROLLED (int i = 0; i < count; i++)
+        for (at.column = 0; at.column < NM_PANEL; at.column += LANES)
+            store_words(&at.numbers[i][at.column], number_at(type, at, i));
+    forget_memory();
 }
 
-/* A bit for each of eight weights. */
-INLINE Words signs_of(NmType type, Place at, int e) {
+INLINE Words entry_at(NmType type, Place at, int i) { return gather(codebook_of(type), &at.numbers[i][at.column]); }
+
+/* Eight weights are handled as the nibbles of a word: weight i and weight i + 4 share byte i.
+ * The product moves sign i to the top bit of its nibble. */
+INLINE Words spread_seven(Words signs) { return signs * (Words)pinned((Ints)splat_word(0x01020408)) & 0x88888888u; }
+
+INLINE Words spread_eight(Words signs) { return spread_seven(signs & 127) | (signs << 24 & 0x80000000u); }
+
+/* The eighth sign makes the number of minuses even. The product adds the others up. */
+INLINE Words spread_with_parity(Words signs) {
+    return spread_seven(signs) | (spread_seven(signs) * 0x11111111u & 0x80000000u);
+}
+
+/* 8 in the nibble of each weight that takes the second half of the levels. */
+INLINE Words flips_of(NmType type, Place at, int e) {
     const int part = at.part;
     switch (type) {
-    case NM_IQ2_XXS: return with_parity(bit_field(at, 6 + 8 * part, 7 * e, 7));
-    case NM_IQ2_XS: return with_parity(bit_field(at, 2 + 8 * part, 16 * e + 9, 7));
-    case NM_IQ2_S: return bit_field(at, 34 + 4 * part, 8 * e, 8);
-    case NM_IQ3_XXS: return with_parity(bit_field(at, 66 + 4 * part, 7 * e, 7));
-    default: return bit_field(at, 74 + 4 * part, 8 * e, 8);
+    case NM_IQ1_S: return -bit_field(at, 34, 16 * part + 15, 1) & 0x88888888u;
+    case NM_IQ1_M: return -bit_field(at, 32, 16 * part + 4 * e + 3, 1) & 0x88888888u;
+    case NM_IQ2_XXS: return spread_with_parity(bit_field(at, 6 + 8 * part, 7 * e, 7));
+    case NM_IQ2_XS: return spread_with_parity(bit_field(at, 2 + 8 * part, 16 * e + 9, 7));
+    case NM_IQ2_S: return spread_eight(bit_field(at, 34 + 4 * part, 8 * e, 8));
+    case NM_IQ3_XXS: return spread_with_parity(bit_field(at, 66 + 4 * part, 7 * e, 7));
+    default: return spread_eight(bit_field(at, 74 + 4 * part, 8 * e, 8));
     }
 }
 
-/* 8 in each byte of quad q that takes the second half of the levels. The product spreads four bits over four bytes. */
-INLINE Words flips_of(NmType type, Place at, int q) {
-    if (!is_iq1(type)) return (signs_of(type, at, q / 2) >> q % 2 * 4 & 15) * 0x01020408u & 0x08080808u;
-    const int part = at.part;
-    Words bit =
-        type == NM_IQ1_S ? bit_field(at, 34, 16 * part + 15, 1) : bit_field(at, 32, 16 * part + q / 2 * 4 + 3, 1);
-    return -bit & 0x08080808u;
-}
-
-INLINE Words coded_quad(NmType type, Place at, int q) {
-    Words entry = gather(codebook_of(type), entry_of(type, at, q));
-    Words places = is_iq3(type) ? entry : plane(entry, q % 2 * 4, 4, 0);
-    return look_up(levels_of(type), places | flips_of(type, at, q));
+/* Quads 2e and 2e + 1. */
+INLINE void coded_quads(NmType type, Place at, int e, Words *quads) {
+    Words places = entry_at(type, at, is_iq3(type) ? 2 * e : e) | flips_of(type, at, e);
+    if (is_iq3(type)) places |= entry_at(type, at, 2 * e + 1) << 4;
+    FOR_UNROLLED (int q = 0; q < 2; q++) quads[q] = look_up(levels_of(type), plane(places, 4 * q, 4, 0));
 }
 
 /* IQ1_M keeps its half in the top four bits of each of its last four shorts. */

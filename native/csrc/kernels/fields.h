@@ -6,7 +6,10 @@
 typedef struct {
     const uint8_t *block;
     int column, part;
+    uint32_t (*numbers)[NM_PANEL]; /* of entries of a codebook, for the types that have one */
 } Place;
+
+typedef uint32_t Numbers[8][NM_PANEL];
 
 /* Fields are named by their byte offset in the file's block. */
 INLINE const uint8_t *field(Place at, int offset, int size) { return at.block + offset * NM_PANEL + at.column * size; }

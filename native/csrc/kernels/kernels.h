@@ -8,6 +8,15 @@ typedef void Prepare(const float *in, int blocks, void *out, size_t stride);
 /* tile = operand x panel, or tile += that with `accumulate`. */
 typedef void Multiply(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate);
 
+/* A core reads memory faster from a few streams at once than from one. */
+enum { STREAMS = 4 };
+
+typedef struct {
+    Panel panel;
+    const Int8Block *operand;
+    float *tile;
+} Product;
+
 /* The running state of one row's softmax. */
 typedef struct {
     float maximum, sum;
@@ -21,6 +30,8 @@ typedef struct {
 typedef struct {
     Prepare *prepare_int8;
     Multiply *multiply_int8, *multiply_float;
+    /* Up to STREAMS products of one row each. Their panels have one depth and one type, which has no codebook. */
+    void (*multiply_together)(const Product *products, int count);
     void (*decode_column)(const Panel *panel, int column, float scale, float *out);
     void (*norm)(const float *in, const float *weight, int size, float epsilon, float *out);
     void (*rotate)(float *head, const float *angles, int size, bool adjacent);

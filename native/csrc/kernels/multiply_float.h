@@ -5,7 +5,7 @@
 
 INLINE const uint8_t *ahead_of_block(NmType type, const Panel *panel, int block) {
     if (panel->pages) return block + 1 < panel->blocks ? float_block(type, panel, block + 1) : panel->next;
-    return ahead_of(type, panel, panel_bytes(type, block));
+    return ahead_of(type, panel, panel_bytes(type, block), PREFETCH_BYTES);
 }
 
 /* A register tile of `rows` by `vectors`, over the panel's whole depth. */

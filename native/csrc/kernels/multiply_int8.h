@@ -3,6 +3,7 @@
  * One or two rows are bound by memory, and their weights go from the panel straight into the dot
  * products. For more rows, each block is unpacked once into L1, and then meets them all. */
 #pragma once
+#include "kernels.h"
 #include "prefetch.h"
 #include "unpack.h"
 #include <math.h>
@@ -60,8 +61,6 @@ typedef struct {
 enum { MOST_VECTORS = 4 };
 typedef Ints Sums[INT8_ROWS][MOST_VECTORS];
 
-INLINE Place place_in(Tile t, int v) { return (Place){t.at.block, t.at.column + v * LANES, t.at.part}; }
-
 /* Adds the products of one run of quads to `dots`. */
 INLINE void dot_run(Tile t, const Int8Block *in, int first, Sums dots) {
     Sums partial[2] = {0};
@@ -73,7 +72,7 @@ INLINE void dot_run(Tile t, const Int8Block *in, int first, Sums dots) {
             FOR_UNROLLED (int v = 0; v < t.vectors; v++)
                 FOR_UNROLLED (int d = 0; d < digits_of(t.type); d++) {
                     Words codes = t.is_unpacked ? t.unpacked[v].digits[q][d]
-                                                : digit_of(t.type, quad_of(t.type, place_in(t, v), q), d);
+                                                : digit_of(t.type, quad_of(t.type, further(t.at, v * LANES), q), d);
                     partial[d][r][v] = pinned(dot_add(partial[d][r][v], (Words)pinned((Ints)codes), values));
                 }
         }
@@ -92,7 +91,7 @@ INLINE void add_block(Tile t, const Int8Block *in, float *tile) {
         Scales scales[MOST_VECTORS];
         FOR_UNROLLED (int q = 0; q < quads; q += run_of(t.type)) dot_run(t, in, g * quads + q, dots);
         FOR_UNROLLED (int v = 0; v < t.vectors; v++)
-            scales[v] = t.is_unpacked ? t.unpacked[v].scales[g] : scales_of(t.type, place_in(t, v), g);
+            scales[v] = t.is_unpacked ? t.unpacked[v].scales[g] : scales_of(t.type, further(t.at, v * LANES), g);
         FOR_UNROLLED (int r = 0; r < t.rows; r++) {
             Floats scale = splat(in[r].scale);
             Floats sum = (Floats)pinned((Ints)splat(coding.groups == 1 ? in[r].sum : in[r].half_sums[g]));
@@ -113,29 +112,34 @@ INLINE int vectors_for(NmType type, int rows) {
     return smaller(PANEL_VECTORS, fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
 }
 
-INLINE void multiply_directly(NmType type, const Panel *panel, const Int8Block *in, int rows, float *tile) {
+/* The products take turns, 32 weights at a time. */
+INLINE void multiply_directly(NmType type, const Product *products, int count, int rows) {
     const int parts = parts_of(type), vectors = vectors_for(type, rows), bytes = panel_bytes(type, parts);
-    const int share = bytes * vectors / PANEL_VECTORS;
-    for (size_t offset = 0; offset < panel_bytes(type, panel->blocks); offset += bytes, in += parts * rows)
-        FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors) {
-            const uint8_t *ahead = ahead_of(type, panel, offset + first / vectors * share);
-            FOR_UNROLLED (int part = 0; part < parts; part++) {
-                Tile t = {type,
-                          rows,
-                          vectors,
-                          .at = {panel->data + offset, first * LANES, part},
-                          .ahead = ahead + part * share / parts,
-                          .ahead_lines = divide_up(share / parts, CACHE_LINE)};
-                add_block(t, in + part * rows, tile + first * LANES);
-            }
-        }
+    const int share = bytes * vectors / PANEL_VECTORS, blocks = products->panel.blocks;
+    const int lead = count > 2 ? 0 : PREFETCH_BYTES / (count * count); /* A core has room for only so many misses. */
+    for (int block = 0, offset = 0; block < blocks; block += parts, offset += bytes)
+        FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors)
+            FOR_UNROLLED (int part = 0; part < parts; part++)
+                FOR_ROLLED (const Product *p = products; p < products + count; p++) {
+                    Tile t = {type,
+                              rows,
+                              vectors,
+                              .at = {p->panel.data + offset, first * LANES, part, NULL},
+                              .ahead = ahead_of(type, &p->panel,
+                                                offset + first / vectors * share + part * share / parts, lead),
+                              .ahead_lines = divide_up(share / parts, CACHE_LINE)};
+                    add_block(t, p->operand + (block + part) * rows, p->tile + first * LANES);
+                }
 }
 
 INLINE void unpack(NmType type, Place at, Unpacked *restrict out) {
-    const Codes codes = codes_of(type, at);
-    FOR_UNROLLED (int q = 0; q < QUADS; q++)
-        FOR_UNROLLED (int d = 0; d < digits_of(type); d++) out->digits[q][d] = digit_of(type, codes.quads[q], d);
-    FOR_UNROLLED (int g = 0; g < coding_of(type).groups; g++) out->scales[g] = codes.scales[g];
+    FOR_UNROLLED (int e = 0; e < QUADS / 2; e++) {
+        Words quads[2];
+        two_quads(type, at, e, quads);
+        FOR_UNROLLED (int q = 0; q < 2; q++)
+            FOR_UNROLLED (int d = 0; d < digits_of(type); d++) out->digits[2 * e + q][d] = digit_of(type, quads[q], d);
+    }
+    FOR_UNROLLED (int g = 0; g < coding_of(type).groups; g++) out->scales[g] = scales_of(type, at, g);
 }
 
 /* Takes rows `height` at a time from `row` on. Returns the next row. */
@@ -152,32 +156,46 @@ INLINE int add_bands(NmType type, const Unpacked *unpacked, const Int8Block *in,
 INLINE void multiply_unpacked(NmType type, const Panel *panel, const Int8Block *in, int rows, float *tile) {
     const int bytes = panel_bytes(type, parts_of(type)) / parts_of(type);
     Unpacked unpacked[PANEL_VECTORS];
+    Numbers numbers;
     for (int b = 0; b < panel->blocks; b++, in += rows) {
-        prefetch(ahead_of(type, panel, (size_t)b * bytes), bytes);
-        FOR_ROLLED (int v = 0; v < PANEL_VECTORS; v++) unpack(type, place_of(type, panel, b, v * LANES), &unpacked[v]);
+        prefetch(ahead_of(type, panel, (size_t)b * bytes, PREFETCH_BYTES), bytes);
+        const Place at = place_of(type, panel, b, numbers);
+        FOR_ROLLED (int v = 0; v < PANEL_VECTORS; v++) unpack(type, further(at, v * LANES), &unpacked[v]);
         int row = add_bands(type, unpacked, in, rows, 0, INT8_ROWS / digits_of(type), tile);
         add_bands(type, unpacked, in, rows, row, 1, tile);
     }
 }
 
-INLINE void multiply_quantised(NmType type, const Panel *panel, const Int8Block *in, int rows, float *tile) {
-    if (rows == 1 && !is_coded(type)) multiply_directly(type, panel, in, 1, tile);
-    else if (rows == 2 && parts_of(type) == 1) multiply_directly(type, panel, in, 2, tile);
-    else multiply_unpacked(type, panel, in, rows, tile);
+INLINE void multiply_quantised(NmType type, const Product *products, int count, int rows) {
+    const Panel panel = products->panel;
+    if (rows == 1 && !is_coded(type)) multiply_directly(type, products, count, 1);
+    else if (rows == 2 && parts_of(type) == 1) multiply_directly(type, products, 1, 2);
+    else multiply_unpacked(type, &panel, products->operand, rows, products->tile);
 }
 
 #define MULTIPLY_FUNCTION(TYPE)                                                                                        \
-    static __attribute__((noinline)) void multiply_##TYPE(Panel panel, const Int8Block *in, int rows, float *tile) {   \
-        multiply_quantised(TYPE, &panel, in, rows, tile);                                                              \
+    static __attribute__((noinline)) void multiply_##TYPE(const Product *products, int count, int rows) {              \
+        multiply_quantised(TYPE, products, count, rows);                                                               \
     }
 EACH_QUANTISED_TYPE(MULTIPLY_FUNCTION)
 
-static void multiply_int8(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate) {
-    if (!accumulate) memset(tile, 0, rows * NM_PANEL * sizeof(float));
-    switch (panel->type) {
+static void add_products(const Product *products, int count, int rows) {
+    switch (products->panel.type) {
 #define MULTIPLY_CASE(TYPE)                                                                                            \
-    case TYPE: multiply_##TYPE(*panel, operand, rows, tile); break;
+    case TYPE: multiply_##TYPE(products, count, rows); break;
         EACH_QUANTISED_TYPE(MULTIPLY_CASE)
     default: __builtin_trap();
     }
+}
+
+static void multiply_int8(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate) {
+    if (!accumulate) memset(tile, 0, rows * NM_PANEL * sizeof(float));
+    add_products(&(Product){*panel, operand, tile}, 1, rows);
+}
+
+static void multiply_together(const Product *products, int count) {
+    for (int i = 0; i < count; i++) memset(products[i].tile, 0, NM_PANEL * sizeof(float));
+    /* The blocks of four panels of a K type, and the blocks after them, do not fit L1. */
+    const int most = parts_of(products->panel.type) > 1 ? 2 : STREAMS;
+    for (int i = 0; i < count; i += most) add_products(products + i, smaller(most, count - i), 1);
 }

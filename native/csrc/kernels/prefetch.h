@@ -9,18 +9,18 @@ INLINE void prefetch(const uint8_t *from, int bytes) {
 }
 
 /* A block's fields are read in any order, so the distance counts from the block's end. */
-INLINE int prefetch_distance(NmType type) {
-    return NM_PANEL * column_bytes(type, layout_of(type).weights) + PREFETCH_BYTES;
+INLINE int prefetch_distance(NmType type, int lead) {
+    return NM_PANEL * column_bytes(type, layout_of(type).weights) + lead;
 }
 
 /* What to prefetch while reading byte `offset` of a panel. */
-INLINE const uint8_t *ahead_of(NmType type, const Panel *panel, size_t offset) {
+INLINE const uint8_t *ahead_of(NmType type, const Panel *panel, size_t offset, int lead) {
     size_t size = panel_bytes(type, panel->blocks);
-    offset += prefetch_distance(type);
+    offset += prefetch_distance(type, lead);
     return offset < size ? panel->data + offset : panel->next + (offset - size);
 }
 
 /* For a panel that no earlier one has prefetched. */
 INLINE void prefetch_start(const Panel *panel) {
-    FOR_ROLLED (int i = 0; i < prefetch_distance(panel->type); i += CACHE_LINE) __builtin_prefetch(panel->data + i);
+    FOR_ROLLED (int i = 0; i < prefetch_distance(panel->type, 0); i += CACHE_LINE) __builtin_prefetch(panel->data + i);
 }

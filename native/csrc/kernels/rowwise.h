@@ -5,15 +5,19 @@
 #include <math.h>
 
 INLINE void decode_quantised_column(NmType type, Place at, int lane, float scale, float *restrict out) {
-    const Codes codes = codes_of(type, at);
+    Codes codes;
+    read_codes(type, at, &codes);
     FOR_ROLLED (int i = 0; i < NM_BLOCK; i++) out[i] = scale * decoded(type, &codes, i)[lane];
 }
 
 static void decode_column(const Panel *panel, int column, float scale, float *out) {
     int lane = column % LANES, first = column - lane;
+    Numbers numbers;
     for (int b = 0; b < panel->blocks; b++, out += NM_BLOCK) switch (panel->type) {
 #define COLUMN_CASE(TYPE)                                                                                              \
-    case TYPE: decode_quantised_column(TYPE, place_of(TYPE, panel, b, first), lane, scale, out); break;
+    case TYPE:                                                                                                         \
+        decode_quantised_column(TYPE, further(place_of(TYPE, panel, b, numbers), first), lane, scale, out);            \
+        break;
             EACH_QUANTISED_TYPE(COLUMN_CASE)
         default:
             for (int i = 0; i < NM_BLOCK; i++)

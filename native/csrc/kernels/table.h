@@ -10,6 +10,7 @@ const Kernels KERNELS = {
     .prepare_int8 = prepare_int8,
     .multiply_int8 = multiply_int8,
     .multiply_float = multiply_float,
+    .multiply_together = multiply_together,
     .decode_column = decode_column,
     .norm = norm,
     .rotate = rotate,

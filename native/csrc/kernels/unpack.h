@@ -86,7 +86,7 @@ INLINE Words quad_of(NmType type, Place at, int q) {
     case NM_IQ4_NL: return iq4_codes(nibbles(at, 2, q));
     case NM_IQ4_XS: return iq4_codes(nibbles(at, 8 + 16 * part, q));
     case NM_MXFP4: return fp4_codes(nibbles(at, 1, q));
-    default: return coded_quad(type, at, q);
+    default: __builtin_trap();
     }
 }
 
@@ -135,15 +135,20 @@ INLINE Scales scales_of(NmType type, Place at, int group) {
     X(NM_Q4_K)                                                                                                         \
     X(NM_Q5_K)                                                                                                         \
     X(NM_Q6_K)                                                                                                         \
-    X(NM_IQ4_NL) X(NM_IQ4_XS) X(NM_MXFP4) X(NM_IQ1_S) X(NM_IQ1_M) X(NM_IQ2_XXS) X(NM_IQ2_XS) X(NM_IQ2_S) X(NM_IQ3_XXS) \
-        X(NM_IQ3_S)
+    X(NM_IQ4_NL)                                                                                                       \
+    X(NM_IQ4_XS) X(NM_MXFP4) X(NM_IQ1_S) X(NM_IQ1_M) X(NM_IQ2_XXS) X(NM_IQ2_XS) X(NM_IQ2_S) X(NM_IQ3_XXS) X(NM_IQ3_S)
 
 INLINE int parts_of(NmType type) { return layout_of(type).weights / NM_BLOCK; }
 
-INLINE Place place_of(NmType type, const Panel *panel, unsigned block, int column) {
+/* At the first column of 32 weights. */
+INLINE Place place_of(NmType type, const Panel *panel, unsigned block, Numbers room) {
     unsigned parts = parts_of(type);
-    return (Place){panel->data + block / parts * panel_bytes(type, parts), column, block % parts};
+    Place at = {panel->data + block / parts * panel_bytes(type, parts), 0, block % parts, room};
+    if (is_coded(type)) find_numbers(type, at);
+    return at;
 }
+
+INLINE Place further(Place at, int columns) { return (Place){at.block, at.column + columns, at.part, at.numbers}; }
 
 /* Float panels are plain [depth][NM_PANEL] arrays. */
 INLINE const uint8_t *float_block(NmType type, const Panel *panel, int block) {
@@ -156,17 +161,20 @@ INLINE Floats float_weights(NmType type, const uint8_t *block, int input, int co
     return type == NM_F16 ? load_halves(block + 2 * index) : (Floats)(load_shorts(block + 2 * index) << 16);
 }
 
+/* Quads 2e and 2e + 1. */
+INLINE void two_quads(NmType type, Place at, int e, Words *out) {
+    if (is_coded(type)) coded_quads(type, at, e, out);
+    else out[0] = quad_of(type, at, 2 * e), out[1] = quad_of(type, at, 2 * e + 1);
+}
+
 typedef struct {
     Words quads[QUADS];
     Scales scales[2];
 } Codes;
 
-/* All of 32 weights at once, so that what they share is read once. */
-INLINE Codes codes_of(NmType type, Place at) {
-    Codes codes = {0};
-    FOR_UNROLLED (int q = 0; q < QUADS; q++) codes.quads[q] = quad_of(type, at, q);
-    FOR_UNROLLED (int g = 0; g < coding_of(type).groups; g++) codes.scales[g] = scales_of(type, at, g);
-    return codes;
+INLINE void read_codes(NmType type, Place at, Codes *restrict out) {
+    FOR_UNROLLED (int e = 0; e < QUADS / 2; e++) two_quads(type, at, e, out->quads + 2 * e);
+    FOR_UNROLLED (int g = 0; g < 2; g++) out->scales[g] = scales_of(type, at, g % coding_of(type).groups);
 }
 
 /* Weight `input`, of the 32, as a float. */

@@ -32,7 +32,7 @@ INLINE float reduce_sum(Floats x);
 INLINE Words look_up(const uint8_t table[16], Words indices);
 
 /* Each lane's entry of the table. */
-INLINE Words gather(const uint32_t *table, Words indices);
+INLINE Words gather(const uint32_t *table, const uint32_t numbers[LANES]);
 
 /* Adds each lane's four products of a code and a signed value to a partial sum. */
 INLINE Ints dot_add(Ints partial, Words codes, Words values);

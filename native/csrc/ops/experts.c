@@ -3,7 +3,7 @@
  * A slot is one row's visit to one expert. Slots are sorted by expert and cut into chunks. Each row
  * is prepared once, and the thread that takes a chunk gathers its rows into its own cache. In the
  * last phase a thread owns whole output columns, so the experts add up in a fixed order. */
-#include "operand.h"
+#include "bundle.h"
 #include "ops.h"
 
 enum { FILL_GRAIN = 8, SUM_GRAIN = 16 };
@@ -28,7 +28,7 @@ typedef struct {
     Chunk *chunks;
     int32_t *slot_rows;
     float *slot_weights, *tiles;
-    int chunk_count, slot_count, unit_count;
+    int chunk_count, slot_count, unit_count, expand_ways;
 } Job;
 
 static const NmRoute *routes_of(const NmExperts *op, int row) { return (const NmRoute *)row_at(&op->routes, row); }
@@ -91,7 +91,9 @@ static bool group(Job *job, NmRuntime *runtime) {
     size_t weights = reserve(&bytes, job->slot_count * sizeof(float));
     bool keeps_tiles = job->slot_count <= MOST_KEPT_SLOTS;
     size_t tiles = reserve(&bytes, keeps_tiles * job->slot_count * op->out.stride * sizeof(float));
-    if (job->scratch_bytes > THREAD_SCRATCH_BYTES || !(job->memory = shared_scratch(runtime, bytes))) return false;
+    job->expand_ways = job->slot_count < 2 * job->chunk_count ? STREAMS / 2 : 1;
+    if (job->expand_ways * job->scratch_bytes > THREAD_SCRATCH_BYTES || !(job->memory = shared_scratch(runtime, bytes)))
+        return false;
     job->rows = job->memory + prepared;
     job->tiles = keeps_tiles ? (float *)(job->memory + tiles) : NULL;
     job->chunks = (Chunk *)(job->memory + chunks);
@@ -120,26 +122,46 @@ INLINE void gather_format(const Job *job, const Chunk *chunk, Format format, uin
 }
 
 /* A unit is one panel of gate and of up, which make one block of the hidden rows. */
+static void expand(const Job *job, const Chunk *chunk, int index, bool is_first, Bundle *bundle, uint8_t *scratch) {
+    const NmExpert *expert = chunk->expert;
+    Panel gate = panel_at(&expert->gate, index), up = panel_at(&expert->up, index);
+    if (index + 1 == panel_count(&expert->gate) && chunk + 1 < job->chunks + job->chunk_count)
+        gate.next = chunk[1].expert->gate.data, up.next = chunk[1].expert->up.data;
+    if (!is_bundled(&chunk->in, &gate)) up.next = gate.next, gate.next = up.data;
+    else if (is_first) prefetch_start(&up);
+    if (is_first) prefetch_start(&gate);
+    if (is_first || index == 0)
+        FOR_UNROLLED (Format format = 0; format < FORMATS; format++) gather_format(job, chunk, format, scratch);
+    bundle_multiply(bundle, &chunk->in, scratch, &gate, (float *)scratch);
+    bundle_multiply(bundle, &chunk->in, scratch, &up, (float *)scratch + chunk->in.rows * NM_PANEL);
+}
+
+static void activate(const Job *job, const Chunk *chunk, int index, float *gates) {
+    const int rows = chunk->in.rows;
+    float *ups = gates + rows * NM_PANEL;
+    add_bias(job->runtime, chunk->expert->gate_bias, index, rows, gates);
+    add_bias(job->runtime, chunk->expert->up_bias, index, rows, ups);
+    job->runtime->kernels->swiglu(gates, ups, rows * NM_PANEL, job->op->clamp);
+    for (int r = 0; r < rows; r++)
+        operand_fill(job->runtime, &chunk->hidden, job->memory, r, index, 1, gates + r * NM_PANEL);
+}
+
 static void expand_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
-    const Chunk *chunk = job->chunks, *last = chunk + job->chunk_count - 1;
-    for (int unit = begin; unit < end; unit++) {
-        while (chunk < last && unit >= chunk[1].first_unit) chunk++;
-        int index = unit - chunk->first_unit, rows = chunk->in.rows;
-        float *gates = scratch, *ups = gates + rows * NM_PANEL;
-        Panel gate = panel_at(&chunk->expert->gate, index), up = panel_at(&chunk->expert->up, index);
-        up.next = chunk < last && unit + 1 == chunk[1].first_unit ? chunk[1].expert->gate.data : gate.next;
-        gate.next = up.data;
-        if (unit == begin) prefetch_start(&gate);
-        if (unit == begin || index == 0)
-            FOR_UNROLLED (Format format = 0; format < FORMATS; format++) gather_format(job, chunk, format, scratch);
-        operand_multiply(job->runtime, &chunk->in, scratch, &gate, gates, false);
-        operand_multiply(job->runtime, &chunk->in, scratch, &up, ups, false);
-        add_bias(job->runtime, chunk->expert->gate_bias, index, rows, gates);
-        add_bias(job->runtime, chunk->expert->up_bias, index, rows, ups);
-        job->runtime->kernels->swiglu(gates, ups, rows * NM_PANEL, job->op->clamp);
-        for (int r = 0; r < rows; r++)
-            operand_fill(job->runtime, &chunk->hidden, job->memory, r, index, 1, gates + r * NM_PANEL);
+    const int length = divide_up(end - begin, job->expand_ways);
+    const Chunk *chunks[STREAMS / 2], *last = job->chunks + job->chunk_count - 1;
+    Bundle bundle = {job->runtime, .count = 0};
+    for (int turn = 0; turn < length; turn++) {
+        for (int way = 0, unit = begin + turn; unit < end; way++, unit += length) {
+            if (!turn) chunks[way] = job->chunks;
+            while (chunks[way] < last && unit >= chunks[way][1].first_unit) chunks[way]++;
+            expand(job, chunks[way], unit - chunks[way]->first_unit, !turn, &bundle,
+                   (uint8_t *)scratch + way * job->scratch_bytes);
+        }
+        bundle_finish(&bundle);
+        for (int way = 0, unit = begin + turn; unit < end; way++, unit += length)
+            activate(job, chunks[way], unit - chunks[way]->first_unit,
+                     (float *)((uint8_t *)scratch + way * job->scratch_bytes));
     }
 }
 
@@ -150,15 +172,18 @@ static float *kept_tile(const Job *job, const Chunk *chunk, int index) {
 /* A unit is one panel of down. */
 static void contract_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
-    const int panels = job->op->out.stride / NM_PANEL;
+    const int panels = job->op->out.stride / NM_PANEL, length = divide_up(end - begin, STREAMS);
+    Bundle bundle = {job->runtime, .count = 0};
     (void)scratch;
-    for (int unit = begin; unit < end; unit++) {
-        const Chunk *chunk = &job->chunks[unit / panels];
-        Panel down = panel_at(&chunk->expert->down, unit % panels);
-        if ((unit + 1) % panels == 0 && unit + 1 < job->chunk_count * panels) down.next = chunk[1].expert->down.data;
-        if (unit == begin) prefetch_start(&down);
-        operand_multiply(job->runtime, &chunk->hidden, job->memory, &down, kept_tile(job, chunk, unit % panels), false);
-    }
+    for (int turn = 0; turn < length; turn++, bundle_finish(&bundle))
+        for (int unit = begin + turn; unit < end; unit += length) {
+            const Chunk *chunk = &job->chunks[unit / panels];
+            Panel down = panel_at(&chunk->expert->down, unit % panels);
+            if ((unit + 1) % panels == 0 && unit + 1 < job->chunk_count * panels)
+                down.next = chunk[1].expert->down.data;
+            if (!turn) prefetch_start(&down);
+            bundle_multiply(&bundle, &chunk->hidden, job->memory, &down, kept_tile(job, chunk, unit % panels));
+        }
 }
 
 /* A unit is one panel of output columns, over every chunk. It computes the tiles that were not kept. */
@@ -201,9 +226,11 @@ NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter
     Job job = {.runtime = runtime, .op = op, .row = {.rows = 1, .blocks = op->in.stride / NM_BLOCK}};
     if (!group(&job, runtime)) return NM_NO_MEMORY;
     pool_run(runtime->pool, fill_task, &job, *op->in.count, FILL_GRAIN);
-    pool_run(runtime->pool, expand_task, &job, job.unit_count, 1);
+    pool_run(runtime->pool, expand_task, &job, job.unit_count, grain_for(runtime, job.unit_count, job.expand_ways));
     int panels = op->out.stride / NM_PANEL;
-    if (job.tiles) pool_run(runtime->pool, contract_task, &job, job.chunk_count * panels, 1);
+    if (job.tiles)
+        pool_run(runtime->pool, contract_task, &job, job.chunk_count * panels,
+                 grain_for(runtime, job.chunk_count * panels, STREAMS));
     pool_run(runtime->pool, sum_task, &job, panels, job.tiles ? SUM_GRAIN : 1);
     count_work(&job, counter);
     return NM_OK;

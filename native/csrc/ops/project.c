@@ -1,5 +1,5 @@
 /* Rows times a few dense matrices. A unit of work is one chunk of rows times one panel. */
-#include "operand.h"
+#include "bundle.h"
 #include "ops.h"
 
 enum { MAX_CHUNKS = NM_MAX_ROWS / VECTOR_CHUNK_ROWS, FILL_GRAIN = 8 };
@@ -25,24 +25,48 @@ static void fill_task(const void *argument, int begin, int end, void *scratch) {
     }
 }
 
+typedef struct {
+    int chunk, matrix, index;
+} Unit;
+
+static Unit unit_at(const Job *job, int number) {
+    Unit unit = {number / job->panels, 0, number % job->panels};
+    while (unit.index >= panel_count(&job->op->matrices[unit.matrix]))
+        unit.index -= panel_count(&job->op->matrices[unit.matrix++]);
+    return unit;
+}
+
+static void multiply_unit(const Job *job, Unit unit, bool is_first, Bundle *bundle, float *tile) {
+    const NmMatrix *matrix = &job->op->matrices[unit.matrix];
+    Panel panel = panel_at(matrix, unit.index);
+    if (unit.index + 1 == panel_count(matrix) && unit.matrix + 1 < job->op->count) panel.next = matrix[1].data;
+    if (is_first) prefetch_start(&panel);
+    int run = job->op->runs > 1 ? unit.index * job->op->runs / panel_count(matrix) : 0;
+    Operand in = operand_from(&job->chunks[unit.chunk], run * panel.blocks);
+    bundle_multiply(bundle, &in, job->memory, &panel, tile);
+}
+
+static void store_unit(const Job *job, Unit unit, float *tile) {
+    const NmRows *out = &job->op->outs[unit.matrix];
+    const int rows = job->chunks[unit.chunk].rows;
+    float *corner = row_at(out, first_row(job, unit.chunk)) + unit.index * NM_PANEL;
+    add_bias(job->runtime, job->op->biases[unit.matrix], unit.index, rows, tile);
+    for (int r = 0; r < rows; r++)
+        memcpy(corner + (size_t)r * out->stride, tile + r * NM_PANEL, NM_PANEL * sizeof(float));
+}
+
 static void multiply_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
-    float *tile = scratch;
-    for (int unit = begin; unit < end; unit++) {
-        int c = unit / job->panels, index = unit % job->panels, m = 0;
-        for (; index >= panel_count(&job->op->matrices[m]); m++) index -= panel_count(&job->op->matrices[m]);
-        Panel panel = panel_at(&job->op->matrices[m], index);
-        if (index + 1 == panel_count(&job->op->matrices[m]) && m + 1 < job->op->count)
-            panel.next = job->op->matrices[m + 1].data;
-        if (unit == begin) prefetch_start(&panel);
-        int run = job->op->runs > 1 ? index * job->op->runs / panel_count(&job->op->matrices[m]) : 0;
-        Operand in = operand_from(&job->chunks[c], run * panel.blocks);
-        operand_multiply(job->runtime, &in, job->memory, &panel, tile, false);
-        add_bias(job->runtime, job->op->biases[m], index, in.rows, tile);
-        const NmRows *out = &job->op->outs[m];
-        float *corner = row_at(out, first_row(job, c)) + index * NM_PANEL;
-        for (int r = 0; r < job->chunks[c].rows; r++)
-            memcpy(corner + (size_t)r * out->stride, tile + r * NM_PANEL, NM_PANEL * sizeof(float));
+    const int length = divide_up(end - begin, job->rows == 1 ? STREAMS : 1);
+    float (*tiles)[NM_PANEL] = scratch;
+    Bundle bundle = {job->runtime, .count = 0};
+    for (int turn = 0; turn < length; turn++) {
+        Unit units[STREAMS];
+        int ways = 0;
+        for (int number = begin + turn; number < end; number += length, ways++)
+            multiply_unit(job, units[ways] = unit_at(job, number), !turn, &bundle, tiles[ways]);
+        bundle_finish(&bundle);
+        for (int way = 0; way < ways; way++) store_unit(job, units[way], tiles[way]);
     }
 }
 
@@ -66,6 +90,7 @@ NmStatus project(NmRuntime *runtime, const NmProject *op, NmCounter *counter) {
     }
     if (!(job.memory = shared_scratch(runtime, bytes))) return NM_NO_MEMORY;
     pool_run(runtime->pool, fill_task, &job, job.rows, FILL_GRAIN);
-    pool_run(runtime->pool, multiply_task, &job, job.chunk_count * job.panels, 1);
+    pool_run(runtime->pool, multiply_task, &job, job.chunk_count * job.panels,
+             grain_for(runtime, job.panels, job.rows == 1 ? STREAMS : 1));
     return NM_OK;
 }

@@ -1,0 +1,41 @@
+/* Products of one row are bound by memory. They are held back until there are enough to read side by side.
+ *
+ * For each of those streams to be a long one, a task cuts its units into `ways` runs, and takes
+ * one unit of each at a turn:
+ *
+ *   for (int turn = 0; turn < length; turn++) for (unit = begin + turn; unit < end; unit += length) */
+#pragma once
+#include "../codebooks.h"
+#include "operand.h"
+
+typedef struct {
+    const NmRuntime *runtime;
+    int count;
+    Product products[STREAMS];
+} Bundle;
+
+/* Whole bundles, unless that would leave threads idle. */
+INLINE int grain_for(const NmRuntime *runtime, int units, int ways) {
+    return larger(1, smaller(ways, units / (4 * runtime->threads)));
+}
+
+INLINE bool is_bundled(const Operand *operand, const Panel *panel) {
+    return operand->rows == 1 && !panel->stride && !is_float(panel->type) && !is_coded(panel->type);
+}
+
+INLINE void bundle_finish(Bundle *bundle) {
+    if (bundle->count) bundle->runtime->kernels->multiply_together(bundle->products, bundle->count);
+    bundle->count = 0;
+}
+
+/* The tile is ready after bundle_finish, which must come before there are more than STREAMS. */
+INLINE void bundle_multiply(Bundle *bundle, const Operand *operand, const uint8_t *memory, const Panel *panel,
+                            float *tile) {
+    if (!is_bundled(operand, panel)) {
+        operand_multiply(bundle->runtime, operand, memory, panel, tile, false);
+        return;
+    }
+    const Panel *first = &bundle->products->panel;
+    if (bundle->count && (first->type != panel->type || first->blocks != panel->blocks)) bundle_finish(bundle);
+    bundle->products[bundle->count++] = (Product){*panel, (const Int8Block *)(memory + operand->offsets[INT8]), tile};
+}

@@ -95,8 +95,14 @@ def test_a_cpuset_leaves_unequal_nodes_which_get_unequal_parts(two_sockets):
             "sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_period_us": 100000,
             "sys/fs/cgroup/memory/job/memory.limit_in_bytes": 4 * GIB,
         },
+        {
+            "proc/self/cgroup": "0::/numoe.service",
+            "sys/fs/cgroup/numoe.service/cpu.max": "450000 100000",
+            "sys/fs/cgroup/numoe.service/memory.max": 100 * GIB,
+            "sys/fs/cgroup/numoe.service/memory.high": 4 * GIB,
+        },
     ],
-    ids=["cgroup v2", "cgroup v1"],
+    ids=["cgroup v2", "cgroup v1", "memory.high"],
 )
 def test_a_quota_limits_threads_and_a_memory_limit_the_model(two_sockets, files):
     hardware = two_sockets(files=files)
@@ -126,10 +132,20 @@ def test_memory_that_others_hold_is_not_planned(sysfs):
     assert sysfs({0: ("0", 8)}, files={"sys/devices/system/node/node0/meminfo": meminfo}).nodes[0].memory == 5 * GIB
 
 
+def test_reserved_huge_pages_are_not_planned(two_sockets):
+    pools = "sys/devices/system/node/node2/hugepages/hugepages"
+    files = {f"{pools}-2048kB/nr_hugepages": 1024, f"{pools}-1048576kB/nr_hugepages": 40}
+    assert [node.memory for node in two_sockets(files=files).nodes] == [64 * GIB, 22 * GIB]
+
+
 @pytest.mark.parametrize(
     "files",
-    [{"proc/self/numa_maps": "5600 bind:2 file=/usr/bin/python N2=1"}, {"proc/self/status": "Mems_allowed_list:\t2"}],
-    ids=["numactl -m", "cpuset.mems"],
+    [
+        {"proc/self/numa_maps": "5600 bind:2 file=/usr/bin/python N2=1"},
+        {"proc/self/numa_maps": "5600 weighted interleave:2 N2=1"},
+        {"proc/self/status": "Mems_allowed_list:\t2"},
+    ],
+    ids=["numactl -m", "numactl -w", "cpuset.mems"],
 )
 def test_memory_stays_on_the_nodes_that_were_handed_down(two_sockets, files):
     assert layout(two_sockets(files=files, allowed=range(4, 8))) == [((4, 5, 6, 7), (2,))]

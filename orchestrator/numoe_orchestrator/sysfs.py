@@ -70,7 +70,7 @@ def _kibibytes(meminfo: str, key: str) -> int:
 def _usable_nodes(root: Path, nodes: set[int], obey_policy: bool) -> set[int]:
     if cpuset := re.search(r"Mems_allowed_list:\s*(\S+)", _read(root / "proc/self/status")):
         nodes &= set(parse_list(cpuset[1]))
-    policy = re.match(r"\S+ (?:bind|interleave)[^:\s]*:([0-9,-]+)", _read(root / "proc/self/numa_maps"))
+    policy = re.match(r"\S+ (?:bind|(?:weighted )?interleave)[^:\s]*:([0-9,-]+)", _read(root / "proc/self/numa_maps"))
     return nodes & set(parse_list(policy[1])) if policy and obey_policy else nodes
 
 
@@ -78,6 +78,8 @@ def _node_memory(folder: Path) -> int:
     """All but what others hold and the kernel cannot drop."""
     meminfo = _read(folder / "meminfo")
     held = sum(_kibibytes(meminfo, f" {key}") for key in ("AnonPages", "Shmem", "SUnreclaim"))
+    for pool in folder.glob("hugepages/hugepages-*kB"):  # MemTotal counts these, but only hugetlbfs gets them.
+        held += int(_read(pool / "nr_hugepages") or 0) * int(re.sub(r"\D", "", pool.name)) << 10
     return max(0, _kibibytes(meminfo, "MemTotal") - held)
 
 
@@ -123,5 +125,7 @@ def _cgroup_limits(root: Path) -> Iterator[tuple[float | None, int | None]]:
     for folder in folders:
         cpu = _read(folder / "cpu.max") or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
         quota = re.fullmatch(r"(\d+) (\d+)", cpu)
-        memory = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
-        yield int(quota[1]) / int(quota[2]) if quota else None, int(memory) if memory.isdigit() else None
+        # Above memory.high nothing is killed, but the kernel stalls whoever allocates.
+        sizes = (_read(folder / f"memory.{name}") for name in ("max", "high", "limit_in_bytes"))
+        memory = min((int(size) for size in sizes if size.isdigit()), default=None)
+        yield int(quota[1]) / int(quota[2]) if quota else None, memory

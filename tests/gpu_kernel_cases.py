@@ -86,6 +86,24 @@ def test_a_tie_goes_to_the_lower_expert_and_the_choices_are_counted():
     assert list(report.routing[0].counts) == ([1] * 3 + [0] * 97) * 3
 
 
+@pytest.mark.skipif(not GPU.startswith("webgpu"), reason="CUDA launches each kernel by itself")
+def test_a_long_step_is_submitted_in_pieces_and_a_short_one_whole(monkeypatch):
+    def add_five_times(b, x, y):
+        for _ in range(5):
+            b.add(x, y, 1.0)
+        return x
+
+    harness, queue, submitted = Harness(GPU, {}, [32, 32], add_five_times), open_gpu(GPU)._queue, []
+    submit = queue.submit
+    monkeypatch.setattr(queue, "submit", lambda work: submitted.append(submit(work)))
+    counts = []
+    for rows in (1, 1024):
+        submitted.clear()
+        assert (harness.run(np.ones((rows, 32)), np.ones((rows, 32))) == 6).all()
+        counts.append(len(submitted))
+    assert counts[1] == counts[0] + 2
+
+
 def test_what_no_binding_can_hold_is_refused(small_bindings):
     small_bindings(1000)
     with pytest.raises(InputError, match="A part of the KV cache"):

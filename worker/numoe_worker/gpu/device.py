@@ -34,7 +34,7 @@ class Found(NamedTuple):
 
 @dataclass
 class Segment:
-    """What runs between two hand-offs, as one submission. It is waited for only if it has downloads."""
+    """What runs between two hand-offs. It is waited for only if it has downloads."""
 
     uploads: list[Transfer] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)

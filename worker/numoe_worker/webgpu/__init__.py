@@ -1,4 +1,4 @@
-"""The `webgpu` backend: WGSL shaders through wgpu, for Vulkan, Direct3D 12 and Metal."""
+"""The `webgpu` backend: WGSL shaders through wgpu, on Vulkan."""
 
 import os
 from functools import cache
@@ -13,22 +13,15 @@ from numoe_worker.webgpu.device import WebGpuDevice, largest_binding
 from numoe_worker.webgpu.vulkan_memory import free_bytes
 
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")  # in order of preference
-_APIS = ("Vulkan", "Metal", "D3D12")
 
 
 @cache
 def _adapters() -> list[Any]:
-    """One device is listed once for each API, so only the first API that has it counts."""
+    """Only Vulkan's: OpenGL would list each device again, and Linux has no other API."""
     os.environ.setdefault("NODEVICE_SELECT", "1")  # That layer of Mesa's looks for a display, and complains.
-    set_instance_extras(backends=["Primary"])
-    found = [adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if adapter.info["backend_type"] in _APIS]
-
-    def api_for(adapter: Any) -> str:
-        alike = [other.info["backend_type"] for other in found if _model(other) == _model(adapter)]
-        return next(api for api in _APIS if api in alike)
-
-    kept = [adapter for adapter in found if adapter.info["backend_type"] == api_for(adapter)]
-    return sorted(kept, key=lambda a: _TYPES.index(kind if (kind := a.info["adapter_type"]) in _TYPES else "Unknown"))
+    set_instance_extras(backends=["Vulkan"])
+    found = wgpu.gpu.enumerate_adapters_sync()
+    return sorted(found, key=lambda a: _TYPES.index(kind if (kind := a.info["adapter_type"]) in _TYPES else "Unknown"))
 
 
 def _model(adapter: Any) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from numoe.errors import InputError
 from numoe_worker.cpu.memory import round_up
 from numoe_worker.gpu.device import Copy, Scratch, Segment, Sizes, filled, out_of_memory
 from numoe_worker.gpu.ops import Constants, Memory
-from numoe_worker.gpu.step_table import Shape
+from numoe_worker.gpu.step_table import Grid, Shape
 from numoe_worker.webgpu.launches import Launch, Launcher
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
@@ -21,6 +21,10 @@ _READABLE = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 _SIZE_LIMITS = ("max-buffer-size", "max-storage-buffer-binding-size")
 _STREAM_BYTES = 64 << 20  # of one write: wgpu copies each into a staging buffer of its size
 _SHAPES = 64  # whose dispatches a segment remembers
+# Dispatches times rows. Drivers reset a GPU that spends seconds on one submission, as it would on a prompt's blocks.
+_SUBMISSION_WORK = 2048
+
+_Dispatch = tuple[Any, Any, Grid]  # a pipeline, its bindings, and its workgroups
 
 
 def largest_binding(adapter: wgpu.GPUAdapter) -> int:
@@ -73,20 +77,19 @@ class WebGpuDevice:
         staging = self._staging(sum(len(host) for _, host in segment.downloads)) if segment.downloads else None
 
         @lru_cache(_SHAPES)
-        def dispatches(shape: Shape) -> list[tuple[Any, ...]]:
-            return [(*bound, grid(shape)) for grid, *bound in launches if all(grid(shape))]
+        def submissions(shape: Shape) -> list[list[_Dispatch]]:
+            due = [(pipeline, bindings, grid(shape)) for grid, pipeline, bindings in launches if all(grid(shape))]
+            most = max(1, _SUBMISSION_WORK // shape.rows)
+            return [due[first : first + most] for first in range(0, len(due), most)] or [[]]
 
         def replay(shape: Shape) -> None:
             for rows, host in segment.uploads:
                 if size := 4 * rows.stride * shape.count(rows.only_outputs):
                     self._queue.write_buffer(rows.memory, 0, host[:size])
-            encoder = self._device.create_command_encoder()
-            compute = encoder.begin_compute_pass()
-            for pipeline, bindings, grid in dispatches(shape):
-                compute.set_pipeline(pipeline)
-                compute.set_bind_group(0, bindings)
-                compute.dispatch_workgroups(*grid)
-            compute.end()
+            *earlier, last = submissions(shape)
+            for dispatches in earlier:
+                self._queue.submit([self._encode(dispatches).finish()])
+            encoder = self._encode(last)
             if staging:
                 parts = [
                     (r.memory, host[: 4 * r.stride * shape.count(r.only_outputs)]) for r, host in segment.downloads
@@ -96,6 +99,16 @@ class WebGpuDevice:
                 self._queue.submit([encoder.finish()])
 
         return replay
+
+    def _encode(self, dispatches: list[_Dispatch]) -> wgpu.GPUCommandEncoder:
+        encoder = self._device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for pipeline, bindings, grid in dispatches:
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bindings)
+            compute.dispatch_workgroups(*grid)
+        compute.end()
+        return encoder
 
     def _download(self, encoder: Any, staging: wgpu.GPUBuffer, parts: list[tuple[Memory, memoryview]]) -> None:
         done = 0

@@ -20,12 +20,13 @@ CHANNEL_OPTIONS = [
 SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or two servers share a port without a word.
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.http2.max_ping_strikes", 0),  # Or a caller's keepalive ends a call that is silent, as during a long prompt.
 ]
-# Between hosts, pings end the calls to a worker that is frozen or cut off. Its server must allow them.
+# Between hosts, pings end the calls to a worker that is frozen or cut off.
 _PINGS = [("grpc.keepalive_time_ms", 2000), ("grpc.keepalive_timeout_ms", 4000), ("grpc.http2.ping_timeout_ms", 4000)]
 _PINGS += [("grpc.http2.max_pings_without_data", 0)]
 WORKER_CHANNEL_OPTIONS = [*CHANNEL_OPTIONS, *_PINGS, ("grpc.use_local_subchannel_pool", 1)]
-WORKER_SERVER_OPTIONS = [*SERVER_OPTIONS, ("grpc.http2.max_ping_strikes", 0), ("grpc.keepalive_time_ms", 30000)]
+WORKER_SERVER_OPTIONS = [*SERVER_OPTIONS, ("grpc.keepalive_time_ms", 30000)]
 
 
 def credentials(token: str | None) -> tuple[tuple[str, str], ...]:
@@ -35,8 +36,8 @@ def credentials(token: str | None) -> tuple[tuple[str, str], ...]:
 
 
 def is_authorised(metadata: Iterable[tuple[str, str | bytes]] | None, token: str) -> bool:
-    given = dict(metadata or ()).get("authorization", "")
-    return hmac.compare_digest(str(given).encode(errors="replace"), f"Bearer {token}".encode())
+    scheme, _, given = str(dict(metadata or ()).get("authorization", "")).partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given.encode(errors="replace"), token.encode())
 
 
 def status_of(error: NumoeError) -> grpc.StatusCode:

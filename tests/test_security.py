@@ -59,6 +59,11 @@ def test_each_token_opens_only_its_own_calls(granite, tmp_path):
         assert "token is missing or wrong" in refusal("run", "-p", "a", "-f", file)
 
 
+def test_the_scheme_has_no_case_but_the_token_has():
+    offers = ("Bearer key", "bearer key", "Bearer KEY", "Basic key", "key")
+    assert [rpc.is_authorised([("authorization", offer)], "key") for offer in offers] == [True] * 2 + [False] * 3
+
+
 def test_without_an_admin_token_nobody_may_apply(granite):
     with serving("-m", granite.gguf) as server, grpc.insecure_channel(server.grpc, rpc.CHANNEL_OPTIONS) as channel:
         assert {status_of(channel, APPLY, token) for token in (None, "None")} == {"UNAUTHENTICATED"}

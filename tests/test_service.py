@@ -34,6 +34,16 @@ def server(granite):
         yield server
 
 
+def test_a_callers_keepalive_does_not_end_a_silent_call(server):
+    """gRPC pings once a second at most, and by default a server hangs up at the third."""
+    pings = [("grpc.keepalive_time_ms", 50), ("grpc.http2.max_pings_without_data", 0)]
+    with grpc.insecure_channel(server.grpc, [*rpc.CHANNEL_OPTIONS, *pings]) as channel:
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=3.6)
+        with pytest.raises(grpc.RpcError) as ended:
+            list(watch)
+    assert ended.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+
+
 def test_a_stream_adds_up_to_the_whole_reply(server):
     whole = server.client.generate("the experts", max_tokens=300, **GREEDY)
     pieces = list(server.client.stream("the experts", max_tokens=300, **GREEDY))

@@ -98,7 +98,9 @@ def test_every_api_says_the_same_whole_and_in_a_stream(server, gpt, claude):
     )
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert [chat.model, *(model.id for model in gpt.models.list()), gpt.models.retrieve(NAME).id] == [NAME] * 3
-    for whole in (chat, text, chunks[1], message):
+    assert {response.output[-1].status, events[-2].item.status} == {"incomplete"}
+    assert chunks[1].to_dict()["usage"] is None
+    for whole in (chat, text, chunks[1], message, response, *events):
         type(whole).model_validate(whole.to_dict())
 
 
@@ -192,10 +194,14 @@ def test_a_tool_call_and_its_result_in_every_api(server, gpt, claude):
 
 def test_reasoning_is_kept_apart(gpt, claude):
     body = {"extra_body": SEEDED["extra_body"] | {"chat_template_kwargs": {"enable_thinking": True}}}
-    message = gpt.chat.completions.create(**ASK, max_tokens=9, **body).choices[0].message
+    chat = gpt.chat.completions.create(**ASK, max_tokens=9, **body)
+    message = chat.choices[0].message
     with claude.messages.stream(**ASK, max_tokens=9, thinking={"type": "adaptive"}, **SEEDED) as stream:
         (block,) = stream.get_final_message().content
-    response = gpt.responses.create(model="any", input="Hi", max_output_tokens=9, **body)
+    events = list(gpt.responses.create(model="any", input="Hi", max_output_tokens=9, stream=True, **body))
+    response = events[-1].response
+    assert [event.part.text for event in events if "content_part" in event.type] == ["", block.thinking]
+    assert chat.usage.completion_tokens_details.reasoning_tokens == 9
     assert message.reasoning_content == block.thinking == response.output[0].content[0].text != ""
     assert (message.content, response.output_text, response.usage.output_tokens_details.reasoning_tokens) == ("", "", 9)
 
@@ -211,6 +217,19 @@ def test_content_parts_developers_and_an_answer_that_is_begun(gpt, claude):
     assert usage.prompt_tokens == len(tokens_of(("system", "s\n\nd"), ("user", "a\nb")))
     count = claude.messages.count_tokens(model="any", messages=[*HI, {"role": "assistant", "content": "The"}])
     assert count.input_tokens == len(tokens_of(("user", "Hi"), end="The"))
+
+
+def test_anthropics_messages_of_one_role_are_one_turn(claude):
+    count = claude.messages.count_tokens(model="any", messages=HI * 2)
+    assert count.input_tokens == len(tokens_of(("user", "Hi\nHi")))
+
+
+def test_a_full_context_is_told_from_max_tokens(claude):
+    room = 512 - len(tokens_of(("user", "")))
+    message = claude.messages.create(
+        model="any", messages=[{"role": "user", "content": "\x01" * (room - 5)}], max_tokens=99, **SEEDED
+    )
+    assert (message.stop_reason, message.usage.output_tokens) == ("model_context_window_exceeded", 6)
 
 
 def nested(depth):
@@ -264,6 +283,12 @@ def test_other_refusals(server, gpt, claude):
     assert refused.value.body["error"]["type"] == "invalid_request_error"
     with pytest.raises(openai.BadRequestError, match="stores no responses"):
         gpt.responses.create(model="any", input="Hi", previous_response_id="resp_1")
+    with pytest.raises(openai.AuthenticationError) as refused:
+        gpt.with_options(api_key="wrong").models.list()
+    assert refused.value.response.headers["WWW-Authenticate"] == "Bearer"
+    with pytest.raises(openai.APIStatusError) as refused:
+        gpt.get("/responses", cast_to=object)
+    assert (refused.value.status_code, refused.value.response.headers["Allow"]) == (405, "POST")
     with pytest.raises(openai.NotFoundError):
         gpt.embeddings.create(model="any", input="Hi")
     with pytest.raises(InputError, match="not valid JSON"):

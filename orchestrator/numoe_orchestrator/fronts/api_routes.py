@@ -33,6 +33,7 @@ _APIS: dict[str, type[Translation[Any]]] = {
     "messages": Message,
 }
 _STATUSES = {"INVALID_ARGUMENT": 400, "RESOURCE_EXHAUSTED": 429, "UNAVAILABLE": 503, "DEADLINE_EXCEEDED": 504}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +63,7 @@ async def _guard(token: str | None, request: web.Request, handler: Handler) -> w
 
     def refusal(status: int, message: str, code: str | None = None, param: str | None = None) -> web.Response:
         api = Message if request.path.startswith("/v1/messages") else Translation
-        headers = {"Retry-After": "1"} if status in (429, 503) else {}
-        return web.json_response(api.error(status, message, code, param), status=status, headers=headers)
+        return web.json_response(api.error(status, message, code, param), status=status, headers=_HEADERS.get(status))
 
     offered = (request.headers.get("Authorization", ""), f"Bearer {request.headers.get('X-Api-Key', '')}")
     if (
@@ -77,7 +77,9 @@ async def _guard(token: str | None, request: web.Request, handler: Handler) -> w
     except web.HTTPRequestEntityTooLarge:
         return refusal(413, f"The request is larger than the limit of {rpc.MAX_MESSAGE_BYTES >> 20} MiB.")
     except web.HTTPException as error:
-        return refusal(error.status, f"{request.method} {request.path!r:.100}: {error.reason}.")
+        response = refusal(error.status, f"{request.method} {request.path!r:.100}: {error.reason}.")
+        response.headers.extend(("Allow", methods) for methods in error.headers.getall("Allow", ()))
+        return response
     except pydantic.ValidationError as invalid:
         first = invalid.errors(include_input=False)[0]
         param = ".".join(map(str, first["loc"]))[:200] or None

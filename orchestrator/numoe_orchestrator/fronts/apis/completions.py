@@ -173,7 +173,8 @@ class _Choices(Translation[C]):
 
     def _object(self, choices: list[Json]) -> Json:
         kind = self.names[1 + self.body.stream]
-        return {"id": self._id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
+        head = {"id": self._id, "object": kind, "created": self.created, "model": self.model}
+        return {**head, "choices": choices} | ({"usage": None} if self.body.stream_options.include_usage else {})
 
 
 class ChatCompletion(_Choices[_ChatBody]):
@@ -234,4 +235,5 @@ def _explained(token: pb.TokenLogprob) -> Json:
 def _usage(usage: pb.Usage) -> Json:
     counts = {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens}
     details = {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
+    details |= {"completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}
     return {"usage": {**counts, "total_tokens": sum(counts.values()), **details}}

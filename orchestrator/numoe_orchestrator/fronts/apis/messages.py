@@ -1,5 +1,6 @@
 """Anthropic's /v1/messages."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -42,14 +43,15 @@ class _Message(Shape):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[_Block], AS_PART]
 
-    def messages(self) -> Iterator[pb.Message]:
-        blocks, said = self.content, [block for block in self.content if block.type not in _NOT_SAID]
-        results = [block for block in blocks if block.type == "tool_result"]
-        yield from (pb.Message(role="tool", content=text_of(b.content), tool_call_id=b.tool_use_id) for b in results)
-        calls = [pb.ToolCall(id=b.id, name=b.name, arguments=as_json(b.input)) for b in blocks if b.type == "tool_use"]
-        if said or not results:
-            reasoning = "".join(block.thinking for block in blocks)
-            yield pb.Message(role=self.role, content=text_of(said), reasoning=reasoning, tool_calls=calls)
+
+def _turn(role: str, blocks: list[_Block]) -> Iterator[pb.Message]:
+    said = [block for block in blocks if block.type not in _NOT_SAID]
+    results = [block for block in blocks if block.type == "tool_result"]
+    yield from (pb.Message(role="tool", content=text_of(b.content), tool_call_id=b.tool_use_id) for b in results)
+    calls = [pb.ToolCall(id=b.id, name=b.name, arguments=as_json(b.input)) for b in blocks if b.type == "tool_use"]
+    if said or not results:
+        reasoning = "".join(block.thinking for block in blocks)
+        yield pb.Message(role=role, content=text_of(said), reasoning=reasoning, tool_calls=calls)
 
 
 class _Tool(Shape):
@@ -81,7 +83,8 @@ class _Body(Body):
     def request(self) -> pb.GenerateRequest:
         system = text_of(part for part in self.system if not part.text.startswith(_BILLING))
         messages = [pb.Message(role="system", content=system)] if system else []
-        messages += [message for turn in self.messages for message in turn.messages()]
+        for role, run in itertools.groupby(self.messages, lambda message: message.role):  # The API makes it one turn.
+            messages += _turn(role, [block for message in run for block in message.content])
         tools = [tool for tool in self.tools if tool.input_schema is not None]
         return self._request(
             thinks=self.thinking.get("type") != "disabled" if self.thinking else None,
@@ -139,9 +142,10 @@ class Message(BlockTranslation[_Body]):
         }
 
     def _stop(self) -> Json:
+        ran_out = self.last.usage.completion_tokens < (self.body.max_tokens or 0)
         reasons = {
             "stop": "stop_sequence" if self.last.stop_string else "end_turn",
-            "length": "max_tokens",
+            "length": "model_context_window_exceeded" if ran_out else "max_tokens",
             "tool_calls": "tool_use",
         }
         return {"stop_reason": reasons.get(self.last.finish_reason), "stop_sequence": self.last.stop_string or None}

@@ -88,7 +88,7 @@ def _part(block: Block) -> Json:
     return {"type": _PARTS[block.kind], "text": block.text} | ({"annotations": []} if block.kind == "text" else {})
 
 
-def _item(block: Block, status: str = "completed") -> Json:
+def _item(block: Block, status: str) -> Json:
     common, content = {"id": _PREFIXES[block.kind] + block.id, "status": status}, block.kind != "call" and block.text
     if block.kind == "call":
         return {**common, "type": "function_call", "call_id": block.id, "name": block.name, "arguments": block.text}
@@ -108,7 +108,7 @@ class Response(BlockTranslation[_Body]):
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield self._event("output_item.added", output_index=block.index, item=_item(block, "in_progress"))
-        if block.kind == "text":
+        if block.kind != "call":
             yield self._about(block, "content_part.added", part=_part(block))
 
     def grown(self, block: Block, text: str) -> Iterator[Json]:
@@ -119,9 +119,8 @@ class Response(BlockTranslation[_Body]):
             yield self._about(block, "function_call_arguments.done", name=block.name, arguments=block.text)
         else:
             yield self._about(block, f"{_PARTS[block.kind]}.done", text=block.text)
-        if block.kind == "text":
             yield self._about(block, "content_part.done", part=_part(block))
-        yield self._event("output_item.done", output_index=block.index, item=_item(block))
+        yield self._event("output_item.done", output_index=block.index, item=self._closed_item(block))
 
     def ended(self) -> Iterator[Json]:
         response = self.result()
@@ -134,7 +133,7 @@ class Response(BlockTranslation[_Body]):
     def result(self) -> Json:
         body, reason, usage = self.body, self.last.finish_reason, self.last.usage
         counts = {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens}
-        details = {"input_tokens_details": {"cached_tokens": usage.cached_tokens}}
+        details = {"input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0}}
         details |= {"output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}
         return {
             "id": f"resp_{self.id}",
@@ -144,7 +143,7 @@ class Response(BlockTranslation[_Body]):
             "status": {"": "in_progress", "length": "incomplete"}.get(reason, "completed"),
             "incomplete_details": {"reason": "max_output_tokens"} if reason == "length" else None,
             "error": None,
-            "output": list(map(_item, self.blocks)),
+            "output": list(map(self._closed_item, self.blocks)),
             "usage": {**counts, **details, "total_tokens": sum(counts.values())} if reason else None,
             "tools": [tool.model_dump(exclude={"arguments"}) for tool in body.functions],
             **body.model_dump(
@@ -154,6 +153,11 @@ class Response(BlockTranslation[_Body]):
             if isinstance(body.tool_choice, str)
             else body.tool_choice.model_dump(exclude_unset=True),
         }
+
+    def _closed_item(self, block: Block) -> Json:
+        """A call is only ever sent whole."""
+        is_cut = self.last.finish_reason == "length" and block is self.blocks[-1] and block.kind != "call"
+        return _item(block, "incomplete" if is_cut else "completed")
 
     def _about(self, block: Block, kind: str, **fields: Any) -> Json:
         fields |= {} if block.kind == "call" else {"content_index": 0}

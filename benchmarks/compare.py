@@ -16,7 +16,7 @@ from benchmarks.workshop import HERE, Workshop, output_of, say
 from numoe.checkpoint import Checkpoint, open_checkpoint
 
 NUMOE = Path(sys.executable).with_name("numoe")
-MODELS = ["granite-Q4_0", "granite-Q4_K_M", "granite-Q8_0", "qwen3-8"]
+MODELS = ["granite-Q4_0", "granite-Q4_K_M", "granite-Q8_0", "qwen3-8", "gptoss-4", "deepseek2-6"]
 SPLIT_MODELS = ["granite-Q4_K_M", "qwen3-8", "qwen3-8-Q4_K_M"]
 SPLIT_ROUNDS = 5
 BATCH_MODELS, BATCH = ["granite-Q4_0", "qwen3-8"], ("--parallel", "16", "-p", "0", "-n", "64")
@@ -70,7 +70,7 @@ class Comparison:
         model = self.shop.model(name)
         prompt = " 1" * (MEMORY_CONTEXT // 2 - 16)  # Two tokens each, and generation fills the rest.
         run = (NUMOE, "run", "-m", model, "-t", self.threads, *self.flags, "-no-cnv", "--ignore-eos")
-        peak = footprint.peak_memory(*run, "-c", MEMORY_CONTEXT, "-p", prompt)
+        peak, _ = footprint.peak_and_output(*run, "-c", MEMORY_CONTEXT, "-p", prompt)
         file, cache = model.stat().st_size, cache_bytes(open_checkpoint(model), MEMORY_CONTEXT)
         return [name, *(f"{size / 1e6:.0f}" for size in (file, cache, peak, peak - file - cache))]
 

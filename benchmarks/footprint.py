@@ -44,14 +44,14 @@ def proportional_size(pid: str) -> int:
     return 0
 
 
-def peak_memory(*command: object) -> int:
+def peak_and_output(*command: object) -> tuple[int, str]:
+    """Its output must fit a pipe."""
     peak = 0
-    with subprocess.Popen(
-        [str(word) for word in command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             peak = max(peak, proportional_size(str(process.pid)))
             time.sleep(0.1)
+        output = process.communicate()[0]
     if process.returncode:
         raise SystemExit(f"{str(command)[:200]} failed")
-    return peak
+    return peak, output.decode(errors="replace")

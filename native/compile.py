@@ -65,12 +65,14 @@ def compile_unit(command: Sequence[str], source: Path) -> Path:
     return target
 
 
-def build(compiler: Sequence[str], units: Mapping[Path, Sequence[str]], target: Path, link: str = "-shared") -> None:
+def build(
+    compiler: Sequence[str], units: Mapping[Path, Sequence[str]], target: Path, link: Sequence[str] = ("-shared",)
+) -> None:
     OBJECTS.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         objects = list(pool.map(lambda path: compile_unit([*compiler, *FLAGS, *units[path]], path), units))
     partial = OBJECTS / f"{target.name}.{os.getpid()}.tmp"  # Another process may be loading the target.
-    subprocess.run([*compiler, link, "-pthread", *map(str, objects), "-lm", "-o", str(partial)], check=True)
+    subprocess.run([*compiler, *link, "-pthread", *map(str, objects), "-lm", "-o", str(partial)], check=True)
     shutil.move(partial, target)
 
 

@@ -162,6 +162,12 @@ def test_fp8_safetensors_with_a_block_that_predicts_later_tokens(tmp_path):
     assert "Skipping 1 tensors" in server.log
 
 
+def test_kimi_k2_is_deepseek_v3_without_groups(tmp_path):
+    resave(model := make_model("deepseek-v3", n_group=1, topk_group=1), tmp_path, lambda _: None, model_type="kimi_k2")
+    with serving("-m", tmp_path, "--quantize", "none", *VECTORS) as server:
+        assert_matches(server.client, model, EXACT)
+
+
 def test_mxfp4_safetensors(tmp_path):
     def encode(tensors):
         for name in [name for name in tensors if name.endswith("_proj")]:

@@ -6,7 +6,8 @@ import pytest
 
 import numoe_native
 from numoe import plan
-from numoe.checkpoint.weight_types import NATIVE
+from numoe.checkpoint.validity import LIMITS
+from numoe.checkpoint.weight_types import CACHE_TYPES, NATIVE
 from numoe_native import ffi, lib
 from numoe_orchestrator.cli import flags
 from tests.support import builds
@@ -39,6 +40,12 @@ def test_every_kernel_under_asan_and_ubsan():
     run_cases(next(isa for isa in numoe_native.usable_isas() if isa != "amx"), builds.sanitized())
 
 
+def test_the_pool_and_the_hand_offs_under_tsan():
+    """Some kernels' random addresses fall outside what ThreadSanitizer can map."""
+    result = subprocess.run(["setarch", "-R", builds.hand_offs()], capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
+
+
 def test_doctor_checks_every_instruction_set():
     report = numoe_json("doctor", "--kernels")
     assert report["isas"] == numoe_native.usable_isas()
@@ -51,6 +58,9 @@ def test_python_and_c_agree_on_their_constants():
     assert (plan.PAGE_TOKENS, plan.MAX_STEP_ROWS) == (lib.NM_PAGE, lib.NM_MAX_ROWS)
     assert (plan.MAX_OUTPUTS, plan.MAX_RECENT) == (lib.NM_MAX_OUTPUTS, lib.NM_MAX_RECENT)
     assert (plan.MAX_TOP, plan.MAX_BIASES) == (lib.NM_MAX_TOP, lib.NM_MAX_BIASES)
+    assert (plan.RING_ROWS, LIMITS["groups"][-1]) == (lib.NM_RING, lib.NM_MAX_GROUPS)
+    assert plan.MAX_UNSETTLED + LIMITS["taps"][-1] <= plan.RING_ROWS
+    assert tuple(CACHE_TYPES) == flags.CACHE_TYPES
     assert tuple(numoe_native.ISAS) == flags.ISAS
     assert ffi.typeof("NmType").elements == {number: f"NM_{kind.name}" for number, kind in NATIVE.items()}
 

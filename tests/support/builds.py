@@ -42,7 +42,7 @@ def _build(compiler, units, target, *link):
     BUILD.mkdir(exist_ok=True)
     with open(target.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        _compile["build"](compiler, units, target, *link)
+        _compile["build"](compiler, units, target, link or ("-shared",))
 
 
 def tool(name):
@@ -97,16 +97,27 @@ def sanitized():
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.isabs(runtime):
         pytest.skip("the compiler has no AddressSanitizer")
-    compiler = ["cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    checked = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", *QUICK]
     # Instruction sets share their source, so the best that this CPU has stands for them all.
     best = f"{next(isa for isa in numoe_native.usable_isas() if isa != 'amx').replace('-', '_')}.c"
     units = {
-        path: [*flags, "-fno-sanitize=all"] if path.parent.name == "isa" and path.name != best else [*flags, *QUICK]
+        path: flags if path.parent.name == "isa" and path.name != best else [*flags, *checked]
         for path, flags in _compile["units_for"](platform.machine()).items()
     }
-    _build(compiler, units, BUILD / "sanitized.so")
+    _build(["cc", "-Werror"], units, BUILD / "sanitized.so", "-shared", checked[0])
     env = {"NUMOE_NATIVE_LIBRARY": str(BUILD / "sanitized.so"), "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
     return Machine(env=env)
+
+
+def hand_offs():
+    """A program under ThreadSanitizer, with only the portable kernels."""
+    if not os.path.isabs(subprocess.check_output(["cc", "-print-file-name=libtsan.so"], text=True).strip()):
+        pytest.skip("the compiler has no ThreadSanitizer")
+    particular = {_compile["SOURCES"] / name for name in _compile["ARCHITECTURES"][platform.machine()]}
+    sources = [*_compile["units_for"](platform.machine()).keys() - particular, TESTS / "native" / "hand_offs.c"]
+    units = {path: ["-fsanitize=thread", "-g", *QUICK] for path in sorted(sources)}
+    _build(["cc", "-Werror"], units, BUILD / "hand-offs", "-fsanitize=thread")
+    return BUILD / "hand-offs"
 
 
 @cache

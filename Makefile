@@ -9,7 +9,7 @@ C_SOURCES := $(shell find native/csrc -name '*.[ch]')
 FORMATTED_C := $(C_SOURCES) $(wildcard tests/native/*)
 export MODEL PROMPT
 
-.PHONY: run test tools lint format bench hardware-check proto schema
+.PHONY: run test tools lint format bench fuzz hardware-check proto schema
 
 run: $(LIBRARY)
 	$(BIN)/numoe run -m "$$MODEL" -p "$$PROMPT" -n 200 $(ARGS)
@@ -38,6 +38,10 @@ format: $(VENV)/dev-installed
 
 bench: $(LIBRARY)
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+fuzz: $(VENV)/dev-installed $(LIBRARY)
+	$(BIN)/pip install --quiet --group fuzz
+	$(BIN)/python -m fuzz $(ARGS)
 
 # Where nothing can be installed, it makes do with the packages that $(PYTHON) has.
 hardware-check:

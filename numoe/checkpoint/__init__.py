@@ -1,5 +1,6 @@
 """Reads a checkpoint's header: its configuration, and where each tensor lies. Reads no weights."""
 
+import os
 from pathlib import Path
 
 from numoe.checkpoint import gguf_model, huggingface
@@ -11,4 +12,4 @@ __all__ = ["Checkpoint", "Config", "Extent", "Tensor", "open_checkpoint"]
 
 def open_checkpoint(path: Path, quantize: str = "none") -> Checkpoint:
     """`path` is a GGUF file or a Hugging Face folder. `quantize` applies to the latter."""
-    return huggingface.read(path, quantize) if path.is_dir() else gguf_model.read(path)
+    return huggingface.read(path, quantize) if os.path.isdir(path) else gguf_model.read(path)

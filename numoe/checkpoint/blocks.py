@@ -39,9 +39,9 @@ def assemble(
     for layer, block in blocks.items():
         _stack_experts(block, f"{found.path}: the experts of block {layer}")
         arrange(block, found.config)
-        if (fused := block.get("ffn_gate_up_exps.weight")) and len(fused.shape) == 3:
+        if (fused := block.get("ffn_gate_up_exps.weight")) and len(fused.shape) == 3 and fused.shape[1] % 2 == 0:
             block["ffn_gate_exps.weight"], block["ffn_up_exps.weight"] = _halves(block.pop("ffn_gate_up_exps.weight"))
-        if (gate := block.get("ffn_gate_inp_shexp.weight")) and not gate.recipe:
+        if gate := block.get("ffn_gate_inp_shexp.weight"):
             block["ffn_gate_inp_shexp.weight"] = gate.as_matrix()
         tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in block.items()}
     checkpoint = Checkpoint(

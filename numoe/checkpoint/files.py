@@ -10,6 +10,7 @@ from typing import Any
 from numoe.errors import InputError
 
 MAX_JSON_BYTES = 100 << 20
+MAX_MATRICES = 1 << 19  # in one file. Kimi K2 has 70,000.
 
 
 def map_file(path: Path) -> mmap.mmap:
@@ -23,10 +24,18 @@ def map_file(path: Path) -> mmap.mmap:
             return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise InputError(f"{str(path)!r} is not a possible name for a file.") from None
 
 
 def truncated(path: Path) -> InputError:
     return InputError(f"{path} is truncated: it ends before the data that its header describes. Download it again.")
+
+
+def check_matrices(count: int, path: Path) -> None:
+    """Each has an extent, so a short header could otherwise ask for gigabytes of them."""
+    if count > MAX_MATRICES:
+        raise InputError(f"{path} is damaged: it claims more than {MAX_MATRICES} matrices. Download it again.")
 
 
 def foreign(path: Path, start: bytes, expected: str) -> InputError:
@@ -45,6 +54,9 @@ def parse_json(data: bytes, path: Path, expected: str = "a JSON object") -> dict
         raise InputError(f"{path} has more than {MAX_JSON_BYTES >> 20} MiB of JSON.")
     try:
         value = json.loads(data)  # Takes a BOM, and UTF-16 too.
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{path} is damaged: a text in it has half of a surrogate pair.") from None
     except json.JSONDecodeError as error:
         if error.doc.lstrip().startswith("{"):
             raise InputError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}.") from None

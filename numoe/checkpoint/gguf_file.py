@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from numoe.checkpoint import weight_types
-from numoe.checkpoint.files import foreign, map_file, truncated
+from numoe.checkpoint.files import check_matrices, foreign, map_file, truncated
 from numoe.checkpoint.model import Extent, Tensor
 from numoe.errors import InputError
 
@@ -124,7 +124,10 @@ def read_header(path: Path, with_tensors: bool = True) -> Header:
         if type(alignment) is not int or alignment < 1:
             raise cursor.damaged(f"its alignment is {alignment!r:.40}")
         start = -(-cursor.at // alignment) * alignment
-        tensors = {name: _tensor(cursor, name, shape, kind, start + at) for name, shape, kind, at in entries}
+        tensors, matrices = {}, 0
+        for name, shape, number, at in entries:
+            tensors[name] = _tensor(cursor, name, shape, number, start + at)
+            check_matrices(matrices := matrices + tensors[name].matrices, path)
     return Header(metadata, tensors)
 
 

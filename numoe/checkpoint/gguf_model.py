@@ -1,5 +1,6 @@
 """A model in one GGUF file, or split over several."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +33,7 @@ def shards_of(path: Path) -> list[Path]:
         return [path]
     shards = [path.with_name(f"{match[1]}-{i + 1:05}-of-{match[3]}{match[4]}") for i in range(int(match[3]))]
     for shard in shards:
-        if not shard.exists():
+        if not os.path.exists(shard):
             raise InputError(f"{shard} is missing. A split model needs all {len(shards)} files in one folder.")
     return shards
 

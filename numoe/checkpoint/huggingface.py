@@ -50,8 +50,9 @@ def _config(family: Family, folder: FolderKeys, path: Path) -> Config:
     layers = bounded("layers", keys.get("num_hidden_layers", int), path)
     hidden, heads = keys.get("hidden_size", int), bounded("heads", keys.get("num_attention_heads", int), path)
     head_size = keys.optional("qk_rope_head_dim", int) or keys.get("head_dim", int, hidden // heads)
+    bounded("head_size", head_size, path)
     part = rope.optional("partial_rotary_factor", float) or keys.get("partial_rotary_factor", float, 1.0)
-    rotated = int(bounded("head_size", head_size, path) * part) if 0 < part <= 1 else 0
+    rotated = int(head_size * part) if 0 < part <= 1 else 0
     base = rope.optional("rope_theta", float) or keys.get("rope_theta", float, 10000.0)
     scaling = folder_scaling(rope, length := keys.get("max_position_embeddings", int))
     counts = (keys.optional(name, int) for name in ("num_experts", "num_local_experts", "n_routed_experts"))

@@ -71,7 +71,9 @@ class Tensor:
         return replace(self, shape=shape), replace(self, shape=shape, extents=later)
 
     def as_matrix(self) -> Self:
-        """Of a tensor as its file has it."""
+        """A recipe makes only its own shape, which then stays."""
+        if self.recipe:
+            return self
         return replace(self, shape=(math.prod(self.shape[:-1]), self.shape[-1]), extents=self.extents[:1])
 
     def stored(self) -> Iterator["Tensor"]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from numoe.checkpoint import recipes
-from numoe.checkpoint.files import MAX_JSON_BYTES, foreign, map_file, parse_json, read_json, truncated
+from numoe.checkpoint.files import MAX_JSON_BYTES, check_matrices, foreign, map_file, parse_json, read_json, truncated
 from numoe.checkpoint.model import Extent, Tensor
 from numoe.checkpoint.settings import Settings
 from numoe.checkpoint.weight_types import FLOATS, WeightType
@@ -55,7 +55,11 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             raise truncated(path)
         header = parse_json(data[8 : 8 + length], path, _EXPECTED)
     header.pop("__metadata__", None)
-    return {name: _tensor(path, name, entry, 8 + length, size) for name, entry in header.items()}
+    tensors, matrices = {}, 0
+    for name, entry in header.items():
+        tensors[name] = _tensor(path, name, entry, 8 + length, size)
+        check_matrices(matrices := matrices + tensors[name].matrices, path)
+    return tensors
 
 
 def _tensor(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:

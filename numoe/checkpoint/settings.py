@@ -16,7 +16,9 @@ class Settings:
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         value = self._values.get(self._prefix + key)
-        if kind is float and type(value) is int and abs(value) < 1 << 64:
+        if type(value) is int and abs(value) >= 1 << 64:
+            raise InputError(f"{self.where}: {self._prefix}{key} does not fit in 64 bits.")
+        if kind is float and type(value) is int:
             value = float(value)
         if value is not None and type(value) is not kind:
             noun = _NOUNS.get(kind, "a list")

@@ -85,5 +85,7 @@ def _check_routing(c: Config, where: Path) -> None:
     groups, used = c.routing.groups, c.routing.used_groups
     if c.experts % groups or used > groups or (groups > 1 and c.experts < 2 * groups):
         raise InputError(f"{where}: {c.experts} experts cannot be chosen from {used} of {groups} groups.")
-    if not bool(c.experts) <= c.top_k <= (choice := c.experts // groups * used):
+    if c.experts and not c.top_k:
+        raise InputError(f"{where}: each token is to use none of the {c.experts} experts.")
+    if c.top_k > (choice := c.experts // groups * used):
         raise InputError(f"{where}: each token is to use {c.top_k} of only {choice} experts.")

@@ -1,5 +1,6 @@
 """Linux's format for a set of numbers, "0-3,8". CPUs, nodes, layers and experts all use it."""
 
+import itertools
 import re
 from collections.abc import Iterable
 
@@ -7,13 +8,15 @@ LARGEST = 8191
 
 
 def parse_list(text: str, what: str = "CPUs") -> tuple[int, ...]:
-    numbers: set[int] = set()
+    is_named = bytearray()
     for part in filter(None, map(str.strip, text.split(","))):
         match = re.fullmatch(r"([0-9]{1,5})(?:\s*-\s*([0-9]{1,5}))?", part)
         if not match or not int(match[1]) <= int(match[2] or match[1]) <= LARGEST:
             raise ValueError(f"{text!r:.60} is not a list of {what} up to {LARGEST}, like 0-7,16-23.")
-        numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return tuple(sorted(numbers))
+        first, end = int(match[1]), int(match[2] or match[1]) + 1
+        is_named = is_named.ljust(end, b"\0")
+        is_named[first:end] = b"\1" * (end - first)  # A set would take seconds over a file full of wide ranges.
+    return tuple(itertools.compress(itertools.count(), is_named))
 
 
 def format_list(numbers: Iterable[int]) -> str:

@@ -17,10 +17,12 @@ from numoe_orchestrator.text_files import read_text
 
 MAX_BYTES = 256 << 10
 MAX_VALUES = 20_000  # after aliases are expanded
+MAX_CHARACTERS = 4 * MAX_BYTES  # likewise
 MAX_DEPTH = 16
 
 # Text copied from a web page has no-break spaces where YAML needs plain ones.
 _PASTED_SPACES = re.compile(r"(?m)^[ \xa0-]+|[:,][ \xa0]+")
+_NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")  # Escapes can spell these, but no path or message can hold them.
 
 M = TypeVar("M", bound=pydantic.BaseModel)
 Location = tuple[str | int, ...]
@@ -30,7 +32,7 @@ class _Document:
     def __init__(self, path: Path | str) -> None:
         self.path = path
         self.lines: dict[Location, int] = {(): 1}
-        self._values = 0
+        self._values = self._characters = 0
 
     def error(self, line: int, problem: str) -> InputError:
         return InputError(f"{self.path}, line {line}: {problem}")
@@ -44,7 +46,15 @@ class _Document:
             return self._mapping(node, at)
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, (*at, index)) for index, item in enumerate(node.value)]
-        return None if node.tag.endswith(":null") else node.value
+        return None if node.tag.endswith(":null") else self._text(node)
+
+    def _text(self, node: yaml.Node) -> str:
+        self._characters += len(node.value)
+        if self._characters > MAX_CHARACTERS:
+            raise self.error(node.start_mark.line + 1, f"aliases expand to more than {MAX_CHARACTERS} characters.")
+        if found := _NOT_TEXT.search(node.value):
+            raise self.error(node.start_mark.line + 1, f"{found[0]!r} is not a character of text.")
+        return str(node.value)
 
     def _mapping(self, node: yaml.MappingNode, at: Location) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -53,7 +63,7 @@ class _Document:
             line = key_node.start_mark.line + 1
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self.error(line, "a key must be a plain word.")
-            key = key_node.value.strip().lower().replace("-", "_")
+            key = self._text(key_node).strip().lower().replace("-", "_")
             if key in own:
                 raise self.error(line, f"{key!r} is already set on line {self.lines[*at, key]}.")
             self.lines[*at, key] = line
@@ -80,6 +90,8 @@ def parse(text: str, path: Path | str, model: type[M]) -> M:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise document.error(line, f"this is not valid YAML: {error.problem}.{hint}") from None
+    except (ValueError, OverflowError):
+        raise InputError(f"{path} is not valid YAML: an escape or a directive has too large a number.") from None
     except (yaml.YAMLError, RecursionError):
         raise InputError(f"{path} is not a YAML file, or is nested more than {MAX_DEPTH} deep.") from None
     roots = [root for root in roots if not root.tag.endswith(":null")]
@@ -100,12 +112,11 @@ def _describe(model: type[pydantic.BaseModel], error: Any) -> str:
     name = ".".join(part for part in at if isinstance(part, str)) or "the file"
     if error["type"] == "extra_forbidden":
         keys = _keys(model)
-        near = difflib.get_close_matches(at[-1], keys.get(name.rpartition(".")[0], []), 1, 0.5)
+        here = keys[".".join(part for part in at[:-1] if isinstance(part, str))]
+        near = difflib.get_close_matches(at[-1], here, 1, 0.5)
         homes = [f"under {parent!r}" if parent else "at the top" for parent in keys if at[-1] in keys[parent]]
         hint = f"It belongs {homes[0]}." if homes else f"Did you mean {near[0]!r}?" if near else None
-        return (
-            f"unknown key {at[-1]!r}. {hint or 'The keys here are ' + ', '.join(keys[name.rpartition('.')[0]]) + '.'}"
-        )
+        return f"unknown key {at[-1]!r:.60}. {hint or 'The keys here are ' + ', '.join(here) + '.'}"
     if error["type"] == "missing" or error["input"] is None:
         return f"{name} needs a value."
     if error["type"] == "value_error":

@@ -6,12 +6,33 @@ from numoe.checkpoint import Checkpoint
 from numoe.checkpoint.validity import LIMITS
 from numoe.checkpoint.weight_types import CACHE_TYPES
 from numoe.errors import InputError
-from numoe.plan import BUFFERS, MAX_SLOTS, MAX_STEP_ROWS, MAX_WORKERS, PANEL_COLUMNS, ModelPlan, Plan, Share, pages_for
+from numoe.plan import (
+    BUFFERS,
+    MAX_SLOTS,
+    MAX_STEP_ROWS,
+    MAX_WORKERS,
+    PANEL_COLUMNS,
+    ModelPlan,
+    Plan,
+    Share,
+    WorkerPlan,
+    pages_for,
+)
+
+_MOST_CPUS = 1 << 16
+_KINDS = ("cpu", "cuda", "webgpu")
 
 
 def check_workers(plan: Plan, worker: int) -> None:
     if not 0 <= worker < len(plan.workers) <= 2 * MAX_WORKERS or not 1 <= len(plan.models) <= 2:
         raise InputError("The plan's workers or models are out of range.")
+    if not all(map(_can_start, plan.workers)):
+        raise InputError("The plan has a worker of an unknown kind, or whose threads, CPUs or device are out of range.")
+
+
+def _can_start(worker: WorkerPlan) -> bool:
+    has_cpus = 1 <= worker.threads <= _MOST_CPUS and all(0 <= cpu < _MOST_CPUS for cpu in worker.cpus)
+    return has_cpus and worker.kind in _KINDS and worker.device >= 0
 
 
 def check_model(model: ModelPlan, checkpoint: Checkpoint, plan: Plan) -> None:
@@ -61,6 +82,7 @@ def _fits(share: Share, checkpoint: Checkpoint) -> bool:
         count, whole, granule = c.experts, c.expert_width, checkpoint.granule(f"blk.{share.layer}.ffn_down_exps.weight")
     ends = [end for part in share.parts for end in (part.start, part.stop)]
     is_aligned = all(0 <= end <= whole and (end == whole or end % granule == 0) for end in ends)
+    is_aligned &= all(part.start <= part.stop for part in share.parts)
     return (
         len(share.parts) == count and share.size > 0 and is_aligned and (share.kind == "experts" or not share.streamed)
     )

@@ -100,7 +100,10 @@ def _line(piece: pb.Piece) -> str:
 
 def _check(manifest: pb.Manifest) -> None:
     """No name may lead out of a folder."""
-    names_hold = all(re.fullmatch(r"[^./][^/]{0,200}", n) and n.isprintable() for n in (manifest.name, *manifest.files))
-    pieces_hold = all(p.offset + p.size <= manifest.files.get(p.file, -1) <= _MOST_FILE_BYTES for p in manifest.pieces)
+    names = (manifest.name, *manifest.files)
+    names_hold = all(re.fullmatch(rb"[^./][^/]{0,254}", name.encode()) and name.isprintable() for name in names)
+    pieces_hold = all(p.offset + p.size <= manifest.files.get(p.file, -1) for p in manifest.pieces)
+    if max(manifest.files.values(), default=0) > _MOST_FILE_BYTES:
+        raise InputError(f"The checkpoint's manifest has a file of more than {_MOST_FILE_BYTES >> 40} TiB.")
     if not (names_hold and pieces_hold and re.fullmatch(r"[0-9a-f]{64}", manifest.fingerprint)):
         raise InputError("The checkpoint's manifest has a name that is not a plain one, or a piece outside its file.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from numoe.plan import PAGE_TOKENS, Buffer, ModelPlan, pages_for
+from numoe.plan import MAX_STEP_ROWS, PAGE_TOKENS, Buffer, ModelPlan, pages_for
 from numoe_orchestrator.choices import SPLITS
 from numoe_orchestrator.deployment import Placement
 from numoe_orchestrator.planner.homes import GpuFiller, Homes
@@ -120,5 +120,5 @@ def _with_offload_rows(problem: Problem, fit: Fit) -> Fit:
         lengths = (1 << power for power in range(5, most.bit_length()))
         wins = (n for n in lengths if costs.step_seconds(n, n, streams=True) < costs.step_seconds(n, n, streams=False))
         rows = next(wins, min(most, PROMPT))
-    model = replace(fit.model, offload_rows=max(1, rows))
+    model = replace(fit.model, offload_rows=min(max(1, rows), MAX_STEP_ROWS + 1))
     return replace(fit, model=model, placement=fit.placement.changed(offload_rows=rows))

@@ -1,0 +1,1 @@
+"""Fuzzes each parser with atheris. See __main__.py."""

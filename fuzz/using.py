@@ -1,0 +1,92 @@
+"""What is done with an input once it has been accepted. The code behind a parser trusts it, so this must not fail."""
+
+import atexit
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from numoe.checkpoint import Checkpoint, open_checkpoint
+from numoe.checkpoint.pieces import fingerprint, pieces_of
+from numoe.errors import InputError
+from numoe.plan import Plan
+from numoe.plan_proto import plan_to_proto
+from numoe.v1 import worker_pb2 as pb
+from numoe_orchestrator.deployment import Deployment
+from numoe_orchestrator.hardware import Gpu, Hardware, Node
+from numoe_orchestrator.planner import Subject, make_plan
+from numoe_orchestrator.text.loading import load_tokenizer
+from numoe_worker.part import Part
+from numoe_worker.plan_checks import check_model, check_workers
+
+SCRATCH = Path(tempfile.mkdtemp(prefix="numoe-fuzz-"))
+atexit.register(shutil.rmtree, SCRATCH)
+
+GIB = 1 << 30
+ONE_CORE = Hardware((Node(0, ((0,),), GIB),), GIB)
+_NODES = tuple(Node(n, tuple((cpu,) for cpu in range(4 * n, 4 * n + 4)), GIB) for n in range(2))
+SERVER = Hardware(_NODES, 2 * GIB, gpus=(Gpu("cuda", 0, 2 * GIB), Gpu("cuda", 1, GIB), Gpu("webgpu", 0, GIB)))
+_MOST_RUN_WEIGHTS = 1 << 24
+_tried: set[int] = set()
+
+
+def is_new(*parts: object) -> bool:
+    """Many edits change nothing that matters, and what follows them is slow."""
+    count = len(_tried)
+    _tried.add(hash(parts))
+    return len(_tried) > count
+
+
+def write_sparse(path: Path, header: bytes, size: int) -> None:
+    with open(path, "wb") as file:
+        file.write(header)
+        file.truncate(min(max(size, len(header)), 1 << 40))
+
+
+def checked_plan(deployment: Deployment, subject: Subject, hardware: Hardware) -> Plan:
+    """The planner may refuse, but a worker may not refuse its plan."""
+    plan = make_plan(deployment, subject, hardware, subject).plan
+    try:
+        check_workers(plan, 0)
+        for model in plan.models:
+            check_model(model, subject.checkpoint, plan)
+    except InputError as error:
+        raise AssertionError(f"A worker would refuse what the planner made: {error}") from error
+    plan_to_proto(plan)
+    return plan
+
+
+@contextmanager
+def recorded(plan: Plan, worker: int) -> Iterator[Part]:
+    with open(os.memfd_create("fuzz")) as shared_memory:
+        yield Part(plan, worker, shared_memory.fileno())
+
+
+def use_checkpoint(path: Path, quantize: str) -> None:
+    checkpoint = open_checkpoint(path, quantize)
+    if not is_new(checkpoint.config, *((name, t.shape, t.type, t.held_as) for name, t in checkpoint.tensors.items())):
+        return
+    subject, model = Subject(checkpoint), {"source": str(path), "quantize": quantize}
+    pieces_of(checkpoint, checkpoint.tensors)
+    fingerprint(checkpoint)
+    with suppress(InputError):
+        checked_plan(Deployment.model_validate({"model": model}), subject, SERVER)
+    if _is_small(checkpoint):
+        brief = Deployment.model_validate({"model": model | {"context": 64, "step_rows": 16}})
+        segment = pb.Segment(tokens=[0, 0, 0], pages=[0], sampling={"temperature": 0}, state=pb.State(settles=9))
+        with recorded(checked_plan(brief, subject, ONE_CORE), 0) as part:
+            list(part.load())
+            list(part.run(pb.RunRequest(epoch=1, segments=[segment], steps=2, number=1)))
+
+
+def _is_small(checkpoint: Checkpoint) -> bool:
+    return sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()) <= _MOST_RUN_WEIGHTS
+
+
+def use_tokenizer(path: Path) -> None:
+    tokenizer = load_tokenizer(path)
+    tokenizer.decode([*tokenizer.with_bos(tokenizer.encode("<|im_start|>the fox \u4f60\0")), 0, 1, 300, 402])
+    tokenizer.spelling(tokenizer.vocabulary.eos)

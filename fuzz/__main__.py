@@ -87,7 +87,7 @@ def main() -> int:
     parser.add_argument("--replay", type=Path, metavar="FILE", help="tries just this input")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    os.environ |= {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
+    os.environ |= {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1", "RUST_BACKTRACE": "0"}
     if args.replay and not args.target:
         parser.error("--replay needs a target")
     if args.replay:

@@ -14,9 +14,8 @@ ROOT = Path(__file__).parent.parent
 EDIT_BYTES = 4
 MOST_BYTES = 1 + 8 * EDIT_BYTES
 
-_EDGES = [
-    (1 << bits) + step for bits in (1, 3, 5, 6, 7, 8, 9, 10, 12, 16, 20, 24, 31, 32, 63, 64) for step in (-1, 0, 1)
-]
+_BITS = (1, 3, 5, 6, 7, 8, 9, 10, 12, 16, 20, 24, 31, 32, 63, 64)
+_EDGES = [(1 << bits) + step for bits in _BITS for step in (-1, 0, 1)]
 _WHOLE = [0, 0, 0, 1, 1, -1, -1, 4, 6, 16, 96, -32, -(1 << 31), 10**400, *_EDGES]
 _REAL = [
     0.0,

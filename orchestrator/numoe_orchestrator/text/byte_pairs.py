@@ -1,7 +1,8 @@
 """Builds the `tokenizers` library's models from bare lists of tokens."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +68,19 @@ def looks_like_control(token: str) -> bool:
     return bool(_LOOKS_LIKE_CONTROL.fullmatch(token))
 
 
-def _model(path: Path, ids: dict[str, int], merges: Merges, **options: Any) -> tokenizers.Tokenizer:
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """The library's complaint about a file is a bare Exception, or a panic, whose class cannot be imported."""
     try:
+        yield
+    except BaseException as error:
+        if type(error) is not Exception and type(error).__name__ != "PanicException":
+            raise
+        raise InputError(f"{path} has a damaged tokenizer: {error!s:.200}.") from None
+
+
+def _model(path: Path, ids: dict[str, int], merges: Merges, **options: Any) -> tokenizers.Tokenizer:
+    if odd := next((pair for pair in merges if len(pair) != 2 or pair[0] + pair[1] not in ids), None):
+        raise InputError(f"{path} has a damaged tokenizer: the merge {' '.join(odd)!r:.60} makes no token.")
+    with blaming(path):
         return tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, **options))
-    except Exception as error:  # The library raises nothing narrower.
-        raise InputError(f"{path} has a damaged tokenizer: {error}.") from None

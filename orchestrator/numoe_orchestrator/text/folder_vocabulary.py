@@ -43,10 +43,15 @@ def read_folder(folder: Path) -> Vocabulary:
 def _from_json(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     text = read_text(path, MAX_TOKENIZER_BYTES)
     try:
-        model = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # The library raises nothing narrower.
+        with byte_pairs.blaming(path):
+            model = tokenizers.Tokenizer.from_str(text)
+    except InputError:
         read_json(path)  # It has better words for a file that is not JSON.
-        raise InputError(f"{path} is not a tokenizer: {error}.") from None
+        raise
+    if (unknown := _missing_unknown(model)) is not None:
+        raise InputError(f"{path} has a damaged tokenizer: its unk_token, {unknown!r:.60}, is not in its vocabulary.")
+    model.no_padding()
+    model.no_truncation()
     added = model.get_added_tokens_decoder().values()
     model.add_special_tokens([token for token in added if byte_pairs.looks_like_control(token.content)])
     is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
@@ -56,6 +61,16 @@ def _from_json(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
         model.normalizer = tokenizers.normalizers.Sequence([])
         model.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(SPACE, scheme, split=False)
     return model
+
+
+def _missing_unknown(model: tokenizers.Tokenizer) -> str | None:
+    """The library would notice only when some text needs it. No text does if every byte has a token."""
+    unknown: str | None = getattr(model.model, "unk_token", None)
+    if unknown is None or model.model.token_to_id(unknown) is not None:
+        return None
+    spellings = [f"<0x{byte:02X}>" for byte in range(256)] if getattr(model.model, "byte_fallback", False) else []
+    spellings = spellings or [*byte_of_character()] * ("ByteLevel" in repr(model.pre_tokenizer))
+    return None if spellings and None not in map(model.model.token_to_id, spellings) else unknown
 
 
 def _from_tiktoken(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
@@ -76,6 +91,8 @@ def _from_tiktoken(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
         added = {str(each["content"]): int(id) for id, each in config.get("added_tokens_decoder", {}).items()}
     except (AttributeError, KeyError, TypeError, ValueError):
         raise InputError(f"{path.with_name('tokenizer_config.json')} has a damaged added_tokens_decoder.") from None
+    if not all(0 <= id < 1 << 31 for id in added.values()):
+        raise InputError(f"{path.with_name('tokenizer_config.json')} has an added token whose id is out of range.")
     model = byte_pairs.byte_level(ids | added, byte_pairs.merges_from(ids), KIMI, path)
     byte_pairs.add_whole_tokens(model, ((token, token not in ("<think>", "</think>")) for token in added))
     return model

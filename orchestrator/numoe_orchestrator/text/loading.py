@@ -1,9 +1,11 @@
 """Reads the tokenizer and chat template of a GGUF file or a Hugging Face folder."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from numoe.checkpoint.gguf_model import shards_of
+from numoe_orchestrator.text.byte_pairs import blaming
 from numoe_orchestrator.text.folder_vocabulary import MAX_TEMPLATE_BYTES, read_folder
 from numoe_orchestrator.text.gguf_vocabulary import read_gguf
 from numoe_orchestrator.text.tokenizer import Tokenizer, Vocabulary
@@ -25,9 +27,10 @@ _TURN_ENDS = (
 
 
 def load_tokenizer(path: Path, chat_template: str | None = None) -> Tokenizer:
-    vocabulary = read_folder(path) if path.is_dir() else read_gguf(shards_of(path)[0])
-    template = vocabulary.chat_template if chat_template is None else chat_template
-    return Tokenizer(replace(vocabulary, stop_tokens=_stop_tokens(vocabulary), chat_template=template))
+    with blaming(path):  # Some damage shows only when the first text is encoded.
+        vocabulary = read_folder(path) if os.path.isdir(path) else read_gguf(shards_of(path)[0])
+        template = vocabulary.chat_template if chat_template is None else chat_template
+        return Tokenizer(replace(vocabulary, stop_tokens=_stop_tokens(vocabulary), chat_template=template))
 
 
 def _stop_tokens(vocabulary: Vocabulary) -> frozenset[int]:

@@ -52,7 +52,8 @@ def try_input(data: bytes) -> None:
         edits.edit_tree(files[_WEIGHTS], dice, _WORDS)
     contents = {name: _content(name, value) for name, value in files.items()}
     for dice in damage[1::2]:
-        contents[name] = edits.edit_bytes(contents[name := dice.choice(list(contents))], dice)
+        name = dice.choice(list(contents))
+        contents[name] = edits.edit_bytes(contents[name], dice)
     for file in SCRATCH.iterdir():
         file.unlink()
     for name, content in contents.items():

@@ -101,9 +101,9 @@ def _try_plan(family: str, seed: Any, rolls: Iterable[random.Random]) -> None:
         return
     with recorded(plan, worker) as part:
         list(part.load())
-        helpers = {each.worker for each in (*plan.models[0].stages, *plan.models[0].shares)} - {worker}
+        helpers = ({s.worker for s in plan.models[0].stages} | {s.worker for s in plan.models[0].shares}) - {worker}
         if all(plan.workers[helper].address != own.address for helper in helpers):  # Nobody would answer a call.
-            grant = pb.RunRequest(**_GRANTS[0] | {"steps": 1, "segments": [_SAMPLED | {"state": _STATE}]})
+            grant = _message(pb.RunRequest, _GRANTS[0] | {"steps": 1, "segments": [_SAMPLED | {"state": _STATE}]}, ())
             with suppress(InputError):
                 part.later_hosts(grant)
             part.run_leg(pb.Leg(step=grant, rows=bytes(3 * 4 * checkpoint.config.hidden)))

@@ -15,6 +15,7 @@ from numoe.errors import InputError
 from numoe.plan import Plan
 from numoe.plan_proto import plan_to_proto
 from numoe.v1 import worker_pb2 as pb
+from numoe.v1.inference_pb2 import Sampling
 from numoe_orchestrator.deployment import Deployment
 from numoe_orchestrator.hardware import Gpu, Hardware, Node
 from numoe_orchestrator.planner import Subject, make_plan
@@ -76,7 +77,7 @@ def use_checkpoint(path: Path, quantize: str) -> None:
         checked_plan(Deployment.model_validate({"model": model}), subject, SERVER)
     if _is_small(checkpoint):
         brief = Deployment.model_validate({"model": model | {"context": 64, "step_rows": 16}})
-        segment = pb.Segment(tokens=[0, 0, 0], pages=[0], sampling={"temperature": 0}, state=pb.State(settles=9))
+        segment = pb.Segment(tokens=[0, 0, 0], pages=[0], sampling=Sampling(), state=pb.State(settles=9))
         with recorded(checked_plan(brief, subject, ONE_CORE), 0) as part:
             list(part.load())
             list(part.run(pb.RunRequest(epoch=1, segments=[segment], steps=2, number=1)))

@@ -90,6 +90,8 @@ def test_a_damaged_header_opens_or_is_refused(granite, scratch, damage):
         (lambda out: out.add_tokenizer_pre("made-up"), "pre-tokenizer 'made-up'"),
         (lambda out: out.add_head_count_kv(3), "8 heads cannot share 3"),
         (lambda out: out.add_expert_used_count(8), "8 of only 7"),
+        (lambda out: out.add_expert_used_count(0), "none of the 7 experts"),
+        (lambda out: out.add_token_merges([f"{'a' * 99} b"]), "merge .* makes no token"),
         (lambda out: out.add_block_count(1 << 30), "layers is 1073741824"),
         (lambda out: out.add_string("granitemoe.block_count", "3"), "should be a whole number"),
         (lambda out: out.add_uint16("split.count", 3), "one of 3 shards"),
@@ -130,6 +132,9 @@ def folder(granite, tmp_path):
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": True}, "hidden_size should be a whole number"),
+        ({"hidden_size": 10**400}, "hidden_size does not fit in 64 bits"),
+        ({"head_dim": 0, "partial_rotary_factor": 2}, "head_size is 0"),
+        ({"hidden_act": "\ud800"}, "half of a surrogate pair"),
         ({"intermediate_size": 64}, "the configuration needs"),
     ],
 )
@@ -152,6 +157,38 @@ def test_a_config_that_cannot_run(folder, changes, cause):
 def test_a_damaged_file_in_a_folder(folder, name, damage, cause):
     (folder / name).write_bytes(damage((folder / name).read_bytes()))
     refused(folder, cause)
+
+
+@pytest.mark.parametrize(
+    ("part", "changes", "cause"),
+    [
+        ("model", {"continuing_subword_prefix": "#" * 99}, "damaged tokenizer"),
+        ("post_processor", {"single": [{"SpecialToken": {"id": "none", "type_id": 0}}]}, "damaged tokenizer"),
+        ("normalizer", {"type": "Prepend", "prepend": ""}, "damaged tokenizer"),
+        ("model", {"unk_token": "none", "vocab": {"a": 0}, "merges": []}, "unk_token, 'none', is not in"),
+    ],
+)
+def test_a_tokenizer_that_its_library_cannot_cope_with(folder, part, changes, cause):
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(spec | {part: (spec[part] or {}) | changes}))
+    refused(folder, cause)
+
+
+def test_a_short_header_cannot_claim_millions_of_matrices(folder):
+    entry = {"dtype": "F32", "shape": [4096, 2, 1], "data_offsets": [0, 32768]}
+    header = json.dumps({str(number): entry for number in range(9999)}).encode()
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + bytes(32768))
+    refused(folder, "claims more than .* matrices")
+    entries = b"".join(struct.pack("<QII3QIQ", 4, number, 3, 1, 2, 4096, 0, 0) for number in range(9999))
+    (folder / "m.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 9999, 0) + entries + bytes(40_000))
+    refused(folder / "m.gguf", "claims more than .* matrices")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("a\0", "not a possible name"), ("a" * 300, "too long")], ids=["NUL", "long"]
+)
+def test_a_name_that_no_file_can_have(tmp_path, name, cause):
+    refused(tmp_path / name, cause)
 
 
 def test_an_index_may_not_leave_its_folder(folder):

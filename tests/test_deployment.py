@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from numoe.errors import InputError
@@ -96,6 +98,11 @@ def test_one_is_not_true(load):
             + "".join(f"{b}: &{b} [{f'*{a},' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True)),
             "20000 values",
         ),
+        (f"a: &a {'x' * 9999}\nb: [{'*a,' * 200}]", "aliases expand to more than"),
+        ("model: m\nplacement: {a.b: 1}", "line 2: unknown key 'a.b'"),
+        ('model: "a\\0"', "line 1: .* is not a character"),
+        ('model: "\\ud800"', "line 1: .* is not a character"),
+        ('model: "\\UFFFFFFFF"', "too large a number"),
         ("#" * 300_000, "larger than the limit"),
     ],
     ids=lambda value: value[:24],
@@ -103,3 +110,10 @@ def test_one_is_not_true(load):
 def test_mistakes_are_located(load, text, cause):
     with pytest.raises(InputError, match=cause):
         load(text)
+
+
+def test_a_file_full_of_wide_ranges_is_read_quickly(load):
+    start = time.process_time()
+    (worker,) = load(f"model: m\nworkers: [{{cpus: '{'2-8191,' * 36_000}0'}}]").workers
+    assert worker.cpus == (0, *range(2, 8192))
+    assert time.process_time() - start < 2

@@ -12,7 +12,8 @@ from numoe.plan import Share, WorkerPlan
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.worker_pb2_grpc import WorkerStub
 from numoe_orchestrator.hardware import Host
-from numoe_worker.plan_checks import check_model
+from numoe_worker.plan_checks import check_model, check_workers
+from numoe_worker.store import Store
 from tests.support import builds
 from tests.support.faults import EXACTLY, SEEDED, deployment, remote_workers
 from tests.support.gpus import machine_with
@@ -111,6 +112,7 @@ def test_a_manifest_cannot_lead_out_of_the_workers_folders(far, changes):
         (Share(0, 0, "experts", (range(768),) * 129), "shares"),
         (Share(0, 0, "experts", (range(-32, 32),) * 128), "shares"),
         (Share(0, 0, "experts", (range(7, 768),) * 128), "shares"),
+        (Share(0, 0, "experts", (range(768), *[range(64, 32)] * 127)), "shares"),
         (Share(0, 48, "output", (range(32),)), "output shares"),
     ],
     ids=lambda value: str(value)[:70],
@@ -142,3 +144,19 @@ def test_blocks_follow_each_hosts_speed_as_far_as_its_memory_goes():
     assert small == list(range(len(own), len(own) + 7))
     with pytest.raises(InputError, match="too little"):
         across((3, 96), own=((16, 4),))
+
+
+@pytest.mark.parametrize(
+    "changes", [{"threads": 0}, {"threads": 1 << 30}, {"cpus": (-1,)}, {"kind": "tpu"}, {"device": -1}], ids=str
+)
+def test_a_worker_checks_its_own_settings_before_it_starts_threads(changes):
+    check_workers(plan := planned(machine()).plan, 0)
+    with pytest.raises(InputError, match="unknown kind, or whose threads"):
+        check_workers(replace(plan, workers=(replace(plan.workers[0], **changes),)), 0)
+
+
+@pytest.mark.parametrize(("changes", "cause"), [({"name": "é" * 200}, "plain one"), ({"files": {"m": 1 << 63}}, "TiB")])
+def test_a_manifest_that_no_file_system_could_hold(tmp_path, changes, cause):
+    manifest, store = pb.Manifest(**{"name": "m", "fingerprint": "0" * 64} | changes), Store(tmp_path, tmp_path)
+    with pytest.raises(InputError, match=cause):
+        store.missing(manifest)

@@ -10,12 +10,14 @@ import yaml
 from benchmarks.shapes import write_shape
 from numoe.checkpoint import open_checkpoint
 from numoe.errors import InputError
+from numoe.plan import MAX_STEP_ROWS
+from numoe.plan_proto import plan_to_proto
 from numoe_orchestrator.deployment import load_deployment
 from numoe_orchestrator.deployment_writer import schema_text
 from numoe_orchestrator.expert_profile import load_profile
 from numoe_orchestrator.hardware_file import load_hardware
 from numoe_orchestrator.planner import Subject, make_plan
-from tests.support import builds
+from tests.support import builds, plans
 from tests.support.builds import ROOT
 from tests.support.plans import GIB, QWEN3
 from tests.support.processes import numoe, numoe_json, refusal, serving
@@ -151,3 +153,8 @@ def test_under_numactl(granite):
     assert result.returncode == 0, result.stderr
     assert "no GPU" in result.stderr
     assert "0: 100%" in result.stdout
+
+
+def test_offload_rows_that_no_step_reaches_still_fit_a_message():
+    plan = plans.planned(plans.machine(gpus=[24]), cpu_moe=True, no_host=False, offload_rows=1 << 40).plan
+    assert plan_to_proto(plan).models[0].offload_rows > MAX_STEP_ROWS

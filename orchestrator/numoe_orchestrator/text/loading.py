@@ -25,12 +25,18 @@ _TURN_ENDS = (
     ("<|return|>", "<|call|>"),  # gpt-oss
 )
 
+# Some damage shows only when a text is encoded, and that should not be a request's.
+_TRIALS = ("The fox, 123\n", " \0é", "你好 🦙")
+
 
 def load_tokenizer(path: Path, chat_template: str | None = None) -> Tokenizer:
-    with blaming(path):  # Some damage shows only when the first text is encoded.
+    with blaming(path):
         vocabulary = read_folder(path) if os.path.isdir(path) else read_gguf(shards_of(path)[0])
         template = vocabulary.chat_template if chat_template is None else chat_template
-        return Tokenizer(replace(vocabulary, stop_tokens=_stop_tokens(vocabulary), chat_template=template))
+        tokenizer = Tokenizer(replace(vocabulary, stop_tokens=_stop_tokens(vocabulary), chat_template=template))
+        for text in _TRIALS if vocabulary.model else ():
+            tokenizer.encode_plain(text)
+    return tokenizer
 
 
 def _stop_tokens(vocabulary: Vocabulary) -> frozenset[int]:

@@ -174,6 +174,13 @@ def test_a_tokenizer_that_its_library_cannot_cope_with(folder, part, changes, ca
     refused(folder, cause)
 
 
+def test_a_wrong_length_does_not_read_a_large_file_into_memory(tmp_path):
+    with open(tmp_path / "m.gguf", "wb") as file:
+        file.write(b"GGUF" + struct.pack("<IQQQIIQQ", 3, 0, 1, 0, 9, 8, 1, 1 << 28))
+        file.truncate(1 << 29)
+    refused(tmp_path / "m.gguf", "header claims more than 128 MiB")
+
+
 def test_a_short_header_cannot_claim_millions_of_matrices(folder):
     entry = {"dtype": "F32", "shape": [4096, 2, 1], "data_offsets": [0, 32768]}
     header = json.dumps({str(number): entry for number in range(9999)}).encode()

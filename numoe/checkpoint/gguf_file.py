@@ -19,6 +19,7 @@ from numoe.errors import InputError
 MAX_ENTRIES = 1 << 16  # keys, and tensors
 MAX_ARRAY_ITEMS = 1 << 22
 MAX_STRING_BYTES = 1 << 26
+MAX_HEADER_BYTES = 1 << 27  # A wrong length can point far into a large file, and still be inside it.
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -64,6 +65,8 @@ class _Cursor:
     def take(self, size: int) -> bytes:
         if self.at + size > len(self.data):
             raise truncated(self.path)
+        if self.at + size > MAX_HEADER_BYTES:
+            raise self.damaged(f"its header claims more than {MAX_HEADER_BYTES >> 20} MiB")
         self.at += size
         return self.data[self.at - size : self.at]
 

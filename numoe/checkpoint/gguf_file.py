@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from numoe.checkpoint import weight_types
-from numoe.checkpoint.files import foreign, map_file, truncated
+from numoe.checkpoint.files import check_matrices, foreign, map_file, truncated
 from numoe.checkpoint.model import Extent, Tensor
 from numoe.errors import InputError
 
 MAX_ENTRIES = 1 << 16  # keys, and tensors
 MAX_ARRAY_ITEMS = 1 << 22
 MAX_STRING_BYTES = 1 << 26
+MAX_HEADER_BYTES = 1 << 27  # A wrong length can point far into a large file, and still be inside it.
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -64,6 +65,8 @@ class _Cursor:
     def take(self, size: int) -> bytes:
         if self.at + size > len(self.data):
             raise truncated(self.path)
+        if self.at + size > MAX_HEADER_BYTES:
+            raise self.damaged(f"its header claims more than {MAX_HEADER_BYTES >> 20} MiB")
         self.at += size
         return self.data[self.at - size : self.at]
 
@@ -124,7 +127,10 @@ def read_header(path: Path, with_tensors: bool = True) -> Header:
         if type(alignment) is not int or alignment < 1:
             raise cursor.damaged(f"its alignment is {alignment!r:.40}")
         start = -(-cursor.at // alignment) * alignment
-        tensors = {name: _tensor(cursor, name, shape, kind, start + at) for name, shape, kind, at in entries}
+        tensors, matrices = {}, 0
+        for name, shape, number, at in entries:
+            tensors[name] = _tensor(cursor, name, shape, number, start + at)
+            check_matrices(matrices := matrices + tensors[name].matrices, path)
     return Header(metadata, tensors)
 
 

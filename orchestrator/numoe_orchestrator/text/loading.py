@@ -1,9 +1,11 @@
 """Reads the tokenizer and chat template of a GGUF file or a Hugging Face folder."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from numoe.checkpoint.gguf_model import shards_of
+from numoe_orchestrator.text.byte_pairs import blaming
 from numoe_orchestrator.text.folder_vocabulary import MAX_TEMPLATE_BYTES, read_folder
 from numoe_orchestrator.text.gguf_vocabulary import read_gguf
 from numoe_orchestrator.text.tokenizer import Tokenizer, Vocabulary
@@ -23,11 +25,18 @@ _TURN_ENDS = (
     ("<|return|>", "<|call|>"),  # gpt-oss
 )
 
+# Some damage shows only when a text is encoded, and that should not be a request's.
+_TRIALS = ("The fox, 123\n", " \0é", "你好 🦙")
+
 
 def load_tokenizer(path: Path, chat_template: str | None = None) -> Tokenizer:
-    vocabulary = read_folder(path) if path.is_dir() else read_gguf(shards_of(path)[0])
-    template = vocabulary.chat_template if chat_template is None else chat_template
-    return Tokenizer(replace(vocabulary, stop_tokens=_stop_tokens(vocabulary), chat_template=template))
+    with blaming(path):
+        vocabulary = read_folder(path) if os.path.isdir(path) else read_gguf(shards_of(path)[0])
+        template = vocabulary.chat_template if chat_template is None else chat_template
+        tokenizer = Tokenizer(replace(vocabulary, stop_tokens=_stop_tokens(vocabulary), chat_template=template))
+        for text in _TRIALS if vocabulary.model else ():
+            tokenizer.encode_plain(text)
+    return tokenizer
 
 
 def _stop_tokens(vocabulary: Vocabulary) -> frozenset[int]:

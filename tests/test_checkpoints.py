@@ -88,6 +88,7 @@ def test_a_damaged_header_opens_or_is_refused(granite, scratch, damage):
         (lambda out: out.add_rope_dimension_count(18), "18 of a head's 16"),
         (lambda out: out.add_final_logit_softcapping(30.0), "final_logit_softcapping"),
         (lambda out: out.add_tokenizer_pre("made-up"), "pre-tokenizer 'made-up'"),
+        (lambda out: out.add_uint32("general.alignment", 4), "alignment is 4"),
         (lambda out: out.add_head_count_kv(3), "8 heads cannot share 3"),
         (lambda out: out.add_expert_used_count(8), "8 of only 7"),
         (lambda out: out.add_expert_used_count(0), "none of the 7 experts"),
@@ -111,6 +112,26 @@ def test_gguf_metadata_that_cannot_run(granite, tmp_path, edit, cause):
 )
 def test_gguf_tensors_that_do_not_fit(granite, tmp_path, edit, cause):
     refused(write_gguf(tmp_path / "m.gguf", granite.reference, granite.family, edit_tensors=edit), cause)
+
+
+def test_shards_that_have_swapped_names(granite, tmp_path):
+    write_gguf(tmp_path / "m.gguf", granite.reference, granite.family, split_max_tensors=12)
+    first, second, third = sorted(tmp_path.iterdir())
+    second.rename(spare := tmp_path / "spare"), third.rename(second), spare.rename(third)
+    refused(first, "00002-of-00003.gguf is another shard")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b"blk.1.attn_v", b"blk.0.attn_v", "'blk.0.attn_v.weight' twice"),
+        (b"granitemoe.logit_scale", b"granitemoe.block_count", "'granitemoe.block_count' twice"),
+        (b"token_type\x09\0\0\0\x05", b"token_type\x09\0\0\0\x09", "list of lists"),
+    ],
+)
+def test_a_header_that_says_something_twice_or_nests(granite, tmp_path, old, new, cause):
+    (tmp_path / "m.gguf").write_bytes(granite.gguf.read_bytes().replace(old, new))
+    refused(tmp_path / "m.gguf", cause)
 
 
 def test_a_missing_shard(granite, tmp_path):

@@ -7,6 +7,7 @@ decodes one only when it is asked for.
 import math
 import mmap
 import struct
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from numoe.checkpoint import weight_types
 from numoe.checkpoint.files import check_matrices, foreign, map_file, truncated
 from numoe.checkpoint.model import Extent, Tensor
+from numoe.checkpoint.validity import unsupported
 from numoe.errors import InputError
 
 MAX_ENTRIES = 1 << 16  # keys, and tensors
@@ -95,6 +97,8 @@ class _Cursor:
 
     def array(self) -> Array:
         kind, count = self.number("I"), self.count(MAX_ARRAY_ITEMS, "items in a list")
+        if kind == _ARRAY:
+            raise unsupported(self.path, "a list of lists in its header")
         if kind != _STRING:
             return Array(kind, count, self.take(count * struct.calcsize(self.code_of(kind))))
         data, end = self.data, self.at
@@ -121,11 +125,22 @@ def read_header(path: Path, with_tensors: bool = True) -> Header:
             kind = "is big-endian" if version and not version & 0xFFFF else f"has GGUF version {version}"
             raise InputError(f"{path} {kind}. numoe reads little-endian files of versions 2 and 3.")
         tensor_count, key_count = cursor.count(MAX_ENTRIES, "tensors"), cursor.count(MAX_ENTRIES, "keys")
-        metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
+        pairs = [(cursor.string(), cursor.value()) for _ in range(key_count)]
         entries = [cursor.tensor_entry() for _ in range(tensor_count if with_tensors else 0)]
+        for names in (Counter(pair[0] for pair in pairs), Counter(entry[0] for entry in entries)):
+            if names.total() > len(names):
+                raise cursor.damaged(f"it has {names.most_common(1)[0][0]!r:.80} twice")
+        metadata = dict(pairs)
         alignment = metadata.get("general.alignment", 32)
-        if type(alignment) is not int or alignment < 1:
-            raise cursor.damaged(f"its alignment is {alignment!r:.40}")
+        if (
+            type(alignment) is not int
+            or alignment < 1
+            or alignment % 8
+            or any(entry[3] % alignment for entry in entries)
+        ):
+            raise cursor.damaged(
+                f"its alignment is {alignment!r:.40}, which must be a multiple of 8 that every tensor keeps"
+            )
         start = -(-cursor.at // alignment) * alignment
         tensors, matrices = {}, 0
         for name, shape, number, at in entries:

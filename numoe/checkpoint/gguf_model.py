@@ -44,12 +44,17 @@ def read(path: Path) -> Checkpoint:
     general = Settings(headers[0].metadata, path)
     if (count := general.get("split.count", int, 1)) > len(shards):
         raise InputError(f"{path} is one of {count} shards. Keep their names, like NAME-00001-of-{count:05}.gguf.")
+    for number, (shard, header) in enumerate(zip(shards, headers, strict=True)):
+        if Settings(header.metadata, shard).get("split.no", int, number) != number:
+            raise InputError(f"{shard} is another shard than its name says. Give the files their names back.")
     name = general.get("general.architecture", str)
     if (kind := general.get("general.type", str, "model")) in ("adapter", "mmproj", "imatrix") or name == "clip":
         what = {"adapter": "an adapter", "imatrix": "an importance matrix"}.get(kind, "a vision projector")
         raise InputError(f"{path} is {what}, not a model. Give the model's own GGUF file.")
     family, keys = families.find(name, path), Settings(headers[0].metadata, path, f"{name}.")
     stored = {name: _held(name, tensor) for header in headers for name, tensor in header.tensors.items()}
+    if len(stored) < sum(len(header.tensors) for header in headers):
+        raise InputError(f"{path}: two shards have the same tensor. They may come from different splits.")
     skipped = {name: stored.pop(name) for name in list(stored) if name.startswith(_VISION)}
     if "token_embd.weight" not in stored:
         raise InputError(f"{path} lacks the tensor token_embd.weight. It may hold only a vocabulary.")

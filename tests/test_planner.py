@@ -225,3 +225,8 @@ def test_a_draft_has_its_own_placement_and_takes_room_from_the_model():
     assert [share.worker for share in result.plan.models[1].shares if share.kind == "experts"] == [0, 0, 1, 1, 1, 1]
     assert result.settings.placement.cpu_moe > planned(SMALL_GPU, no_host=True).settings.placement.cpu_moe + 4
     assert result.usage[1].need(result.plan.models[0].pages) <= 8 * GIB
+
+
+def test_a_pattern_that_backtracks_without_end_is_refused():
+    with pytest.raises(InputError, match="cannot be matched in 3 s"):
+        planned(machine(), override_tensor=r"(.|.|.)*(.)\2\2\2=CPU")

@@ -127,9 +127,6 @@ def read_header(path: Path, with_tensors: bool = True) -> Header:
         tensor_count, key_count = cursor.count(MAX_ENTRIES, "tensors"), cursor.count(MAX_ENTRIES, "keys")
         pairs = [(cursor.string(), cursor.value()) for _ in range(key_count)]
         entries = [cursor.tensor_entry() for _ in range(tensor_count if with_tensors else 0)]
-        for names in (Counter(pair[0] for pair in pairs), Counter(entry[0] for entry in entries)):
-            if names.total() > len(names):
-                raise cursor.damaged(f"it has {names.most_common(1)[0][0]!r:.80} twice")
         metadata = dict(pairs)
         alignment = metadata.get("general.alignment", 32)
         if (
@@ -146,6 +143,9 @@ def read_header(path: Path, with_tensors: bool = True) -> Header:
         for name, shape, number, at in entries:
             tensors[name] = _tensor(cursor, name, shape, number, start + at)
             check_matrices(matrices := matrices + tensors[name].matrices, path)
+        for names in (Counter(pair[0] for pair in pairs), Counter(entry[0] for entry in entries)):
+            if names.total() > len(names):
+                raise cursor.damaged(f"it has {names.most_common(1)[0][0]!r:.80} twice")
     return Header(metadata, tensors)
 
 

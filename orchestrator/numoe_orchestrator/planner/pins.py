@@ -1,6 +1,7 @@
 """What `-ot` and the rules place by name. Everything else is left to `gpu_layers` and `cpu_moe`."""
 
 import re
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from numoe_orchestrator.planner.problem import Group, Problem
 
 Home = tuple[int, ...]  # the workers that hold something between them
 
+_MATCHING_SECONDS = 3
 _GPU_TARGET = re.compile(r"(?:cuda|vulkan|webgpu|rocm|sycl|gpu)([0-9]{1,4})", re.ASCII | re.IGNORECASE)
 
 
@@ -73,16 +75,30 @@ def _apply_rule(problem: Problem, pins: Pins, rule: Rule, where: str) -> None:
                 pins.blocks.setdefault(layer, turn)
 
 
+def _matches(patterns: list[str], names: list[str]) -> dict[str, set[str]]:
+    import regex  # Unlike `re`, it can give up on a pattern that backtracks without end.
+
+    deadline, matched = time.monotonic() + _MATCHING_SECONDS, {}
+    for pattern in patterns:
+        try:
+            search = regex.compile(pattern).search
+            matched[pattern] = {name for name in names if search(name, timeout=max(1e-6, deadline - time.monotonic()))}
+        except (TimeoutError, regex.error):
+            raise InputError(f"-ot: {pattern!r:.70} cannot be matched in {_MATCHING_SECONDS} s. Simplify it.") from None
+    return matched
+
+
 class _Overrides:
     """Patterns name tensors, but a sublayer's tensors work together. Each is honoured as nearly as that allows."""
 
     def __init__(self, problem: Problem, pins: Pins) -> None:
         self._problem, self._pins, self._groups = problem, pins, problem.subject.groups
         overrides = problem.placement.override_tensor
-        patterns = [(re.compile(pattern), _home(problem, target, "-ot")) for pattern, target in overrides]
         names = [name for group in self._groups.values() for name in group.tensors]
-        self._homes = {name: next((home for p, home in patterns if p.search(name)), None) for name in names}
-        unused = [p.pattern for p, _ in patterns if not any(map(p.search, names))]
+        matched = _matches([pattern for pattern, _ in overrides], names)
+        homes = [(matched[pattern], _home(problem, target, "-ot")) for pattern, target in overrides]
+        self._homes = {name: next((home for own, home in homes if name in own), None) for name in names}
+        unused = [pattern for pattern, own in matched.items() if not own]
         pins.notices += [f"-ot: no tensor's name matches {pattern!r:.70}." for pattern in unused]
 
     def apply(self) -> None:

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from numoe.checkpoint.config import Clamp, Delta, Routing
-from numoe.checkpoint.weight_types import F32, NATIVE, Q4_0, Q8_0
+from numoe.checkpoint.weight_types import F16, F32, NATIVE, Q4_0, Q8_0
 from numoe_worker.checks import plain_attention
 from numoe_worker.cuda import kernels
 from numoe_worker.cuda.launches import OPTIONS, Launcher
@@ -88,17 +88,20 @@ def test_every_kernel_of_a_block(architecture):
     assert all("mma" in compiled[name].asm["ptx"] for name in ("matrix_matrix", "attend"))
 
 
-@pytest.mark.parametrize(("turn", "kind"), enumerate(NATIVE.values()), ids=lambda value: getattr(value, "name", ""))
+@pytest.mark.parametrize(
+    ("turn", "kind"), list(enumerate(NATIVE.values())), ids=lambda value: getattr(value, "name", "")
+)
 def test_every_weight_type(turn, kind):
     """A type changes only the decoding, so the architectures take turns."""
     assert len(compile_all([project(kind)], list(SHARED_BYTES)[turn % 4])) == 2
 
 
-def test_the_largest_head_fits_the_smallest_shared_memory():
+@pytest.mark.parametrize("kind", [F16, Q8_0], ids=lambda kind: kind.name)
+def test_the_largest_head_fits_the_smallest_shared_memory(kind):
     """DeepSeek-V3's."""
     op = attend(576, 1, 128)
     latent = replace(plain_attention(576, True, 64), rope_at=512, latent_size=512)
-    cache = replace(op.cache, key_type=Q8_0, value_type=Q8_0)
+    cache = replace(op.cache, key_type=kind, value_type=kind)
     assert compile_all([replace(op, attention=latent, out=rows(128 * 512), cache=cache)], 120)
 
 

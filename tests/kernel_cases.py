@@ -61,8 +61,8 @@ def test_the_largest_products_do_not_overflow(kind, byte):
         block[offset : offset + 2] = np.float16(0.5).tobytes()
     if kind.name == "MXFP4":
         block[0] = 126
-    if kind.name == "IQ1_M":  # The top bits of its scattered half.
-        block[55] = block[55] & 15 | 0x30
+    if kind.name == "IQ1_M":  # Its half is scattered over four bytes. This is 0.5 too.
+        block[49::2] = [byte & 15 | nibble << 4 for nibble in (0, 0, 8, 3)]
     stored = Stored(kind, (32, 256), bytes(block) * (32 * 256 // kind.block_weights))
     harness = projector(stored)
     for x in (np.full((1, 256), 127.0), np.full((5, 256), -127.0)):

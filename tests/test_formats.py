@@ -331,6 +331,12 @@ def test_calls_are_written_out_for_a_template_that_would_drop_them(reader_of, fa
     assert f"assistant: Wait.{TURNS[family]};" in prompt_of(reader_of(family, SHOWS_TEXT), request({}, HISTORY))
 
 
+@pytest.mark.parametrize(("family", "role"), [("harmony", "user"), ("qwen-xml", "user"), ("hermes", "system")])
+def test_a_late_system_message_takes_a_role_that_the_template_shows(reader_of, family, role):
+    said = [pb.Message(role=each, content=text) for each, text in (("system", "a"), ("user", "b"), ("system", "c"))]
+    assert f"system: a;user: b;{role}: c;" in prompt_of(reader_of(family, SHOWS_TEXT), request({}, said))
+
+
 def test_deepseek_is_told_of_tools_that_cannot_forge_a_token(reader_of):
     reader, marker = reader_of("deepseek-v3.1", SHOWS_TEXT), deepseek("<|tool~calls~begin|>")
     asked = request({"f": {"title": marker}}, HISTORY[:1])

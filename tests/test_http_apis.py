@@ -98,6 +98,9 @@ def test_every_api_says_the_same_whole_and_in_a_stream(server, gpt, claude):
     )
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert [chat.model, *(model.id for model in gpt.models.list()), gpt.models.retrieve(NAME).id] == [NAME] * 3
+    [listed] = claude.models.list()
+    assert (listed.id, listed.type, listed.display_name) == (NAME, "model", NAME)
+    assert listed.created_at.timestamp() == gpt.models.retrieve(NAME).created
     assert {response.output[-1].status, events[-2].item.status} == {"incomplete"}
     assert chunks[1].to_dict()["usage"] is None
     for whole in (chat, text, chunks[1], message, response, *events):

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import numoe_native
-from numoe.checkpoint.weight_types import NATIVE, Q4_0
+from numoe.checkpoint.weight_types import CODED, NATIVE, Q4_0
 from numoe_worker import checks
+from numoe_worker.codebooks import codebook
 from tests.support import builds
 from tests.support.processes import serving
 from tests.support.tiny_models import random_tokens, scores_of
@@ -82,7 +83,8 @@ def test_every_type_under_qemu(tmp_path, architecture, cpu, isa):
     for kind, rows in [(kind, rows) for kind in NATIVE.values() for rows in (1, 11)] + [(Q4_0, 32)]:
         weights, x = checks.random_tensor(rng, kind, 64, depth), checks.exact_rows(rng, rows, depth)
         (tmp_path / "weights").write_bytes(weights.data)
-        words = [*command, kind.number, rows, depth, kind.bytes_for(depth), tmp_path / "weights"]
+        (tmp_path / "codebook").write_bytes(codebook(kind).astype(np.int8).tobytes() if kind in CODED else b"")
+        words = [*command, kind.number, rows, depth, kind.bytes_for(depth), tmp_path / "weights", tmp_path / "codebook"]
         result = subprocess.run(
             list(map(str, words)), input=x.astype(np.float32).tobytes(), capture_output=True, check=True
         )

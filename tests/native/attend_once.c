@@ -1,12 +1,13 @@
 /* For CPUs on which the tests have no Python: projects rows to Q, K and V with the same matrix, and attends.
  *
- *   attend_once ISA TYPE ROWS DEPTH COLUMN_BYTES WEIGHTS_FILE < float rows > projected rows, then attended rows
+ *   attend_once ISA TYPE ROWS DEPTH COLUMN_BYTES WEIGHTS_FILE CODEBOOK_FILE < float rows > projected, attended
  *
  * ISA -1 takes the best one, and every run names its instruction set on standard error. */
 #include "../../native/csrc/numoe.h"
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 enum { HEAD = 64 };
 
@@ -21,7 +22,7 @@ static int run(NmRuntime *runtime, NmKind kind, const void *arguments, NmRows ou
 }
 
 int main(int count, char **words) {
-    if (count != 7) return 2;
+    if (count != 8) return 2;
     int isa = atoi(words[1]), rows = atoi(words[3]), depth = atoi(words[4]);
     if (isa < 0)
         for (isa = 0; nm_isa_obstacle(isa); isa++) continue;
@@ -29,6 +30,8 @@ int main(int count, char **words) {
     NmRuntime *runtime = nm_runtime_new(isa, 2, NULL, false);
 
     NmMatrix matrix = {NULL, atoi(words[2]), HEAD, depth, 0};
+    int8_t codebook[2048 * 8];
+    nm_set_codebook(matrix.type, codebook, read(open(words[7], O_RDONLY), codebook, sizeof codebook));
     matrix.data = malloc(nm_matrix_bytes(&matrix));
     if (!runtime ||
         nm_load(runtime, &(NmSource){matrix, matrix.type, open(words[6], O_RDONLY), 0, atoi(words[5]), NULL}, 1))

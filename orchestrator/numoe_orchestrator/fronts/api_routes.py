@@ -41,12 +41,15 @@ log = logging.getLogger(__name__)
 def add_api(application: web.Application, service: Service, token: str | None) -> None:
     name, created = service.setup.name, int(time.time())
     model = {"id": name, "object": "model", "created": created, "owned_by": "numoe"}
+    # Anthropic's clients ask the same route, and have their own names for things.
+    model |= {"type": "model", "display_name": name, "created_at": time.strftime("%FT%TZ", time.gmtime(created))}
+    listing = {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
 
     async def models(request: web.Request) -> web.Response:
         if request.match_info.get("name", name) != name:
             raise web.HTTPNotFound
         model["max_model_len"] = service.context
-        return web.json_response(model if "name" in request.match_info else {"object": "list", "data": [model]})
+        return web.json_response(model if "name" in request.match_info else listing)
 
     async def count_tokens(request: web.Request) -> web.Response:
         _, asked = await _read(request, Message)

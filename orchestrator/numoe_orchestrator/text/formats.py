@@ -34,6 +34,7 @@ class Format:
     # What its templates need.
     call_id: Callable[[str, int], str] | None = None  # from the name, and the count of earlier calls
     writes_own_calls: bool = False  # The template cannot be left to write earlier calls.
+    has_one_system: bool = False  # They drop or refuse a system message that is not the first message.
     describes_tools: bool = False  # in the system message, if the template does not
     variables: Mapping[bool, Mapping[str, Any]] = field(default_factory=dict)  # by the value of enable_thinking
 
@@ -80,6 +81,7 @@ QWEN_XML = Format(
     markers=(_TAG,),
     closers=(_END_TAG,),
     cue="<function=",
+    has_one_system=True,
 )
 GLM = Format(
     signs=("<arg_key>",),
@@ -136,6 +138,7 @@ HARMONY = Format(
     after="",
     markers=(),
     has_channels=True,
+    has_one_system=True,
     thought=(f"{CHANNEL}analysis{MESSAGE}", f"{END}{START}assistant"),
     answer_start=f"{CHANNEL}final{MESSAGE}",
     variables={False: {"reasoning_effort": "low"}},  # It cannot be switched off.

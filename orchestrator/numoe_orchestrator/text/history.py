@@ -17,6 +17,8 @@ def for_template(messages: Sequence[Message], form: Format, takes_calls: bool) -
     count, ids = 0, dict[str, str]()
     for given in messages:
         message, calls = dict(given), calls_in(given.get("tool_calls"))
+        if adapted and form.has_one_system and message["role"] == "system":
+            message["role"] = "user"
         if calls and form.call_id:
             renamed = [form.call_id(call.name, index) for index, call in enumerate(calls, count)]
             pairs = list(zip(message["tool_calls"], renamed, strict=True))

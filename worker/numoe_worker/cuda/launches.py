@@ -163,7 +163,7 @@ class Launcher:
             def grid(shape: Shape) -> Grid:
                 return programs * (shape.is_generation == is_generation), divide_up(shape.rows, tokens), shape.parts
 
-            tile = {"LANES": lanes, "TOKENS": tokens, "BUNCH": bunch}
+            tile = {"LANES": lanes, "TOKENS": tokens, "BUNCH": bunch, "IS_LATENT": bool(op.attention.latent_size)}
             return Launch(attention.attend, (*rope, queries, *cache, state), constants | tile, grid)
 
         yield store(keys, cache[0], BYTES=constants["KEY_BYTES"])

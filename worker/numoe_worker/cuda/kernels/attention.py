@@ -155,6 +155,7 @@ def attend(
     BUNCH: tl.constexpr,
     SCALE: tl.constexpr,
     SEEN: tl.constexpr,
+    IS_LATENT: tl.constexpr,
     TOKENS: tl.constexpr,
     LANES: tl.constexpr,
     SPAN: tl.constexpr,
@@ -186,13 +187,14 @@ def attend(
             token = start + tl.arange(0, SPAN)
             at = _cached_at(step, table, tl.minimum(token, last), kv_head, HEADS, PADDED)
             is_seen = (token[None, :] <= position[:, None]) & (token[None, :] > position[:, None] - SEEN)
-            scores = tl.dot(rotated, tl.trans(_cached(cached_keys, at, i, PADDED, KEY_BYTES)))
+            keys = _cached(cached_keys, at, i, PADDED, KEY_BYTES)
+            scores = tl.dot(rotated, tl.trans(keys))
             if TAIL > 0:
                 scores = tl.dot(tail, tl.trans(_cached(cached_keys, at, rest, PADDED, KEY_BYTES)), scores)
             scores = tl.where(is_seen, scores, _LOWEST)
             higher = tl.maximum(peak, tl.max(scores, 1))
             terms, shrink = tl.where(is_seen, tl.exp(scores - higher[:, None]), 0.0), tl.exp(peak - higher)
-            values = _cached(cached_values, at, i, PADDED, VALUE_BYTES)
+            values = keys if IS_LATENT else _cached(cached_values, at, i, PADDED, VALUE_BYTES)
             sums = tl.dot(terms.to(tl.float16), values, sums * shrink[:, None])
             peak, total = higher, total * shrink + tl.sum(terms, 1)
         tl.store(own[:, None] + i[None, :], sums, is_own[:, None] & (i < VALUE_SIZE)[None, :])

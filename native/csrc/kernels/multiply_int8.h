@@ -83,25 +83,53 @@ INLINE void dot_run(Tile t, const Int8Block *in, int first, Sums dots) {
             FOR_UNROLLED (int d = 0; d < digits_of(t.type); d++) dots[r][v] += dot_finish(partial[d][r][v], d ? 16 : 1);
 }
 
+INLINE void dot_group(Tile t, const Int8Block *in, int group, Sums dots) {
+    const int quads = QUADS / coding_of(t.type).groups;
+    FOR_UNROLLED (int q = 0; q < quads; q += run_of(t.type)) dot_run(t, in, group * quads + q, dots);
+}
+
+INLINE Floats sum_of(NmType type, const Int8Block *in, int group) {
+    return (Floats)pinned((Ints)splat(coding_of(type).groups == 1 ? in->sum : in->half_sums[group]));
+}
+
+/* Of the activations with `code - offset`. */
+INLINE Floats centred_dot(NmType type, Ints dot, Floats scale, Floats sum) {
+    const int offset = coding_of(type).offset;
+    Floats scaled = to_floats((Words)dot) * scale;
+    return offset ? scaled - (Floats)pinned((Ints)(sum * (float)offset)) : scaled;
+}
+
 INLINE void add_block(Tile t, const Int8Block *in, float *tile) {
-    const Coding coding = coding_of(t.type);
-    const int quads = QUADS / coding.groups;
-    FOR_UNROLLED (int g = 0; g < coding.groups; g++) {
+    FOR_UNROLLED (int g = 0; g < coding_of(t.type).groups; g++) {
         Sums dots = {0};
         Scales scales[MOST_VECTORS];
-        FOR_UNROLLED (int q = 0; q < quads; q += run_of(t.type)) dot_run(t, in, g * quads + q, dots);
+        dot_group(t, in, g, dots);
         FOR_UNROLLED (int v = 0; v < t.vectors; v++)
             scales[v] = t.is_unpacked ? t.unpacked[v].scales[g] : scales_of(t.type, further(t.at, v * LANES), g);
         FOR_UNROLLED (int r = 0; r < t.rows; r++) {
-            Floats scale = splat(in[r].scale);
-            Floats sum = (Floats)pinned((Ints)splat(coding.groups == 1 ? in[r].sum : in[r].half_sums[g]));
+            Floats scale = splat(in[r].scale), sum = sum_of(t.type, in + r, g);
             FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
                 float *out = tile + r * NM_PANEL + v * LANES;
-                Floats dot = to_floats((Words)dots[r][v]) * scale, total = load_floats(out);
-                if (coding.offset) dot -= (Floats)pinned((Ints)(sum * (float)coding.offset));
-                if (coding.has_minimum) total += sum * scales[v].minimum;
+                Floats dot = centred_dot(t.type, dots[r][v], scale, sum), total = load_floats(out);
+                if (coding_of(t.type).has_minimum) total += sum * scales[v].minimum;
                 store_floats(out, total + dot * scales[v].scale);
             }
+        }
+    }
+}
+
+/* Adds one row's product with a part to what the block's scale, and its minimum, will multiply. */
+INLINE void add_part(Tile t, const Int8Block *in, Scales *totals) {
+    FOR_UNROLLED (int g = 0; g < coding_of(t.type).groups; g++) {
+        Sums dots = {0};
+        dot_group(t, in, g, dots);
+        Floats scale = splat(in->scale), sum = sum_of(t.type, in, g);
+        FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
+            Scales steps = steps_of(t.type, further(t.at, v * LANES), g), *total = &totals[v];
+            total->scale =
+                (Floats)pinned((Ints)(total->scale + centred_dot(t.type, dots[0][v], scale, sum) * steps.scale));
+            if (coding_of(t.type).has_minimum)
+                total->minimum = (Floats)pinned((Ints)(total->minimum + sum * steps.minimum));
         }
     }
 }
@@ -112,24 +140,48 @@ INLINE int vectors_for(NmType type, int rows) {
     return smaller(PANEL_VECTORS, fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
 }
 
-/* The products take turns, 32 weights at a time. */
-INLINE void multiply_directly(NmType type, const Product *products, int count, int rows) {
-    const int parts = parts_of(type), vectors = vectors_for(type, rows), bytes = panel_bytes(type, parts);
-    const int share = bytes * vectors / PANEL_VECTORS, blocks = products->panel.blocks;
+/* Blocks of 32 weights. The products take turns. */
+INLINE void multiply_blocks(NmType type, const Product *products, int count, int rows) {
+    const int vectors = vectors_for(type, rows), bytes = panel_bytes(type, 1), share = bytes * vectors / PANEL_VECTORS;
     const int lead = count > 2 ? 0 : PREFETCH_BYTES / (count * count); /* A core has room for only so many misses. */
-    for (int block = 0, offset = 0; block < blocks; block += parts, offset += bytes)
+    for (int block = 0, blocks = products->panel.blocks, offset = 0; block < blocks; block++, offset += bytes)
         FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors)
-            FOR_UNROLLED (int part = 0; part < parts; part++)
-                FOR_ROLLED (const Product *p = products; p < products + count; p++) {
-                    Tile t = {type,
-                              rows,
-                              vectors,
-                              .at = {p->panel.data + offset, first * LANES, part, NULL},
-                              .ahead = ahead_of(type, &p->panel,
-                                                offset + first / vectors * share + part * share / parts, lead),
-                              .ahead_lines = divide_up(share / parts, CACHE_LINE)};
-                    add_block(t, p->operand + (block + part) * rows, p->tile + first * LANES);
+            FOR_ROLLED (const Product *p = products; p < products + count; p++) {
+                Tile t = {type,
+                          rows,
+                          vectors,
+                          .at = {p->panel.data + offset, first * LANES, 0, NULL},
+                          .ahead = ahead_of(type, &p->panel, offset + first / vectors * share, lead),
+                          .ahead_lines = divide_up(share, CACHE_LINE)};
+                add_block(t, p->operand + block * rows, p->tile + first * LANES);
+            }
+}
+
+/* Blocks of 256 weights, and one row. A block's parts add up in registers. That is too long a turn for memory, so
+ * each part prefetches for the next product in the round, whichever is being multiplied. */
+INLINE void multiply_parts(NmType type, const Product *products, int count) {
+    const int parts = parts_of(type), vectors = vectors_for(type, 1), bytes = panel_bytes(type, parts);
+    const int slice = bytes * vectors / PANEL_VECTORS / parts;
+    for (int block = 0, blocks = products->panel.blocks, offset = 0; block < blocks; block += parts, offset += bytes) {
+        int fetched = offset, turn = 0;
+        FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors)
+            FOR_ROLLED (const Product *p = products; p < products + count; p++) {
+                Tile t = {type, 1, vectors, .at = {p->panel.data + offset, first * LANES, 0, NULL},
+                          .ahead_lines = divide_up(slice, CACHE_LINE)};
+                Scales totals[MOST_VECTORS] = {0};
+                FOR_UNROLLED (int part = 0; part < parts; part++) {
+                    t.at.part = part, t.ahead = ahead_of(type, &products[turn].panel, fetched, 0);
+                    if (++turn == count) turn = 0, fetched += slice;
+                    add_part(t, p->operand + block + part, totals);
                 }
+                FOR_UNROLLED (int v = 0; v < vectors; v++) {
+                    Scales whole = block_scales(type, further(t.at, v * LANES));
+                    float *out = p->tile + (first + v) * LANES;
+                    Floats total = load_floats(out) + totals[v].scale * whole.scale;
+                    store_floats(out, coding_of(type).has_minimum ? total + totals[v].minimum * whole.minimum : total);
+                }
+            }
+    }
 }
 
 INLINE void unpack(NmType type, Place at, Unpacked *restrict out) {
@@ -168,8 +220,9 @@ INLINE void multiply_unpacked(NmType type, const Panel *panel, const Int8Block *
 
 INLINE void multiply_quantised(NmType type, const Product *products, int count, int rows) {
     const Panel panel = products->panel;
-    if (rows == 1 && !is_coded(type)) multiply_directly(type, products, count, 1);
-    else if (rows == 2 && parts_of(type) == 1) multiply_directly(type, products, 1, 2);
+    if (rows == 1 && parts_of(type) == 1) multiply_blocks(type, products, count, 1);
+    else if (rows == 2 && parts_of(type) == 1) multiply_blocks(type, products, 1, 2);
+    else if (rows == 1 && !is_coded(type)) multiply_parts(type, products, count);
     else multiply_unpacked(type, &panel, products->operand, rows, products->tile);
 }
 
@@ -195,7 +248,5 @@ static void multiply_int8(const Panel *panel, const void *operand, int rows, flo
 
 static void multiply_together(const Product *products, int count) {
     for (int i = 0; i < count; i++) memset(products[i].tile, 0, NM_PANEL * sizeof(float));
-    /* The blocks of four panels of a K type, and the blocks after them, do not fit L1. */
-    const int most = parts_of(products->panel.type) > 1 ? 2 : STREAMS;
-    for (int i = 0; i < count; i += most) add_products(products + i, smaller(most, count - i), 1);
+    add_products(products, count, 1);
 }

@@ -99,28 +99,44 @@ INLINE Floats six_bits(Place at, int which) {
 
 INLINE Scales only(Floats scale) { return (Scales){.scale = scale}; }
 
-INLINE Scales scales_of(NmType type, Place at, int group) {
-    const int part = at.part, i = 2 * part + group;
+/* Of a whole block, in a type that has no codebook. */
+INLINE Scales block_scales(NmType type, Place at) {
     switch (type) {
     case NM_Q4_1:
     case NM_Q5_1: return (Scales){half_at(at, 0), half_at(at, 2)};
-    case NM_Q2_K:
-        return (Scales){half_at(at, 80) * to_floats(bits_at(at, 0, i, 0, 4)),
-                        -half_at(at, 82) * to_floats(bits_at(at, 0, i, 4, 4))};
+    case NM_Q2_K: return (Scales){half_at(at, 80), -half_at(at, 82)};
+    case NM_Q3_K: return only(half_at(at, 108));
+    case NM_Q4_K:
+    case NM_Q5_K: return (Scales){half_at(at, 0), -half_at(at, 2)};
+    case NM_Q6_K: return only(half_at(at, 208));
+    case NM_MXFP4: return only((Floats)(load_bytes(field(at, 0, 1)) << 23) * 0.5f); /* a bare exponent */
+    default: return only(half_at(at, 0));
+    }
+}
+
+/* The whole numbers by which a group of a 256-weight block multiplies those. */
+INLINE Scales steps_of(NmType type, Place at, int group) {
+    const int part = at.part, i = 2 * part + group;
+    switch (type) {
+    case NM_Q2_K: return (Scales){to_floats(bits_at(at, 0, i, 0, 4)), to_floats(bits_at(at, 0, i, 4, 4))};
     case NM_Q3_K:
         return only(
-            half_at(at, 108) *
             to_floats((bits_at(at, 96, i % 8, i / 8 * 4, 4) | bits_at(at, 104, i % 4, i / 4 * 2, 2) << 4) - 32));
     case NM_Q4_K:
-    case NM_Q5_K: return (Scales){half_at(at, 0) * six_bits(at, 0), -half_at(at, 2) * six_bits(at, 1)};
-    case NM_Q6_K: return only(half_at(at, 208) * to_floats(signed_byte(word_at(at, 192 + i / 4 * 4), i % 4)));
+    case NM_Q5_K: return (Scales){six_bits(at, 0), six_bits(at, 1)};
+    case NM_Q6_K: return only(to_floats(signed_byte(word_at(at, 192 + i / 4 * 4), i % 4)));
     case NM_IQ4_XS: {
         Words high = load_shorts(field(at, 2, 2)) >> 2 * part & 3;
-        return only(half_at(at, 0) * to_floats((bits_at(at, 4, part / 2, part % 2 * 4, 4) | high << 4) - 32));
+        return only(to_floats((bits_at(at, 4, part / 2, part % 2 * 4, 4) | high << 4) - 32));
     }
-    case NM_MXFP4: return only((Floats)(load_bytes(field(at, 0, 1)) << 23) * 0.5f); /* a bare exponent */
-    default: return only(is_coded(type) ? coded_scale(type, at, group) : half_at(at, 0));
+    default: return (Scales){splat(1), splat(1)};
     }
+}
+
+INLINE Scales scales_of(NmType type, Place at, int group) {
+    if (is_coded(type)) return only(coded_scale(type, at, group));
+    Scales whole = block_scales(type, at), steps = steps_of(type, at, group);
+    return (Scales){whole.scale * steps.scale, whole.minimum * steps.minimum};
 }
 
 /* The types above, for switches that compile a kernel once for each. */

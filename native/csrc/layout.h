@@ -68,6 +68,10 @@ typedef struct {
     const uint8_t *next; /* what the caller reads after this panel, for prefetching */
     size_t stride;       /* these three only for the file's layout, which pack.h takes */
     int columns, depth;
+    /* Pages are too short to prefetch themselves. Instead, during a float panel's block b,
+     * `later_bytes` are fetched from later[b]. */
+    const uint8_t *const *later;
+    int later_bytes;
 } Panel;
 
 INLINE int panel_count(const NmMatrix *matrix) { return divide_up(matrix->columns, NM_PANEL); }

@@ -59,6 +59,8 @@ INLINE void decode_quantised(NmType type, const Panel *panel, int block, WeightT
 
 INLINE void decode_floats(NmType type, const Panel *panel, int block, WeightTile *out) {
     const uint8_t *weights = float_block(type, panel, block);
+    if (panel->later)
+        FOR_ROLLED (int i = 0; i < panel->later_bytes; i += CACHE_LINE) __builtin_prefetch(panel->later[block] + i);
     for (int i = 0; i < TILE_ROWS; i++)
         FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
             out[v][i] = bf16_pairs(float_weights(type, weights, i, v * LANES),

@@ -93,6 +93,11 @@ static void attend_part(const Job *job, const Band *band, int head, int part, Re
     operand_reserve(runtime, &weights, NM_F16, &bytes);
     float *scores = (float *)(memory + (in_place ? weights.offsets[FLOAT32] : bytes));
 
+    /* While a span is multiplied, the next is fetched: with each block of floats, a slice of a page. */
+    const int key_slices = cache->is_latent || cache->key_type == NM_F16 ? queries.blocks : 0;
+    const int slice = divide_up(head_bytes(cache), key_slices + blocks);
+    const uint8_t *coming[span], *later[larger(span, key_slices)];
+
     fill_queries(job, band, head, &queries, memory);
     memset(result.sums, 0, blocks * tile * sizeof(float));
     for (int r = 0; r < rows; r++) result.states[r] = (Softmax){-FLT_MAX, 0};
@@ -100,10 +105,12 @@ static void attend_part(const Job *job, const Band *band, int head, int part, Re
     for (int first = begin; first < end; first += span) {
         const int32_t *pages = band->pages + first;
         int count = smaller(span, end - first);
+        for (int p = 0; p < span; p++)
+            coming[p] = cached_keys(cache, band->pages[smaller(first + span + p, end - 1)], head);
         for (int p = 0; p < count; p++) {
+            for (int b = 0; b < key_slices; b++) later[b] = coming[p] + b * slice;
             Panel keys = keys_of(runtime->kernels, cache, pages[p], head, decoded);
-            keys.next =
-                p + 1 < count ? cached_keys(cache, pages[p + 1], head) : cached_values(cache, pages[0], head, 0);
+            keys.next = coming[p], keys.later = later, keys.later_bytes = slice;
             operand_multiply(runtime, &queries, memory, &keys, scores + p * tile, false);
         }
         for (int r = 0; r < rows; r++) {
@@ -115,10 +122,10 @@ static void attend_part(const Job *job, const Band *band, int head, int part, Re
             for (int p = 0; p < count && !in_place; p++)
                 operand_fill(runtime, &weights, memory, r, p, 1, scores + p * tile + r * NM_PAGE);
         }
-        const uint8_t *after = cached_keys(cache, pages[first + count < end ? count : 0], head);
         for (int b = 0; b < blocks; b++) {
             Panel values = values_of(runtime->kernels, cache, pages, count, head, b, decoded);
-            if (b + 1 == blocks) values.next = after;
+            for (int p = 0; p < count; p++) later[p] = coming[p] + (key_slices + b) * slice;
+            values.later = later, values.later_bytes = slice;
             operand_multiply(runtime, &weights, memory, &values, result.sums + b * tile, first > begin);
         }
     }

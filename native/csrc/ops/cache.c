@@ -25,13 +25,12 @@ static void transpose_square(const Eight *restrict in, Eight *restrict out) {
 
 Panel values_of(const Kernels *kernels, const NmCache *cache, const int32_t *pages, int count, int head, int block,
                 uint8_t *scratch) {
-    const uint8_t *next = cached_values(cache, pages[0], head, block + 1);
     if (cache->value_type == NM_F16)
-        return (Panel){cached_values(cache, 0, head, block), NM_F16, count, pages, page_bytes(cache), .next = next};
+        return (Panel){cached_values(cache, 0, head, block), NM_F16, count, pages, page_bytes(cache), .next = NULL};
     for (int p = 0; p < count; p++)
         kernels->blocks_to_halves(cache->value_type, cached_values(cache, pages[p], head, block), NM_PAGE,
                                   (uint16_t *)(scratch + p * SQUARE_BYTES));
-    return (Panel){scratch, NM_F16, count, .next = next};
+    return (Panel){scratch, NM_F16, count, .next = NULL};
 }
 
 Panel keys_of(const Kernels *kernels, const NmCache *cache, int page, int head, uint8_t *scratch) {

@@ -16,7 +16,7 @@ from benchmarks.workshop import HERE, Workshop, output_of, say
 from numoe.checkpoint import Checkpoint, open_checkpoint
 
 NUMOE = Path(sys.executable).with_name("numoe")
-MODELS = ["granite-Q4_0", "granite-Q4_K_M", "granite-Q8_0", "qwen3-8", "gptoss-4", "deepseek2-6"]
+MODELS = ["granite-Q4_0", "granite-Q4_K_M", "granite-Q8_0", "qwen3-8", "qwen35-8", "gptoss-4", "deepseek2-6"]
 SPLIT_MODELS = ["granite-Q4_K_M", "qwen3-8", "qwen3-8-Q4_K_M"]
 SPLIT_ROUNDS = 5
 BATCH_MODELS, BATCH = ["granite-Q4_0", "qwen3-8"], ("--parallel", "16", "-p", "0", "-n", "64")
@@ -148,7 +148,7 @@ def print_table(title: str, columns: list[str], rows: Iterator[list[str]]) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--models", nargs="*", default=MODELS, help="granite-TYPE, or qwen3-, gptoss- or deepseek2-LAYERS"
+        "--models", nargs="*", default=MODELS, help="granite-TYPE, or qwen3-, qwen35-, gptoss- or deepseek2-LAYERS"
     )
     parser.add_argument("--depths", nargs="+", type=int, default=[0, 4096])
     parser.add_argument("--start", nargs="*", default=["qwen3-24"], help="models to time from exec to the first token")

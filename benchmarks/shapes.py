@@ -27,7 +27,7 @@ class Shape:
         yield "output_norm.weight", (hidden,), Type.F32
         for layer in range(layers):
             for name, shape, kind in self.block(self.keys, layer):
-                yield f"blk.{layer}.{name}{'' if '.' in name else '.weight'}", shape, kind
+                yield f"blk.{layer}.{name}{'' if '.' in name or name == 'ssm_a' else '.weight'}", shape, kind
 
 
 def _vectors(size: int, *names: str) -> Iterator[Entry]:
@@ -79,6 +79,23 @@ def _deepseek(keys: dict[str, Any], layer: int) -> Iterator[Entry]:
     yield from (*_routed(keys, kind), *_vectors(keys["expert_count"], *["exp_probs_b.bias"] * bool(short)))
 
 
+def _qwen35(keys: dict[str, Any], layer: int) -> Iterator[Entry]:
+    hidden, kind = keys["embedding_length"], Type.Q4_0
+    yield from (*_vectors(hidden, "attn_norm", "post_attention_norm", "ffn_gate_inp_shexp"), *_routed(keys, kind))
+    yield from _expert("_shexp", hidden, keys["expert_shared_feed_forward_length"], kind)
+    if (layer + 1) % keys["full_attention_interval"] == 0:
+        for name, (columns, depth), _ in _attention(keys, kind):
+            yield name, (2 * columns if name == "attn_q" else columns, depth), kind  # with the heads' gates
+        yield from _vectors(keys["attention.key_length"], "attn_q_norm", "attn_k_norm")
+        return
+    size, heads, inner = keys["ssm.state_size"], keys["ssm.time_step_rank"], keys["ssm.inner_size"]
+    mixed = inner + 2 * keys["ssm.group_count"] * size
+    columns = {"attn_qkv": mixed, "attn_gate": inner, "ssm_alpha": heads, "ssm_beta": heads}
+    yield from ((name, (count, hidden), kind) for name, count in columns.items())
+    yield from (("ssm_out", (hidden, inner), kind), ("ssm_conv1d", (mixed, keys["ssm.conv_kernel"]), Type.F32))
+    yield from (*_vectors(heads, "ssm_a", "ssm_dt.bias"), *_vectors(size, "ssm_norm"))
+
+
 def _sizes(hidden: int, heads: tuple[int, int], experts: tuple[int, int], widths: tuple[int, int]) -> dict[str, Any]:
     return {
         "embedding_length": hidden,
@@ -112,8 +129,13 @@ _GPT_OSS = _sizes(2880, (64, 8), (32, 4), (2880, 2880)) | _heads(64, 131072, 15e
 _LITE = _sizes(2048, (16, 1), (64, 6), (10944, 1408)) | _latent(0, 1, 2)
 _V3 = _sizes(7168, (128, 1), (256, 8), (18432, 2048)) | _latent(1536, 3, 1)
 _V3 |= {"expert_gating_func": 2, "expert_group_count": 8, "expert_group_used_count": 4}
+_DELTA = {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": 32, "inner_size": 4096}
+_QWEN35 = _sizes(2048, (16, 2), (256, 8), (512, 512)) | _heads(256, 262144, 1e7)
+_QWEN35 |= {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0], "full_attention_interval": 4}
+_QWEN35 |= {"expert_shared_feed_forward_length": 512} | {f"ssm.{key}": value for key, value in _DELTA.items()}
 SHAPES = {
     "qwen3": Shape("qwen3moe", 151936, Type.Q4_0, _QWEN3, _qwen3),  # Qwen3-30B-A3B has 48 layers,
+    "qwen35": Shape("qwen35moe", 248320, Type.Q4_0, _QWEN35, _qwen35),  # Qwen3.5-35B-A3B 40,
     "gptoss": Shape("gpt-oss", 201088, Type.Q8_0, _GPT_OSS | {"attention.sliding_window": 128}, _gpt_oss),  # 20b 24,
     "deepseek2": Shape("deepseek2", 102400, Type.Q4_0, _LITE, _deepseek),  # V2-Lite 27,
     "deepseek3": Shape("deepseek2", 129280, Type.Q4_0, _V3, _deepseek),  # and V3 61.
@@ -122,6 +144,8 @@ SHAPES = {
 
 def _random(rng: np.random.Generator, name: str, shape: tuple[int, ...], kind: Type) -> np.ndarray:
     """Weights are centred, and outputs about as large as inputs, which keeps the routing spread out."""
+    if name.endswith("ssm_a"):  # The logarithm of a decay.
+        return -rng.uniform(0.01, 1, shape).astype(np.float32)
     if kind == Type.F32:
         return (np.ones(shape) if "norm" in name else rng.normal(0, 0.02, shape)).astype(np.float32)
     size = 1 if "token_embd" in name else (0.3 if "attn_output" in name else 0.9) * shape[-1] ** -0.5

@@ -24,6 +24,7 @@ SLOW = (
     "test_hardware_check.py",
     "test_ray.py",
     "test_a_sweep",
+    "heads_and_routing[webgpu",
     "[a GPU here]",
     "[--gpu cuda -ngl 2",
     "-ngl 1 --no-repack",

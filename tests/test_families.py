@@ -13,7 +13,7 @@ from numoe.checkpoint import open_checkpoint
 from tests.support.gpus import machine_with
 from tests.support.llama_cpp import run_llama
 from tests.support.processes import serving
-from tests.support.tiny_families import FAMILIES
+from tests.support.tiny_families import FAMILIES, PUBLISHED
 from tests.support.tiny_gguf import round_weights, write_gguf
 from tests.support.tiny_models import make_model, random_tokens, scores_of
 from tests.test_batching import ENDLESS
@@ -52,6 +52,19 @@ def test_with_a_gpu_worker(tiny, family, kind):
     flags = ("--gpu", kind, "-c", 128, "--n-cpu-moe", 2, "--host-buffers", "--offload-rows", 40, *VECTORS)
     with serving("-m", tiny[family].gguf, *flags, machine=machine_with(kind)) as server:
         assert_matches_briefly(server.client, tiny[family].reference)
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+@pytest.mark.parametrize("kind", ["cpu", "webgpu"])
+def test_at_the_published_sizes_of_heads_and_routing(tmp_path, kind, family):
+    model = make_model(family, **PUBLISHED[family])
+    path = write_gguf(tmp_path / "m.gguf", model, family)
+    if kind == "cpu":
+        with serving("-m", path, "--cpu-workers", 2, *VECTORS) as server:
+            assert_matches(server.client, model, EXACT)
+    else:
+        with serving("-m", path, "--gpu", kind, "-ngl", 99, "-c", 128, machine=machine_with(kind)) as server:
+            assert_matches_briefly(server.client, model)
 
 
 def test_llama_cpp_reads_the_same_files_alike(tiny):

@@ -8,10 +8,13 @@ import transformers as hf
 import numoe_native
 from numoe.errors import InputError
 from numoe.v1 import worker_pb2 as pb
-from numoe.v1.inference_pb2 import Sampling
+from numoe.v1.inference_pb2 import GenerateRequest, Sampling
 from numoe_orchestrator import sampling
+from numoe_orchestrator.reader import Defaults, Limits, Reader
+from numoe_orchestrator.text.loading import load_tokenizer
 from numoe_worker.cpu.grants import segment_from
 from numoe_worker.harness import Harness
+from tests.support.tiny_gguf import write_gguf
 
 VOCABULARY, SCALE = 3001, 0.5
 LOGITS = np.random.default_rng(0).normal(0, 6, VOCABULARY).astype(np.float32)
@@ -126,3 +129,16 @@ def test_settings_out_of_range_are_named(settings):
 def test_zero_is_not_unset():
     resolved = sampling.resolve(Sampling(temperature=2, seed=5), Sampling(temperature=0, seed=0))
     assert (resolved.temperature, resolved.seed, resolved.top_k) == (0, 0, 40)
+
+
+def test_a_request_overrules_the_flags_and_they_overrule_the_files_advice(granite, tmp_path):
+    def advise(out):
+        out.add_sampling_temp(0.5), out.add_sampling_top_k(7), out.add_sampling_top_p(0.75)
+        out.add_sampling_penalty_repeat(1.25), out.add_sampling_penalty_last_n(-1), out.add_sampling_min_p(np.nan)
+
+    tokenizer = load_tokenizer(write_gguf(tmp_path / "m.gguf", granite.reference, granite.family, edit_keys=advise))
+    reader = Reader(tokenizer, lambda: Limits(99, 99, ""), Defaults(Sampling(top_k=8, top_p=0.5), None, {}))
+    [answer] = reader.answers_for(GenerateRequest(token_ids=[5], sampling=Sampling(top_p=0.25)))
+    used = answer.sequence.sampling
+    assert (used.temperature, used.repeat_penalty, used.top_k, used.top_p) == (0.5, 1.25, 8, 0.25)
+    assert (used.repeat_last_n, used.min_p) == (64, pytest.approx(0.05))

@@ -251,6 +251,7 @@ Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
 class Sampling(_message.Message):
     """Fields that are not set take the service's defaults. Penalties apply first, then top_k, top_p,
     min_p and temperature.
+    A GGUF file's own general.sampling keys replace the defaults below.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -50,11 +50,12 @@ class TooLongError(InputError):
 class Reader:
     def __init__(self, tokenizer: Tokenizer, limits: Callable[[], Limits], defaults: Defaults) -> None:
         self.tokenizer, self.chat, self._limits, self._defaults = tokenizer, Chat(tokenizer), limits, defaults
+        self._recommended = sampling.within_limits(tokenizer.vocabulary.sampling)
 
     def answers_for(self, request: pb.GenerateRequest) -> list[Answer]:
         schemas = _schemas_of(request)
         self._check_options(request, schemas)
-        settings = sampling.resolve(self._defaults.sampling, request.sampling)
+        settings = sampling.resolve(self._recommended, self._defaults.sampling, request.sampling)
         tokens = self.checked(self._prompt_of(request, schemas), "prompt")
         longest, most = self._limits().context + 1, request.max_tokens or self._defaults.max_tokens
         tools = {} if request.tool_choice == "none" else schemas

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Mapping
 
 from numoe.errors import InputError
 from numoe.plan import MAX_RECENT
@@ -18,6 +19,16 @@ _FIELDS: dict[str, tuple[float, float, float]] = {
     "presence_penalty": (0, -100, 100),
     "repeat_last_n": (64, 0, MAX_RECENT),
 }
+
+
+def within_limits(values: Mapping[str, float]) -> Sampling:
+    """A file's advice that cannot be followed is no reason to refuse the model."""
+    sampling = Sampling()
+    for name, value in values.items():
+        _, least, most = _FIELDS[name]
+        if least <= value <= min(most, 2**31 - 1):
+            setattr(sampling, name, type(getattr(sampling, name))(value))
+    return sampling
 
 
 def resolve(*layers: Sampling) -> Sampling:

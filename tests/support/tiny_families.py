@@ -127,4 +127,18 @@ FAMILIES = {
     "qwen3next": ("qwen3_next", "qwen3next", _DELTA),
     "qwen35moe": ("qwen3_5_moe_text", "qwen35moe", _DELTA),
 }
+
+# The heads and the routing of the published models, which meet limits that tiny ones do not.
+PUBLISHED = {
+    "deepseek-v3": {"num_attention_heads": 128, "num_key_value_heads": 128, "kv_lora_rank": 512, "v_head_dim": 128}
+    | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    | {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4},
+    "glm4moe": {"num_attention_heads": 96, "num_key_value_heads": 8, "head_dim": 128}
+    | {"n_routed_experts": 128, "num_experts_per_tok": 8, "routed_scaling_factor": 1.0, "use_qk_norm": False},  # Air
+    "gpt-oss": {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
+    | {"num_local_experts": 128, "num_experts_per_tok": 4, "sliding_window": 128},
+    "qwen3next": {"num_attention_heads": 16, "head_dim": 256, "num_experts": 512, "num_experts_per_tok": 10}
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+}
 SETTINGS = {name: settings for name, (*_, settings) in FAMILIES.items()}

@@ -251,7 +251,14 @@ def _add_save_profile(parser: argparse.ArgumentParser) -> None:
 
 def _add_sampling(parser: argparse.ArgumentParser, title: str) -> None:
     add = parser.add_argument_group(title).add_argument
-    add("--temp", "--temperature", dest="temperature", type=float, metavar="T", help="0 is greedy (default: 0.8)")
+    add(
+        "--temp",
+        "--temperature",
+        dest="temperature",
+        type=float,
+        metavar="T",
+        help="0 is greedy (default: the file's, or 0.8)",
+    )
     add("--top-k", type=_number(-1), metavar="N", help="0 is off (default: 40)")
     add("--top-p", type=float, metavar="P", help="1 is off (default: 0.95)")
     add("--min-p", type=float, metavar="P", help="0 is off (default: 0.05)")

@@ -1,4 +1,4 @@
-"""A GGUF file's tokenizer and chat template. The ids are those that llama.cpp gives."""
+"""A GGUF file's tokenizer, chat template and sampling. The ids are those that llama.cpp gives."""
 
 from pathlib import Path
 
@@ -14,6 +14,8 @@ from numoe_orchestrator.text.tokenizer import Vocabulary
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SENTENCE_PIECE_IDS = {"bos": 1, "eos": 2}  # where the file does not say
+_SAMPLING = {name: name for name in ("top_k", "top_p", "min_p")}
+_SAMPLING |= {"temperature": "temp", "repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}
 
 
 def read_gguf(path: Path) -> Vocabulary:
@@ -30,7 +32,9 @@ def read_gguf(path: Path) -> Vocabulary:
     bos, eos = (ids[name] if 0 <= ids.get(name, -1) < size else None for name in ("bos", "eos"))
     ends = frozenset(id for id in (eos, ids.get("eot"), ids.get("eom")) if id is not None)
     template = Settings(metadata, path).optional("tokenizer.chat_template", str)
-    return Vocabulary(model, bos, eos, keys.get("add_bos_token", bool, adds_bos), ends, template)
+    advice = Settings(metadata, path, "general.sampling.")
+    sampling = {name: value for name, key in _SAMPLING.items() if (value := advice.optional(key, float)) is not None}
+    return Vocabulary(model, bos, eos, keys.get("add_bos_token", bool, adds_bos), ends, template, sampling)
 
 
 def _model(keys: Settings, path: Path, kind: str) -> tuple[tokenizers.Tokenizer, bool]:

@@ -25,6 +25,7 @@ class Vocabulary:
     adds_bos: bool = False
     stop_tokens: frozenset[int] = field(default_factory=frozenset)
     chat_template: str | None = None
+    sampling: Mapping[str, float] = field(default_factory=dict)  # as its makers recommend, by the API's names
 
 
 @cache

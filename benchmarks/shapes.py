@@ -90,8 +90,8 @@ def _qwen35(keys: dict[str, Any], layer: int) -> Iterator[Entry]:
         return
     size, heads, inner = keys["ssm.state_size"], keys["ssm.time_step_rank"], keys["ssm.inner_size"]
     mixed = inner + 2 * keys["ssm.group_count"] * size
-    columns = {"attn_qkv": mixed, "attn_gate": inner, "ssm_alpha": heads, "ssm_beta": heads}
-    yield from ((name, (count, hidden), kind) for name, count in columns.items())
+    widths = {"attn_qkv": mixed, "attn_gate": inner, "ssm_alpha": heads, "ssm_beta": heads}
+    yield from ((name, (count, hidden), kind) for name, count in widths.items())
     yield from (("ssm_out", (hidden, inner), kind), ("ssm_conv1d", (mixed, keys["ssm.conv_kernel"]), Type.F32))
     yield from (*_vectors(heads, "ssm_a", "ssm_dt.bias"), *_vectors(size, "ssm_norm"))
 

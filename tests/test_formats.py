@@ -25,7 +25,15 @@ def deepseek(text):
 
 
 CONTROL = [
-    *("<|stop|>", "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_calls_section_begin|>"),
+    *(
+        "<|stop|>",
+        "<|tool_call|>",
+        "[TOOL_CALLS]",
+        "[CALL_ID]",
+        "[ARGS]",
+        "<|python_tag|>",
+        "<|tool_calls_section_begin|>",
+    ),
     *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>", "<|tool_calls_section_end|>"),
     *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     *(deepseek(f"<|tool~{words}|>") for words in ("calls~begin", "call~begin", "sep", "call~end", "calls~end")),
@@ -35,6 +43,7 @@ SIGNS = {
     "hermes": "<tool_call>",
     "granite": "<|tool_call|>",
     "mistral": "[TOOL_CALLS]",
+    "mistral-args": "[TOOL_CALLS][ARGS]",
     "llama": "<|start_header_id|>ipython<|end_header_id|>",
     "deepseek-v3": deepseek("<|tool~sep|> ```json"),
     "deepseek-v3.1": deepseek("<|tool~sep|>"),
@@ -58,6 +67,7 @@ TURNS = {
     "hermes": f"<tool_call>\n{ONE}\n</tool_call>\n<tool_call>\n{TWO}\n</tool_call>",
     "granite": f"<|tool_call|>[{ONE}, {TWO}]",
     "mistral": f"[TOOL_CALLS][{ONE}, {TWO}]",
+    "mistral-args": f"[TOOL_CALLS]find[CALL_ID]call00000[ARGS]{ARGS}[TOOL_CALLS]now[CALL_ID]call00001[ARGS]{{}}",
     "llama": f'<|python_tag|>{{"name": "find", "parameters": {ARGS}}}',
     "deepseek-v3": deepseek(
         f"<|tool~calls~begin|><|tool~call~begin|>function<|tool~sep|>find\n```json\n{ARGS}\n```<|tool~call~end|>\n"
@@ -178,6 +188,7 @@ def test_a_call_that_is_cut_off_or_not_offered_is_text(reader_of, family):
     ("family", "said", "reasoning", "text", "calls"),
     [
         ("mistral", f'[TOOL_CALLS] [{TWO[:-1]}, "id": "abcdefghi"}}]', "", "", 1),
+        ("mistral-args", "Well.[TOOL_CALLS]now[ARGS]{}", "", "Well.", 1),
         ("mistral", "[TOOL] time", "", "[TOOL] time", 0),
         ("llama", '{"type": "function", "name": "now", "parameters": {}}', "", "", 1),
         ("llama", "<|python_tag|>print(1)", "", "print(1)", 0),

@@ -71,7 +71,8 @@ def test_there_is_exactly_one_bos(tokenizer, template):
 
 
 def test_what_templates_use(tokenizer):
-    template = "{% for m in messages %}{{ m | tojson }}{% break %}{% endfor %}{{ strftime_now('%Y') }}"
+    template = "{% for m in messages %}{{ m | tojson }}{% break %}{% endfor %}"
+    template += "{%- generation %}{{ strftime_now('%Y') }}{% endgeneration %}"
     assert rendered(tokenizer, template) == f'{{"role": "user", "content": "<b>é"}}{datetime.now().year}'
 
 

@@ -110,19 +110,22 @@ class NameThenJson:
     before: str
     after: str
     is_numbered: bool = False
+    id_tag: str = ""  # The model may put this and an id after the name.
 
     def read(self, text: str, tools: Tools) -> Reading | None:
         if (start := text.find("{", 0, MAX_HEAD_CHARACTERS)) < 0:
             return None if len(text) < MAX_HEAD_CHARACTERS else NO_CALL
         before, after = (r"\s*".join(map(re.escape, each.split())) for each in (self.before, self.after))
-        number = r"(?::\d+)?" * self.is_numbered
-        head = re.fullmatch(rf"(?:{before})?({NAME}){number}\s*{after}", text[:start].rstrip())
+        label = r"(?::\d+)?" * self.is_numbered + rf"(?:{re.escape(self.id_tag)}\w*)?" * bool(self.id_tag)
+        head = re.fullmatch(rf"(?:{before})?({NAME}){label}\s*{after}", text[:start].rstrip())
         return read_json_calls(text, start, head[1].strip()) if head else NO_CALL
 
     def write(self, call: Call, index: int) -> str:
-        return self.before + call.name + f":{index}" * self.is_numbered + self.after + as_json(call.arguments)
+        label = f":{index}" * self.is_numbered + f"{self.id_tag}call{index:05}" * bool(self.id_tag)
+        return self.before + call.name + label + self.after + as_json(call.arguments)
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
-        number = "/:[0-9]{1,5}/" * self.is_numbered
-        head = f"{lark.markup(self.before)} {lark.text(name)} {number} {lark.markup(self.after)}"
+        label = "/:[0-9]{1,5}/" * self.is_numbered
+        label += f"({lark.markup(self.id_tag)} /[a-zA-Z0-9]{{9}}/)?" if self.id_tag else ""
+        head = f"{lark.markup(self.before)} {lark.text(name)} {label} {lark.markup(self.after)}"
         return f"{head} {lark.json(schema, lenient=True)}"

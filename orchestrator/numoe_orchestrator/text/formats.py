@@ -1,7 +1,7 @@
 """How each model family writes its tool calls and its reasoning. A new way is one more value here."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numoe_orchestrator.text.calls import Call, JsonObject, NameThenJson, Syntax
@@ -63,6 +63,14 @@ MISTRAL = Format(
     after="]",
     markers=("[TOOL_CALLS]",),
     call_id=lambda _, index: f"call{index:05}",  # Its templates refuse all but nine letters and digits.
+)
+MISTRAL_ARGS = replace(
+    MISTRAL,
+    signs=("[TOOL_CALLS]", "[ARGS]"),
+    before="[TOOL_CALLS]",
+    syntax=NameThenJson("", "[ARGS]", id_tag="[CALL_ID]"),
+    between="[TOOL_CALLS]",
+    after="",
 )
 LLAMA = Format(
     signs=("<|start_header_id|>ipython",),
@@ -145,7 +153,7 @@ HARMONY = Format(
 )
 
 # The more telling signs come first.
-FORMATS = (HARMONY, GLM, QWEN_XML, KIMI, DEEPSEEK_V3, DEEPSEEK_V31, MISTRAL, LLAMA, HERMES, GRANITE)
+FORMATS = (HARMONY, GLM, QWEN_XML, KIMI, DEEPSEEK_V3, DEEPSEEK_V31, MISTRAL_ARGS, MISTRAL, LLAMA, HERMES, GRANITE)
 
 
 def format_of(template: str) -> Format:

@@ -13,7 +13,7 @@ LAYERS, CONTEXTS, SEQUENCES = (12, 24, 48), (8192, 16384, 32768), (16, 32, 64)
 
 
 def _row(size: int, model: Path, *flags: object) -> list[str]:
-    peak, output = footprint.peak_and_output(NUMOE, "bench", "--json", "-m", model, "-r", 1, "-n", 16, *flags)
+    peak, output = footprint.peak_and_output(NUMOE, "bench", "--json", "-m", model, "-r", 4, "-n", 32, *flags)
     speeds = json.loads(output)
     times = (f"{1000 / speeds[test]:.2f}" if speeds.get(test) else "" for test in ("pp", "tg"))
     return [str(size), *times, f"{(peak - model.stat().st_size) / 1e6:.0f}"]

@@ -41,15 +41,15 @@ def second_turn_row(*flags: object) -> list[str]:
 
 
 def lookup_rows(rounds: int, *flags: object) -> Iterator[list[str]]:
-    """Both services stay up and take turns. An idle one uses no CPU."""
+    """Both services stay up, and take turns at going first. An idle one uses no CPU."""
     with serving(*flags) as on, serving(*flags, "--draft-max", 0) as off, Client(on.grpc) as a, Client(off.grpc) as b:
         for name, task in _TASKS.items():
             messages = [{"role": "user", "content": task.format(licence=(_ROOT / "LICENSE").read_text())}]
             pairs = [
-                [client.generate(messages=messages, max_tokens=200, temperature=0) for client in (a, b)]
-                for _ in range(rounds)
+                {client: client.generate(messages=messages, max_tokens=200, temperature=0) for client in order}
+                for order in [(a, b), (b, a)] * rounds
             ]
-            speeds = [[reply.timings.generation_tokens_per_second for reply in pair] for pair in pairs]
+            speeds = [[pair[client].timings.generation_tokens_per_second for client in (a, b)] for pair in pairs]
             yield [name, *_compared(speeds)]
 
 

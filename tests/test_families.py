@@ -181,6 +181,22 @@ def test_kimi_k2_is_deepseek_v3_without_groups(tmp_path):
         assert_matches(server.client, model, EXACT)
 
 
+def test_glm_flash_is_deepseek_v3_by_another_name(tmp_path):
+    (model := make_model("deepseek-v3", "glm4_moe_lite")).save_pretrained(tmp_path)
+    assert type(model).__name__ == "Glm4MoeLiteForCausalLM"
+    with serving("-m", tmp_path, "--quantize", "none", *VECTORS) as server:
+        assert_matches(server.client, model, EXACT)
+
+
+@pytest.mark.parametrize(("family", "is_sigmoid"), [("deepseek-v2", False), ("deepseek-v3", True), ("glm4moe", True)])
+def test_a_file_that_does_not_name_its_gating(tmp_path, family, is_sigmoid):
+    def forget(out):
+        out.kv_data[0].pop(f"{FAMILIES[family][1]}.expert_gating_func", None)
+
+    path = write_gguf(tmp_path / "m.gguf", make_model(family), family, edit_keys=forget)
+    assert open_checkpoint(path).config.routing.is_sigmoid == is_sigmoid
+
+
 def test_mxfp4_safetensors(tmp_path):
     def encode(tensors):
         for name in [name for name in tensors if name.endswith("_proj")]:

@@ -59,7 +59,7 @@ def read(path: Path) -> Checkpoint:
     if "token_embd.weight" not in stored:
         raise InputError(f"{path} lacks the tensor token_embd.weight. It may hold only a vocabulary.")
     extra_blocks = keys.get("nextn_predict_layers", int, 0)
-    config = family.gguf_config(_config(family, keys, extra_blocks, stored["token_embd.weight"].shape[0]), keys)
+    config = family.gguf_config(_config(family, keys, extra_blocks, stored), keys)
     found = Checkpoint(shards[0], check_config(config, path), stored, skipped)
     return assemble(found, family, family.gguf_block, extra_blocks > 0)
 
@@ -70,8 +70,10 @@ def _held(name: str, tensor: Tensor) -> Tensor:
     return tensor if tensor.type.number in NATIVE else replace(tensor, held_as=Q8_0)
 
 
-def _config(family: Family, keys: Settings, extra_blocks: int, vocabulary: int) -> Config:
-    path, gating = keys.where, keys.optional("expert_gating_func", int) or _SOFTMAX
+def _config(family: Family, keys: Settings, extra_blocks: int, stored: dict[str, Tensor]) -> Config:
+    # Early GLM files do not name their gating. Only sigmoid routers have a bias on their choice.
+    is_biased = any(name.endswith(".exp_probs_b.bias") for name in stored)
+    path, gating = keys.where, keys.optional("expert_gating_func", int) or (_SIGMOID if is_biased else _SOFTMAX)
     features = {name: keys.optional(name, float) for name in _UNSUPPORTED_KEYS}
     refuse_any(path, {**features, f"the gating function {gating}": gating not in (_SOFTMAX, _SIGMOID)})
     hidden, heads = keys.get("embedding_length", int), bounded("heads", keys.get("attention.head_count", int), path)
@@ -85,7 +87,7 @@ def _config(family: Family, keys: Settings, extra_blocks: int, vocabulary: int) 
         heads=heads,
         kv_heads=keys.get("attention.head_count_kv", int, heads),
         head_size=head_size,
-        vocabulary=vocabulary,
+        vocabulary=stored["token_embd.weight"].shape[0],
         context_length=keys.get("context_length", int),
         norm_epsilon=keys.get("attention.layer_norm_rms_epsilon", float),
         attention_scale=max(1, head_size) ** -0.5,

@@ -17,10 +17,10 @@ _COMMON = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT, "num_hi
 _TOKENS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
 
 
-def make_model(family, **changes):
+def make_model(family, model_type=None, **changes):
     """The weights depend only on the family and the shapes."""
-    model_type, _, settings = FAMILIES[family]
-    config = transformers.AutoConfig.for_model(model_type, **deepcopy(_COMMON | _TOKENS | settings | changes))
+    usual, _, settings = FAMILIES[family]
+    config = transformers.AutoConfig.for_model(model_type or usual, **deepcopy(_COMMON | _TOKENS | settings | changes))
     model, generator = transformers.AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
     preferences = [(name, buffer) for name, buffer in model.named_buffers() if "correction_bias" in name]
     for name, parameter in (*model.named_parameters(), *preferences):

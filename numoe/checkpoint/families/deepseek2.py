@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3, and Kimi K2: latent attention, routing by groups, and shared experts."""
+"""DeepSeek-V2 and V3, Kimi K2 and GLM-4.7-Flash: latent attention, routing by groups, and shared experts."""
 
 from dataclasses import replace
 
@@ -55,7 +55,7 @@ def _with_latent(c: Config, keys: Settings, latent: Latent, head_size: int, grow
 
 FAMILY = DeepSeek(
     "deepseek2",
-    ("deepseek_v2", "deepseek_v3", "kimi_k2"),
+    ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"),
     needs=SHARED_EXPERT,
     allows=("exp_probs_b.bias",),
     adjacent_rope_in_gguf=True,

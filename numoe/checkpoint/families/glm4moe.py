@@ -4,15 +4,9 @@ from dataclasses import replace
 
 from numoe.checkpoint.config import Config
 from numoe.checkpoint.families.family import HEAD_NORMS, QKV_BIASES, SHARED_EXPERT, Family, FolderKeys
-from numoe.checkpoint.settings import Settings
 
 
 class Glm(Family):
-    def gguf_config(self, c: Config, keys: Settings) -> Config:
-        return (
-            c if keys.optional("expert_gating_func", int) else replace(c, routing=replace(c.routing, is_sigmoid=True))
-        )
-
     def folder_config(self, c: Config, keys: FolderKeys) -> Config:
         return replace(c, routing=replace(c.routing, is_sigmoid=True))
 

@@ -5,17 +5,23 @@ PROMPT ?= Explain in three sentences what a mixture-of-experts language model is
 
 BIN := $(VENV)/bin
 LIBRARY := native/numoe_native/libnumoe.so
+INSTALLED := $(LIBRARY) $(VENV)/installed
 C_SOURCES := $(shell find native/csrc -name '*.[ch]')
 FORMATTED_C := $(C_SOURCES) $(wildcard tests/native/*)
 export MODEL PROMPT
 
-.PHONY: run test tools lint format bench fuzz hardware-check proto schema
+.PHONY: run test pytest tools lint format bench fuzz hardware-check proto schema
 
-run: $(LIBRARY)
+run: $(INSTALLED)
 	$(BIN)/numoe run -m "$$MODEL" -p "$$PROMPT" -n 200 $(ARGS)
 
+# In stages that keep two cores busy, with one pip at a time.
 test:
-	$(MAKE) -j2 --output-sync lint tools
+	$(MAKE) -j3 --output-sync $(LIBRARY) $(VENV)/dev-installed tools
+	$(MAKE) $(VENV)/installed
+	$(MAKE) -j2 lint pytest
+
+pytest: $(VENV)/dev-installed $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 tools:
@@ -23,7 +29,7 @@ tools:
 
 # Installing and the wheel's test get it too, so that the kernels are compiled once.
 test lint: export CFLAGS := -Werror
-lint: $(VENV)/dev-installed $(LIBRARY)
+lint: $(VENV)/dev-installed $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED_C)
@@ -36,10 +42,10 @@ format: $(VENV)/dev-installed
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(FORMATTED_C)
 
-bench: $(LIBRARY)
+bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-fuzz: $(VENV)/dev-installed $(LIBRARY)
+fuzz: $(VENV)/dev-installed $(INSTALLED)
 	$(BIN)/pip install --quiet --group fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
@@ -57,14 +63,17 @@ schema: $(VENV)/installed
 	$(BIN)/python -c 'from numoe_orchestrator.deployment_writer import schema_text; print(schema_text(), end="")' \
 		> deploy/deployment.schema.json
 
-$(VENV)/installed: pyproject.toml
+$(VENV)/made: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --upgrade pip setuptools
+	$(BIN)/pip install --quiet --upgrade pip setuptools cffi
+	touch $@
+
+$(VENV)/installed: $(VENV)/made
 	$(BIN)/pip install --quiet --editable .
 	$(BIN)/python -m compileall -q numoe native orchestrator worker
 	touch $@
 
-$(VENV)/dev-installed: $(VENV)/installed
+$(VENV)/dev-installed: $(VENV)/made
 	$(BIN)/pip install --quiet --group dev
 	touch $@
 
@@ -73,5 +82,5 @@ $(VENV)/gpu-installed: $(VENV)/installed
 	$(if $(wildcard /dev/nvidia0 /dev/dxg /dev/dri),$(BIN)/pip install --quiet --editable '.[webgpu]')
 	touch $@
 
-$(LIBRARY): $(VENV)/installed $(C_SOURCES) native/compile.py
+$(LIBRARY): $(VENV)/made $(C_SOURCES) native/compile.py
 	$(BIN)/python native/compile.py

@@ -49,7 +49,8 @@ ARCHITECTURES: dict[str, dict[str, list[str]]] = {
 def units_for(machine: str) -> dict[Path, list[str]]:
     """Every file to compile, with the flags that are its own."""
     particular = {SOURCES / name for files in ARCHITECTURES.values() for name in files}
-    units = {SOURCES / name: flags for name, flags in ARCHITECTURES[machine].items()}
+    units: dict[Path, list[str]] = {SOURCES / "isa/portable.c": []}  # It takes the longest, so it starts first.
+    units |= {SOURCES / name: flags for name, flags in ARCHITECTURES[machine].items()}
     return units | {path: [] for path in sorted(SOURCES.rglob("*.c")) if path not in particular}
 
 

@@ -15,24 +15,33 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 
-# Left out of `make test`, which must end within 20 minutes on two cores, with its set-up.
+# Left out of `make test`, which must end within 20 minutes on two slow cores, with its set-up.
 SLOW = (
     "test_every_kernel_under_asan_and_ubsan",
+    "test_the_pool_and_the_hand_offs_under_tsan",
     "test_every_kernel[avx512]",
     "test_every_kernel[avx-vnni]",
     "test_every_type_under_qemu[aarch64",
     "test_hardware_check.py",
     "test_ray.py",
     "test_a_sweep",
+    "heads_and_routing[cpu-deepseek",
+    # Simulated GPUs take most of the time. Each backend keeps its kernels' edges and a whole model.
+    "test_every_kernel_compiles_for_real_cards",
+    "test_doctor_checks_every_kernel[cuda",
+    "test_with_a_gpu_worker",
+    "test_safetensors_are_quantised_on_their_way",
     "heads_and_routing[webgpu",
+    "moves_only_rows[cuda",
+    "turns_amx_off[--host-buffers",
+    "computed_again[--gpu",
     "[a GPU here]",
-    "[--gpu cuda -ngl 2",
     "-ngl 1 --no-repack",
     "-ot up_exps",
-    *(f"test_with_a_gpu_worker[webgpu-{start}" for start in ("l", "m", "o", "q", "gl", "deepseek-v2")),
-    *(f"test_with_a_gpu_worker[cuda-{start}" for start in ("l", "m", "o", "qwen2", "qwen3]", "qwen3n", "g", "d")),
     "[webgpu-qwen3moe--ngl",
     "[webgpu-qwen3moe---n-cpu-moe",
+    "[cuda-granitemoe",
+    "[cuda-qwen3moe--ngl",
 )
 
 

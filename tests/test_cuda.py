@@ -20,10 +20,6 @@ def test_every_kernel_compiles_for_real_cards():
     run_cases("", builds.HERE.with_env(TRITON_INTERPRET="0"), "cuda_compile_cases.py")
 
 
-def test_a_block_compiles_for_one_card():
-    run_cases("", builds.HERE.with_env(TRITON_INTERPRET="0"), "cuda_compile_cases.py::test_every_kernel_of_a_block[89]")
-
-
 @pytest.fixture
 def machine(tmp_path):
     """Has a driver that lists cards, and a torch that says what it was built for. Neither can do more."""

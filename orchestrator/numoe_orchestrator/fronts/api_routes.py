@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -87,12 +87,15 @@ async def _guard(token: str | None, request: web.Request, handler: Handler) -> w
         first = invalid.errors(include_input=False)[0]
         param = ".".join(map(str, first["loc"]))[:200] or None
         return refusal(400, f"{param or 'The body'}: {first['msg']}.", param=param)
-    except NumoeError as error:
-        code = "context_length_exceeded" if isinstance(error, TooLongError) else None
-        return refusal(_STATUSES.get(error.status, 500), str(error), code)
-    except Exception:
-        log.exception("A request has failed.")
-        return refusal(500, "The request has failed. The service's log says why.")
+    except Exception as error:
+        return refusal(*_explained(error), "context_length_exceeded" if isinstance(error, TooLongError) else None)
+
+
+def _explained(error: Exception) -> tuple[int, str]:
+    if isinstance(error, NumoeError):
+        return _STATUSES.get(error.status, 500), str(error)
+    log.error("A request has failed.", exc_info=error)
+    return 500, "The request has failed. The service's log says why."
 
 
 async def _read(request: web.Request, api: type[Translation[Any]]) -> tuple[Body, pb.GenerateRequest]:
@@ -124,8 +127,14 @@ async def _stream(
     request: web.Request, translation: Translation[Any], pieces: AsyncIterator[pb.GenerateReply]
 ) -> web.StreamResponse:
     async def send(text: str) -> None:
-        async with asyncio.timeout(STALL_SECONDS):
-            await response.write(text.encode())
+        """One at a time: aiohttp's writers share one wait, so cancelling either would cancel both."""
+        try:
+            async with turn, asyncio.timeout(STALL_SECONDS):
+                await response.write(text.encode())
+        except OSError:  # The client has gone, or has stopped reading. Losing the connection cancels the request.
+            if request.transport:
+                request.transport.abort()
+            raise
 
     async def keep_alive() -> None:
         with suppress(OSError):
@@ -134,21 +143,19 @@ async def _stream(
                 await send(translation.keep_alive)
 
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    response, pulse = web.StreamResponse(headers=headers), asyncio.create_task(keep_alive())
-    try:
+    response, turn = web.StreamResponse(headers=headers), asyncio.Lock()
+    with suppress(OSError), ExitStack() as stack:
         await response.prepare(request)
+        stack.callback(asyncio.create_task(keep_alive()).cancel)
         try:
             await send("".join(map(_event, translation.start())))
             async for piece in pieces:
                 await send("".join(map(_event, translation.feed(piece))))
-        except NumoeError as error:
-            await send(_event(translation.failure(_STATUSES.get(error.status, 500), str(error))))
+        except OSError:
+            raise
+        except Exception as error:  # The status has been sent, so only an event can tell.
+            await send(_event(translation.failure(*_explained(error))))
         await send(translation.ending)
-    except OSError:  # The client has gone, or has stopped reading.
-        if request.transport:
-            request.transport.abort()
-    finally:
-        pulse.cancel()
     return response
 
 

@@ -56,7 +56,6 @@ def test_a_command(folder, server, words):
     elif command == "worker":
         with start(command, "--json", *flags) as worker:
             line = worker.stdout.readline()
-            worker.terminate()
         assert "address" in line
     else:
         flags += ["--grpc", server.grpc] * (command in ("load", "apply", "status"))

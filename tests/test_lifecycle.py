@@ -1,5 +1,6 @@
 """Signals, dead workers and clients that go away."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -17,7 +18,7 @@ from numoe import UnavailableError, rpc
 from numoe.v1 import inference_pb2, inference_pb2_grpc, worker_pb2, worker_pb2_grpc
 from tests.support import builds
 from tests.support.faults import EXACTLY, SEEDED
-from tests.support.processes import ANY_PORTS, http_get, numoe, serving, start, wait_until
+from tests.support.processes import ANY_PORTS, http_get, numoe, serving, start, wait_until, with_patch
 from tests.support.tiny_models import CONTEXT, random_tokens
 
 
@@ -40,12 +41,29 @@ def test_nothing_outlives_the_orchestrator(granite, tmp_path, command, moment, n
             assert process.stdout.read(1)
             workers = psutil.Process(process.pid).children()
         os.killpg(process.pid, number)  # As a terminal sends Ctrl-C.
-        stderr = process.communicate(timeout=30)[1]
+        stderr = process.finish(30)[1]
     wait_until(lambda: all(map(is_gone, workers)))
     assert process.returncode == (-9 if number == signal.SIGKILL else 0 if command == "serve" else 128 + number)
     assert "Traceback" not in stderr
     assert set(os.listdir("/dev/shm")) == shared_before
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", ["serve", "worker"])
+def test_a_signal_that_another_thread_takes_stops_it_too(granite, tmp_path, command):
+    """The kernel may give a process's signal to any thread that does not block it."""
+
+    def takes_signals(thread):
+        return f"SigBlk:\t{0:016}" in Path(f"/proc/{process.pid}/task/{thread}/status").read_text()
+
+    flags = {"serve": ("-m", granite.gguf, *ANY_PORTS), "worker": ("--listen", "127.0.0.1:0", "--cache", tmp_path)}
+    with start(command, "--json", *flags[command]) as process:
+        assert process.stdout.readline()
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+        others = (thread.id for thread in psutil.Process(process.pid).threads() if thread.id != process.pid)
+        assert ctypes.CDLL(None).tgkill(process.pid, next(filter(takes_signals, others)), signal.SIGTERM) == 0
+        stderr = process.finish(30)[1]
+    assert process.returncode == 0, stderr
 
 
 @pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)])
@@ -61,12 +79,9 @@ def test_a_lost_worker_is_replaced_and_its_requests_go_on(granite, victim, numbe
 
 
 def test_a_worker_that_dies_while_idle_is_replaced_until_that_fails_for_good(granite, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif 'serve' in sys.orig_argv:\n"
-        "    from numoe_orchestrator import supervisor; supervisor.RETRY_SECONDS = (0, 0)"
-    )
+    machine = with_patch(tmp_path, "from numoe_orchestrator import supervisor; supervisor.RETRY_SECONDS = (0, 0)")
     model = shutil.copy(granite.gguf, tmp_path)
-    with serving("-m", model, machine=builds.HERE.with_env(PYTHONPATH=str(tmp_path))) as server:
+    with serving("-m", model, machine=machine) as server:
         os.kill(server.client.status().workers[0].pid, signal.SIGKILL)
         wait_until(lambda: server.metric("numoe_worker_restarts_total") and server.client.status().state == "serving")
         os.remove(model)
@@ -111,13 +126,12 @@ def test_health_is_503_until_the_model_answers(granite, tmp_path):
     os.mkfifo(gate := tmp_path / "gate")
     machine = builds.HERE.with_env(NUMOE_WORKER_WRAPPER=f"""sh -c 'cat {gate} >/dev/null; exec "$@"' -""")
     with start("serve", "-m", granite.gguf, "--grpc", ":0", "--http", http, machine=machine) as process:
+        wait_until(lambda: psutil.Process(process.pid).children())
         try:
-            wait_until(lambda: psutil.Process(process.pid).children())
             assert [http_get(http, path)[0] for path in ("/live", "/health", "/metrics")] == [200, 503, 200]
-            gate.write_text("")
-            wait_until(lambda: http_get(http, "/health")[0] == 200)
         finally:
-            process.terminate()
+            gate.write_text("")
+        wait_until(lambda: http_get(http, "/health")[0] == 200)
 
 
 def test_a_worker_answers_only_its_own_orchestrator(granite):

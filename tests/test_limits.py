@@ -1,16 +1,17 @@
 """The queue, deadlines, slow readers and draining."""
 
+import itertools
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
 
 from benchmarks import soak
 from numoe import BusyError, Client, NumoeError, UnavailableError
-from tests.support import builds
-from tests.support.processes import http_get, serving, wait_until
+from tests.support.processes import ANY_PORTS, http_get, serving, start, wait_until, with_patch
 
 ENDLESS = {"prompt": "the", "ignore_eos": True}
 SLOW = ("--isa", "portable", "--draft-max", 0)
@@ -52,29 +53,59 @@ def test_the_services_own_deadline(granite):
         wait_until(lambda: server.metric("numoe_kv_cache_usage_perc") == 0)
 
 
-def test_a_waiting_stream_is_kept_alive_and_one_that_is_not_read_is_dropped(granite, tmp_path):
-    def request(**fields):
-        body = json.dumps(ENDLESS | fields | {"stream": True})
-        client = socket.socket()
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
-        client.connect(("127.0.0.1", int(server.http.rpartition(":")[2])))
-        client.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
-        return client
+def raw_stream(server, window=None, **fields):
+    body, client = json.dumps(ENDLESS | fields | {"stream": True}), socket.socket()
+    if window:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
+    client.settimeout(30)
+    client.connect(("127.0.0.1", int(server.http.rpartition(":")[2])))
+    client.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    return client
 
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif 'serve' in sys.orig_argv:\n"
-        "    from numoe_orchestrator import admission; admission.STALL_SECONDS = 0.5\n"
-        "    from numoe_orchestrator.fronts import api_routes; api_routes.KEEP_ALIVE_SECONDS = 0.1"
+
+def impatient(folder, times=1):
+    return with_patch(
+        folder,
+        "from numoe_orchestrator import admission; admission.STALL_SECONDS = 0.5; "
+        "from numoe_orchestrator.fronts import api_routes; api_routes.KEEP_ALIVE_SECONDS = 0.1; "
+        f"api_routes.Translation.keep_alive *= {times}",
     )
-    machine = builds.HERE.with_env(PYTHONPATH=str(tmp_path))
-    with serving("-m", granite.gguf, "-np", 16, "-c", 65536, machine=machine) as server, request(n=16, logprobs=20):
-        wait_until(lambda: server.metric("numoe_num_requests_running") == 16)
-        with request(max_tokens=1) as waiting, waiting.makefile() as reply:
+
+
+def test_a_waiting_stream_is_kept_alive(granite, tmp_path):
+    with serving("-m", granite.gguf, *SLOW, "-np", 1, machine=impatient(tmp_path)) as server:
+        next(running := server.client.stream(**ENDLESS))
+        with raw_stream(server, max_tokens=1) as waiting, waiting.makefile() as reply:
             assert next(line for line in reply if line.startswith((":", "data"))) == ": keep-alive\n"
-            assert "data: [DONE]\n" in reply
-        wait_until(lambda: server.metric("numoe_request_success_total", finished_reason="abort") == 16)
+            running.close()
+            assert "data: [DONE]\n" in itertools.islice(reply, 1000)
+
+
+def test_a_stream_that_is_not_read_is_dropped(granite, tmp_path):
+    with (
+        serving("-m", granite.gguf, "-np", 16, "-c", 65536, machine=impatient(tmp_path)) as server,
+        raw_stream(server, window=4096, n=16, logprobs=20),
+    ):
+        wait_until(lambda: server.metric("numoe_request_success_total", finished_reason="abort") == 16, 60)
+        assert completion(server, max_tokens=1).usage.completion_tokens == 1
+
+
+def test_so_is_one_whose_keep_alives_are_not_read(granite, tmp_path):
+    with serving("-m", granite.gguf, *SLOW, "-np", 1, machine=impatient(tmp_path, times=100_000)) as server:
+        next(running := server.client.stream(**ENDLESS, n=16))
+        with raw_stream(server, window=4096):
+            wait_until(lambda: server.metric("numoe_request_success_total", finished_reason="abort") == 1)
+        running.close()
+
+
+def test_a_fault_of_the_services_own_ends_a_stream_with_an_error(granite, tmp_path):
+    machine = with_patch(tmp_path, "from numoe_orchestrator import answer; del answer.Answer._timings")
+    with start("serve", "--json", *ANY_PORTS, "-m", granite.gguf, machine=machine) as process:
+        server = SimpleNamespace(http=json.loads(process.stdout.readline())["http"])
+        with pytest.raises(openai.APIError, match="log says why"):
+            list(completion(server, stream=True, max_tokens=3, timeout=10))
+        process.terminate()
+        assert "_timings" in process.finish(30)[1]
 
 
 def test_sigterm_lets_requests_finish_for_a_time_and_takes_no_more(granite):

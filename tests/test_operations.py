@@ -102,8 +102,7 @@ def test_the_charts_commands_start_a_working_service(granite, tmp_path):
             e["name"]: e["valueFrom"]["secretKeyRef"]["key"] for e in container["env"] if e["name"].startswith("NUMOE")
         }
         words = [re.sub("=(/etc/numoe|/cache)", f"={tmp_path}", word) for word in container["command"][1:]]
-        process = stack.enter_context(start(*words, machine=builds.HERE.with_env(**env)))
-        stack.callback(process.terminate)
+        stack.enter_context(start(*words, machine=builds.HERE.with_env(**env)))
         return container
 
     ports = {name: free_port() for name in ("grpc", "http", "metrics", "worker")}

@@ -2,15 +2,18 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from numoe import Client
@@ -20,24 +23,40 @@ NUMOE = Path(sys.executable).with_name("numoe")
 ANY_PORTS = ("--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0")
 
 
+class Command(subprocess.Popen):
+    """Leaving `with` ends it, so nothing waits for one that hangs."""
+
+    def __exit__(self, *raised):
+        self.kill()
+        super().__exit__(*raised)
+
+    def finish(self, seconds, input=None):
+        """Its output, once it has ended. If it does not, the test fails with its threads' stacks, and its workers'."""
+        try:
+            return self.communicate(input, seconds)
+        except subprocess.TimeoutExpired:
+            for process in (*psutil.Process(self.pid).children(), self):
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGABRT)
+            pytest.fail(f"{self.args} has not ended in {seconds} s:\n{self.communicate(timeout=10)[1]}")
+
+
 def start(*words, machine=HERE, **options):
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    return subprocess.Popen(
-        [*machine.prefix, NUMOE, *map(str, words)], env=os.environ | machine.env, text=True, **options
-    )
+    env = os.environ | {"PYTHONFAULTHANDLER": "1"} | machine.env
+    return Command([*machine.prefix, NUMOE, *map(str, words)], env=env, text=True, **options)
 
 
 def numoe(*words, machine=HERE, input="", **options):
     with start(*words, machine=machine, stdin=subprocess.PIPE, **options) as process:
-        try:
-            return subprocess.CompletedProcess(words, *_finish(process, input))
-        finally:
-            process.kill()
+        stdout, stderr = process.finish(500, input)
+    return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
 
 
-def _finish(process, input):
-    stdout, stderr = process.communicate(input, timeout=600)
-    return process.returncode, stdout, stderr
+def with_patch(folder, code):
+    """A machine on which `numoe serve` first runs this line."""
+    (folder / "sitecustomize.py").write_text(f"import sys\nif 'serve' in sys.orig_argv: {code}")
+    return HERE.with_env(PYTHONPATH=str(folder))
 
 
 def numoe_json(*words, **options):
@@ -102,6 +121,7 @@ def serving(*words, machine=HERE, **options):
                 yield (server := Server(process, ports["grpc"], ports["http"], client, ports.get("metrics")))
         finally:
             process.terminate()
-            stderr = process.communicate(timeout=30)[1]
+            stderr = process.finish(40)[1]
+            print(stderr, end="", file=sys.stderr)  # Shown if the test fails.
         assert "Traceback" not in stderr, stderr
         server.log = stderr

@@ -9,7 +9,7 @@ python -m numoe_worker ADDRESS --remote HOST_AS_JSON, from `numoe worker`. It li
 import json
 import signal
 import sys
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,13 +29,13 @@ _THREADS = MAX_WORKERS + 8  # Each grant in flight holds one. They are started o
 
 
 def main(address: str, shared_memory: str, settings: str = "") -> None:
-    driver, security, stopped = Driver(), Security.from_environment() if settings else Security(), threading.Event()
+    driver, security, signals = Driver(), Security.from_environment() if settings else Security(), list[int]()
     if settings:
         given = json.loads(settings)
         store = Store(given["models"] and Path(given["models"]), Path(given["cache"]))
         service = WorkerService(driver, security.worker_token, Remote(pb.Host(**given["host"]), store))
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: stopped.set())
+            signal.signal(number, lambda taken, _: signals.append(taken))
     else:
         service = WorkerService(driver, sys.stdin.readline().strip(), int(shared_memory))
     server = grpc.server(ThreadPoolExecutor(_THREADS), options=rpc.WORKER_SERVER_OPTIONS)
@@ -51,7 +51,8 @@ def main(address: str, shared_memory: str, settings: str = "") -> None:
     except BrokenPipeError:
         sys.stdout = None  # The orchestrator has gone already. Nothing is left to flush at exit.
     if settings and not given["until_input_ends"]:
-        stopped.wait()
+        while not signals:
+            time.sleep(0.2)  # A signal that another thread takes does not wake this one.
     else:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         sys.stdin.read()

@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import threading
 from argparse import Namespace
 
 from numoe.errors import InputError
@@ -36,7 +35,7 @@ def main(args: Namespace) -> None:
         try:
             if args.json:
                 display.print_json({**opened, "load_s": session.load_seconds})
-            threading.Event().wait()
+            session.wait_for_a_signal()
         except Interrupted as interruption:
             if interruption.number == signal.SIGTERM:
                 session.call(session.service.drain(args.drain_timeout))

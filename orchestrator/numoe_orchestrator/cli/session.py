@@ -2,11 +2,12 @@
 
 import asyncio
 import concurrent.futures
+import queue
 import threading
 import time
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 from numoe.security import Security
 from numoe_orchestrator.addresses import Address
@@ -16,6 +17,8 @@ from numoe_orchestrator.fronts.grpc_front import start_grpc
 from numoe_orchestrator.service import Service, Setup
 
 T = TypeVar("T")
+# Python handles a signal on the main thread, but does not wake it for one that another thread has taken.
+_SIGNAL_SECONDS = 0.2
 
 
 class Ports(NamedTuple):
@@ -43,7 +46,7 @@ class Session:
             self._thread = threading.Thread(target=self._run_loop, name="service", daemon=True)
             self._thread.start()
             try:
-                self._ready.result()
+                _result_of(self._ready)
             except BaseException:
                 self.__exit__()
                 raise
@@ -56,7 +59,11 @@ class Session:
         self._thread.join()
 
     def call(self, job: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(job, self._loop).result()
+        return _result_of(asyncio.run_coroutine_threadsafe(job, self._loop))
+
+    def wait_for_a_signal(self) -> NoReturn:
+        while True:
+            time.sleep(_SIGNAL_SECONDS)
 
     def _run_loop(self) -> None:
         with self._runner:
@@ -81,3 +88,12 @@ class Session:
             if self._ready.done():
                 raise
             self._ready.set_exception(error)
+
+
+def _result_of(future: concurrent.futures.Future[T]) -> T:
+    """The queue, unlike the future's own timed wait, leaves no lock held when a signal's handler raises."""
+    ended = queue.SimpleQueue[concurrent.futures.Future[T]]()
+    future.add_done_callback(ended.put)
+    while True:
+        with suppress(queue.Empty):
+            return ended.get(timeout=_SIGNAL_SECONDS).result()

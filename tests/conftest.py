@@ -57,8 +57,10 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if not config.getoption("slow") and any(words in item.nodeid for words in SLOW):
-            item.add_marker(pytest.mark.skip(reason="it is slow; `make test ARGS=--slow` runs it"))
+        if any(words in item.nodeid for words in SLOW):
+            item.add_marker(pytest.mark.timeout(3600))
+            if not config.getoption("slow"):
+                item.add_marker(pytest.mark.skip(reason="it is slow; `make test ARGS=--slow` runs it"))
 
 
 @pytest.fixture(scope="session")

@@ -66,9 +66,8 @@ def raw_stream(server, window=None, **fields):
 def impatient(folder, times=1):
     return with_patch(
         folder,
-        "from numoe_orchestrator import admission; admission.STALL_SECONDS = 0.5; "
-        "from numoe_orchestrator.fronts import api_routes; api_routes.KEEP_ALIVE_SECONDS = 0.1; "
-        f"api_routes.Translation.keep_alive *= {times}",
+        "from numoe_orchestrator.fronts import api_routes as r; r.STALL_SECONDS, r.KEEP_ALIVE_SECONDS = 0.5, 0.1; "
+        f"r.Translation.keep_alive *= {times}",
     )
 
 
@@ -87,7 +86,7 @@ def test_a_stream_that_is_not_read_is_dropped(granite, tmp_path):
         raw_stream(server, window=4096, n=16, logprobs=20),
     ):
         wait_until(lambda: server.metric("numoe_request_success_total", finished_reason="abort") == 16, 60)
-        assert completion(server, max_tokens=1).usage.completion_tokens == 1
+        assert server.client.generate(**ENDLESS, max_tokens=1).usage.completion_tokens == 1
 
 
 def test_so_is_one_whose_keep_alives_are_not_read(granite, tmp_path):

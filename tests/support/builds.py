@@ -77,7 +77,7 @@ def amxsim():
         pytest.skip(f"amxsim cannot run: {reason}")
     if (trial := subprocess.run([AMXSIM, "true"], capture_output=True, text=True)).returncode == 77:
         pytest.skip(trial.stderr.strip())
-    return Machine((str(AMXSIM),))
+    return Machine((str(AMXSIM),), {"PYTHONFAULTHANDLER": ""})  # It needs SIGSEGV and SIGILL to itself.
 
 
 def machine_for(isa):

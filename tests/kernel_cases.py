@@ -158,6 +158,43 @@ def test_attention_over_a_context_of_several_parts(kv_heads, group):
     assert checks.check_attention(ISA, steps, checks.plain_attention(32), kv_heads, group) < checks.attention_error(ISA)
 
 
+@pytest.mark.parametrize("size", [96, 160, 288])
+def test_attention_around_the_rows_and_inputs_of_a_16_bit_run(size):
+    steps = [(127,), (11,), (12,), (13,), (15,), (96,), (97,)]
+    assert checks.check_attention(ISA, steps, checks.plain_attention(size), 1, 1) < checks.attention_error(ISA)
+
+
+def extreme_heads(case):
+    rng = np.random.default_rng(0)
+    queries, keys, values = rng.normal(size=(3, 300, 128))
+    if case == "the largest sums":
+        return np.ones_like(queries), np.sign(keys[:, :1]) * np.ones_like(keys), np.full_like(values, -65504)
+    if case == "zeros":
+        queries[::2], keys[::3], values[:, ::2] = 0, 0, 0
+    if case == "tiny and huge columns":
+        values *= np.logspace(-4, 3, 128)
+    if case == "a long thin tail":  # Each other token weighs 1/20,000 of the first, which has no value.
+        queries[:], keys[:], values[:] = 1, 0, 1
+        keys[0], values[0] = np.log(20000) / 128**0.5, 0
+    if case == "outlier keys":
+        keys[:, 5] += 30
+    return queries, keys, values
+
+
+@pytest.mark.parametrize(
+    "case", ["the largest sums", "zeros", "tiny and huge columns", "a long thin tail", "outlier keys"]
+)
+def test_attention_on_extreme_heads(case):
+    attention = checks.plain_attention(128)
+    attention = replace(attention, scale=128**-0.5, rope=replace(attention.rope, frequencies=(0.0,) * 64))
+    queries, keys, values = (x.astype(np.float16).astype(float) for x in extreme_heads(case))
+    harness = Harness(ISA, {}, [128] * 3, lambda b, *qkv: b.attend(*qkv, attention, 0))
+    actual = harness.run(queries, keys, values, segments=[Segment(tokens=[0] * 300, pages=range(10))])
+    terms = np.tril(np.exp(queries @ keys.T * attention.scale))
+    expected, sizes = terms @ values / terms.sum(axis=1, keepdims=True), np.abs(values).max(axis=0) + 1e-9
+    assert np.abs((actual - expected) / sizes).max() < checks.attention_error(ISA)
+
+
 @pytest.mark.parametrize("window", [1, 31, 32, 33, 290])
 def test_a_window_with_sinks_and_rope_on_a_part(window):
     attention = replace(checks.plain_attention(48, rotated=20), window=window, sinks=Vector("sinks"))

@@ -1,4 +1,4 @@
-/* Finds the number of rows from which the tiles beat the vector unit on this machine. */
+/* Times the kernels that can do the same product, and keeps the faster on this machine. */
 #include "ops/operand.h"
 #include <limits.h>
 
@@ -10,14 +10,15 @@ typedef struct {
     float *tile;
 } Trial;
 
+static void keep_least(int64_t *least, int64_t time) { *least = time < *least ? time : *least; }
+
 /* The best round, which also leaves out the tile unit's waking up. */
 static int64_t time_product(Multiply *multiply, const Trial *trial, int rows) {
     int64_t best = INT64_MAX;
     for (int round = 0; round < ROUNDS; round++) {
         int64_t started = now_ns();
         multiply(&trial->panel, trial->operand, rows, trial->tile, false);
-        int64_t taken = now_ns() - started;
-        if (taken < best) best = taken;
+        keep_least(&best, now_ns() - started);
     }
     return best;
 }
@@ -40,4 +41,23 @@ int nm_measure_crossover(NmRuntime *runtime) {
         runtime->crossover = rows;
     }
     return runtime->crossover == INT_MAX ? 0 : runtime->crossover;
+}
+
+/* Some AVX2 CPUs have one integer multiplier, and two for floats. */
+void nm_measure_attention(NmRuntime *runtime) {
+    enum { PAGES = 4, ROWS = 96 };
+    size_t bytes = panel_bytes(NM_F16, PAGES);
+    size_t operand = reserve(&bytes, ROWS * PAGES * block_bytes(FLOAT32));
+    size_t tile = reserve(&bytes, ROWS * NM_PANEL * sizeof(float));
+    uint8_t *memory = runtime->attends_in_int16 ? shared_scratch(runtime, bytes) : NULL;
+    if (!memory) return;
+    memset(memory, 0x3C, bytes);
+    const uint8_t *later[PAGES] = {memory, memory, memory, memory};
+    Trial trial = {{memory, NM_F16, PAGES, .later = later}, memory + operand, (float *)(memory + tile)};
+    int64_t in_floats = INT64_MAX, in_integers = INT64_MAX;
+    for (int turn = 0; turn < ROUNDS; turn++) {
+        keep_least(&in_floats, time_product(runtime->kernels->multiply_float, &trial, ROWS));
+        keep_least(&in_integers, time_product(runtime->kernels->multiply_int16, &trial, ROWS));
+    }
+    runtime->attends_in_int16 = in_integers < in_floats;
 }

@@ -95,7 +95,7 @@ INLINE Panel panel_at(const NmMatrix *matrix, int index) {
  *   block 0: row 0, row 1, ... | block 1: row 0, row 1, ...
  *
  * The product of an operand and a panel is a tile: float[rows][NM_PANEL]. */
-typedef enum { INT8, FLOAT32, BFLOAT16, FORMATS } Format;
+typedef enum { INT8, FLOAT32, BFLOAT16, INT16, FORMATS } Format;
 
 typedef struct {
     int8_t values[NM_BLOCK];
@@ -103,6 +103,12 @@ typedef struct {
     float sum, half_sums[2]; /* of the rounded values, times the scale */
 } Int8Block;
 
+typedef struct {
+    uint32_t __attribute__((may_alias)) pairs[NM_BLOCK / 2];
+    float scale;
+} Int16Block;
+
 INLINE size_t block_bytes(Format format) {
+    if (format == INT16) return sizeof(Int16Block);
     return format == INT8 ? sizeof(Int8Block) : NM_BLOCK * (format == FLOAT32 ? 4 : 2);
 }

@@ -69,6 +69,9 @@ size_t nm_scratch_bytes(const NmRuntime *runtime);
  * or 0 if they never do. */
 int nm_measure_crossover(NmRuntime *runtime);
 
+/* Keeps attention in float32 if that times faster than 16-bit integers. */
+void nm_measure_attention(NmRuntime *runtime);
+
 typedef struct {
     double bytes_per_second, int8_ops_per_second; /* a multiply-add is two operations */
 } NmLimits;

@@ -11,6 +11,7 @@ NmRuntime *nm_runtime_new(NmIsa isa, int threads, const int *cpus, bool spin) {
     if (!runtime) return NULL;
     runtime->kernels = kernels_of(isa), runtime->tiles = tile_kernels_of(isa);
     runtime->crossover = runtime->tiles ? DEFAULT_CROSSOVER : INT_MAX;
+    runtime->attends_in_int16 = runtime->kernels->multiply_int16;
     runtime->threads = threads, runtime->spin = spin;
     runtime->pool = pool_new(threads, cpus, spin);
     if (runtime->pool) return runtime;

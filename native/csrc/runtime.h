@@ -7,6 +7,7 @@ struct NmRuntime {
     const Kernels *kernels;
     const TileKernels *tiles;
     int crossover; /* the fewest rows that go to the tiles */
+    bool attends_in_int16;
     Pool *pool;
     int threads;
     bool spin;

@@ -8,6 +8,8 @@
 #define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
 #define _mm512_cvtsepi32_epi8 simde_mm512_cvtsepi32_epi8
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
+#define _mm512_dpwssd_epi32(sum, a, b) simde_mm512_add_epi32(sum, simde_mm512_madd_epi16(a, b))
 #define _mm512_castsi256_si512 simde_mm512_castsi256_si512
 #undef _mm512_inserti64x4
 #define _mm512_inserti64x4 simde_mm512_inserti64x4

@@ -11,5 +11,10 @@ INLINE Ints dot_finish(Ints partial, int factor) {
     return (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(factor));
 }
 
+#define HAS_PAIR_ADD
+INLINE Ints pair_add(Ints sum, Words weights, Words values) {
+    return sum + (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)values);
+}
+
 #define KERNELS avx2_kernels
 #include "../kernels/table.h"

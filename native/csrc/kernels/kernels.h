@@ -30,6 +30,10 @@ typedef struct {
 typedef struct {
     Prepare *prepare_int8;
     Multiply *multiply_int8, *multiply_float;
+    /* NULL where they would gain nothing. Blocks of `in` are `in_stride` floats apart, and the panel has halves
+     * and `later`. */
+    void (*prepare_int16)(const float *in, size_t in_stride, int blocks, void *out, size_t stride);
+    Multiply *multiply_int16;
     /* Up to STREAMS products of one row each. Their panels have one depth and one type, which has no codebook. */
     void (*multiply_together)(const Product *products, int count);
     void (*decode_column)(const Panel *panel, int column, float scale, float *out);
@@ -59,9 +63,9 @@ typedef struct {
     void (*scatter)(const float *tile, int rows, const int32_t *targets, const float *weights, float *out,
                     size_t stride);
 
-    /* Replaces a row's scores, `stride` floats from page to page, by exp(score - maximum), and by 0
-     * from `visible` on. Returns the factor by which the row's earlier terms shrink. */
-    float (*soften)(float *scores, size_t stride, int pages, int visible, Softmax *state);
+    /* Replaces scores, a tile for each page, by exp(score - maximum). Gives the factors by which the
+     * rows' earlier terms shrink, in room for a multiple of NM_BLOCK. */
+    void (*soften)(float *scores, int rows, int pages, Softmax *states, float *shrinks);
 
     /* For measuring the machine. The second returns how many multiply-adds it did. */
     void (*read_streams)(const uint8_t *data, size_t bytes, int streams);

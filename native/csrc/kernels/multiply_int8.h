@@ -12,8 +12,7 @@ static void prepare_int8(const float *in, int blocks, void *out, size_t stride) 
     for (int b = 0; b < blocks; b++, in += NM_BLOCK) {
         Int8Block *block = (Int8Block *)((uint8_t *)out + b * stride);
         Floats peak = {0}, halves[2] = {0};
-        FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES)
-            peak = greater(peak, (Floats)((Words)load_floats(in + i) & 0x7FFFFFFF));
+        FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) peak = greater(peak, magnitude(load_floats(in + i)));
         float scale = reduce_max(peak) * (1.0f / 127), inverse = scale > 1e-30f ? 1 / scale : 0;
         FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) {
             Ints values = nearest(load_floats(in + i) * inverse);

@@ -135,28 +135,27 @@ static void scatter(const float *tile, int rows, const int32_t *targets, const f
     for (int r = 0; r < rows; r++) add_scaled(tile + r * NM_PANEL, weights[r], NM_PANEL, out + targets[r] * stride);
 }
 
-static float soften(float *scores, size_t stride, int pages, int visible, Softmax *state) {
-    int open = smaller(pages, larger(0, divide_up(visible, NM_PAGE)));
-    for (int p = open; p < pages; p++) memset(scores + p * stride, 0, NM_PAGE * sizeof(float));
-    if (!open) return 1;
-    float *last = scores + (open - 1) * stride;
-    int seen = visible - (open - 1) * NM_PAGE;
-    if (seen < NM_PAGE)
-        FOR_UNROLLED (int i = 0; i < NM_PAGE; i += LANES)
-            store_floats(last + i, choose(lane_numbers() + i < seen, load_floats(last + i), splat(-INFINITY)));
-
-    Floats peaks[2] = {splat(state->maximum), splat(state->maximum)}, sums = {0};
-    for (int p = 0; p < open; p++)
-        FOR_UNROLLED (int v = 0; v < BLOCK_VECTORS; v++)
-            peaks[v % 2] = greater(peaks[v % 2], load_floats(scores + p * stride + v * LANES));
-    float peak = reduce_max(greater(peaks[0], peaks[1]));
-    for (int p = 0; p < open; p++)
-        FOR_UNROLLED (int i = 0; i < NM_PAGE; i += LANES) {
-            Floats terms = exponential(load_floats(scores + p * stride + i) - peak);
-            store_floats(scores + p * stride + i, terms);
-            sums += terms;
-        }
-    float shrink = peak == state->maximum ? 1 : exponential(splat(state->maximum - peak))[0];
-    *state = (Softmax){peak, state->sum * shrink + reduce_sum(sums)};
-    return shrink;
+/* Two passes over the rows, so that one row's reductions overlap the next one's work. */
+static void soften(float *scores, int rows, int pages, Softmax *states, float *shrinks) {
+    const size_t stride = rows * NM_PAGE;
+    for (int r = 0; r < rows; r++) {
+        Floats peaks[2] = {splat(states[r].maximum), splat(states[r].maximum)};
+        for (int p = 0; p < pages; p++)
+            FOR_UNROLLED (int v = 0; v < BLOCK_VECTORS; v++)
+                peaks[v % 2] = greater(peaks[v % 2], load_floats(scores + p * stride + r * NM_PAGE + v * LANES));
+        const float peak = reduce_max(greater(peaks[0], peaks[1]));
+        shrinks[r] = states[r].maximum - peak, states[r].maximum = peak;
+    }
+    for (int r = 0; r < rows; r += LANES) store_floats(shrinks + r, exponential(load_floats(shrinks + r)));
+    for (int r = 0; r < rows; r++, scores += NM_PAGE) {
+        const float peak = states[r].maximum;
+        Floats sums = {0};
+        for (int p = 0; p < pages; p++)
+            FOR_UNROLLED (int i = 0; i < NM_PAGE; i += LANES) {
+                Floats terms = exponential(load_floats(scores + p * stride + i) - peak);
+                store_floats(scores + p * stride + i, terms);
+                sums += terms;
+            }
+        states[r].sum = states[r].sum * shrinks[r] + reduce_sum(sums);
+    }
 }

@@ -5,11 +5,18 @@
 #include "multiply_float.h"
 #include "multiply_int8.h"
 #include "rowwise.h"
+#ifdef HAS_PAIR_ADD
+#include "multiply_int16.h"
+#endif
 
 const Kernels KERNELS = {
     .prepare_int8 = prepare_int8,
     .multiply_int8 = multiply_int8,
     .multiply_float = multiply_float,
+#ifdef HAS_PAIR_ADD
+    .prepare_int16 = prepare_int16,
+    .multiply_int16 = multiply_int16,
+#endif
     .multiply_together = multiply_together,
     .decode_column = decode_column,
     .norm = norm,

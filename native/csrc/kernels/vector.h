@@ -40,6 +40,9 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values);
 /* A partial sum as a 32-bit integer, times `factor`. */
 INLINE Ints dot_finish(Ints partial, int factor);
 
+#define WHOLE 0x1.8p23f /* adding it leaves the nearest integer in the low bits */
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Words splat_word(uint32_t x) { return x + (Words){0}; }
 INLINE Floats to_floats(Words x) { return __builtin_convertvector((Ints)x, Floats); }
@@ -72,17 +75,11 @@ INLINE Floats from_half_bits(Words half) {
     return (Floats)((Words)value | (half & 0x8000) << 16);
 }
 
-INLINE Ints lane_numbers(void) {
-    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (Ints)load_words(numbers);
-}
-
 /* e^x as 2^n * e^r with |r| <= ln(2) / 2, to 3e-6. The clamp keeps later products normal. */
 INLINE Floats exponential(Floats x) {
-    const float whole = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
     x = greater(splat(-60.0f), x);
-    Floats shifted = x * 1.44269504f + whole;
-    Floats r = x - (shifted - whole) * 0.69314718f;
+    Floats shifted = x * 1.44269504f + WHOLE;
+    Floats r = x - (shifted - WHOLE) * 0.69314718f;
     Floats series = 1.0f / 24 + r * (1.0f / 120);
     series = 1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * series)));
     return series * (Floats)(((Words)shifted + 127) << 23);

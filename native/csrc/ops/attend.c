@@ -73,6 +73,23 @@ static void shrink_row(Result result, int rows, int blocks, int row, float facto
         for (int i = 0; i < NM_PANEL; i++) result.sums[(b * rows + row) * NM_PANEL + i] *= factor;
 }
 
+/* Of `pages` pages from `first` on, each row sees only its own window. */
+static void hide_unseen(const Job *job, const Band *band, int first, int pages, float *scores) {
+    const int rows = band->tokens * job->group;
+    for (int p = 0, start = first * NM_PAGE; p < pages; p++, start += NM_PAGE) {
+        if (start >= first_seen(job->op, band->position + band->tokens - 1) && start + NM_PAGE <= band->position + 1)
+            continue;
+        for (int token = 0; token < band->tokens; token++) {
+            const int last = band->position + token - start, earliest = first_seen(job->op, start + last) - start;
+            float *row = scores + (p * rows + token * job->group) * NM_PAGE;
+            for (int r = 0; r < job->group; r++, row += NM_PAGE) {
+                for (int t = 0; t < smaller(earliest, NM_PAGE); t++) row[t] = -INFINITY;
+                for (int t = larger(last + 1, 0); t < NM_PAGE; t++) row[t] = -INFINITY;
+            }
+        }
+    }
+}
+
 static void attend_part(const Job *job, const Band *band, int head, int part, Result result, uint8_t *memory) {
     const NmRuntime *runtime = job->runtime;
     const NmAttend *op = job->op;
@@ -82,22 +99,23 @@ static void attend_part(const Job *job, const Band *band, int head, int part, Re
     const int begin = unseen + part_start(seen, job->parts, part),
               end = unseen + part_start(seen, job->parts, part + 1);
 
-    /* The scores, a tile for each page, are already laid out as a float32 operand. */
-    const bool in_place = format_for(runtime, NM_F16, rows) == FLOAT32;
-    const int span = in_place ? VECTOR_SPAN_PAGES : TILE_SPAN_PAGES;
+    Operand queries = {.rows = rows, .blocks = head_blocks(cache), .is_attention = true}, weights = queries;
+    const Format format = format_of(runtime, &weights, NM_F16);
+    const int span = weights.blocks = format == BFLOAT16 ? TILE_SPAN_PAGES : VECTOR_SPAN_PAGES;
     size_t bytes = 0;
-    Operand queries = {.rows = rows, .blocks = head_blocks(cache)};
-    Operand weights = {.rows = rows, .blocks = span};
     operand_reserve(runtime, &queries, cache->is_latent ? NM_F16 : cache->key_type, &bytes);
     uint8_t *decoded = memory + reserve(&bytes, larger(span, queries.blocks + 1) * SQUARE_BYTES);
     operand_reserve(runtime, &weights, NM_F16, &bytes);
-    float *scores = (float *)(memory + (in_place ? weights.offsets[FLOAT32] : bytes));
+    /* The scores, a tile for each page, are already laid out as a float32 operand. */
+    float *scores = (float *)(memory + (format == FLOAT32 ? weights.offsets[FLOAT32] : bytes));
 
     /* While a span is multiplied, the next is fetched: with each block of floats, a slice of a page. */
     const int key_slices = cache->is_latent || cache->key_type == NM_F16 ? queries.blocks : 0;
     const int slice = divide_up(head_bytes(cache), key_slices + blocks);
     const uint8_t *coming[span], *later[larger(span, key_slices)];
 
+    float shrinks[round_up(rows, NM_BLOCK)];
+    memset(shrinks, 0, sizeof shrinks);
     fill_queries(job, band, head, &queries, memory);
     memset(result.sums, 0, blocks * tile * sizeof(float));
     for (int r = 0; r < rows; r++) result.states[r] = (Softmax){-FLT_MAX, 0};
@@ -113,15 +131,12 @@ static void attend_part(const Job *job, const Band *band, int head, int part, Re
             keys.next = coming[p], keys.later = later, keys.later_bytes = slice;
             operand_multiply(runtime, &queries, memory, &keys, scores + p * tile, false);
         }
-        for (int r = 0; r < rows; r++) {
-            int visible = band->position + r / job->group + 1 - first * NM_PAGE;
-            int past = smaller(count * NM_PAGE, first_seen(op, band->position + r / job->group) - first * NM_PAGE);
-            for (int t = 0; t < past; t++) scores[t / NM_PAGE * tile + r * NM_PAGE + t % NM_PAGE] = -INFINITY;
-            float factor = runtime->kernels->soften(scores + r * NM_PAGE, tile, count, visible, &result.states[r]);
-            if (factor != 1 && first > begin) shrink_row(result, rows, blocks, r, factor);
-            for (int p = 0; p < count && !in_place; p++)
-                operand_fill(runtime, &weights, memory, r, p, 1, scores + p * tile + r * NM_PAGE);
-        }
+        hide_unseen(job, band, first, count, scores);
+        runtime->kernels->soften(scores, rows, count, result.states, shrinks);
+        for (int r = 0; r < rows && first > begin; r++)
+            if (shrinks[r] != 1) shrink_row(result, rows, blocks, r, shrinks[r]);
+        for (int r = 0; r < rows && format != FLOAT32; r++)
+            operand_fill_from_tiles(runtime, &weights, memory, r, count, scores);
         for (int b = 0; b < blocks; b++) {
             Panel values = values_of(runtime->kernels, cache, pages, count, head, b, decoded);
             for (int p = 0; p < count; p++) later[p] = coming[p] + (key_slices + b) * slice;

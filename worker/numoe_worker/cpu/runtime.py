@@ -42,6 +42,7 @@ class Runtime:
         self.handle = ffi.gc(handle, lib.nm_runtime_free)
         if plan.isa is None and not plan.is_gpu:
             self._try_tiles(plan.name)
+            lib.nm_measure_attention(self.handle)
 
     def _try_tiles(self, name: str) -> None:
         reason = numoe_native.obstacle("amx")

@@ -65,6 +65,15 @@ static void prepare_task(const void *argument, int begin, int end, void *scratch
     }
 }
 
+/* Tokens lie too far apart for the CPU to see this coming. */
+INLINE void prefetch_next(const NmRecur *op, const DeltaToken *token, const float *out) {
+    const int stride = op->in.stride, line = CACHE_LINE / sizeof(float);
+    for (int i = 0; i < op->head_size; i += line)
+        __builtin_prefetch(token->query + stride + i), __builtin_prefetch(token->key + stride + i);
+    for (int i = 0; i < NM_PANEL; i += line)
+        __builtin_prefetch(token->values + stride + i), __builtin_prefetch(out + op->out.stride + i, 1);
+}
+
 /* A strip is 32 columns of one head's state. It needs no other, and stays in L1 for all the tokens. */
 static void run_strip(const Job *job, int s, int strip, float *scratch) {
     const NmRecur *op = job->op;
@@ -84,8 +93,9 @@ static void run_strip(const Job *job, int s, int strip, float *scratch) {
         DeltaToken token = {in + key_head * size, in + (op->key_heads + key_head) * size,
                             in + 2 * op->key_heads * size + strip * NM_PANEL, in[count + head],
                             in[count + op->value_heads + head]};
-        job->kernels->learn(state, size, &token,
-                            row < 0 ? unused : row_at(&op->out, segment->first_row + row) + strip * NM_PANEL);
+        float *out = row < 0 ? unused : row_at(&op->out, segment->first_row + row) + strip * NM_PANEL;
+        if (row >= 0 && row + 1 < segment->rows) prefetch_next(op, &token, out);
+        job->kernels->learn(state, size, &token, out);
     }
 }
 

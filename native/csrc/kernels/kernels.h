@@ -9,7 +9,7 @@ typedef void Prepare(const float *in, int blocks, void *out, size_t stride);
 typedef void Multiply(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate);
 
 /* A core reads memory faster from a few streams at once than from one. */
-enum { STREAMS = 4 };
+enum { MOST_STREAMS = 4 };
 
 typedef struct {
     Panel panel;
@@ -34,7 +34,8 @@ typedef struct {
      * and `later`. */
     void (*prepare_int16)(const float *in, size_t in_stride, int blocks, void *out, size_t stride);
     Multiply *multiply_int16;
-    /* Up to STREAMS products of one row each. Their panels have one depth and one type, which has no codebook. */
+    int streams; /* an even number */
+    /* Up to that many products of one row each. Their panels have one depth and one type, which has no codebook. */
     void (*multiply_together)(const Product *products, int count);
     void (*decode_column)(const Panel *panel, int column, float scale, float *out);
     void (*norm)(const float *in, const float *weight, int size, float epsilon, float *out);

@@ -28,7 +28,7 @@ INLINE void multiply_tile(NmType type, const Panel *panel, const float *in, int 
         const uint8_t *ahead = ahead_of_block(type, panel, b, pass);
         FOR_UNROLLED_BY_4 (int i = 0; i < NM_BLOCK; i++) {
             Floats weights[PANEL_VECTORS];
-            prefetch(ahead, input_bytes), ahead += pass.bytes;
+            prefetch_stream(ahead, input_bytes), ahead += pass.bytes;
             FOR_UNROLLED (int v = 0; v < vectors; v++) weights[v] = float_weights(type, block, i, column + v * LANES);
             FOR_UNROLLED (int r = 0; r < rows; r++)
                 FOR_UNROLLED (int v = 0; v < vectors; v++) totals[r][v] += weights[v] * in[r * NM_BLOCK + i];

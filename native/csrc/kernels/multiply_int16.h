@@ -76,7 +76,7 @@ INLINE void round_run(const Panel *panel, int first, Run *restrict run) {
     for (int b = 0; b < run->blocks; b++) {
         const uint8_t *block = float_block(NM_F16, panel, first + b);
         for (int i = 0; i < PAIRS; i++) {
-            prefetch(panel->later[first + b] + panel->later_bytes * i / PAIRS, 2 * CACHE_LINE);
+            prefetch_stream(panel->later[first + b] + panel->later_bytes * i / PAIRS, 2 * CACHE_LINE);
             FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
                 run->pairs[b][i][v] = pairs_of(float_weights(NM_F16, block, i, v * LANES),
                                                float_weights(NM_F16, block, i + PAIRS, v * LANES), inverses[v]);

@@ -65,7 +65,7 @@ INLINE void dot_run(Tile t, const Int8Block *in, int first, Sums dots) {
     Sums partial[2] = {0};
     FOR_UNROLLED (int q = first; q < first + run_of(t.type); q++) {
         int line = t.ahead_lines * q / QUADS;
-        prefetch(t.ahead + line * CACHE_LINE, (t.ahead_lines * (q + 1) / QUADS - line) * CACHE_LINE);
+        prefetch_stream(t.ahead + line * CACHE_LINE, (t.ahead_lines * (q + 1) / QUADS - line) * CACHE_LINE);
         FOR_UNROLLED (int r = 0; r < t.rows; r++) {
             Words values = splat_word(((const Word *)in[r].values)[q]);
             FOR_UNROLLED (int v = 0; v < t.vectors; v++)

@@ -8,6 +8,15 @@ INLINE void prefetch(const uint8_t *from, int bytes) {
     FOR_UNROLLED (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(from + i);
 }
 
+#ifndef STREAM_LOCALITY /* 3 fetches into L1, and 2 only as far as L2. */
+#define STREAM_LOCALITY 3
+#endif
+
+/* For pages of the cache, and products that are bound by memory. */
+INLINE void prefetch_stream(const uint8_t *from, int bytes) {
+    FOR_UNROLLED (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(from + i, 0, STREAM_LOCALITY);
+}
+
 /* A block's fields are read in any order, so the distance counts from the block's end. */
 INLINE int prefetch_distance(NmType type, int lead) {
     return NM_PANEL * column_bytes(type, layout_of(type).weights) + lead;

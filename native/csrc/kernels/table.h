@@ -9,6 +9,10 @@
 #include "multiply_int16.h"
 #endif
 
+#ifndef READ_STREAMS
+#define READ_STREAMS MOST_STREAMS
+#endif
+
 const Kernels KERNELS = {
     .prepare_int8 = prepare_int8,
     .multiply_int8 = multiply_int8,
@@ -17,6 +21,7 @@ const Kernels KERNELS = {
     .prepare_int16 = prepare_int16,
     .multiply_int16 = multiply_int16,
 #endif
+    .streams = READ_STREAMS,
     .multiply_together = multiply_together,
     .decode_column = decode_column,
     .norm = norm,

@@ -11,7 +11,7 @@
 typedef struct {
     const NmRuntime *runtime;
     int count;
-    Product products[STREAMS];
+    Product products[MOST_STREAMS];
 } Bundle;
 
 /* Whole bundles, unless that would leave threads idle. */
@@ -28,7 +28,7 @@ INLINE void bundle_finish(Bundle *bundle) {
     bundle->count = 0;
 }
 
-/* The tile is ready after bundle_finish, which must come before there are more than STREAMS. */
+/* The tile is ready after bundle_finish, which must come before there are more than the kernels' streams. */
 INLINE void bundle_multiply(Bundle *bundle, const Operand *operand, const uint8_t *memory, const Panel *panel,
                             float *tile) {
     if (!is_bundled(operand, panel)) {

@@ -91,7 +91,7 @@ static bool group(Job *job, NmRuntime *runtime) {
     size_t weights = reserve(&bytes, job->slot_count * sizeof(float));
     bool keeps_tiles = job->slot_count <= MOST_KEPT_SLOTS;
     size_t tiles = reserve(&bytes, keeps_tiles * job->slot_count * op->out.stride * sizeof(float));
-    job->expand_ways = job->slot_count < 2 * job->chunk_count ? STREAMS / 2 : 1;
+    job->expand_ways = job->slot_count < 2 * job->chunk_count ? runtime->kernels->streams / 2 : 1;
     if (job->expand_ways * job->scratch_bytes > THREAD_SCRATCH_BYTES || !(job->memory = shared_scratch(runtime, bytes)))
         return false;
     job->rows = job->memory + prepared;
@@ -149,7 +149,7 @@ static void activate(const Job *job, const Chunk *chunk, int index, float *gates
 static void expand_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
     const int length = divide_up(end - begin, job->expand_ways);
-    const Chunk *chunks[STREAMS / 2], *last = job->chunks + job->chunk_count - 1;
+    const Chunk *chunks[MOST_STREAMS / 2], *last = job->chunks + job->chunk_count - 1;
     Bundle bundle = {job->runtime, .count = 0};
     for (int turn = 0; turn < length; turn++) {
         for (int way = 0, unit = begin + turn; unit < end; way++, unit += length) {
@@ -172,7 +172,7 @@ static float *kept_tile(const Job *job, const Chunk *chunk, int index) {
 /* A unit is one panel of down. */
 static void contract_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
-    const int panels = job->op->out.stride / NM_PANEL, length = divide_up(end - begin, STREAMS);
+    const int panels = job->op->out.stride / NM_PANEL, length = divide_up(end - begin, job->runtime->kernels->streams);
     Bundle bundle = {job->runtime, .count = 0};
     (void)scratch;
     for (int turn = 0; turn < length; turn++, bundle_finish(&bundle))
@@ -230,7 +230,7 @@ NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter
     int panels = op->out.stride / NM_PANEL;
     if (job.tiles)
         pool_run(runtime->pool, contract_task, &job, job.chunk_count * panels,
-                 grain_for(runtime, job.chunk_count * panels, STREAMS));
+                 grain_for(runtime, job.chunk_count * panels, runtime->kernels->streams));
     pool_run(runtime->pool, sum_task, &job, panels, job.tiles ? SUM_GRAIN : 1);
     count_work(&job, counter);
     return NM_OK;

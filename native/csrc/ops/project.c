@@ -55,13 +55,15 @@ static void store_unit(const Job *job, Unit unit, float *tile) {
         memcpy(corner + (size_t)r * out->stride, tile + r * NM_PANEL, NM_PANEL * sizeof(float));
 }
 
+static int ways_of(const Job *job) { return job->rows == 1 ? job->runtime->kernels->streams : 1; }
+
 static void multiply_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
-    const int length = divide_up(end - begin, job->rows == 1 ? STREAMS : 1);
+    const int length = divide_up(end - begin, ways_of(job));
     float (*tiles)[NM_PANEL] = scratch;
     Bundle bundle = {job->runtime, .count = 0};
     for (int turn = 0; turn < length; turn++) {
-        Unit units[STREAMS];
+        Unit units[MOST_STREAMS];
         int ways = 0;
         for (int number = begin + turn; number < end; number += length, ways++)
             multiply_unit(job, units[ways] = unit_at(job, number), !turn, &bundle, tiles[ways]);
@@ -91,6 +93,6 @@ NmStatus project(NmRuntime *runtime, const NmProject *op, NmCounter *counter) {
     if (!(job.memory = shared_scratch(runtime, bytes))) return NM_NO_MEMORY;
     pool_run(runtime->pool, fill_task, &job, job.rows, FILL_GRAIN);
     pool_run(runtime->pool, multiply_task, &job, job.chunk_count * job.panels,
-             grain_for(runtime, job.panels, job.rows == 1 ? STREAMS : 1));
+             grain_for(runtime, job.panels, ways_of(&job)));
     return NM_OK;
 }

@@ -29,6 +29,12 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def cpu_tag() -> str:
+    """Names this CPU's features, since a native build suits only the CPU that made it."""
+    features = re.findall(r"(?m)^(?:flags|Features).*", Path("/proc/cpuinfo").read_text())[:1]
+    return hashlib.sha256(str(features).encode()).hexdigest()[:8]
+
+
 class Workshop:
     def __init__(self, folder: Path, peer_build: str, peer_python: Path | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -62,9 +68,7 @@ class Workshop:
         return limits
 
     def _build_peer(self, build: str) -> Path:
-        """A native build suits only the CPU that made it."""
-        features = re.findall(r"(?m)^flags.*", Path("/proc/cpuinfo").read_text())[:1]
-        folder = self._folder / f"peer-{build}-{hashlib.sha256(str(features).encode()).hexdigest()[:8]}"
+        folder = self._folder / f"peer-{build}-{cpu_tag()}"
         if not (folder / "built").exists():
             say(f"Compiling llama.cpp in {folder}, which takes some minutes")
             output_of(sys.executable, "-m", "venv", folder)

@@ -6,12 +6,13 @@ import subprocess
 
 import pytest
 
+from benchmarks.workshop import cpu_tag
 from tests.support.builds import BUILD
 
 
 def llama_python():
     """The interpreter that has llama-cpp-python. Building it takes longer than all the tests may."""
-    built = (file.with_name("bin") / "python" for file in BUILD.glob("bench/peer-*/built"))
+    built = (file.with_name("bin") / "python" for file in BUILD.glob(f"bench/peer-*-{cpu_tag()}/built"))
     python = os.environ.get("NUMOE_TEST_LLAMA_PYTHON") or next(built, None)
     if not python:
         pytest.skip("it needs llama-cpp-python: `make bench` builds it, or NUMOE_TEST_LLAMA_PYTHON names its Python")

@@ -38,6 +38,8 @@ ARCHITECTURES: dict[str, dict[str, list[str]]] = {
         "isa/avx_vnni.c": [*AVX2, "-mavxvnni"],
         "isa/avx2.c": AVX2,
         "isa/sse4.c": ["-msse4.1"],
+        "isa/amx_int8.c": [*AVX512, "-mavx512vnni"],
+        "isa/amx_bf16.c": [*AVX512, "-mavx512vnni"],
         "isa/amx.c": [*AVX512, "-mavx512vnni"],
         "cpu_x86.c": [],
         "cpuid.c": [],

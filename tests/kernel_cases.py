@@ -16,6 +16,7 @@ from numoe.checkpoint.weight_types import BF16, F16, F32, FLOATS, NATIVE, Q4_0, 
 from numoe.plan import Share
 from numoe_worker import checks
 from numoe_worker.backend import Matrix, Vector
+from numoe_worker.checks import folding
 from numoe_worker.cpu.step import Segment
 from numoe_worker.harness import ROOM, Harness, Stored
 
@@ -38,13 +39,23 @@ def projector(stored, buffer="packed", **part):
 @every_type
 def test_products_around_every_edge(kind):
     block = max(32, kind.block_weights)
-    depths = (1, 31, 32, 33, 511, 513) if kind in FLOATS else (block, 512, 512 + block)
+    depths = (1, 31, 32, 33, 511, 513) if kind in FLOATS else sorted({block, 3 * block, 256, 512, 512 + block})
     allowed = checks.product_error(ISA, kind)
     assert checks.check_project(ISA, kind, ROWS, 33, 2 * block) < allowed
     for columns in (7, 31, 32, 65):
         assert checks.check_project(ISA, kind, (1, 6), columns, block) < allowed
     for depth in depths:
         assert checks.check_project(ISA, kind, (1, 6), 40, depth) < allowed
+
+
+@pytest.mark.parametrize("kind", [k for k in TYPES.values() if folding.is_folded(ISA, k)], ids=lambda kind: kind.name)
+def test_folding_rounds_to_nearest(kind):
+    stored = checks.random_tensor(np.random.default_rng(0), kind, 64, 768)
+    exact = checks.decode(stored)
+    errors = (folding.multiplied_weights(ISA, stored) - exact) / folding.run_peaks(exact)
+    assert abs(errors.mean()) < 2e-4
+    assert abs(np.mean(errors * np.sign(exact))) < 2e-3
+    assert errors.std() < 1 / 200  # Rounding to IQ1's unit, 1/72 of the peak, gives 1/250. Others give less.
 
 
 def test_products_of_several_chunks():
@@ -65,8 +76,10 @@ def test_the_largest_products_do_not_overflow(kind, byte):
         block[49::2] = [byte & 15 | nibble << 4 for nibble in (0, 0, 8, 3)]
     stored = Stored(kind, (32, 256), bytes(block) * (32 * 256 // kind.block_weights))
     harness = projector(stored)
+    # Codes near zero are only a few units, so folding moves them by a larger part of their size.
+    weights = checks.expected_weights(ISA, stored, error=1 / 16)
     for x in (np.full((1, 256), 127.0), np.full((5, 256), -127.0)):
-        expected = x @ checks.decode(stored).T
+        expected = x @ weights.T
         np.testing.assert_allclose(harness.run(x), expected, rtol=checks.product_error(ISA, kind), atol=0.1)
 
 
@@ -89,8 +102,9 @@ def test_a_part_of_a_matrix_in_each_buffer(kind, buffer):
     rng, depth = np.random.default_rng(0), 3859 if kind in FLOATS else 3840
     stored = checks.random_tensor(rng, kind, 70, depth)
     harness, weights = projector(stored, buffer, columns=range(11, 70), inputs=range(256, depth)), checks.decode(stored)
-    for x in (checks.exact_rows(rng, rows, depth - 256) for rows in (1, 7)):
-        assert checks.error_of(harness.run(x), x @ weights[11:, 256:].T) < checks.product_error(ISA, kind)
+    multiplied = checks.expected_weights(ISA, stored)[11:, 256:]
+    for x in (checks.exact_rows(rng, rows, depth - 256, checks.inputs_per_scale(ISA, kind)) for rows in (1, 7)):
+        assert checks.error_of(harness.run(x), x @ multiplied.T) < checks.product_error(ISA, kind)
     harness = Harness(ISA, {"t": stored}, [], lambda b: b.embed(Matrix("t", range(32, 70)), 1), buffer)
     weights[:32] = 0
     assert checks.error_of(harness.run(segments=[Segment(tokens=range(70))]), weights) < checks.FLOAT32_ERROR
@@ -129,6 +143,12 @@ def test_norm(size):
 def test_experts_with_mixed_types(names):
     kinds = [TYPES[name] for name in names.split()]
     assert checks.check_experts(ISA, kinds, (1, 2, 13, 170), width=256) < checks.INT8_ERROR
+
+
+@pytest.mark.parametrize("rows", [1, 40, 400])
+def test_experts_whose_last_run_is_short(rows):
+    """Threads share the runs of a few rows, and take whole runs of many."""
+    assert checks.check_experts(ISA, (Q4_0, Q4_0, Q4_0), (rows,), width=3 * 256 + 96) < checks.INT8_ERROR
 
 
 def test_float_experts_of_an_odd_width_and_several_chunks():

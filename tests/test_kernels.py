@@ -36,6 +36,11 @@ def test_every_kernel(isa):
     run_cases(isa, builds.machine_for(isa))
 
 
+@pytest.mark.parametrize("isa", numoe_native.ISAS)
+def test_a_row_gets_the_same_bits_in_any_company(isa):
+    run_cases(isa, builds.machine_for(isa), "same_bits_cases.py")
+
+
 def test_every_kernel_under_asan_and_ubsan():
     run_cases(next(isa for isa in numoe_native.usable_isas() if isa != "amx"), builds.sanitized())
 

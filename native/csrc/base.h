@@ -13,6 +13,8 @@
 
 enum { CACHE_LINE = 64 };
 
+#define LOWEST_EXPONENT (-60.0f) /* Powers of e below this would make later products subnormal. */
+
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
 INLINE int larger(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }

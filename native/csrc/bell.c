@@ -1,4 +1,5 @@
 #include "bell.h"
+#include "cpu.h"
 #include <limits.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -23,6 +24,7 @@ static bool rang_while_spinning(Bell *bell, unsigned heard, int64_t spin_ns) {
 void bell_wait(Bell *bell, unsigned heard, int64_t spin_ns, int64_t timeout_ns) {
     if (spin_ns && rang_while_spinning(bell, heard, spin_ns)) return;
     struct timespec timeout = {timeout_ns / 1000000000, timeout_ns % 1000000000};
+    release_tiles();
     atomic_fetch_add(&bell->sleepers, 1);
     syscall(SYS_futex, &bell->rings, FUTEX_WAIT, heard, timeout_ns > 0 ? &timeout : NULL, 0, 0);
     atomic_fetch_sub(&bell->sleepers, 1);

@@ -14,3 +14,5 @@ const TileKernels *tile_kernels_of(NmIsa isa) {
     (void)isa;
     return NULL;
 }
+
+void release_tiles(void) {}

@@ -90,12 +90,22 @@ INLINE Panel panel_at(const NmMatrix *matrix, int index) {
                    .depth = matrix->depth};
 }
 
-/* An operand is a few rows of activations, block-major, so that kernels read it in order:
+/* A run is up to 256 inputs, whose products add up in integers under one scale. A depth's last run may be shorter. */
+enum { RUN_BLOCKS = 8, RUN_INPUTS = RUN_BLOCKS * NM_BLOCK };
+
+/* The length of the panel's run that begins at block `first`. */
+INLINE int blocks_from(const Panel *panel, int first) { return smaller(RUN_BLOCKS, panel->blocks - first); }
+
+/* Whether a quantised type's block scales are folded into its codes, where a kernel takes runs. */
+INLINE bool is_folded(NmType type) { return type != NM_Q8_0; }
+
+/* An operand is a few rows of activations, cut into pieces, so that kernels read it in order:
  *
- *   block 0: row 0, row 1, ... | block 1: row 0, row 1, ...
+ *   piece 0: row 0, row 1, ... | piece 1: row 0, row 1, ...
  *
+ * A piece is a run in the two formats of runs, and a block in the others.
  * The product of an operand and a panel is a tile: float[rows][NM_PANEL]. */
-typedef enum { INT8, FLOAT32, BFLOAT16, INT16, FORMATS } Format;
+typedef enum { INT8_BLOCKS, LONG_RUNS, SHORT_RUNS, FLOAT32, BFLOAT16, INT16, FORMATS } Format;
 
 typedef struct {
     int8_t values[NM_BLOCK];
@@ -104,11 +114,30 @@ typedef struct {
 } Int8Block;
 
 typedef struct {
+    float scale;
+    int32_t correction; /* A sum starts from this where the weights' bytes are unsigned, and so too large by 128. */
+} RowScale;
+
+/* LONG_RUNS has one scale, and SHORT_RUNS has one for each block. Zeros make the number of blocks even. */
+typedef struct {
+    int8_t values[RUN_INPUTS];
+    RowScale scales[RUN_BLOCKS];
+} Int8Run;
+
+typedef struct {
     uint32_t __attribute__((may_alias)) pairs[NM_BLOCK / 2];
     float scale;
 } Int16Block;
 
-INLINE size_t block_bytes(Format format) {
-    if (format == INT16) return sizeof(Int16Block);
-    return format == INT8 ? sizeof(Int8Block) : NM_BLOCK * (format == FLOAT32 ? 4 : 2);
+INLINE int piece_blocks(Format format) { return format == LONG_RUNS || format == SHORT_RUNS ? RUN_BLOCKS : 1; }
+INLINE int piece_count(Format format, int blocks) { return divide_up(blocks, piece_blocks(format)); }
+
+INLINE size_t piece_bytes(Format format) {
+    switch (format) {
+    case INT8_BLOCKS: return sizeof(Int8Block);
+    case FLOAT32: return NM_BLOCK * sizeof(float);
+    case BFLOAT16: return NM_BLOCK * sizeof(uint16_t);
+    case INT16: return sizeof(Int16Block);
+    default: return sizeof(Int8Run);
+    }
 }

@@ -1,9 +1,10 @@
 /* The machine's ceilings, and what the kernels reach, on this worker's threads: the best of a few rounds. */
-#include "ops/ops.h"
+#include "cpu.h"
+#include "runtime.h"
 #include <math.h>
 #include <sys/mman.h>
 
-enum { ROUNDS = 12, DOT_ROUNDS = 2000000 };
+enum { ROUNDS = 12, DOT_ROUNDS = 2000000, TILE_ROUNDS = 1000, TILE_ROUND_NS = 50000000 };
 enum { PRODUCT_ROUNDS = 4, PRODUCT_DEPTH = 1024, PRODUCT_ROWS = 32, COLUMNS_PER_THREAD = 8192 };
 static const size_t READ_BYTES = 1 << 30; /* far more than any cache */
 
@@ -39,6 +40,16 @@ static void dot_task(const void *argument, int begin, int end, void *scratch) {
     for (int i = begin; i < end; i++) *job->macs += job->runtime->kernels->repeat_dots(DOT_ROUNDS);
 }
 
+/* It goes by the clock, so that it also ends soon where the tiles are simulated. */
+static void tile_task(const void *argument, int begin, int end, void *scratch) {
+    const Job *job = argument;
+    (void)scratch;
+    const int64_t until = now_ns() + (int64_t)(end - begin) * TILE_ROUND_NS;
+    uint64_t macs = 0;
+    while (now_ns() < until) macs += job->runtime->tiles->repeat_dots(TILE_ROUNDS);
+    *job->macs += macs;
+}
+
 static double seconds_for(Task *task, const Job *job) {
     int64_t started = now_ns();
     pool_run(job->runtime->pool, task, job, job->runtime->threads, 1);
@@ -68,17 +79,30 @@ NmStatus nm_measure_limits(NmRuntime *runtime, NmLimits *limits) {
     return NM_OK;
 }
 
+double nm_measure_tile_limit(NmRuntime *runtime) {
+    _Atomic uint64_t macs;
+    const Job job = {runtime, .macs = &macs};
+    double best = 0;
+    for (int round = 0; round < ROUNDS; round++) {
+        macs = 0;
+        const double seconds = seconds_for(tile_task, &job);
+        best = fmax(best, 2 * macs / seconds);
+    }
+    release_tiles();
+    return best;
+}
+
 /* Columns a second. `floats` has room for the rows that go in, and then for those that come out. */
 static double product_rate(NmRuntime *runtime, NmMatrix matrix, int32_t rows, float *floats) {
     NmProject op = {{floats, &rows, PRODUCT_DEPTH, PRODUCT_DEPTH},
                     1,
                     {matrix},
                     {{floats + PRODUCT_ROWS * PRODUCT_DEPTH, &rows, matrix.columns, matrix.columns + NM_BLOCK}},
-                    .runs = 1};
+                    .heads = 1};
     double best = 0;
     for (int round = 0; round < PRODUCT_ROUNDS; round++) {
         int64_t started = now_ns();
-        if (project(runtime, &op, &(NmCounter){0}) != NM_OK) return 0;
+        if (nm_run(runtime, &(NmProgram){&(NmOp){NM_PROJECT, &op, &(NmCounter){0}}, 1}) != NM_OK) return 0;
         best = fmax(best, matrix.columns * 1e9 / (now_ns() - started));
     }
     return best;

@@ -7,7 +7,7 @@
 
 enum {
     NM_PANEL = 32,          /* output columns that are stored and multiplied together */
-    NM_BLOCK = 32,          /* inputs that share one activation scale */
+    NM_BLOCK = 32,          /* inputs that are decoded together */
     NM_PAGE = 32,           /* tokens in a page of the KV cache */
     NM_MAX_ROWS = 16384,    /* rows in a step */
     NM_MAX_OUTPUTS = 128,   /* sequences in a step, and rows that need logits */
@@ -17,6 +17,8 @@ enum {
     NM_RING = 16,           /* inputs that a recurrent state remembers */
     NM_MAX_GROUPS = 64,     /* of a router's experts */
     NM_MAX_PROJECTIONS = 8, /* matrices that one operation applies to the same rows */
+    NM_MAX_STREAMS = 4,     /* places in memory that a thread reads side by side */
+    NM_TYPES = 40,          /* one more than the largest NmType */
     NM_WAIT_BUCKETS = 20,   /* bucket i counts share calls of up to 10 us * 2^i */
 };
 
@@ -65,12 +67,14 @@ void nm_runtime_stop(NmRuntime *runtime);
 
 size_t nm_scratch_bytes(const NmRuntime *runtime);
 
-/* Times tiles against vectors and keeps the fewest rows at which tiles win. Returns that count,
- * or 0 if they never do. */
-int nm_measure_crossover(NmRuntime *runtime);
+/* How a thread reads weights for one row. No result depends on it. */
+typedef struct {
+    int32_t streams; /* from 1 to NM_MAX_STREAMS */
+    int32_t lead;    /* bytes that each is prefetched beyond what is needed next */
+} NmReading;
 
-/* Keeps attention in float32 if that times faster than 16-bit integers. */
-void nm_measure_attention(NmRuntime *runtime);
+void nm_set_reading(NmRuntime *runtime, NmReading reading);
+NmReading nm_reading(const NmRuntime *runtime);
 
 typedef struct {
     double bytes_per_second, int8_ops_per_second; /* a multiply-add is two operations */
@@ -78,6 +82,9 @@ typedef struct {
 
 /* Of memory reads and of the vector unit. Takes about a second, and 1 GiB. */
 NmStatus nm_measure_limits(NmRuntime *runtime, NmLimits *limits);
+
+/* The int8 operations a second of the tile unit, which the runtime must have. Takes about a second. */
+double nm_measure_tile_limit(NmRuntime *runtime);
 
 /* ---- Weights ---- */
 
@@ -129,6 +136,10 @@ typedef struct {
     int64_t stride;        /* bytes from one column to the next */
     const uint8_t *memory; /* instead of the file */
 } NmSource;
+
+/* From this many rows on, a quantised type's products go to the tiles, if there are any. No result depends on it. */
+void nm_set_tile_rows(NmRuntime *runtime, NmType type, int rows);
+int nm_tile_rows(const NmRuntime *runtime, NmType type);
 
 size_t nm_matrix_bytes(const NmMatrix *matrix); /* when packed */
 NmStatus nm_load(NmRuntime *runtime, const NmSource *sources, int count);
@@ -223,15 +234,15 @@ typedef struct {
     float epsilon;
 } NmNorm;
 
-/* With `runs` above 1, a row is so many runs, and each meets its own part of the columns. Those
- * parts are whole panels, and the runs whole blocks. Biases are padded to whole panels. */
+/* With `heads` above 1, a row is so many heads, and each meets its own part of the columns. Those
+ * parts are whole panels, and the heads whole blocks. Biases are padded to whole panels. */
 typedef struct {
     NmRows in;
     int32_t count;
     NmMatrix matrices[NM_MAX_PROJECTIONS];
     NmRows outs[NM_MAX_PROJECTIONS];
     const float *biases[NM_MAX_PROJECTIONS];
-    int32_t runs;
+    int32_t heads;
 } NmProject;
 
 /* `angles` has room for 2 * size floats a row. The first layer to run in a step fills it. */

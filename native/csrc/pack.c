@@ -1,8 +1,8 @@
 #include "pack.h"
 #include <stdalign.h>
 
-/* A slab is packed into the cache and multiplied at once. A strip is a whole number of any type's blocks. */
-enum { STRIP = 256, SLAB_BYTES = NM_PANEL * STRIP * sizeof(float) };
+/* A slab is packed into the cache and multiplied at once. A strip is a whole number of any type's blocks, and a run. */
+enum { STRIP = RUN_INPUTS, SLAB_BYTES = NM_PANEL * STRIP * sizeof(float) };
 
 typedef uint32_t Quad __attribute__((vector_size(16), aligned(1), may_alias));
 
@@ -71,7 +71,7 @@ static void pack_strip(const Panel *panel, int first, uint8_t *out) {
     pack(panel->type, panel->data + offset, panel->stride, panel->columns, depth, out);
 }
 
-void pack_and_multiply(Multiply *multiply, const Panel *panel, const uint8_t *operand, size_t block_stride, int rows,
+void pack_and_multiply(Multiply *multiply, const Panel *panel, const uint8_t *operand, Format format, int rows,
                        float *tile) {
     alignas(CACHE_LINE) uint8_t slab[SLAB_BYTES];
     const int strip_bytes = panel_bytes(panel->type, STRIP / NM_BLOCK), most = SLAB_BYTES / strip_bytes * STRIP;
@@ -80,7 +80,8 @@ void pack_and_multiply(Multiply *multiply, const Panel *panel, const uint8_t *op
         for (int done = 0; done < depth; done += STRIP)
             pack_strip(panel, first + done, slab + done / STRIP * strip_bytes);
         Panel packed = {slab, panel->type, divide_up(depth, NM_BLOCK), .next = slab};
-        multiply(&packed, operand + first / NM_BLOCK * block_stride, rows, tile, first > 0);
+        const size_t pieces_before = (size_t)piece_count(format, first / NM_BLOCK) * rows;
+        multiply(&packed, operand + pieces_before * piece_bytes(format), rows, tile, first > 0);
     }
 }
 

@@ -8,7 +8,7 @@ void pack(NmType type, const uint8_t *in, size_t stride, int columns, int depth,
 /* Replaces one column of a panel. */
 void pack_column(NmType type, const uint8_t *in, int depth, int column, uint8_t *out);
 
-/* These take a panel that is in the file's layout. The operand's blocks are `block_stride` bytes apart. */
-void pack_and_multiply(Multiply *multiply, const Panel *panel, const uint8_t *operand, size_t block_stride, int rows,
+/* These take a panel that is in the file's layout. */
+void pack_and_multiply(Multiply *multiply, const Panel *panel, const uint8_t *operand, Format format, int rows,
                        float *tile);
 void pack_and_decode(const Kernels *kernels, const Panel *panel, int column, float scale, float *out);

@@ -1,8 +1,16 @@
 /* Replays a recorded list of operations. */
+#include "cpu.h"
 #include "ops/ops.h"
 
+static NmStatus run_ops(NmRuntime *runtime, const NmProgram *program);
+
 static NmStatus branch(NmRuntime *runtime, const NmBranch *op) {
-    return nm_run(runtime, op->step->rows >= op->least ? op->many : op->few);
+    return run_ops(runtime, op->step->rows >= op->least ? op->many : op->few);
+}
+
+static NmStatus call_back(const NmCallback *op) {
+    release_tiles();
+    return op->function();
 }
 
 static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
@@ -13,7 +21,7 @@ static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     case NM_EXPERTS: return run_experts(runtime, op->arguments, op->counter);
     case NM_WAIT: return await_answer(runtime, op->arguments);
     case NM_BRANCH: return branch(runtime, op->arguments);
-    case NM_CALLBACK: return ((const NmCallback *)op->arguments)->function();
+    case NM_CALLBACK: return call_back(op->arguments);
     case NM_SEND: send_call(op->arguments); break;
     case NM_EMBED: embed(runtime, op->arguments); break;
     case NM_NORM: normalise(runtime, op->arguments); break;
@@ -27,7 +35,7 @@ static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     return NM_OK;
 }
 
-NmStatus nm_run(NmRuntime *runtime, const NmProgram *program) {
+static NmStatus run_ops(NmRuntime *runtime, const NmProgram *program) {
     int64_t started = now_ns();
     for (const NmOp *op = program->ops; op < program->ops + program->count; op++) {
         NmStatus status = atomic_load(&runtime->stopped) ? NM_STOPPED : run_op(runtime, op);
@@ -37,4 +45,10 @@ NmStatus nm_run(NmRuntime *runtime, const NmProgram *program) {
         started = finished;
     }
     return NM_OK;
+}
+
+NmStatus nm_run(NmRuntime *runtime, const NmProgram *program) {
+    NmStatus status = run_ops(runtime, program);
+    release_tiles();
+    return status;
 }

@@ -1,17 +1,16 @@
 #include "runtime.h"
 #include "cpu.h"
-#include <limits.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { DEFAULT_CROSSOVER = 5, HUGE_PAGE = 2 << 20 };
+enum { DEFAULT_TILE_ROWS = 5, HUGE_PAGE = 2 << 20 };
 
 NmRuntime *nm_runtime_new(NmIsa isa, int threads, const int *cpus, bool spin) {
     NmRuntime *runtime = nm_isa_obstacle(isa) ? NULL : calloc(1, sizeof *runtime);
     if (!runtime) return NULL;
     runtime->kernels = kernels_of(isa), runtime->tiles = tile_kernels_of(isa);
-    runtime->crossover = runtime->tiles ? DEFAULT_CROSSOVER : INT_MAX;
-    runtime->attends_in_int16 = runtime->kernels->multiply_int16;
+    for (int type = 0; type < NM_TYPES; type++) runtime->tile_rows[type] = DEFAULT_TILE_ROWS;
+    runtime->reading = runtime->kernels->reading;
     runtime->threads = threads, runtime->spin = spin;
     runtime->pool = pool_new(threads, cpus, spin);
     if (runtime->pool) return runtime;
@@ -31,6 +30,14 @@ void nm_runtime_free(NmRuntime *runtime) {
 }
 
 void nm_runtime_stop(NmRuntime *runtime) { atomic_store(&runtime->stopped, true); }
+
+void nm_set_reading(NmRuntime *runtime, NmReading reading) { runtime->reading = reading; }
+
+NmReading nm_reading(const NmRuntime *runtime) { return runtime->reading; }
+
+void nm_set_tile_rows(NmRuntime *runtime, NmType type, int rows) { runtime->tile_rows[type] = rows; }
+
+int nm_tile_rows(const NmRuntime *runtime, NmType type) { return runtime->tile_rows[type]; }
 
 size_t nm_scratch_bytes(const NmRuntime *runtime) { return runtime->scratch_bytes; }
 

@@ -6,8 +6,8 @@
 struct NmRuntime {
     const Kernels *kernels;
     const TileKernels *tiles;
-    int crossover; /* the fewest rows that go to the tiles */
-    bool attends_in_int16;
+    int tile_rows[NM_TYPES]; /* the fewest rows that go to the tiles */
+    NmReading reading;
     Pool *pool;
     int threads;
     bool spin;

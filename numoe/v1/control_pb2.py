@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16numoe/v1/control.proto\x12\x08numoe.v1\"\x0f\n\rStatusRequest\"y\n\x0bStatusReply\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\x05\x12\'\n\x07workers\x18\x04 \x03(\x0b\x32\x16.numoe.v1.WorkerStatus\x12\x12\n\nvocabulary\x18\x05 \x01(\x05\"\xa1\x03\n\x0cWorkerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0b\n\x03isa\x18\x05 \x01(\t\x12\x0c\n\x04\x63pus\x18\x06 \x03(\x05\x12\x0f\n\x07threads\x18\x07 \x01(\x05\x12\x16\n\tnuma_node\x18\x08 \x01(\x05H\x00\x88\x01\x01\x12\x32\n\x06memory\x18\t \x03(\x0b\x32\".numoe.v1.WorkerStatus.MemoryEntry\x12\x16\n\x0eresident_bytes\x18\n \x01(\x04\x12\x44\n\x10resident_by_node\x18\x0b \x03(\x0b\x32*.numoe.v1.WorkerStatus.ResidentByNodeEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x0c \x01(\t\x1a-\n\x0bMemoryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x35\n\x13ResidentByNodeEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x0c\n\n_numa_node\"5\n\x0c\x41pplyRequest\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12\x11\n\trebalance\x18\x02 \x01(\x08\"\x10\n\x0eRoutingRequest\"6\n\x0cRoutingReply\x12&\n\x06layers\x18\x01 \x03(\x0b\x32\x16.numoe.v1.LayerRouting\"\x1e\n\x0cLayerRouting\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x04\x32\xb8\x01\n\x07\x43ontrol\x12\x38\n\x06Status\x12\x17.numoe.v1.StatusRequest\x1a\x15.numoe.v1.StatusReply\x12;\n\x07Routing\x12\x18.numoe.v1.RoutingRequest\x1a\x16.numoe.v1.RoutingReply\x12\x36\n\x05\x41pply\x12\x16.numoe.v1.ApplyRequest\x1a\x15.numoe.v1.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16numoe/v1/control.proto\x12\x08numoe.v1\"\x0f\n\rStatusRequest\"y\n\x0bStatusReply\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\x05\x12\'\n\x07workers\x18\x04 \x03(\x0b\x32\x16.numoe.v1.WorkerStatus\x12\x12\n\nvocabulary\x18\x05 \x01(\x05\"\xc3\x03\n\x0cWorkerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0b\n\x03isa\x18\x05 \x01(\t\x12\x0c\n\x04\x63pus\x18\x06 \x03(\x05\x12\x0f\n\x07threads\x18\x07 \x01(\x05\x12\x16\n\tnuma_node\x18\x08 \x01(\x05H\x00\x88\x01\x01\x12\x32\n\x06memory\x18\t \x03(\x0b\x32\".numoe.v1.WorkerStatus.MemoryEntry\x12\x16\n\x0eresident_bytes\x18\n \x01(\x04\x12\x44\n\x10resident_by_node\x18\x0b \x03(\x0b\x32*.numoe.v1.WorkerStatus.ResidentByNodeEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x0c \x01(\t\x12 \n\x06tuning\x18\r \x01(\x0b\x32\x10.numoe.v1.Tuning\x1a-\n\x0bMemoryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x35\n\x13ResidentByNodeEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x0c\n\n_numa_node\"\xc5\x01\n\x06Tuning\x12\x14\n\x0cread_streams\x18\x01 \x01(\x05\x12\x16\n\x0eprefetch_bytes\x18\x02 \x01(\x05\x12\x18\n\x10is_reading_timed\x18\x03 \x01(\x08\x12\x31\n\ttile_rows\x18\x04 \x03(\x0b\x32\x1e.numoe.v1.Tuning.TileRowsEntry\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x1a/\n\rTileRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"5\n\x0c\x41pplyRequest\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12\x11\n\trebalance\x18\x02 \x01(\x08\"\x10\n\x0eRoutingRequest\"6\n\x0cRoutingReply\x12&\n\x06layers\x18\x01 \x03(\x0b\x32\x16.numoe.v1.LayerRouting\"\x1e\n\x0cLayerRouting\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x04\x32\xb8\x01\n\x07\x43ontrol\x12\x38\n\x06Status\x12\x17.numoe.v1.StatusRequest\x1a\x15.numoe.v1.StatusReply\x12;\n\x07Routing\x12\x18.numoe.v1.RoutingRequest\x1a\x16.numoe.v1.RoutingReply\x12\x36\n\x05\x41pply\x12\x16.numoe.v1.ApplyRequest\x1a\x15.numoe.v1.StatusReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,24 +35,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERSTATUS_MEMORYENTRY']._serialized_options = b'8\001'
   _globals['_WORKERSTATUS_RESIDENTBYNODEENTRY']._loaded_options = None
   _globals['_WORKERSTATUS_RESIDENTBYNODEENTRY']._serialized_options = b'8\001'
+  _globals['_TUNING_TILEROWSENTRY']._loaded_options = None
+  _globals['_TUNING_TILEROWSENTRY']._serialized_options = b'8\001'
   _globals['_STATUSREQUEST']._serialized_start=36
   _globals['_STATUSREQUEST']._serialized_end=51
   _globals['_STATUSREPLY']._serialized_start=53
   _globals['_STATUSREPLY']._serialized_end=174
   _globals['_WORKERSTATUS']._serialized_start=177
-  _globals['_WORKERSTATUS']._serialized_end=594
-  _globals['_WORKERSTATUS_MEMORYENTRY']._serialized_start=480
-  _globals['_WORKERSTATUS_MEMORYENTRY']._serialized_end=525
-  _globals['_WORKERSTATUS_RESIDENTBYNODEENTRY']._serialized_start=527
-  _globals['_WORKERSTATUS_RESIDENTBYNODEENTRY']._serialized_end=580
-  _globals['_APPLYREQUEST']._serialized_start=596
-  _globals['_APPLYREQUEST']._serialized_end=649
-  _globals['_ROUTINGREQUEST']._serialized_start=651
-  _globals['_ROUTINGREQUEST']._serialized_end=667
-  _globals['_ROUTINGREPLY']._serialized_start=669
-  _globals['_ROUTINGREPLY']._serialized_end=723
-  _globals['_LAYERROUTING']._serialized_start=725
-  _globals['_LAYERROUTING']._serialized_end=755
-  _globals['_CONTROL']._serialized_start=758
-  _globals['_CONTROL']._serialized_end=942
+  _globals['_WORKERSTATUS']._serialized_end=628
+  _globals['_WORKERSTATUS_MEMORYENTRY']._serialized_start=514
+  _globals['_WORKERSTATUS_MEMORYENTRY']._serialized_end=559
+  _globals['_WORKERSTATUS_RESIDENTBYNODEENTRY']._serialized_start=561
+  _globals['_WORKERSTATUS_RESIDENTBYNODEENTRY']._serialized_end=614
+  _globals['_TUNING']._serialized_start=631
+  _globals['_TUNING']._serialized_end=828
+  _globals['_TUNING_TILEROWSENTRY']._serialized_start=781
+  _globals['_TUNING_TILEROWSENTRY']._serialized_end=828
+  _globals['_APPLYREQUEST']._serialized_start=830
+  _globals['_APPLYREQUEST']._serialized_end=883
+  _globals['_ROUTINGREQUEST']._serialized_start=885
+  _globals['_ROUTINGREQUEST']._serialized_end=901
+  _globals['_ROUTINGREPLY']._serialized_start=903
+  _globals['_ROUTINGREPLY']._serialized_end=957
+  _globals['_LAYERROUTING']._serialized_start=959
+  _globals['_LAYERROUTING']._serialized_end=989
+  _globals['_CONTROL']._serialized_start=992
+  _globals['_CONTROL']._serialized_end=1176
 # @@protoc_insertion_point(module_scope)

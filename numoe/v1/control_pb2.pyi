@@ -133,6 +133,7 @@ class WorkerStatus(_message.Message):
     RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
     RESIDENT_BY_NODE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    TUNING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """From the deployment file, or "cpu0" and so on."""
     kind: _builtins.str
@@ -165,6 +166,10 @@ class WorkerStatus(_message.Message):
     def resident_by_node(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """Resident bytes, by the NUMA node that they are really on. Empty if the system does not say."""
 
+    @_builtins.property
+    def tuning(self) -> Global___Tuning:
+        """Of a CPU worker that has loaded."""
+
     def __init__(
         self,
         *,
@@ -180,16 +185,77 @@ class WorkerStatus(_message.Message):
         resident_bytes: _builtins.int = ...,
         resident_by_node: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         address: _builtins.str = ...,
+        tuning: Global___Tuning | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node", "tuning", b"tuning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "address", b"address", "cpus", b"cpus", "isa", b"isa", "kind", b"kind", "memory", b"memory", "name", b"name", "numa_node", b"numa_node", "pid", b"pid", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "state", b"state", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "address", b"address", "cpus", b"cpus", "isa", b"isa", "kind", b"kind", "memory", b"memory", "name", b"name", "numa_node", b"numa_node", "pid", b"pid", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "state", b"state", "threads", b"threads", "tuning", b"tuning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
     _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__numa_node) -> _WhichOneofReturnType__numa_node | None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class Tuning(_message.Message):
+    """What a CPU worker chose by timing its kernels on its weights. None of it changes a result."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class TileRowsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    READ_STREAMS_FIELD_NUMBER: _builtins.int
+    PREFETCH_BYTES_FIELD_NUMBER: _builtins.int
+    IS_READING_TIMED_FIELD_NUMBER: _builtins.int
+    TILE_ROWS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    read_streams: _builtins.int
+    """How many places in memory a thread reads side by side while it generates."""
+    prefetch_bytes: _builtins.int
+    """How far each of those is prefetched beyond what is needed next."""
+    is_reading_timed: _builtins.bool
+    """If not, those two are defaults: the weights were too few to time, or the machine too slow."""
+    seconds: _builtins.float
+    """How long the timing took."""
+    @_builtins.property
+    def tile_rows(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """With AMX, by quantised weight type: the fewest rows that go to the tiles, or 0 if none do."""
+
+    def __init__(
+        self,
+        *,
+        read_streams: _builtins.int = ...,
+        prefetch_bytes: _builtins.int = ...,
+        is_reading_timed: _builtins.bool = ...,
+        tile_rows: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_reading_timed", b"is_reading_timed", "prefetch_bytes", b"prefetch_bytes", "read_streams", b"read_streams", "seconds", b"seconds", "tile_rows", b"tile_rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tuning: _TypeAlias = Tuning  # noqa: Y015
 
 @_typing.final
 class ApplyRequest(_message.Message):

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from numoe.v1 import control_pb2 as _control_pb2
 from numoe.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
@@ -1133,6 +1134,7 @@ class ReportReply(_message.Message):
     CALL_SECONDS_FIELD_NUMBER: _builtins.int
     RESIDENT_BY_NODE_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
+    TUNING_FIELD_NUMBER: _builtins.int
     isa: _builtins.str
     """The instruction set in use, or a GPU's backend."""
     resident_bytes: _builtins.int
@@ -1169,6 +1171,10 @@ class ReportReply(_message.Message):
     def gpu(self) -> Global___GpuTotals:
         """Only from a GPU worker."""
 
+    @_builtins.property
+    def tuning(self) -> _control_pb2.Tuning:
+        """Only from a CPU worker that has loaded."""
+
     def __init__(
         self,
         *,
@@ -1183,10 +1189,11 @@ class ReportReply(_message.Message):
         call_seconds: _builtins.float = ...,
         resident_by_node: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         gpu: Global___GpuTotals | None = ...,
+        tuning: _control_pb2.Tuning | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "tuning", b"tuning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "call_buckets", b"call_buckets", "call_seconds", b"call_seconds", "gpu", b"gpu", "isa", b"isa", "macs", b"macs", "memory", b"memory", "operations", b"operations", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "routing", b"routing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "call_buckets", b"call_buckets", "call_seconds", b"call_seconds", "gpu", b"gpu", "isa", b"isa", "macs", b"macs", "memory", b"memory", "operations", b"operations", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "routing", b"routing", "tuning", b"tuning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1359,12 +1366,15 @@ class ProbeRequest(_message.Message):
     WEIGHT_TYPE_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     GPU_KIND_FIELD_NUMBER: _builtins.int
+    TUNES_FIELD_NUMBER: _builtins.int
     weight_type: _builtins.int
     """GGUF's number for the type of the weights."""
     weight_bytes: _builtins.int
     """How many bytes of weights to read. It should be several times the caches."""
     gpu_kind: _builtins.str
     """Instead of all that: the backend whose GPUs to list."""
+    tunes: _builtins.bool
+    """Instead of timing products: makes a worker's timed choices, on `weight_bytes` of made-up weights."""
     @_builtins.property
     def worker(self) -> Global___WorkerPlan:
         """To time products: the threads to do it on."""
@@ -1376,10 +1386,11 @@ class ProbeRequest(_message.Message):
         weight_type: _builtins.int = ...,
         weight_bytes: _builtins.int = ...,
         gpu_kind: _builtins.str = ...,
+        tunes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_kind", b"gpu_kind", "weight_bytes", b"weight_bytes", "weight_type", b"weight_type", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_kind", b"gpu_kind", "tunes", b"tunes", "weight_bytes", b"weight_bytes", "weight_type", b"weight_type", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1394,6 +1405,7 @@ class ProbeReply(_message.Message):
     REACHED_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
+    TUNING_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """Why there is no answer."""
     @_builtins.property
@@ -1404,16 +1416,21 @@ class ProbeReply(_message.Message):
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
         """In the order of their device numbers."""
 
+    @_builtins.property
+    def tuning(self) -> _control_pb2.Tuning:
+        """What was chosen."""
+
     def __init__(
         self,
         *,
         reached: Global___Limits | None = ...,
         error: _builtins.str = ...,
         gpus: _abc.Iterable[Global___Gpu] | None = ...,
+        tuning: _control_pb2.Tuning | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["reached", b"reached"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reached", b"reached", "tuning", b"tuning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "gpus", b"gpus", "reached", b"reached"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "gpus", b"gpus", "reached", b"reached", "tuning", b"tuning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """Asks short-lived processes what the machine can do."""
 
+import math
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -7,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Self
 
-from numoe.checkpoint.weight_types import WeightType
+from numoe.checkpoint.weight_types import Q4_0, WeightType
 from numoe.errors import InputError, NumoeError
 from numoe.plan import WorkerPlan
 from numoe.v1 import worker_pb2 as pb
+from numoe.v1.control_pb2 import Tuning
 from numoe_orchestrator.hardware import Hardware
 from numoe_orchestrator.planner.rates import Rates
 from numoe_orchestrator.planner.workers import Crew
@@ -66,6 +68,16 @@ def measured_rates(probes: Sequence[Probe], crew: Crew, kind: WeightType) -> tup
     with ThreadPoolExecutor(len(teams)) as pool:
         list(pool.map(measure, probes, teams.values()))
     return tuple(rates)
+
+
+def timed_choices(hardware: Hardware, isa: str | None) -> Tuning:
+    """What a worker on the first node's cores chooses, with made-up weights."""
+    cpus = tuple(core[0] for core in hardware.nodes[0].cores)
+    threads = min(len(cpus), math.ceil(hardware.cpu_quota or len(cpus)))
+    request = _request([WorkerPlan("cpu0", cpus, threads, exclusive=threads == len(cpus), isa=isa)], Q4_0, hardware)
+    request.tunes = True
+    with Probe() as probe:
+        return probe.ask(request).tuning
 
 
 def _request(team: list[WorkerPlan], kind: WeightType, hardware: Hardware) -> pb.ProbeRequest:

@@ -173,6 +173,7 @@ class Service:
                 **{key: getattr(report, key) for key in ("isa", "memory", "resident_bytes", "resident_by_node")},
                 state="dead" if is_dead else "ready" if self._inference and cluster.is_loaded else "loading",
                 pid=worker.pid if worker else 0,
+                tuning=report.tuning if report.HasField("tuning") else None,
             )
         for name in self._supervisor.absent:
             reply.workers.add(name=name, kind="cpu", state="dead")

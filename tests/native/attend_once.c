@@ -46,6 +46,6 @@ int main(int count, char **words) {
     NmCache cache = {NULL, 1, HEAD, NM_F16, NM_F16, false};
     cache.data = malloc(nm_cache_page_bytes(&cache));
     NmAttend attend = {step, q, k, v, new_rows(step, HEAD), cache, 1.0f / HEAD, .rope = &still};
-    return !(run(runtime, NM_PROJECT, &(NmProject){in, 3, {matrix, matrix, matrix}, {q, k, v}, .runs = 1}, q) &&
+    return !(run(runtime, NM_PROJECT, &(NmProject){in, 3, {matrix, matrix, matrix}, {q, k, v}, .heads = 1}, q) &&
              run(runtime, NM_ATTEND, &attend, attend.out));
 }

@@ -12,6 +12,7 @@ enum { WORKERS = 3, THREADS = 3, ROWS = 70, WIDTH = 64, STEPS = 100, SHARE = 0, 
 const char *nm_isa_obstacle(NmIsa isa) { return isa == NM_PORTABLE ? NULL : "not built"; }
 const Kernels *kernels_of(NmIsa isa) { return isa == NM_PORTABLE ? &portable_kernels : NULL; }
 const TileKernels *tile_kernels_of(NmIsa isa) { return (void)isa, NULL; }
+void release_tiles(void) {}
 
 typedef struct {
     NmRuntime *runtime;

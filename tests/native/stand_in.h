@@ -15,6 +15,7 @@
 #define _mm512_inserti64x4 simde_mm512_inserti64x4
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
+#define _mm512_mask_shuffle_epi8 simde_mm512_mask_shuffle_epi8
 #define _mm512_max_ps simde_mm512_max_ps
 #define _mm512_set1_epi16 simde_mm512_set1_epi16
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
@@ -49,6 +50,13 @@ STAND_IN __m512i stand_in_cvtps_epi32(__m512 x) {
         .integers;
 }
 
+STAND_IN __m512 stand_in_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+    Halves left = {a}, right = {b}, sum = {c};
+    for (int i = 0; i < 2; i++)
+        sum.float_halves[i] = _mm256_fmadd_ps(left.float_halves[i], right.float_halves[i], sum.float_halves[i]);
+    return sum.floats;
+}
+
 STAND_IN float stand_in_reduce_max_ps(__m512 x) {
     float peak = x[0];
     for (int i = 1; i < 16; i++) peak = x[i] > peak ? x[i] : peak;
@@ -69,5 +77,6 @@ STAND_IN float stand_in_reduce_add_ps(__m512 x) {
 #define _mm512_cvtepu16_epi32 stand_in_cvtepu16_epi32
 #define _mm512_cvtph_ps stand_in_cvtph_ps
 #define _mm512_cvtps_epi32 stand_in_cvtps_epi32
+#define _mm512_fmadd_ps stand_in_fmadd_ps
 #define _mm512_reduce_max_ps stand_in_reduce_max_ps
 #define _mm512_reduce_add_ps stand_in_reduce_add_ps

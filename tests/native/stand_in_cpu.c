@@ -14,7 +14,7 @@ static const struct {
     {"ssse3", 1, 0, 2, 9},     {"fma", 1, 0, 2, 12},      {"sse4_1", 1, 0, 2, 19},   {"osxsave", 1, 0, 2, 27},
     {"avx", 1, 0, 2, 28},      {"f16c", 1, 0, 2, 29},     {"avx2", 7, 0, 1, 5},      {"avx512f", 7, 0, 1, 16},
     {"avx512dq", 7, 0, 1, 17}, {"avx512bw", 7, 0, 1, 30}, {"avx512vl", 7, 0, 1, 31}, {"avx512_vnni", 7, 0, 2, 11},
-    {"amx_bf16", 7, 0, 3, 22}, {"amx_tile", 7, 0, 3, 24}, {"avx_vnni", 7, 1, 0, 4},
+    {"amx_bf16", 7, 0, 3, 22}, {"amx_tile", 7, 0, 3, 24}, {"amx_int8", 7, 0, 3, 25}, {"avx_vnni", 7, 1, 0, 4},
 };
 
 static int has_feature(const char *name) {

@@ -69,9 +69,10 @@ class Harness:
         buffer: Buffer = "packed",
         room: Room = ROOM,
         only_outputs: bool = False,
+        threads: int = THREADS,
     ) -> None:
-        self._runtime = Runtime(
-            WorkerPlan("harness", (), THREADS, exclusive=False, isa="portable" if is_gpu(isa) else isa)
+        self.runtime = Runtime(
+            WorkerPlan("harness", (), threads, exclusive=False, isa="portable" if is_gpu(isa) else isa)
         )
         self.step = ffi.new("NmStep *", {"pages": table_room(room.pages)})
         self.recorder = Recorder(self.step, STEP_ROWS)
@@ -99,7 +100,7 @@ class Harness:
                 self._output = out and self.recorder.rows(out.width, count)
                 if out:
                     self.backend.to_host(out, self._output)
-            list(self.backend.load(self._runtime))
+            list(self.backend.load(self.runtime))
 
     def run(self, *inputs: Array, segments: Sequence[Segment] = ()) -> Array:
         """Without `segments`, the step is one sequence with a row for each row of the inputs."""
@@ -107,7 +108,7 @@ class Harness:
         self.step.number += 1
         for rows, values in zip(self._inputs, inputs, strict=True):
             _view(rows)[:] = values
-        check(lib.nm_run(self._runtime.handle, self._program))
+        check(lib.nm_run(self.runtime.handle, self._program))
         return _view(self._output).copy() if self._output else np.empty(0)
 
 

@@ -10,6 +10,7 @@ from numoe.checkpoint.weight_types import CACHE_TYPES
 from numoe.errors import InputError, UnavailableError
 from numoe.plan import ModelPlan, Plan
 from numoe.v1 import worker_pb2 as pb
+from numoe.v1.control_pb2 import Tuning
 from numoe_native import ffi, lib
 from numoe_worker.assembly import Assembly
 from numoe_worker.backend import Room
@@ -18,6 +19,7 @@ from numoe_worker.cpu.grants import check_grant, run_grant, run_step
 from numoe_worker.cpu.recorder import Recorder
 from numoe_worker.cpu.runtime import Runtime, check
 from numoe_worker.cpu.shared_memory import Exchange, SharedMemoryTransport
+from numoe_worker.cpu.tuning import tune
 from numoe_worker.cpu.weights import Weights
 from numoe_worker.gpu.backend import GpuBackend
 from numoe_worker.gpu.device import Device, backend_named
@@ -71,6 +73,8 @@ class Part:
         self._isa = own.kind if own.is_gpu else self._runtime.isa
         self._exchange = Exchange(shared_memory, plan, worker)
         self._models = [_RecordedModel(model, worker, plan, self._exchange, self._device) for model in plan.models]
+        self._name = own.name
+        self._tuning: Tuning | None = None
 
     def load(self) -> Iterator[pb.LoadProgress]:
         done, total = 0, sum(model.backend.bytes_to_load for model in self._models)
@@ -79,6 +83,18 @@ class Part:
             for size in model.backend.load(self._runtime):
                 done += size
                 yield pb.LoadProgress(done_bytes=done, total_bytes=total)
+        yield pb.LoadProgress(done_bytes=done, total_bytes=total, notices=self._tune())
+
+    def _tune(self) -> list[str]:
+        """Returns what the user should hear of it."""
+        backends = [model.backend for model in self._models if isinstance(model.backend, CpuBackend)]
+        if not backends:
+            return []
+        self._tuning = tune(self._runtime, (matrix for backend in backends for matrix in backend.matrices))
+        slower = ", ".join(sorted(name for name, rows in self._tuning.tile_rows.items() if not rows))
+        if not slower:
+            return []
+        return [f"{self._name} timed AMX slower than AVX-512 VNNI for {slower}, and uses the latter there."]
 
     def later_hosts(self, grant: pb.RunRequest) -> list[int]:
         if not self._model_for(grant).embeds:
@@ -129,7 +145,9 @@ class Part:
 
     def report(self, locate_pages: bool) -> pb.ReportReply:
         waits = lib.nm_port_waits(self._exchange.port)
-        report = pb.ReportReply(isa=self._isa, memory=self._memory(), resident_bytes=resident_bytes())
+        report = pb.ReportReply(
+            isa=self._isa, memory=self._memory(), resident_bytes=resident_bytes(), tuning=self._tuning
+        )
         report.resident_by_node.update(resident_by_node() if locate_pages else {})
         report.call_buckets.extend(waits.counts)
         report.call_seconds = waits.nanoseconds / 1e9

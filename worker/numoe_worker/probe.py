@@ -5,11 +5,28 @@ Answers one ProbeRequest, from standard input to standard output. It serves thos
 
 import sys
 
+from numoe.checkpoint.weight_types import NATIVE, Q4_0, Q8_0
 from numoe.errors import NumoeError
 from numoe.plan_proto import worker_from_proto
 from numoe.v1 import worker_pb2 as pb
+from numoe.v1.control_pb2 import Tuning
 from numoe_native import ffi, lib
+from numoe_worker.cpu.memory import Arena
 from numoe_worker.cpu.runtime import Runtime, check
+from numoe_worker.cpu.timing import made_up_matrices
+from numoe_worker.cpu.tuning import tune
+
+_COLUMNS, _DEPTH = 768, 2048  # A made-up matrix has the size of a usual expert's.
+
+
+def _tune_without_model(runtime: Runtime, weight_bytes: int) -> Tuning:
+    """Most of the weights are Q4_0, and one matrix has each of the other usual types."""
+    arena = Arena()
+    count = max(1, weight_bytes // Q4_0.bytes_for(_COLUMNS * _DEPTH))
+    matrices = made_up_matrices(arena, Q4_0, count, _COLUMNS, _DEPTH)
+    for kind in (NATIVE[lib.NM_Q4_K], NATIVE[lib.NM_Q6_K], Q8_0):
+        matrices += made_up_matrices(arena, kind, 1, _COLUMNS, _DEPTH)
+    return tune(runtime, matrices)
 
 
 def answer(request: pb.ProbeRequest) -> pb.ProbeReply:
@@ -17,7 +34,10 @@ def answer(request: pb.ProbeRequest) -> pb.ProbeReply:
         from numoe_worker.gpu.device import backend_named
 
         return pb.ProbeReply(gpus=[pb.Gpu(**gpu._asdict()) for gpu in backend_named(request.gpu_kind).find_gpus()])
-    runtime, reached = Runtime(worker_from_proto(request.worker)), ffi.new("NmLimits *")
+    runtime = Runtime(worker_from_proto(request.worker))
+    if request.tunes:
+        return pb.ProbeReply(tuning=_tune_without_model(runtime, request.weight_bytes))
+    reached = ffi.new("NmLimits *")
     check(lib.nm_measure_products(runtime.handle, request.weight_type, request.weight_bytes, reached))
     return pb.ProbeReply(
         reached=pb.Limits(bytes_per_second=reached.bytes_per_second, int8_ops_per_second=reached.int8_ops_per_second)

@@ -1,6 +1,6 @@
 #include "x86_512.h"
 
-enum { PARTIAL_LIMIT = 32767 };
+enum { INT8_ROWS = 4, INT8_VECTORS = 2, PARTIAL_LIMIT = 32767 };
 
 INLINE Ints dot_add(Ints partial, Words codes, Words values) {
     return (Ints)_mm512_add_epi16((__m512i)partial, _mm512_maddubs_epi16((__m512i)codes, (__m512i)values));

@@ -1,4 +1,4 @@
-enum { INT8_ROWS = 4, INT8_VECTORS = 2, PARTIAL_LIMIT = 0 };
+enum { RUN_ROWS = 6, PARTIAL_LIMIT = 0 };
 
 #include "x86_256.h"
 
@@ -7,6 +7,15 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values) {
 }
 
 INLINE Ints dot_finish(Ints partial, int factor) { return partial * factor; }
+
+#define TAKES_RUNS
+INLINE Words scale_bytes(Words codes, Words factors, Words addends) {
+    const __m256i even = _mm256_maddubs_epi16((__m256i)factors, (__m256i)codes);
+    const __m256i odd = _mm256_maddubs_epi16((__m256i)(factors << 8), (__m256i)codes);
+    const Words low = (Words)_mm256_srli_epi16(_mm256_add_epi16(even, (__m256i)addends), 8);
+    const __m256i odd_addends = _mm256_add_epi16((__m256i)addends, _mm256_set1_epi16(-1));
+    return low | ((Words)_mm256_add_epi16(odd, odd_addends) & 0xFF00FF00u);
+}
 
 #define HAS_PAIR_ADD
 INLINE Ints pair_add(Ints sum, Words weights, Words values) {

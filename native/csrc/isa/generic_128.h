@@ -34,6 +34,15 @@ INLINE Ints nearest(Floats x) { return (Ints)((Words)(x + 0x1.8p23f) - (Words)sp
 INLINE Floats greater(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE float reduce_sum(Floats x) { return (x[0] + x[1]) + (x[2] + x[3]); }
 
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#ifdef __FP_FAST_FMAF
+    for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
 INLINE float reduce_max(Floats x) {
     x = greater(x, (Floats){x[2], x[3], x[0], x[1]});
     return x[0] > x[1] ? x[0] : x[1];

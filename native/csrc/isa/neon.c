@@ -12,6 +12,9 @@ INLINE Floats load_halves(const uint8_t *p) { return (Floats)vcvt_f32_f16(vreint
 INLINE void store_halves(uint16_t *p, Floats x) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x))); }
 INLINE Ints nearest(Floats x) { return (Ints)vcvtnq_s32_f32((float32x4_t)x); }
 INLINE Floats greater(Floats a, Floats b) { return (Floats)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+    return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
 INLINE float reduce_max(Floats x) { return vmaxvq_f32((float32x4_t)x); }
 INLINE float reduce_sum(Floats x) { return vaddvq_f32((float32x4_t)x); }
 

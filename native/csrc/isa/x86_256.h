@@ -14,6 +14,7 @@ INLINE void store_halves(uint16_t *p, Floats x) {
 }
 INLINE Ints nearest(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 INLINE void store_bytes(int8_t *p, Ints x) {
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));

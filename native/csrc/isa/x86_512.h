@@ -2,7 +2,7 @@
 #pragma once
 #include "x86_gather.h"
 
-enum { LANES = 16, FLOAT_ROWS = 8, FLOAT_VECTORS = 2, INT8_ROWS = 4, INT8_VECTORS = 2, BYTE_BIAS = 128 };
+enum { LANES = 16, FLOAT_ROWS = 8, FLOAT_VECTORS = 2, BYTE_BIAS = 128 };
 
 #include "../kernels/vector.h"
 
@@ -15,6 +15,7 @@ INLINE void store_halves(uint16_t *p, Floats x) {
 INLINE void store_bytes(int8_t *p, Ints x) { _mm_storeu_si128((void *)p, _mm512_cvtsepi32_epi8((__m512i)x)); }
 INLINE Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 INLINE Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE float reduce_max(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float reduce_sum(Floats x) { return _mm512_reduce_add_ps(x); }
 

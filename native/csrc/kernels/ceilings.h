@@ -12,15 +12,14 @@ static void read_streams(const uint8_t *data, size_t bytes, int streams) {
 
 /* Full 8-bit dot products into 32-bit sums. 4-bit weights can beat this where sums start in 16 bits. */
 static uint64_t repeat_dots(int rounds) {
-    enum { CHAINS = 10 };
+    enum { CHAINS = 12 };
     volatile Words operand = splat_word(0x01020304);
     Words codes = operand;
     Ints sums[CHAINS] = {0};
     for (int round = 0; round < rounds; round++)
         FOR_UNROLLED (int c = 0; c < CHAINS; c++) {
-            Words values = operand;
-            sums[c] = PARTIAL_LIMIT ? sums[c] + dot_finish(dot_add((Ints){0}, codes, values), 1)
-                                    : dot_add(sums[c], codes, values);
+            sums[c] = PARTIAL_LIMIT ? sums[c] + dot_finish(dot_add((Ints){0}, codes, operand), 1)
+                                    : pinned(dot_add(sums[c], codes, codes));
         }
     FOR_UNROLLED (int c = 0; c < CHAINS; c++) operand = (Words)sums[c];
     return (uint64_t)rounds * CHAINS * LANES * 4;

@@ -2,20 +2,36 @@
 #pragma once
 #include "../layout.h"
 
-/* Turns `blocks` blocks of one row into an operand's format, `stride` bytes apart. */
-typedef void Prepare(const float *in, int blocks, void *out, size_t stride);
+/* Turns `blocks` blocks of one row, `in_stride` floats apart, into an operand's pieces, `stride` bytes apart. */
+typedef void Prepare(const float *in, size_t in_stride, int blocks, void *out, size_t stride);
 
 /* tile = operand x panel, or tile += that with `accumulate`. */
 typedef void Multiply(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate);
 
-/* A core reads memory faster from a few streams at once than from one. */
-enum { MOST_STREAMS = 4 };
-
 typedef struct {
     Panel panel;
-    const Int8Block *operand;
+    const void *operand;
     float *tile;
 } Product;
+
+/* A block of a panel's weights as bytes. Quad q has, in each column's word, that column's weights 4q to 4q + 3. */
+enum { QUADS = NM_BLOCK / 4 };
+typedef uint32_t Quads[QUADS][NM_PANEL];
+
+/* The scales of one run of a panel. A weight is its byte times a unit. A folded type has only the first row of units,
+ * and the other type has a row for each block. The other fields are the folder's own. */
+typedef struct {
+    _Alignas(CACHE_LINE) float units[RUN_BLOCKS][NM_PANEL];
+    float inverses[NM_PANEL];
+    float scales[2 * RUN_BLOCKS][NM_PANEL], minimums[2 * RUN_BLOCKS][NM_PANEL];
+} RunScales;
+
+/* Decodes one type's runs: first the units of the run at block `first`, and then each block, with `bias` added to every
+ * byte. */
+typedef struct {
+    void (*find_units)(const Panel *panel, int first, RunScales *run);
+    void (*fold_block)(const Panel *panel, int block, const RunScales *run, int bias, Quads *out);
+} Folder;
 
 /* The running state of one row's softmax. */
 typedef struct {
@@ -28,15 +44,14 @@ typedef struct {
 } DeltaToken;
 
 typedef struct {
-    Prepare *prepare_int8;
-    Multiply *multiply_int8, *multiply_float;
-    /* NULL where they would gain nothing. Blocks of `in` are `in_stride` floats apart, and the panel has halves
-     * and `later`. */
-    void (*prepare_int16)(const float *in, size_t in_stride, int blocks, void *out, size_t stride);
-    Multiply *multiply_int16;
-    int streams; /* an even number */
-    /* Up to that many products of one row each. Their panels have one depth and one type, which has no codebook. */
-    void (*multiply_together)(const Product *products, int count);
+    /* Both are NULL for a format that the instruction set does not use. INT16 takes F16 panels that have `later`. */
+    Prepare *prepare[FORMATS];
+    Multiply *multiply[FORMATS];
+    const Folder *folders; /* There is one for each type, or none if the instruction set takes INT8_BLOCKS. */
+    NmReading reading;     /* This holds until something better has been timed. */
+    /* Up to NM_MAX_STREAMS products of one row each. Their panels have one depth and one type, which has no codebook.
+     * Each is prefetched `lead` bytes beyond what is needed next. */
+    void (*multiply_together)(const Product *products, int count, int lead);
     void (*decode_column)(const Panel *panel, int column, float scale, float *out);
     void (*norm)(const float *in, const float *weight, int size, float epsilon, float *out);
     void (*rotate)(float *head, const float *angles, int size, bool adjacent);
@@ -73,10 +88,14 @@ typedef struct {
     uint64_t (*repeat_dots)(int rounds);
 } Kernels;
 
-/* A matrix unit beside the vector unit. It takes BFLOAT16 operands and every weight type. */
+/* A matrix unit beside the vector unit. Its kernels read an operand's rows in whole tiles. */
+enum { TILE_ROWS = 16 };
+
 typedef struct {
-    Prepare *prepare;
-    Multiply *multiply;
+    Prepare *prepare_bf16;
+    Multiply *multiply_bf16; /* for F16 and BF16 panels */
+    Multiply *multiply_int8; /* for both formats of runs */
+    uint64_t (*repeat_dots)(int rounds);
 } TileKernels;
 
 extern const Kernels avx512_vnni_kernels, avx512_kernels, avx_vnni_kernels, avx2_kernels, sse4_kernels, neon_kernels,

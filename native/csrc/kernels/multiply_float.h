@@ -3,6 +3,10 @@
 #include "prefetch.h"
 #include "unpack.h"
 
+static void prepare_float(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
+    for (int b = 0; b < blocks; b++) memcpy((uint8_t *)out + b * stride, in + b * in_stride, piece_bytes(FLOAT32));
+}
+
 /* Each register tile makes a pass over the panel. They share the fetching of `later`, so that memory never rests. */
 typedef struct {
     int index;
@@ -31,7 +35,8 @@ INLINE void multiply_tile(NmType type, const Panel *panel, const float *in, int 
             prefetch_stream(ahead, input_bytes), ahead += pass.bytes;
             FOR_UNROLLED (int v = 0; v < vectors; v++) weights[v] = float_weights(type, block, i, column + v * LANES);
             FOR_UNROLLED (int r = 0; r < rows; r++)
-                FOR_UNROLLED (int v = 0; v < vectors; v++) totals[r][v] += weights[v] * in[r * NM_BLOCK + i];
+                FOR_UNROLLED (int v = 0; v < vectors; v++)
+                    totals[r][v] = multiply_add(weights[v], splat(in[r * NM_BLOCK + i]), totals[r][v]);
         }
     }
     FOR_UNROLLED (int r = 0; r < rows; r++)

@@ -1,6 +1,6 @@
 /* Pages of the KV cache times many rows, in 16-bit integers, which take half the multiplies of float32.
  *
- * A run of up to 128 inputs has one scale for each row, and one for each column. A column's largest
+ * A stretch of up to 128 inputs has one scale for each row, and one for each column. A column's largest
  * weight becomes WEIGHT_RANGE, and a row's magnitudes add up to ROW_RANGE at most, so no sum overflows.
  * The rounding is about that of the halves in the cache.
  *
@@ -12,8 +12,8 @@
 #include <math.h>
 
 enum { PAIR_ROWS = LANES / 2 }; /* of a register tile, whose sums then take half of the registers */
-enum { RUN_BLOCKS = 4, PAIRS = NM_BLOCK / 2, WEIGHT_RANGE = 4095, ROW_RANGE = 1 << 19 };
-_Static_assert((ROW_RANGE + RUN_BLOCKS * NM_BLOCK * 1LL) * WEIGHT_RANGE <= INT32_MAX, "with room for the rounding");
+enum { STRETCH_BLOCKS = 4, PAIRS = NM_BLOCK / 2, WEIGHT_RANGE = 4095, ROW_RANGE = 1 << 19 };
+_Static_assert((ROW_RANGE + STRETCH_BLOCKS * NM_BLOCK * 1LL) * WEIGHT_RANGE <= INT32_MAX, "with room for the rounding");
 
 /* Adds each lane's two products of signed 16-bit integers to a sum. */
 INLINE Ints pair_add(Ints sum, Words weights, Words values);
@@ -24,8 +24,8 @@ INLINE Words pairs_of(Floats low, Floats high, Floats factor) {
 }
 
 static void prepare_int16(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
-    for (int first = 0; first < blocks; first += RUN_BLOCKS) {
-        const int end = smaller(blocks, first + RUN_BLOCKS);
+    for (int first = 0; first < blocks; first += STRETCH_BLOCKS) {
+        const int end = smaller(blocks, first + STRETCH_BLOCKS);
         Floats peak = {0}, sum = {0};
         for (int b = first; b < end; b++)
             FOR_UNROLLED (int i = 0; i < PAIRS; i += LANES) {
@@ -48,10 +48,10 @@ static void prepare_int16(const float *in, size_t in_stride, int blocks, void *o
 }
 
 typedef struct {
-    Words pairs[RUN_BLOCKS][PAIRS][PANEL_VECTORS];
+    Words pairs[STRETCH_BLOCKS][PAIRS][PANEL_VECTORS];
     Floats scales[PANEL_VECTORS];
     int blocks;
-} Run;
+} Stretch;
 
 /* Halves of one sign are in the order of their bits. */
 INLINE void find_peaks(const Panel *panel, int first, int blocks, int16_t *restrict peaks) {
@@ -65,63 +65,64 @@ INLINE void find_peaks(const Panel *panel, int first, int blocks, int16_t *restr
     }
 }
 
-INLINE void round_run(const Panel *panel, int first, Run *restrict run) {
+INLINE void round_stretch(const Panel *panel, int first, Stretch *restrict stretch) {
     int16_t peaks[NM_PANEL] = {0};
     Floats inverses[PANEL_VECTORS];
-    find_peaks(panel, first, run->blocks, peaks);
+    find_peaks(panel, first, stretch->blocks, peaks);
     FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++) {
         Floats peak = load_halves((const uint8_t *)(peaks + v * LANES));
-        run->scales[v] = peak * (1.0f / WEIGHT_RANGE), inverses[v] = (float)WEIGHT_RANGE / greater(peak, splat(1e-10f));
+        stretch->scales[v] = peak * (1.0f / WEIGHT_RANGE),
+        inverses[v] = (float)WEIGHT_RANGE / greater(peak, splat(1e-10f));
     }
-    for (int b = 0; b < run->blocks; b++) {
+    for (int b = 0; b < stretch->blocks; b++) {
         const uint8_t *block = float_block(NM_F16, panel, first + b);
         for (int i = 0; i < PAIRS; i++) {
             prefetch_stream(panel->later[first + b] + panel->later_bytes * i / PAIRS, 2 * CACHE_LINE);
             FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
-                run->pairs[b][i][v] = pairs_of(float_weights(NM_F16, block, i, v * LANES),
-                                               float_weights(NM_F16, block, i + PAIRS, v * LANES), inverses[v]);
+                stretch->pairs[b][i][v] = pairs_of(float_weights(NM_F16, block, i, v * LANES),
+                                                   float_weights(NM_F16, block, i + PAIRS, v * LANES), inverses[v]);
         }
     }
 }
 
 /* A register tile of `rows` by FLOAT_VECTORS, from vector `first` on. */
-INLINE void multiply_run(const Run *run, const Int16Block *in, int all_rows, int rows, int first, float *tile,
-                         bool accumulate) {
+INLINE void multiply_stretch(const Stretch *stretch, const Int16Block *in, int all_rows, int rows, int first,
+                             float *tile, bool accumulate) {
     Ints sums[PAIR_ROWS][FLOAT_VECTORS] = {0};
-    for (int b = 0; b < run->blocks; b++)
+    for (int b = 0; b < stretch->blocks; b++)
         FOR_UNROLLED (int i = 0; i < PAIRS; i++) {
             FOR_UNROLLED (int r = 0; r < rows; r++) {
                 Words values = splat_word(in[b * all_rows + r].pairs[i]);
                 FOR_UNROLLED (int v = 0; v < FLOAT_VECTORS; v++)
-                    sums[r][v] = pinned(pair_add(sums[r][v], run->pairs[b][i][first + v], values));
+                    sums[r][v] = pinned(pair_add(sums[r][v], stretch->pairs[b][i][first + v], values));
             }
             forget_memory();
         }
     FOR_UNROLLED (int r = 0; r < rows; r++)
         FOR_UNROLLED (int v = 0; v < FLOAT_VECTORS; v++) {
             float *out = tile + r * NM_PANEL + (first + v) * LANES;
-            Floats product = to_floats((Words)sums[r][v]) * run->scales[first + v];
-            store_floats(out, product * in[r].scale + (accumulate ? load_floats(out) : splat(0)));
+            Floats product = to_floats((Words)sums[r][v]) * stretch->scales[first + v];
+            store_floats(out, multiply_add(product, splat(in[r].scale), accumulate ? load_floats(out) : splat(0)));
         }
 }
 
 /* Takes rows `height` at a time from `row` on. Returns the next row. */
-INLINE int multiply_run_bands(const Run *run, const Int16Block *in, int rows, int row, int height, float *tile,
-                              bool accumulate) {
+INLINE int multiply_stretch_bands(const Stretch *stretch, const Int16Block *in, int rows, int row, int height,
+                                  float *tile, bool accumulate) {
     FOR_ROLLED (; row + height <= rows; row += height)
         FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += FLOAT_VECTORS)
-            multiply_run(run, in + row, rows, height, first, tile + row * NM_PANEL, accumulate);
+            multiply_stretch(stretch, in + row, rows, height, first, tile + row * NM_PANEL, accumulate);
     return row;
 }
 
 static void multiply_int16(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate) {
-    Run run;
-    for (int first = 0; first < panel->blocks; first += RUN_BLOCKS, accumulate = true) {
+    Stretch stretch;
+    for (int first = 0; first < panel->blocks; first += STRETCH_BLOCKS, accumulate = true) {
         const Int16Block *in = (const Int16Block *)operand + first * rows;
-        run.blocks = smaller(RUN_BLOCKS, panel->blocks - first);
-        round_run(panel, first, &run);
-        int row = multiply_run_bands(&run, in, rows, 0, PAIR_ROWS, tile, accumulate);
-        row = multiply_run_bands(&run, in, rows, row, PAIR_ROWS / 2, tile, accumulate);
-        multiply_run_bands(&run, in, rows, row, 1, tile, accumulate);
+        stretch.blocks = smaller(STRETCH_BLOCKS, panel->blocks - first);
+        round_stretch(panel, first, &stretch);
+        int row = multiply_stretch_bands(&stretch, in, rows, 0, PAIR_ROWS, tile, accumulate);
+        row = multiply_stretch_bands(&stretch, in, rows, row, PAIR_ROWS / 2, tile, accumulate);
+        multiply_stretch_bands(&stretch, in, rows, row, 1, tile, accumulate);
     }
 }

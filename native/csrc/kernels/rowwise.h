@@ -152,7 +152,7 @@ static void soften(float *scores, int rows, int pages, Softmax *states, float *s
         Floats sums = {0};
         for (int p = 0; p < pages; p++)
             FOR_UNROLLED (int i = 0; i < NM_PAGE; i += LANES) {
-                Floats terms = exponential(load_floats(scores + p * stride + i) - peak);
+                Floats terms = exponential_or_zero(load_floats(scores + p * stride + i) - peak);
                 store_floats(scores + p * stride + i, terms);
                 sums += terms;
             }

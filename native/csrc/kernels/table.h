@@ -3,25 +3,48 @@
 #include "ceilings.h"
 #include "delta.h"
 #include "multiply_float.h"
-#include "multiply_int8.h"
 #include "rowwise.h"
+#ifdef TAKES_RUNS
+#include "multiply_runs.h"
+#else
+#include "multiply_blocks.h"
+#endif
 #ifdef HAS_PAIR_ADD
 #include "multiply_int16.h"
 #endif
 
 #ifndef READ_STREAMS
-#define READ_STREAMS MOST_STREAMS
+#define READ_STREAMS NM_MAX_STREAMS
 #endif
 
+static void multiply_int8(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate) {
+    if (!accumulate) memset(tile, 0, rows * NM_PANEL * sizeof(float));
+    add_products(&(Product){*panel, operand, tile}, 1, rows, PREFETCH_BYTES);
+}
+
+static void multiply_together(const Product *products, int count, int lead) {
+    for (int i = 0; i < count; i++) memset(products[i].tile, 0, NM_PANEL * sizeof(float));
+    add_products(products, count, 1, lead);
+}
+
 const Kernels KERNELS = {
-    .prepare_int8 = prepare_int8,
-    .multiply_int8 = multiply_int8,
-    .multiply_float = multiply_float,
-#ifdef HAS_PAIR_ADD
-    .prepare_int16 = prepare_int16,
-    .multiply_int16 = multiply_int16,
+#ifdef TAKES_RUNS
+    .prepare[LONG_RUNS] = prepare_long_runs,
+    .prepare[SHORT_RUNS] = prepare_short_runs,
+    .multiply[LONG_RUNS] = multiply_int8,
+    .multiply[SHORT_RUNS] = multiply_int8,
+    .folders = folders,
+#else
+    .prepare[INT8_BLOCKS] = prepare_blocks,
+    .multiply[INT8_BLOCKS] = multiply_int8,
 #endif
-    .streams = READ_STREAMS,
+    .prepare[FLOAT32] = prepare_float,
+    .multiply[FLOAT32] = multiply_float,
+#ifdef HAS_PAIR_ADD
+    .prepare[INT16] = prepare_int16,
+    .multiply[INT16] = multiply_int16,
+#endif
+    .reading = {READ_STREAMS, .lead = 0},
     .multiply_together = multiply_together,
     .decode_column = decode_column,
     .norm = norm,

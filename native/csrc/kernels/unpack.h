@@ -1,8 +1,7 @@
 /* What is particular to each weight type: how 32 weights of LANES columns come out of a panel. */
 #pragma once
 #include "coded.h"
-
-enum { QUADS = NM_BLOCK / 4 };
+#include "kernels.h"
 
 /* weight = scale * (code - offset) + minimum */
 typedef struct {
@@ -39,11 +38,13 @@ INLINE Coding coding_of(NmType type) {
 }
 
 /* From 16 bytes whose low nibbles are weights 0 to 15, and whose high ones are 16 to 31. */
-INLINE Words nibbles(Place at, int offset, int q) { return plane(word_at(at, offset + q % 4 * 4), q / 4 * 4, 4, 0); }
+INLINE Words nibbles(Place at, int offset, int q, int to) {
+    return plane(word_at(at, offset + q % 4 * 4), q / 4 * 4, 4, to);
+}
 
 /* From a word whose bit i is the fifth bit of weight i. The product spreads four bits over four bytes. */
-INLINE Words fifth_bits(Place at, int offset, int q) {
-    return (word_at(at, offset) >> 4 * q & 15) * 0x02040810u & 0x10101010u;
+INLINE Words fifth_bits(Place at, int offset, int q, int lift) {
+    return (word_at(at, offset) >> 4 * q & 15) * (0x02040810u << lift) & 0x10101010u << lift;
 }
 
 /* From 32 bytes, one for each weight, which the parts of a block share bit by bit. */
@@ -66,26 +67,28 @@ INLINE Words fp4_codes(Words indices) {
     return look_up(levels, indices);
 }
 
-/* Quad q has, in each lane, one column's codes 4q to 4q + 3 as bytes. */
-INLINE Words quad_of(NmType type, Place at, int q) {
+/* Quad q has, in each lane, one column's codes 4q to 4q + 3 as bytes, each shifted left by `lift` bits. */
+INLINE Words quad_of(NmType type, Place at, int q, int lift) {
     const int part = at.part;
     switch (type) {
-    case NM_Q4_0: return nibbles(at, 2, q);
-    case NM_Q4_1: return nibbles(at, 4, q);
-    case NM_Q5_0: return nibbles(at, 6, q) | fifth_bits(at, 2, q);
-    case NM_Q5_1: return nibbles(at, 8, q) | fifth_bits(at, 4, q);
+    case NM_Q4_0: return nibbles(at, 2, q, lift);
+    case NM_Q4_1: return nibbles(at, 4, q, lift);
+    case NM_Q5_0: return nibbles(at, 6, q, lift) | fifth_bits(at, 2, q, lift);
+    case NM_Q5_1: return nibbles(at, 8, q, lift) | fifth_bits(at, 4, q, lift);
     case NM_Q8_0: return word_at(at, 2 + 4 * q) ^ 0x01010101u * BYTE_BIAS;
-    case NM_Q2_K: return shared_bits(at, 16 + part / 4 * 32, q, part % 4 * 2, 2, 0);
-    case NM_Q3_K: return shared_bits(at, 32 + part / 4 * 32, q, part % 4 * 2, 2, 0) | shared_bits(at, 0, q, part, 1, 2);
-    case NM_Q4_K: return shared_bits(at, 16 + part / 2 * 32, q, part % 2 * 4, 4, 0);
+    case NM_Q2_K: return shared_bits(at, 16 + part / 4 * 32, q, part % 4 * 2, 2, lift);
+    case NM_Q3_K:
+        return shared_bits(at, 32 + part / 4 * 32, q, part % 4 * 2, 2, lift) | shared_bits(at, 0, q, part, 1, 2 + lift);
+    case NM_Q4_K: return shared_bits(at, 16 + part / 2 * 32, q, part % 2 * 4, 4, lift);
     case NM_Q5_K:
-        return shared_bits(at, 48 + part / 2 * 32, q, part % 2 * 4, 4, 0) | shared_bits(at, 16, q, part, 1, 4);
+        return shared_bits(at, 48 + part / 2 * 32, q, part % 2 * 4, 4, lift) |
+               shared_bits(at, 16, q, part, 1, 4 + lift);
     case NM_Q6_K:
-        return shared_bits(at, part / 4 * 64 + part % 2 * 32, q, part / 2 % 2 * 4, 4, 0) |
-               shared_bits(at, 128 + part / 4 * 32, q, part % 4 * 2, 2, 4);
-    case NM_IQ4_NL: return iq4_codes(nibbles(at, 2, q));
-    case NM_IQ4_XS: return iq4_codes(nibbles(at, 8 + 16 * part, q));
-    case NM_MXFP4: return fp4_codes(nibbles(at, 1, q));
+        return shared_bits(at, part / 4 * 64 + part % 2 * 32, q, part / 2 % 2 * 4, 4, lift) |
+               shared_bits(at, 128 + part / 4 * 32, q, part % 4 * 2, 2, 4 + lift);
+    case NM_IQ4_NL: return iq4_codes(nibbles(at, 2, q, 0));
+    case NM_IQ4_XS: return iq4_codes(nibbles(at, 8 + 16 * part, q, 0));
+    case NM_MXFP4: return fp4_codes(nibbles(at, 1, q, 0)) << lift;
     default: __builtin_trap();
     }
 }
@@ -178,9 +181,9 @@ INLINE Floats float_weights(NmType type, const uint8_t *block, int input, int co
 }
 
 /* Quads 2e and 2e + 1. */
-INLINE void two_quads(NmType type, Place at, int e, Words *out) {
+INLINE void two_quads(NmType type, Place at, int e, int lift, Words *out) {
     if (is_coded(type)) coded_quads(type, at, e, out);
-    else out[0] = quad_of(type, at, 2 * e), out[1] = quad_of(type, at, 2 * e + 1);
+    FOR_UNROLLED (int q = 0; q < 2; q++) out[q] = is_coded(type) ? out[q] << lift : quad_of(type, at, 2 * e + q, lift);
 }
 
 typedef struct {
@@ -189,7 +192,7 @@ typedef struct {
 } Codes;
 
 INLINE void read_codes(NmType type, Place at, Codes *restrict out) {
-    FOR_UNROLLED (int e = 0; e < QUADS / 2; e++) two_quads(type, at, e, out->quads + 2 * e);
+    FOR_UNROLLED (int e = 0; e < QUADS / 2; e++) two_quads(type, at, e, 0, out->quads + 2 * e);
     FOR_UNROLLED (int g = 0; g < 2; g++) out->scales[g] = scales_of(type, at, g % coding_of(type).groups);
 }
 

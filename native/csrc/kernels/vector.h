@@ -2,8 +2,8 @@
  *
  * Its file first sets these constants:
  *   LANES
- *   INT8_ROWS, INT8_VECTORS     the int8 product's register tile; fewer rows take more vectors
- *   FLOAT_ROWS, FLOAT_VECTORS   the float product's
+ *   FLOAT_ROWS, FLOAT_VECTORS   the float product's register tile
+ *   INT8_ROWS, INT8_VECTORS     that of the product of blocks; or RUN_ROWS, if the file defines TAKES_RUNS
  *   PARTIAL_LIMIT               the largest sum of pairs of products that dot_add holds; 0 for any
  *   BYTE_BIAS                   128 if dot_add takes unsigned codes, 0 if signed
  */
@@ -27,6 +27,10 @@ INLINE Ints nearest(Floats x);
 INLINE Floats greater(Floats a, Floats b);
 INLINE float reduce_max(Floats x);
 INLINE float reduce_sum(Floats x);
+
+/* a * b + c, fused wherever the CPU can. A compiler fuses the plain expression in some places and not in others, so
+ * code that is compiled several times, and must give the same bits each time, says this. */
+INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 
 /* Each byte, below 16, replaced by that entry of the table. */
 INLINE Words look_up(const uint8_t table[16], Words indices);
@@ -75,9 +79,8 @@ INLINE Floats from_half_bits(Words half) {
     return (Floats)((Words)value | (half & 0x8000) << 16);
 }
 
-/* e^x as 2^n * e^r with |r| <= ln(2) / 2, to 3e-6. The clamp keeps later products normal. */
-INLINE Floats exponential(Floats x) {
-    x = greater(splat(-60.0f), x);
+/* e^x as 2^n * e^r with |r| <= ln(2) / 2, to 3e-6. */
+INLINE Floats unclamped_exponential(Floats x) {
     Floats shifted = x * 1.44269504f + WHOLE;
     Floats r = x - (shifted - WHOLE) * 0.69314718f;
     Floats series = 1.0f / 24 + r * (1.0f / 120);
@@ -85,4 +88,11 @@ INLINE Floats exponential(Floats x) {
     return series * (Floats)(((Words)shifted + 127) << 23);
 }
 
-INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-greater(splat(-60.0f), x))); }
+INLINE Floats exponential(Floats x) { return unclamped_exponential(greater(splat(LOWEST_EXPONENT), x)); }
+
+/* A hidden score must add exactly nothing. */
+INLINE Floats exponential_or_zero(Floats x) {
+    return (Floats)((Ints)unclamped_exponential(x) & ~(x < LOWEST_EXPONENT));
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-greater(splat(LOWEST_EXPONENT), x))); }

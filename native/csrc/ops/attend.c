@@ -1,175 +1,99 @@
-/* Causal attention with an online softmax.
+/* Causal attention: cuts a step into bands, shares them among the threads, and joins the parts of each context.
  *
- * A band is a few tokens of one sequence. A unit is a band's queries for one KV head, against one
- * part of the context. The context has several parts only if there would be too few units. */
-#include "cache.h"
+ * A unit is a band's queries for one KV head. If there are too few of those, each part is a unit of its own. The parts
+ * are joined in order either way, so the number of threads changes no result. band.h explains the terms. */
+#include "band.h"
 #include "operand.h"
 #include "ops.h"
-#include <float.h>
 #include <math.h>
 
-enum { VECTOR_BAND_ROWS = 96, TILE_BAND_ROWS = 128 };
-enum { VECTOR_SPAN_PAGES = 4, TILE_SPAN_PAGES = 8 }; /* scored together, before their softmax */
-enum { UNITS_PER_THREAD = 4, LEAST_PART_PAGES = 8 };
+enum { BAND_ROWS = 128 };
+enum { VECTOR_SPAN_PAGES = 4, TILE_SPAN_PAGES = 8 };
+enum { UNITS_PER_THREAD = 4 };
+
+/* A part has at least this many pages. Parts grow with the context, so that there are about MOST_PARTS at most. */
+enum { LEAST_PART_PAGES = 16, MOST_PARTS = 32 };
 
 typedef struct {
-    const int32_t *pages;
-    int first_row, tokens, position;
-} Band;
-
-typedef struct {
-    const NmRuntime *runtime;
-    const NmAttend *op;
+    Attention attention;
     Band *bands;
-    int band_count, group, parts, value_blocks;
-    uint8_t *results; /* one for each unit, if there are several parts */
-    size_t result_bytes;
+    int band_count;
+    int units_per_band; /* for each KV head */
+    uint8_t *partials;  /* There is one for each unit, if a band has several. */
+    size_t partial_bytes;
 } Job;
 
-/* What a unit has summed: [value blocks][rows][NM_PANEL] floats, and each row's softmax. */
+/* The spans that a band sees, and how many of them make a part. Parts begin at multiples of that. */
 typedef struct {
-    float *sums;
-    Softmax *states;
-} Result;
+    int begin, end, part_spans;
+} Context;
 
-static int query_heads(const NmAttend *op) { return op->queries.width / op->cache.head_size; }
-static int value_size(const NmAttend *op) { return op->out.width / query_heads(op); }
-
-static size_t result_bytes(const Job *job, int rows) {
-    return round_up(rows * (job->value_blocks * NM_PANEL * sizeof(float) + sizeof(Softmax)), CACHE_LINE);
+static Context context_of(const Attention *attention, const Band *band) {
+    const NmAttend *op = attention->op;
+    const int end = span_of(attention, band->position) + 1;
+    const int most_seen = op->window ? smaller(end, span_of(attention, op->window) + 1) : end;
+    const int part_spans = larger(LEAST_PART_PAGES / attention->span_pages, divide_up(most_seen, MOST_PARTS));
+    return (Context){span_of(attention, first_seen(op, band->position)), end, part_spans};
 }
 
-static Result result_in(uint8_t *memory, const Job *job, int rows) {
-    return (Result){(float *)memory, (Softmax *)((float *)memory + rows * job->value_blocks * NM_PANEL)};
+static int part_count(Context context) {
+    return divide_up(context.end, context.part_spans) - context.begin / context.part_spans;
 }
 
-static int first_seen(const NmAttend *op, int position) {
-    return op->window ? larger(0, position + 1 - op->window) : 0;
+static size_t partial_bytes(const Attention *attention, int rows) {
+    return round_up(rows * (attention->value_blocks * NM_PANEL * sizeof(float) + sizeof(Softmax)), CACHE_LINE);
 }
 
-/* By these rows of a sequence. */
-static int pages_seen(const NmAttend *op, int position, int rows) {
-    return divide_up(position + rows, NM_PAGE) - first_seen(op, position) / NM_PAGE;
+/* The band's partial result number `index`, of those that lie at `memory`. */
+static Partial partial_at(const Job *job, const Band *band, uint8_t *memory, int index) {
+    float *sums = (float *)(memory + index * job->partial_bytes);
+    return (Partial){sums, (Softmax *)(sums + rows_of(&job->attention, band) * job->attention.value_blocks * NM_PANEL)};
 }
 
-/* Row r of a unit is one query head of one token. */
-static float *head_in(const Job *job, const NmRows *rows, int size, const Band *band, int kv_head, int r) {
-    return row_at(rows, band->first_row + r / job->group) + (kv_head * job->group + r % job->group) * size;
+static void attend_part(const Attention *attention, const Band *band, int head, int part, Partial out,
+                        uint8_t *memory) {
+    const Context context = context_of(attention, band);
+    const int start = (context.begin / context.part_spans + part) * context.part_spans;
+    attend_spans(attention, band, head, larger(start, context.begin), smaller(start + context.part_spans, context.end),
+                 out, memory);
 }
 
-static void fill_queries(const Job *job, const Band *band, int head, const Operand *queries, uint8_t *memory) {
-    const int size = job->op->cache.head_size;
-    float scaled[queries->blocks * NM_BLOCK];
-    memset(scaled, 0, sizeof scaled);
-    for (int r = 0; r < queries->rows; r++) {
-        const float *query = head_in(job, &job->op->queries, size, band, head, r);
-        for (int i = 0; i < size; i++) scaled[i] = query[i] * job->op->scale;
-        operand_fill(job->runtime, queries, memory, r, 0, queries->blocks, scaled);
-    }
-}
-
-static void shrink_row(Result result, int rows, int blocks, int row, float factor) {
-    for (int b = 0; b < blocks; b++)
-        for (int i = 0; i < NM_PANEL; i++) result.sums[(b * rows + row) * NM_PANEL + i] *= factor;
-}
-
-/* Of `pages` pages from `first` on, each row sees only its own window. */
-static void hide_unseen(const Job *job, const Band *band, int first, int pages, float *scores) {
-    const int rows = band->tokens * job->group;
-    for (int p = 0, start = first * NM_PAGE; p < pages; p++, start += NM_PAGE) {
-        if (start >= first_seen(job->op, band->position + band->tokens - 1) && start + NM_PAGE <= band->position + 1)
-            continue;
-        for (int token = 0; token < band->tokens; token++) {
-            const int last = band->position + token - start, earliest = first_seen(job->op, start + last) - start;
-            float *row = scores + (p * rows + token * job->group) * NM_PAGE;
-            for (int r = 0; r < job->group; r++, row += NM_PAGE) {
-                for (int t = 0; t < smaller(earliest, NM_PAGE); t++) row[t] = -INFINITY;
-                for (int t = larger(last + 1, 0); t < NM_PAGE; t++) row[t] = -INFINITY;
-            }
-        }
-    }
-}
-
-static void attend_part(const Job *job, const Band *band, int head, int part, Result result, uint8_t *memory) {
-    const NmRuntime *runtime = job->runtime;
-    const NmAttend *op = job->op;
-    const NmCache *cache = &op->cache;
-    const int rows = band->tokens * job->group, blocks = job->value_blocks, tile = rows * NM_PANEL;
-    const int unseen = first_seen(op, band->position) / NM_PAGE, seen = pages_seen(op, band->position, band->tokens);
-    const int begin = unseen + part_start(seen, job->parts, part),
-              end = unseen + part_start(seen, job->parts, part + 1);
-
-    Operand queries = {.rows = rows, .blocks = head_blocks(cache), .is_attention = true}, weights = queries;
-    const Format format = format_of(runtime, &weights, NM_F16);
-    const int span = weights.blocks = format == BFLOAT16 ? TILE_SPAN_PAGES : VECTOR_SPAN_PAGES;
-    size_t bytes = 0;
-    operand_reserve(runtime, &queries, cache->is_latent ? NM_F16 : cache->key_type, &bytes);
-    uint8_t *decoded = memory + reserve(&bytes, larger(span, queries.blocks + 1) * SQUARE_BYTES);
-    operand_reserve(runtime, &weights, NM_F16, &bytes);
-    /* The scores, a tile for each page, are already laid out as a float32 operand. */
-    float *scores = (float *)(memory + (format == FLOAT32 ? weights.offsets[FLOAT32] : bytes));
-
-    /* While a span is multiplied, the next is fetched: with each block of floats, a slice of a page. */
-    const int key_slices = cache->is_latent || cache->key_type == NM_F16 ? queries.blocks : 0;
-    const int slice = divide_up(head_bytes(cache), key_slices + blocks);
-    const uint8_t *coming[span], *later[larger(span, key_slices)];
-
-    float shrinks[round_up(rows, NM_BLOCK)];
-    memset(shrinks, 0, sizeof shrinks);
-    fill_queries(job, band, head, &queries, memory);
-    memset(result.sums, 0, blocks * tile * sizeof(float));
-    for (int r = 0; r < rows; r++) result.states[r] = (Softmax){-FLT_MAX, 0};
-
-    for (int first = begin; first < end; first += span) {
-        const int32_t *pages = band->pages + first;
-        int count = smaller(span, end - first);
-        for (int p = 0; p < span; p++)
-            coming[p] = cached_keys(cache, band->pages[smaller(first + span + p, end - 1)], head);
-        for (int p = 0; p < count; p++) {
-            for (int b = 0; b < key_slices; b++) later[b] = coming[p] + b * slice;
-            Panel keys = keys_of(runtime->kernels, cache, pages[p], head, decoded);
-            keys.next = coming[p], keys.later = later, keys.later_bytes = slice;
-            operand_multiply(runtime, &queries, memory, &keys, scores + p * tile, false);
-        }
-        hide_unseen(job, band, first, count, scores);
-        runtime->kernels->soften(scores, rows, count, result.states, shrinks);
-        for (int r = 0; r < rows && first > begin; r++)
-            if (shrinks[r] != 1) shrink_row(result, rows, blocks, r, shrinks[r]);
-        for (int r = 0; r < rows && format != FLOAT32; r++)
-            operand_fill_from_tiles(runtime, &weights, memory, r, count, scores);
-        for (int b = 0; b < blocks; b++) {
-            Panel values = values_of(runtime->kernels, cache, pages, count, head, b, decoded);
-            for (int p = 0; p < count; p++) later[p] = coming[p] + (key_slices + b) * slice;
-            values.later = later, values.later_bytes = slice;
-            operand_multiply(runtime, &weights, memory, &values, result.sums + b * tile, first > begin);
-        }
-    }
-}
-
-/* Joins the parts' sums, `job->result_bytes` apart, and writes the band's output for one KV head. */
-static void finish(const Job *job, const Band *band, int head, uint8_t *results) {
-    const NmAttend *op = job->op;
-    const int rows = band->tokens * job->group, size = value_size(op);
+/* Adds a later part to a total. A part in which a row saw nothing leaves that row as it is, and so does such a total.
+ * It is compiled once, so that both its callers round alike. */
+static __attribute__((noinline)) void join(const Attention *attention, int rows, Partial total, Partial part) {
     for (int r = 0; r < rows; r++) {
-        const float sink = op->sinks ? op->sinks[head * job->group + r % job->group] : -FLT_MAX;
-        float peak = sink, factors[job->parts], *out = head_in(job, &op->out, size, band, head, r);
-        for (int p = 0; p < job->parts; p++)
-            peak = fmaxf(peak, result_in(results + p * job->result_bytes, job, rows).states[r].maximum);
-        float total = op->sinks ? expf(sink - peak) : 0;
-        for (int p = 0; p < job->parts; p++) {
-            Softmax state = result_in(results + p * job->result_bytes, job, rows).states[r];
-            factors[p] = state.maximum == peak ? 1 : expf(state.maximum - peak);
-            total += state.sum * factors[p];
+        const Softmax earlier = total.states[r];
+        const Softmax later = part.states[r];
+        const bool is_later_larger = later.maximum > earlier.maximum;
+        const float gap = fabsf(later.maximum - earlier.maximum);
+        const float shrink = gap > -LOWEST_EXPONENT ? 0 : expf(-gap);
+        const float earlier_factor = is_later_larger ? shrink : 1;
+        const float later_factor = is_later_larger ? 1 : shrink;
+        total.states[r].maximum = is_later_larger ? later.maximum : earlier.maximum;
+        total.states[r].sum = earlier.sum * earlier_factor + later.sum * later_factor;
+        for (int b = 0; b < attention->value_blocks; b++) {
+            float *restrict sums = total.sums + (b * rows + r) * NM_PANEL;
+            const float *restrict addends = part.sums + (b * rows + r) * NM_PANEL;
+            for (int i = 0; i < NM_PANEL; i++) sums[i] = sums[i] * earlier_factor + addends[i] * later_factor;
         }
-        memset(out, 0, size * sizeof(float));
-        for (int p = 0; p < job->parts; p++)
-            for (int b = 0; b < job->value_blocks; b++) {
-                const float *sums =
-                    result_in(results + p * job->result_bytes, job, rows).sums + (b * rows + r) * NM_PANEL;
-                float factor = factors[p] / total;
-                int count = smaller(NM_PANEL, size - b * NM_PANEL);
-                for (int i = 0; i < count; i++) out[b * NM_PANEL + i] += sums[i] * factor;
-            }
+    }
+}
+
+/* Divides by the softmax's sum, and writes the band's output for one KV head. */
+static __attribute__((noinline)) void finish(const Attention *attention, const Band *band, int head, Partial total) {
+    const NmAttend *op = attention->op;
+    const int rows = rows_of(attention, band);
+    for (int r = 0; r < rows; r++) {
+        const Softmax state = total.states[r];
+        const float sink =
+            op->sinks ? expf(op->sinks[head * attention->group + r % attention->group] - state.maximum) : 0;
+        const float factor = 1 / (state.sum + sink);
+        float *out = head_in(attention, &op->out, attention->value_size, band, head, r);
+        for (int b = 0; b < attention->value_blocks; b++) {
+            const float *sums = total.sums + (b * rows + r) * NM_PANEL;
+            const int count = smaller(NM_PANEL, attention->value_size - b * NM_PANEL);
+            for (int i = 0; i < count; i++) out[b * NM_PANEL + i] = sums[i] * factor;
+        }
     }
 }
 
@@ -178,66 +102,120 @@ static const Band *band_of(const Job *job, int index) {
     return &job->bands[job->band_count - 1 - index % job->band_count];
 }
 
-static void attend_task(const void *argument, int begin, int end, void *scratch) {
+/* A unit is all the parts of one band and one head. */
+static void whole_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
+    const Attention *attention = &job->attention;
+    uint8_t *memory = (uint8_t *)scratch + 2 * job->partial_bytes;
     for (int unit = begin; unit < end; unit++) {
-        const Band *band = band_of(job, unit / job->parts);
-        int head = unit / job->parts / job->band_count;
-        uint8_t *result = job->parts > 1 ? job->results + unit * job->result_bytes : scratch;
-        attend_part(job, band, head, unit % job->parts, result_in(result, job, band->tokens * job->group),
-                    (uint8_t *)scratch + job->result_bytes);
-        if (job->parts == 1) finish(job, band, head, result);
+        const Band *band = band_of(job, unit);
+        const int head = unit / job->band_count;
+        const Partial total = partial_at(job, band, scratch, 0);
+        const Partial later = partial_at(job, band, scratch, 1);
+        prepare_queries(attention, band, head, memory);
+        attend_part(attention, band, head, 0, total, memory);
+        for (int part = 1; part < part_count(context_of(attention, band)); part++) {
+            attend_part(attention, band, head, part, later, memory);
+            join(attention, rows_of(attention, band), total, later);
+        }
+        finish(attention, band, head, total);
     }
 }
 
-static void finish_task(const void *argument, int begin, int end, void *scratch) {
+/* A unit is one part. A band with a shorter context than others leaves its last units empty. */
+static void part_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
-    (void)scratch;
-    for (int i = begin; i < end; i++)
-        finish(job, band_of(job, i), i / job->band_count, job->results + i * job->parts * job->result_bytes);
+    const Attention *attention = &job->attention;
+    for (int unit = begin; unit < end; unit++) {
+        const int whole = unit / job->units_per_band;
+        const int part = unit % job->units_per_band;
+        const Band *band = band_of(job, whole);
+        const int head = whole / job->band_count;
+        if (part >= part_count(context_of(attention, band))) continue;
+        if (unit == begin || part == 0) prepare_queries(attention, band, head, scratch);
+        attend_part(attention, band, head, part, partial_at(job, band, job->partials, unit), scratch);
+    }
 }
 
-static void cut_bands(Job *job, int band_tokens, NmCounter *counter) {
-    const NmStep *step = job->op->step;
-    Band *band = job->bands;
-    for (const NmSegment *s = step->segments; s < step->segments + step->segment_count; s++) {
-        counter->cache_bytes += pages_seen(job->op, s->position, s->rows) * page_bytes(&job->op->cache);
-        for (int done = 0; done < s->rows; done += band_tokens, band++) {
-            *band = (Band){step->pages + s->first_page, s->first_row + done, smaller(band_tokens, s->rows - done),
-                           s->position + done};
-            uint64_t pairs = (uint64_t)band->tokens * (2 * band->position + band->tokens + 1) / 2;
-            if (first_seen(job->op, band->position)) pairs = (uint64_t)band->tokens * job->op->window;
-            count_macs(counter, format_for(job->runtime, NM_F16, band->tokens * job->group),
-                       pairs * (job->op->queries.width + job->op->out.width));
+static void join_task(const void *argument, int begin, int end, void *scratch) {
+    const Job *job = argument;
+    const Attention *attention = &job->attention;
+    (void)scratch;
+    for (int whole = begin; whole < end; whole++) {
+        const Band *band = band_of(job, whole);
+        const int first_unit = whole * job->units_per_band;
+        const Partial total = partial_at(job, band, job->partials, first_unit);
+        for (int part = 1; part < part_count(context_of(attention, band)); part++)
+            join(attention, rows_of(attention, band), total, partial_at(job, band, job->partials, first_unit + part));
+        finish(attention, band, whole / job->band_count, total);
+    }
+}
+
+/* Bands are cut at multiples of this. It divides a span's tokens, so that no band crosses into another span. */
+static int band_tokens(const Attention *attention) {
+    int tokens = attention->span_pages * NM_PAGE;
+    while (tokens > 1 && tokens * attention->group > BAND_ROWS) tokens /= 2;
+    return tokens;
+}
+
+static void count_work(const Attention *attention, const Band *band, NmCounter *counter) {
+    const NmAttend *op = attention->op;
+    uint64_t pairs = (uint64_t)band->tokens * (2 * band->position + band->tokens + 1) / 2;
+    if (first_seen(op, band->position)) pairs = (uint64_t)band->tokens * op->window;
+    count_macs(attention->runtime, counter, NM_F16, rows_of(attention, band),
+               pairs * (op->queries.width + op->out.width));
+}
+
+/* Writes the bands only if the job has room for them yet, and then also counts their work. */
+static void cut_bands(Job *job, NmCounter *counter) {
+    const Attention *attention = &job->attention;
+    const NmAttend *op = attention->op;
+    const int most_tokens = band_tokens(attention);
+    job->band_count = 0;
+    for (const NmSegment *s = op->step->segments; s < op->step->segments + op->step->segment_count; s++) {
+        for (int done = 0; done < s->rows; job->band_count++) {
+            const int position = s->position + done;
+            const int tokens = smaller(most_tokens - position % most_tokens, s->rows - done);
+            const Band band = {op->step->pages + s->first_page, s->first_row + done, tokens, position};
+            const size_t bytes = partial_bytes(attention, rows_of(attention, &band));
+            if (bytes > job->partial_bytes) job->partial_bytes = bytes;
+            job->units_per_band = larger(job->units_per_band, part_count(context_of(attention, &band)));
+            done += tokens;
+            if (!job->bands) continue;
+            job->bands[job->band_count] = band;
+            count_work(attention, &band, counter);
         }
+        const int pages_seen = divide_up(s->position + s->rows, NM_PAGE) - first_seen(op, s->position) / NM_PAGE;
+        if (job->bands) counter->cache_bytes += pages_seen * page_bytes(&op->cache);
     }
 }
 
 NmStatus attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter) {
-    Job job = {.runtime = runtime, .op = op, .group = op->queries.width / op->keys.width};
-    int band_tokens = larger(1, (runtime->crossover <= TILE_BAND_ROWS ? TILE_BAND_ROWS : VECTOR_BAND_ROWS) / job.group);
-    int most_tokens = 0, most_pages = 0;
-    for (const NmSegment *s = op->step->segments; s < op->step->segments + op->step->segment_count; s++) {
-        job.band_count += divide_up(s->rows, band_tokens);
-        most_tokens = larger(most_tokens, smaller(s->rows, band_tokens));
-        most_pages = larger(most_pages, pages_seen(op, s->position, s->rows));
-    }
+    const int query_heads = op->queries.width / op->cache.head_size;
+    const int value_size = op->out.width / query_heads;
+    Job job = {.attention = {.runtime = runtime,
+                             .op = op,
+                             .group = op->queries.width / op->keys.width,
+                             .value_size = value_size,
+                             .value_blocks = divide_up(value_size, NM_BLOCK),
+                             .span_pages = runtime->tiles ? TILE_SPAN_PAGES : VECTOR_SPAN_PAGES}};
+    cut_bands(&job, counter);
     if (!job.band_count) return NM_OK;
-    int wholes = job.band_count * op->cache.heads;
-    job.parts =
-        smaller(divide_up(UNITS_PER_THREAD * runtime->threads, wholes), divide_up(most_pages, LEAST_PART_PAGES));
-    job.value_blocks = divide_up(value_size(op), NM_BLOCK);
-    job.result_bytes = result_bytes(&job, most_tokens * job.group);
+    const int wholes = job.band_count * op->cache.heads;
+    const bool shares_parts = job.units_per_band > 1 && wholes < UNITS_PER_THREAD * runtime->threads;
 
     size_t bytes = round_up(job.band_count * sizeof(Band), CACHE_LINE);
-    size_t results = reserve(&bytes, job.parts > 1 ? wholes * job.parts * job.result_bytes : 0);
+    const size_t partials = reserve(&bytes, shares_parts ? wholes * job.units_per_band * job.partial_bytes : 0);
     uint8_t *memory = shared_scratch(runtime, bytes);
     if (!memory) return NM_NO_MEMORY;
-    job.bands = (Band *)memory, job.results = memory + results;
-    cut_bands(&job, band_tokens, counter);
+    job.bands = (Band *)memory;
+    job.partials = memory + partials;
+    cut_bands(&job, counter);
 
     update_cache(runtime, op);
-    pool_run(runtime->pool, attend_task, &job, wholes * job.parts, 1);
-    if (job.parts > 1) pool_run(runtime->pool, finish_task, &job, wholes, 1);
+    if (shares_parts) {
+        pool_run(runtime->pool, part_task, &job, wholes * job.units_per_band, 1);
+        pool_run(runtime->pool, join_task, &job, wholes, 1);
+    } else pool_run(runtime->pool, whole_task, &job, wholes, 1);
     return NM_OK;
 }

@@ -11,7 +11,7 @@
 typedef struct {
     const NmRuntime *runtime;
     int count;
-    Product products[MOST_STREAMS];
+    Product products[NM_MAX_STREAMS];
 } Bundle;
 
 /* Whole bundles, unless that would leave threads idle. */
@@ -24,18 +24,21 @@ INLINE bool is_bundled(const Operand *operand, const Panel *panel) {
 }
 
 INLINE void bundle_finish(Bundle *bundle) {
-    if (bundle->count) bundle->runtime->kernels->multiply_together(bundle->products, bundle->count);
+    const NmRuntime *runtime = bundle->runtime;
+    if (bundle->count) runtime->kernels->multiply_together(bundle->products, bundle->count, runtime->reading.lead);
     bundle->count = 0;
 }
 
-/* The tile is ready after bundle_finish, which must come before there are more than the kernels' streams. */
+/* The tile is ready after bundle_finish. */
 INLINE void bundle_multiply(Bundle *bundle, const Operand *operand, const uint8_t *memory, const Panel *panel,
                             float *tile) {
     if (!is_bundled(operand, panel)) {
-        operand_multiply(bundle->runtime, operand, memory, panel, tile, false);
+        operand_multiply(bundle->runtime, operand, memory, panel, tile);
         return;
     }
     const Panel *first = &bundle->products->panel;
     if (bundle->count && (first->type != panel->type || first->blocks != panel->blocks)) bundle_finish(bundle);
-    bundle->products[bundle->count++] = (Product){*panel, (const Int8Block *)(memory + operand->offsets[INT8]), tile};
+    const uint8_t *in = memory + operand->offsets[format_for(bundle->runtime, panel->type)];
+    bundle->products[bundle->count++] = (Product){*panel, in, tile};
+    if (bundle->count == bundle->runtime->reading.streams) bundle_finish(bundle);
 }

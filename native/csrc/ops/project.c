@@ -2,13 +2,14 @@
 #include "bundle.h"
 #include "ops.h"
 
-enum { MAX_CHUNKS = NM_MAX_ROWS / VECTOR_CHUNK_ROWS, FILL_GRAIN = 8 };
+enum { MAX_CHUNKS = NM_MAX_ROWS / BLOCK_CHUNK_ROWS, FILL_GRAIN = 8 };
 
 typedef struct {
     const NmRuntime *runtime;
     const NmProject *op;
     int rows, chunk_count, panels;
     uint8_t *memory;
+    size_t head_bytes; /* Each head has all the chunks of its own, so that no run spans two heads. */
     Operand chunks[MAX_CHUNKS];
 } Job;
 
@@ -20,8 +21,9 @@ static void fill_task(const void *argument, int begin, int end, void *scratch) {
     for (int r = begin, c = 0; r < end; r++) {
         while (r >= first_row(job, c + 1)) c++;
         const Operand *chunk = &job->chunks[c];
-        operand_fill(job->runtime, chunk, job->memory, r - first_row(job, c), 0, chunk->blocks,
-                     row_at(&job->op->in, r));
+        for (int head = 0; head < job->op->heads; head++)
+            operand_fill(job->runtime, chunk, job->memory + head * job->head_bytes, r - first_row(job, c), 0,
+                         chunk->blocks, row_at(&job->op->in, r) + head * chunk->blocks * NM_BLOCK, NM_BLOCK);
     }
 }
 
@@ -41,9 +43,8 @@ static void multiply_unit(const Job *job, Unit unit, bool is_first, Bundle *bund
     Panel panel = panel_at(matrix, unit.index);
     if (unit.index + 1 == panel_count(matrix) && unit.matrix + 1 < job->op->count) panel.next = matrix[1].data;
     if (is_first) prefetch_start(&panel);
-    int run = job->op->runs > 1 ? unit.index * job->op->runs / panel_count(matrix) : 0;
-    Operand in = operand_from(&job->chunks[unit.chunk], run * panel.blocks);
-    bundle_multiply(bundle, &in, job->memory, &panel, tile);
+    int head = job->op->heads > 1 ? unit.index * job->op->heads / panel_count(matrix) : 0;
+    bundle_multiply(bundle, &job->chunks[unit.chunk], job->memory + head * job->head_bytes, &panel, tile);
 }
 
 static void store_unit(const Job *job, Unit unit, float *tile) {
@@ -55,7 +56,7 @@ static void store_unit(const Job *job, Unit unit, float *tile) {
         memcpy(corner + (size_t)r * out->stride, tile + r * NM_PANEL, NM_PANEL * sizeof(float));
 }
 
-static int ways_of(const Job *job) { return job->rows == 1 ? job->runtime->kernels->streams : 1; }
+static int ways_of(const Job *job) { return job->rows == 1 ? job->runtime->reading.streams : 1; }
 
 static void multiply_task(const void *argument, int begin, int end, void *scratch) {
     const Job *job = argument;
@@ -63,7 +64,7 @@ static void multiply_task(const void *argument, int begin, int end, void *scratc
     float (*tiles)[NM_PANEL] = scratch;
     Bundle bundle = {job->runtime, .count = 0};
     for (int turn = 0; turn < length; turn++) {
-        Unit units[MOST_STREAMS];
+        Unit units[NM_MAX_STREAMS];
         int ways = 0;
         for (int number = begin + turn; number < end; number += length, ways++)
             multiply_unit(job, units[ways] = unit_at(job, number), !turn, &bundle, tiles[ways]);
@@ -77,12 +78,13 @@ NmStatus project(NmRuntime *runtime, const NmProject *op, NmCounter *counter) {
     job.runtime = runtime, job.op = op, job.rows = *op->in.count, job.panels = 0;
     job.chunk_count = divide_up(job.rows, chunk_rows(runtime));
     if (!job.rows) return NM_OK;
-    size_t bytes = 0;
+    const int blocks = op->in.stride / NM_BLOCK / op->heads;
+    job.head_bytes = 0;
     for (int c = 0; c < job.chunk_count; c++) {
         Operand *chunk = &job.chunks[c];
-        *chunk = (Operand){.rows = first_row(&job, c + 1) - first_row(&job, c), .blocks = op->in.stride / NM_BLOCK};
+        *chunk = (Operand){.rows = first_row(&job, c + 1) - first_row(&job, c), .blocks = blocks};
         for (int m = 0; m < op->count; m++) {
-            operand_reserve(runtime, chunk, op->matrices[m].type, &bytes);
+            operand_reserve(runtime, chunk, format_for(runtime, op->matrices[m].type), &job.head_bytes);
             count_product(runtime, counter, &op->matrices[m], chunk->rows);
         }
     }
@@ -90,7 +92,7 @@ NmStatus project(NmRuntime *runtime, const NmProject *op, NmCounter *counter) {
         job.panels += panel_count(&op->matrices[m]);
         counter->weight_bytes += nm_matrix_bytes(&op->matrices[m]);
     }
-    if (!(job.memory = shared_scratch(runtime, bytes))) return NM_NO_MEMORY;
+    if (!(job.memory = shared_scratch(runtime, op->heads * job.head_bytes))) return NM_NO_MEMORY;
     pool_run(runtime->pool, fill_task, &job, job.rows, FILL_GRAIN);
     pool_run(runtime->pool, multiply_task, &job, job.chunk_count * job.panels,
              grain_for(runtime, job.panels, ways_of(&job)));

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from numoe.plan import BUFFERS
-from numoe.v1.control_pb2 import WorkerStatus
+from numoe.v1.control_pb2 import Tuning, WorkerStatus
 from numoe_orchestrator.number_lists import format_list
 from numoe_orchestrator.units import size_text
 
@@ -75,3 +75,21 @@ def loading_bar(name: str) -> Iterator[Callable[[int, int], None]]:
     with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(_CONTROL_CHARACTERS.sub("", name), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def tuning_fields(tuning: Tuning) -> dict[str, Any]:
+    return {
+        "read_streams": tuning.read_streams,
+        "prefetch_bytes": tuning.prefetch_bytes,
+        "is_reading_timed": tuning.is_reading_timed,
+        "tile_rows": {name: rows or None for name, rows in sorted(tuning.tile_rows.items())},
+        "seconds": tuning.seconds,
+    }
+
+
+def tuning_text(fields: dict[str, Any]) -> str:
+    streams = "1 stream" if fields["read_streams"] == 1 else f"{fields['read_streams']} streams"
+    source = "timed" if fields["is_reading_timed"] else "by default"
+    text = f"reads {streams} a thread, and prefetches {fields['prefetch_bytes']} bytes further ({source})"
+    uses = [f"{name} from {rows} rows" if rows else f"no {name}" for name, rows in fields["tile_rows"].items()]
+    return f"{text}; tiles take {', '.join(uses)}" if uses else text

@@ -17,6 +17,7 @@ from numoe_orchestrator.gpus import find_gpus, likely_kinds
 from numoe_orchestrator.hardware import Gpu
 from numoe_orchestrator.launchers.local import local_worker, new_shared_memory
 from numoe_orchestrator.number_lists import format_list
+from numoe_orchestrator.probes import timed_choices
 from numoe_orchestrator.sysfs import read_hardware
 from numoe_orchestrator.units import size_text
 
@@ -54,6 +55,7 @@ def main(args: Namespace) -> None:
         "isa": isa,
         "isas": list(described.isas),
         "amx": {"active": isa == "amx", "reason": described.obstacles.get("amx", works)},
+        "tuning": display.tuning_fields(timed_choices(hardware, args.isa)),
         "nodes": nodes,
         "memory": hardware.memory,
         "cpu_quota": hardware.cpu_quota,
@@ -110,6 +112,7 @@ def _print(report: dict[str, Any]) -> None:
     print(f"CPU         {report['cpu']}")
     print(f"Kernels     {report['isa']} (this machine runs {', '.join(report['isas'])})")
     print(f"AMX         {'active' if amx['active'] else 'off'}: {amx['reason']}")
+    print(f"Tuning      {display.tuning_text(report['tuning'])}")
     for node in report["nodes"]:
         cpus, memory = format_list(node["cpus"]), size_text(node["memory"])
         print(f"Node {node['node']:<6} {node['cores']} cores (CPUs {cpus}), {memory}")

@@ -34,6 +34,7 @@ def show(status: StatusReply, as_json: bool) -> None:
             "memory": dict(worker.memory),
             "resident_bytes": worker.resident_bytes,
             "resident_by_node": dict(worker.resident_by_node),
+            "tuning": display.tuning_fields(worker.tuning) if worker.HasField("tuning") else None,
         }
         for worker in status.workers
     ]
@@ -54,3 +55,6 @@ def show(status: StatusReply, as_json: bool) -> None:
     rows = [["" if worker[column] is None else worker[column] for column in columns] for worker in workers]
     display.print_table(f"{status.model}: {status.state}, with {status.context} tokens of context", columns, rows, 3)
     display.print_memory(status.workers)
+    for worker in status.workers:
+        if worker.HasField("tuning"):
+            print(f"{worker.name} {display.tuning_text(display.tuning_fields(worker.tuning))}")

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from numoe.checkpoint.config import Clamp, Delta, Routing
-from numoe.checkpoint.weight_types import CODED, F32, FLOATS, NATIVE, Q4_0, Q8_0, WeightType
+from numoe.checkpoint.weight_types import CODED, F16, F32, FLOATS, NATIVE, Q4_0, Q8_0, WeightType
 from numoe.plan import Share
 from numoe_worker.backend import Backend, Experts, Matrix, R, Vector
+from numoe_worker.checks.folding import expected_weights, inputs_per_scale
 from numoe_worker.checks.reference import decode, error_of, exact_rows, random_tensor, sigmoid, softmax
 from numoe_worker.checks.sequences import check_attention, check_delta_net, plain_attention
 from numoe_worker.cpu.step import Segment
@@ -38,8 +39,9 @@ def check_project(isa: str, kind: WeightType, rows: Sequence[int], columns: int,
     rng = np.random.default_rng(1)
     weights = random_tensor(rng, kind, columns, depth)
     harness = Harness(isa, {"a.b": weights}, [depth], lambda b, x: b.project(x, Matrix("a.b"))[0])
-    inputs = [exact_rows(rng, count, depth) for count in rows]
-    return max(error_of(harness.run(x), x @ decode(weights).T) for x in inputs)
+    inputs = [exact_rows(rng, count, depth, inputs_per_scale(isa, kind)) for count in rows]
+    expected = expected_weights(isa, weights)
+    return max(error_of(harness.run(x), x @ expected.T) for x in inputs)
 
 
 def check_embed(isa: str, kind: WeightType, vocabulary: int = 45, width: int = 512) -> float:
@@ -109,7 +111,7 @@ def check_experts(
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     tensors = {name: random_tensor(rng, kind, count, *shapes[name]) for name, kind in zip(shapes, kinds, strict=True)}
     tensors["router.weight"] = random_tensor(rng, F32, count, hidden)
-    gate, up, down, router = map(decode, tensors.values())
+    gate, up, down, router = (expected_weights(isa, tensor) for tensor in tensors.values())
     biases = {
         f"{name}.bias": rng.normal(size=(count, shapes[name][0])).astype(np.float32) * bool(clamp) for name in shapes
     }
@@ -134,7 +136,8 @@ def check_experts(
         return total
 
     harness = Harness(isa, tensors, [hidden], operation)
-    return max(error_of(harness.run(x), expected(x)) for x in (exact_rows(rng, n, hidden) for n in rows))
+    scale_inputs = max(inputs_per_scale(isa, kind) for kind in kinds[:2])
+    return max(error_of(harness.run(x), expected(x)) for x in (exact_rows(rng, n, hidden, scale_inputs) for n in rows))
 
 
 def check_score(isa: str, vocabulary: int = 1003) -> float:
@@ -182,12 +185,10 @@ def check_not_numbers(isa: str, poison: float) -> float:
 
 
 def product_error(isa: str, kind: WeightType) -> float:
-    """What is allowed for `exact_rows`. Except for float32 weights, tiles round to BF16 and tensor cores to TF32."""
-    return (
-        FLOAT32_ERROR
-        if kind == F32
-        else {"amx": BF16_ERROR, "cuda": HALF_ERROR}.get(isa.partition(":")[0], FLOAT32_ERROR)
-    )
+    """What is allowed for `exact_rows`. Tiles round halves to BF16, and tensor cores round all but float32 to TF32."""
+    if kind != F32 and isa.startswith("cuda"):
+        return HALF_ERROR
+    return BF16_ERROR if isa == "amx" and kind == F16 else FLOAT32_ERROR
 
 
 def attention_error(isa: str) -> float:

@@ -47,9 +47,9 @@ def random_tensor(rng: np.random.Generator, kind: WeightType, *shape: int) -> St
     return Stored(kind, shape, blocks[rng.integers(0, len(blocks), math.prod(shape) // kind.block_weights)].tobytes())
 
 
-def exact_rows(rng: np.random.Generator, rows: int, width: int) -> Array:
-    """Values that int8 and BF16 both hold exactly, with another scale in each block."""
-    values = rng.integers(-127, 128, (rows, -(-width // 32), 32))
+def exact_rows(rng: np.random.Generator, rows: int, width: int, inputs_per_scale: int = 32) -> Array:
+    """Values that int8 and BF16 both hold exactly, with another scale for each so many."""
+    values = rng.integers(-127, 128, (rows, -(-width // inputs_per_scale), inputs_per_scale))
     values[..., 0] = 127
     scaled: Array = values * 2.0 ** rng.integers(-8, -5, (*values.shape[:2], 1))
     return scaled.reshape(rows, -1)[:, :width]

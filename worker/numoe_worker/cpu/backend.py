@@ -34,6 +34,10 @@ class CpuBackend:
     def bytes_to_load(self) -> int:
         return self._weights.bytes_to_load
 
+    @property
+    def matrices(self) -> list[Any]:
+        return self._weights.matrices
+
     def load(self, runtime: Runtime) -> Iterator[int]:
         return self._weights.load(runtime)
 
@@ -79,7 +83,7 @@ class CpuBackend:
             matrices=packed,
             outs=[out.struct for out in outs],
             biases=[self._weights.vector(matrix.bias) for matrix in matrices],
-            runs=x.width // packed[0].depth,
+            heads=x.width // packed[0].depth,
         )
         return outs
 

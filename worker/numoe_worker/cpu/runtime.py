@@ -30,6 +30,7 @@ class Runtime:
         self.notices: list[str] = []
         self.threads, self.cpus = plan.threads, plan.cpus
         self.isa = plan.isa or numoe_native.usable_isas()[0]
+        self.is_isa_forced = plan.isa is not None
         if reason := numoe_native.obstacle(self.isa) if self.isa in numoe_native.ISAS else "there is no such thing":
             usable = ", ".join(numoe_native.usable_isas())
             raise InputError(f"Cannot use --isa {self.isa}: {reason}. This machine runs {usable}.")
@@ -41,13 +42,10 @@ class Runtime:
             raise NumoeError(f"The system refused to start {plan.threads} threads. Lower -t.")
         self.handle = ffi.gc(handle, lib.nm_runtime_free)
         if plan.isa is None and not plan.is_gpu:
-            self._try_tiles(plan.name)
-            lib.nm_measure_attention(self.handle)
+            self._explain_fallback(plan.name)
 
-    def _try_tiles(self, name: str) -> None:
+    def _explain_fallback(self, name: str) -> None:
         reason = numoe_native.obstacle("amx")
-        if reason is None and not lib.nm_measure_crossover(self.handle):
-            self.notices.append(f"{name} timed AMX slower than AVX-512 VNNI, and uses the latter.")
         if reason and not reason.startswith(("the CPU has no AMX", "this is not")):
             self.notices.append(f"{name} falls back from AMX to {self.isa}: {reason}.")
 

@@ -21,6 +21,7 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, buffer: Buffer = "packed", streamed: Mapping[str, Any] = {}) -> None:
         self.held: Counter[str] = Counter()  # bytes, by buffer
+        self.matrices: list[Any] = []  # every NmMatrix that has a place
         self._checkpoint, self._buffer, self._streamed = checkpoint, buffer, streamed
         self._arena, self._vectors = Arena(), Vectors(checkpoint.tensors)
         self._pieces: list[Piece] = []
@@ -88,6 +89,7 @@ class Weights:
             matrix.data, matrix.stride = self._arena.allocate(size), 0 if buffer == "packed" else size // len(columns)
         self._pieces += [piece] if buffer != "mapped" else []
         self.held[buffer] += size
+        self.matrices.append(matrix[0])
         return matrix[0]
 
     def _mapped(self, path: Path) -> Any:

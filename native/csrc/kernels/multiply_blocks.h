@@ -1,15 +1,16 @@
-/* Quantised weights times int8 activations.
+/* Quantised weights times int8 activations that have a scale for each block.
  *
  * One or two rows are bound by memory, and their weights go from the panel straight into the dot
- * products. For more rows, each block is unpacked once into L1, and then meets them all. */
+ * products. For more rows, each block is unpacked once into L1, and then meets them all.
+ * Every path adds a block by the same formula, so a row's result does not depend on its company. */
 #pragma once
 #include "kernels.h"
 #include "prefetch.h"
 #include "unpack.h"
 #include <math.h>
 
-static void prepare_int8(const float *in, int blocks, void *out, size_t stride) {
-    for (int b = 0; b < blocks; b++, in += NM_BLOCK) {
+static void prepare_blocks(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
+    for (int b = 0; b < blocks; b++, in += in_stride) {
         Int8Block *block = (Int8Block *)((uint8_t *)out + b * stride);
         Floats peak = {0}, halves[2] = {0};
         FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) peak = greater(peak, magnitude(load_floats(in + i)));
@@ -71,7 +72,7 @@ INLINE void dot_run(Tile t, const Int8Block *in, int first, Sums dots) {
             FOR_UNROLLED (int v = 0; v < t.vectors; v++)
                 FOR_UNROLLED (int d = 0; d < digits_of(t.type); d++) {
                     Words codes = t.is_unpacked ? t.unpacked[v].digits[q][d]
-                                                : digit_of(t.type, quad_of(t.type, further(t.at, v * LANES), q), d);
+                                                : digit_of(t.type, quad_of(t.type, further(t.at, v * LANES), q, 0), d);
                     partial[d][r][v] = pinned(dot_add(partial[d][r][v], (Words)pinned((Ints)codes), values));
                 }
         }
@@ -91,11 +92,14 @@ INLINE Floats sum_of(NmType type, const Int8Block *in, int group) {
     return (Floats)pinned((Ints)splat(coding_of(type).groups == 1 ? in->sum : in->half_sums[group]));
 }
 
-/* Of the activations with `code - offset`. */
-INLINE Floats centred_dot(NmType type, Ints dot, Floats scale, Floats sum) {
-    const int offset = coding_of(type).offset;
-    Floats scaled = to_floats((Words)dot) * scale;
-    return offset ? scaled - (Floats)pinned((Ints)(sum * (float)offset)) : scaled;
+/* Adds a group's product to a total. `scale` and `sum` are the activations', and `dot` is theirs with the codes. */
+INLINE Floats add_group(NmType type, Floats total, Ints dot, Floats scale, Floats sum, Scales weights) {
+    const Coding coding = coding_of(type);
+    const Floats products = to_floats((Words)dot);
+    const Floats centred =
+        coding.offset ? multiply_add(products, scale, sum * (float)-coding.offset) : products * scale;
+    if (coding.has_minimum) total = multiply_add(sum, weights.minimum, total);
+    return (Floats)pinned((Ints)multiply_add(centred, weights.scale, total));
 }
 
 INLINE void add_block(Tile t, const Int8Block *in, float *tile) {
@@ -109,26 +113,21 @@ INLINE void add_block(Tile t, const Int8Block *in, float *tile) {
             Floats scale = splat(in[r].scale), sum = sum_of(t.type, in + r, g);
             FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
                 float *out = tile + r * NM_PANEL + v * LANES;
-                Floats dot = centred_dot(t.type, dots[r][v], scale, sum), total = load_floats(out);
-                if (coding_of(t.type).has_minimum) total += sum * scales[v].minimum;
-                store_floats(out, total + dot * scales[v].scale);
+                store_floats(out, add_group(t.type, load_floats(out), dots[r][v], scale, sum, scales[v]));
             }
         }
     }
 }
 
-/* Adds one row's product with a part to what the block's scale, and its minimum, will multiply. */
-INLINE void add_part(Tile t, const Int8Block *in, Scales *totals) {
+/* The same for one row, whose totals are registers. */
+INLINE void add_part(Tile t, const Int8Block *in, Floats *totals) {
     FOR_UNROLLED (int g = 0; g < coding_of(t.type).groups; g++) {
         Sums dots = {0};
         dot_group(t, in, g, dots);
         Floats scale = splat(in->scale), sum = sum_of(t.type, in, g);
         FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
-            Scales steps = steps_of(t.type, further(t.at, v * LANES), g), *total = &totals[v];
-            total->scale =
-                (Floats)pinned((Ints)(total->scale + centred_dot(t.type, dots[0][v], scale, sum) * steps.scale));
-            if (coding_of(t.type).has_minimum)
-                total->minimum = (Floats)pinned((Ints)(total->minimum + sum * steps.minimum));
+            const Scales weights = scales_of(t.type, further(t.at, v * LANES), g);
+            totals[v] = add_group(t.type, totals[v], dots[0][v], scale, sum, weights);
         }
     }
 }
@@ -140,9 +139,8 @@ INLINE int vectors_for(NmType type, int rows) {
 }
 
 /* Blocks of 32 weights. The products take turns. */
-INLINE void multiply_blocks(NmType type, const Product *products, int count, int rows) {
+INLINE void multiply_blocks(NmType type, const Product *products, int count, int rows, int lead) {
     const int vectors = vectors_for(type, rows), bytes = panel_bytes(type, 1), share = bytes * vectors / PANEL_VECTORS;
-    const int lead = count > 2 ? 0 : PREFETCH_BYTES / (count * count); /* A core has room for only so many misses. */
     for (int block = 0, blocks = products->panel.blocks, offset = 0; block < blocks; block++, offset += bytes)
         FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors)
             FOR_ROLLED (const Product *p = products; p < products + count; p++) {
@@ -152,13 +150,13 @@ INLINE void multiply_blocks(NmType type, const Product *products, int count, int
                           .at = {p->panel.data + offset, first * LANES, 0, NULL},
                           .ahead = ahead_of(type, &p->panel, offset + first / vectors * share, lead),
                           .ahead_lines = divide_up(share, CACHE_LINE)};
-                add_block(t, p->operand + block * rows, p->tile + first * LANES);
+                add_block(t, (const Int8Block *)p->operand + block * rows, p->tile + first * LANES);
             }
 }
 
 /* Blocks of 256 weights, and one row. A block's parts add up in registers. That is too long a turn for memory, so
  * each part prefetches for the next product in the round, whichever is being multiplied. */
-INLINE void multiply_parts(NmType type, const Product *products, int count) {
+INLINE void multiply_parts(NmType type, const Product *products, int count, int lead) {
     const int parts = parts_of(type), vectors = vectors_for(type, 1), bytes = panel_bytes(type, parts);
     const int slice = bytes * vectors / PANEL_VECTORS / parts;
     for (int block = 0, blocks = products->panel.blocks, offset = 0; block < blocks; block += parts, offset += bytes) {
@@ -167,18 +165,15 @@ INLINE void multiply_parts(NmType type, const Product *products, int count) {
             FOR_ROLLED (const Product *p = products; p < products + count; p++) {
                 Tile t = {type, 1, vectors, .at = {p->panel.data + offset, first * LANES, 0, NULL},
                           .ahead_lines = divide_up(slice, CACHE_LINE)};
-                Scales totals[MOST_VECTORS] = {0};
+                float *out = p->tile + first * LANES;
+                Floats totals[MOST_VECTORS];
+                FOR_UNROLLED (int v = 0; v < vectors; v++) totals[v] = load_floats(out + v * LANES);
                 FOR_UNROLLED (int part = 0; part < parts; part++) {
-                    t.at.part = part, t.ahead = ahead_of(type, &products[turn].panel, fetched, 0);
+                    t.at.part = part, t.ahead = ahead_of(type, &products[turn].panel, fetched, lead);
                     if (++turn == count) turn = 0, fetched += slice;
-                    add_part(t, p->operand + block + part, totals);
+                    add_part(t, (const Int8Block *)p->operand + block + part, totals);
                 }
-                FOR_UNROLLED (int v = 0; v < vectors; v++) {
-                    Scales whole = block_scales(type, further(t.at, v * LANES));
-                    float *out = p->tile + (first + v) * LANES;
-                    Floats total = load_floats(out) + totals[v].scale * whole.scale;
-                    store_floats(out, coding_of(type).has_minimum ? total + totals[v].minimum * whole.minimum : total);
-                }
+                FOR_UNROLLED (int v = 0; v < vectors; v++) store_floats(out + v * LANES, totals[v]);
             }
     }
 }
@@ -186,7 +181,7 @@ INLINE void multiply_parts(NmType type, const Product *products, int count) {
 INLINE void unpack(NmType type, Place at, Unpacked *restrict out) {
     FOR_UNROLLED (int e = 0; e < QUADS / 2; e++) {
         Words quads[2];
-        two_quads(type, at, e, quads);
+        two_quads(type, at, e, 0, quads);
         FOR_UNROLLED (int q = 0; q < 2; q++)
             FOR_UNROLLED (int d = 0; d < digits_of(type); d++) out->digits[2 * e + q][d] = digit_of(type, quads[q], d);
     }
@@ -217,35 +212,25 @@ INLINE void multiply_unpacked(NmType type, const Panel *panel, const Int8Block *
     }
 }
 
-INLINE void multiply_quantised(NmType type, const Product *products, int count, int rows) {
+INLINE void multiply_quantised(NmType type, const Product *products, int count, int rows, int lead) {
     const Panel panel = products->panel;
-    if (rows == 1 && parts_of(type) == 1) multiply_blocks(type, products, count, 1);
-    else if (rows == 2 && parts_of(type) == 1) multiply_blocks(type, products, 1, 2);
-    else if (rows == 1 && !is_coded(type)) multiply_parts(type, products, count);
+    if (rows == 1 && parts_of(type) == 1) multiply_blocks(type, products, count, 1, lead);
+    else if (rows == 2 && parts_of(type) == 1) multiply_blocks(type, products, 1, 2, lead);
+    else if (rows == 1 && !is_coded(type)) multiply_parts(type, products, count, lead);
     else multiply_unpacked(type, &panel, products->operand, rows, products->tile);
 }
 
 #define MULTIPLY_FUNCTION(TYPE)                                                                                        \
-    static __attribute__((noinline)) void multiply_##TYPE(const Product *products, int count, int rows) {              \
-        multiply_quantised(TYPE, products, count, rows);                                                               \
+    static __attribute__((noinline)) void multiply_##TYPE(const Product *products, int count, int rows, int lead) {    \
+        multiply_quantised(TYPE, products, count, rows, lead);                                                         \
     }
 EACH_QUANTISED_TYPE(MULTIPLY_FUNCTION)
 
-static void add_products(const Product *products, int count, int rows) {
+static void add_products(const Product *products, int count, int rows, int lead) {
     switch (products->panel.type) {
 #define MULTIPLY_CASE(TYPE)                                                                                            \
-    case TYPE: multiply_##TYPE(products, count, rows); break;
+    case TYPE: multiply_##TYPE(products, count, rows, lead); break;
         EACH_QUANTISED_TYPE(MULTIPLY_CASE)
     default: __builtin_trap();
     }
-}
-
-static void multiply_int8(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate) {
-    if (!accumulate) memset(tile, 0, rows * NM_PANEL * sizeof(float));
-    add_products(&(Product){*panel, operand, tile}, 1, rows);
-}
-
-static void multiply_together(const Product *products, int count) {
-    for (int i = 0; i < count; i++) memset(products[i].tile, 0, NM_PANEL * sizeof(float));
-    add_products(products, count, 1);
 }

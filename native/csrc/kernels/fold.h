@@ -1,0 +1,146 @@
+/* Decodes a run of up to 256 weights to bytes that share one unit for each column.
+ *
+ * Each block's scale and minimum are folded into its codes, so that a whole run adds up in integers:
+ *
+ *   byte = (factor * code + addend) >> 8       weight = unit * byte
+ *
+ * Here `code` is the file's code, moved to the top of a byte and centred on zero. The factor is unsigned, so a block
+ * with a negative scale has its codes inverted instead. A weight moves by less than one unit, which is about 1/127 of
+ * its run's largest. Q8_0 would lose too much by that. Its codes stay as they are, with a unit for each block. */
+#pragma once
+#include "kernels.h"
+#include "unpack.h"
+
+/* For each signed byte of `codes`, bits 8 to 15 of factor * code + addend. Both halves of a lane of `factors` hold the
+ * same number below 256, and both halves of a lane of `addends` hold the same number. Odd bytes add one less,
+ * so that half of all ties round down. */
+INLINE Words scale_bytes(Words codes, Words factors, Words addends);
+
+INLINE int code_bits(NmType type) { return 32 - __builtin_clz(coding_of(type).largest_code); }
+
+/* How far a code moves to reach the top of its byte. */
+INLINE int lift_of(NmType type) { return 8 - code_bits(type); }
+
+/* The factor of the block that has a run's largest scale. */
+INLINE int largest_factor(NmType type) {
+    const Coding coding = coding_of(type);
+    /* MXFP4's scales are powers of two. With this factor, those down to a quarter of the largest stay exact. */
+    if (type == NM_MXFP4) return 128;
+    if (coding.has_minimum) return UINT8_MAX;
+    const int reach = larger(coding.offset, coding.largest_code - coding.offset) << lift_of(type);
+    return smaller(UINT8_MAX, (INT8_MAX << 8) / reach);
+}
+
+/* What the passes over a run's scales have found so far. */
+typedef struct {
+    Floats scale, weight; /* the largest magnitudes */
+    Floats spoiled;       /* NaN once a scale is not finite, and zero until then */
+} Peaks;
+
+INLINE void read_block_scales(NmType type, Place at, int block, RunScales *run, Peaks *peaks) {
+    const Coding coding = coding_of(type);
+    FOR_UNROLLED (int g = 0; g < coding.groups; g++) {
+        const Scales scales = scales_of(type, at, g);
+        const int group = block * coding.groups + g;
+        store_floats(&run->scales[group][at.column], scales.scale);
+        peaks->scale = greater(peaks->scale, magnitude(scales.scale));
+        peaks->spoiled += scales.scale * 0.0f;
+        if (!coding.has_minimum) continue;
+        const Floats highest = scales.minimum + scales.scale * (float)coding.largest_code;
+        store_floats(&run->minimums[group][at.column], scales.minimum);
+        peaks->weight = greater(peaks->weight, greater(magnitude(scales.minimum), magnitude(highest)));
+        peaks->spoiled += scales.minimum * 0.0f;
+    }
+}
+
+INLINE void find_units(NmType type, const Panel *panel, int first, RunScales *restrict run) {
+    const int parts = parts_of(type);
+    const int blocks = parts > 1 ? RUN_BLOCKS : blocks_from(panel, first);
+    const uint8_t *data = panel->data + first / parts * panel_bytes(type, parts);
+    FOR_ROLLED (int column = 0; column < NM_PANEL; column += LANES) {
+        Peaks peaks = {0};
+        FOR_UNROLLED (int b = 0; b < RUN_BLOCKS; b++) {
+            if (b == blocks) break;
+            const Place at = {data + b / parts * panel_bytes(type, parts), column, b % parts, NULL};
+            if (is_folded(type)) read_block_scales(type, at, b, run, &peaks);
+            else store_floats(&run->units[b][column], block_scales(type, at).scale);
+        }
+        if (!is_folded(type)) continue;
+        const Floats by_factor = peaks.scale * (256.0f / (largest_factor(type) << lift_of(type)));
+        const Floats unit = greater(by_factor, peaks.weight * (1.0f / INT8_MAX));
+        store_floats(&run->units[0][column], unit + peaks.spoiled);
+        store_floats(&run->inverses[column], 256.0f / greater(unit, splat(1e-30f)));
+    }
+}
+
+/* What turns the codes that share a scale into bytes. */
+typedef struct {
+    Words flips, factors, addends;
+} Folding;
+
+INLINE Words in_both_halves(Words x) { return (x & 0xFFFF) | x << 16; }
+
+INLINE Folding folding_of(NmType type, const RunScales *run, int group, int column, int bias) {
+    const Coding coding = coding_of(type);
+    const Floats scale = load_floats(&run->scales[group][column]);
+    const Floats inverse = load_floats(&run->inverses[column]);
+    const Words is_negative = (Words)((Ints)scale >> 31);
+    const Words factor = (Words)nearest(magnitude(scale) * (inverse * (1.0f / (1 << lift_of(type)))));
+
+    /* An inverted code is one less than the code's negative. The 128 rounds to the nearest byte. */
+    Words addend = (factor & is_negative) + (uint32_t)((bias << 8) + 128);
+    const int middle_code = (1 << (code_bits(type) - 1)) - coding.offset;
+    if (middle_code) {
+        Floats middle_weight = scale * (float)middle_code;
+        if (coding.has_minimum) middle_weight += load_floats(&run->minimums[group][column]);
+        addend += (Words)nearest(middle_weight * inverse);
+    }
+    return (Folding){is_negative ^ 0x80808080u, factor | factor << 16, in_both_halves(addend)};
+}
+
+INLINE void fold_columns(NmType type, Place at, int block, const RunScales *run, int bias, Quads *restrict out) {
+    const int groups = coding_of(type).groups;
+    Folding foldings[2];
+    FOR_UNROLLED (int g = 0; g < groups; g++) foldings[g] = folding_of(type, run, block * groups + g, at.column, bias);
+    FOR_UNROLLED (int e = 0; e < QUADS / 2; e++) {
+        const Folding folding = foldings[2 * e * groups / QUADS];
+        Words quads[2];
+        two_quads(type, at, e, lift_of(type), quads);
+        FOR_UNROLLED (int q = 0; q < 2; q++) {
+            const Words bytes = scale_bytes(quads[q] ^ folding.flips, folding.factors, folding.addends);
+            store_words(&(*out)[2 * e + q][at.column], bytes);
+        }
+    }
+}
+
+INLINE void copy_columns(Place at, int bias, Quads *restrict out) {
+    const uint32_t flips = 0x01010101u * (bias ^ BYTE_BIAS);
+    FOR_UNROLLED (int q = 0; q < QUADS; q++) store_words(&(*out)[q][at.column], quad_of(NM_Q8_0, at, q, 0) ^ flips);
+}
+
+INLINE void fold_block(NmType type, const Panel *panel, unsigned block, const RunScales *run, int bias, Quads *out) {
+    Numbers numbers;
+    const Place place = place_of(type, panel, block, numbers);
+    /* Each part gets code of its own, in which its shifts are constants. Codebooks would gain little from that. */
+    const int variants = is_coded(type) ? 1 : parts_of(type);
+    FOR_UNROLLED (int part = 0; part < variants; part++) {
+        if (variants > 1 && part != place.part) continue;
+        FOR_ROLLED (int column = 0; column < NM_PANEL; column += LANES) {
+            const Place at = {place.block, column, variants > 1 ? part : place.part, numbers};
+            if (is_folded(type)) fold_columns(type, at, block % RUN_BLOCKS, run, bias, out);
+            else copy_columns(at, bias, out);
+        }
+    }
+}
+
+#define FOLDING_FUNCTIONS(TYPE)                                                                                        \
+    static void find_units_##TYPE(const Panel *panel, int first, RunScales *run) {                                     \
+        find_units(TYPE, panel, first, run);                                                                           \
+    }                                                                                                                  \
+    static void fold_block_##TYPE(const Panel *panel, int block, const RunScales *run, int bias, Quads *out) {         \
+        fold_block(TYPE, panel, block, run, bias, out);                                                                \
+    }
+EACH_QUANTISED_TYPE(FOLDING_FUNCTIONS)
+
+#define FOLDER_ENTRY(TYPE) [TYPE] = {find_units_##TYPE, fold_block_##TYPE},
+static const Folder folders[NM_TYPES] = {EACH_QUANTISED_TYPE(FOLDER_ENTRY)};

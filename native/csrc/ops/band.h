@@ -1,0 +1,49 @@
+/* Attention of one band of queries over one part of its context, with an online softmax.
+ *
+ * Positions are cut into spans of a few pages, which are scored together, and spans are grouped into parts. A band is a
+ * few tokens of one sequence that lie in one span. Both cuts follow from a token's position alone, and a hidden score
+ * adds exactly nothing. So a token's result does not depend on how its sequence was divided into steps. */
+#pragma once
+#include "cache.h"
+
+typedef struct {
+    const int32_t *pages; /* These are the whole sequence's. */
+    int first_row, tokens, position;
+} Band;
+
+/* The sizes that all the bands of one operation share. */
+typedef struct {
+    const NmRuntime *runtime;
+    const NmAttend *op;
+    int group; /* query heads for each KV head */
+    int value_size, value_blocks;
+    int span_pages;
+} Attention;
+
+/* What a band has summed for one KV head: [value blocks][rows][NM_PANEL] floats, and each row's softmax. A row is one
+ * query head of one token. */
+typedef struct {
+    float *sums;
+    Softmax *states;
+} Partial;
+
+INLINE int rows_of(const Attention *attention, const Band *band) { return band->tokens * attention->group; }
+
+INLINE int first_seen(const NmAttend *op, int position) {
+    return op->window ? larger(0, position + 1 - op->window) : 0;
+}
+
+INLINE int span_of(const Attention *attention, int position) { return position / (attention->span_pages * NM_PAGE); }
+
+/* Where row r of a band lies in the queries or the output, whose heads have `size` values. */
+INLINE float *head_in(const Attention *attention, const NmRows *rows, int size, const Band *band, int kv_head, int r) {
+    const int group = attention->group;
+    return row_at(rows, band->first_row + r / group) + (kv_head * group + r % group) * size;
+}
+
+/* Scales and rounds the band's queries, into a thread's `memory`. */
+void prepare_queries(const Attention *attention, const Band *band, int head, uint8_t *memory);
+
+/* Sums over spans [begin, end), with the queries that were prepared in that memory. */
+void attend_spans(const Attention *attention, const Band *band, int head, int begin, int end, Partial out,
+                  uint8_t *memory);

@@ -1,0 +1,55 @@
+"""The reference for instruction sets that take runs, and so round most types' weights to bytes."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from numoe.checkpoint.weight_types import FLOATS, MXFP4, Q8_0, WeightType
+from numoe_worker.backend import Matrix
+from numoe_worker.checks.reference import decode
+from numoe_worker.harness import STEP_ROWS, Array, Harness, Stored
+
+RUN_ISAS = ("amx", "avx512-vnni", "avx-vnni")
+RUN_INPUTS, BLOCK_INPUTS = 256, 32
+
+# Folding moves a weight by less than one unit. That is 1/127 of the largest weight that the run's scales could give,
+# and this allows for runs whose codes do not reach so far.
+FOLDING_ERROR = 1 / 100
+MXFP4_FOLDING_ERROR = 1 / 64  # Its unit is 1/48 of that weight, which keeps most blocks exact. It moves half a unit.
+
+
+def is_folded(isa: str, kind: WeightType) -> bool:
+    return isa in RUN_ISAS and kind not in (*FLOATS, Q8_0)
+
+
+def inputs_per_scale(isa: str, kind: WeightType) -> int:
+    return RUN_INPUTS if is_folded(isa, kind) else BLOCK_INPUTS
+
+
+def run_peaks(weights: Array) -> Array:
+    """For each weight, the largest magnitude in its run."""
+    depth = weights.shape[1]
+    peaks = np.maximum.reduceat(np.abs(weights), np.arange(0, depth, RUN_INPUTS), axis=1)
+    return np.repeat(peaks, RUN_INPUTS, axis=1)[:, :depth]
+
+
+def multiplied_weights(isa: str, stored: Stored) -> Array:
+    """The weights as the kernels multiply them, which rows of the identity matrix bring out."""
+    depth = stored.shape[1]
+    harness = Harness(isa, {"a.b": stored}, [depth], lambda b, x: b.project(x, Matrix("a.b"))[0])
+    steps = (np.eye(min(STEP_ROWS, depth - first), depth, first) for first in range(0, depth, STEP_ROWS))
+    return np.concatenate([harness.run(rows) for rows in steps]).T
+
+
+def expected_weights(isa: str, stored: Stored, error: float | None = None) -> Array:
+    """The gguf package's weights, each moved as folding moves it, but by no more than `error` of its run's largest.
+
+    A product must match these to float32's precision. So it shows a weight that moves too far, as well as a wrong sum.
+    """
+    if not is_folded(isa, stored.type):
+        return decode(stored)
+    matrix = replace(stored, shape=(math.prod(stored.shape[:-1]), stored.shape[-1]))
+    exact = decode(matrix)
+    allowed = run_peaks(exact) * (error or (MXFP4_FOLDING_ERROR if stored.type == MXFP4 else FOLDING_ERROR))
+    return np.clip(multiplied_weights(isa, matrix), exact - allowed, exact + allowed).reshape(stored.shape)

@@ -184,6 +184,17 @@ def test_attention_around_the_rows_and_inputs_of_a_16_bit_run(size):
     assert checks.check_attention(ISA, steps, checks.plain_attention(size), 1, 1) < checks.attention_error(ISA)
 
 
+def test_an_unquantised_models_attention_keeps_the_bits_of_halves():
+    room, steps = replace(ROOM, is_precise=True), [(300, 1), (1, 40), (1, 1)]
+    assert checks.check_attention(ISA, steps, checks.plain_attention(96), room=room) < checks.HALF_ERROR
+
+
+def test_f16_weights_keep_the_bits_of_their_rows():
+    rng = np.random.default_rng(0)
+    stored, x = checks.random_tensor(rng, F16, 40, 600), rng.normal(size=(20, 600))
+    assert checks.error_of(projector(stored).run(x), x @ checks.decode(stored).T) < checks.FLOAT32_ERROR
+
+
 def extreme_heads(case):
     rng = np.random.default_rng(0)
     queries, keys, values = rng.normal(size=(3, 300, 128))

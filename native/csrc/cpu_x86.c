@@ -54,8 +54,8 @@ static bool tiles_multiply_correctly(NmType type) {
     pack(type, (const uint8_t *)columns, sizeof columns[0], NM_PANEL, NM_BLOCK, (uint8_t *)packed);
 
     const Format format = type == NM_Q8_0 ? SHORT_RUNS : BFLOAT16;
-    Prepare *prepare = type == NM_Q8_0 ? avx512_vnni_kernels.prepare[format] : amx_kernels.prepare_bf16;
-    Multiply *multiply = type == NM_Q8_0 ? amx_kernels.multiply_int8 : amx_kernels.multiply_bf16;
+    Prepare *prepare = type == NM_Q8_0 ? avx512_vnni_kernels.prepare[format] : amx_kernels.prepare[format];
+    Multiply *multiply = amx_kernels.multiply[format];
     Int8Run operand[TILE_ROWS] = {0};
     for (int r = 0; r < ROWS; r++) {
         float in[NM_BLOCK];

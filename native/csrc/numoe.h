@@ -275,6 +275,7 @@ typedef struct {
     int32_t rope_at;    /* in each head */
     int32_t window;     /* 0 for none */
     const float *sinks; /* if any: for each query head, a score that has no value */
+    bool is_precise;    /* Tiles then keep all the bits of the cache's halves, at three times the work. */
 } NmAttend;
 
 /* A gated delta-net. A row of `in` is

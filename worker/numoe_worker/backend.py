@@ -71,6 +71,7 @@ class Room:
     slots: int = 0
     key_type: WeightType = F16
     value_type: WeightType = F16
+    is_precise: bool = False  # No weight is quantised, so a coarser attention would be the model's largest error.
 
 
 class Backend(Protocol[R]):

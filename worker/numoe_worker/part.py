@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from numoe.checkpoint import Checkpoint, open_checkpoint
-from numoe.checkpoint.weight_types import CACHE_TYPES
+from numoe.checkpoint.weight_types import CACHE_TYPES, FLOATS
 from numoe.errors import InputError, UnavailableError
 from numoe.plan import ModelPlan, Plan
 from numoe.v1 import worker_pb2 as pb
@@ -46,7 +46,8 @@ class _RecordedModel:
         self.plan, self.vocabulary = plan, checkpoint.config.vocabulary
         self.recorder = Recorder(exchange.step(plan, self.vocabulary), plan.step_rows)
         streamed = _host_buffers(exchange, plan, checkpoint)
-        room = Room(plan.pages, plan.slots, CACHE_TYPES[plan.key_type], CACHE_TYPES[plan.value_type])
+        is_precise = all(tensor.held_as in FLOATS for tensor in checkpoint.tensors.values())
+        room = Room(plan.pages, plan.slots, CACHE_TYPES[plan.key_type], CACHE_TYPES[plan.value_type], is_precise)
         self.backend = (
             GpuBackend(device, self.recorder, checkpoint, room, streamed)
             if device

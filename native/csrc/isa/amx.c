@@ -47,4 +47,12 @@ static uint64_t repeat_dots(int rounds) {
     return (uint64_t)rounds * BAND_ROWS * NM_PANEL * TILE_BYTES;
 }
 
-const TileKernels amx_kernels = {prepare_bf16, multiply_bf16_tiles, multiply_int8_tiles, repeat_dots};
+const TileKernels amx_kernels = {
+    .prepare[BFLOAT16] = prepare_bf16,
+    .prepare[SPLIT_BFLOAT16] = prepare_split_bf16,
+    .multiply[BFLOAT16] = multiply_bf16_tiles,
+    .multiply[SPLIT_BFLOAT16] = multiply_split_bf16_tiles,
+    .multiply[LONG_RUNS] = multiply_int8_tiles,
+    .multiply[SHORT_RUNS] = multiply_int8_tiles,
+    .repeat_dots = repeat_dots,
+};

@@ -68,5 +68,5 @@ INLINE void store_sums(int rows, void *sums) {
 /* It does nothing if this thread has done so since it last released the tiles. */
 void configure_tiles(void);
 
-Prepare prepare_bf16;
-Multiply multiply_bf16_tiles, multiply_int8_tiles;
+Prepare prepare_bf16, prepare_split_bf16;
+Multiply multiply_bf16_tiles, multiply_split_bf16_tiles, multiply_int8_tiles;

@@ -92,9 +92,8 @@ typedef struct {
 enum { TILE_ROWS = 16 };
 
 typedef struct {
-    Prepare *prepare_bf16;
-    Multiply *multiply_bf16; /* for F16 and BF16 panels */
-    Multiply *multiply_int8; /* for both formats of runs */
+    Prepare *prepare[FORMATS];   /* for the two formats of BF16 */
+    Multiply *multiply[FORMATS]; /* for those, with F16 and BF16 panels, and for the two formats of runs */
     uint64_t (*repeat_dots)(int rounds);
 } TileKernels;
 

@@ -15,8 +15,10 @@ typedef struct {
     uint8_t *decoded; /* This is scratch for keys_of and values_of. */
 } Work;
 
-static Format format_for_cache(const NmRuntime *runtime, NmType type) {
+static Format format_for_cache(const Attention *attention, NmType type) {
+    const NmRuntime *runtime = attention->runtime;
     const Format format = format_for(runtime, type);
+    if (format == SPLIT_BFLOAT16 && !attention->op->is_precise) return BFLOAT16;
     return format == FLOAT32 && runtime->kernels->multiply[INT16] ? INT16 : format;
 }
 
@@ -29,8 +31,8 @@ static Work lay_out(const Attention *attention, const Band *band, int head, uint
                  .head = head,
                  .rows = rows,
                  .memory = memory,
-                 .key_format = format_for_cache(runtime, cache->is_latent ? NM_F16 : cache->key_type),
-                 .value_format = format_for_cache(runtime, NM_F16),
+                 .key_format = format_for_cache(attention, cache->is_latent ? NM_F16 : cache->key_type),
+                 .value_format = format_for_cache(attention, NM_F16),
                  .queries = {.rows = rows, .blocks = head_blocks(cache)},
                  .weights = {.rows = rows, .blocks = attention->span_pages}};
     size_t bytes = 0;

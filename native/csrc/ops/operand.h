@@ -20,13 +20,15 @@ INLINE bool takes_runs(const NmRuntime *runtime) { return runtime->kernels->fold
 
 /* Float32 weights, which routers are, never go through BF16. */
 INLINE Format format_for(const NmRuntime *runtime, NmType type) {
-    if (is_float(type)) return runtime->tiles && type != NM_F32 ? BFLOAT16 : FLOAT32;
+    if (runtime->tiles && type == NM_BF16) return BFLOAT16;
+    if (runtime->tiles && type == NM_F16) return SPLIT_BFLOAT16;
+    if (is_float(type)) return FLOAT32;
     if (!takes_runs(runtime)) return INT8_BLOCKS;
     return is_folded(type) ? LONG_RUNS : SHORT_RUNS;
 }
 
 INLINE bool is_on_tiles(const NmRuntime *runtime, NmType type, int rows) {
-    if (is_float(type)) return format_for(runtime, type) == BFLOAT16;
+    if (is_float(type)) return format_for(runtime, type) != FLOAT32;
     return runtime->tiles && rows >= runtime->tile_rows[type];
 }
 
@@ -53,7 +55,8 @@ INLINE void operand_fill(const NmRuntime *runtime, const Operand *operand, uint8
         if (!has_format(operand, format)) continue;
         const size_t piece = piece_count(format, first_block) * operand->rows + row;
         uint8_t *out = memory + operand->offsets[format] + piece * piece_bytes(format);
-        Prepare *prepare = format == BFLOAT16 ? runtime->tiles->prepare_bf16 : runtime->kernels->prepare[format];
+        const bool is_bf16 = format == BFLOAT16 || format == SPLIT_BFLOAT16;
+        Prepare *prepare = is_bf16 ? runtime->tiles->prepare[format] : runtime->kernels->prepare[format];
         prepare(in, in_stride, blocks, out, operand->rows * piece_bytes(format));
     }
 }
@@ -71,8 +74,7 @@ INLINE void add_bias(const NmRuntime *runtime, const float *bias, int index, int
 }
 
 INLINE Multiply *multiply_for(const NmRuntime *runtime, Format format, NmType type, int rows) {
-    if (!is_on_tiles(runtime, type, rows)) return runtime->kernels->multiply[format];
-    return format == BFLOAT16 ? runtime->tiles->multiply_bf16 : runtime->tiles->multiply_int8;
+    return is_on_tiles(runtime, type, rows) ? runtime->tiles->multiply[format] : runtime->kernels->multiply[format];
 }
 
 INLINE void operand_multiply(const NmRuntime *runtime, const Operand *operand, const uint8_t *memory,

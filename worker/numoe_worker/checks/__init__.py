@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numoe.checkpoint.config import Clamp, Delta, Routing
-from numoe.checkpoint.weight_types import CODED, F16, F32, FLOATS, NATIVE, Q4_0, Q8_0, WeightType
+from numoe.checkpoint.weight_types import CODED, F32, FLOATS, NATIVE, Q4_0, Q8_0, WeightType
 from numoe.plan import Share
 from numoe_worker.backend import Backend, Experts, Matrix, R, Vector
 from numoe_worker.checks.folding import expected_weights, inputs_per_scale
@@ -185,10 +185,8 @@ def check_not_numbers(isa: str, poison: float) -> float:
 
 
 def product_error(isa: str, kind: WeightType) -> float:
-    """What is allowed for `exact_rows`. Tiles round halves to BF16, and tensor cores round all but float32 to TF32."""
-    if kind != F32 and isa.startswith("cuda"):
-        return HALF_ERROR
-    return BF16_ERROR if isa == "amx" and kind == F16 else FLOAT32_ERROR
+    """What is allowed for `exact_rows`. Tensor cores round all but float32 weights to TF32."""
+    return HALF_ERROR if kind != F32 and isa.startswith("cuda") else FLOAT32_ERROR
 
 
 def attention_error(isa: str) -> float:

@@ -101,6 +101,7 @@ class CpuBackend:
             queries=queries,
             keys=keys,
             values=values or keys,
+            is_precise=room.is_precise,
             out=out,
             cache=cache[0],
             scale=attention.scale,

@@ -23,6 +23,7 @@ from numoe_worker.harness import ROOM, Harness, Stored
 ISA = os.environ["NUMOE_TEST_ISA"]
 TYPES = {kind.name: kind for kind in NATIVE.values()}
 ROWS = (*range(1, 14), 15, 16, 17, 31, 32, 33, 63, 64, 65)
+SHORT_SUM_ISAS = ("avx512", "avx2", "sse4", "portable")
 every_type = pytest.mark.parametrize("kind", TYPES.values(), ids=TYPES)
 
 
@@ -79,7 +80,9 @@ def test_the_largest_products_do_not_overflow(kind, byte):
     # Codes near zero are only a few units, so folding moves them by a larger part of their size.
     weights = checks.expected_weights(ISA, stored, error=1 / 16)
     for x in (np.full((1, 256), 127.0), np.full((5, 256), -127.0)):
-        expected = x @ weights.T
+        # Where sums start in 16 bits, the scale is 2, and each value rounds up to 64 of that. No pair is larger.
+        rounded = x * 128 / 127 if ISA in SHORT_SUM_ISAS else x
+        expected = rounded @ weights.T
         np.testing.assert_allclose(harness.run(x), expected, rtol=checks.product_error(ISA, kind), atol=0.1)
 
 

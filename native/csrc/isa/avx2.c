@@ -7,9 +7,7 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values) {
     return (Ints)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16((__m256i)codes, (__m256i)values));
 }
 
-INLINE Ints dot_finish(Ints partial, int factor) {
-    return (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(factor));
-}
+INLINE Ints dot_finish(Ints partial) { return (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1)); }
 
 #define HAS_PAIR_ADD
 INLINE Ints pair_add(Ints sum, Words weights, Words values) {

@@ -6,9 +6,7 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values) {
     return (Ints)_mm512_add_epi16((__m512i)partial, _mm512_maddubs_epi16((__m512i)codes, (__m512i)values));
 }
 
-INLINE Ints dot_finish(Ints partial, int factor) {
-    return (Ints)_mm512_madd_epi16((__m512i)partial, _mm512_set1_epi16(factor));
-}
+INLINE Ints dot_finish(Ints partial) { return (Ints)_mm512_madd_epi16((__m512i)partial, _mm512_set1_epi16(1)); }
 
 #define KERNELS avx512_kernels
 #include "../kernels/table.h"

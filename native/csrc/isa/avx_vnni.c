@@ -6,7 +6,7 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values) {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)partial, (__m256i)codes, (__m256i)values);
 }
 
-INLINE Ints dot_finish(Ints partial, int factor) { return partial * factor; }
+INLINE Ints dot_finish(Ints partial) { return partial; }
 
 #define TAKES_RUNS
 INLINE Words scale_bytes(Words codes, Words factors, Words addends) {

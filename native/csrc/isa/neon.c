@@ -35,7 +35,7 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values) {
     return (Ints)vdotq_s32((int32x4_t)partial, (int8x16_t)codes, (int8x16_t)values);
 }
 
-INLINE Ints dot_finish(Ints partial, int factor) { return partial * factor; }
+INLINE Ints dot_finish(Ints partial) { return partial; }
 
 #define KERNELS neon_kernels
 #include "../kernels/table.h"

@@ -13,9 +13,7 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values) {
     return (Ints)((Shorts)partial + even + odd);
 }
 
-INLINE Ints dot_finish(Ints partial, int factor) {
-    return (((Ints)((Words)partial << 16) >> 16) + (partial >> 16)) * factor;
-}
+INLINE Ints dot_finish(Ints partial) { return ((Ints)((Words)partial << 16) >> 16) + (partial >> 16); }
 
 #define KERNELS portable_kernels
 #include "../kernels/table.h"

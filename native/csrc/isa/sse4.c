@@ -9,9 +9,7 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values) {
     return (Ints)_mm_add_epi16((__m128i)partial, _mm_maddubs_epi16((__m128i)codes, (__m128i)values));
 }
 
-INLINE Ints dot_finish(Ints partial, int factor) {
-    return (Ints)_mm_madd_epi16((__m128i)partial, _mm_set1_epi16(factor));
-}
+INLINE Ints dot_finish(Ints partial) { return (Ints)_mm_madd_epi16((__m128i)partial, _mm_set1_epi16(1)); }
 
 #define KERNELS sse4_kernels
 #include "../kernels/table.h"

@@ -8,4 +8,4 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)partial, (__m512i)codes, (__m512i)values);
 }
 
-INLINE Ints dot_finish(Ints partial, int factor) { return partial * factor; }
+INLINE Ints dot_finish(Ints partial) { return partial; }

@@ -18,7 +18,7 @@ static uint64_t repeat_dots(int rounds) {
     Ints sums[CHAINS] = {0};
     for (int round = 0; round < rounds; round++)
         FOR_UNROLLED (int c = 0; c < CHAINS; c++) {
-            sums[c] = PARTIAL_LIMIT ? sums[c] + dot_finish(dot_add((Ints){0}, codes, operand), 1)
+            sums[c] = PARTIAL_LIMIT ? sums[c] + dot_finish(dot_add((Ints){0}, codes, operand))
                                     : pinned(dot_add(sums[c], codes, codes));
         }
     FOR_UNROLLED (int c = 0; c < CHAINS; c++) operand = (Words)sums[c];

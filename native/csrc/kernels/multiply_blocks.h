@@ -9,11 +9,19 @@
 #include "unpack.h"
 #include <math.h>
 
+/* Where partial sums have 16 bits, two neighbours of one sign add up to this at most. Then a pair of products with
+ * whole bytes cannot overflow, and twice as many pairs of smaller codes fit one partial sum. */
+enum { PAIR_RANGE = 128 };
+
+INLINE Floats reach_of(Floats values) {
+    return PARTIAL_LIMIT ? greater(magnitude(values), magnitude(values + swap_neighbours(values))) : magnitude(values);
+}
+
 static void prepare_blocks(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
     for (int b = 0; b < blocks; b++, in += in_stride) {
         Int8Block *block = (Int8Block *)((uint8_t *)out + b * stride);
         Floats peak = {0}, halves[2] = {0};
-        FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) peak = greater(peak, magnitude(load_floats(in + i)));
+        FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) peak = greater(peak, reach_of(load_floats(in + i)));
         float scale = reduce_max(peak) * (1.0f / 127), inverse = scale > 1e-30f ? 1 / scale : 0;
         FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) {
             Ints values = nearest(load_floats(in + i) * inverse);
@@ -26,33 +34,18 @@ static void prepare_blocks(const float *in, size_t in_stride, int blocks, void *
     }
 }
 
-/* Where partial sums have 16 bits, whole bytes overflow them, and go in as two nibbles. */
-INLINE int digits_of(NmType type) {
-    return PARTIAL_LIMIT && 2 * 127 * coding_of(type).largest_code > PARTIAL_LIMIT ? 2 : 1;
-}
-
 /* How many quads fit one partial sum. */
-INLINE int run_of(NmType type) {
-    int largest = digits_of(type) == 2 ? 15 : coding_of(type).largest_code;
-    int fits = PARTIAL_LIMIT ? PARTIAL_LIMIT / (2 * 127 * largest) : QUADS;
+INLINE int chain_of(NmType type) {
+    int fits = PARTIAL_LIMIT ? PARTIAL_LIMIT / (PAIR_RANGE * coding_of(type).largest_code) : QUADS;
     return smaller(QUADS / coding_of(type).groups, fits >= 8 ? 8 : fits >= 4 ? 4 : fits >= 2 ? 2 : 1);
 }
-
-INLINE Words digit_of(NmType type, Words quad, int digit) {
-    return digits_of(type) == 2 ? plane(quad, 4 * digit, 4, 0) : quad;
-}
-
-typedef struct {
-    Words digits[QUADS][2];
-    Scales scales[2];
-} Unpacked;
 
 /* A register tile: a few rows by `vectors` vectors of columns, which are `unpacked` or else `at`. */
 typedef struct {
     NmType type;
     int rows, vectors;
     bool is_unpacked;
-    const Unpacked *unpacked;
+    const Codes *unpacked;
     Place at;
     const uint8_t *ahead; /* to prefetch, a little with each quad */
     int ahead_lines;
@@ -61,31 +54,31 @@ typedef struct {
 enum { MOST_VECTORS = 4 };
 typedef Ints Sums[INT8_ROWS][MOST_VECTORS];
 
-/* Adds the products of one run of quads to `dots`. */
-INLINE void dot_run(Tile t, const Int8Block *in, int first, Sums dots) {
-    Sums partial[2] = {0};
-    FOR_UNROLLED (int q = first; q < first + run_of(t.type); q++) {
+/* Adds the products of one chain of quads to `dots`. */
+INLINE void dot_chain(Tile t, const Int8Block *in, int first, Sums dots) {
+    Sums partial = {0};
+    FOR_UNROLLED (int q = first; q < first + chain_of(t.type); q++) {
         int line = t.ahead_lines * q / QUADS;
         prefetch_stream(t.ahead + line * CACHE_LINE, (t.ahead_lines * (q + 1) / QUADS - line) * CACHE_LINE);
+        Words codes[MOST_VECTORS];
+        FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
+            codes[v] = t.is_unpacked ? t.unpacked[v].quads[q] : quad_of(t.type, further(t.at, v * LANES), q, 0);
+            codes[v] = (Words)pinned((Ints)codes[v]);
+        }
         FOR_UNROLLED (int r = 0; r < t.rows; r++) {
             Words values = splat_word(((const Word *)in[r].values)[q]);
-            FOR_UNROLLED (int v = 0; v < t.vectors; v++)
-                FOR_UNROLLED (int d = 0; d < digits_of(t.type); d++) {
-                    Words codes = t.is_unpacked ? t.unpacked[v].digits[q][d]
-                                                : digit_of(t.type, quad_of(t.type, further(t.at, v * LANES), q, 0), d);
-                    partial[d][r][v] = pinned(dot_add(partial[d][r][v], (Words)pinned((Ints)codes), values));
-                }
+            FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
+                partial[r][v] = pinned(dot_add(partial[r][v], codes[v], values));
+                if (q + 1 == first + chain_of(t.type)) dots[r][v] = pinned(dots[r][v] + dot_finish(partial[r][v]));
+            }
         }
         forget_memory();
     }
-    FOR_UNROLLED (int r = 0; r < t.rows; r++)
-        FOR_UNROLLED (int v = 0; v < t.vectors; v++)
-            FOR_UNROLLED (int d = 0; d < digits_of(t.type); d++) dots[r][v] += dot_finish(partial[d][r][v], d ? 16 : 1);
 }
 
 INLINE void dot_group(Tile t, const Int8Block *in, int group, Sums dots) {
     const int quads = QUADS / coding_of(t.type).groups;
-    FOR_UNROLLED (int q = 0; q < quads; q += run_of(t.type)) dot_run(t, in, group * quads + q, dots);
+    FOR_UNROLLED (int q = 0; q < quads; q += chain_of(t.type)) dot_chain(t, in, group * quads + q, dots);
 }
 
 INLINE Floats sum_of(NmType type, const Int8Block *in, int group) {
@@ -133,14 +126,14 @@ INLINE void add_part(Tile t, const Int8Block *in, Floats *totals) {
 }
 
 /* As many vectors as leave each partial sum a register. */
-INLINE int vectors_for(NmType type, int rows) {
-    int fit = INT8_ROWS * INT8_VECTORS / (rows * digits_of(type));
+INLINE int vectors_for(int rows) {
+    int fit = INT8_ROWS * INT8_VECTORS / rows;
     return smaller(PANEL_VECTORS, fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
 }
 
 /* Blocks of 32 weights. The products take turns. */
 INLINE void multiply_blocks(NmType type, const Product *products, int count, int rows, int lead) {
-    const int vectors = vectors_for(type, rows), bytes = panel_bytes(type, 1), share = bytes * vectors / PANEL_VECTORS;
+    const int vectors = vectors_for(rows), bytes = panel_bytes(type, 1), share = bytes * vectors / PANEL_VECTORS;
     for (int block = 0, blocks = products->panel.blocks, offset = 0; block < blocks; block++, offset += bytes)
         FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors)
             FOR_ROLLED (const Product *p = products; p < products + count; p++) {
@@ -157,7 +150,7 @@ INLINE void multiply_blocks(NmType type, const Product *products, int count, int
 /* Blocks of 256 weights, and one row. A block's parts add up in registers. That is too long a turn for memory, so
  * each part prefetches for the next product in the round, whichever is being multiplied. */
 INLINE void multiply_parts(NmType type, const Product *products, int count, int lead) {
-    const int parts = parts_of(type), vectors = vectors_for(type, 1), bytes = panel_bytes(type, parts);
+    const int parts = parts_of(type), vectors = vectors_for(1), bytes = panel_bytes(type, parts);
     const int slice = bytes * vectors / PANEL_VECTORS / parts;
     for (int block = 0, blocks = products->panel.blocks, offset = 0; block < blocks; block += parts, offset += bytes) {
         int fetched = offset, turn = 0;
@@ -178,20 +171,10 @@ INLINE void multiply_parts(NmType type, const Product *products, int count, int 
     }
 }
 
-INLINE void unpack(NmType type, Place at, Unpacked *restrict out) {
-    FOR_UNROLLED (int e = 0; e < QUADS / 2; e++) {
-        Words quads[2];
-        two_quads(type, at, e, 0, quads);
-        FOR_UNROLLED (int q = 0; q < 2; q++)
-            FOR_UNROLLED (int d = 0; d < digits_of(type); d++) out->digits[2 * e + q][d] = digit_of(type, quads[q], d);
-    }
-    FOR_UNROLLED (int g = 0; g < coding_of(type).groups; g++) out->scales[g] = scales_of(type, at, g);
-}
-
 /* Takes rows `height` at a time from `row` on. Returns the next row. */
-INLINE int add_bands(NmType type, const Unpacked *unpacked, const Int8Block *in, int rows, int row, int height,
+INLINE int add_bands(NmType type, const Codes *unpacked, const Int8Block *in, int rows, int row, int height,
                      float *tile) {
-    const int vectors = vectors_for(type, height);
+    const int vectors = vectors_for(height);
     FOR_ROLLED (; row + height <= rows; row += height)
         FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors)
             add_block((Tile){type, height, vectors, true, .unpacked = unpacked + first}, in + row,
@@ -201,13 +184,13 @@ INLINE int add_bands(NmType type, const Unpacked *unpacked, const Int8Block *in,
 
 INLINE void multiply_unpacked(NmType type, const Panel *panel, const Int8Block *in, int rows, float *tile) {
     const int bytes = panel_bytes(type, parts_of(type)) / parts_of(type);
-    Unpacked unpacked[PANEL_VECTORS];
+    Codes unpacked[PANEL_VECTORS];
     Numbers numbers;
     for (int b = 0; b < panel->blocks; b++, in += rows) {
         prefetch(ahead_of(type, panel, (size_t)b * bytes, PREFETCH_BYTES), bytes);
         const Place at = place_of(type, panel, b, numbers);
-        FOR_ROLLED (int v = 0; v < PANEL_VECTORS; v++) unpack(type, further(at, v * LANES), &unpacked[v]);
-        int row = add_bands(type, unpacked, in, rows, 0, INT8_ROWS / digits_of(type), tile);
+        FOR_ROLLED (int v = 0; v < PANEL_VECTORS; v++) read_codes(type, further(at, v * LANES), &unpacked[v]);
+        int row = add_bands(type, unpacked, in, rows, 0, INT8_ROWS, tile);
         add_bands(type, unpacked, in, rows, row, 1, tile);
     }
 }

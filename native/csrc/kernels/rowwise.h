@@ -43,12 +43,11 @@ static void norm(const float *in, const float *weight, int size, float epsilon, 
 
 /* `angles` holds a cosine for each value, and then the signed sine that its partner is scaled by. */
 static void rotate(float *head, const float *angles, int size, bool adjacent) {
-    typedef uint64_t Pairs __attribute__((vector_size(4 * LANES)));
     const float *sines = angles + size;
     int half = size / 2, pair = 0;
     if (adjacent)
         for (; 2 * pair + LANES <= size; pair += LANES / 2) {
-            Floats x = load_floats(head + 2 * pair), partner = (Floats)((Pairs)x << 32 | (Pairs)x >> 32);
+            Floats x = load_floats(head + 2 * pair), partner = swap_neighbours(x);
             store_floats(head + 2 * pair, x * load_floats(angles + 2 * pair) + partner * load_floats(sines + 2 * pair));
         }
     else

@@ -41,8 +41,8 @@ INLINE Words gather(const uint32_t *table, const uint32_t numbers[LANES]);
 /* Adds each lane's four products of a code and a signed value to a partial sum. */
 INLINE Ints dot_add(Ints partial, Words codes, Words values);
 
-/* A partial sum as a 32-bit integer, times `factor`. */
-INLINE Ints dot_finish(Ints partial, int factor);
+/* A partial sum as a 32-bit integer. */
+INLINE Ints dot_finish(Ints partial);
 
 #define WHOLE 0x1.8p23f /* adding it leaves the nearest integer in the low bits */
 
@@ -50,6 +50,11 @@ INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Words splat_word(uint32_t x) { return x + (Words){0}; }
 INLINE Floats to_floats(Words x) { return __builtin_convertvector((Ints)x, Floats); }
+INLINE Floats swap_neighbours(Floats x) {
+    typedef uint64_t Pairs __attribute__((vector_size(4 * LANES)));
+    return (Floats)((Pairs)x << 32 | (Pairs)x >> 32);
+}
+
 INLINE Words load_words(const void *p) { return *(const StoredWords *)p; }
 INLINE void store_words(void *p, Words x) { *(StoredWords *)p = x; }
 INLINE Floats load_floats(const void *p) { return (Floats)load_words(p); }

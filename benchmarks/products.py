@@ -1,0 +1,70 @@
+"""The rate of each weight type's products by rows, beside the limits. With AMX it times tiles and vectors in turn."""
+
+import argparse
+from collections.abc import Iterator
+
+import numoe_native
+from benchmarks.report import table_lines
+from numoe.checkpoint.weight_types import FLOATS, NATIVE, WeightType
+from numoe.plan import WorkerPlan
+from numoe_native import ffi, lib
+from numoe_orchestrator.sysfs import read_hardware
+from numoe_worker.cpu.memory import Arena
+from numoe_worker.cpu.runtime import Runtime, check
+from numoe_worker.cpu.timing import ProductTimer, made_up_matrices
+from numoe_worker.cpu.tuning import NEVER
+
+_TYPES = {kind.name: kind for kind in NATIVE.values()}
+_DEPTH = 2048
+_GIGA = 1e9
+
+
+def _rate_rows(runtime: Runtime, kind: WeightType, args: argparse.Namespace) -> Iterator[list[str]]:
+    """One row of the table for each unit that can multiply this type."""
+    arena = Arena()
+    columns = args.columns * runtime.threads
+    count = max(1, (args.megabytes << 20) // kind.bytes_for(columns * _DEPTH))
+    timer = ProductTimer(runtime, made_up_matrices(arena, kind, count, columns, _DEPTH), columns, max(args.rows))
+    has_choice = runtime.isa == "amx" and kind not in FLOATS
+    units = {" on tiles": 1, " on vectors": NEVER} if has_choice else {"": NEVER}
+    best = {(unit, rows): 0.0 for rows in args.rows for unit in units}
+    for _ in range(args.rounds):
+        for unit, rows in best:
+            lib.nm_set_tile_rows(runtime.handle, kind.number, units[unit])
+            best[unit, rows] = max(best[unit, rows], timer.rate(rows, min(count, lib.NM_MAX_PROJECTIONS)))
+    for unit in units:
+        yield [kind.name + unit, *(f"{2 * best[unit, rows] / _GIGA:.1f}" for rows in args.rows)]
+
+
+def _limits_line(runtime: Runtime) -> str:
+    limits = ffi.new("NmLimits *")
+    check(lib.nm_measure_limits(runtime.handle, limits))
+    line = (
+        f"{runtime.isa} on {runtime.threads} threads. Limits: {limits.bytes_per_second / _GIGA:.1f} GB/s of reads, "
+        f"{limits.int8_ops_per_second / _GIGA:.1f} GOP/s of int8 on vectors"
+    )
+    if runtime.isa == "amx":
+        line += f", {lib.nm_measure_tile_limit(runtime.handle) / _GIGA:.1f} GOP/s of int8 on tiles"
+    return f"{line}."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--isa", choices=numoe_native.usable_isas())
+    parser.add_argument("--types", nargs="+", choices=_TYPES, default=_TYPES)
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 4, 8, 16, 32, 64, 128, 256])
+    parser.add_argument("--columns", type=int, default=384, help="of a matrix, for each thread")
+    parser.add_argument("--megabytes", type=int, default=512, help="of each type's weights; more than the caches")
+    parser.add_argument("--rounds", type=int, default=10, help="each figure is the best of so many")
+    args = parser.parse_args()
+
+    cpus = tuple(core[0] for core in read_hardware().nodes[0].cores)
+    runtime = Runtime(WorkerPlan("cpu0", cpus, len(cpus), exclusive=True, isa=args.isa))
+    print(_limits_line(runtime), end="\n\n")
+    rows = (row for name in args.types for row in _rate_rows(runtime, _TYPES[name], args))
+    for line in table_lines(["GOP/s, by rows", *map(str, args.rows)], rows):
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

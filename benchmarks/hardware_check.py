@@ -10,7 +10,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numoe
-from benchmarks import gpu_check
+import numoe_native
+from benchmarks import amx_check, gpu_check
 from benchmarks.report import Report
 from numoe_orchestrator.choices import GPU_KINDS
 
@@ -27,7 +28,7 @@ def _missing() -> str | None:
     return None
 
 
-def _check_service(model: str | None, kinds: list[str], report: Report) -> None:
+def _check_service(model: str | None, kinds: list[str], report: Report, has_peer: bool) -> None:
     from benchmarks import service_check, shapes
 
     report.heading("The CPU and its kernels")
@@ -41,6 +42,10 @@ def _check_service(model: str | None, kinds: list[str], report: Report) -> None:
             service_check.check_placements(model, kinds, report)
         report.heading("Speed")
         service_check.sweep(model, kinds, report)
+    if numoe_native.obstacle("amx") is None:
+        amx_check.show_products(report)
+        if has_peer:
+            amx_check.show_peer(report)
 
 
 def main() -> int:
@@ -48,6 +53,12 @@ def main() -> int:
     parser.add_argument("-m", "--model", help="default: four blocks of Qwen3-30B-A3B's shape, with random weights")
     parser.add_argument("--gpu", choices=(*GPU_KINDS, "none"), help="only this backend, even if it is software")
     parser.add_argument("-o", "--output", type=Path, default=Path("hardware-report.md"))
+    parser.add_argument(
+        "--peer",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="with AMX, build llama.cpp and time it beside numoe, which needs PyPI and Hugging Face",
+    )
     args = parser.parse_args()
 
     args.output.write_text("")
@@ -65,7 +76,7 @@ def main() -> int:
         report.say(f"Only GPUs were checked: the service needs {missing}, which is not installed.")
         report.failures += not kinds
     else:
-        _check_service(args.model, sorted(kinds), report)
+        _check_service(args.model, sorted(kinds), report, args.peer)
     report.say(f"**{report.failures} checks failed.**" if report.failures else "**Every check passed.**")
     print(f"The report is {args.output.absolute()}", file=sys.stderr)
     return bool(report.failures)

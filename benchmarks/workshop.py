@@ -73,6 +73,6 @@ class Workshop:
             say(f"Compiling llama.cpp in {folder}, which takes some minutes")
             output_of(sys.executable, "-m", "venv", folder)
             install = (folder / "bin/pip", "install", "--no-cache-dir", "--no-binary", "llama-cpp-python", PEER)
-            output_of(*install, CMAKE_ARGS=f"{PEER_FLAGS[build]} -DLLAVA_BUILD=OFF")
+            output_of(*install, CMAKE_ARGS=f"{PEER_FLAGS[build]} -DLLAVA_BUILD=OFF", CPATH=str(HERE / "include"))
             (folder / "built").touch()
         return folder / "bin/python"

@@ -18,6 +18,7 @@ def machine(request):
 def test_doctor_says_that_amx_is_active(machine):
     report = numoe_json("doctor", machine=machine)
     assert (report["isa"], report["amx"]["active"]) == ("amx", True)
+    assert report["tuning"]["tile_rows"].keys() == {"Q4_0", "Q4_K", "Q6_K", "Q8_0"}
 
 
 @pytest.mark.parametrize(
@@ -42,11 +43,16 @@ def test_it_falls_back_and_says_why(machine, granite, env, reason):
 
 def test_a_worker_uses_tiles_only_if_it_times_them_faster(machine, granite):
     """Which unit wins depends on the simulator. The worker must act on what it says it found."""
-    with serving("-m", granite.safetensors, machine=machine) as server:
-        server.client.score(random_tokens(100))
+    with serving("-m", granite.safetensors, "--quantize", "q4_0", machine=machine) as server:
+        server.client.score(random_tokens(101))
+        tile_rows = dict(server.client.status().workers[0].tuning.tile_rows)
         on_tiles = server.metric("numoe_kernel_macs_total", isa="amx")
         assert server.metric("numoe_kernel_macs_total", isa="avx512-vnni") > 0
-    assert (on_tiles == 0) == ("timed AMX slower" in server.log)
+    config = granite.reference.config
+    attention = config.num_hidden_layers * 2 * config.hidden_size * 100 * 101 // 2  # It always runs on tiles.
+    assert "Q4_0" in tile_rows
+    assert (on_tiles > attention) == any(tile_rows.values())
+    assert (0 in tile_rows.values()) == ("timed AMX slower" in server.log)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -62,5 +68,12 @@ def test_tiles_do_the_work_and_are_kept_busy(machine, tmp_path, workers):
     assert len(lines) == workers
     assert 0.6 <= on_tiles / counts["macs"] <= 1
     assert on_tiles / in_all >= 0.9
-    assert counts["bf16_dots"] / counts["loads"] >= 0.9
-    assert counts["stores"] / counts["bf16_dots"] <= 1 / 8
+    dots = counts["int8_dots"] + counts["bf16_dots"]
+    assert dots / counts["loads"] >= 0.9
+    # Sums leave the tiles after each run, which is four dot products deep.
+    assert counts["stores"] / dots <= 1 / 3
+    assert counts["configs"] / dots <= 1 / 1000
+    # Attention, which is in BF16, has a product with the keys and one with the values for each pair of tokens.
+    attention = sizes["num_hidden_layers"] * 2 * sizes["hidden_size"] * 512 * 513 // 2
+    assert (on_tiles - attention) / (in_all - attention) >= 0.9
+    assert counts["int8_dots"] * 16 * 16 * 64 >= on_tiles - attention

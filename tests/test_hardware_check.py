@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -23,5 +24,14 @@ def test_the_gpu_part_needs_few_packages(tmp_path):
 
 
 def test_the_cpu_part(granite, tmp_path):
-    report = report_of(tmp_path, builds.HERE, "--gpu", "none", "-m", granite.gguf)
+    report = report_of(tmp_path, builds.HERE, "--gpu", "none", "-m", granite.gguf, "--no-peer")
     assert all(words in report for words in ("project Q4_K", "--split experts", "pp4096"))
+
+
+def test_the_tiles_limit_and_each_types_rate():
+    machine = builds.machine_for("amx")
+    sizes = ["--rows", "1", "20", "--columns", "32", "--megabytes", "0", "--rounds", "1"]
+    command = [*machine.prefix, sys.executable, "-m", "benchmarks.products", "--types", "Q4_K", "BF16", *sizes]
+    table = subprocess.check_output(command, cwd=builds.ROOT, env=os.environ | machine.env, text=True)
+    assert float(re.search(r"([\d.]+) GOP/s of int8 on tiles", table)[1]) > 0
+    assert re.findall(r"(?m)^\| (.+?)(?: \| [\d.]+){2} \|$", table)[1:] == ["Q4_K on tiles", "Q4_K on vectors", "BF16"]

@@ -72,6 +72,7 @@ typedef struct {
      * `later_bytes` are fetched from later[b]. */
     const uint8_t *const *later;
     int later_bytes;
+    bool is_rounded; /* It has keys as 16-bit integers, in the room of halves. multiply_int16.h has their form. */
 } Panel;
 
 INLINE int panel_count(const NmMatrix *matrix) { return divide_up(matrix->columns, NM_PANEL); }

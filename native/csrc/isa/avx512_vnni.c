@@ -14,6 +14,8 @@ INLINE Words scale_bytes(Words codes, Words factors, Words addends) {
 }
 
 #define HAS_PAIR_ADD
+INLINE Words join_shorts(Words low, Words high) { return (low & 0xFFFF) | high << 16; }
+
 INLINE Ints pair_add(Ints sum, Words weights, Words values) {
     return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)weights, (__m512i)values);
 }

@@ -41,3 +41,7 @@ INLINE Words look_up(const uint8_t table[16], Words indices) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),
                                       (__m256i)indices);
 }
+
+INLINE Words join_shorts(Words low, Words high) {
+    return (Words)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xAA);
+}

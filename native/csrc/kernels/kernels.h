@@ -47,6 +47,8 @@ typedef struct {
     /* Both are NULL for a format that the instruction set does not use. INT16 takes F16 panels that have `later`. */
     Prepare *prepare[FORMATS];
     Multiply *multiply[FORMATS];
+    /* Goes with INT16. Writes `blocks` blocks of one key as a column of a panel that `is_rounded`. */
+    void (*round_key)(const float *key, int blocks, int column, uint8_t *panel);
     const Folder *folders; /* There is one for each type, or none if the instruction set takes INT8_BLOCKS. */
     NmReading reading;     /* This holds until something better has been timed. */
     /* Up to NM_MAX_STREAMS products of one row each. Their panels have one depth and one type, which has no codebook.

@@ -33,3 +33,14 @@ INLINE const uint8_t *ahead_of(NmType type, const Panel *panel, size_t offset, i
 INLINE void prefetch_start(const Panel *panel) {
     FOR_ROLLED (int i = 0; i < prefetch_distance(panel->type, 0); i += CACHE_LINE) __builtin_prefetch(panel->data + i);
 }
+
+/* Lines that will be needed soon, and that are fetched a few at a time. A core has room for only so many misses. */
+typedef struct {
+    const uint8_t *next, *end;
+} Lookahead;
+
+INLINE void fetch_lines(Lookahead *lookahead, int lines) {
+    const uint8_t *wanted = lookahead->next + lines * CACHE_LINE;
+    const uint8_t *end = wanted < lookahead->end ? wanted : lookahead->end;
+    FOR_ROLLED (; lookahead->next < end; lookahead->next += CACHE_LINE) prefetch_stream(lookahead->next, CACHE_LINE);
+}

@@ -10,11 +10,6 @@ INLINE void add_scaled_sums(Ints sums, Floats units, float row_scale, float *out
     store_floats(out, multiply_add(products, splat(row_scale), load_floats(out)));
 }
 
-/* The lines of a panel's next run, which are fetched a few at a time while this run is multiplied. */
-typedef struct {
-    const uint8_t *next, *end;
-} Lookahead;
-
 /* For the run that follows the one at block `first`. With a `lead`, it starts that many bytes further on. */
 INLINE Lookahead lookahead_after(const Panel *panel, int first, size_t run_bytes, int lead) {
     const bool is_last = first + RUN_BLOCKS >= panel->blocks;
@@ -22,10 +17,4 @@ INLINE Lookahead lookahead_after(const Panel *panel, int first, size_t run_bytes
     /* A lead can be kept only where the next panel follows this one in memory. */
     const bool keeps_lead = !is_last || panel->next == panel->data + panel_bytes(panel->type, panel->blocks);
     return (Lookahead){start + (keeps_lead ? lead : 0), start + lead + run_bytes};
-}
-
-INLINE void fetch_lines(Lookahead *lookahead, int lines) {
-    const uint8_t *wanted = lookahead->next + lines * CACHE_LINE;
-    const uint8_t *end = wanted < lookahead->end ? wanted : lookahead->end;
-    FOR_ROLLED (; lookahead->next < end; lookahead->next += CACHE_LINE) prefetch_stream(lookahead->next, CACHE_LINE);
 }

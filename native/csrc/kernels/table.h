@@ -43,6 +43,7 @@ const Kernels KERNELS = {
 #ifdef HAS_PAIR_ADD
     .prepare[INT16] = prepare_int16,
     .multiply[INT16] = multiply_int16,
+    .round_key = round_key,
 #endif
     .reading = {READ_STREAMS, .lead = 0},
     .multiply_together = multiply_together,

@@ -19,7 +19,7 @@ static Format format_for_cache(const Attention *attention, NmType type) {
     const NmRuntime *runtime = attention->runtime;
     const Format format = format_for(runtime, type);
     if (format == SPLIT_BFLOAT16 && !attention->op->is_precise) return BFLOAT16;
-    return format == FLOAT32 && runtime->kernels->multiply[INT16] ? INT16 : format;
+    return format == FLOAT32 && attends_in_int16(runtime) ? INT16 : format;
 }
 
 static Work lay_out(const Attention *attention, const Band *band, int head, uint8_t *memory) {
@@ -69,7 +69,7 @@ static void score_span(const Work *work, const Span *span) {
     const uint8_t *queries = work->memory + work->queries.offsets[work->key_format];
     const uint8_t *later[work->queries.blocks];
     for (int p = 0; p < span->count; p++) {
-        Panel keys = keys_of(runtime->kernels, cache, work->band->pages[span->first + p], work->head, work->decoded);
+        Panel keys = keys_of(runtime, cache, work->band->pages[span->first + p], work->head, work->decoded);
         for (int b = 0; b < span->key_slices; b++) later[b] = span->coming[p] + b * span->slice_bytes;
         keys.next = span->coming[p];
         keys.later = later;

@@ -33,13 +33,19 @@ Panel values_of(const Kernels *kernels, const NmCache *cache, const int32_t *pag
     return (Panel){scratch, NM_F16, count, .next = NULL};
 }
 
-Panel keys_of(const Kernels *kernels, const NmCache *cache, int page, int head, uint8_t *scratch) {
+static bool has_rounded_keys(const NmRuntime *runtime, const NmCache *cache) {
+    return cache->key_type == NM_F16 && attends_in_int16(runtime);
+}
+
+Panel keys_of(const NmRuntime *runtime, const NmCache *cache, int page, int head, uint8_t *scratch) {
     const int blocks = head_blocks(cache);
-    if (!cache->is_latent) return (Panel){cached_keys(cache, page, head), cache->key_type, blocks, .next = NULL};
+    if (!cache->is_latent)
+        return (Panel){cached_keys(cache, page, head), cache->key_type, blocks,
+                       .is_rounded = has_rounded_keys(runtime, cache)};
     for (int b = 0; b < blocks; b++) {
         const uint8_t *square = cached_values(cache, page, head, b);
         if (cache->value_type != NM_F16)
-            square = values_of(kernels, cache, &page, 1, head, b, scratch + blocks * SQUARE_BYTES).data;
+            square = values_of(runtime->kernels, cache, &page, 1, head, b, scratch + blocks * SQUARE_BYTES).data;
         transpose_square((const Eight *)square, (Eight *)(scratch + b * SQUARE_BYTES));
     }
     return (Panel){scratch, NM_F16, blocks, .next = NULL};
@@ -67,23 +73,35 @@ static void encode(const Kernels *kernels, NmType type, const float *head, int s
     }
 }
 
-static void store_head(const Kernels *kernels, const NmAttend *op, int row, int head, int page, int token,
+static void store_key(const NmRuntime *runtime, const NmCache *cache, const float *key, int token, uint8_t *panel,
+                      void *scratch) {
+    const int padded_size = head_blocks(cache) * NM_BLOCK;
+    if (has_rounded_keys(runtime, cache)) {
+        float *padded = memcpy(scratch, key, cache->head_size * sizeof(float));
+        memset(padded + cache->head_size, 0, (padded_size - cache->head_size) * sizeof(float));
+        runtime->kernels->round_key(padded, head_blocks(cache), token, panel);
+    } else {
+        encode(runtime->kernels, cache->key_type, key, cache->head_size, scratch);
+        pack_column(cache->key_type, scratch, padded_size, token, panel);
+    }
+}
+
+static void store_head(const NmRuntime *runtime, const NmAttend *op, int row, int head, int page, int token,
                        uint8_t *encoded) {
     const NmCache *cache = &op->cache;
     const int size = cache->head_size, bytes = column_bytes(cache->value_type, NM_BLOCK);
-    if (!cache->is_latent) {
-        encode(kernels, cache->key_type, row_at(&op->keys, row) + head * size, size, encoded);
-        pack_column(cache->key_type, encoded, head_blocks(cache) * NM_BLOCK, token, cached_keys(cache, page, head));
-    }
-    encode(kernels, cache->value_type, row_at(cache->is_latent ? &op->keys : &op->values, row) + head * size, size,
-           encoded);
+    if (!cache->is_latent)
+        store_key(runtime, cache, row_at(&op->keys, row) + head * size, token, cached_keys(cache, page, head), encoded);
+    encode(runtime->kernels, cache->value_type, row_at(cache->is_latent ? &op->keys : &op->values, row) + head * size,
+           size, encoded);
     for (int b = 0; b < head_blocks(cache); b++)
         memcpy(cached_values(cache, page, head, b) + token * bytes, encoded + b * bytes, bytes);
 }
 
 /* Stores one KV head of one row, and rotates the queries that go with it. */
-static void store_row(const Kernels *kernels, const NmAttend *op, int head, int row, int page, int token,
+static void store_row(const NmRuntime *runtime, const NmAttend *op, int head, int row, int page, int token,
                       void *scratch) {
+    const Kernels *kernels = runtime->kernels;
     const NmRope *rope = op->rope;
     const int size = op->cache.head_size, group = op->queries.width / op->keys.width;
     const float *angles = rope->angles + (size_t)row * 2 * rope->size;
@@ -92,7 +110,7 @@ static void store_row(const Kernels *kernels, const NmAttend *op, int head, int 
     kernels->rotate(row_at(&op->keys, row) + head * size + op->rope_at, angles, rope->size, rope->adjacent);
     /* Products read whole pages, and a NaN left by the page's last owner would survive a weight of 0. */
     if (token == 0) memset(cached_keys(&op->cache, page, head), 0, head_bytes(&op->cache));
-    store_head(kernels, op, row, head, page, token, scratch);
+    store_head(runtime, op, row, head, page, token, scratch);
 }
 
 static int pages_touched(const NmSegment *segment) {
@@ -100,7 +118,7 @@ static int pages_touched(const NmSegment *segment) {
 }
 
 typedef struct {
-    const Kernels *kernels;
+    const NmRuntime *runtime;
     const NmAttend *op;
     int pages;
 } Job;
@@ -119,7 +137,7 @@ static void store_task(const void *argument, int begin, int end, void *scratch) 
         const uint8_t *own = cached_keys(&op->cache, page, head);
         for (size_t at = 0, bytes = head_bytes(&op->cache); at < bytes; at += CACHE_LINE) __builtin_prefetch(own + at);
         for (int position = larger(segment->position, index * NM_PAGE); position < stop; position++)
-            store_row(job->kernels, op, head, segment->first_row + position - segment->position, page,
+            store_row(job->runtime, op, head, segment->first_row + position - segment->position, page,
                       position % NM_PAGE, scratch);
     }
 }
@@ -138,7 +156,7 @@ static void angles_task(const void *argument, int begin, int end, void *scratch)
 void update_cache(NmRuntime *runtime, const NmAttend *op) {
     if (op->rope->filled_in_step != op->step->number) pool_run(runtime->pool, angles_task, op, op->step->rows, 1);
     op->rope->filled_in_step = op->step->number;
-    Job job = {runtime->kernels, op, 0};
+    Job job = {runtime, op, 0};
     for (int s = 0; s < op->step->segment_count; s++) job.pages += pages_touched(&op->step->segments[s]);
     pool_run(runtime->pool, store_task, &job, op->cache.heads * job.pages, 1);
 }

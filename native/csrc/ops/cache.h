@@ -18,6 +18,9 @@ INLINE size_t key_bytes(const NmCache *c) { return c->is_latent ? 0 : panel_byte
 INLINE size_t head_bytes(const NmCache *c) { return key_bytes(c) + panel_bytes(c->value_type, head_blocks(c)); }
 INLINE size_t page_bytes(const NmCache *cache) { return cache->heads * head_bytes(cache); }
 
+/* Whether attention multiplies halves as 16-bit integers. Keys are then stored as such. */
+INLINE bool attends_in_int16(const NmRuntime *runtime) { return runtime->kernels->multiply[INT16] && !runtime->tiles; }
+
 INLINE uint8_t *cached_keys(const NmCache *cache, int page, int head) {
     return cache->data + page * page_bytes(cache) + head * head_bytes(cache);
 }
@@ -30,6 +33,6 @@ INLINE uint8_t *cached_values(const NmCache *cache, int page, int head, int bloc
 void update_cache(NmRuntime *runtime, const NmAttend *op);
 
 /* Both may use `scratch`: SQUARE_BYTES for each block of a head and one more, or for each page. */
-Panel keys_of(const Kernels *kernels, const NmCache *cache, int page, int head, uint8_t *scratch);
+Panel keys_of(const NmRuntime *runtime, const NmCache *cache, int page, int head, uint8_t *scratch);
 Panel values_of(const Kernels *kernels, const NmCache *cache, const int32_t *pages, int count, int head, int block,
                 uint8_t *scratch);

@@ -16,7 +16,7 @@ def answer(server, prompt):
     return [(each.token, each.logprob) for each in reply.logprobs], reply.usage.cached_tokens
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "deepseek3", "gpt-oss", "qwen3next"])
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek-v3", "gpt-oss", "qwen3next"])
 def test_from_the_cache_in_a_crowd_and_after_a_restart(tiny, family):
     words = ("-m", tiny[family].safetensors, "--quantize", "q4_0", "-c", 512)
     prompts = [random_tokens(length, seed=length) for length in (33, 70, 129, 200)]

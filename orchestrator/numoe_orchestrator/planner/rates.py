@@ -7,7 +7,7 @@ from numoe.plan import WorkerPlan
 from numoe_orchestrator.hardware import Gpu, Hardware, Node
 
 # Operations a second that one core reaches in a prompt. avx2, sse4 and portable are from a Zen 3, and avx512-vnni
-# agrees with a Zen 4. The others are avx2's scaled by the width of their units, and AMX's allows for unpacking to BF16.
+# agrees with a Zen 4. The others are avx2's scaled by the width of their units, and AMX's allows for folding runs.
 _CORE_ARITHMETIC = {
     "amx": 600e9,
     "avx512-vnni": 220e9,

@@ -106,11 +106,22 @@ INLINE bool is_folded(NmType type) { return type != NM_Q8_0; }
  *
  * A piece is a run in the two formats of runs, and a block in the others.
  * The product of an operand and a panel is a tile: float[rows][NM_PANEL]. */
-typedef enum { INT8_BLOCKS, LONG_RUNS, SHORT_RUNS, FLOAT32, BFLOAT16, SPLIT_BFLOAT16, INT16, FORMATS } Format;
+typedef enum {
+    INT8_BLOCKS,
+    INT8_HALVES,
+    LONG_RUNS,
+    SHORT_RUNS,
+    FLOAT32,
+    BFLOAT16,
+    SPLIT_BFLOAT16,
+    INT16,
+    FORMATS
+} Format;
 
+/* INT8_HALVES has a scale for each half of a block. In INT8_BLOCKS the two are equal. */
 typedef struct {
     int8_t values[NM_BLOCK];
-    float scale;
+    float scales[2];
     float sum, half_sums[2]; /* of the rounded values, times the scale */
 } Int8Block;
 
@@ -135,7 +146,8 @@ INLINE int piece_count(Format format, int blocks) { return divide_up(blocks, pie
 
 INLINE size_t piece_bytes(Format format) {
     switch (format) {
-    case INT8_BLOCKS: return sizeof(Int8Block);
+    case INT8_BLOCKS:
+    case INT8_HALVES: return sizeof(Int8Block);
     case SPLIT_BFLOAT16: /* It has a block of BF16, and then a block of what their rounding left over. */
     case FLOAT32: return NM_BLOCK * sizeof(float);
     case BFLOAT16: return NM_BLOCK * sizeof(uint16_t);

@@ -17,27 +17,44 @@ INLINE Floats reach_of(Floats values) {
     return PARTIAL_LIMIT ? greater(magnitude(values), magnitude(values + swap_neighbours(values))) : magnitude(values);
 }
 
-static void prepare_blocks(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
-    for (int b = 0; b < blocks; b++, in += in_stride) {
-        Int8Block *block = (Int8Block *)((uint8_t *)out + b * stride);
-        Floats peak = {0}, halves[2] = {0};
-        FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) peak = greater(peak, reach_of(load_floats(in + i)));
-        float scale = reduce_max(peak) * (1.0f / 127), inverse = scale > 1e-30f ? 1 / scale : 0;
-        FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) {
-            Ints values = nearest(load_floats(in + i) * inverse);
+INLINE void prepare_block(bool has_one_scale, const float *in, Int8Block *block) {
+    enum { HALF = NM_BLOCK / 2 };
+    Floats reaches[2] = {0};
+    FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES)
+        reaches[i / HALF] = greater(reaches[i / HALF], reach_of(load_floats(in + i)));
+    FOR_UNROLLED (int h = 0; h < 2; h++) {
+        const float scale = reduce_max(has_one_scale ? greater(reaches[0], reaches[1]) : reaches[h]) * (1.0f / 127);
+        const float inverse = scale > 1e-30f ? 1 / scale : 0;
+        Floats totals = {0};
+        FOR_UNROLLED (int i = h * HALF; i < (h + 1) * HALF; i += LANES) {
+            const Ints values = nearest(load_floats(in + i) * inverse);
             store_bytes(block->values + i, values);
-            halves[2 * i / NM_BLOCK] += to_floats((Words)values);
+            totals += to_floats((Words)values);
         }
-        float first = reduce_sum(halves[0]), second = reduce_sum(halves[1]);
-        block->scale = scale, block->sum = scale * (first + second);
-        block->half_sums[0] = scale * first, block->half_sums[1] = scale * second;
+        block->scales[h] = scale;
+        block->half_sums[h] = scale * reduce_sum(totals);
     }
+    block->sum = block->half_sums[0] + block->half_sums[1];
 }
+
+static void prepare_blocks(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
+    for (int b = 0; b < blocks; b++)
+        prepare_block(true, in + b * in_stride, (Int8Block *)((uint8_t *)out + b * stride));
+}
+
+static void prepare_halves(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
+    for (int b = 0; b < blocks; b++)
+        prepare_block(false, in + b * in_stride, (Int8Block *)((uint8_t *)out + b * stride));
+}
+
+/* The parts of a block that are scaled apart. Bounding the pairs makes the activations a little coarser, which only
+ * Q8_0 is precise enough to show. A scale for each half wins that back. */
+INLINE int groups_of(NmType type) { return type == NM_Q8_0 && PARTIAL_LIMIT ? 2 : coding_of(type).groups; }
 
 /* How many quads fit one partial sum. */
 INLINE int chain_of(NmType type) {
     int fits = PARTIAL_LIMIT ? PARTIAL_LIMIT / (PAIR_RANGE * coding_of(type).largest_code) : QUADS;
-    return smaller(QUADS / coding_of(type).groups, fits >= 8 ? 8 : fits >= 4 ? 4 : fits >= 2 ? 2 : 1);
+    return smaller(QUADS / groups_of(type), fits >= 8 ? 8 : fits >= 4 ? 4 : fits >= 2 ? 2 : 1);
 }
 
 /* A register tile: a few rows by `vectors` vectors of columns, which are `unpacked` or else `at`. */
@@ -77,12 +94,12 @@ INLINE void dot_chain(Tile t, const Int8Block *in, int first, Sums dots) {
 }
 
 INLINE void dot_group(Tile t, const Int8Block *in, int group, Sums dots) {
-    const int quads = QUADS / coding_of(t.type).groups;
+    const int quads = QUADS / groups_of(t.type);
     FOR_UNROLLED (int q = 0; q < quads; q += chain_of(t.type)) dot_chain(t, in, group * quads + q, dots);
 }
 
 INLINE Floats sum_of(NmType type, const Int8Block *in, int group) {
-    return (Floats)pinned((Ints)splat(coding_of(type).groups == 1 ? in->sum : in->half_sums[group]));
+    return (Floats)pinned((Ints)splat(groups_of(type) == 1 ? in->sum : in->half_sums[group]));
 }
 
 /* Adds a group's product to a total. `scale` and `sum` are the activations', and `dot` is theirs with the codes. */
@@ -96,14 +113,14 @@ INLINE Floats add_group(NmType type, Floats total, Ints dot, Floats scale, Float
 }
 
 INLINE void add_block(Tile t, const Int8Block *in, float *tile) {
-    FOR_UNROLLED (int g = 0; g < coding_of(t.type).groups; g++) {
+    FOR_UNROLLED (int g = 0; g < groups_of(t.type); g++) {
         Sums dots = {0};
         Scales scales[MOST_VECTORS];
         dot_group(t, in, g, dots);
         FOR_UNROLLED (int v = 0; v < t.vectors; v++)
             scales[v] = t.is_unpacked ? t.unpacked[v].scales[g] : scales_of(t.type, further(t.at, v * LANES), g);
         FOR_UNROLLED (int r = 0; r < t.rows; r++) {
-            Floats scale = splat(in[r].scale), sum = sum_of(t.type, in + r, g);
+            Floats scale = splat(in[r].scales[g]), sum = sum_of(t.type, in + r, g);
             FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
                 float *out = tile + r * NM_PANEL + v * LANES;
                 store_floats(out, add_group(t.type, load_floats(out), dots[r][v], scale, sum, scales[v]));
@@ -114,10 +131,10 @@ INLINE void add_block(Tile t, const Int8Block *in, float *tile) {
 
 /* The same for one row, whose totals are registers. */
 INLINE void add_part(Tile t, const Int8Block *in, Floats *totals) {
-    FOR_UNROLLED (int g = 0; g < coding_of(t.type).groups; g++) {
+    FOR_UNROLLED (int g = 0; g < groups_of(t.type); g++) {
         Sums dots = {0};
         dot_group(t, in, g, dots);
-        Floats scale = splat(in->scale), sum = sum_of(t.type, in, g);
+        Floats scale = splat(in->scales[g]), sum = sum_of(t.type, in, g);
         FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
             const Scales weights = scales_of(t.type, further(t.at, v * LANES), g);
             totals[v] = add_group(t.type, totals[v], dots[0][v], scale, sum, weights);

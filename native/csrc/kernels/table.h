@@ -36,7 +36,9 @@ const Kernels KERNELS = {
     .folders = folders,
 #else
     .prepare[INT8_BLOCKS] = prepare_blocks,
+    .prepare[INT8_HALVES] = PARTIAL_LIMIT ? prepare_halves : prepare_blocks,
     .multiply[INT8_BLOCKS] = multiply_int8,
+    .multiply[INT8_HALVES] = multiply_int8,
 #endif
     .prepare[FLOAT32] = prepare_float,
     .multiply[FLOAT32] = multiply_float,

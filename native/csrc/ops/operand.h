@@ -23,7 +23,7 @@ INLINE Format format_for(const NmRuntime *runtime, NmType type) {
     if (runtime->tiles && type == NM_BF16) return BFLOAT16;
     if (runtime->tiles && type == NM_F16) return SPLIT_BFLOAT16;
     if (is_float(type)) return FLOAT32;
-    if (!takes_runs(runtime)) return INT8_BLOCKS;
+    if (!takes_runs(runtime)) return type == NM_Q8_0 ? INT8_HALVES : INT8_BLOCKS;
     return is_folded(type) ? LONG_RUNS : SHORT_RUNS;
 }
 

@@ -50,7 +50,7 @@ def random_tensor(rng: np.random.Generator, kind: WeightType, *shape: int) -> St
 def exact_rows(rng: np.random.Generator, rows: int, width: int, inputs_per_scale: int = 32) -> Array:
     """Values that int8 and BF16 both hold exactly, with another scale for each so many."""
     values = rng.integers(-127, 128, (rows, -(-width // inputs_per_scale), inputs_per_scale))
-    values[..., 0] = 127
+    values[..., ::16] = 127
     # Some kernels would take a coarser scale if two neighbours added up to more than a byte holds.
     values[..., 1::2] *= np.where(np.abs(values[..., ::2] + values[..., 1::2]) > 127, -1, 1)
     scaled: Array = values * 2.0 ** rng.integers(-8, -5, (*values.shape[:2], 1))

@@ -1,5 +1,6 @@
 """What a worker is sent: plans, grants and manifests. What the checks accept is recorded and run, in this process."""
 
+import hashlib
 import random
 import shutil
 from collections.abc import Iterable, Iterator
@@ -22,6 +23,7 @@ from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.deployment import Deployment
 from numoe_orchestrator.hardware import Hardware, Host
 from numoe_orchestrator.planner import Subject
+from numoe_worker.disk_cache import DiskCache
 from numoe_worker.part import Part
 from numoe_worker.plan_checks import check_model, check_workers
 from numoe_worker.store import Store
@@ -128,12 +130,15 @@ def _try_manifest(rolls: Iterable[random.Random]) -> None:
     manifest = {"name": "m.gguf", "is_folder": False, "fingerprint": "0" * 64, "files": {"m.gguf": 99, "b": 99}}
     delivery = _message(pb.Delivery, {"manifest": manifest | {"pieces": pieces}, "pieces": [0, 1]}, rolls)
     shutil.rmtree(SCRATCH / "cache", ignore_errors=True)
-    store, sizes = Store(tiny_models(), SCRATCH / "cache"), [piece.size for piece in delivery.manifest.pieces]
+    store = Store(tiny_models(), DiskCache(SCRATCH / "cache", GIB))
+    sizes = [piece.size for piece in delivery.manifest.pieces]
+    for piece in delivery.manifest.pieces:
+        piece.digest = hashlib.sha256(bytes(min(piece.size, 4096))).digest()
     store.missing(delivery.manifest)
     chunks = (bytes(min(sizes[index], 4096)) for index in delivery.pieces[:4])
     store.receive(delivery.manifest, delivery.pieces, chunks)
     store.missing(delivery.manifest)
-    open_checkpoint(store.path_of(delivery.manifest))
+    open_checkpoint(store.verified_path(delivery.manifest))
 
 
 _CASES: list[Any] = [

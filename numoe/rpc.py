@@ -1,7 +1,7 @@
 """What every gRPC channel and server here agrees on."""
 
 import hmac
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import grpc
 
@@ -9,7 +9,7 @@ from numoe.errors import BusyError, InputError, NumoeError, UnavailableError
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 MAX_MESSAGE_BYTES = 32 << 20
-PROTOCOL = 1  # Raise it when worker.proto changes its meaning.
+PROTOCOL = 2  # Raise it when worker.proto changes its meaning.
 
 CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -38,6 +38,10 @@ def credentials(token: str | None) -> tuple[tuple[str, str], ...]:
 def is_authorised(metadata: Iterable[tuple[str, str | bytes]] | None, token: str) -> bool:
     scheme, _, given = str(dict(metadata or ()).get("authorization", "")).partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(given.encode(errors="replace"), token.encode())
+
+
+def accepted_key(metadata: Collection[tuple[str, str | bytes]] | None, keys: Iterable[str]) -> str | None:
+    return next((key for key in keys if is_authorised(metadata, key)), None)
 
 
 def status_of(error: NumoeError) -> grpc.StatusCode:

@@ -19,6 +19,13 @@ def _variable(name: str) -> str | None:
     return os.environ.get(f"NUMOE_{name}") or None
 
 
+def refuse_empty_variables(*names: str) -> None:
+    """For a process that listens. An empty value usually comes from an unset variable, and would switch a guard off."""
+    for name in (*names, "TLS_CERT", "TLS_KEY", "TLS_CA", "TLS_CLIENT_CA"):
+        if not os.environ.get(f"NUMOE_{name}", "unset").strip():
+            raise InputError(f"NUMOE_{name} is set, but is empty. Give it a value, or unset it.")
+
+
 @dataclass(frozen=True)
 class Security:
     token: str | None = field(default=None, repr=False)
@@ -28,20 +35,38 @@ class Security:
     key: str | None = None
     ca: str | None = None  # signs the ports that we call, which then have TLS
     client_ca: str | None = None  # signs those who may call us
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # These take the place of `token` on our own ports.
 
     @classmethod
-    def from_environment(cls) -> Self:
-        files = map(_variable, ("TLS_CERT", "TLS_KEY", "TLS_CA", "TLS_CLIENT_CA"))
+    def from_environment(cls, api_keys: tuple[str, ...] = ()) -> Self:
         self = cls(
-            _variable("TOKEN"), _variable("WORKER_TOKEN") or _variable("TOKEN"), _variable("ADMIN_TOKEN"), *files
+            token=_variable("TOKEN"),
+            worker_token=_variable("WORKER_TOKEN"),
+            admin_token=_variable("ADMIN_TOKEN"),
+            certificate=_variable("TLS_CERT"),
+            key=_variable("TLS_KEY"),
+            ca=_variable("TLS_CA"),
+            client_ca=_variable("TLS_CLIENT_CA"),
+            api_keys=api_keys,
         )
         self._check()
         return self
 
-    def check_exposure(self, host: str, token: str | None, is_opted_out: bool) -> None:
-        if not (token or self.client_ca or is_opted_out or _is_loopback(host)):
+    @property
+    def client_keys(self) -> tuple[str, ...]:
+        return self.api_keys or ((self.token,) if self.token else ())
+
+    def check_keys_differ(self) -> None:
+        """A key for inference must open nothing else."""
+        for name, token in (("NUMOE_ADMIN_TOKEN", self.admin_token), ("NUMOE_WORKER_TOKEN", self.worker_token)):
+            if token in self.client_keys:
+                raise InputError(f"{name} must differ from the token that clients have.")
+
+    def check_exposure(self, host: str, variable: str) -> None:
+        """For a port that has no token. `variable` would give it one."""
+        if not (self.client_ca or is_loopback(host)):
             raise InputError(
-                f"Listening on {host} lets the whole network in. Set NUMOE_TOKEN, use mutual TLS, or say {OPT_OUT}."
+                f"Listening on {host} lets the whole network in. Set {variable}, use mutual TLS, or say {OPT_OUT}."
             )
 
     def http_context(self, checks_clients: bool) -> ssl.SSLContext | None:
@@ -71,7 +96,7 @@ class Security:
         return kind.secure_channel(address, credentials, options)
 
     def _check(self) -> None:
-        for token in (self.token, self.worker_token, self.admin_token):
+        for token in (self.token, self.worker_token, self.admin_token, *self.api_keys):
             rpc.credentials(token)  # Refuses one that no client could send.
         if bool(self.certificate) != bool(self.key) or (self.client_ca and not self.certificate):
             raise InputError("--tls-cert and --tls-key go together, and --tls-client-ca needs both.")
@@ -97,7 +122,7 @@ def _read(path: str | None) -> bytes | None:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -104,3 +104,18 @@ def test_the_load_benchmark(granite):
     totals = [round(result[f"{name}_per_s"] * result["seconds"]) for name in ("generated_tokens", "cached_tokens")]
     assert totals == [120, 5 * 64]
     assert all(0 < result[name]["p50"] <= result[name]["p99"] for name in ("first_token_s", "inter_token_s"))
+
+
+def test_computed_prompt_tokens_move_with_each_step_and_leave_out_the_cache(granite):
+    def computed():
+        return server.metric("numoe_prompt_tokens_computed_total")
+
+    prompt, seen = random_tokens(2000), set()
+    with serving("-m", granite.gguf, "-ub", 2) as server, ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.client.generate, token_ids=prompt, max_tokens=3, ignore_eos=True)
+        while not reply.done():
+            seen.add(computed())
+        assert seen - {0, 2000}
+        assert computed() == reply.result().usage.prompt_tokens == 2000
+        assert server.client.generate(token_ids=prompt, max_tokens=3).usage.cached_tokens == 1984
+        assert (computed(), server.metric("numoe_prompt_tokens_total")) == (2016, 4000)

@@ -9,13 +9,14 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from numoe.errors import InputError
+from numoe.errors import InputError, NumoeError
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.answer import joined
 from numoe_orchestrator.fronts.apis.completions import ChatCompletion
 from numoe_orchestrator.fronts.apis.responses import Response
 from numoe_orchestrator.reader import Defaults, Limits, Reader
 from numoe_orchestrator.text import byte_pairs
+from numoe_orchestrator.text.chat import Chat
 from numoe_orchestrator.text.pre_tokenizers import PRE_TOKENIZERS
 from numoe_orchestrator.text.tokenizer import SPACE, Tokenizer, Vocabulary, byte_of_character
 
@@ -121,7 +122,7 @@ def reader_of():
             replace(vocabulary(is_sentence_piece), chat_template=f"{{# {SIGNS[family]} #}}{template}")
         )
         limits = Limits(tokenizer.vocabulary.model.get_vocab_size(), 9999, "")
-        readers.append(Reader(tokenizer, lambda: limits, Defaults(pb.Sampling(), None, {})))
+        readers.append(Reader(Chat(tokenizer), lambda: limits, Defaults(pb.Sampling(), None, {})))
         return readers[-1]
 
     yield lambda family, template=SHOWS_ALL, is_sentence_piece=False: make(family, template, is_sentence_piece)
@@ -135,6 +136,9 @@ def request(schemas=SCHEMAS, messages=({"role": "user", "content": "Hi"},), **fi
 
 
 def allowed(guide):
+    """An empty mask allows every token."""
+    if not guide.mask:
+        return range(1000)
     return [token for token in range(8 * len(guide.mask)) if guide.mask[token // 8] >> token % 8 & 1]
 
 
@@ -195,7 +199,8 @@ def test_a_call_that_is_cut_off_or_not_offered_is_text(reader_of, family):
         ("deepseek-v3", "```json\n{}\n```", "", "```json\n{}\n```", 0),
         ("kimi", "<|tool_call_begin|> functions.now:12 <|tool_call_argument_begin|> {} <|tool_call_end|>", "", "", 1),
         ("glm", "\n<think></think>\n<tool_call>now</tool_call>", "", "", 1),
-        ("glm", "<tool_call>is a tag.\nSee?", "", "is a tag.\nSee?", 0),
+        ("glm", "<tool_call>is a tag.\nSee?", "", "<tool_call>is a tag.\nSee?", 0),
+        ("glm", "Use <tool_call> and </tool_call>.", "", "Use <tool_call> and </tool_call>.", 0),
         ("qwen-xml", "So:<function=now>\n</function>\n</tool_call>", "", "So:", 1),
         ("qwen-xml", "a <function=x> b <function=", "", "a <function=x> b <function=", 0),
         ("qwen-xml", f"<tool_call>{TWO}</tool_call>", "", "", 1),
@@ -222,6 +227,10 @@ def test_what_else_models_write(reader_of, family, said, reasoning, text, calls)
         ({"type": "number"}, "1e999", "1e999"),
         ({"type": "boolean"}, "True", True),
         ({"type": "object"}, '{"a": [1]}', {"a": [1]}),
+        ({"type": "array"}, "['a', None, {'b': true}]", ["a", None, {"b": True}]),
+        ({"type": "array"}, "[open('x')]", "[open('x')]"),
+        ({"type": "string"}, "['a']", "['a']"),
+        ({"type": "string"}, "a\n<parameter=other>\nb", "a\n<parameter=other>\nb"),
         ({"type": "integer"}, "12 or so", "12 or so"),
         ({"type": ["string", "null"]}, "12", "12"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
@@ -235,6 +244,48 @@ def test_a_value_between_tags_has_the_schemas_type(reader_of, schema, text, valu
     said = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
     reply = reply_to(reader_of("qwen-xml"), request({"f": {"properties": {"x": schema}}}), said)
     assert [call.arguments for call in reply.tool_calls] == [json.dumps({"x": value})]
+
+
+@pytest.mark.parametrize(("family", "closer"), [("qwen-xml", "</parameter>\n"), ("glm", "</arg_value>")])
+@pytest.mark.parametrize("left_open", [{0}, {1}, {0, 1}], ids=str)
+def test_an_argument_that_is_left_open(reader_of, family, closer, left_open):
+    *values, rest = TURNS[family].split(closer)
+    said = "".join(value + closer * (index not in left_open) for index, value in enumerate(values)) + rest
+    assert parts_of(reply_to(reader_of(family), request(), said)) == ("", "", CALLS)
+    first_call = "".join(said.partition("</tool_call>")[:2])
+    assert parts_of(reply_to(reader_of(family), request(), first_call)) == ("", "", CALLS[:1])
+
+
+def with_strict(*names):
+    asked = request()
+    for tool in asked.tools:
+        tool.strict = tool.name in names
+    return asked
+
+
+@pytest.mark.parametrize("family", SIGNS)
+def test_a_strict_tool_binds_only_its_own_arguments(reader_of, family):
+    reader, turn = reader_of(family), TURNS[family]
+    said = thought_of(family) + turn
+    assert parts_of(reply_to(reader, with_strict("find", "now"), said)) == ("hm", "", calls_of(family))
+    assert reply_to(reader, with_strict("find"), FINAL * (family == "harmony") + "No.").text == "No."
+    for right, wrong in (("1, 2", "1, 22"), ("city", "town"), ("{é", "{é and more")):
+        assert reply_to(reader, with_strict("find"), turn.replace(right, wrong)) is None
+        assert reply_to(reader, with_strict("now"), turn.replace(right, wrong)).tool_calls
+
+
+def test_a_strict_call_that_could_not_be_guided_is_still_checked(reader_of):
+    name_last = f'<tool_call>{{"arguments": {ARGS}, "name": "find"}}</tool_call>'
+    assert parts_of(reply_to(reader_of("hermes"), with_strict("find"), name_last)) == ("", "", CALLS[:1])
+    with pytest.raises(NumoeError, match="does not fit its schema"):
+        reply_to(reader_of("hermes"), with_strict("find"), name_last.replace("city", "town"))
+
+
+@pytest.mark.parametrize("family", ["hermes", "harmony"])
+def test_reasoning_ends_at_its_budget(reader_of, family):
+    reader, answer = reader_of(family), FINAL * (family == "harmony") + "Yes."
+    assert parts_of(reply_to(reader, request(reasoning_budget=2), thought_of(family) + answer)) == ("hm", "Yes.", [])
+    assert reply_to(reader, request(reasoning_budget=1), thought_of(family) + answer) is None
 
 
 @pytest.mark.parametrize("family", SIGNS)
@@ -327,7 +378,25 @@ def given_to(reader):
 )
 def test_earlier_calls_have_the_ids_that_the_family_knows(reader_of, family, ids):
     turn, *results = given_to(reader_of(family))
-    assert [call["id"] for call in turn["tool_calls"]] == [each["tool_call_id"] for each in results[::-1]] == ids
+    assert [call["id"] for call in turn["tool_calls"]] == [each["tool_call_id"] for each in results] == ids
+
+
+def test_a_call_without_a_result_keeps_its_place(reader_of):
+    messages = json.loads(prompt_of(reader_of("hermes"), request(messages=HISTORY[:3])))[0]
+    assert [message["content"] for message in messages[2:]] == ["(no result)", "noon"]
+
+
+def test_an_id_that_is_used_again_names_the_latest_call(reader_of):
+    said = [
+        message
+        for name in SCHEMAS
+        for message in (
+            pb.Message(role="assistant", tool_calls=[pb.ToolCall(id="0", name=name)]),
+            pb.Message(role="tool", tool_call_id="0"),
+        )
+    ]
+    messages = json.loads(prompt_of(reader_of("hermes"), request(messages=said)))[0]
+    assert [message["name"] for message in messages[1::2]] == list(SCHEMAS)
 
 
 @pytest.mark.parametrize("family", ["llama", "harmony"])

@@ -12,6 +12,7 @@ from numoe.plan import Share, WorkerPlan
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.worker_pb2_grpc import WorkerStub
 from numoe_orchestrator.hardware import Host
+from numoe_worker.disk_cache import DiskCache
 from numoe_worker.plan_checks import check_model, check_workers
 from numoe_worker.store import Store
 from tests.support import builds
@@ -157,6 +158,9 @@ def test_a_worker_checks_its_own_settings_before_it_starts_threads(changes):
 
 @pytest.mark.parametrize(("changes", "cause"), [({"name": "é" * 200}, "plain one"), ({"files": {"m": 1 << 63}}, "TiB")])
 def test_a_manifest_that_no_file_system_could_hold(tmp_path, changes, cause):
-    manifest, store = pb.Manifest(**{"name": "m", "fingerprint": "0" * 64} | changes), Store(tmp_path, tmp_path)
+    manifest, store = (
+        pb.Manifest(**{"name": "m", "fingerprint": "0" * 64} | changes),
+        Store(tmp_path, DiskCache(tmp_path, GIB)),
+    )
     with pytest.raises(InputError, match=cause):
         store.missing(manifest)

@@ -13,7 +13,7 @@ from numoe.checkpoint.validity import check_config
 from numoe.errors import InputError
 
 _IN_BLOCK = re.compile(r"blk\.(\d{1,9})\.(.+)", re.DOTALL)
-_ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(\d{1,9})\.weight")
+_ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(0|[1-9][0-9]{0,8})\.weight")
 _SYNONYMS = {"post_attention_norm.weight": "ffn_norm.weight", "ssm_a": "ssm_a.weight"}
 _SYNONYMS |= {"ssm_dt.bias": "ssm_dt.weight", "attn_sinks": "attn_sinks.weight"}
 
@@ -35,12 +35,14 @@ def assemble(
         elif has_extra_blocks and int(match[1]) >= found.config.layers:
             skipped[name] = tensor
         else:
-            blocks[int(match[1])][_SYNONYMS.get(match[2], match[2])] = tensor
+            _put(blocks[int(match[1])], _SYNONYMS.get(match[2], match[2]), tensor, f"{found.path}: block {match[1]}")
     for layer, block in blocks.items():
-        _stack_experts(block, f"{found.path}: the experts of block {layer}")
+        where = f"{found.path}: block {layer}"
+        _stack_experts(block, where)
         arrange(block, found.config)
         if (fused := block.get("ffn_gate_up_exps.weight")) and len(fused.shape) == 3 and fused.shape[1] % 2 == 0:
-            block["ffn_gate_exps.weight"], block["ffn_up_exps.weight"] = _halves(block.pop("ffn_gate_up_exps.weight"))
+            for part, half in zip(("gate", "up"), _halves(block.pop("ffn_gate_up_exps.weight")), strict=True):
+                _put(block, f"ffn_{part}_exps.weight", half, where)
         if gate := block.get("ffn_gate_inp_shexp.weight"):
             block["ffn_gate_inp_shexp.weight"] = gate.as_matrix()
         tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in block.items()}
@@ -49,6 +51,14 @@ def assemble(
     )
     check_tensors(checkpoint, family)
     return checkpoint
+
+
+def _put(block: Block, name: str, tensor: Tensor, where: str) -> None:
+    """One tensor must never replace another, since either may be the one that the model was trained with."""
+    if name in block:
+        names = " and ".join([name, *(synonym for synonym, same in _SYNONYMS.items() if same == name)])
+        raise InputError(f"{where} has two tensors for {names!r:.200}, which numoe does not implement.")
+    block[name] = tensor
 
 
 def _halves(fused: Tensor) -> tuple[Tensor, ...]:
@@ -65,5 +75,5 @@ def _stack_experts(block: Block, where: str) -> None:
     for name, parts in experts.items():
         kinds = {(part.shape, part.type) for part in parts.values()}
         if max(parts) != len(parts) - 1 or len(kinds) > 1 or len(parts[0].shape) != 2:
-            raise InputError(f"{where} are incomplete, or differ in shape or type.")
-        block[name] = recipes.stacked([parts[index] for index in range(len(parts))])
+            raise InputError(f"{where} has experts that are incomplete, or differ in shape or type.")
+        _put(block, name, recipes.stacked([parts[index] for index in range(len(parts))]), where)

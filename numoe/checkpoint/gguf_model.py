@@ -10,6 +10,7 @@ from numoe.checkpoint.blocks import assemble, stays_float32
 from numoe.checkpoint.config import Config, Routing
 from numoe.checkpoint.families.family import Family
 from numoe.checkpoint.gguf_file import read_header
+from numoe.checkpoint.gguf_keys import refuse_unread_keys
 from numoe.checkpoint.model import Checkpoint, Tensor
 from numoe.checkpoint.rope import gguf_scaling, make_rope
 from numoe.checkpoint.settings import Settings
@@ -19,10 +20,6 @@ from numoe.errors import InputError
 
 _SOFTMAX, _SIGMOID = 1, 2
 _VISION = ("v.", "mm.")
-_UNSUPPORTED_KEYS = (
-    *("attn_logit_softcapping", "router_logit_softcapping", "final_logit_softcapping"),
-    *("attention.max_alibi_bias", "attention.clamp_kqv", "attention.temperature_scale"),
-)
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -60,6 +57,7 @@ def read(path: Path) -> Checkpoint:
         raise InputError(f"{path} lacks the tensor token_embd.weight. It may hold only a vocabulary.")
     extra_blocks = keys.get("nextn_predict_layers", int, 0)
     config = family.gguf_config(_config(family, keys, extra_blocks, stored), keys)
+    refuse_unread_keys(keys.unread(), headers[0].metadata, name, path)
     found = Checkpoint(shards[0], check_config(config, path), stored, skipped)
     return assemble(found, family, family.gguf_block, extra_blocks > 0)
 
@@ -74,8 +72,7 @@ def _config(family: Family, keys: Settings, extra_blocks: int, stored: dict[str,
     # Early GLM files do not name their gating. Only sigmoid routers have a bias on their choice.
     is_biased = any(name.endswith(".exp_probs_b.bias") for name in stored)
     path, gating = keys.where, keys.optional("expert_gating_func", int) or (_SIGMOID if is_biased else _SOFTMAX)
-    features = {name: keys.optional(name, float) for name in _UNSUPPORTED_KEYS}
-    refuse_any(path, {**features, f"the gating function {gating}": gating not in (_SOFTMAX, _SIGMOID)})
+    refuse_any(path, {f"the gating function {gating}": gating not in (_SOFTMAX, _SIGMOID)})
     hidden, heads = keys.get("embedding_length", int), bounded("heads", keys.get("attention.head_count", int), path)
     head_size = keys.get("attention.key_length", int, hidden // heads)
     rotated, base = keys.get("rope.dimension_count", int, head_size), keys.get("rope.freq_base", float, 10000.0)

@@ -55,6 +55,8 @@ def renamed(stored: dict[str, Tensor], folder: Path) -> tuple[dict[str, Tensor],
                 f"{folder}: {name!r:.200} is {tensor.type.name!r}. "
                 "numoe reads F32, F16 and BF16 safetensors, and FP8 and MXFP4 ones with their scales."
             )
+        elif _gguf_name(name) in tensors:
+            raise InputError(f"{folder} has {name!r:.200} and another tensor for the same purpose.")
         else:
             tensors[_gguf_name(name)] = tensor
     return tensors, skipped

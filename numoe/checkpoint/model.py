@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from numoe.checkpoint.config import Config
+from numoe.checkpoint.stamps import Stamp
 from numoe.checkpoint.weight_types import WeightType
 
 MOST_MATRICES = 4096  # in one tensor
@@ -90,6 +91,7 @@ class Checkpoint:
     config: Config
     tensors: Mapping[str, Tensor]  # by GGUF's names
     skipped: Mapping[str, Tensor] = field(default_factory=dict)
+    stamps: tuple[Stamp, ...] = ()  # of its files, when it was opened
 
     def granule(self, name: str) -> int:
         """A matrix's depth can be cut at multiples of this."""

@@ -1,7 +1,9 @@
 """A checkpoint's files in pieces, so that a worker on another host can be given just those that it reads."""
 
 import hashlib
+import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +11,10 @@ from numoe.checkpoint.files import map_file
 from numoe.checkpoint.gguf_model import shards_of
 from numoe.checkpoint.model import Checkpoint, Tensor
 from numoe.checkpoint.safetensors_file import weight_files
+from numoe.errors import InputError
 
 _SAMPLE_BYTES = 4096
+_READ_BYTES = 1 << 20
 
 
 class Piece(NamedTuple):
@@ -48,7 +52,7 @@ def _stored(tensors: Iterable[Tensor]) -> Iterable[Tensor]:
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Of the headers, and of the start of every tensor. Reading all the weights would take as long as loading."""
+    """Names a checkpoint by its headers and the start of every tensor. Only its pieces' digests prove it whole."""
     starts = [
         Piece(t.extents[0].path, t.extents[0].offset, min(_SAMPLE_BYTES, t.file_bytes))
         for t in (next(tensor.stored()) for tensor in checkpoint.tensors.values())
@@ -58,3 +62,20 @@ def fingerprint(checkpoint: Checkpoint) -> str:
         with map_file(piece.file) as data:
             digest.update(data[piece.offset : piece.offset + piece.size])
     return digest.hexdigest()
+
+
+def digests_of(pieces: Iterable[Piece]) -> list[bytes]:
+    """Each piece's SHA-256. They are read on all cores."""
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as readers:
+        return list(readers.map(_digest_of, pieces))
+
+
+def _digest_of(piece: Piece) -> bytes:
+    digest = hashlib.sha256()
+    try:
+        with open(piece.file, "rb", buffering=0) as file:
+            for done in range(0, piece.size, _READ_BYTES):
+                digest.update(os.pread(file.fileno(), min(_READ_BYTES, piece.size - done), piece.offset + done))
+    except OSError as error:
+        raise InputError(f"Cannot read {piece.file}: {error.strerror}.") from None
+    return digest.digest()

@@ -62,7 +62,8 @@ def _ramp(value: float, start: float, end: float) -> float:
 def gguf_scaling(keys: Settings) -> Scaling:
     """Llama 3's is not among the keys. It is the tensor rope_freqs."""
     kind = keys.get("rope.scaling.type", str, "linear")
-    factor = keys.optional("rope.scaling.factor", float) or keys.optional("rope.scale_linear", float) or 1.0
+    older_factor = keys.optional("rope.scale_linear", float)
+    factor = keys.optional("rope.scaling.factor", float) or older_factor or 1.0
     return Scaling(
         kind,
         factor,

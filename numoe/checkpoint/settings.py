@@ -13,8 +13,17 @@ _NOUNS = {int: "a whole number", float: "a number", str: "text", bool: "true or 
 class Settings:
     def __init__(self, values: Mapping[str, Any], where: Path, prefix: str = "") -> None:
         self._values, self.where, self._prefix = values, where, prefix
+        self._read: set[str] = set()
+
+    def unread(self) -> dict[str, Any]:
+        """The keys with the prefix that nobody has asked for, without that prefix."""
+        own = {
+            key.removeprefix(self._prefix): value for key, value in self._values.items() if key.startswith(self._prefix)
+        }
+        return {key: value for key, value in own.items() if key not in self._read}
 
     def optional(self, key: str, kind: type[T]) -> T | None:
+        self._read.add(key)
         value = self._values.get(self._prefix + key)
         if type(value) is int and abs(value) >= 1 << 64:
             raise InputError(f"{self.where}: {self._prefix}{key} does not fit in 64 bits.")

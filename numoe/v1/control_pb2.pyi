@@ -49,7 +49,7 @@ class StatusReply(_message.Message):
     model: _builtins.str
     """The name that the metrics carry."""
     state: _builtins.str
-    """"loading", "serving", "reloading", "draining" or "failed"."""
+    """"loading", "serving", "reloading", "down" (lost workers are failing to come back), "draining" or "failed"."""
     context: _builtins.int
     """Tokens of KV cache, shared by all sequences."""
     vocabulary: _builtins.int
@@ -266,7 +266,9 @@ class ApplyRequest(_message.Message):
     DEPLOYMENT_FIELD_NUMBER: _builtins.int
     REBALANCE_FIELD_NUMBER: _builtins.int
     deployment: _builtins.str
-    """The text of a deployment file for the same model. Its paths are the service's, and `serve` is not read."""
+    """The text of a deployment file for the same model. Its paths are the service's, and `serve` is not read.
+    The model's settings, the draft, the threads and whatever flags set stay unless it states them.
+    """
     rebalance: _builtins.bool
     """Places experts by the service's own counts."""
     def __init__(

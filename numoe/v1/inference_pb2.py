@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18numoe/v1/inference.proto\x12\x08numoe.v1\"\xaa\x04\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12#\n\x08messages\x18\x02 \x03(\x0b\x32\x11.numoe.v1.Message\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12$\n\x08sampling\x18\x07 \x01(\x0b\x32\x12.numoe.v1.Sampling\x12\x0e\n\x01n\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12\x15\n\x08logprobs\x18\t \x01(\x05H\x02\x88\x01\x01\x12<\n\nlogit_bias\x18\n \x03(\x0b\x32(.numoe.v1.GenerateRequest.LogitBiasEntry\x12\x13\n\x0bjson_schema\x18\x0b \x01(\t\x12\x1d\n\x05tools\x18\x0c \x03(\x0b\x32\x0e.numoe.v1.Tool\x12\x13\n\x0btool_choice\x18\r \x01(\t\x12\x15\n\rrequired_tool\x18\x0e \x01(\t\x12\x18\n\x10single_tool_call\x18\x0f \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x10 \x01(\t\x12\x1d\n\x15\x63ontinue_last_message\x18\x11 \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x04\n\x02_nB\x0b\n\t_logprobs\"y\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12&\n\ntool_calls\x18\x04 \x03(\x0b\x32\x12.numoe.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\xf2\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x02H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x1b\n\x0erepeat_penalty\x18\x06 \x01(\x02H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x02H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x08 \x01(\x02H\x07\x88\x01\x01\x12\x1a\n\rrepeat_last_n\x18\t \x01(\x05H\x08\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x11\n\x0f_repeat_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x10\n\x0e_repeat_last_n\"\xbd\x02\n\rGenerateReply\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12\x1e\n\x05usage\x18\x04 \x01(\x0b\x32\x0f.numoe.v1.Usage\x12\"\n\x07timings\x18\x05 \x01(\x0b\x32\x11.numoe.v1.Timings\x12\x11\n\treasoning\x18\x06 \x01(\t\x12&\n\ntool_calls\x18\x07 \x03(\x0b\x32\x12.numoe.v1.ToolCall\x12(\n\x08logprobs\x18\x08 \x03(\x0b\x32\x16.numoe.v1.TokenLogprob\x12\x13\n\x0bstop_string\x18\t \x01(\t\x12\r\n\x05index\x18\n \x01(\x05\x12\'\n\x06others\x18\x0b \x03(\x0b\x32\x17.numoe.v1.GenerateReply\"a\n\x0cTokenLogprob\x12\r\n\x05token\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12#\n\x03top\x18\x04 \x03(\x0b\x32\x16.numoe.v1.TokenLogprob\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x05\"\x9c\x01\n\x07Timings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x16\n\x0eprompt_seconds\x18\x02 \x01(\x01\x12\x1a\n\x12generation_seconds\x18\x03 \x01(\x01\x12 \n\x18prompt_tokens_per_second\x18\x04 \x01(\x01\x12$\n\x1cgeneration_tokens_per_second\x18\x05 \x01(\x01\"!\n\x0cScoreRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x1e\n\nScoreReply\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\"\x1f\n\x0fTokenizeRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\"\"\n\rTokenizeReply\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x1f\n\x0f\x44\x65tokenizeReply\x12\x0c\n\x04text\x18\x01 \x01(\t2\x96\x03\n\tInference\x12>\n\x08Generate\x12\x19.numoe.v1.GenerateRequest\x1a\x17.numoe.v1.GenerateReply\x12\x46\n\x0eGenerateStream\x12\x19.numoe.v1.GenerateRequest\x1a\x17.numoe.v1.GenerateReply0\x01\x12\x35\n\x05Score\x12\x16.numoe.v1.ScoreRequest\x1a\x14.numoe.v1.ScoreReply\x12>\n\x08Tokenize\x12\x19.numoe.v1.TokenizeRequest\x1a\x17.numoe.v1.TokenizeReply\x12\x44\n\x0eTokenizePrompt\x12\x19.numoe.v1.GenerateRequest\x1a\x17.numoe.v1.TokenizeReply\x12\x44\n\nDetokenize\x12\x1b.numoe.v1.DetokenizeRequest\x1a\x19.numoe.v1.DetokenizeReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18numoe/v1/inference.proto\x12\x08numoe.v1\"\x8a\x05\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12#\n\x08messages\x18\x02 \x03(\x0b\x32\x11.numoe.v1.Message\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12$\n\x08sampling\x18\x07 \x01(\x0b\x32\x12.numoe.v1.Sampling\x12\x0e\n\x01n\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12\x15\n\x08logprobs\x18\t \x01(\x05H\x02\x88\x01\x01\x12<\n\nlogit_bias\x18\n \x03(\x0b\x32(.numoe.v1.GenerateRequest.LogitBiasEntry\x12\x13\n\x0bjson_schema\x18\x0b \x01(\t\x12\x1d\n\x05tools\x18\x0c \x03(\x0b\x32\x0e.numoe.v1.Tool\x12\x13\n\x0btool_choice\x18\r \x01(\t\x12\x15\n\rrequired_tool\x18\x0e \x01(\t\x12\x18\n\x10single_tool_call\x18\x0f \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x10 \x01(\t\x12\x1d\n\x15\x63ontinue_last_message\x18\x11 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x12 \x03(\x05\x12\x12\n\ncache_salt\x18\x13 \x01(\t\x12\x1d\n\x10reasoning_budget\x18\x14 \x01(\x05H\x03\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x04\n\x02_nB\x0b\n\t_logprobsB\x13\n\x11_reasoning_budget\"\x87\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12&\n\ntool_calls\x18\x04 \x03(\x0b\x32\x12.numoe.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\xf2\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x02H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x1b\n\x0erepeat_penalty\x18\x06 \x01(\x02H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x02H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x08 \x01(\x02H\x07\x88\x01\x01\x12\x1a\n\rrepeat_last_n\x18\t \x01(\x05H\x08\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x11\n\x0f_repeat_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x10\n\x0e_repeat_last_n\"\xbd\x02\n\rGenerateReply\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12\x1e\n\x05usage\x18\x04 \x01(\x0b\x32\x0f.numoe.v1.Usage\x12\"\n\x07timings\x18\x05 \x01(\x0b\x32\x11.numoe.v1.Timings\x12\x11\n\treasoning\x18\x06 \x01(\t\x12&\n\ntool_calls\x18\x07 \x03(\x0b\x32\x12.numoe.v1.ToolCall\x12(\n\x08logprobs\x18\x08 \x03(\x0b\x32\x16.numoe.v1.TokenLogprob\x12\x13\n\x0bstop_string\x18\t \x01(\t\x12\r\n\x05index\x18\n \x01(\x05\x12\'\n\x06others\x18\x0b \x03(\x0b\x32\x17.numoe.v1.GenerateReply\"a\n\x0cTokenLogprob\x12\r\n\x05token\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12#\n\x03top\x18\x04 \x03(\x0b\x32\x16.numoe.v1.TokenLogprob\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x05\"\x9c\x01\n\x07Timings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x16\n\x0eprompt_seconds\x18\x02 \x01(\x01\x12\x1a\n\x12generation_seconds\x18\x03 \x01(\x01\x12 \n\x18prompt_tokens_per_second\x18\x04 \x01(\x01\x12$\n\x1cgeneration_tokens_per_second\x18\x05 \x01(\x01\"5\n\x0cScoreRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x12\n\ncache_salt\x18\x02 \x01(\t\"\x1e\n\nScoreReply\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\"\x1f\n\x0fTokenizeRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\"\"\n\rTokenizeReply\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x1f\n\x0f\x44\x65tokenizeReply\x12\x0c\n\x04text\x18\x01 \x01(\t2\x96\x03\n\tInference\x12>\n\x08Generate\x12\x19.numoe.v1.GenerateRequest\x1a\x17.numoe.v1.GenerateReply\x12\x46\n\x0eGenerateStream\x12\x19.numoe.v1.GenerateRequest\x1a\x17.numoe.v1.GenerateReply0\x01\x12\x35\n\x05Score\x12\x16.numoe.v1.ScoreRequest\x1a\x14.numoe.v1.ScoreReply\x12>\n\x08Tokenize\x12\x19.numoe.v1.TokenizeRequest\x1a\x17.numoe.v1.TokenizeReply\x12\x44\n\x0eTokenizePrompt\x12\x19.numoe.v1.GenerateRequest\x1a\x17.numoe.v1.TokenizeReply\x12\x44\n\nDetokenize\x12\x1b.numoe.v1.DetokenizeRequest\x1a\x19.numoe.v1.DetokenizeReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,37 +34,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATEREQUEST_LOGITBIASENTRY']._loaded_options = None
   _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_GENERATEREQUEST']._serialized_start=39
-  _globals['_GENERATEREQUEST']._serialized_end=593
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=511
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=559
-  _globals['_MESSAGE']._serialized_start=595
-  _globals['_MESSAGE']._serialized_end=716
-  _globals['_TOOL']._serialized_start=718
-  _globals['_TOOL']._serialized_end=779
-  _globals['_TOOLCALL']._serialized_start=781
-  _globals['_TOOLCALL']._serialized_end=836
-  _globals['_SAMPLING']._serialized_start=839
-  _globals['_SAMPLING']._serialized_end=1209
-  _globals['_GENERATEREPLY']._serialized_start=1212
-  _globals['_GENERATEREPLY']._serialized_end=1529
-  _globals['_TOKENLOGPROB']._serialized_start=1531
-  _globals['_TOKENLOGPROB']._serialized_end=1628
-  _globals['_USAGE']._serialized_start=1630
-  _globals['_USAGE']._serialized_end=1736
-  _globals['_TIMINGS']._serialized_start=1739
-  _globals['_TIMINGS']._serialized_end=1895
-  _globals['_SCOREREQUEST']._serialized_start=1897
-  _globals['_SCOREREQUEST']._serialized_end=1930
-  _globals['_SCOREREPLY']._serialized_start=1932
-  _globals['_SCOREREPLY']._serialized_end=1962
-  _globals['_TOKENIZEREQUEST']._serialized_start=1964
-  _globals['_TOKENIZEREQUEST']._serialized_end=1995
-  _globals['_TOKENIZEREPLY']._serialized_start=1997
-  _globals['_TOKENIZEREPLY']._serialized_end=2031
-  _globals['_DETOKENIZEREQUEST']._serialized_start=2033
-  _globals['_DETOKENIZEREQUEST']._serialized_end=2071
-  _globals['_DETOKENIZEREPLY']._serialized_start=2073
-  _globals['_DETOKENIZEREPLY']._serialized_end=2104
-  _globals['_INFERENCE']._serialized_start=2107
-  _globals['_INFERENCE']._serialized_end=2513
+  _globals['_GENERATEREQUEST']._serialized_end=689
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=586
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=634
+  _globals['_MESSAGE']._serialized_start=692
+  _globals['_MESSAGE']._serialized_end=827
+  _globals['_TOOL']._serialized_start=829
+  _globals['_TOOL']._serialized_end=906
+  _globals['_TOOLCALL']._serialized_start=908
+  _globals['_TOOLCALL']._serialized_end=963
+  _globals['_SAMPLING']._serialized_start=966
+  _globals['_SAMPLING']._serialized_end=1336
+  _globals['_GENERATEREPLY']._serialized_start=1339
+  _globals['_GENERATEREPLY']._serialized_end=1656
+  _globals['_TOKENLOGPROB']._serialized_start=1658
+  _globals['_TOKENLOGPROB']._serialized_end=1755
+  _globals['_USAGE']._serialized_start=1757
+  _globals['_USAGE']._serialized_end=1863
+  _globals['_TIMINGS']._serialized_start=1866
+  _globals['_TIMINGS']._serialized_end=2022
+  _globals['_SCOREREQUEST']._serialized_start=2024
+  _globals['_SCOREREQUEST']._serialized_end=2077
+  _globals['_SCOREREPLY']._serialized_start=2079
+  _globals['_SCOREREPLY']._serialized_end=2109
+  _globals['_TOKENIZEREQUEST']._serialized_start=2111
+  _globals['_TOKENIZEREQUEST']._serialized_end=2142
+  _globals['_TOKENIZEREPLY']._serialized_start=2144
+  _globals['_TOKENIZEREPLY']._serialized_end=2178
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2180
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2218
+  _globals['_DETOKENIZEREPLY']._serialized_start=2220
+  _globals['_DETOKENIZEREPLY']._serialized_end=2251
+  _globals['_INFERENCE']._serialized_start=2254
+  _globals['_INFERENCE']._serialized_end=2660
 # @@protoc_insertion_point(module_scope)

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
+    """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
     loading, is stopping or has lost a worker is UNAVAILABLE.
     """
@@ -70,7 +70,7 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
+    """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
     loading, is stopping or has lost a worker is UNAVAILABLE.
     """
@@ -160,7 +160,7 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
+    """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
     loading, is stopping or has lost a worker is UNAVAILABLE.
     """

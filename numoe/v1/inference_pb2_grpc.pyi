@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceStub:
-    """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
+    """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
     loading, is stopping or has lost a worker is UNAVAILABLE.
     """
@@ -53,7 +53,7 @@ class InferenceStub:
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
-    """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
+    """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
     loading, is stopping or has lost a worker is UNAVAILABLE.
     """
@@ -75,7 +75,7 @@ class InferenceAsyncStub(InferenceStub):
     """Spells control tokens out."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
-    """The public API. If the service has NUMOE_TOKEN set, calls carry `authorization: Bearer TOKEN`.
+    """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
     loading, is stopping or has lost a worker is UNAVAILABLE.
     """

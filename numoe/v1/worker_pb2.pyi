@@ -196,7 +196,7 @@ class Manifest(_message.Message):
     is_folder: _builtins.bool
     """Which of the two."""
     fingerprint: _builtins.str
-    """SHA-256 of the headers and of the start of each tensor, in hexadecimal."""
+    """SHA-256 of the headers and of the start of each tensor, in hexadecimal. It names the cache's folder."""
     @_builtins.property
     def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Each file's size, by its name."""
@@ -231,22 +231,26 @@ class Piece(_message.Message):
     FILE_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
     file: _builtins.str
     """A key of Manifest.files."""
     offset: _builtins.int
     """Of the first."""
     size: _builtins.int
     """How many."""
+    digest: _builtins.bytes
+    """Their SHA-256."""
     def __init__(
         self,
         *,
         file: _builtins.str = ...,
         offset: _builtins.int = ...,
         size: _builtins.int = ...,
+        digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "offset", b"offset", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "file", b"file", "offset", b"offset", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -309,6 +313,23 @@ class Delivery(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Delivery: _TypeAlias = Delivery  # noqa: Y015
+
+@_typing.final
+class Receipt(_message.Message):
+    """Says that all the pieces came whole."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
 
 @_typing.final
 class Leg(_message.Message):

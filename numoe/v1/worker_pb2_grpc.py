@@ -48,7 +48,7 @@ class WorkerStub:
         self.Receive = channel.stream_unary(
                 '/numoe.v1.Worker/Receive',
                 request_serializer=numoe_dot_v1_dot_worker__pb2.Delivery.SerializeToString,
-                response_deserializer=numoe_dot_v1_dot_worker__pb2.Lacking.FromString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.Receipt.FromString,
                 _registered_method=True)
         self.Load = channel.unary_stream(
                 '/numoe.v1.Worker/Load',
@@ -94,7 +94,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Lacks(self, request, context):
-        """Of a remote worker: says which pieces of a checkpoint it needs to be sent.
+        """Of a remote worker: reads its copy of a checkpoint, and says which pieces are absent or differ.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -165,7 +165,7 @@ def add_WorkerServicer_to_server(servicer, server):
             'Receive': grpc.stream_unary_rpc_method_handler(
                     servicer.Receive,
                     request_deserializer=numoe_dot_v1_dot_worker__pb2.Delivery.FromString,
-                    response_serializer=numoe_dot_v1_dot_worker__pb2.Lacking.SerializeToString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.Receipt.SerializeToString,
             ),
             'Load': grpc.unary_stream_rpc_method_handler(
                     servicer.Load,
@@ -279,7 +279,7 @@ class Worker:
             target,
             '/numoe.v1.Worker/Receive',
             numoe_dot_v1_dot_worker__pb2.Delivery.SerializeToString,
-            numoe_dot_v1_dot_worker__pb2.Lacking.FromString,
+            numoe_dot_v1_dot_worker__pb2.Receipt.FromString,
             options,
             channel_credentials,
             insecure,

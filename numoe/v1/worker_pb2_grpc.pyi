@@ -36,8 +36,8 @@ class WorkerStub:
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeReply]
     """Says what the CPU can do. Needs no plan."""
     Lacks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Manifest, _worker_pb2.Lacking]
-    """Of a remote worker: says which pieces of a checkpoint it needs to be sent."""
-    Receive: _grpc.StreamUnaryMultiCallable[_worker_pb2.Delivery, _worker_pb2.Lacking]
+    """Of a remote worker: reads its copy of a checkpoint, and says which pieces are absent or differ."""
+    Receive: _grpc.StreamUnaryMultiCallable[_worker_pb2.Delivery, _worker_pb2.Receipt]
     """Takes those pieces, and caches them."""
     Load: _grpc.UnaryStreamMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadProgress]
     """Loads this worker's part of a plan, and ends when it is ready. A remote worker drops the plan that it had."""
@@ -60,8 +60,8 @@ class WorkerAsyncStub(WorkerStub):
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeReply]  # type: ignore[assignment]
     """Says what the CPU can do. Needs no plan."""
     Lacks: _aio.UnaryUnaryMultiCallable[_worker_pb2.Manifest, _worker_pb2.Lacking]  # type: ignore[assignment]
-    """Of a remote worker: says which pieces of a checkpoint it needs to be sent."""
-    Receive: _aio.StreamUnaryMultiCallable[_worker_pb2.Delivery, _worker_pb2.Lacking]  # type: ignore[assignment]
+    """Of a remote worker: reads its copy of a checkpoint, and says which pieces are absent or differ."""
+    Receive: _aio.StreamUnaryMultiCallable[_worker_pb2.Delivery, _worker_pb2.Receipt]  # type: ignore[assignment]
     """Takes those pieces, and caches them."""
     Load: _aio.UnaryStreamMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadProgress]  # type: ignore[assignment]
     """Loads this worker's part of a plan, and ends when it is ready. A remote worker drops the plan that it had."""
@@ -93,14 +93,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.Manifest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Lacking, _abc.Awaitable[_worker_pb2.Lacking]]:
-        """Of a remote worker: says which pieces of a checkpoint it needs to be sent."""
+        """Of a remote worker: reads its copy of a checkpoint, and says which pieces are absent or differ."""
 
     @_abc_1.abstractmethod
     def Receive(
         self,
         request_iterator: _MaybeAsyncIterator[_worker_pb2.Delivery],
         context: _ServicerContext,
-    ) -> _typing.Union[_worker_pb2.Lacking, _abc.Awaitable[_worker_pb2.Lacking]]:
+    ) -> _typing.Union[_worker_pb2.Receipt, _abc.Awaitable[_worker_pb2.Receipt]]:
         """Takes those pieces, and caches them."""
 
     @_abc_1.abstractmethod

@@ -25,9 +25,11 @@ class Answer:
         self.finish_reason, self.reasoning_tokens = "", 0
         self._index, self._tokenizer, self._splitter = index, tokenizer, splitter
         self._stream, self._calls, self._is_single = TextStream(list(request.stop)), 0, request.single_tool_call
-        self._shown = set(
-            map(tokenizer.token_of, tokenizer.control_pattern.findall(splitter.markup if splitter else ""))
-        )
+        markup = tokenizer.controls_in(splitter.markup if splitter else "")
+        # A stop string may spell control tokens. Those are shown only to the search for it.
+        self._only_for_stops = set[int]().union(*map(tokenizer.controls_in, request.stop)) - markup
+        self._shown = markup | self._only_for_stops
+        self._hidden_spellings: list[str] = []
         # SentencePiece starts a message with a space. A text that goes on keeps its own.
         self._drops_space = tokenizer.adds_space and bool(request.messages) and not request.continue_last_message
 
@@ -55,6 +57,8 @@ class Answer:
             logprob, top = self.sequence.explanations[self.sent]
             reply.logprobs.append(self._explained(token, logprob, (self._explained(*each) for each in top)))
         if token not in self.sequence.stop_tokens:
+            if token in self._only_for_stops:
+                self._hidden_spellings.append(self._tokenizer.spelling(token))
             self._write(self._tokenizer.bytes_of([token], show_control=token in self._shown), reply)
         self.sent += 1
         self.reasoning_tokens += bool(self._splitter and self._splitter.is_thinking)
@@ -67,6 +71,8 @@ class Answer:
         if data and self._drops_space:
             data, self._drops_space = data.removeprefix(b" "), False
         text = self._stream.feed(data, is_last)
+        while self._hidden_spellings and self._hidden_spellings[0] in text:
+            text = text.replace(self._hidden_spellings.pop(0), "", 1)
         if self._splitter is None:
             reply.text += text
         for part in self._splitter.feed(text, is_last) if self._splitter else ():

@@ -12,6 +12,7 @@ from numoe_orchestrator import yaml_file
 from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
 from numoe_orchestrator.file_values import PROPORTIONS, SIZE, Kind, Section, numbers, one_of, plain
+from numoe_orchestrator.origins import read_origins
 
 MAX_RULES = 2048
 MAX_OVERRIDES = 256
@@ -120,6 +121,8 @@ class Rule(Section):
 
 
 class Placement(Section):
+    removable = frozenset({"tensor_split", "profile", "threads", "isa"})
+
     gpu_layers: Annotated[int | str, one_of(int, "all", "auto")] = "auto"
     """As -ngl: the output layer and the last N-1 blocks go to GPUs. Giving it turns cpu_moe: auto off."""
     cpu_moe: Annotated[bool | int | str, one_of(bool, int, "auto")] = "auto"
@@ -158,10 +161,14 @@ class Serve(Section):
     """HOST:PORT"""
     metrics: Annotated[Address | None, _ADDRESS] = None
     """HOST:PORT for /metrics and health checks alone, with no token."""
+    cors_origins: Annotated[tuple[str, ...], Kind(read_origins, *_TEXTS)] = ()
+    """As --cors-origin: web pages that may call, beyond localhost. Their hosts are accepted in Host too."""
 
 
 class Deployment(Section):
     """A numoe deployment."""
+
+    removable = frozenset({"draft"})
 
     version: Annotated[Literal[1], BeforeValidator(plain)] = 1
     model: ModelOrSource
@@ -191,9 +198,10 @@ def load_deployment(path: Path) -> Deployment:
         return str(path.parent / name) if os.path.exists(path.parent / name) else name
 
     def located(part: Any) -> Any:
-        profile = part.placement.profile and beside(part.placement.profile)
-        model = part.model.changed(source=beside(part.model.source))
-        return part.changed(model=model, placement=part.placement.changed(profile=profile))
+        placement = part.placement
+        if placement.profile:
+            placement = placement.changed(profile=beside(placement.profile))
+        return part.changed(model=part.model.changed(source=beside(part.model.source)), placement=placement)
 
     deployment: Deployment = located(yaml_file.load(path, Deployment))
-    return deployment.changed(draft=deployment.draft and located(deployment.draft))
+    return deployment.changed(draft=located(deployment.draft)) if deployment.draft else deployment

@@ -19,10 +19,9 @@ from numoe_orchestrator.number_lists import format_list
 
 
 def deployment_text(deployment: Deployment, keeps_stated: bool = False) -> str:
-    """Defaults are left out, except with `keeps_stated` those that its model states."""
-    keys, model = {"version": 1} | _keys(deployment), deployment.model
-    stated = model.model_dump(include=model.model_fields_set) if keeps_stated else {}
-    return yaml.safe_dump(keys | {"model": stated | _keys(model)}, sort_keys=False, default_flow_style=None, width=120)
+    """Defaults are left out, except with `keeps_stated` those that the deployment states."""
+    keys = {"version": 1} | _keys(deployment, keeps_stated)
+    return yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=120)
 
 
 def write_deployment(deployment: Deployment, path: Path) -> None:
@@ -35,14 +34,17 @@ def write_deployment(deployment: Deployment, path: Path) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _keys(section: Section) -> dict[str, Any]:
+def _keys(section: Section, keeps_stated: bool) -> dict[str, Any]:
     defaults = {key: field.default for key, field in type(section).model_fields.items()}
-    return {key: _value(key, value) for key, value in section if value != defaults[key]}
+    stated = section.model_fields_set if keeps_stated else set()
+    return {key: _value(key, value, keeps_stated) for key, value in section if value != defaults[key] or key in stated}
 
 
-def _value(key: str, value: Any) -> Any:
+def _value(key: str, value: Any, keeps_stated: bool) -> Any:
+    if value is None:
+        return None
     if isinstance(value, Section):
-        return _keys(value)
+        return _keys(value, keeps_stated)
     if key in ("source", "profile") and os.path.exists(value):
         return os.path.abspath(value)
     if key == "memory" and not value % (1 << 20):
@@ -53,7 +55,7 @@ def _value(key: str, value: Any) -> Any:
         return format_list(value)
     if key == "override_tensor":
         return ["=".join(entry) for entry in value]
-    return [_value("", item) for item in value] if isinstance(value, tuple) else value
+    return [_value("", item, keeps_stated) for item in value] if isinstance(value, tuple) else value
 
 
 class _Generator(GenerateJsonSchema):

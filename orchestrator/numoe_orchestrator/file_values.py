@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, PlainValidator, WithJsonSchema, model_validator
 
@@ -14,13 +14,16 @@ _QUANTITY = r"([0-9]{1,18}(?:\.[0-9]{1,9})?) *(?:([kKmMgGtT])([iI]?))?[bB]?(/[sS
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+    # Written with no value, one of these still counts as stated, which tells `apply` to drop what is in force.
+    removable: ClassVar[frozenset[str]] = frozenset()
 
     @model_validator(mode="before")
     @classmethod
     def _empty_means_default(cls, keys: Any) -> Any:
         if not isinstance(keys, dict):
             return keys
-        return {key: value for key, value in keys.items() if value is not None or key not in cls.model_fields}
+        optional = cls.model_fields.keys() - cls.removable
+        return {key: value for key, value in keys.items() if value is not None or key not in optional}
 
     def changed(self, **values: Any) -> Self:
         return self.model_copy(update=values)

@@ -10,6 +10,7 @@ from numoe.errors import InputError, NumoeError
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.admission import Admission
 from numoe_orchestrator.answer import Answer
+from numoe_orchestrator.callers import Caller
 from numoe_orchestrator.engine import Engine
 from numoe_orchestrator.metrics import RequestMetrics
 from numoe_orchestrator.reader import MAX_ANSWERS, Reader
@@ -29,18 +30,22 @@ class Inference:
         self._metrics, self._seconds = metrics, seconds
 
     @asynccontextmanager
-    async def generate(self, request: pb.GenerateRequest) -> AsyncIterator[tuple[int, AsyncIterator[pb.GenerateReply]]]:
+    async def generate(
+        self, request: pb.GenerateRequest, caller: Caller
+    ) -> AsyncIterator[tuple[int, AsyncIterator[pb.GenerateReply]]]:
         """Gives the prompt's length, and the pieces. A bad request is refused on entering, and leaving cancels."""
         with self._admission.holding(min(max(1, request.n), MAX_ANSWERS)):
             arrived, answers = time.monotonic(), await asyncio.to_thread(self._reader.answers_for, request)
             for answer in answers:
                 answer.timeline.arrived = arrived
+                answer.sequence.cache_scope = caller.cache_scope(request.cache_salt)
             async with aclosing(self._pieces(answers)) as pieces:
                 yield answers[0].prompt_tokens, pieces
 
-    async def score(self, request: pb.ScoreRequest) -> pb.ScoreReply:
+    async def score(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreReply:
         with self._admission.holding():
-            sequence = Sequence(self._reader.checked(request.token_ids, "text"))
+            tokens = self._reader.checked(request.token_ids, "text")
+            sequence = Sequence(tokens, cache_scope=caller.cache_scope(request.cache_salt))
             if sequence.inputs:
                 await self._engine.complete(sequence, self._seconds)
                 self._metrics.prompt_tokens.inc(len(sequence.tokens))

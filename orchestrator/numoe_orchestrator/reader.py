@@ -15,10 +15,10 @@ from numoe_orchestrator.scheduling.sequence import Sequence
 from numoe_orchestrator.text.calls import Tools
 from numoe_orchestrator.text.chat import Chat
 from numoe_orchestrator.text.splitter import Splitter, splitter_for
-from numoe_orchestrator.text.tokenizer import MAX_TEXT_CHARACTERS, Tokenizer
+from numoe_orchestrator.text.tokenizer import MAX_TEXT_CHARACTERS
 
 if TYPE_CHECKING:
-    from numoe_orchestrator.text.grammar import Grammars, Guide
+    from numoe_orchestrator.constraints import Constraints, MakeConstraint
 
 MAX_ANSWERS = 16
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 256
@@ -48,9 +48,9 @@ class TooLongError(InputError):
 
 
 class Reader:
-    def __init__(self, tokenizer: Tokenizer, limits: Callable[[], Limits], defaults: Defaults) -> None:
-        self.tokenizer, self.chat, self._limits, self._defaults = tokenizer, Chat(tokenizer), limits, defaults
-        self._recommended = sampling.within_limits(tokenizer.vocabulary.sampling)
+    def __init__(self, chat: Chat, limits: Callable[[], Limits], defaults: Defaults) -> None:
+        self.tokenizer, self.chat, self._limits, self._defaults = chat.tokenizer, chat, limits, defaults
+        self._recommended = sampling.within_limits(self.tokenizer.vocabulary.sampling)
 
     def answers_for(self, request: pb.GenerateRequest) -> list[Answer]:
         schemas = _schemas_of(request)
@@ -63,20 +63,29 @@ class Reader:
 
         def splitter() -> Splitter:
             return splitter_for(
-                self.chat.format, tools, ending, bool(request.json_schema), request.continue_last_message
+                self.chat.format,
+                tools,
+                ending,
+                bool(request.json_schema),
+                request.continue_last_message,
+                self.tokenizer.control_pattern,
             )
 
-        guide = self._guide_for(request, tools, splitter().is_thinking)
+        if not self.chat.can_reason or request.reasoning_budget >= (most or longest):
+            request.ClearField("reasoning_budget")  # It cannot be reached, and watching for it would cost speed.
+        make_constraint = self._constraint_maker(request, tools, splitter)
+        ends = self.chat.stop_tokens if request.messages else self.tokenizer.vocabulary.stop_tokens
+        stop_tokens = frozenset(request.stop_token_ids).union(() if request.ignore_eos else ends)
 
         def answer(index: int) -> Answer:
             sequence = Sequence(
                 list(tokens),
                 sampling.resolve(settings, pb.Sampling(seed=(settings.seed + index) % 2**64)),
                 min(longest, len(tokens) + (most or longest)),  # The last token is never read, so it needs no room.
-                frozenset() if request.ignore_eos else self.tokenizer.vocabulary.stop_tokens,
+                stop_tokens,
                 dict(request.logit_bias),
                 min(request.logprobs, self._limits().vocabulary) if request.HasField("logprobs") else None,
-                guide and guide.copy(),
+                make_constraint(),
             )
             return Answer(index, sequence, self.tokenizer, request, splitter() if request.messages else None)
 
@@ -94,8 +103,11 @@ class Reader:
             return request.token_ids or self.tokenizer.with_bos(self.tokenizer.encode(request.prompt))
         if len(request.messages) > MAX_MESSAGES or not all(message.role for message in request.messages):
             raise InputError(f"Give up to {MAX_MESSAGES} messages, each with a role.")
-        names = {call.id: call.name for message in request.messages for call in message.tool_calls}
-        messages = [_for_templates(message, names) for message in request.messages]
+        names: dict[str, str] = {}  # A client may use an id again in a later turn.
+        messages = []
+        for message in request.messages:
+            names |= {call.id: call.name for call in message.tool_calls}
+            messages.append(_for_templates(message, names))
         tools = [
             {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": parameters}}
             for t, parameters in zip(request.tools, schemas.values(), strict=True)
@@ -139,6 +151,10 @@ class Reader:
             abs(x) <= 100 for x in request.logit_bias.values()
         ):
             raise InputError(f"logit_bias takes up to {MAX_BIASES} tokens, with values from -100 to 100.")
+        if len(self.known(request.stop_token_ids)) > MAX_STOPS:
+            raise InputError(f"Give up to {MAX_STOPS} stop_token_ids.")
+        if request.HasField("reasoning_budget") and (request.reasoning_budget < 0 or not request.messages):
+            raise InputError("A reasoning budget needs messages, and cannot be below 0.")
         if request.tool_choice not in ("", "auto", "none", "required"):
             raise InputError(f"tool_choice is {request.tool_choice!r:.60}, but must be auto, none or required.")
         if request.tool_choice == "required" and not request.tools:
@@ -146,23 +162,21 @@ class Reader:
         if request.required_tool and (request.tool_choice == "none" or request.required_tool not in schemas):
             raise InputError(f"The required tool {request.required_tool!r:.60} is not among the tools on offer.")
 
-    def _guide_for(self, request: pb.GenerateRequest, tools: Tools, is_thinking: bool) -> "Guide | None":
-        is_forced = request.tool_choice == "required" or bool(request.required_tool)
-        if not is_forced and not request.json_schema:
-            return None
-        schema = None if is_forced else parse_object(request.json_schema, "The schema", MAX_SCHEMA_CHARACTERS)
-        tools = {
-            name: {"type": "object", **each} for name, each in tools.items() if request.required_tool in ("", name)
-        }
-        is_single = request.single_tool_call or bool(request.required_tool)
-        continues = request.continue_last_message or not request.messages  # A bare prompt has no channels to open.
-        return self._grammars.guide(schema, tools, self.chat.format, is_single, is_thinking, continues)
+    def _constraint_maker(
+        self, request: pb.GenerateRequest, tools: Tools, splitter: Callable[[], Splitter]
+    ) -> "MakeConstraint":
+        is_forced = request.tool_choice == "required" or request.required_tool
+        is_watched = request.HasField("reasoning_budget") or any(tool.strict for tool in request.tools)
+        if not (is_forced or is_watched or request.json_schema):
+            return lambda: None
+        schema = parse_object(request.json_schema, "The schema", MAX_SCHEMA_CHARACTERS) if request.json_schema else None
+        return self._constraints.for_request(request, schema, tools, splitter)
 
     @cached_property
-    def _grammars(self) -> "Grammars":
-        from numoe_orchestrator.text.grammar import Grammars  # Few services ever need it.
+    def _constraints(self) -> "Constraints":
+        from numoe_orchestrator.constraints import Constraints  # Few services ever need llguidance.
 
-        return Grammars(self.tokenizer, self._limits().vocabulary)
+        return Constraints(self.tokenizer, self.chat.format, self._limits().vocabulary)
 
 
 def _schemas_of(request: pb.GenerateRequest) -> Tools:
@@ -184,5 +198,5 @@ def _for_templates(message: pb.Message, tool_names: Mapping[str, str]) -> dict[s
         return {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": arguments}}
 
     extras = {"reasoning_content": message.reasoning, "tool_calls": list(map(call, message.tool_calls))}
-    extras |= {"tool_call_id": message.tool_call_id, "name": tool_names.get(message.tool_call_id or "\0", "")}
+    extras |= {"tool_call_id": message.tool_call_id, "name": tool_names.get(message.tool_call_id or "\0", message.name)}
     return {"role": message.role, "content": message.content} | {key: value for key, value in extras.items() if value}

@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
-import os
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, generate_latest
 
 from numoe.checkpoint import Checkpoint
+from numoe.checkpoint.stamps import ModelChangedError, check_unchanged
 from numoe.errors import BusyError, InputError, NumoeError, UnavailableError
 from numoe.v1 import control_pb2
-from numoe_orchestrator import sampling, yaml_file
+from numoe_orchestrator import applying, sampling, yaml_file
 from numoe_orchestrator.admission import Admission
 from numoe_orchestrator.cluster import Cluster, Progress
 from numoe_orchestrator.deployment import Deployment
@@ -23,6 +23,7 @@ from numoe_orchestrator.scheduling.sequence import Sequence
 from numoe_orchestrator.scheduling.speculation import Lengths
 from numoe_orchestrator.state_metrics import StateCollector
 from numoe_orchestrator.supervisor import Arrangement, Placer, Supervisor
+from numoe_orchestrator.text.chat import Chat
 from numoe_orchestrator.text.loading import load_tokenizer
 
 STOPPING, LOADING = "The service is stopping.", "The model is still loading."
@@ -45,13 +46,17 @@ class Setup:
     guesses: Lengths
     defaults: Defaults
     chat_template: str | None  # instead of the model's
+    takes_chats: bool  # If so, a chat template that does not work is an error at start-up.
+    flag_keys: frozenset[str]  # as applying.py has them
 
 
 class Service:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.engine = setup, Engine(setup.max_running, setup.guesses)
-        self.ready, self.closed = asyncio.Event(), asyncio.Event()  # to new requests
-        self._supervisor = Supervisor(self.engine, setup.place)
+        self.health_changed = asyncio.Event()
+        self._is_closed = False  # to new requests
+        self._supervisor = Supervisor(self.engine, setup.place, self.health_changed.set)
+        self._flag_keys = setup.flag_keys
         self._admission = Admission(setup.max_running + setup.max_waiting)
         self._registry = CollectorRegistry()
         self._registry.register(StateCollector(setup.name, self.engine.scheduler, self._supervisor))
@@ -63,9 +68,18 @@ class Service:
 
     @property
     def state(self) -> str:
-        if self.closed.is_set():
+        if self._is_closed:
             return "failed" if self._failure else "draining"
-        return "loading" if not self._inference else "serving" if self.cluster.is_loaded else "reloading"
+        if not self._inference:
+            return "loading"
+        if self._supervisor.is_down:
+            return "down"
+        return "serving" if self.cluster.is_loaded else "reloading"
+
+    @property
+    def is_healthy(self) -> bool:
+        """A reload that goes well is only a pause."""
+        return self.state in ("serving", "reloading")
 
     @property
     def cluster(self) -> Cluster:
@@ -80,77 +94,72 @@ class Service:
 
     @property
     def inference(self) -> Inference:
-        if self.closed.is_set() or not self._inference:
-            raise UnavailableError(str(self._failure or STOPPING) if self.closed.is_set() else LOADING)
+        if self._is_closed or not self._inference:
+            raise UnavailableError(str(self._failure or STOPPING) if self._is_closed else LOADING)
         return self._inference
 
     async def start(self, stack: AsyncExitStack, progress: Progress) -> None:
         """Returns once the model has answered. Closing the stack stops everything."""
         setup = self.setup
         stack.push_async_callback(self._supervisor.close)
-        loading = asyncio.create_task(asyncio.to_thread(load_tokenizer, setup.checkpoint.path, setup.chat_template))
+        loading = asyncio.create_task(asyncio.to_thread(self._load_chat, stack))
         starting = asyncio.create_task(self._supervisor.start(setup.deployment, setup.connect_seconds, progress))
         try:
-            tokenizer, _ = await asyncio.gather(loading, starting)
+            chat, _ = await asyncio.gather(loading, starting)
         finally:
             await _ended(starting)
             await asyncio.gather(loading, return_exceptions=True)
         stack.push_async_callback(_ended, asyncio.create_task(self._run()))
         stack.push_async_callback(lambda: _ended(self._applying))
         await self.engine.complete(Sequence([0], sampling.resolve(), max_length=2))
-        reader = Reader(tokenizer, self._limits, setup.defaults)
-        stack.callback(reader.chat.close)
+        self.engine.scheduler.prompt_tokens_computed = 0  # That token was no request's.
+        reader = Reader(chat, self._limits, setup.defaults)
         self._inference = Inference(self.engine, reader, self._admission, self._metrics, setup.request_seconds)
-        self.ready.set()
+        self.health_changed.set()
+
+    def _load_chat(self, stack: AsyncExitStack) -> Chat:
+        chat = Chat(load_tokenizer(self.setup.checkpoint.path, self.setup.chat_template))
+        stack.callback(chat.close)
+        if self.setup.takes_chats:
+            chat.try_templates(self.setup.defaults.template_variables)
+        return chat
 
     async def apply(self, request: control_pb2.ApplyRequest) -> None:
         """It goes on even if its caller goes away."""
         _, current = self.inference, self._supervisor.arrangement
-        new = (
-            yaml_file.parse(request.deployment, "The deployment", Deployment)
-            if request.deployment
-            else current.deployment
-        )
-        sources = {
-            os.path.realpath(d.model.source) if os.path.exists(d.model.source) else d.model.source
-            for d in (new, current.deployment)
-        }
-        if len(sources) > 1:
-            raise InputError(
-                f"The service runs {current.deployment.model.source!r}. For another model, start another service."
-            )
-        kept = {
-            key: getattr(current.deployment.model, key)
-            for key in ("context", "quantize", "cache_type_k", "cache_type_v", "states")
-            if key not in new.model.model_fields_set
-        }
-        counts = (
-            tuple(map(tuple, await self.routing()))
-            if request.rebalance
-            else None
-            if request.deployment
-            else current.counts
-        )
+        check_unchanged(self.setup.checkpoint.stamps)
+        new, counts, flag_keys = current.deployment, current.counts, self._flag_keys
+        if request.deployment:
+            asked = yaml_file.parse(request.deployment, "The deployment", Deployment)
+            new = applying.merged(current.deployment, asked, flag_keys)
+            counts, flag_keys = None, flag_keys - applying.stated_keys(asked)
+        if request.rebalance:
+            counts = tuple(map(tuple, await self.routing()))
         if self._applying and not self._applying.done():
             raise BusyError("Another placement is being applied.")
-        new = new.changed(model=new.model.changed(**kept, source=current.deployment.model.source))
-        self._applying = asyncio.create_task(self._supervisor.apply(new, counts, self._check_context))
+
+        async def move() -> None:
+            await self._supervisor.apply(new, counts, self._check_arrangement)
+            self._flag_keys = flag_keys
+
+        self._applying = asyncio.create_task(move())
         self._applying.add_done_callback(self._applied)
         await asyncio.shield(self._applying)
 
     async def drain(self, seconds: float) -> None:
         """Takes no more requests, and gives those that it has so long to finish."""
-        self.closed.set()
+        self._close()
         if not self._admission.idle.is_set():
             log.info("Waiting up to %g s for requests to finish. Another signal stops at once.", seconds)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._admission.idle.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._admission.idle.wait()
 
     def end(self, cause: NumoeError) -> None:
         """Fails every request, now and from now on."""
         self._failure = self._failure or cause
         self.engine.fail(cause)
-        self.closed.set()
+        self._close()
         if self._applying:
             self._applying.cancel()
 
@@ -188,16 +197,23 @@ class Service:
 
     async def _run(self) -> None:
         try:
-            await self._supervisor.run(self.ready.is_set)
+            await self._supervisor.run(lambda: self._inference is not None)
         except NumoeError as error:
-            if self.ready.is_set():
+            if self._inference:
                 log.error("%s The service answers no more requests until it is restarted.", error)
             self.end(error)
         except Exception:
             log.exception("The engine has failed.")
             self.end(NumoeError("The engine has failed. The service's log says why."))
 
-    def _check_context(self, new: Arrangement) -> None:
+    def _close(self) -> None:
+        self._is_closed = True
+        self.health_changed.set()
+
+    def _check_arrangement(self, new: Arrangement) -> None:
+        checkpoint = new.planned.problem.subject.checkpoint
+        if checkpoint.stamps != self.setup.checkpoint.stamps:  # A hub's name may lead to newer files by now.
+            raise ModelChangedError(checkpoint.path)
         if (longest := self.engine.longest) > new.context:
             raise InputError(
                 f"A request may grow to {longest} tokens, but the new context holds {new.context}. Try later."

@@ -37,6 +37,11 @@ class StateCollector(Collector):
         lost = CounterMetricFamily("numoe_num_preemptions", "Requests that lost their pages.", labels=["model_name"])
         lost.add_metric([self._model], self._scheduler.preemptions)
         yield lost
+        computed = CounterMetricFamily(
+            "numoe_prompt_tokens_computed", "Prompt tokens that went through the model.", labels=["model_name"]
+        )
+        computed.add_metric([self._model], self._scheduler.prompt_tokens_computed)
+        yield computed
         for name, what in (("draft", "guessed"), ("accepted", "accepted")):
             labels = ["model_name", "source"]
             tokens = CounterMetricFamily(f"numoe_spec_decode_num_{name}_tokens", f"Tokens {what}.", labels=labels)

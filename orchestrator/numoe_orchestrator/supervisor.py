@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from numoe.checkpoint.stamps import ModelChangedError, check_unchanged
 from numoe.errors import NumoeError, UnavailableError
 from numoe.plan import PAGE_TOKENS
 from numoe_orchestrator.cluster import Cluster, Progress
@@ -49,13 +50,15 @@ class Arrangement:
 class Supervisor:
     arrangement: Arrangement
 
-    def __init__(self, engine: Engine, place: Placer) -> None:
+    def __init__(self, engine: Engine, place: Placer, on_health: Callable[[], None]) -> None:
         self.cluster: Cluster | None = None
         self.restarts: Counter[str] = Counter()
         self._engine, self._place, self._finder = engine, place, Finder()
         self._epochs = itertools.count(1 + secrets.randbits(30))  # A remote worker outlives its orchestrators.
         self._switch: Callable[[], Awaitable[None]] | None = None
         self._beside: Cluster | None = None
+        self.is_down = False  # An attempt to bring the workers back has failed, and none has succeeded since.
+        self._on_health = on_health
 
     @property
     def absent(self) -> list[str]:
@@ -87,10 +90,11 @@ class Supervisor:
         """One at a time. If it raises, the old placement is in force, or is being brought back."""
         try:
             new = await self._arrange(deployment, await self._finder.all_of(deployment), counts)
+            check_unchanged(new.planned.stamps)
             check(new)
             if self._fits_beside(new.planned):
                 self._beside = self._cluster_for(new)
-                await self._beside.start(new.planned.problem.subject.checkpoint)
+                await _start(self._beside, new)
             await self._switch_to(new)
         except NumoeError:
             self._beside = None  # It has stopped its workers.
@@ -136,7 +140,7 @@ class Supervisor:
 
     async def _load(self, arrangement: Arrangement, progress: Progress = lambda done, total: None) -> None:
         self.cluster = self._cluster_for(arrangement)
-        await self.cluster.start(arrangement.planned.problem.subject.checkpoint, progress)
+        await _start(self.cluster, arrangement, progress)
         self.arrangement = arrangement
 
     async def _recover(self, error: NumoeError) -> None:
@@ -152,12 +156,20 @@ class Supervisor:
                 await self._load(
                     await self._arrange(old.deployment, hosts, old.counts) if remote_workers(old.deployment) else old
                 )
+            except ModelChangedError as change:
+                raise UnavailableError(str(change)) from None
             except NumoeError as again:
                 log.error("%s", error := again)
+                self._set_down(True)
             else:
+                self._set_down(False)
                 log.info("The workers are back%s.", f", without {', '.join(self.absent)}" if self.absent else "")
                 return
         raise UnavailableError(f"The workers did not come back in {len(RETRY_SECONDS)} attempts. {error}")
+
+    def _set_down(self, is_down: bool) -> None:
+        self.is_down = is_down
+        self._on_health()
 
     def _fits_beside(self, planned: Planned) -> bool:
         """A remote worker holds one plan, and GPUs are filled."""
@@ -175,3 +187,14 @@ class Supervisor:
         return sum(needs) + _SPARE_BYTES <= room and all(
             need <= node.memory for node, need in needs_on.items() if node.memory
         )
+
+
+async def _start(cluster: Cluster, arrangement: Arrangement, progress: Progress = lambda done, total: None) -> None:
+    """The workers open the files by name, so those must be the planned ones both before and after."""
+    check_unchanged(arrangement.planned.stamps)
+    await cluster.start(arrangement.planned.problem.subject.checkpoint, progress)
+    try:
+        check_unchanged(arrangement.planned.stamps)
+    except NumoeError:
+        await cluster.close()
+        raise

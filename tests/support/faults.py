@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from tests.support.builds import HERE
 from tests.support.processes import start
 
-# With these, a row's arithmetic is the same in any step, up to 256 tokens. So a replay gives the very same tokens.
+# With these, every worker has the same arithmetic, wherever it runs.
 EXACTLY = ("--isa", "portable")
 SEEDED = {"token_ids": [5, 6], "seed": 1, "presence_penalty": 99, "ignore_eos": True}
 ADMIN = HERE.with_env(NUMOE_ADMIN_TOKEN="root")

@@ -20,6 +20,7 @@ from numoe.plan import MAX_WORKERS
 from numoe.security import Security
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1 import worker_pb2_grpc
+from numoe_worker.disk_cache import DiskCache
 from numoe_worker.driver import Driver
 from numoe_worker.service import Remote, WorkerService
 from numoe_worker.store import Store
@@ -32,7 +33,7 @@ def main(address: str, shared_memory: str, settings: str = "") -> None:
     driver, security, signals = Driver(), Security.from_environment() if settings else Security(), list[int]()
     if settings:
         given = json.loads(settings)
-        store = Store(given["models"] and Path(given["models"]), Path(given["cache"]))
+        store = Store(given["models"] and Path(given["models"]), DiskCache(Path(given["cache"]), given["cache_bytes"]))
         service = WorkerService(driver, security.worker_token, Remote(pb.Host(**given["host"]), store))
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda taken, _: signals.append(taken))

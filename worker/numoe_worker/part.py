@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from numoe.checkpoint import Checkpoint, open_checkpoint
+from numoe.checkpoint.stamps import OpenFiles, check_unchanged
 from numoe.checkpoint.weight_types import CACHE_TYPES, FLOATS
 from numoe.errors import InputError, UnavailableError
 from numoe.plan import ModelPlan, Plan
@@ -44,6 +45,8 @@ class _RecordedModel:
         checkpoint = open_checkpoint(Path(plan.path), plan.quantize)
         check_model(plan, checkpoint, whole)
         self.plan, self.vocabulary = plan, checkpoint.config.vocabulary
+        self.stamps = checkpoint.stamps
+        self.mapped_files = OpenFiles(self.stamps if plan.buffer == "mapped" else ())
         self.recorder = Recorder(exchange.step(plan, self.vocabulary), plan.step_rows)
         streamed = _host_buffers(exchange, plan, checkpoint)
         is_precise = all(tensor.held_as in FLOATS for tensor in checkpoint.tensors.values())
@@ -84,6 +87,7 @@ class Part:
             for size in model.backend.load(self._runtime):
                 done += size
                 yield pb.LoadProgress(done_bytes=done, total_bytes=total)
+            check_unchanged(model.stamps)
         yield pb.LoadProgress(done_bytes=done, total_bytes=total, notices=self._tune())
 
     def _tune(self) -> list[str]:
@@ -106,7 +110,10 @@ class Part:
 
     def run(self, grant: pb.RunRequest) -> Iterator[pb.RunReport]:
         model = self._checked(grant)
-        return run_grant(self._runtime, model.entry, model.recorder.step, grant, self._recalled)
+        for report in run_grant(self._runtime, model.entry, model.recorder.step, grant, self._recalled):
+            # A write changes a file's time before its bytes, so a report that passes this came from the old weights.
+            model.mapped_files.check_unwritten()
+            yield report
 
     def run_leg(self, leg: pb.Leg) -> pb.LegResult:
         model = self._checked(leg.step)
@@ -116,10 +123,9 @@ class Part:
         if not model.embeds:
             rows[:] = leg.rows
         if model.picks:
-            return pb.LegResult(
-                report=next(run_grant(self._runtime, model.entry, model.recorder.step, leg.step, self._recalled))
-            )
+            return pb.LegResult(report=next(self.run(leg.step)))
         run_step(self._runtime, model.entry, model.recorder.step, leg.step)
+        model.mapped_files.check_unwritten()
         return pb.LegResult(rows=bytes(rows))
 
     def recall(self, epoch: int, number: int) -> None:

@@ -57,11 +57,11 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         with self._call(context):
             return pb.Lacking(pieces=self._remote().store.missing(request))
 
-    def Receive(self, requests: Iterator[pb.Delivery], context: grpc.ServicerContext) -> pb.Lacking:
+    def Receive(self, requests: Iterator[pb.Delivery], context: grpc.ServicerContext) -> pb.Receipt:
         with self._call(context):
             first, store = next(requests, pb.Delivery()), self._remote().store
             store.receive(first.manifest, first.pieces, (request.chunk for request in requests))
-            return pb.Lacking(pieces=store.missing(first.manifest))
+            return pb.Receipt()
 
     def Load(self, request: pb.LoadRequest, context: grpc.ServicerContext) -> Iterator[pb.LoadProgress]:
         with self._call(context):
@@ -148,13 +148,12 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
 def _as_seen_from(remote: Remote, plan: Plan, request: pb.LoadRequest) -> Plan:
     """It chooses its own threads, and reads no path that a plan names. Drafts stay on the orchestrator's host."""
-    if remote.store.missing(request.manifest):
-        raise InputError("This worker lacks pieces of the checkpoint.")
+    path = remote.store.verified_path(request.manifest)
     workers, planned = list(plan.workers), plan.workers[request.worker]
     own = worker_from_proto(remote.host.worker)
     workers[request.worker] = replace(own, name=planned.name, address=planned.address, isa=own.isa or planned.isa)
     if not planned.address or [worker.address for worker in workers].count(planned.address) > 1:
         raise InputError("The plan puts other workers on this one's host.")
     buffer = "packed" if plan.models[0].buffer == "host" else plan.models[0].buffer
-    model = replace(plan.models[0], path=str(remote.store.path_of(request.manifest)), buffer=buffer)
+    model = replace(plan.models[0], path=str(path), buffer=buffer)
     return Plan(plan.epoch, tuple(workers), (model,))

@@ -50,6 +50,8 @@ class Family:
         return weight
 
 
-def take(block: Block, name: str, *shape: int) -> Tensor | None:
-    """Removes the tensor, if the block has it in that shape."""
+def take(block: Block, name: str, *shape: int, unless: tuple[str, ...] = ()) -> Tensor | None:
+    """Removes the tensor, if the block has it in that shape, and has none of the tensors that it would replace."""
+    if not block.keys().isdisjoint(unless):
+        return None
     return block.pop(name) if name in block and block[name].shape == shape and all(shape) else None

@@ -5,10 +5,13 @@ from dataclasses import replace
 from numoe.checkpoint.config import Config
 from numoe.checkpoint.families.family import Family, FolderKeys
 from numoe.checkpoint.settings import Settings
+from numoe.checkpoint.validity import refuse_any
 
 
 class Granite(Family):
     def gguf_config(self, c: Config, keys: Settings) -> Config:
+        # In Granite's files, this key says whether heads are rotated at all.
+        refuse_any(keys.where, {"attention without rope": not keys.get("rope.scaling.finetuned", bool, True)})
         return _scaled(c, keys, "attention.scale", "embedding_scale", "residual_scale", "logit_scale")
 
     def folder_config(self, c: Config, keys: FolderKeys) -> Config:

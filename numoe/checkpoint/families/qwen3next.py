@@ -26,11 +26,13 @@ class Qwen3Next(Family):
         """A fused matrix has all the parts of one key head, and then those of the next."""
         assert c.delta
         heads, size, group = c.delta.key_heads, c.delta.head_size, c.delta.value_heads // c.delta.key_heads
-        if fused := take(block, "ssm_in.weight", heads * (2 + 2 * group) * size, c.hidden):
+        parts_in = ("attn_qkv.weight", "attn_gate.weight")
+        if fused := take(block, "ssm_in.weight", heads * (2 + 2 * group) * size, c.hidden, unless=parts_in):
             queries, keys, values, gates = recipes.by_heads(fused, (size, size, group * size, group * size))
             block["attn_qkv.weight"] = recipes.some_columns(fused, queries + keys + values)
             block["attn_gate.weight"] = recipes.some_columns(fused, gates)
-        if fused := take(block, "ssm_ba.weight", 2 * heads * group, c.hidden):
+        parts_ba = ("ssm_beta.weight", "ssm_alpha.weight")
+        if fused := take(block, "ssm_ba.weight", 2 * heads * group, c.hidden, unless=parts_ba):
             parts = (recipes.some_columns(fused, runs) for runs in recipes.by_heads(fused, (group, group)))
             block["ssm_beta.weight"], block["ssm_alpha.weight"] = parts
 

@@ -92,7 +92,8 @@ async def _describe(check_kernels: bool, gpus: list[str]) -> pb.DescribeReply:
             )
         except grpc.aio.AioRpcError as error:
             with suppress(TimeoutError):  # A worker that has died explains more than its broken connection does.
-                raise await asyncio.wait_for(worker.death(), _DYING_SECONDS) from None
+                async with asyncio.timeout(_DYING_SECONDS):
+                    raise await worker.death() from None
             raise NumoeError(error.details()) from None
         return reply
 

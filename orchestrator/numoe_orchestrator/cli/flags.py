@@ -16,9 +16,7 @@ from numoe_orchestrator.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIO
 _LARGEST = 1 << 24
 _NEAREST_CACHE_TYPES = {"f32": "f16", "bf16": "f16", "q5_0": "q8_0", "q5_1": "q8_0", "q4_1": "q4_0", "iq4_nl": "q4_0"}
 # `Security` reads these from the environment.
-_EXPORTED = {f"tls_{x}": f"NUMOE_TLS_{x.upper()}" for x in ("cert", "key", "ca", "client_ca")} | {
-    "api_key": "NUMOE_TOKEN"
-}
+_EXPORTED = {f"tls_{x}": f"NUMOE_TLS_{x.upper()}" for x in ("cert", "key", "ca", "client_ca")}
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +83,13 @@ def _text(text: str) -> str:
     except UnicodeEncodeError:
         raise argparse.ArgumentTypeError("it is not valid UTF-8") from None
     return text
+
+
+def _keys(text: str) -> list[str]:
+    keys = [key.strip() for key in _text(text).split(",")]
+    if not all(keys):
+        raise argparse.ArgumentTypeError("a key is empty, perhaps because a variable is not set")
+    return keys
 
 
 def _layers(text: str) -> int | str:
@@ -225,6 +230,7 @@ def _add_worker(parser: argparse.ArgumentParser) -> None:
     add("--listen", type=_address, required=True, metavar="HOST:PORT", help="the address that a deployment names")
     add("--models", type=Path, metavar="FOLDER", help="where it has its own copies of models, if any")
     add("--cache", type=Path, metavar="FOLDER", help="for the parts that it is sent (default: ~/.cache/numoe)")
+    add("--cache-size", metavar="SIZE", help="its limit, like 500GiB (default: twice the memory)")
     add("-t", "--threads", type=_number(-1), metavar="N", help="default: one for each core")
     add("--isa", type=str.lower, choices=ISAS, metavar="ISA", help="default: NUMOE_ISA, or the deployment's")
     add("--until-input-ends", action="store_true", help="stop when standard input closes")
@@ -291,7 +297,14 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--host", type=_text, help="the host of --http")
     add("--port", type=_number(0, 65535), help="the port of --http")
     add("-a", "--alias", type=_text, metavar="NAME", help="the model's name in replies and metrics")
-    add("--api-key", type=_text, metavar="TOKEN", help="what calls must carry (default: NUMOE_TOKEN)")
+    add("--api-key", type=_keys, action="extend", metavar="KEY,KEY", help="calls need one (default: NUMOE_TOKEN)")
+    add(
+        "--cors-origin",
+        type=_text,
+        action="append",
+        metavar="ORIGIN",
+        help="a web page that may call, beyond localhost",
+    )
     add(
         "-np",
         "--parallel",
@@ -405,6 +418,8 @@ def parse(words: list[str]) -> argparse.Namespace:
         if args.isa not in (None, *ISAS):
             raise InputError(f"NUMOE_ISA is {args.isa!r}, but must be one of {', '.join(ISAS)}.")
     for flag, variable in _EXPORTED.items():
+        if vars(args).get(flag) == "":
+            raise InputError(f"--{flag.replace('_', '-')} is empty, perhaps because a variable is not set.")
         if vars(args).get(flag):
             os.environ[variable] = vars(args)[flag]
     return args

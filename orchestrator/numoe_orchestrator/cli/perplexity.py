@@ -7,6 +7,7 @@ from argparse import Namespace
 
 from numoe.errors import InputError
 from numoe.v1.inference_pb2 import ScoreRequest
+from numoe_orchestrator.callers import Caller
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
@@ -38,7 +39,8 @@ def main(args: Namespace) -> None:
         for index in range(chunks):
             chunk = tokens[index * size : (index + 1) * size]
             chunk[0] = tokenizer.with_bos(chunk[:1])[0]
-            losses += [-x for x in session.call(inference.score(ScoreRequest(token_ids=chunk))).logprobs[size // 2 :]]
+            scored = session.call(inference.score(ScoreRequest(token_ids=chunk), Caller()))
+            losses += [-logprob for logprob in scored.logprobs[size // 2 :]]
             log.info("Chunk %d of %d: %.4f", index + 1, chunks, math.exp(statistics.fmean(losses)))
         if args.save_profile:
             save_profile(session.call(session.service.routing()), args.save_profile)

@@ -14,6 +14,7 @@ from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.cli.display import loading_bar
 from numoe_orchestrator.cluster import Progress
 from numoe_orchestrator.fronts.grpc_front import start_grpc
+from numoe_orchestrator.origins import Origins
 from numoe_orchestrator.service import Service, Setup
 
 T = TypeVar("T")
@@ -32,9 +33,11 @@ class Session:
 
     service: Service
 
-    def __init__(self, setup: Setup, ports: Ports | None = None, security: Security | None = None) -> None:
+    def __init__(
+        self, setup: Setup, ports: Ports | None = None, security: Security | None = None, origins: Origins | None = None
+    ) -> None:
         self.ports, self.load_seconds = ports or Ports(), 0.0
-        self._setup, self._security = setup, security or Security()
+        self._setup, self._security, self._origins = setup, security or Security(), origins or Origins(())
         self._ready: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def __enter__(self) -> Self:
@@ -79,7 +82,7 @@ class Session:
                 if http:
                     from numoe_orchestrator.fronts.http_front import start_http  # Slow to import.
 
-                    http, metrics = await start_http(fronts, self.service, http, metrics, self._security)
+                    http, metrics = await start_http(fronts, self.service, http, metrics, self._security, self._origins)
                 self.ports = Ports(grpc, http, metrics)
                 await self.service.start(workers, progress)
                 self._ready.set_result(None)

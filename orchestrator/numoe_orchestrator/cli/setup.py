@@ -9,8 +9,9 @@ from numoe.errors import InputError
 from numoe.plan import MAX_OUTPUTS
 from numoe.v1.inference_pb2 import Sampling
 from numoe_orchestrator import sampling
+from numoe_orchestrator.applying import keys_changed_by_flags
 from numoe_orchestrator.cli.planning import Planning, this_machine
-from numoe_orchestrator.deployment import Deployment
+from numoe_orchestrator.deployment import Deployment, load_deployment
 from numoe_orchestrator.expert_profile import check_destination
 from numoe_orchestrator.json_text import parse_object
 from numoe_orchestrator.reader import Defaults
@@ -49,6 +50,10 @@ def setup_from(args: Namespace, deployment: Deployment) -> Setup:
         guesses=Lengths(args.draft_min, args.draft_max),
         defaults=defaults,
         chat_template=template,
+        takes_chats="chat_template_file" in flags and not flags.get("no_conversation"),
+        flag_keys=keys_changed_by_flags(
+            load_deployment(args.file) if args.file else Deployment(model=model), deployment
+        ),
     )
 
 

@@ -8,16 +8,23 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from numoe.errors import InputError
-from numoe.security import Security
+from numoe.security import Security, refuse_empty_variables
 from numoe_orchestrator.cli.planning import this_machine
 from numoe_orchestrator.deployment import Worker
+from numoe_orchestrator.file_values import SIZE
 from numoe_orchestrator.planner.cores import assign_cores
 from numoe_orchestrator.planner.rates import assumed_cpu_rates
 
 
 def main(args: Namespace) -> None:
     security = Security.from_environment()
-    security.check_exposure(args.listen.host, security.worker_token, args.insecure_no_auth)
+    refuse_empty_variables("WORKER_TOKEN")
+    if security.token and not security.worker_token:
+        raise InputError(
+            "NUMOE_TOKEN is for clients, and does not guard a worker. Set NUMOE_WORKER_TOKEN on all hosts."
+        )
+    if not (security.worker_token or args.insecure_no_auth):
+        security.check_exposure(args.listen.host, "NUMOE_WORKER_TOKEN")
     args.listen.check_free("--listen")
     if args.models and not args.models.is_dir():
         raise InputError(f"--models {args.models} is not a folder.")
@@ -36,9 +43,18 @@ def main(args: Namespace) -> None:
         "host": {"worker": asdict(worker), "memory": memory, "rates": limits},
         "models": args.models and str(args.models),
         "cache": str(cache),
+        "cache_bytes": _cache_bytes(args.cache_size, hardware.memory),
         "json": args.json,
         "until_input_ends": args.until_input_ends,
     }
     os.execv(
         sys.executable, [sys.executable, "-P", "-m", "numoe_worker", str(args.listen), "--remote", json.dumps(settings)]
     )
+
+
+def _cache_bytes(size: str | None, memory: int) -> int:
+    """By default there is room for two plans that each fill the memory."""
+    try:
+        return 2 * memory if size is None else int(SIZE.read(size))
+    except ValueError as error:
+        raise InputError(f"--cache-size: {error}") from None

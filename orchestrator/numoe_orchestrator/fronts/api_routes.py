@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from numoe import rpc
 from numoe.errors import InputError, NumoeError
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.admission import STALL_SECONDS
+from numoe_orchestrator.callers import Caller
 from numoe_orchestrator.fronts.apis.base import Body, Json, Translation
 from numoe_orchestrator.fronts.apis.completions import ChatCompletion, TextCompletion
 from numoe_orchestrator.fronts.apis.messages import Message
@@ -38,7 +39,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503:
 log = logging.getLogger(__name__)
 
 
-def add_api(application: web.Application, service: Service, token: str | None) -> None:
+def add_api(application: web.Application, service: Service, keys: Sequence[str]) -> None:
     name, created = service.setup.name, int(time.time())
     model = {"id": name, "object": "model", "created": created, "owned_by": "numoe"}
     # Anthropic's clients ask the same route, and have their own names for things.
@@ -55,40 +56,52 @@ def add_api(application: web.Application, service: Service, token: str | None) -
         _, asked = await _read(request, Message)
         return web.json_response({"input_tokens": len((await service.inference.tokenize_prompt(asked)).token_ids)})
 
-    application.middlewares.append(web.middleware(partial(_guard, token)))
-    application.add_routes(web.post(f"/v1/{path}", partial(_generate, service, api)) for path, api in _APIS.items())
+    application.middlewares.append(web.middleware(partial(_guard, keys)))
+    application.add_routes(
+        web.post(f"/v1/{path}", partial(_generate, service, keys, api)) for path, api in _APIS.items()
+    )
     application.add_routes([web.get("/v1/models", models), web.get("/v1/models/{name:.+}", models)])
     application.add_routes([web.post("/v1/messages/count_tokens", count_tokens)])
 
 
-async def _guard(token: str | None, request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Gives every refusal the shape that its API has."""
+def refusal(
+    request: web.Request, status: int, message: str, code: str | None = None, param: str | None = None
+) -> web.Response:
+    """It has the shape that the request's API has."""
+    api = Message if request.path.startswith("/v1/messages") else Translation
+    return web.json_response(api.error(status, message, code, param), status=status, headers=_HEADERS.get(status))
 
-    def refusal(status: int, message: str, code: str | None = None, param: str | None = None) -> web.Response:
-        api = Message if request.path.startswith("/v1/messages") else Translation
-        return web.json_response(api.error(status, message, code, param), status=status, headers=_HEADERS.get(status))
 
+def _accepted_key(request: web.Request, keys: Sequence[str]) -> str | None:
     offered = (request.headers.get("Authorization", ""), f"Bearer {request.headers.get('X-Api-Key', '')}")
-    if (
-        token
-        and request.path not in ("/live", "/health")
-        and not any(rpc.is_authorised([("authorization", x)], token) for x in offered)
-    ):
-        return refusal(401, "The API key is missing or wrong.", "invalid_api_key")
+    return next(filter(None, (rpc.accepted_key([("authorization", offer)], keys) for offer in offered)), None)
+
+
+def _caller_of(request: web.Request, keys: Sequence[str]) -> Caller:
+    connection = request.get_extra_info("ssl_object")
+    certificate = connection.getpeercert(binary_form=True) if connection else None
+    return Caller(_accepted_key(request, keys) or "", certificate or b"")
+
+
+async def _guard(keys: Sequence[str], request: web.Request, handler: Handler) -> web.StreamResponse:
+    if keys and request.path not in ("/live", "/health") and not _accepted_key(request, keys):
+        return refusal(request, 401, "The API key is missing or wrong.", "invalid_api_key")
     try:
         return await handler(request)
     except web.HTTPRequestEntityTooLarge:
-        return refusal(413, f"The request is larger than the limit of {rpc.MAX_MESSAGE_BYTES >> 20} MiB.")
+        return refusal(request, 413, f"The request is larger than the limit of {rpc.MAX_MESSAGE_BYTES >> 20} MiB.")
     except web.HTTPException as error:
-        response = refusal(error.status, f"{request.method} {request.path!r:.100}: {error.reason}.")
+        response = refusal(request, error.status, f"{request.method} {request.path!r:.100}: {error.reason}.")
         response.headers.extend(("Allow", methods) for methods in error.headers.getall("Allow", ()))
         return response
     except pydantic.ValidationError as invalid:
         first = invalid.errors(include_input=False)[0]
         param = ".".join(map(str, first["loc"]))[:200] or None
-        return refusal(400, f"{param or 'The body'}: {first['msg']}.", param=param)
+        return refusal(request, 400, f"{param or 'The body'}: {first['msg']}.", param=param)
     except Exception as error:
-        return refusal(*_explained(error), "context_length_exceeded" if isinstance(error, TooLongError) else None)
+        return refusal(
+            request, *_explained(error), "context_length_exceeded" if isinstance(error, TooLongError) else None
+        )
 
 
 def _explained(error: Exception) -> tuple[int, str]:
@@ -104,7 +117,8 @@ async def _read(request: web.Request, api: type[Translation[Any]]) -> tuple[Body
         return body, body.request()
 
     try:
-        data = await asyncio.wait_for(request.read(), STALL_SECONDS)
+        async with asyncio.timeout(STALL_SECONDS):
+            data = await request.read()
     except TimeoutError:
         raise web.HTTPRequestTimeout from None
     except (web.RequestPayloadError, ConnectionError):
@@ -112,9 +126,12 @@ async def _read(request: web.Request, api: type[Translation[Any]]) -> tuple[Body
     return await asyncio.to_thread(parse, data)
 
 
-async def _generate(service: Service, api: type[Translation[Any]], request: web.Request) -> web.StreamResponse:
+async def _generate(
+    service: Service, keys: Sequence[str], api: type[Translation[Any]], request: web.Request
+) -> web.StreamResponse:
+    caller = _caller_of(request, keys)  # A connection that has closed no longer shows its certificate.
     body, asked = await _read(request, api)
-    async with service.inference.generate(asked) as (prompt_tokens, pieces):
+    async with service.inference.generate(asked, caller) as (prompt_tokens, pieces):
         translation = api(body, service.setup.name, prompt_tokens)
         if body.stream:
             return await _stream(request, translation, pieces)

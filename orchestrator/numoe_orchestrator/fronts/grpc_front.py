@@ -1,6 +1,7 @@
 """`Inference` and `Control` over gRPC, with health checks and reflection."""
 
 import asyncio
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.admission import STALL_SECONDS
 from numoe_orchestrator.answer import joined
+from numoe_orchestrator.callers import Caller
 from numoe_orchestrator.service import STOPPING, Service
 
 _PUBLIC = ("numoe.v1.Inference", "numoe.v1.Control")
@@ -26,24 +28,25 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlServicer):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, security: Security) -> None:
+        self._service, self._security = service, security
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateReply:
-        async with self._call(context), self._service.inference.generate(request) as (_, pieces):
+        async with self._call(context), self._service.inference.generate(request, self._caller(context)) as (_, pieces):
             return joined([piece async for piece in pieces])
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        async with self._call(context), self._service.inference.generate(request) as (_, pieces):
+        async with self._call(context), self._service.inference.generate(request, self._caller(context)) as (_, pieces):
             async for piece in pieces:
                 try:
-                    await asyncio.wait_for(context.write(piece), STALL_SECONDS)
+                    async with asyncio.timeout(STALL_SECONDS):
+                        await context.write(piece)
                 except TimeoutError:
                     raise DeadlineError(f"The client took nothing of its stream for {STALL_SECONDS} s.") from None
 
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreReply:
         async with self._call(context):
-            return await self._service.inference.score(request)
+            return await self._service.inference.score(request, self._caller(context))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeReply:
         async with self._call(context):
@@ -71,6 +74,12 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
             await self._service.apply(request)
             return await self._service.status()
 
+    def _caller(self, context: Context) -> Caller:
+        metadata: Any = context.invocation_metadata()
+        pem = next(iter(context.auth_context().get("x509_pem_cert", ())), b"")
+        certificate = ssl.PEM_cert_to_DER_cert(pem.decode()) if pem else b""
+        return Caller(rpc.accepted_key(metadata, self._security.client_keys) or "", certificate)
+
     @asynccontextmanager
     async def _call(self, context: Context) -> AsyncIterator[None]:
         try:
@@ -90,23 +99,23 @@ class _Guard(grpc.aio.ServerInterceptor):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"The token is missing or wrong. {hint}")
 
         method, metadata = handler_call_details.method, handler_call_details.invocation_metadata
-        if is_apply := method == "/numoe.v1.Control/Apply":
-            token, hint = (
-                self._security.admin_token,
-                "This call needs the service to have NUMOE_ADMIN_TOKEN, and that token.",
-            )
+        admin_token, keys = self._security.admin_token, self._security.client_keys
+        if method == "/numoe.v1.Control/Apply":
+            is_allowed = bool(admin_token and rpc.is_authorised(metadata, admin_token))
+            hint = "This call needs the service to have NUMOE_ADMIN_TOKEN, and that token."
         else:
-            token, hint = (
-                None if method.startswith(f"/{health.SERVICE_NAME}/") else self._security.token,
-                "Set NUMOE_TOKEN.",
-            )
-        is_allowed = rpc.is_authorised(metadata, token) if token else not is_apply
+            is_open = not keys or method.startswith(f"/{health.SERVICE_NAME}/")
+            is_allowed = is_open or bool(rpc.accepted_key(metadata, keys))
+            hint = "Set NUMOE_TOKEN."
         return await continuation(handler_call_details) if is_allowed else grpc.stream_stream_rpc_method_handler(refuse)
 
 
 async def start_grpc(stack: AsyncExitStack, service: Service, address: Address, security: Security) -> Address:
     """Returns the address that it listens on, which differs if the port was 0."""
-    server, servicer = grpc.aio.server(interceptors=[_Guard(security)], options=rpc.SERVER_OPTIONS), _Servicer(service)
+    server, servicer = (
+        grpc.aio.server(interceptors=[_Guard(security)], options=rpc.SERVER_OPTIONS),
+        _Servicer(service, security),
+    )
     checks: Any = health.aio.HealthServicer()
     inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
     control_pb2_grpc.add_ControlServicer_to_server(servicer, server)
@@ -119,10 +128,10 @@ async def start_grpc(stack: AsyncExitStack, service: Service, address: Address, 
             await checks.set(name, states.SERVING if is_serving else states.NOT_SERVING)
 
     async def follow_health() -> None:
-        await service.ready.wait()
-        await set_health(True)
-        await service.closed.wait()
-        await set_health(False)
+        while True:
+            await service.health_changed.wait()
+            service.health_changed.clear()
+            await set_health(service.is_healthy)
 
     async def stop() -> None:
         service.end(UnavailableError(STOPPING))

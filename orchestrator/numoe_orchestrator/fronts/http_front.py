@@ -7,16 +7,23 @@ from aiohttp import web
 
 from numoe import rpc
 from numoe.errors import UnavailableError
-from numoe.security import Security
+from numoe.security import Security, is_loopback
 from numoe_orchestrator.addresses import Address
-from numoe_orchestrator.fronts.api_routes import add_api
+from numoe_orchestrator.fronts.api_routes import add_api, refusal
+from numoe_orchestrator.fronts.browsers import guard_against_pages
+from numoe_orchestrator.origins import Origins
 from numoe_orchestrator.service import STOPPING, Service
 
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
 async def start_http(
-    stack: AsyncExitStack, service: Service, address: Address, for_metrics: Address | None, security: Security
+    stack: AsyncExitStack,
+    service: Service,
+    address: Address,
+    for_metrics: Address | None,
+    security: Security,
+    origins: Origins,
 ) -> tuple[Address, Address | None]:
     """Returns the addresses that it listens on, which differ if a port was 0."""
 
@@ -30,7 +37,7 @@ async def start_http(
         return verdict(service.state != "failed")
 
     async def health(_: web.Request) -> web.Response:
-        return verdict(service.state in ("serving", "reloading"))
+        return verdict(service.is_healthy)
 
     async def listen(application: web.Application, at: Address, flag: str, checks_clients: bool) -> Address:
         application.add_routes([web.get("/live", live), web.get("/health", health)])
@@ -45,7 +52,9 @@ async def start_http(
 
     logging.getLogger("aiohttp.server").disabled = True  # It quotes malformed requests, and so tokens and prompts.
     main, apart = web.Application(client_max_size=rpc.MAX_MESSAGE_BYTES), web.Application()
-    add_api(main, service, security.token)
+    guard_against_pages(main, origins, bool(security.client_keys), is_loopback(address.host), refusal)
+    guard_against_pages(apart, origins, False, is_loopback((for_metrics or address).host), refusal)
+    add_api(main, service, security.client_keys)
     (apart if for_metrics else main).add_routes([web.get("/metrics", metrics)])
     opened = (
         await listen(main, address, "--http", True),

@@ -65,7 +65,9 @@ async def local_worker(name: str, shared_memory: int, cpus: Collection[int] = ()
         async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
             worker = LocalWorker(name, process, channel, token)
             try:
-                if not await asyncio.wait_for(process.stdout.readline(), _START_SECONDS):
+                async with asyncio.timeout(_START_SECONDS):
+                    has_started = await process.stdout.readline()
+                if not has_started:
                     raise await worker.death()
             except TimeoutError:
                 raise UnavailableError(f"Worker {name} did not start within {_START_SECONDS} s.") from None
@@ -73,7 +75,8 @@ async def local_worker(name: str, shared_memory: int, cpus: Collection[int] = ()
     finally:
         process.stdin.close()
         try:
-            await asyncio.wait_for(process.wait(), _EXIT_SECONDS)
+            async with asyncio.timeout(_EXIT_SECONDS):
+                await process.wait()
         except TimeoutError:
             process.kill()
             await process.wait()

@@ -11,7 +11,8 @@ import grpc
 
 from numoe import rpc
 from numoe.checkpoint import Checkpoint
-from numoe.checkpoint.pieces import files_of, fingerprint, pieces_of
+from numoe.checkpoint.pieces import Piece, digests_of, files_of, fingerprint, pieces_of
+from numoe.checkpoint.stamps import Stamp, check_unchanged
 from numoe.errors import InputError, UnavailableError
 from numoe.plan import ModelPlan
 from numoe.plan_proto import worker_from_proto
@@ -23,6 +24,9 @@ from numoe_orchestrator.launchers import Connection
 
 ANSWER_SECONDS = 2
 _PROBE_BYTES, _CHUNK_BYTES = 256 << 10, 4 << 20
+
+# A lost worker should not make the orchestrator read the whole model again.
+_known_digests: dict[tuple[Stamp, ...], dict[Piece, bytes]] = {}
 
 
 @asynccontextmanager
@@ -79,12 +83,20 @@ def manifest_for(checkpoint: Checkpoint, model: ModelPlan, worker: int) -> pb.Ma
     table_users = ("embeddings",) if "output.weight" in checkpoint.tensors else ("embeddings", "output")
     starts += ("token_embd",) * any(share.kind in table_users for share in shares)
     pieces = pieces_of(checkpoint, [name for name in checkpoint.tensors if name.startswith(starts)])
+    digests = _known_digests.setdefault(checkpoint.stamps, {})
+    unread = [piece for piece in pieces if piece not in digests]
+    new_digests = digests_of(unread)
+    check_unchanged(checkpoint.stamps)
+    digests.update(zip(unread, new_digests, strict=True))
     return pb.Manifest(
         name=os.path.basename(os.path.abspath(checkpoint.path)),
         is_folder=checkpoint.path.is_dir(),
         fingerprint=fingerprint(checkpoint),
         files={file.name: file.stat().st_size for file in files_of(checkpoint.path)},
-        pieces=[pb.Piece(file=piece.file.name, offset=piece.offset, size=piece.size) for piece in pieces],
+        pieces=[
+            pb.Piece(file=piece.file.name, offset=piece.offset, size=piece.size, digest=digests[piece])
+            for piece in pieces
+        ],
     )
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from numoe.checkpoint.stamps import Stamp
 from numoe.errors import InputError
 from numoe.plan import PAGE_TOKENS, Plan
 from numoe_orchestrator.deployment import Deployment
@@ -24,6 +25,7 @@ class Planned:
     settings: Deployment  # with nothing left to `auto`
     notices: tuple[str, ...]
     problem: Problem  # of the model that is served
+    stamps: tuple[Stamp, ...]  # of the files that the plan was made for
 
 
 def make_plan(deployment: Deployment, subject: Subject, hardware: Hardware, draft: Subject | None = None) -> Planned:
@@ -36,7 +38,8 @@ def make_plan(deployment: Deployment, subject: Subject, hardware: Hardware, draf
     usage = tuple(sum(usages, Usage()) for usages in zip(*(fit.usage for fit in fits), strict=True))
     plan = Plan(1, crew.bound_for(usage, fits[0].model.pages), tuple(fit.model for fit in fits))
     notices = tuple(notice for fit in fits for notice in fit.notices)
-    return Planned(plan, usage, _settings(deployment, crew, fits), notices, problem)
+    stamps = subject.checkpoint.stamps + (draft.checkpoint.stamps if draft else ())
+    return Planned(plan, usage, _settings(deployment, crew, fits), notices, problem, stamps)
 
 
 def _best(problem: Problem, role: str) -> Fit:

@@ -1,7 +1,8 @@
 """The KV cache's pages, and the prefix cache.
 
 A full page never changes, so all sequences that start with the same tokens can share it. It is kept after the last
-of them has gone, until its room is needed. Its key is a hash of its tokens and of the key before.
+of them has gone, until its room is needed. Its key is a hash of its tokens and of the key before. The first
+page has its sequence's cache scope in place of that key, so that no client finds what another has sent.
 """
 
 import hashlib
@@ -112,5 +113,7 @@ def keys_of(sequence: Sequence, tokens: int) -> list[bytes]:
     keys, count = sequence.keys, 0 if sequence.keeps_pages else tokens // PAGE_TOKENS
     for index in range(len(keys), count):
         page = array("i", sequence.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
-        keys.append(hashlib.blake2b((keys[-1] if keys else b"") + page.tobytes(), digest_size=20).digest())
+        keys.append(
+            hashlib.blake2b((keys[-1] if keys else sequence.cache_scope) + page.tobytes(), digest_size=20).digest()
+        )
     return keys[:count]

@@ -37,6 +37,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.pages, self.preemptions = Pages(0), 0
+        self.prompt_tokens_computed = 0
         self.guess_totals: Counter[tuple[str, str]] = Counter()  # by source, and "guessed" or "accepted"
         self._max_running, self._lengths = min(max_running, MAX_OUTPUTS), lengths or Lengths()
         self._wishes: dict[Sequence, Wish] = {}  # whose guesses are not checked yet
@@ -96,6 +97,7 @@ class Scheduler:
             if not sequence.finish_reason:
                 before, has_guessed = sequence.cached, bool(sequence.guesses)
                 self._advance(sequence, grant, result)
+                self.prompt_tokens_computed += max(0, min(sequence.cached, sequence.prompt_length) - before)
                 sequence.settled = before + 1 if has_guessed else sequence.cached
                 self.pages.keep(sequence, before)
         if grant.steps > 1 and self._may_guess(list(results)):

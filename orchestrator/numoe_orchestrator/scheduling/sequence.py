@@ -11,7 +11,7 @@ NOT_NUMBERS = "The model's logits are not numbers. Its weights may be damaged."
 
 
 class Constraint(Protocol):
-    mask: bytes  # for the next token, as `Segment` has it
+    mask: bytes  # for the next token, as `Segment` has it; empty if any may come
 
     def take(self, token: int) -> bool:
         """Says whether anything may follow. Raises a NumoeError if it cannot go on."""
@@ -33,6 +33,8 @@ class Sequence:
     biases: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
     constraint: Constraint | None = None
+    cache_scope: bytes = b""  # It shares pages only with sequences that have the same.
+    prompt_length: int = field(init=False)
 
     # What comes of it, besides more tokens.
     logprobs: list[float] = field(default_factory=list)  # of a scored text
@@ -59,6 +61,9 @@ class Sequence:
     # For benchmarks: the token for each position, whatever is sampled, and pages that outlive it and are not shared.
     forced: list[int] = field(default_factory=list)
     keeps_pages: bool = False
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
 
     @property
     def inputs(self) -> int:

@@ -37,7 +37,9 @@ def read_folder(folder: Path) -> Vocabulary:
     named = [eos, *(optional(name).get("eos_token_id") for name in ("config.json", "generation_config.json"))]
     ends = frozenset(id for ids in named for id in (ids if isinstance(ids, list) else [ids]) if type(id) is int)
     adds_bos = model is not None and model.encode("").ids[:1] == [bos]
-    return Vocabulary(model, bos, eos, adds_bos, ends, _template(folder, config))
+    return Vocabulary(
+        model, bos, eos, adds_bos, ends, _template(folder, config, "default"), _template(folder, config, "tool_use")
+    )
 
 
 def _from_json(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
@@ -98,12 +100,18 @@ def _from_tiktoken(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     return model
 
 
-def _template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
+def _template(folder: Path, config: dict[str, Any], name: str) -> str | None:
+    file = folder / ("chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja")
+    if file.exists():
         return read_text(file, MAX_TEMPLATE_BYTES)
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        template = next(
-            (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
-        )
+    given = config.get("chat_template")
+    if isinstance(given, list):
+        named = {
+            each.get("name"): each.get("template")
+            for each in given
+            if isinstance(each, dict) and isinstance(each.get("name"), str)
+        }
+    else:
+        named = {"default": given}
+    template = named.get(name)
     return template if isinstance(template, str) else None

@@ -30,11 +30,17 @@ def read_gguf(path: Path) -> Vocabulary:
     ids = (_SENTENCE_PIECE_IDS if kind == "llama" else {}) | {name: id for name, id in named.items() if id is not None}
     size = model.get_vocab_size() if model else 0
     bos, eos = (ids[name] if 0 <= ids.get(name, -1) < size else None for name in ("bos", "eos"))
-    ends = frozenset(id for id in (eos, ids.get("eot"), ids.get("eom")) if id is not None)
-    template = Settings(metadata, path).optional("tokenizer.chat_template", str)
+    listed = keys.optional("eos_token_ids", Array)
+    ends = (eos, ids.get("eot"), ids.get("eom"), *(listed.numbers() if listed else ()))
+    stop_tokens = frozenset(id for id in ends if type(id) is int)
+    templates = Settings(metadata, path, "tokenizer.chat_template")
+    template = templates.optional("", str) or templates.optional(".default", str)
+    tool_template = templates.optional(".tool_use", str)
     advice = Settings(metadata, path, "general.sampling.")
     sampling = {name: value for name, key in _SAMPLING.items() if (value := advice.optional(key, float)) is not None}
-    return Vocabulary(model, bos, eos, keys.get("add_bos_token", bool, adds_bos), ends, template, sampling)
+    return Vocabulary(
+        model, bos, eos, keys.get("add_bos_token", bool, adds_bos), stop_tokens, template, tool_template, sampling
+    )
 
 
 def _model(keys: Settings, path: Path, kind: str) -> tuple[tokenizers.Tokenizer, bool]:

@@ -7,7 +7,7 @@ import llguidance
 
 from numoe.errors import InputError
 from numoe.plan import mask_bytes
-from numoe_orchestrator.text.calls import Tools
+from numoe_orchestrator.text.calls import Syntax, Tools
 from numoe_orchestrator.text.formats import THINKING, THOUGHT, Format
 from numoe_orchestrator.text.lark import Lark, Schema
 from numoe_orchestrator.text.tokenizer import Tokenizer
@@ -21,15 +21,18 @@ def _reason(matcher: llguidance.LLMatcher) -> str:
 class Guide:
     """A `Constraint`. The model may first think freely, if it is one that does."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, grammars: "Grammars", is_thinking: bool) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, grammars: "Grammars", is_thinking: bool, may_think: bool) -> None:
         self._matcher, self._grammars, self._is_thinking = matcher, grammars, is_thinking and bool(grammars.thinking)
-        self._may_think = not is_thinking
+        self._may_think = may_think
         self.mask = self._next_mask()
 
     def copy(self) -> "Guide":
         twin = copy(self)
         twin._matcher = self._matcher.deep_copy()
         return twin
+
+    def allows(self, token: int) -> bool:
+        return bool(self.mask[token // 8] >> token % 8 & 1)
 
     def take(self, token: int) -> bool:
         thinking, may_think, self._may_think = self._grammars.thinking, self._may_think, False
@@ -88,9 +91,17 @@ class Grammars:
         start = f"({' | '.join(options)})"
         if form.thought and not continues:
             start = f"({lark.markup(form.thought[0])} {lark.text_until(form.thought[1])})? {start}"
-        grammar = llguidance.LLMatcher.grammar_from_lark(lark.grammar(start))
+        return Guide(self._matcher(lark.grammar(start)), self, is_thinking, may_think=not is_thinking)
+
+    def argument_guide(self, syntax: Syntax, schema: Schema) -> Guide:
+        """For what follows a tool's name in a call."""
+        lark = Lark(self._tokenizer)
+        return Guide(self._matcher(lark.grammar(syntax.rest_rule(lark, schema))), self, False, may_think=False)
+
+    def _matcher(self, lark_text: str) -> llguidance.LLMatcher:
+        grammar = llguidance.LLMatcher.grammar_from_lark(lark_text)
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        return Guide(llguidance.LLMatcher(self._trie(), grammar, log_level=0, limits=limits), self, is_thinking)
+        return llguidance.LLMatcher(self._trie(), grammar, log_level=0, limits=limits)
 
     def _trie(self) -> llguidance.LLTokenizer:
         with self._turn:

@@ -1,16 +1,18 @@
 """Puts a conversation's earlier turns into the shape that a family's templates need."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import Any
 
-from numoe_orchestrator.text.calls import Call, as_json, calls_in
+from numoe_orchestrator.text.calls import Call, calls_in
 from numoe_orchestrator.text.formats import Format
+from numoe_orchestrator.text.values import as_json
 
 Message = Mapping[str, Any]  # as templates take them, which is as OpenAI's API does
 
 
 def for_template(messages: Sequence[Message], form: Format, takes_calls: bool) -> list[Message]:
+    messages = list(_results_in_order(messages))
     if form.between is None:
         messages = list(_one_call_a_turn(messages))
     adapted: list[Message] = []
@@ -53,6 +55,52 @@ def with_tools_described(messages: Sequence[Message], tools: Sequence[Any], form
     ]
 
 
+def with_system_as_user(messages: Sequence[Message]) -> list[Message]:
+    """For a template that has no system role. Such a message becomes the start of the user's next one."""
+    changed: list[Message] = []
+    follows_system = False
+    for message in messages:
+        if follows_system and message["role"] in ("system", "user"):
+            changed[-1] = {"role": "user", "content": f"{changed[-1]['content']}\n\n{message['content']}"}
+        else:
+            changed.append({**message, "role": "user"} if message["role"] == "system" else message)
+        follows_system = message["role"] == "system"
+    return changed
+
+
+def _results_in_order(messages: Sequence[Message]) -> Iterator[Message]:
+    """Most templates show no ids, so the model takes a result to be that of the call in the same place."""
+    calls: list[Any] = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if is_result:
+            yield from _matched(calls, run)
+            calls = []
+        else:
+            yield from run
+            calls = list(run[-1].get("tool_calls", ()))
+
+
+def _matched(calls: Sequence[Any], results: Sequence[Message]) -> list[Message]:
+    """Results that name none of the calls fill the places that are left, in their own order."""
+    open_places: dict[str, list[int]] = {}
+    for place, call in reversed(list(enumerate(calls))):
+        open_places.setdefault(call.get("id", ""), []).append(place)
+    placed: dict[int, Message] = {}
+    unnamed = []
+    for result in results:
+        if places := open_places.get(result.get("tool_call_id", "")):
+            placed[places.pop()] = result
+        else:
+            unnamed.append(result)
+    unnamed.reverse()
+    ordered = []
+    for place in range(max(placed, default=-1) + 1):
+        missing = {"role": "tool", "content": "(no result)", "tool_call_id": calls[place].get("id", "")}
+        ordered.append(placed.get(place) or (unnamed.pop() if unnamed else missing))
+    return [*ordered, *reversed(unnamed)]
+
+
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
     """A turn of several calls becomes several turns, each followed by its result."""
     waiting: list[Any] = []
@@ -61,8 +109,6 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
         if waiting and message and message["role"] == "tool":
             results.append(message)
             continue
-        places = {call.get("id"): index for index, call in enumerate(waiting)}
-        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
         for index, (call, result) in enumerate(zip_longest(waiting, results)):
             if index and call:
                 yield {"role": "assistant", "content": "", "tool_calls": [call]}

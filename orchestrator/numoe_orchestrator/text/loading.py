@@ -19,6 +19,9 @@ _TURN_ENDS = (
     ("<|end_of_text|>",),
     ("<|eot_id|>",),
     ("<|eom_id|>",),
+    ("<|end|>",),
+    ("<|end_of_turn|>",),
+    ("<end_of_turn>",),
     ("<\uff5cend\u2581of\u2581sentence\uff5c>",),  # DeepSeek
     ("<|user|>", "<|observation|>"),  # GLM ends its turn by starting the next.
     ("[EOS]", "[EOT]"),  # Kimi
@@ -32,8 +35,9 @@ _TRIALS = ("The fox, 123\n", " \0é", "你好 🦙")
 def load_tokenizer(path: Path, chat_template: str | None = None) -> Tokenizer:
     with blaming(path):
         vocabulary = read_folder(path) if os.path.isdir(path) else read_gguf(shards_of(path)[0])
-        template = vocabulary.chat_template if chat_template is None else chat_template
-        tokenizer = Tokenizer(replace(vocabulary, stop_tokens=_stop_tokens(vocabulary), chat_template=template))
+        if chat_template is not None:
+            vocabulary = replace(vocabulary, chat_template=chat_template, tool_template=None)
+        tokenizer = Tokenizer(replace(vocabulary, stop_tokens=_stop_tokens(vocabulary)))
         for text in _TRIALS if vocabulary.model else ():
             tokenizer.encode_plain(text)
     return tokenizer

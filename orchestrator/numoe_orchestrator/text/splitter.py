@@ -5,7 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from numoe_orchestrator.text.calls import MAX_HEAD_CHARACTERS, NO_CALL, Call, Tools, read_json_calls
+from numoe_orchestrator.text.calls import (
+    JSON_CALL,
+    MAX_HEAD_CHARACTERS,
+    NO_CALL,
+    Call,
+    OpenCall,
+    Tools,
+    read_json_calls,
+)
 from numoe_orchestrator.text.formats import CHANNEL, CONSTRAIN, END, MESSAGE, START, THINKING, THOUGHT, Format
 from numoe_orchestrator.text.stream import find_first, undecided_from
 
@@ -25,11 +33,15 @@ class Splitter(ABC):
 
     def feed(self, text: str, is_last: bool = False) -> Iterator[Part]:
         self._held += text
-        while self._held:
+        while self._held or is_last:
             state = self._read, self._held
             yield from self._read(is_last)
             if (self._read, self._held) == state:
                 return
+
+    @abstractmethod
+    def open_call(self) -> OpenCall | None:
+        """The call that is being written, once it has named its tool."""
 
     @abstractmethod
     def _thought(self, is_last: bool) -> Iterator[Part]: ...
@@ -43,34 +55,60 @@ class Splitter(ABC):
 
 
 def splitter_for(
-    form: Format, tools: Tools, prompt_end: str = "", is_json: bool = False, continues: bool = False
+    form: Format,
+    tools: Tools,
+    prompt_end: str = "",
+    is_json: bool = False,
+    continues: bool = False,
+    controls: re.Pattern[str] | None = None,
 ) -> Splitter:
-    """Without `tools`, nothing is a call. With `is_json`, the text is JSON, and so no call that lacks its marker."""
+    """Without `tools`, nothing is a call. With `is_json`, the text is JSON, and so no call that lacks its marker.
+
+    `controls` finds control tokens, which are never text.
+    """
     if form.has_channels:
-        return _Channels(tools, continues)
-    return _Markers(form, tools, prompt_end.rstrip().endswith(THINKING), is_json)
+        return _Channels(form, tools, continues)
+    return _Markers(form, tools, prompt_end.rstrip().endswith(THINKING), is_json, controls)
 
 
 class _Markers(Splitter):
     """Reasoning comes first, between tags. Calls follow markers in the text."""
 
-    def __init__(self, form: Format, tools: Tools, is_thinking: bool, is_json: bool) -> None:
+    def __init__(
+        self, form: Format, tools: Tools, is_thinking: bool, is_json: bool, controls: re.Pattern[str] | None
+    ) -> None:
+        self._controls = controls
         self._form, self._tools, self._takes_bare_calls = form, tools, bool(tools) and not is_json
         self._markers = [*form.markers, *([form.cue] if form.cue and not is_json else [])] if tools else []
         self.markup = THINKING + THOUGHT + (form.write([Call("", {"": ""})]) + "".join(form.markers) if tools else "")
-        self._read = self._thought if is_thinking else self._start
-        self._strips, self._is_marked = is_thinking, False
+        self._read = self._start
+        self._starts_thinking = self._strips = is_thinking
+        self._has_called = False
+        self._marker = ""  # This began the call that is being read. If that is no call, this is text too.
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._read == self._thought or (self._read == self._start and self._starts_thinking)
+
+    def open_call(self) -> OpenCall | None:
+        if self._read != self._call:
+            return None
+        start = self._held.lstrip()
+        return (JSON_CALL if start.startswith(("{", "[")) else self._form.syntax).opening(start)
 
     def _strip(self) -> None:
         """The space after a tag or a call is layout."""
         self._held = self._held.lstrip() if self._strips else self._held
 
     def _start(self, is_last: bool) -> Iterator[Part]:
+        """A model may write a tag again that the prompt has written already."""
         start = self._held.lstrip()
         if start.startswith(THINKING):
             self._held, self._read, self._strips = start.removeprefix(THINKING), self._thought, True
-        elif is_last or not THINKING.startswith(start):
-            self._read = self._answer
+        elif start.startswith(THOUGHT):
+            self._held, self._read, self._strips = start.removeprefix(THOUGHT), self._answer, True
+        elif is_last or not (THINKING.startswith(start) or THOUGHT.startswith(start)):
+            self._read = self._thought if self._starts_thinking else self._answer
         yield from ()
 
     def _thought(self, is_last: bool) -> Iterator[Part]:
@@ -91,34 +129,52 @@ class _Markers(Splitter):
 
     def _text(self, is_last: bool) -> Iterator[Part]:
         self._strip()
-        text, marker = self._cut([*self._markers, *(self._form.closers if self._is_marked else ())], is_last)
+        text, marker = self._cut([*self._markers, *(self._form.closers if self._has_called else ())], is_last)
         if text:
             self._strips = False
             yield "text", text
         if marker and marker == self._form.cue:
             self._read, self._held = self._call, marker + self._held
         elif marker in self._markers:
-            self._read, self._is_marked, self._strips = self._call, True, True
+            self._read, self._marker = self._call, marker
 
     def _call(self, is_last: bool) -> Iterator[Part]:
         """What turns out not to be a call is text."""
         start, form = self._held.lstrip(), self._form
-        if start.startswith(form.markers):
-            self._read, self._held = self._text, start
+        if inner := next((marker for marker in form.markers if start.startswith(marker)), None):
+            self._marker += self._held.removesuffix(start) + inner
+            self._held = start.removeprefix(inner)
             return
         if not is_last and any(marker.startswith(start) for marker in form.markers):
             return
-        is_cued = bool(form.cue) and start.startswith(form.cue)
-        reading = read_json_calls(start) if start.startswith(("{", "[")) else form.syntax.read(start, self._tools)
+        is_json = start.startswith(("{", "["))
+        reading = read_json_calls(start) if is_json else form.syntax.read(start, self._tools, is_last)
         if reading is None and not is_last:
             return
-        self._read, (calls, length) = self._text, reading or NO_CALL
-        if calls and (self._is_marked or all(call.name in self._tools for call in calls)):
-            self._held, self._strips, self._is_marked = start[length:], True, self._is_marked or is_cued
+        calls, length = reading or NO_CALL
+        marker, self._marker = self._marker, ""
+        is_cued = bool(form.cue) and start.startswith(form.cue)
+        if calls and (marker or (is_cued and self._has_called) or all(call.name in self._tools for call in calls)):
+            self._read, self._held, self._strips = self._after_call, start[length:], True
+            self._has_called = self._has_called or bool(marker) or is_cued
             yield from (("call", call) for call in calls)
-        elif is_cued:  # It must not be found again.
+            return
+        shown = self._controls.sub("", marker) if self._controls else marker
+        self._read, self._strips = self._text, bool(marker) and not shown
+        if is_cued:  # It must not be found again.
+            shown += self._held.removesuffix(start) + form.cue
             self._held, self._strips = start.removeprefix(form.cue), False
-            yield "text", form.cue
+        if shown:
+            yield "text", shown
+
+    def _after_call(self, is_last: bool) -> Iterator[Part]:
+        """Another call may follow with no marker of its own."""
+        rest = self._held.lstrip().removeprefix(",").removeprefix(";").lstrip()
+        if rest.startswith(("{", "[")) and not any(rest.startswith(m) or m.startswith(rest) for m in self._markers):
+            self._read, self._held = self._call, rest
+        elif is_last or (rest and not any(m.startswith(rest) and m != rest for m in self._markers)):
+            self._read = self._text
+        yield from ()
 
 
 class _Channels(Splitter):
@@ -126,9 +182,13 @@ class _Channels(Splitter):
 
     markup = START + CHANNEL + CONSTRAIN + MESSAGE + END
 
-    def __init__(self, tools: Tools, continues: bool) -> None:
-        self._tools, self._recipient = tools, ""
+    def __init__(self, form: Format, tools: Tools, continues: bool) -> None:
+        self._form, self._tools, self._recipient = form, tools, ""
         self._read = self._text if continues else self._head
+
+    def open_call(self) -> OpenCall | None:
+        name = self._recipient.removeprefix("functions.")
+        return OpenCall(name, self._held, self._form.syntax) if self._read == self._call else None
 
     def _head(self, is_last: bool) -> Iterator[Part]:
         head, found, body = self._held.partition(MESSAGE)

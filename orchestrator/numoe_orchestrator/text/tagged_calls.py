@@ -1,13 +1,25 @@
 """Calls whose arguments stand between tags. Text has no quotes there, so only the schema tells "1" from 1."""
 
 import re
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from numoe.errors import InputError
-from numoe_orchestrator.text.calls import MAX_HEAD_CHARACTERS, NAME, NO_CALL, Call, Reading, Tools, as_json, json_at
+from numoe_orchestrator.text.calls import (
+    MAX_HEAD_CHARACTERS,
+    NAME,
+    NO_CALL,
+    SPACE_RULE,
+    Call,
+    OpenCall,
+    Reading,
+    Syntax,
+    Tools,
+)
 from numoe_orchestrator.text.lark import Lark, Schema
+from numoe_orchestrator.text.values import as_json, value_at
 
 MAX_BRANCHES = 256  # of one argument's schema, through $ref, anyOf and the like
 
@@ -26,29 +38,71 @@ class Tagged:
     after_value: str
     end: str
 
-    def read(self, text: str, tools: Tools) -> Reading | None:
-        follows = rf"\s*(?={re.escape(self.before_key)}|{re.escape(self.end)})"
-        head = re.match(
-            rf"{re.escape(self.start)}({NAME}){_loose(self.after_name)}{follows}", text[:MAX_HEAD_CHARACTERS]
-        )
+    @property
+    def reads_as(self) -> Syntax:
+        return self
+
+    def read(self, text: str, tools: Tools, is_last: bool) -> Reading | None:
+        head = self._head(text, rf"\s*{self._next_tag}")
         if not head:
             is_possible = text.startswith(self.start) or self.start.startswith(text)
             return None if is_possible and len(text) < MAX_HEAD_CHARACTERS else NO_CALL
         if self.end not in text:
             return None
-        name, at, arguments = head[1].strip(), head.end(), dict[str, Any]()
-        properties = _properties(schema := tools.get(name, {}))
-        pair = re.compile(
-            f"{re.escape(self.before_key)}({NAME}){_loose(self.after_key)}(.*?){_loose(self.after_value)}{follows}",
-            re.DOTALL,
-        )
+        name, at = head[1].strip(), head.end()
+        texts: dict[str, str] = {}
+        # The last value may be left open. Then only what follows the call's end shows that this is the end.
+        after_call = r"\s*(?:</tool_call>\s*)?" + (r"(?:<tool_call>|\Z)" if is_last else "<tool_call>")
+        closed = rf"{_loose(self.after_value)}\s*{self._next_tag}"
+        value_end = rf"(?:{closed}|(?={re.escape(self.end)}{after_call}))"
+        pair = re.compile(f"{re.escape(self.before_key)}({NAME}){_loose(self.after_key)}(.*?){value_end}", re.DOTALL)
         while not text.startswith(self.end, at):
             if not (match := pair.match(text, at)):
                 return None
-            value = match[2].removeprefix("\n").removesuffix("\n") if self.after_key.endswith("\n") else match[2]
-            key, at = match[1].strip(), match.end()
-            arguments[key] = _typed(value, _branches(properties.get(key), schema))
+            texts[match[1].strip()], at = match[2], match.end()
+        if not texts and not self.start and name not in tools:
+            return NO_CALL  # These are only some words between the two markers.
+        properties = _properties(schema := tools.get(name, {}))
+        arguments = {
+            key: _typed(self._without_layout(value), _branches(properties.get(key), schema))
+            for key, value in self._separated(texts, properties).items()
+        }
         return Reading([Call(name, arguments)], at + len(self.end))
+
+    def opening(self, text: str) -> OpenCall | None:
+        head = self._head(text, "" if self.after_name.strip() else r"(?=[\n<])")
+        return head and OpenCall(head[1].strip(), text[head.end() :], self)
+
+    @property
+    def _next_tag(self) -> str:
+        return f"(?={re.escape(self.before_key)}|{re.escape(self.end)})"
+
+    def _head(self, text: str, follows: str) -> re.Match[str] | None:
+        return re.match(
+            f"{re.escape(self.start)}({NAME}){_loose(self.after_name)}{follows}", text[:MAX_HEAD_CHARACTERS]
+        )
+
+    def _separated(self, texts: Mapping[str, str], declared: Collection[str]) -> dict[str, str]:
+        """A value that was left open has swallowed the next argument, which is then missing from the call."""
+        separated: dict[str, str] = {}
+        tag = re.compile(f"{re.escape(self.before_key)}({NAME}){_loose(self.after_key)}")
+        for key, value in texts.items():
+            start = 0
+            for match in tag.finditer(value):
+                inner = match[1].strip()
+                if inner in declared and inner not in (key, *texts, *separated):
+                    separated[key] = value[start : match.start()].removesuffix("" if self._has_layout else "\n")
+                    key, start = inner, match.end()
+            separated[key] = value[start:]
+        return separated
+
+    @property
+    def _has_layout(self) -> bool:
+        """Whether a value stands on lines of its own."""
+        return self.after_key.endswith("\n")
+
+    def _without_layout(self, value: str) -> str:
+        return value.removeprefix("\n").removesuffix("\n") if self._has_layout else value
 
     def write(self, call: Call, index: int) -> str:
         pairs = (
@@ -57,10 +111,17 @@ class Tagged:
         return self.start + call.name + self.after_name + "".join(pairs) + self.end
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
+        head = f"{lark.markup(self.start)} {lark.text(name)} {lark.markup(self.after_name)}"
+        return f"{head} {self._arguments_rule(lark, schema)}"
+
+    def rest_rule(self, lark: Lark, schema: Schema) -> str:
+        return f"{SPACE_RULE} {self._arguments_rule(lark, schema)}"
+
+    def _arguments_rule(self, lark: Lark, schema: Schema) -> str:
         """The arguments come in the schema's order."""
         required = [key for part in _parts(schema) for key in _listed(part.get("required")) if isinstance(key, str)]
         properties = _properties(schema)
-        items = [lark.markup(self.start), lark.text(name), lark.markup(self.after_name)]
+        items = []
         for key in dict.fromkeys([*properties, *required]):
             values = " | ".join(self._values(lark, each, schema) for each in _branches(properties.get(key), schema))
             pair = f"{lark.markup(self.before_key)} {lark.text(key)} {lark.markup(self.after_key)} ({values})"
@@ -142,7 +203,7 @@ def _typed(text: str, branches: list[Schema]) -> Any:
     allowed |= {"integer"} if "number" in allowed else set()
     source = text.strip() if "any" in allowed else _PYTHONS.get(text.strip(), text.strip())
     with suppress(ValueError):
-        value, end = json_at(source)
+        value, end = value_at(source)
         kind = _TYPES.get(type(value))
         if end == len(source) and kind and ({kind, "any"} & allowed or "string" not in allowed):
             return value

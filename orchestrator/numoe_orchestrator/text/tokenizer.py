@@ -25,6 +25,7 @@ class Vocabulary:
     adds_bos: bool = False
     stop_tokens: frozenset[int] = field(default_factory=frozenset)
     chat_template: str | None = None
+    tool_template: str | None = None  # Some models have a second one, for conversations with tools.
     sampling: Mapping[str, float] = field(default_factory=dict)  # as its makers recommend, by the API's names
 
 
@@ -87,6 +88,18 @@ class Tokenizer:
     def encode_inner(self, text: str) -> list[int]:
         """The same, for the middle of a text: it gains no space, at its start or after an added token."""
         return [id for ids in self._encode_inner(self._whole_pattern.split(_limited(text))) for id in ids]
+
+    def encode_markup(self, text: str) -> list[int]:
+        """For the middle of a text, in which control tokens are spelled out."""
+        pieces = self.control_pattern.split(text)
+        return [
+            id
+            for i, piece in enumerate(pieces)
+            for id in ([self._control[piece]] if i % 2 else self.encode_inner(piece))
+        ]
+
+    def controls_in(self, text: str) -> set[int]:
+        return {self._control[spelling] for spelling in self.control_pattern.findall(text)}
 
     def _encode_inner(self, texts: list[str]) -> list[list[int]]:
         return [ids[self._lead_tokens :] for ids in self._encode_all([_LEAD * self.adds_space + t for t in texts])]

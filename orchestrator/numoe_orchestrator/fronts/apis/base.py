@@ -1,17 +1,19 @@
-"""What the APIs share: the shape of a translation, sampling fields, and content parts."""
+"""What the APIs share: the shape of a translation, common fields, and content parts."""
 
 import json
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from numoe.errors import InputError
 from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.fronts.apis.unobeyed import refuse_unobeyed
 
+T = TypeVar("T")
 Json = dict[str, Any]
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 
@@ -73,43 +75,124 @@ def new_id(prefix: str) -> str:
     return f"{prefix}{secrets.token_hex(12)}"
 
 
-def _thinking_variables(thinks: bool | str | None) -> Json:
-    if isinstance(thinks, bool) or thinks == "none":
-        return {"enable_thinking": thinks is True}
-    return {"reasoning_effort": "low" if thinks == "minimal" else thinks} if thinks else {}  # gpt-oss starts at low.
+class Format(Shape):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    given: Json | None = Field(default=None, alias="schema")
+    json_schema: Json = Field(default_factory=dict)
+
+    def wanted_schema(self) -> Json | None:
+        schema: Json | None = self.json_schema.get("schema", self.given)
+        if self.type == "json_schema" and schema is None:
+            raise InputError("The format json_schema needs a schema.")
+        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+
+
+class _Thinking(Shape):
+    type: str = ""
+    budget_tokens: Int32 | None = None
+
+
+class _Reasoning(Shape):
+    effort: str = ""
+    enabled: bool | None = None
+    max_tokens: Int32 | None = None
+
+
+def _first_given(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _unless_unlimited(count: int | None) -> int | None:
+    """llama.cpp says -1 for no limit."""
+    return None if count == -1 else count
 
 
 class Body(Shape, ABC):
+    """Every API takes each server's spelling of these."""
+
     stream: bool = False
     temperature: float | None = None
     top_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
-    # llama.cpp's and vLLM's.
     top_k: Int32 | None = None
     min_p: float | None = None
     repeat_penalty: float | None = None
     repetition_penalty: float | None = None
     repeat_last_n: Int32 | None = None
+
+    max_tokens: Int32 | None = None
+    max_completion_tokens: Int32 | None = None
+    max_output_tokens: Int32 | None = None
+    max_new_tokens: Int32 | None = None
+    n_predict: Int32 | None = None
     ignore_eos: bool = False
+    stop_token_ids: list[Int32] = Field(default_factory=list)
+
+    json_schema: Json | str | None = None
+    guided_json: Json | str | None = None
+    output_format: Format = Format()
+
     chat_template_kwargs: Json = Field(default_factory=dict)
+    enable_thinking: bool | None = None
+    thinking: _Thinking = _Thinking()
+    reasoning: _Reasoning = _Reasoning()
+    reasoning_effort: str = ""
+    reasoning_budget: Int32 | None = None
+    thinking_budget_tokens: Int32 | None = None
+
+    cache_salt: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_is_dropped(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            refuse_unobeyed(fields, cls.model_fields)
+        return fields
 
     @abstractmethod
     def request(self) -> pb.GenerateRequest: ...
 
-    def _request(self, thinks: bool | str | None = None, **fields: Any) -> pb.GenerateRequest:
-        """`thinks` says whether, or with how much effort."""
+    @property
+    def token_limit(self) -> int | None:
+        others = (self.max_output_tokens, self.max_tokens, self.max_new_tokens)
+        return _unless_unlimited(_first_given(self.n_predict, self.max_completion_tokens, *others))
+
+    def _request(self, form: Format, effort: str = "", **fields: Any) -> pb.GenerateRequest:
+        """`form` and `effort` come from the API's own fields."""
         sampling = {field.name: getattr(self, field.name) for field in pb.Sampling.DESCRIPTOR.fields}
         sampling["seed"] = None if self.seed is None or self.seed == -1 else self.seed % 2**64
-        sampling["repeat_penalty"] = self.repetition_penalty if self.repeat_penalty is None else self.repeat_penalty
-        variables = _thinking_variables(thinks) | self.chat_template_kwargs
+        sampling["repeat_penalty"] = _first_given(self.repeat_penalty, self.repetition_penalty)
+        variables = self._thinking_variables(effort) | self.chat_template_kwargs
+        budgets = (self.thinking.budget_tokens, self.reasoning.max_tokens, self.thinking_budget_tokens)
         return pb.GenerateRequest(
             **fields,
             sampling=pb.Sampling(**sampling),
+            max_tokens=self.token_limit,
             ignore_eos=self.ignore_eos,
+            stop_token_ids=self.stop_token_ids,
+            json_schema=self._schema_text(form),
             chat_template_kwargs=as_json(variables or None),
+            reasoning_budget=_unless_unlimited(_first_given(*budgets, self.reasoning_budget)),
+            cache_salt=self.cache_salt,
         )
+
+    def _schema_text(self, form: Format) -> str:
+        given = (form.wanted_schema(), self.output_format.wanted_schema(), self.json_schema, self.guided_json)
+        texts = {schema if isinstance(schema, str) else as_json(schema) for schema in given} - {""}
+        if len(texts) > 1:
+            raise InputError("The request has two schemas. Give one of its format, json_schema and guided_json.")
+        return "".join(texts)
+
+    def _thinking_variables(self, effort: str) -> Json:
+        effort = effort or self.reasoning_effort or self.reasoning.effort
+        by_type = self.thinking.type != "disabled" if self.thinking.type else None
+        thinks = False if effort == "none" else _first_given(self.enable_thinking, by_type, self.reasoning.enabled)
+        variables: Json = {} if thinks is None else {"enable_thinking": thinks}
+        if effort and thinks is not False:
+            variables["reasoning_effort"] = "low" if effort == "minimal" else effort  # gpt-oss starts at low.
+        return variables
 
 
 B = TypeVar("B", bound=Body)

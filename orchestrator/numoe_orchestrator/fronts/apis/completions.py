@@ -13,6 +13,7 @@ from numoe_orchestrator.answer import joined
 from numoe_orchestrator.fronts.apis.base import (
     Body,
     Content,
+    Format,
     Int32,
     Json,
     Shape,
@@ -29,10 +30,13 @@ class Function(Shape):
     name: str = ""
     description: str = ""
     parameters: Json | None = None
+    strict: bool = False
     arguments: str | Json = ""
 
     def as_tool(self) -> pb.Tool:
-        return pb.Tool(name=self.name, description=self.description, parameters=as_json(self.parameters))
+        return pb.Tool(
+            name=self.name, description=self.description, parameters=as_json(self.parameters), strict=self.strict
+        )
 
     def as_call(self, id: str) -> pb.ToolCall:
         arguments = self.arguments if isinstance(self.arguments, str) else as_json(self.arguments)
@@ -54,27 +58,21 @@ class _Message(Shape):
     reasoning: str = ""
     tool_calls: list[_Tool] = Field(default_factory=list)
     tool_call_id: str = ""
+    name: str = ""
+    refusal: str = ""
+    function_call: Json | None = None
 
     def message(self) -> pb.Message:
+        if self.function_call or self.role == "function":
+            raise InputError("numoe does not implement function_call, or the role function. Use tool_calls instead.")
         return pb.Message(
             role=self.role,
-            content=text_of(self.content),
+            content=text_of(self.content) or self.refusal,
+            name=self.name,
             reasoning=self.reasoning_content or self.reasoning,
             tool_calls=[call.function.as_call(call.id) for call in self.tool_calls],
             tool_call_id=self.tool_call_id,
         )
-
-
-class Format(Shape):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    given: Json | None = Field(default=None, alias="schema")
-    json_schema: Json = Field(default_factory=dict)
-
-    def schema_text(self) -> str:
-        schema = self.json_schema.get("schema", self.given)
-        if self.type == "json_schema" and schema is None:
-            raise InputError("The format json_schema needs a schema.")
-        return "" if self.type == "text" else as_json({"type": "object"} if schema is None else schema)
 
 
 class _StreamOptions(Shape):
@@ -82,58 +80,56 @@ class _StreamOptions(Shape):
 
 
 class _Body(Body):
-    max_tokens: Int32 | None = None
     n: Int32 | None = None
     stop: Annotated[list[str], listed()] = Field(default_factory=list)
     logit_bias: dict[Int32, float] = Field(default_factory=dict)
     response_format: Format = Format()
     stream_options: _StreamOptions = _StreamOptions()
+    best_of: int = 1
 
-    def _request(self, thinks: bool | str | None = None, **fields: Any) -> pb.GenerateRequest:
-        most = None if self.max_tokens == -1 else self.max_tokens  # llama.cpp's "no limit"
-        common = {"max_tokens": most, "n": self.n, "stop": self.stop, "logit_bias": self.logit_bias}
-        return super()._request(thinks, **common | fields, json_schema=self.response_format.schema_text())
+    def _completion_request(self, **fields: Any) -> pb.GenerateRequest:
+        if self.best_of > (self.n or 1):
+            raise InputError("numoe does not implement a best_of that is more than n.")
+        return self._request(self.response_format, n=self.n, stop=self.stop, logit_bias=self.logit_bias, **fields)
 
 
 class _ChatBody(_Body):
     messages: list[_Message] = Field(min_length=1)
-    max_completion_tokens: Int32 | None = None
     logprobs: bool = False
     top_logprobs: Int32 = 0
     tools: list[_Tool] = Field(default_factory=list)
     tool_choice: str | _Tool = ""
     parallel_tool_calls: bool = True
-    reasoning_effort: str = ""
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
     def request(self) -> pb.GenerateRequest:
+        if not self.add_generation_prompt and not self.continue_final_message:
+            raise InputError("numoe takes add_generation_prompt as false only with continue_final_message.")
         choice = self.tool_choice
-        return self._request(
-            thinks=self.reasoning_effort,
+        return self._completion_request(
             messages=conversation(message.message() for message in self.messages),
+            continue_last_message=self.continue_final_message,
             logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
             tools=[tool.function.as_tool() for tool in self.tools],
             single_tool_call=not self.parallel_tool_calls,
             **{"tool_choice": choice} if isinstance(choice, str) else {"required_tool": choice.function.name},
-            **{} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens},
         )
 
 
 class _TextBody(_Body):
     prompt: Annotated[list[str] | list[Int32] | list[list[Int32]], listed()]
     logprobs: Int32 | None = None
-    echo: bool = False
-    suffix: str = ""
-    best_of: int = 1
+    add_special_tokens: bool = True
 
     def request(self) -> pb.GenerateRequest:
-        if self.echo or self.suffix or self.best_of > (self.n or 1):
-            raise InputError("numoe does not implement echo, suffix or best_of. To score a text, call Score over gRPC.")
         prompts: list[Any] = self.prompt if not self.prompt or not isinstance(self.prompt[0], int) else [self.prompt]
         if len(prompts) != 1:
             raise InputError("Give one prompt in each request. Requests that arrive together run together.")
-        return self._request(
-            **{"prompt" if isinstance(prompts[0], str) else "token_ids": prompts[0]}, logprobs=self.logprobs
-        )
+        is_text = isinstance(prompts[0], str)
+        if is_text and not self.add_special_tokens:
+            raise InputError("numoe does not implement add_special_tokens as false. Send token ids instead.")
+        return self._completion_request(**{"prompt" if is_text else "token_ids": prompts[0]}, logprobs=self.logprobs)
 
 
 C = TypeVar("C", bound=_Body)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -12,7 +13,7 @@ from numoe_orchestrator.fronts.apis.base import (
     AS_PART,
     Body,
     Content,
-    Int32,
+    Format,
     Json,
     Part,
     Shape,
@@ -21,13 +22,12 @@ from numoe_orchestrator.fronts.apis.base import (
     text_of,
 )
 from numoe_orchestrator.fronts.apis.blocks import Block, BlockTranslation
-from numoe_orchestrator.fronts.apis.completions import Format
 
 _ERRORS = {401: "authentication", 404: "not_found", 429: "rate_limit", 503: "overloaded", 504: "timeout"}
 _DELTAS = {"text": ("text", "text"), "reasoning": ("thinking", "thinking"), "call": ("input_json", "partial_json")}
 _NOT_SAID = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 # Some agents start the system prompt with a line that differs in each request, which would defeat the prefix cache.
-_BILLING = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*(\r?\n)*")
 
 
 class _Block(Part):
@@ -37,6 +37,12 @@ class _Block(Part):
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
     content: Content = Field(default_factory=list)
+    is_error: bool = False
+
+    def result(self) -> pb.Message:
+        """Templates have no other way to show that a tool failed."""
+        text = ("Error: " if self.is_error else "") + text_of(self.content)
+        return pb.Message(role="tool", content=text, tool_call_id=self.tool_use_id)
 
 
 class _Message(Shape):
@@ -47,7 +53,7 @@ class _Message(Shape):
 def _turn(role: str, blocks: list[_Block]) -> Iterator[pb.Message]:
     said = [block for block in blocks if block.type not in _NOT_SAID]
     results = [block for block in blocks if block.type == "tool_result"]
-    yield from (pb.Message(role="tool", content=text_of(b.content), tool_call_id=b.tool_use_id) for b in results)
+    yield from (block.result() for block in results)
     calls = [pb.ToolCall(id=b.id, name=b.name, arguments=as_json(b.input)) for b in blocks if b.type == "tool_use"]
     if said or not results:
         reasoning = "".join(block.thinking for block in blocks)
@@ -58,6 +64,12 @@ class _Tool(Shape):
     name: str = ""
     description: str = ""
     input_schema: Json | None = None  # Those that only Anthropic can run have none, and the model is not told of them.
+    strict: bool = False
+
+    def as_tool(self) -> pb.Tool:
+        return pb.Tool(
+            name=self.name, description=self.description, parameters=as_json(self.input_schema), strict=self.strict
+        )
 
 
 class _Choice(Shape):
@@ -68,35 +80,32 @@ class _Choice(Shape):
 
 class _Output(Shape):
     format: Format = Format()
+    effort: str = ""
 
 
 class _Body(Body):
     messages: list[_Message] = Field(min_length=1)
     system: Content = Field(default_factory=list)
-    max_tokens: Int32 | None = None
     stop_sequences: list[str] = Field(default_factory=list)
     tools: list[_Tool] = Field(default_factory=list)
     tool_choice: _Choice = _Choice()
-    thinking: Json | None = None
     output_config: _Output = _Output()
 
     def request(self) -> pb.GenerateRequest:
-        system = text_of(part for part in self.system if not part.text.startswith(_BILLING))
+        system = "\n".join(filter(None, (_BILLING_LINE.sub("", text_of([part])) for part in self.system)))
         messages = [pb.Message(role="system", content=system)] if system else []
         for role, run in itertools.groupby(self.messages, lambda message: message.role):  # The API makes it one turn.
             messages += _turn(role, [block for message in run for block in message.content])
-        tools = [tool for tool in self.tools if tool.input_schema is not None]
         return self._request(
-            thinks=self.thinking.get("type") != "disabled" if self.thinking else None,
+            self.output_config.format,
+            self.output_config.effort,
             messages=conversation(messages),
             continue_last_message=messages[-1].role == "assistant",
-            max_tokens=self.max_tokens,
             stop=self.stop_sequences,
-            tools=[pb.Tool(name=t.name, description=t.description, parameters=as_json(t.input_schema)) for t in tools],
+            tools=[tool.as_tool() for tool in self.tools if tool.input_schema is not None],
             tool_choice={"any": "required", "tool": "required"}.get(self.tool_choice.type, self.tool_choice.type),
             required_tool=self.tool_choice.name,
             single_tool_call=self.tool_choice.disable_parallel_tool_use,
-            json_schema=self.output_config.format.schema_text(),
         )
 
 
@@ -142,7 +151,7 @@ class Message(BlockTranslation[_Body]):
         }
 
     def _stop(self) -> Json:
-        ran_out = self.last.usage.completion_tokens < (self.body.max_tokens or 0)
+        ran_out = self.last.usage.completion_tokens < (self.body.token_limit or 0)
         reasons = {
             "stop": "stop_sequence" if self.last.stop_string else "end_turn",
             "length": "model_context_window_exceeded" if ran_out else "max_tokens",

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from numoe.errors import InputError
 from numoe.v1 import inference_pb2 as pb
-from numoe_orchestrator.fronts.apis.base import Body, Content, Int32, Json, Shape, conversation, listed, text_of
+from numoe_orchestrator.fronts.apis.base import Body, Content, Format, Json, Shape, conversation, listed, text_of
 from numoe_orchestrator.fronts.apis.blocks import Block, BlockTranslation
-from numoe_orchestrator.fronts.apis.completions import Format, Function
+from numoe_orchestrator.fronts.apis.completions import Function
 
 _PARTS = {"text": "output_text", "reasoning": "reasoning_text"}
 _PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
@@ -48,14 +48,10 @@ class _Text(Shape):
 class _Body(Body):
     input: Annotated[list[_Item], listed(lambda text: {"content": text}), Field(min_length=1)]
     instructions: str | None = None
-    max_output_tokens: Int32 | None = None
     tools: list[_Tool] = Field(default_factory=list)
     tool_choice: str | _Tool = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
-    reasoning: Json = Field(default_factory=dict)
-    previous_response_id: str = ""
-    conversation: Any = None
 
     @property
     def functions(self) -> list[_Tool]:
@@ -63,8 +59,6 @@ class _Body(Body):
         return [tool for tool in self.tools if tool.type == "function"]
 
     def request(self) -> pb.GenerateRequest:
-        if self.previous_response_id or self.conversation:
-            raise InputError("numoe stores no responses. Send the whole conversation as input.")
         messages = [pb.Message(role="system", content=self.instructions)] if self.instructions else []
         for message in (item.message() for item in self.input):
             if messages and message.role == messages[-1].role == "assistant":  # One turn is several items.
@@ -74,12 +68,10 @@ class _Body(Body):
                 messages.append(message)
         choice = self.tool_choice
         return self._request(
-            thinks=str(self.reasoning.get("effort") or ""),
+            self.text.format,
             messages=conversation(messages),
-            max_tokens=self.max_output_tokens,
             tools=[tool.as_tool() for tool in self.functions],
             single_tool_call=not self.parallel_tool_calls,
-            json_schema=self.text.format.schema_text(),
             **{"tool_choice": choice} if isinstance(choice, str) else {"required_tool": choice.name or choice.type},
         )
 

@@ -15,7 +15,7 @@ from tests.support import builds
 from tests.support.builds import ROOT
 from tests.support.processes import numoe, serving, start
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 TOKENS = builds.HERE.with_env(NUMOE_ADMIN_TOKEN="admin")
 BRIEFLY = {"run": "-n 4", "bench": "-p 8 -n 1 -r 1", "load": "-r 1 -n 2"}
 

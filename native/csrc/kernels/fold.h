@@ -98,18 +98,27 @@ INLINE Folding folding_of(NmType type, const RunScales *run, int group, int colu
     return (Folding){is_negative ^ 0x80808080u, factor | factor << 16, in_both_halves(addend)};
 }
 
-INLINE void fold_columns(NmType type, Place at, int block, const RunScales *run, int bias, Quads *restrict out) {
+/* A block has a folding for each of its one or two scales. */
+INLINE void find_foldings(NmType type, const RunScales *run, int block, int column, int bias, Folding *foldings) {
     const int groups = coding_of(type).groups;
+    FOR_UNROLLED (int g = 0; g < groups; g++) foldings[g] = folding_of(type, run, block * groups + g, column, bias);
+}
+
+/* The bytes of quads 2e and 2e + 1. */
+INLINE void fold_two_quads(NmType type, Place at, int e, const Folding *foldings, Words *bytes) {
+    const Folding folding = foldings[2 * e * coding_of(type).groups / QUADS];
+    two_quads(type, at, e, lift_of(type), bytes);
+    FOR_UNROLLED (int q = 0; q < 2; q++)
+        bytes[q] = scale_bytes(bytes[q] ^ folding.flips, folding.factors, folding.addends);
+}
+
+INLINE void fold_columns(NmType type, Place at, int block, const RunScales *run, int bias, Quads *restrict out) {
     Folding foldings[2];
-    FOR_UNROLLED (int g = 0; g < groups; g++) foldings[g] = folding_of(type, run, block * groups + g, at.column, bias);
+    find_foldings(type, run, block, at.column, bias, foldings);
     FOR_UNROLLED (int e = 0; e < QUADS / 2; e++) {
-        const Folding folding = foldings[2 * e * groups / QUADS];
-        Words quads[2];
-        two_quads(type, at, e, lift_of(type), quads);
-        FOR_UNROLLED (int q = 0; q < 2; q++) {
-            const Words bytes = scale_bytes(quads[q] ^ folding.flips, folding.factors, folding.addends);
-            store_words(&(*out)[2 * e + q][at.column], bytes);
-        }
+        Words bytes[2];
+        fold_two_quads(type, at, e, foldings, bytes);
+        FOR_UNROLLED (int q = 0; q < 2; q++) store_words(&(*out)[2 * e + q][at.column], bytes[q]);
     }
 }
 
@@ -133,8 +142,9 @@ INLINE void fold_block(NmType type, const Panel *panel, unsigned block, const Ru
     }
 }
 
+/* All kernels call one copy of find_units, so that the compiler cannot round it in two ways. */
 #define FOLDING_FUNCTIONS(TYPE)                                                                                        \
-    static void find_units_##TYPE(const Panel *panel, int first, RunScales *run) {                                     \
+    static __attribute__((noinline)) void find_units_##TYPE(const Panel *panel, int first, RunScales *run) {           \
         find_units(TYPE, panel, first, run);                                                                           \
     }                                                                                                                  \
     static void fold_block_##TYPE(const Panel *panel, int block, const RunScales *run, int bias, Quads *out) {         \

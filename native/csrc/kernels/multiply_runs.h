@@ -1,9 +1,10 @@
 /* Quantised weights times int8 activations, on a vector unit that adds products of bytes in 32 bits.
  *
- * A run of weights is folded into L1 once, and then meets all the rows. One row takes the same steps as many, so a
- * row's result does not depend on its company. The instruction set's file sets RUN_ROWS, a register tile's height. */
+ * A run of weights is folded into L1 once, and then meets all the rows. A single row goes to multiply_row.h, which
+ * gives the same bits. The instruction set's file sets RUN_ROWS, a register tile's height. */
 #pragma once
 #include "fold.h"
+#include "multiply_row.h"
 #include "runs.h"
 #include <math.h>
 #include <stdalign.h>
@@ -61,18 +62,6 @@ typedef struct {
     int blocks;
 } Slab;
 
-/* Spreads the fetching of the next runs evenly over the work on this one. The streams take turns. */
-typedef struct {
-    Lookahead streams[NM_MAX_STREAMS];
-    int count, turn;
-    int fold_lines, dot_lines; /* what goes with folding one block, and with one register tile's pass over it */
-} Fetcher;
-
-INLINE void fetch_in_turn(Fetcher *fetcher, int lines) {
-    fetch_lines(&fetcher->streams[fetcher->turn], lines);
-    fetcher->turn = fetcher->turn + 1 < fetcher->count ? fetcher->turn + 1 : 0;
-}
-
 /* A register tile of `rows` by RUN_VECTORS, over the blocks from `first` on that share their scales. */
 INLINE void multiply_span(const Slab *slab, bool has_one_scale, int first, const Int8Run *in, int rows, int column,
                           float *tile, Fetcher *fetcher) {
@@ -124,13 +113,22 @@ static void multiply_run_band(const Slab *slab, bool has_one_scale, const Int8Ru
     }
 }
 
-static void fold_run(const Panel *panel, int first, Slab *slab, Fetcher *fetcher) {
+/* Folds the run at block `first`, and multiplies it by bands of nearly equal heights. */
+static void multiply_run(const Panel *panel, int first, const Int8Run *in, int rows, float *tile, Fetcher *fetcher) {
     const Folder folder = folders[panel->type];
-    slab->blocks = blocks_from(panel, first);
-    folder.find_units(panel, first, &slab->scales);
-    for (int b = 0; b < slab->blocks; b++) {
+    Slab slab;
+    slab.blocks = blocks_from(panel, first);
+    folder.find_units(panel, first, &slab.scales);
+    for (int b = 0; b < slab.blocks; b++) {
         fetch_in_turn(fetcher, fetcher->fold_lines);
-        folder.fold_block(panel, first + b, &slab->scales, BYTE_BIAS, &slab->quads[b]);
+        folder.fold_block(panel, first + b, &slab.scales, BYTE_BIAS, &slab.quads[b]);
+    }
+
+    int row = 0;
+    for (int bands_left = divide_up(rows, RUN_ROWS); bands_left > 0; bands_left--) {
+        const int height = bands_left > 1 ? divide_up(rows - row, bands_left) : rows - row;
+        multiply_run_band(&slab, is_folded(panel->type), in + row, height, tile + row * NM_PANEL, fetcher);
+        row += height;
     }
 }
 
@@ -138,6 +136,7 @@ static void fold_run(const Panel *panel, int first, Slab *slab, Fetcher *fetcher
 static void add_products(const Product *products, int count, int rows, int lead) {
     const NmType type = products->panel.type;
     const size_t run_bytes = panel_bytes(type, RUN_BLOCKS);
+    RowKernel *row_kernel = rows == 1 ? row_kernels[type] : NULL;
     const int bands = divide_up(rows, RUN_ROWS);
     const int passes = bands * PANEL_VECTORS / RUN_VECTORS;
     const int block_lines = divide_up(run_bytes, RUN_BLOCKS * CACHE_LINE);
@@ -148,18 +147,13 @@ static void add_products(const Product *products, int count, int rows, int lead)
     fetcher.turn = 0;
     fetcher.fold_lines = divide_up(block_lines * fold_rows, fold_rows + rows);
     fetcher.dot_lines = divide_up(block_lines - fetcher.fold_lines, passes);
-    Slab slab;
     for (int first = 0; first < products->panel.blocks; first += RUN_BLOCKS) {
         for (int i = 0; i < count; i++)
             fetcher.streams[i] = lookahead_after(&products[i].panel, first, run_bytes, lead);
         for (const Product *product = products; product < products + count; product++) {
             const Int8Run *in = (const Int8Run *)product->operand + first / RUN_BLOCKS * rows;
-            fold_run(&product->panel, first, &slab, &fetcher);
-            for (int band = 0, row = 0; band < bands; band++) {
-                const int height = band + 1 < bands ? divide_up(rows - row, bands - band) : rows - row;
-                multiply_run_band(&slab, is_folded(type), in + row, height, product->tile + row * NM_PANEL, &fetcher);
-                row += height;
-            }
+            if (row_kernel) row_kernel(&product->panel, first, in, product->tile, &fetcher);
+            else multiply_run(&product->panel, first, in, rows, product->tile, &fetcher);
         }
         /* A short run leaves lines over. */
         for (int i = 0; i < count; i++)

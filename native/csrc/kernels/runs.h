@@ -18,3 +18,15 @@ INLINE Lookahead lookahead_after(const Panel *panel, int first, size_t run_bytes
     const bool keeps_lead = !is_last || panel->next == panel->data + panel_bytes(panel->type, panel->blocks);
     return (Lookahead){start + (keeps_lead ? lead : 0), start + lead + run_bytes};
 }
+
+/* Spreads the fetching of the next runs evenly over the work on this one. The streams take turns. */
+typedef struct {
+    Lookahead streams[NM_MAX_STREAMS];
+    int count, turn;
+    int fold_lines, dot_lines; /* what goes with folding one block, and with one register tile's pass over it */
+} Fetcher;
+
+INLINE void fetch_in_turn(Fetcher *fetcher, int lines) {
+    fetch_lines(&fetcher->streams[fetcher->turn], lines);
+    fetcher->turn = fetcher->turn + 1 < fetcher->count ? fetcher->turn + 1 : 0;
+}

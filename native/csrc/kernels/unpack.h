@@ -142,20 +142,15 @@ INLINE Scales scales_of(NmType type, Place at, int group) {
     return (Scales){whole.scale * steps.scale, whole.minimum * steps.minimum};
 }
 
-/* The types above, for switches that compile a kernel once for each. */
+/* For code that is compiled once for each type. The plain types are those without a codebook. */
+/* clang-format off */
+#define EACH_PLAIN_TYPE(X)                                                                                             \
+    X(NM_Q4_0) X(NM_Q4_1) X(NM_Q5_0) X(NM_Q5_1) X(NM_Q8_0) X(NM_Q2_K) X(NM_Q3_K) X(NM_Q4_K) X(NM_Q5_K) X(NM_Q6_K)      \
+    X(NM_IQ4_NL) X(NM_IQ4_XS) X(NM_MXFP4)
 #define EACH_QUANTISED_TYPE(X)                                                                                         \
-    X(NM_Q4_0)                                                                                                         \
-    X(NM_Q4_1)                                                                                                         \
-    X(NM_Q5_0)                                                                                                         \
-    X(NM_Q5_1)                                                                                                         \
-    X(NM_Q8_0)                                                                                                         \
-    X(NM_Q2_K)                                                                                                         \
-    X(NM_Q3_K)                                                                                                         \
-    X(NM_Q4_K)                                                                                                         \
-    X(NM_Q5_K)                                                                                                         \
-    X(NM_Q6_K)                                                                                                         \
-    X(NM_IQ4_NL)                                                                                                       \
-    X(NM_IQ4_XS) X(NM_MXFP4) X(NM_IQ1_S) X(NM_IQ1_M) X(NM_IQ2_XXS) X(NM_IQ2_XS) X(NM_IQ2_S) X(NM_IQ3_XXS) X(NM_IQ3_S)
+    EACH_PLAIN_TYPE(X)                                                                                                 \
+    X(NM_IQ1_S) X(NM_IQ1_M) X(NM_IQ2_XXS) X(NM_IQ2_XS) X(NM_IQ2_S) X(NM_IQ3_XXS) X(NM_IQ3_S)
+/* clang-format on */
 
 INLINE int parts_of(NmType type) { return layout_of(type).weights / NM_BLOCK; }
 

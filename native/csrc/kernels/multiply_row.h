@@ -1,0 +1,88 @@
+/* One row times one run of a panel, which is what generating a token needs.
+ *
+ * Each weight meets only one activation, so its byte goes from the registers in which it was folded straight into the
+ * dot product. The bytes are those that many rows get, and integer sums are exact. So the result has the same bits. */
+#pragma once
+#include "fold.h"
+#include "runs.h"
+
+/* Adds the product of `in` and the run at block `first` to the tile. */
+typedef void RowKernel(const Panel *panel, int first, const Int8Run *in, float *tile, Fetcher *fetcher);
+
+/* The cache lines that one vector of columns has in a block of 32 weights. */
+INLINE int lines_per_vector(NmType type) {
+    return divide_up(panel_bytes(type, RUN_BLOCKS), RUN_BLOCKS * PANEL_VECTORS * CACHE_LINE);
+}
+
+/* Four activations, in every lane. */
+INLINE Words input_quad(const Int8Run *in, int block, int q) {
+    return splat_word(((const Word *)in->values)[block * QUADS + q]);
+}
+
+INLINE Ints dot_folded_block(NmType type, Place at, int block, const RunScales *run, const Int8Run *in) {
+    Folding foldings[2];
+    find_foldings(type, run, block, at.column, BYTE_BIAS, foldings);
+    Ints sums = {0};
+    FOR_UNROLLED (int e = 0; e < QUADS / 2; e++) {
+        Words bytes[2];
+        fold_two_quads(type, at, e, foldings, bytes);
+        FOR_UNROLLED (int q = 0; q < 2; q++) sums = pinned(dot_add(sums, bytes[q], input_quad(in, block, 2 * e + q)));
+    }
+    return sums;
+}
+
+INLINE void add_folded_block(NmType type, const uint8_t *data, int block, const RunScales *run, const Int8Run *in,
+                             Ints *sums, Fetcher *fetcher) {
+    const int parts = parts_of(type);
+    FOR_ROLLED (int v = 0; v < PANEL_VECTORS; v++) {
+        fetch_in_turn(fetcher, lines_per_vector(type));
+        const Place at = {data + block / parts * panel_bytes(type, parts), v * LANES, block % parts, NULL};
+        sums[v] += dot_folded_block(type, at, block, run, in);
+    }
+}
+
+INLINE void multiply_folded_row(NmType type, const Panel *panel, int first, const Int8Run *in, float *tile,
+                                Fetcher *fetcher) {
+    const int parts = parts_of(type);
+    const uint8_t *data = panel->data + first / parts * panel_bytes(type, parts);
+    RunScales run;
+    folders[type].find_units(panel, first, &run);
+
+    Ints sums[PANEL_VECTORS];
+    FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++) sums[v] = (Ints)splat_word(in->scales[0].correction);
+    if (parts > 1) {
+        /* Each part gets code of its own, in which its shifts are constants. */
+        FOR_UNROLLED (int b = 0; b < RUN_BLOCKS; b++) add_folded_block(type, data, b, &run, in, sums, fetcher);
+    } else {
+        const int blocks = blocks_from(panel, first);
+        FOR_ROLLED (int b = 0; b < blocks; b++) add_folded_block(type, data, b, &run, in, sums, fetcher);
+    }
+    FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
+        add_scaled_sums(sums[v], load_floats(&run.units[0][v * LANES]), in->scales[0].scale, tile + v * LANES);
+}
+
+/* For a type whose codes are bytes already, and whose blocks keep their own scales. */
+INLINE void multiply_exact_row(NmType type, const Panel *panel, int first, const Int8Run *in, float *tile,
+                               Fetcher *fetcher) {
+    const int blocks = blocks_from(panel, first);
+    FOR_ROLLED (int b = 0; b < blocks; b++)
+        FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++) {
+            fetch_in_turn(fetcher, lines_per_vector(type));
+            const Place at = {panel->data + panel_bytes(type, first + b), v * LANES, 0, NULL};
+            Ints sums = (Ints)splat_word(in->scales[b].correction);
+            FOR_UNROLLED (int q = 0; q < QUADS; q++)
+                sums = dot_add(sums, quad_of(type, at, q, 0), input_quad(in, b, q));
+            add_scaled_sums(sums, block_scales(type, at).scale, in->scales[b].scale, tile + v * LANES);
+        }
+}
+
+#define ROW_KERNEL(TYPE)                                                                                               \
+    static void multiply_row_##TYPE(const Panel *panel, int first, const Int8Run *in, float *tile, Fetcher *fetcher) { \
+        if (is_folded(TYPE)) multiply_folded_row(TYPE, panel, first, in, tile, fetcher);                               \
+        else multiply_exact_row(TYPE, panel, first, in, tile, fetcher);                                                \
+    }
+EACH_PLAIN_TYPE(ROW_KERNEL)
+
+/* A type with a codebook has none, because its look-ups take most of the time either way. */
+#define ROW_KERNEL_ENTRY(TYPE) [TYPE] = multiply_row_##TYPE,
+static RowKernel *const row_kernels[NM_TYPES] = {EACH_PLAIN_TYPE(ROW_KERNEL_ENTRY)};

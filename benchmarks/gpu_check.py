@@ -19,13 +19,13 @@ from numoe.checkpoint.families.qwen3moe import FAMILY
 from numoe.checkpoint.shapes import expected_shapes
 from numoe.checkpoint.weight_types import F32, Q4_0
 from numoe.errors import InputError
-from numoe.plan import Share, ShareKind
-from numoe_worker.backend import Backend, R
+from numoe.plan import Shard, ShardKind
+from numoe_worker.backends.gpu.device import Found, backend_named
+from numoe_worker.backends.host.step import Segment
+from numoe_worker.backends.protocol import Backend, R
 from numoe_worker.checks import INT8_ERROR, check_kernels
+from numoe_worker.checks.harness import ROOM, Array, Harness, Stored
 from numoe_worker.checks.reference import error_of
-from numoe_worker.cpu.step import Segment
-from numoe_worker.gpu.device import Found, backend_named
-from numoe_worker.harness import ROOM, Array, Harness, Stored
 from numoe_worker.models.decoder import Decoder
 
 _ROPE = Rope(tuple(1e6 ** (-i / 64) for i in range(64)))
@@ -68,11 +68,11 @@ class _WholeShares(Generic[R]):
     def __init__(self, model: Decoder[R]) -> None:
         self._model = model
 
-    def send(self, kind: ShareKind, layer: int, *inputs: R) -> Callable[[], list[R]]:
+    def send(self, kind: ShardKind, layer: int, *inputs: R) -> Callable[[], list[R]]:
         c = self._model.config
         sizes = {"attention": [c.kv_heads], "experts": [c.expert_width] * c.experts, "output": [c.vocabulary]}[kind]
-        share = Share(0, layer, kind, tuple(map(range, sizes)))
-        return lambda: [getattr(self._model, f"{kind}_share")(share, *inputs)]
+        shard = Shard(0, layer, kind, tuple(map(range, sizes)))
+        return lambda: [getattr(self._model, f"{kind}_share")(shard, *inputs)]
 
 
 def _random_weights(config: Config) -> dict[str, Stored]:
@@ -98,10 +98,10 @@ def _harness(name: str, config: Config, weights: dict[str, Stored]) -> Harness:
     """From embedded rows to the last one's logits."""
 
     def blocks(b: Backend[R], x: R) -> R:
-        shares = _WholeShares(model := Decoder(Checkpoint(Path(), config, cast(Any, weights)), b))
+        shards = _WholeShares(model := Decoder(Checkpoint(Path(), config, cast(Any, weights)), b))
         for layer in range(config.layers):
-            x = model.feed_forward(shares, model.attention(shares, x, layer), layer)
-        return shares.send("output", config.layers, b.norm(b.keep_outputs(x), "output_norm.weight", 1e-6))()[0]
+            x = model.feed_forward(shards, model.attention(shards, x, layer), layer)
+        return shards.send("output", config.layers, b.norm(b.keep_outputs(x), "output_norm.weight", 1e-6))()[0]
 
     return Harness(name, weights, [config.hidden], blocks, only_outputs=True)
 

@@ -13,7 +13,7 @@ import numoe
 import numoe_native
 from benchmarks import amx_check, gpu_check
 from benchmarks.report import Report
-from numoe_orchestrator.choices import GPU_KINDS
+from numoe_orchestrator.config.choices import GPU_KINDS
 
 _LAYERS = 4  # of the random model: 1.7 GB
 

@@ -8,11 +8,11 @@ from benchmarks.report import table_lines
 from numoe.checkpoint.weight_types import FLOATS, NATIVE, WeightType
 from numoe.plan import WorkerPlan
 from numoe_native import ffi, lib
-from numoe_orchestrator.sysfs import read_hardware
-from numoe_worker.cpu.memory import Arena
-from numoe_worker.cpu.runtime import Runtime, check
-from numoe_worker.cpu.timing import ProductTimer, made_up_matrices
-from numoe_worker.cpu.tuning import NEVER
+from numoe_orchestrator.hardware.sysfs import read_hardware
+from numoe_worker.backends.cpu.timing import ProductTimer, made_up_matrices
+from numoe_worker.backends.cpu.tuning import NEVER
+from numoe_worker.backends.host.memory import Arena
+from numoe_worker.backends.host.runtime import Runtime, check
 
 _TYPES = {kind.name: kind for kind in NATIVE.values()}
 _DEPTH = 2048
@@ -37,8 +37,8 @@ def _rate_rows(runtime: Runtime, kind: WeightType, args: argparse.Namespace) -> 
 
 
 def _limits_line(runtime: Runtime) -> str:
-    limits = ffi.new("NmLimits *")
-    check(lib.nm_measure_limits(runtime.handle, limits))
+    limits = ffi.new("NmPeakRates *")
+    check(lib.nm_measure_peak_rates(runtime.handle, limits))
     line = (
         f"{runtime.isa} on {runtime.threads} threads. Limits: {limits.bytes_per_second / _GIGA:.1f} GB/s of reads, "
         f"{limits.int8_ops_per_second / _GIGA:.1f} GOP/s of int8 on vectors"

@@ -20,13 +20,13 @@ from numoe.errors import InputError
 from numoe.plan import Plan, WorkerPlan, mask_bytes
 from numoe.plan_proto import plan_from_proto, plan_to_proto
 from numoe.v1 import worker_pb2 as pb
-from numoe_orchestrator.deployment import Deployment
-from numoe_orchestrator.hardware import Hardware, Host
+from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.hardware.machine import Hardware, Host
 from numoe_orchestrator.planner import Subject
-from numoe_worker.disk_cache import DiskCache
-from numoe_worker.part import Part
-from numoe_worker.plan_checks import check_model, check_workers
-from numoe_worker.store import Store
+from numoe_worker.executor.executor import Part
+from numoe_worker.executor.plan_checks import check_model, check_workers
+from numoe_worker.server.disk_cache import DiskCache
+from numoe_worker.server.store import Store
 
 MOST_BYTES = edits.MOST_BYTES
 _FAMILIES = ("granitemoe", "qwen3next", "deepseek-v3", "gpt-oss")
@@ -103,7 +103,7 @@ def _try_plan(family: str, seed: Any, rolls: Iterable[random.Random]) -> None:
         return
     with recorded(plan, worker) as part:
         list(part.load())
-        helpers = ({s.worker for s in plan.models[0].stages} | {s.worker for s in plan.models[0].shares}) - {worker}
+        helpers = ({s.worker for s in plan.models[0].stages} | {s.worker for s in plan.models[0].shards}) - {worker}
         if all(plan.workers[helper].address != own.address for helper in helpers):  # Nobody would answer a call.
             grant = _message(pb.RunRequest, _GRANTS[0] | {"steps": 1, "segments": [_SAMPLED | {"state": _STATE}]}, ())
             with suppress(InputError):

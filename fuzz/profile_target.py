@@ -10,8 +10,8 @@ from fuzz.models import tiny_models
 from fuzz.using import SCRATCH, SERVER, checked_plan
 from numoe.checkpoint import open_checkpoint
 from numoe.errors import InputError
-from numoe_orchestrator.deployment import Deployment
-from numoe_orchestrator.expert_profile import check_destination, load_profile
+from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.config.expert_profile import check_destination, load_profile
 from numoe_orchestrator.planner import Subject, make_plan
 
 MOST_BYTES = 512

@@ -16,12 +16,12 @@ from numoe.plan import Plan
 from numoe.plan_proto import plan_to_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
-from numoe_orchestrator.deployment import Deployment
-from numoe_orchestrator.hardware import Gpu, Hardware, Node
+from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.hardware.machine import Gpu, Hardware, Node
 from numoe_orchestrator.planner import Subject, make_plan
-from numoe_orchestrator.text.loading import load_tokenizer
-from numoe_worker.part import Part
-from numoe_worker.plan_checks import check_model, check_workers
+from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
+from numoe_worker.executor.executor import Part
+from numoe_worker.executor.plan_checks import check_model, check_workers
 
 SCRATCH = Path(tempfile.mkdtemp(prefix="numoe-fuzz-"))
 atexit.register(shutil.rmtree, SCRATCH)

@@ -12,9 +12,9 @@ from fuzz.models import tiny_models
 from fuzz.using import GIB, SCRATCH, SERVER, checked_plan, is_new
 from numoe.checkpoint import open_checkpoint
 from numoe.plan import WorkerPlan
-from numoe_orchestrator.deployment import Deployment, load_deployment
-from numoe_orchestrator.hardware import Hardware, Host
-from numoe_orchestrator.hardware_file import load_hardware
+from numoe_orchestrator.config.deployment import Deployment, load_deployment
+from numoe_orchestrator.config.hardware_file import load_hardware
+from numoe_orchestrator.hardware.machine import Hardware, Host
 from numoe_orchestrator.planner import Subject
 from numoe_orchestrator.planner.workers import remote_workers
 

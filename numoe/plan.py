@@ -19,7 +19,7 @@ MAX_UNSETTLED = 12  # rows that a recurrent state may lag by. The rest of its ri
 MAX_SLOTS = 512
 MAX_WORKERS = 64
 
-ShareKind = Literal["embeddings", "attention", "dense", "experts", "output"]
+ShardKind = Literal["embeddings", "attention", "dense", "experts", "output"]
 Buffer = Literal["packed", "host", "mapped", "device"]
 BUFFERS: tuple[Buffer, ...] = ("packed", "host", "mapped", "device")
 
@@ -53,10 +53,10 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     worker: int
     layer: int
-    kind: ShareKind
+    kind: ShardKind
     parts: tuple[range, ...]  # one of tokens or head groups, or one of columns for each expert
     streamed: bool = False
 
@@ -72,33 +72,33 @@ class ModelPlan:
     pages: int
     step_rows: int
     stages: tuple[Stage, ...]
-    shares: tuple[Share, ...]
+    shards: tuple[Shard, ...]
     buffer: Buffer = "packed"
     offload_rows: int = 0
     slots: int = 0
     key_type: str = "f16"
     value_type: str = "f16"
 
-    def shares_of(self, kind: ShareKind, layer: int) -> list[Share]:
+    def shards_of(self, kind: ShardKind, layer: int) -> list[Shard]:
         return self._shares_by_sublayer.get((kind, layer), [])
 
-    def sublayer(self, kind: ShareKind, layer: int, gpus: Container[int], streams: bool) -> list[Share]:
+    def sublayer(self, kind: ShardKind, layer: int, gpus: Container[int], streams: bool) -> list[Shard]:
         """The shares that run together. In a step that streams, a streamed share stands in for the CPU workers'."""
         if kind not in ("dense", "experts"):
-            return self.shares_of(kind, layer)
-        shares = self.shares_of("experts", layer)
-        if any(share.streamed for share in shares):
-            shares = [share for share in shares if (share.worker in gpus if streams else not share.streamed)]
-        return self.shares_of("dense", layer) + shares
+            return self.shards_of(kind, layer)
+        shards = self.shards_of("experts", layer)
+        if any(shard.streamed for shard in shards):
+            shards = [shard for shard in shards if (shard.worker in gpus if streams else not shard.streamed)]
+        return self.shards_of("dense", layer) + shards
 
     def stage_of(self, layer: int) -> Stage:
         return next(stage for stage in self.stages if stage.first <= layer < stage.end)
 
     @cached_property
-    def _shares_by_sublayer(self) -> dict[tuple[ShareKind, int], list[Share]]:
-        groups: dict[tuple[ShareKind, int], list[Share]] = {}
-        for share in self.shares:
-            groups.setdefault((share.kind, share.layer), []).append(share)
+    def _shares_by_sublayer(self) -> dict[tuple[ShardKind, int], list[Shard]]:
+        groups: dict[tuple[ShardKind, int], list[Shard]] = {}
+        for shard in self.shards:
+            groups.setdefault((shard.kind, shard.layer), []).append(shard)
         return groups
 
 

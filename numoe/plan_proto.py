@@ -3,7 +3,7 @@
 from dataclasses import asdict, fields
 from typing import Any
 
-from numoe.plan import ModelPlan, Plan, Share, Stage, WorkerPlan
+from numoe.plan import ModelPlan, Plan, Shard, Stage, WorkerPlan
 from numoe.v1 import worker_pb2 as pb
 
 
@@ -11,11 +11,11 @@ def plan_to_proto(plan: Plan) -> pb.Plan:
     message = pb.Plan(epoch=plan.epoch, workers=[pb.WorkerPlan(**asdict(worker)) for worker in plan.workers])
     for model in plan.models:
         stages = [pb.Stage(**asdict(stage)) for stage in model.stages]
-        shares = [
-            pb.Share(**_values(s, "parts"), bounds=[end for part in s.parts for end in (part.start, part.stop)])
-            for s in model.shares
+        shards = [
+            pb.Shard(**_values(s, "parts"), bounds=[end for part in s.parts for end in (part.start, part.stop)])
+            for s in model.shards
         ]
-        message.models.add(**_values(model, "stages", "shares"), stages=stages, shares=shares)
+        message.models.add(**_values(model, "stages", "shards"), stages=stages, shards=shards)
     return message
 
 
@@ -31,8 +31,8 @@ def worker_from_proto(worker: pb.WorkerPlan) -> WorkerPlan:
 
 def _model_from_proto(model: pb.ModelPlan) -> ModelPlan:
     stages = tuple(_parse(Stage, stage) for stage in model.stages)
-    shares = tuple(_parse(Share, s, parts=tuple(map(range, s.bounds[::2], s.bounds[1::2]))) for s in model.shares)
-    parsed: ModelPlan = _parse(ModelPlan, model, stages=stages, shares=shares)
+    shards = tuple(_parse(Shard, s, parts=tuple(map(range, s.bounds[::2], s.bounds[1::2]))) for s in model.shards)
+    parsed: ModelPlan = _parse(ModelPlan, model, stages=stages, shards=shards)
     return parsed
 
 

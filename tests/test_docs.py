@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from benchmarks.chart import chart
-from numoe_orchestrator.deployment import load_deployment
-from numoe_orchestrator.hardware_file import load_hardware
+from numoe_orchestrator.config.deployment import load_deployment
+from numoe_orchestrator.config.hardware_file import load_hardware
 from tests.support import builds
 from tests.support.builds import ROOT
 from tests.support.processes import numoe, serving, start

@@ -18,20 +18,20 @@ static void remember(NmOutput *output, int window) {
 }
 
 /* In a grant of several steps every sequence samples, so its index is also that of its output. */
-static void advance(const NmGrant *grant) {
+static void advance(const NmMultiStep *grant) {
     NmStep *step = grant->step;
-    for (int i = 0; i < step->segment_count; i++) {
+    for (int i = 0; i < step->sequence_count; i++) {
         NmOutput *output = &step->outputs[i];
-        NmState state = step->segments[i].state;
+        NmState state = step->sequences[i].state;
         state.source = state.slot, state.settled = smaller(output->position, state.settles);
-        step->segments[i] = (NmSegment){i, 1, output->position++, step->segments[i].first_page, state};
+        step->sequences[i] = (NmSequence){i, 1, output->position++, step->sequences[i].first_page, state};
         step->tokens[i] = output->token, output->row = i;
         if (grant->feeds[i].window) remember(output, grant->feeds[i].window);
     }
-    step->rows = step->segment_count;
+    step->rows = step->sequence_count;
 }
 
-NmStatus nm_run_grant(NmRuntime *runtime, NmGrant *grant, double seconds) {
+NmStatus nm_run_steps(NmRuntime *runtime, NmMultiStep *grant, double seconds) {
     NmStep *step = grant->step;
     int64_t until = now_ns() + (int64_t)(seconds * 1e9);
     do {

@@ -64,11 +64,11 @@ static bool fill_memory(Job *job) {
     return true;
 }
 
-NmStatus nm_measure_limits(NmRuntime *runtime, NmLimits *limits) {
+NmStatus nm_measure_peak_rates(NmRuntime *runtime, NmPeakRates *limits) {
     _Atomic uint64_t macs;
     Job job = {runtime, .bytes = READ_BYTES, .macs = &macs};
     if (!fill_memory(&job)) return NM_NO_MEMORY;
-    *limits = (NmLimits){0};
+    *limits = (NmPeakRates){0};
     for (int round = 0; round < ROUNDS; round++) {
         job.streams = 1 << round % 4, macs = 0;
         limits->bytes_per_second = fmax(limits->bytes_per_second, READ_BYTES / seconds_for(read_task, &job));
@@ -108,7 +108,7 @@ static double product_rate(NmRuntime *runtime, NmMatrix matrix, int32_t rows, fl
     return best;
 }
 
-NmStatus nm_measure_products(NmRuntime *runtime, NmType type, size_t bytes, NmLimits *reached) {
+NmStatus nm_measure_products(NmRuntime *runtime, NmType type, size_t bytes, NmPeakRates *reached) {
     size_t column = column_bytes(type, PRODUCT_DEPTH);
     int columns = bytes / (NM_PANEL * column) * NM_PANEL, few = smaller(columns, COLUMNS_PER_THREAD * runtime->threads);
     size_t floats = PRODUCT_ROWS * (PRODUCT_DEPTH + few + NM_BLOCK) + columns;

@@ -78,10 +78,10 @@ NmReading nm_reading(const NmRuntime *runtime);
 
 typedef struct {
     double bytes_per_second, int8_ops_per_second; /* a multiply-add is two operations */
-} NmLimits;
+} NmPeakRates;
 
 /* Of memory reads and of the vector unit. Takes about a second, and 1 GiB. */
-NmStatus nm_measure_limits(NmRuntime *runtime, NmLimits *limits);
+NmStatus nm_measure_peak_rates(NmRuntime *runtime, NmPeakRates *limits);
 
 /* The int8 operations a second of the tile unit, which the runtime must have. Takes about a second. */
 double nm_measure_tile_limit(NmRuntime *runtime);
@@ -145,7 +145,7 @@ size_t nm_matrix_bytes(const NmMatrix *matrix); /* when packed */
 NmStatus nm_load(NmRuntime *runtime, const NmSource *sources, int count);
 
 /* What products with `bytes` of such weights reach: reading for one row, and arithmetic for many. */
-NmStatus nm_measure_products(NmRuntime *runtime, NmType type, size_t bytes, NmLimits *reached);
+NmStatus nm_measure_products(NmRuntime *runtime, NmType type, size_t bytes, NmPeakRates *reached);
 
 /* ---- A step. It lies in shared memory, so it holds no pointers. ---- */
 
@@ -159,7 +159,7 @@ typedef struct {
 typedef struct {
     int32_t first_row, rows, position, first_page;
     NmState state;
-} NmSegment;
+} NmSequence;
 
 typedef struct {
     float temperature, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty;
@@ -186,8 +186,8 @@ typedef struct {
 
 typedef struct {
     uint32_t epoch, number;
-    int32_t rows, segment_count, output_count;
-    NmSegment segments[NM_MAX_OUTPUTS];
+    int32_t rows, sequence_count, output_count;
+    NmSequence sequences[NM_MAX_OUTPUTS];
     NmOutput outputs[NM_MAX_OUTPUTS];
     int32_t tokens[NM_MAX_ROWS];
     int32_t pages[]; /* the page tables, and then the masks */
@@ -202,19 +202,19 @@ typedef struct {
 
 /* ---- Hand-offs between the workers of one host ---- */
 
-typedef struct NmPort NmPort;
+typedef struct NmChannel NmChannel;
 typedef struct NmProgram NmProgram;
 
 size_t nm_switchboard_bytes(int workers);
 
 /* Other workers call programs[i] by its index i. The array must outlive the port. */
-NmPort *nm_port_new(void *switchboard, int workers, int self, uint32_t epoch, double deadline_s,
-                    NmProgram *const *programs, int program_count);
-void nm_port_free(NmPort *port);
+NmChannel *nm_channel_new(void *switchboard, int workers, int self, uint32_t epoch, double deadline_s,
+                          NmProgram *const *programs, int program_count);
+void nm_channel_free(NmChannel *port);
 
-/* Answers calls until nm_port_wake, which any thread may call. */
-void nm_port_serve(NmPort *port, NmRuntime *runtime);
-void nm_port_wake(NmPort *port);
+/* Answers calls until nm_channel_wake, which any thread may call. */
+void nm_channel_serve(NmChannel *port, NmRuntime *runtime);
+void nm_channel_wake(NmChannel *port);
 
 /* ---- Operations, recorded once and replayed ---- */
 
@@ -291,9 +291,9 @@ typedef struct {
     const float *filter;          /* [tap][value], the oldest tap first */
     const float *rates, *offsets; /* a head's state decays by exp(rate * softplus(alpha + offset)) */
     float *slots;
-} NmRecur;
+} NmDeltaNet;
 
-size_t nm_slot_bytes(const NmRecur *op);
+size_t nm_slot_bytes(const NmDeltaNet *op);
 
 typedef struct {
     int32_t expert;
@@ -308,7 +308,7 @@ typedef struct {
     float scale;
     const float *preferences; /* if any: added for choosing, but not to the weights */
     uint64_t *expert_tokens;
-} NmChoose;
+} NmRouting;
 
 /* An expert that this worker does not hold has no columns in `gate`. */
 typedef struct {
@@ -356,10 +356,10 @@ typedef struct {
     NmStep *step;
     NmRows logits;
     float scale;
-} NmPick;
+} NmSample;
 
 typedef struct {
-    NmPort *port;
+    NmChannel *port;
     const NmStep *step;
     int32_t worker, program;
 } NmCall;
@@ -381,14 +381,14 @@ typedef enum {
     NM_NORM,
     NM_PROJECT,
     NM_ATTEND,
-    NM_RECUR,
-    NM_CHOOSE,
+    NM_DELTA_NET,
+    NM_ROUTE,
     NM_EXPERTS,
     NM_ADD,
     NM_GATE,
     NM_SPLICE,
     NM_COPY,
-    NM_PICK,
+    NM_SAMPLE,
     NM_SEND, /* both take an NmCall */
     NM_WAIT,
     NM_BRANCH,
@@ -430,16 +430,16 @@ typedef struct {
     uint64_t number;
     const volatile uint64_t *recalled; /* another thread ends the grant by raising it to `number` */
     bool is_over;
-} NmGrant;
+} NmMultiStep;
 
 /* Runs steps until the grant is over or the time is up, and at least one. */
-NmStatus nm_run_grant(NmRuntime *runtime, NmGrant *grant, double seconds);
+NmStatus nm_run_steps(NmRuntime *runtime, NmMultiStep *grant, double seconds);
 
 /* Times from send to answer. The last bucket also takes everything longer. */
 typedef struct {
     uint64_t counts[NM_WAIT_BUCKETS], nanoseconds;
 } NmWaits;
 
-const NmWaits *nm_port_waits(const NmPort *port);
+const NmWaits *nm_channel_waits(const NmChannel *port);
 
 #pragma GCC visibility pop

@@ -23,7 +23,7 @@ typedef struct {
     NmStatus status;
 } Mailbox;
 
-struct NmPort {
+struct NmChannel {
     Door *doors;
     Mailbox *mailboxes;
     int workers, self, program_count;
@@ -37,9 +37,9 @@ struct NmPort {
 
 size_t nm_switchboard_bytes(int workers) { return workers * (sizeof(Door) + workers * sizeof(Mailbox)); }
 
-NmPort *nm_port_new(void *switchboard, int workers, int self, uint32_t epoch, double deadline_s,
-                    NmProgram *const *programs, int program_count) {
-    NmPort *port = calloc(1, sizeof *port + workers * sizeof(int64_t));
+NmChannel *nm_channel_new(void *switchboard, int workers, int self, uint32_t epoch, double deadline_s,
+                          NmProgram *const *programs, int program_count) {
+    NmChannel *port = calloc(1, sizeof *port + workers * sizeof(int64_t));
     if (!port) return NULL;
     port->doors = switchboard, port->mailboxes = (Mailbox *)(port->doors + workers);
     port->workers = workers, port->self = self, port->epoch = epoch, port->deadline_ns = deadline_s * 1e9;
@@ -47,11 +47,11 @@ NmPort *nm_port_new(void *switchboard, int workers, int self, uint32_t epoch, do
     return port;
 }
 
-void nm_port_free(NmPort *port) { free(port); }
+void nm_channel_free(NmChannel *port) { free(port); }
 
-const NmWaits *nm_port_waits(const NmPort *port) { return &port->waits; }
+const NmWaits *nm_channel_waits(const NmChannel *port) { return &port->waits; }
 
-static Mailbox *mailbox_of(const NmPort *port, int callee, int caller) {
+static Mailbox *mailbox_of(const NmChannel *port, int callee, int caller) {
     return &port->mailboxes[callee * port->workers + caller];
 }
 
@@ -59,7 +59,7 @@ static bool is_pending(Mailbox *mailbox) { return atomic_load(&mailbox->sent) !=
 
 /* The program number is taken from the mailbox while its call runs, so that a stage that waits for
  * its own shares does not answer the same call again. */
-static void answer_calls(NmPort *port, NmRuntime *runtime) {
+static void answer_calls(NmChannel *port, NmRuntime *runtime) {
     for (int caller = 0; caller < port->workers; caller++) {
         Mailbox *mailbox = mailbox_of(port, port->self, caller);
         if (!is_pending(mailbox) || mailbox->program < 0) continue;
@@ -78,7 +78,7 @@ static int64_t spin_after(const NmRuntime *runtime, int64_t worked_ns) {
     return !runtime->spin ? 0 : worked_ns < MOST_SPIN_NS ? SPIN_NS + worked_ns : MOST_SPIN_NS;
 }
 
-void nm_port_serve(NmPort *port, NmRuntime *runtime) {
+void nm_channel_serve(NmChannel *port, NmRuntime *runtime) {
     Bell *bell = &port->doors[port->self].bell;
     for (bool called = false;; called = true) {
         unsigned heard = bell_rings(bell);
@@ -90,13 +90,13 @@ void nm_port_serve(NmPort *port, NmRuntime *runtime) {
     }
 }
 
-void nm_port_wake(NmPort *port) {
+void nm_channel_wake(NmChannel *port) {
     atomic_store(&port->woken, true);
     bell_ring(&port->doors[port->self].bell);
 }
 
 void send_call(const NmCall *call) {
-    NmPort *port = call->port;
+    NmChannel *port = call->port;
     Mailbox *mailbox = mailbox_of(port, call->worker, port->self);
     mailbox->epoch = call->step->epoch, mailbox->step = call->step->number, mailbox->program = call->program;
     port->sent_at[call->worker] = now_ns();
@@ -111,7 +111,7 @@ static void note_wait(NmWaits *waits, int64_t nanoseconds) {
 }
 
 NmStatus await_answer(NmRuntime *runtime, const NmCall *call) {
-    NmPort *port = call->port;
+    NmChannel *port = call->port;
     Mailbox *mailbox = mailbox_of(port, call->worker, port->self);
     Bell *bell = &port->doors[port->self].bell;
     for (;;) {

@@ -17,7 +17,7 @@ static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     switch (op->kind) {
     case NM_PROJECT: return project(runtime, op->arguments, op->counter);
     case NM_ATTEND: return attend(runtime, op->arguments, op->counter);
-    case NM_RECUR: return recur(runtime, op->arguments, op->counter);
+    case NM_DELTA_NET: return recur(runtime, op->arguments, op->counter);
     case NM_EXPERTS: return run_experts(runtime, op->arguments, op->counter);
     case NM_WAIT: return await_answer(runtime, op->arguments);
     case NM_BRANCH: return branch(runtime, op->arguments);
@@ -25,12 +25,12 @@ static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     case NM_SEND: send_call(op->arguments); break;
     case NM_EMBED: embed(runtime, op->arguments); break;
     case NM_NORM: normalise(runtime, op->arguments); break;
-    case NM_CHOOSE: choose_experts(runtime, op->arguments); break;
+    case NM_ROUTE: choose_experts(runtime, op->arguments); break;
     case NM_ADD: add_rows(runtime, op->arguments); break;
     case NM_GATE: gate_rows(runtime, op->arguments); break;
     case NM_SPLICE: splice_rows(runtime, op->arguments); break;
     case NM_COPY: copy_rows(runtime, op->arguments); break;
-    case NM_PICK: pick(runtime, op->arguments); break;
+    case NM_SAMPLE: pick(runtime, op->arguments); break;
     }
     return NM_OK;
 }

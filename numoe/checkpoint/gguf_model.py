@@ -23,7 +23,7 @@ _VISION = ("v.", "mm.")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
-def shards_of(path: Path) -> list[Path]:
+def splits_of(path: Path) -> list[Path]:
     """All the files of a split, whichever of them the user named."""
     match = _SHARD.fullmatch(path.name)
     if not match or not int(match[3]):
@@ -36,7 +36,7 @@ def shards_of(path: Path) -> list[Path]:
 
 
 def read(path: Path) -> Checkpoint:
-    shards = shards_of(path)
+    shards = splits_of(path)
     headers = [read_header(shard) for shard in shards]
     general = Settings(headers[0].metadata, path)
     if (count := general.get("split.count", int, 1)) > len(shards):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from numoe.checkpoint.files import map_file
-from numoe.checkpoint.gguf_model import shards_of
+from numoe.checkpoint.gguf_model import splits_of
 from numoe.checkpoint.model import Checkpoint, Tensor
 from numoe.checkpoint.safetensors_file import weight_files
 from numoe.errors import InputError
@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 
 def files_of(path: Path) -> list[Path]:
     if not path.is_dir():
-        return shards_of(path)
+        return splits_of(path)
     settings = (path / name for name in ("config.json", "model.safetensors.index.json"))
     return [*filter(Path.exists, settings), *weight_files(path)]
 

@@ -526,7 +526,7 @@ class ModelPlan(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     STEP_ROWS_FIELD_NUMBER: _builtins.int
     STAGES_FIELD_NUMBER: _builtins.int
-    SHARES_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
     BUFFER_FIELD_NUMBER: _builtins.int
     OFFLOAD_ROWS_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
@@ -555,7 +555,7 @@ class ModelPlan(_message.Message):
         """In order. The first is on a CPU worker, embeds, and calls each of the others in turn."""
 
     @_builtins.property
-    def shares(self) -> _containers.RepeatedCompositeFieldContainer[Global___Share]:
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]:
         """A sublayer's partial results add up in this order."""
 
     def __init__(
@@ -566,7 +566,7 @@ class ModelPlan(_message.Message):
         pages: _builtins.int = ...,
         step_rows: _builtins.int = ...,
         stages: _abc.Iterable[Global___Stage] | None = ...,
-        shares: _abc.Iterable[Global___Share] | None = ...,
+        shards: _abc.Iterable[Global___Shard] | None = ...,
         buffer: _builtins.str = ...,
         offload_rows: _builtins.int = ...,
         slots: _builtins.int = ...,
@@ -575,7 +575,7 @@ class ModelPlan(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffer", b"buffer", "key_type", b"key_type", "offload_rows", b"offload_rows", "pages", b"pages", "path", b"path", "quantize", b"quantize", "shares", b"shares", "slots", b"slots", "stages", b"stages", "step_rows", b"step_rows", "value_type", b"value_type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffer", b"buffer", "key_type", b"key_type", "offload_rows", b"offload_rows", "pages", b"pages", "path", b"path", "quantize", b"quantize", "shards", b"shards", "slots", b"slots", "stages", b"stages", "step_rows", b"step_rows", "value_type", b"value_type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -612,7 +612,7 @@ class Stage(_message.Message):
 Global___Stage: _TypeAlias = Stage  # noqa: Y015
 
 @_typing.final
-class Share(_message.Message):
+class Shard(_message.Message):
     """A part of one sublayer."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -649,7 +649,7 @@ class Share(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Share: _TypeAlias = Share  # noqa: Y015
+Global___Shard: _TypeAlias = Shard  # noqa: Y015
 
 @_typing.final
 class LoadRequest(_message.Message):

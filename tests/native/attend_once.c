@@ -38,7 +38,7 @@ int main(int count, char **words) {
         return 1;
 
     NmStep *step = calloc(1, sizeof *step + sizeof(int32_t));
-    step->number = 1, step->rows = rows, step->segment_count = 1, step->segments[0].rows = rows;
+    step->number = 1, step->rows = rows, step->sequence_count = 1, step->sequences[0].rows = rows;
     NmRows in = new_rows(step, depth), q = new_rows(step, HEAD), k = new_rows(step, HEAD), v = new_rows(step, HEAD);
     if (rows > NM_PAGE || fread(in.data, sizeof(float) * depth, rows, stdin) != (size_t)rows) return 2;
 

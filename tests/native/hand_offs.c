@@ -16,7 +16,7 @@ void release_tiles(void) {}
 
 typedef struct {
     NmRuntime *runtime;
-    NmPort *port;
+    NmChannel *port;
     NmProgram *programs[2];
     NmCounter counter;
     float answer[ROWS * WIDTH];
@@ -30,7 +30,7 @@ static float input[ROWS * WIDTH], total[ROWS * WIDTH];
 static NmRows rows_of(float *data) { return (NmRows){data, &step.rows, WIDTH, WIDTH}; }
 
 static void *serve(void *worker) {
-    nm_port_serve(((Worker *)worker)->port, ((Worker *)worker)->runtime);
+    nm_channel_serve(((Worker *)worker)->port, ((Worker *)worker)->runtime);
     return NULL;
 }
 
@@ -44,7 +44,7 @@ static int run_steps(bool spin) {
     for (int i = 0; i < WORKERS; i++) {
         Worker *w = &workers[i];
         w->runtime = nm_runtime_new(NM_PORTABLE, THREADS, NULL, spin);
-        w->port = nm_port_new(board, WORKERS, i, step.epoch, 60, w->programs, 2);
+        w->port = nm_channel_new(board, WORKERS, i, step.epoch, 60, w->programs, 2);
         copies[i] = (NmCopy){rows_of(input), rows_of(w->answer), NULL};
         sums[i] = (NmAdd){rows_of(w->answer), rows_of(total), 1};
         own[i] = (NmOp){NM_COPY, &copies[i], &w->counter};
@@ -67,8 +67,8 @@ static int run_steps(bool spin) {
         wrong += nm_run(workers[0].runtime, &entry) != NM_OK;
         for (int i = 0; i < step.rows * WIDTH; i++) wrong += total[i] != WORKERS * input[i];
     }
-    for (int i = 1; i < WORKERS; i++) nm_port_wake(workers[i].port), pthread_join(workers[i].thread, NULL);
-    for (int i = 0; i < WORKERS; i++) nm_port_free(workers[i].port), nm_runtime_free(workers[i].runtime);
+    for (int i = 1; i < WORKERS; i++) nm_channel_wake(workers[i].port), pthread_join(workers[i].thread, NULL);
+    for (int i = 0; i < WORKERS; i++) nm_channel_free(workers[i].port), nm_runtime_free(workers[i].runtime);
     free(board);
     return wrong;
 }

@@ -3,11 +3,9 @@
 #include <immintrin.h>
 #include <simde/x86/avx512.h>
 
-#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm512_add_epi16 simde_mm512_add_epi16
 #define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
 #define _mm512_cvtsepi32_epi8 simde_mm512_cvtsepi32_epi8
-#define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm256_dpwssd_avx_epi32(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
 #define _mm512_dpwssd_epi32(sum, a, b) simde_mm512_add_epi32(sum, simde_mm512_madd_epi16(a, b))
 #define _mm512_castsi256_si512 simde_mm512_castsi256_si512
@@ -29,6 +27,25 @@ typedef union {
 } Halves;
 
 #define STAND_IN static inline __attribute__((always_inline))
+
+/* SIMDe's dot product of bytes takes one lane at a time, which is too slow for a real model. */
+STAND_IN __m256i stand_in_dpbusd_256(__m256i sums, __m256i unsigned_bytes, __m256i signed_bytes) {
+    const __m256i even_unsigned = _mm256_and_si256(unsigned_bytes, _mm256_set1_epi16(0xFF));
+    const __m256i even_signed = _mm256_srai_epi16(_mm256_slli_epi16(signed_bytes, 8), 8);
+    const __m256i even = _mm256_madd_epi16(even_unsigned, even_signed);
+    const __m256i odd = _mm256_madd_epi16(_mm256_srli_epi16(unsigned_bytes, 8), _mm256_srai_epi16(signed_bytes, 8));
+    return _mm256_add_epi32(sums, _mm256_add_epi32(even, odd));
+}
+
+STAND_IN __m512i stand_in_dpbusd_512(__m512i sums, __m512i unsigned_bytes, __m512i signed_bytes) {
+    Halves out = {.integers = sums};
+    const Halves left = {.integers = unsigned_bytes};
+    const Halves right = {.integers = signed_bytes};
+    for (int i = 0; i < 2; i++)
+        out.integer_halves[i] =
+            stand_in_dpbusd_256(out.integer_halves[i], left.integer_halves[i], right.integer_halves[i]);
+    return out.integers;
+}
 
 STAND_IN __m512i stand_in_cvtepu8_epi32(__m128i x) {
     return (Halves){.integer_halves = {_mm256_cvtepu8_epi32(x), _mm256_cvtepu8_epi32(_mm_srli_si128(x, 8))}}.integers;
@@ -73,6 +90,8 @@ STAND_IN float stand_in_reduce_add_ps(__m512 x) {
 #define _mm512_cvtps_ph(x, rounding)                                                                                   \
     _mm256_set_m128i(_mm256_cvtps_ph((Halves){x}.float_halves[1], rounding),                                           \
                      _mm256_cvtps_ph((Halves){x}.float_halves[0], rounding))
+#define _mm256_dpbusd_avx_epi32 stand_in_dpbusd_256
+#define _mm512_dpbusd_epi32 stand_in_dpbusd_512
 #define _mm512_cvtepu8_epi32 stand_in_cvtepu8_epi32
 #define _mm512_cvtepu16_epi32 stand_in_cvtepu16_epi32
 #define _mm512_cvtph_ps stand_in_cvtph_ps

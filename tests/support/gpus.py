@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from numoe.errors import NumoeError
-from numoe_orchestrator.gpus import find_gpus
+from numoe_orchestrator.cluster.gpus import find_gpus
 from tests.support import builds
 
 KINDS = ("webgpu", "cuda")

@@ -7,8 +7,8 @@ from numoe.checkpoint.config import Rope, Routing
 from numoe.checkpoint.families import find
 from numoe.checkpoint.shapes import expected_shapes
 from numoe.checkpoint.weight_types import F32, NATIVE
-from numoe_orchestrator.deployment import Deployment
-from numoe_orchestrator.hardware import Gpu, Hardware, Node
+from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.hardware.machine import Gpu, Hardware, Node
 from numoe_orchestrator.planner import Subject, make_plan
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -54,8 +54,8 @@ def planned(hardware, checkpoint=QWEN3, context=4096, workers=(), counts=None, *
 
 
 def holders(result, kind, layer):
-    shares = result.plan.models[0].shares_of(kind, layer)
-    return [result.plan.workers[share.worker].name for share in shares if not share.streamed]
+    shards = result.plan.models[0].shards_of(kind, layer)
+    return [result.plan.workers[shard.worker].name for shard in shards if not shard.streamed]
 
 
 def layers_on(result, worker, kind):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from numoe_orchestrator.text.tokenizer import byte_of_character
+from numoe_orchestrator.text.tokenizer.tokenizer import byte_of_character
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"

@@ -20,10 +20,10 @@ from numoe.plan import MAX_WORKERS
 from numoe.security import Security
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1 import worker_pb2_grpc
-from numoe_worker.disk_cache import DiskCache
-from numoe_worker.driver import Driver
-from numoe_worker.service import Remote, WorkerService
-from numoe_worker.store import Store
+from numoe_worker.executor.compute_thread import Driver
+from numoe_worker.server.disk_cache import DiskCache
+from numoe_worker.server.service import Remote, WorkerService
+from numoe_worker.server.store import Store
 
 EXIT_SECONDS = 2
 _THREADS = MAX_WORKERS + 8  # Each grant in flight holds one. They are started only when needed.

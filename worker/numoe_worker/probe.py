@@ -11,10 +11,10 @@ from numoe.plan_proto import worker_from_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.control_pb2 import Tuning
 from numoe_native import ffi, lib
-from numoe_worker.cpu.memory import Arena
-from numoe_worker.cpu.runtime import Runtime, check
-from numoe_worker.cpu.timing import made_up_matrices
-from numoe_worker.cpu.tuning import tune
+from numoe_worker.backends.cpu.timing import made_up_matrices
+from numoe_worker.backends.cpu.tuning import tune
+from numoe_worker.backends.host.memory import Arena
+from numoe_worker.backends.host.runtime import Runtime, check
 
 _COLUMNS, _DEPTH = 768, 2048  # A made-up matrix has the size of a usual expert's.
 
@@ -31,13 +31,13 @@ def _tune_without_model(runtime: Runtime, weight_bytes: int) -> Tuning:
 
 def answer(request: pb.ProbeRequest) -> pb.ProbeReply:
     if request.gpu_kind:
-        from numoe_worker.gpu.device import backend_named
+        from numoe_worker.backends.gpu.device import backend_named
 
         return pb.ProbeReply(gpus=[pb.Gpu(**gpu._asdict()) for gpu in backend_named(request.gpu_kind).find_gpus()])
     runtime = Runtime(worker_from_proto(request.worker))
     if request.tunes:
         return pb.ProbeReply(tuning=_tune_without_model(runtime, request.weight_bytes))
-    reached = ffi.new("NmLimits *")
+    reached = ffi.new("NmPeakRates *")
     check(lib.nm_measure_products(runtime.handle, request.weight_type, request.weight_bytes, reached))
     return pb.ProbeReply(
         reached=pb.Limits(bytes_per_second=reached.bytes_per_second, int8_ops_per_second=reached.int8_ops_per_second)

@@ -172,7 +172,7 @@ static void cut_bands(Job *job, NmCounter *counter) {
     const NmAttend *op = attention->op;
     const int most_tokens = band_tokens(attention);
     job->band_count = 0;
-    for (const NmSegment *s = op->step->segments; s < op->step->segments + op->step->segment_count; s++) {
+    for (const NmSequence *s = op->step->sequences; s < op->step->sequences + op->step->sequence_count; s++) {
         for (int done = 0; done < s->rows; job->band_count++) {
             const int position = s->position + done;
             const int tokens = smaller(most_tokens - position % most_tokens, s->rows - done);

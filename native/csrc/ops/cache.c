@@ -113,7 +113,7 @@ static void store_row(const NmRuntime *runtime, const NmAttend *op, int head, in
     store_head(runtime, op, row, head, page, token, scratch);
 }
 
-static int pages_touched(const NmSegment *segment) {
+static int pages_touched(const NmSequence *segment) {
     return (segment->position + segment->rows - 1) / NM_PAGE - segment->position / NM_PAGE + 1;
 }
 
@@ -128,7 +128,7 @@ static void store_task(const void *argument, int begin, int end, void *scratch) 
     const Job *job = argument;
     const NmAttend *op = job->op;
     for (int unit = begin; unit < end; unit++) {
-        const NmSegment *segment = op->step->segments;
+        const NmSequence *segment = op->step->sequences;
         int head = unit / job->pages, index = unit % job->pages;
         while (index >= pages_touched(segment)) index -= pages_touched(segment++);
         index += segment->position / NM_PAGE;
@@ -144,7 +144,7 @@ static void store_task(const void *argument, int begin, int end, void *scratch) 
 
 static void angles_task(const void *argument, int begin, int end, void *scratch) {
     const NmAttend *op = argument;
-    const NmSegment *segment = op->step->segments;
+    const NmSequence *segment = op->step->sequences;
     (void)scratch;
     for (int row = begin; row < end; row++) {
         while (row >= segment->first_row + segment->rows) segment++;
@@ -157,6 +157,6 @@ void update_cache(NmRuntime *runtime, const NmAttend *op) {
     if (op->rope->filled_in_step != op->step->number) pool_run(runtime->pool, angles_task, op, op->step->rows, 1);
     op->rope->filled_in_step = op->step->number;
     Job job = {runtime, op, 0};
-    for (int s = 0; s < op->step->segment_count; s++) job.pages += pages_touched(&op->step->segments[s]);
+    for (int s = 0; s < op->step->sequence_count; s++) job.pages += pages_touched(&op->step->sequences[s]);
     pool_run(runtime->pool, store_task, &job, op->cache.heads * job.pages, 1);
 }

@@ -15,7 +15,7 @@ static void keep_largest(const float *logits, int count, int top_k, NmRoute *rou
 }
 
 /* Leaves only the best groups' experts a chance. */
-static void keep_groups(const NmChoose *op, float *ranks) {
+static void keep_groups(const NmRouting *op, float *ranks) {
     const int size = op->logits.width / op->groups;
     float worth[NM_MAX_GROUPS];
     NmRoute best[NM_MAX_GROUPS];
@@ -29,7 +29,8 @@ static void keep_groups(const NmChoose *op, float *ranks) {
 }
 
 /* A softmax keeps the logits' order, so the plainest routers need it only for the experts they chose. */
-static void choose_row(const Kernels *kernels, const NmChoose *op, const float *logits, NmRoute *routes, float *ranks) {
+static void choose_row(const Kernels *kernels, const NmRouting *op, const float *logits, NmRoute *routes,
+                       float *ranks) {
     const int count = op->logits.width;
     const bool is_plain = !op->is_sigmoid && !op->preferences && op->groups == 1;
     float peak = kernels->maximum(logits, count);
@@ -53,12 +54,12 @@ static void choose_row(const Kernels *kernels, const NmChoose *op, const float *
 
 static void choose_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;
-    const NmChoose *op = job->op;
+    const NmRouting *op = job->op;
     for (int r = begin; r < end; r++)
         choose_row(job->kernels, op, row_at(&op->logits, r), (NmRoute *)row_at(&op->routes, r), scratch);
 }
 
-void choose_experts(NmRuntime *runtime, const NmChoose *op) {
+void choose_experts(NmRuntime *runtime, const NmRouting *op) {
     int rows = *op->routes.count;
     pool_run(runtime->pool, choose_task, &(RowJob){runtime->kernels, op}, rows, ROW_GRAIN);
     for (int r = 0; r < rows && op->expert_tokens; r++)

@@ -179,7 +179,7 @@ static void sample_and_explain(Logits logits, NmOutput *output, const NmStep *st
 
 static void pick_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;
-    const NmPick *op = job->op;
+    const NmSample *op = job->op;
     for (int r = begin; r < end; r++) {
         NmOutput *output = &op->step->outputs[r];
         Logits logits = {job->kernels, row_at(&op->logits, r), op->logits.width, op->scale};
@@ -189,6 +189,6 @@ static void pick_task(const void *argument, int begin, int end, void *scratch) {
     }
 }
 
-void pick(NmRuntime *runtime, const NmPick *op) {
+void pick(NmRuntime *runtime, const NmSample *op) {
     pool_run(runtime->pool, pick_task, &(RowJob){runtime->kernels, op}, *op->logits.count, 1);
 }

@@ -9,23 +9,23 @@
 
 typedef struct {
     const Kernels *kernels;
-    const NmRecur *op;
+    const NmDeltaNet *op;
     float *tokens;                  /* each segment's, from where its state is settled, laid out as inputs */
     int firsts[NM_MAX_OUTPUTS + 1]; /* each segment's first token */
 } Job;
 
-static int convolved(const NmRecur *op) { return (2 * op->key_heads + op->value_heads) * op->head_size; }
-static int strips(const NmRecur *op) { return op->value_heads * op->head_size / NM_PANEL; }
-static size_t state_floats(const NmRecur *op) { return (size_t)op->value_heads * op->head_size * op->head_size; }
-static size_t slot_floats(const NmRecur *op) { return state_floats(op) + NM_RING * op->in.stride; }
+static int convolved(const NmDeltaNet *op) { return (2 * op->key_heads + op->value_heads) * op->head_size; }
+static int strips(const NmDeltaNet *op) { return op->value_heads * op->head_size / NM_PANEL; }
+static size_t state_floats(const NmDeltaNet *op) { return (size_t)op->value_heads * op->head_size * op->head_size; }
+static size_t slot_floats(const NmDeltaNet *op) { return state_floats(op) + NM_RING * op->in.stride; }
 
-size_t nm_slot_bytes(const NmRecur *op) { return slot_floats(op) * sizeof(float); }
+size_t nm_slot_bytes(const NmDeltaNet *op) { return slot_floats(op) * sizeof(float); }
 
-static float *in_ring(const NmRecur *op, int slot, int position) {
+static float *in_ring(const NmDeltaNet *op, int slot, int position) {
     return op->slots + slot * slot_floats(op) + state_floats(op) + position % NM_RING * op->in.stride;
 }
 
-static const float *input_at(const NmRecur *op, const NmSegment *segment, int position) {
+static const float *input_at(const NmDeltaNet *op, const NmSequence *segment, int position) {
     if (position < segment->position) return in_ring(op, segment->state.source, position);
     return row_at(&op->in, segment->first_row + position - segment->position);
 }
@@ -39,8 +39,8 @@ static void scale_to_length(float *head, int size, float length) {
 }
 
 /* Alphas become the factors by which the states decay, and betas the parts of an error that are corrected. */
-static void prepare_token(const Job *job, const NmSegment *segment, int position, float *out) {
-    const NmRecur *op = job->op;
+static void prepare_token(const Job *job, const NmSequence *segment, int position, float *out) {
+    const NmDeltaNet *op = job->op;
     const int count = convolved(op), taps = smaller(op->taps, position + 1);
     const float *inputs[NM_RING], *gates = input_at(op, segment, position) + count;
     for (int tap = 0; tap < taps; tap++) inputs[tap] = input_at(op, segment, position + 1 - taps + tap);
@@ -59,14 +59,14 @@ static void prepare_task(const void *argument, int begin, int end, void *scratch
     (void)scratch;
     for (int token = begin, s = 0; token < end; token++) {
         while (token >= job->firsts[s + 1]) s++;
-        const NmSegment *segment = &job->op->step->segments[s];
+        const NmSequence *segment = &job->op->step->sequences[s];
         prepare_token(job, segment, segment->state.settled + token - job->firsts[s],
                       job->tokens + (size_t)token * job->op->in.stride);
     }
 }
 
 /* Tokens lie too far apart for the CPU to see this coming. */
-INLINE void prefetch_next(const NmRecur *op, const DeltaToken *token, const float *out) {
+INLINE void prefetch_next(const NmDeltaNet *op, const DeltaToken *token, const float *out) {
     const int stride = op->in.stride, line = CACHE_LINE / sizeof(float);
     for (int i = 0; i < op->head_size; i += line)
         __builtin_prefetch(token->query + stride + i), __builtin_prefetch(token->key + stride + i);
@@ -76,8 +76,8 @@ INLINE void prefetch_next(const NmRecur *op, const DeltaToken *token, const floa
 
 /* A strip is 32 columns of one head's state. It needs no other, and stays in L1 for all the tokens. */
 static void run_strip(const Job *job, int s, int strip, float *scratch) {
-    const NmRecur *op = job->op;
-    const NmSegment *segment = &op->step->segments[s];
+    const NmDeltaNet *op = job->op;
+    const NmSequence *segment = &op->step->sequences[s];
     const NmState *own = &segment->state;
     const int size = op->head_size, head = strip * NM_PANEL / size, count = convolved(op), floats = size * NM_PANEL;
     const int key_head = op->is_tiled ? head % op->key_heads : head / (op->value_heads / op->key_heads);
@@ -99,7 +99,7 @@ static void run_strip(const Job *job, int s, int strip, float *scratch) {
     }
 }
 
-static void remember(const NmRecur *op, const NmSegment *segment) {
+static void remember(const NmDeltaNet *op, const NmSequence *segment) {
     const int end = segment->position + segment->rows;
     for (int position = larger(0, end - NM_RING); position < end; position++)
         if (position >= segment->position || segment->state.source != segment->state.slot)
@@ -113,14 +113,14 @@ static void run_task(const void *argument, int begin, int end, void *scratch) {
     const int units = strips(job->op) + 1;
     for (int unit = begin; unit < end; unit++)
         if (unit % units) run_strip(job, unit / units, unit % units - 1, scratch);
-        else remember(job->op, &job->op->step->segments[unit / units]);
+        else remember(job->op, &job->op->step->sequences[unit / units]);
 }
 
-NmStatus recur(NmRuntime *runtime, const NmRecur *op, NmCounter *counter) {
+NmStatus recur(NmRuntime *runtime, const NmDeltaNet *op, NmCounter *counter) {
     Job job = {runtime->kernels, op, NULL, {0}};
-    const int count = op->step->segment_count;
+    const int count = op->step->sequence_count;
     for (int s = 0; s < count; s++) {
-        const NmSegment *segment = &op->step->segments[s];
+        const NmSequence *segment = &op->step->sequences[s];
         job.firsts[s + 1] = job.firsts[s] + segment->position + segment->rows - segment->state.settled;
     }
     job.tokens = (float *)shared_scratch(runtime, (size_t)job.firsts[count] * op->in.stride * sizeof(float));

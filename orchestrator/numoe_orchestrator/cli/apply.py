@@ -7,8 +7,8 @@ from numoe.client import Client
 from numoe.errors import InputError
 from numoe.security import Security
 from numoe_orchestrator.cli.status import show
-from numoe_orchestrator.deployment import load_deployment
-from numoe_orchestrator.deployment_writer import deployment_text
+from numoe_orchestrator.config.deployment import load_deployment
+from numoe_orchestrator.config.deployment_writer import deployment_text
 
 
 def main(args: Namespace) -> None:

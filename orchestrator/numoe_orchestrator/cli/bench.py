@@ -7,13 +7,13 @@ from typing import Any
 
 from numoe.errors import InputError
 from numoe.plan import BUFFERS, PAGE_TOKENS
-from numoe_orchestrator.benchmark import Benchmark, Measurement, Workload
 from numoe_orchestrator.cli import display, sweep
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
 from numoe_orchestrator.cli.setup import setup_from
-from numoe_orchestrator.deployment import Deployment
-from numoe_orchestrator.units import size_text
+from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.hardware.units import size_text
+from numoe_orchestrator.service.benchmark import Benchmark, Measurement, Workload
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from typing import Any, cast
 from numoe.client import Client
 from numoe.errors import InputError
 from numoe.v1.inference_pb2 import GenerateReply
-from numoe_orchestrator.answer import joined
 from numoe_orchestrator.cli.display import printable
 from numoe_orchestrator.cli.main import Interrupted
+from numoe_orchestrator.requests.output import joined
 
 _HELP = """/clear forgets the chat, /regen answers again, and /exit or Ctrl-D ends it.
 Ctrl-C stops a reply, and a line that ends in \\ goes on."""

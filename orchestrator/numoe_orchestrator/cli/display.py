@@ -10,8 +10,8 @@ from typing import Any
 
 from numoe.plan import BUFFERS
 from numoe.v1.control_pb2 import Tuning, WorkerStatus
-from numoe_orchestrator.number_lists import format_list
-from numoe_orchestrator.units import size_text
+from numoe_orchestrator.hardware.number_lists import format_list
+from numoe_orchestrator.hardware.units import size_text
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

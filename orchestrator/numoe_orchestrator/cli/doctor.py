@@ -13,13 +13,13 @@ import grpc
 from numoe.errors import InputError, NumoeError
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.cli import display
-from numoe_orchestrator.gpus import find_gpus, likely_kinds
-from numoe_orchestrator.hardware import Gpu
-from numoe_orchestrator.launchers.local import local_worker, new_shared_memory
-from numoe_orchestrator.number_lists import format_list
-from numoe_orchestrator.probes import timed_choices
-from numoe_orchestrator.sysfs import read_hardware
-from numoe_orchestrator.units import size_text
+from numoe_orchestrator.cluster.gpus import find_gpus, likely_kinds
+from numoe_orchestrator.cluster.launchers.local import local_worker, new_shared_memory
+from numoe_orchestrator.cluster.probes import timed_choices
+from numoe_orchestrator.hardware.machine import Gpu
+from numoe_orchestrator.hardware.number_lists import format_list
+from numoe_orchestrator.hardware.sysfs import read_hardware
+from numoe_orchestrator.hardware.units import size_text
 
 _DYING_SECONDS = 1
 

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from numoe import __version__
 from numoe.errors import InputError
-from numoe_orchestrator.addresses import Address
-from numoe_orchestrator.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
+from numoe_orchestrator.config.addresses import Address
+from numoe_orchestrator.config.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
 
 _LARGEST = 1 << 24
 _NEAREST_CACHE_TYPES = {"f32": "f16", "bf16": "f16", "q5_0": "q8_0", "q5_1": "q8_0", "q4_1": "q4_0", "iq4_nl": "q4_0"}

@@ -5,8 +5,16 @@ from typing import Any
 
 from numoe.errors import InputError
 from numoe.plan import MAX_STEP_ROWS
-from numoe_orchestrator.deployment import Deployment, Draft, Model, Placement, Worker, load_deployment, read_overrides
-from numoe_orchestrator.file_values import PROPORTIONS
+from numoe_orchestrator.config.deployment import (
+    Deployment,
+    Draft,
+    Model,
+    Placement,
+    Worker,
+    load_deployment,
+    read_overrides,
+)
+from numoe_orchestrator.config.file_values import PROPORTIONS
 
 
 def deployment_from(args: Namespace) -> Deployment:

@@ -7,14 +7,14 @@ from argparse import Namespace
 
 from numoe.errors import InputError
 from numoe.v1.inference_pb2 import ScoreRequest
-from numoe_orchestrator.callers import Caller
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
 from numoe_orchestrator.cli.setup import setup_from
-from numoe_orchestrator.expert_profile import save_profile
-from numoe_orchestrator.text.tokenizer import MAX_TEXT_CHARACTERS
-from numoe_orchestrator.text_files import read_text
+from numoe_orchestrator.config.expert_profile import save_profile
+from numoe_orchestrator.config.text_files import read_text
+from numoe_orchestrator.requests.callers import Caller
+from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
 
 DEFAULT_CHUNK = 512
 

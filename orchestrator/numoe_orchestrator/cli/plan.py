@@ -7,20 +7,20 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from numoe.plan import BUFFERS, PAGE_TOKENS, ModelPlan, Share
-from numoe_orchestrator import hub
+from numoe.plan import BUFFERS, PAGE_TOKENS, ModelPlan, Shard
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.planning import Planning, this_machine
-from numoe_orchestrator.deployment import Deployment
-from numoe_orchestrator.deployment_writer import write_deployment
-from numoe_orchestrator.hardware import Host
-from numoe_orchestrator.hardware_file import load_hardware
-from numoe_orchestrator.number_lists import format_list
+from numoe_orchestrator.cluster.probes import Probe, measured_rates
+from numoe_orchestrator.config import hub
+from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.config.deployment_writer import write_deployment
+from numoe_orchestrator.config.hardware_file import load_hardware
+from numoe_orchestrator.hardware.machine import Host
+from numoe_orchestrator.hardware.number_lists import format_list
+from numoe_orchestrator.hardware.units import size_text
 from numoe_orchestrator.planner import Planned
 from numoe_orchestrator.planner.speed import GENERATED, PROMPT, CostModel
-from numoe_orchestrator.probes import Probe, measured_rates
-from numoe_orchestrator.units import size_text
 
 
 def main(args: Namespace) -> None:
@@ -62,7 +62,7 @@ def main(args: Namespace) -> None:
 def _hosts_of(deployment: Deployment) -> tuple[Host, ...]:
     import asyncio  # These are slow to import.
 
-    from numoe_orchestrator.launchers.finder import Finder
+    from numoe_orchestrator.cluster.launchers.finder import Finder
 
     with closing(Finder()) as finder:
         return asyncio.run(finder.all_of(deployment))
@@ -81,18 +81,18 @@ def _settings(planned: Planned) -> dict[str, Any]:
 def _as_json(planned: Planned) -> dict[str, Any]:
     plan = planned.plan
 
-    def names(shares: list[Share], streamed: bool = False) -> list[str]:
-        return [plan.workers[share.worker].name for share in shares if share.streamed == streamed]
+    def names(shards: list[Shard], streamed: bool = False) -> list[str]:
+        return [plan.workers[shard.worker].name for shard in shards if shard.streamed == streamed]
 
     def placement(model: ModelPlan) -> dict[str, Any]:
         count = model.stages[-1].end - 1
         layers = [
-            {"attention": names(model.shares_of("attention", n)), "experts": names(model.shares_of("experts", n))}
-            | ({"dense": dense} if (dense := names(model.shares_of("dense", n))) else {})
-            | ({"streamed_to": streamed} if (streamed := names(model.shares_of("experts", n), True)) else {})
+            {"attention": names(model.shards_of("attention", n)), "experts": names(model.shards_of("experts", n))}
+            | ({"dense": dense} if (dense := names(model.shards_of("dense", n))) else {})
+            | ({"streamed_to": streamed} if (streamed := names(model.shards_of("experts", n), True)) else {})
             for n in range(count)
         ]
-        embeddings, output = model.shares_of("embeddings", 0), model.shares_of("output", count)
+        embeddings, output = model.shards_of("embeddings", 0), model.shards_of("output", count)
         return {"layers": layers, "embeddings": names(embeddings), "output": names(output)}
 
     workers = [
@@ -108,24 +108,24 @@ def _as_json(planned: Planned) -> dict[str, Any]:
 def _print_map(title: str, model: ModelPlan, names: list[str]) -> None:
     """A run of blocks whose sublayers are on the same workers is one row, with each worker's part of the whole run."""
 
-    def cells(shares: list[Share]) -> list[str]:
+    def cells(shards: list[Shard]) -> list[str]:
         parts: list[list[str]] = [[] for _ in names]
-        for kind, streamed in dict.fromkeys((share.kind, share.streamed) for share in shares):
+        for kind, streamed in dict.fromkeys((shard.kind, shard.streamed) for shard in shards):
             for worker, words in enumerate(parts):
-                size = sum(s.size for s in shares if (s.worker, s.kind, s.streamed) == (worker, kind, streamed))
-                part = size / sum(share.size for share in shares if share.kind == kind and not share.streamed)
+                size = sum(s.size for s in shards if (s.worker, s.kind, s.streamed) == (worker, kind, streamed))
+                part = size / sum(shard.size for shard in shards if shard.kind == kind and not shard.streamed)
                 words += [f"{'streamed ' * streamed}{kind}" + f" {part:.0%}" * (part < 1)] if size else []
         return [", ".join(words) for words in parts]
 
-    def block(layer: int) -> list[Share]:
-        return model.shares_of("attention", layer) + model.shares_of("dense", layer) + model.shares_of("experts", layer)
+    def block(layer: int) -> list[Shard]:
+        return model.shards_of("attention", layer) + model.shards_of("dense", layer) + model.shards_of("experts", layer)
 
     count = model.stages[-1].end - 1
-    rows = [["input", *cells(model.shares_of("embeddings", 0))]]
+    rows = [["input", *cells(model.shards_of("embeddings", 0))]]
     for _, run in itertools.groupby(range(count), lambda n: [(s.worker, s.kind, s.streamed) for s in block(n)]):
         layers = list(run)
-        rows.append([format_list(layers), *cells([share for layer in layers for share in block(layer)])])
-    rows.append(["output", *cells(model.shares_of("output", count))])
+        rows.append([format_list(layers), *cells([shard for layer in layers for shard in block(layer)])])
+    rows.append(["output", *cells(model.shards_of("output", count))])
     display.print_table(title, ("layers", *names), rows, numbers_from=1 + len(names))
 
 

@@ -12,15 +12,15 @@ from numoe.checkpoint import Checkpoint, open_checkpoint
 from numoe.checkpoint.weight_types import NATIVE
 from numoe.errors import InputError
 from numoe.plan import PAGE_TOKENS
-from numoe_orchestrator import hub
-from numoe_orchestrator.deployment import Deployment, Model, Placement
-from numoe_orchestrator.expert_profile import Profile, load_profile
-from numoe_orchestrator.gpus import best_of, find_gpus, gpus_by_default, likely_kinds, with_stated_memory
-from numoe_orchestrator.hardware import Hardware, Host
-from numoe_orchestrator.number_lists import LARGEST, format_list
+from numoe_orchestrator.cluster.gpus import best_of, find_gpus, gpus_by_default, likely_kinds, with_stated_memory
+from numoe_orchestrator.config import hub
+from numoe_orchestrator.config.deployment import Deployment, Model, Placement
+from numoe_orchestrator.config.expert_profile import Profile, load_profile
+from numoe_orchestrator.hardware.machine import Hardware, Host
+from numoe_orchestrator.hardware.number_lists import LARGEST, format_list
+from numoe_orchestrator.hardware.sysfs import read_hardware
 from numoe_orchestrator.planner import Planned, Subject, make_plan
 from numoe_orchestrator.planner.workers import default_gpu_workers
-from numoe_orchestrator.sysfs import read_hardware
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ def _tell_differences(args: Namespace, deployment: Deployment, planned: Planned)
             )
     for index, host in planned.problem.crew.hosts.items():
         blocks = format_list(
-            s.layer for s in planned.plan.models[0].shares if (s.worker, s.kind) == (index, "attention")
+            s.layer for s in planned.plan.models[0].shards if (s.worker, s.kind) == (index, "attention")
         )
         link = f"{1e3 * host.round_trip:.1f} ms there and back, {host.link / 1e6:.0f} MB/s"
         log.info("%s takes blocks %s (%s).", host.worker.name, blocks, link)

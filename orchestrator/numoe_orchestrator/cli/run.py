@@ -8,13 +8,13 @@ from numoe.client import Client
 from numoe.errors import InputError
 from numoe.security import Security
 from numoe.v1.inference_pb2 import GenerateReply
-from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.conversation import Conversation
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Ports, Session
 from numoe_orchestrator.cli.setup import setup_from
-from numoe_orchestrator.expert_profile import save_profile
+from numoe_orchestrator.config.addresses import Address
+from numoe_orchestrator.config.expert_profile import save_profile
 
 log = logging.getLogger(__name__)
 

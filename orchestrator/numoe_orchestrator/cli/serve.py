@@ -6,13 +6,13 @@ from argparse import Namespace
 
 from numoe.errors import InputError
 from numoe.security import Security, refuse_empty_variables
-from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.main import Interrupted
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Ports, Session
 from numoe_orchestrator.cli.setup import setup_from
-from numoe_orchestrator.origins import Origins, read_origins
+from numoe_orchestrator.config.addresses import Address
+from numoe_orchestrator.config.origins import Origins, read_origins
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 from numoe.security import Security
-from numoe_orchestrator.addresses import Address
 from numoe_orchestrator.cli.display import loading_bar
-from numoe_orchestrator.cluster import Progress
-from numoe_orchestrator.fronts.grpc_front import start_grpc
-from numoe_orchestrator.origins import Origins
-from numoe_orchestrator.service import Service, Setup
+from numoe_orchestrator.cluster.cluster import Progress
+from numoe_orchestrator.config.addresses import Address
+from numoe_orchestrator.config.origins import Origins
+from numoe_orchestrator.server.grpc_server import start_grpc
+from numoe_orchestrator.service.service import Service, Setup
 
 T = TypeVar("T")
 # Python handles a signal on the main thread, but does not wake it for one that another thread has taken.
@@ -80,7 +80,7 @@ class Session:
                 grpc, http, metrics = self.ports
                 grpc = grpc and await start_grpc(fronts, self.service, grpc, self._security)
                 if http:
-                    from numoe_orchestrator.fronts.http_front import start_http  # Slow to import.
+                    from numoe_orchestrator.server.http_server import start_http  # Slow to import.
 
                     http, metrics = await start_http(fronts, self.service, http, metrics, self._security, self._origins)
                 self.ports = Ports(grpc, http, metrics)

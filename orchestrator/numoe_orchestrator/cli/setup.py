@@ -8,17 +8,17 @@ from typing import Any
 from numoe.errors import InputError
 from numoe.plan import MAX_OUTPUTS
 from numoe.v1.inference_pb2 import Sampling
-from numoe_orchestrator import sampling
-from numoe_orchestrator.applying import keys_changed_by_flags
 from numoe_orchestrator.cli.planning import Planning, this_machine
-from numoe_orchestrator.deployment import Deployment, load_deployment
-from numoe_orchestrator.expert_profile import check_destination
-from numoe_orchestrator.json_text import parse_object
-from numoe_orchestrator.reader import Defaults
-from numoe_orchestrator.scheduling.speculation import Lengths
-from numoe_orchestrator.service import Setup
-from numoe_orchestrator.text.loading import MAX_TEMPLATE_BYTES
-from numoe_orchestrator.text_files import read_text
+from numoe_orchestrator.config.deployment import Deployment, load_deployment
+from numoe_orchestrator.config.expert_profile import check_destination
+from numoe_orchestrator.config.text_files import read_text
+from numoe_orchestrator.engine.speculative.speculation import Lengths
+from numoe_orchestrator.requests import sampling
+from numoe_orchestrator.requests.json_text import parse_object
+from numoe_orchestrator.requests.parser import Defaults
+from numoe_orchestrator.service.applying import keys_changed_by_flags
+from numoe_orchestrator.service.service import Setup
+from numoe_orchestrator.text.tokenizer.loading import MAX_TEMPLATE_BYTES
 
 MAX_WAITING = 1024
 

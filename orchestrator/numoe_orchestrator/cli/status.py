@@ -6,7 +6,7 @@ from numoe import rpc
 from numoe.client import Client
 from numoe.v1.control_pb2 import StatusReply
 from numoe_orchestrator.cli import display
-from numoe_orchestrator.expert_profile import save_profile
+from numoe_orchestrator.config.expert_profile import save_profile
 
 TIMEOUT_SECONDS = 10
 

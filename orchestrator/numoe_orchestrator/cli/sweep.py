@@ -8,7 +8,7 @@ from typing import Any
 import pydantic
 
 from numoe.errors import InputError
-from numoe_orchestrator.deployment import Deployment, Model, Placement
+from numoe_orchestrator.config.deployment import Deployment, Model, Placement
 
 MAX_COMBINATIONS = 256
 _KEYS = ("gpu_layers", "cpu_moe", "no_host", "offload_rows", "repack", "split", "threads", "isa", "step_rows")

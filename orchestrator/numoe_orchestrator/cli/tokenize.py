@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 
-from numoe_orchestrator import hub
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.overrides import deployment_from
-from numoe_orchestrator.text.loading import load_tokenizer
-from numoe_orchestrator.text.tokenizer import MAX_TEXT_CHARACTERS
-from numoe_orchestrator.text_files import read_text
+from numoe_orchestrator.config import hub
+from numoe_orchestrator.config.text_files import read_text
+from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
+from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
 
 
 def main(args: Namespace) -> None:

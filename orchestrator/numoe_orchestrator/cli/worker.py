@@ -10,8 +10,8 @@ from pathlib import Path
 from numoe.errors import InputError
 from numoe.security import Security, refuse_empty_variables
 from numoe_orchestrator.cli.planning import this_machine
-from numoe_orchestrator.deployment import Worker
-from numoe_orchestrator.file_values import SIZE
+from numoe_orchestrator.config.deployment import Worker
+from numoe_orchestrator.config.file_values import SIZE
 from numoe_orchestrator.planner.cores import assign_cores
 from numoe_orchestrator.planner.rates import assumed_cpu_rates
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from numoe.checkpoint.stamps import Stamp
 from numoe.errors import InputError
 from numoe.plan import PAGE_TOKENS, Plan
-from numoe_orchestrator.deployment import Deployment
-from numoe_orchestrator.hardware import Hardware
+from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.hardware.machine import Hardware
 from numoe_orchestrator.planner import advice, search
 from numoe_orchestrator.planner.memory import Shortfall
 from numoe_orchestrator.planner.problem import Problem, Subject

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from numoe.errors import InputError
 from numoe.plan import WorkerPlan, even_part
-from numoe_orchestrator.deployment import Worker
-from numoe_orchestrator.hardware import Core, Gpu, Hardware, Node
-from numoe_orchestrator.number_lists import format_list
+from numoe_orchestrator.config.deployment import Worker
+from numoe_orchestrator.hardware.machine import Core, Gpu, Hardware, Node
+from numoe_orchestrator.hardware.number_lists import format_list
 
 _CORES_TO_SPARE_ONE = 8
 

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from numoe.errors import InputError
-from numoe_orchestrator.deployment import Placement, Rule
+from numoe_orchestrator.config.deployment import Placement, Rule
 from numoe_orchestrator.planner import memory
 from numoe_orchestrator.planner.context import page_bytes, slot_bytes
 from numoe_orchestrator.planner.dealing import runs_by_proportion, runs_within

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numoe.checkpoint import Config
-from numoe.plan import MAX_OUTPUTS, ModelPlan, Share, table_room
+from numoe.plan import MAX_OUTPUTS, ModelPlan, Shard, table_room
+from numoe_orchestrator.hardware.units import size_text
 from numoe_orchestrator.planner.context import page_bytes, slot_bytes
 from numoe_orchestrator.planner.problem import Group, Problem
 from numoe_orchestrator.planner.usage import Usage
-from numoe_orchestrator.units import size_text
 
 MIB = 1 << 20
 FLOAT = 4
@@ -86,7 +86,7 @@ def _mixing_row(c: Config, part: float = 1) -> float:
 
 def usage_of(problem: Problem, model: ModelPlan) -> tuple[Usage, ...]:
     crew, subject = problem.crew, problem.subject
-    usage, shares = [Usage() for _ in crew.workers], [list[Share]() for _ in crew.workers]
+    usage, shards = [Usage() for _ in crew.workers], [list[Shard]() for _ in crew.workers]
 
     def hold(worker: int, group: Group, part: int = 1, whole: int = 1) -> None:
         buffer = (
@@ -103,23 +103,23 @@ def usage_of(problem: Problem, model: ModelPlan) -> tuple[Usage, ...]:
     for stage in model.stages:
         for layer in range(stage.first, stage.end):
             hold(stage.worker, subject.groups["stage", layer])
-    for share in model.shares:
-        shares[share.worker].append(share)
-        if not share.streamed and not (share.kind == "output" and subject.is_tied and share.worker in crew.cpus):
+    for shard in model.shards:
+        shards[shard.worker].append(shard)
+        if not shard.streamed and not (shard.kind == "output" and subject.is_tied and shard.worker in crew.cpus):
             hold(
-                share.worker,
-                subject.groups[share.kind, share.layer],
-                share.size,
-                subject.units(share.kind, share.layer),
+                shard.worker,
+                subject.groups[shard.kind, shard.layer],
+                shard.size,
+                subject.units(shard.kind, shard.layer),
             )
-        if share.kind == "attention":
-            usage[share.worker].page += page_bytes(problem, share.layer, share.size, share.worker in crew.gpus)
-            usage[share.worker].states += model.slots * slot_bytes(problem, share.layer, share.size)
-    for worker, own in enumerate(shares):
+        if shard.kind == "attention":
+            usage[shard.worker].page += page_bytes(problem, shard.layer, shard.size, shard.worker in crew.gpus)
+            usage[shard.worker].states += model.slots * slot_bytes(problem, shard.layer, shard.size)
+    for worker, own in enumerate(shards):
         if worker not in crew.gpus:
             usage[worker].compute = _cpu_compute(problem, model, worker, own)
         elif own:
-            usage[worker].compute = gpu_compute(problem, worker, any(share.streamed for share in own))
+            usage[worker].compute = gpu_compute(problem, worker, any(shard.streamed for shard in own))
     return tuple(usage)
 
 
@@ -135,17 +135,17 @@ def gpu_compute(problem: Problem, worker: int, streams: bool) -> int:
     return driver + FLOAT * (rows * row + min(rows, MAX_OUTPUTS) * c.vocabulary + table_room(problem.pages)) + slots
 
 
-def _cpu_compute(problem: Problem, model: ModelPlan, worker: int, shares: Sequence[Share]) -> int:
+def _cpu_compute(problem: Problem, model: ModelPlan, worker: int, shards: Sequence[Shard]) -> int:
     """It follows how a worker's recording lays out its rows: a buffer is used again only at the same width."""
     c, stages = problem.config, [stage for stage in model.stages if stage.worker == worker]
-    parts = {share.size / c.head_groups(share.layer) for share in shares if share.kind == "attention"}
-    widths = [c.top_k * share.size / c.experts for share in shares if share.kind == "experts"]
-    widths += [share.size for share in shares if share.kind == "dense"]
+    parts = {shard.size / c.head_groups(shard.layer) for shard in shards if shard.kind == "attention"}
+    widths = [c.top_k * shard.size / c.experts for shard in shards if shard.kind == "experts"]
+    widths += [shard.size for shard in shards if shard.kind == "dense"]
     row: float = (3 * c.hidden + c.experts if stages else c.hidden) + 2 * c.head_size * bool(parts)
     row += c.hidden * bool(c.shared_width) + sum(_mixing_row(c, part) for part in parts)
     row += (3 if worker == model.stages[0].worker else 1) * c.hidden * (len(problem.crew.workers) > 1)  # shared memory
     scratch = _INT8_ROW * (c.hidden + max(widths, default=0))
-    logits = sum(share.size for share in shares if share.kind == "output")
+    logits = sum(shard.size for shard in shards if shard.kind == "output")
     if 0 < logits < c.vocabulary:
         logits += c.vocabulary if stages and stages[-1].end > c.layers else logits
     rows = model.step_rows * (FLOAT * row + scratch) + min(model.step_rows, MAX_OUTPUTS) * FLOAT * logits

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from numoe.errors import InputError
 from numoe.plan import even_part
-from numoe_orchestrator.deployment import Rule
+from numoe_orchestrator.config.deployment import Rule
 from numoe_orchestrator.planner.hosts import far_blocks
 from numoe_orchestrator.planner.problem import Group, Problem
 

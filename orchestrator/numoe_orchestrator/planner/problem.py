@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from numoe.checkpoint import Checkpoint, Config, Tensor
-from numoe.plan import MAX_STEP_ROWS, PAGE_TOKENS, ShareKind, pages_for
-from numoe_orchestrator.deployment import Model, Placement
-from numoe_orchestrator.expert_profile import Profile
+from numoe.plan import MAX_STEP_ROWS, PAGE_TOKENS, ShardKind, pages_for
+from numoe_orchestrator.config.deployment import Model, Placement
+from numoe_orchestrator.config.expert_profile import Profile
 from numoe_orchestrator.planner.usage import Usage
 from numoe_orchestrator.planner.workers import Crew
 
@@ -77,7 +77,7 @@ class Subject:
     def is_tied(self) -> bool:
         return "output.weight" not in self.checkpoint.tensors
 
-    def units(self, kind: ShareKind, layer: int) -> int:
+    def units(self, kind: ShardKind, layer: int) -> int:
         """What the sizes of a sublayer's shares add up to."""
         c = self.checkpoint.config
         if kind in ("embeddings", "output"):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numoe.plan import WorkerPlan
-from numoe_orchestrator.hardware import Gpu, Hardware, Node
+from numoe_orchestrator.hardware.machine import Gpu, Hardware, Node
 
 # Operations a second that one core reaches in a prompt. avx2, sse4 and portable are from a Zen 3, and avx512-vnni
 # agrees with a Zen 4. The others are avx2's scaled by the width of their units, and AMX's allows for folding runs.

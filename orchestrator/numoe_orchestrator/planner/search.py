@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from numoe.plan import MAX_STEP_ROWS, PAGE_TOKENS, Buffer, ModelPlan, pages_for
-from numoe_orchestrator.choices import SPLITS
-from numoe_orchestrator.deployment import Placement
+from numoe_orchestrator.config.choices import SPLITS
+from numoe_orchestrator.config.deployment import Placement
 from numoe_orchestrator.planner.homes import GpuFiller, Homes
 from numoe_orchestrator.planner.memory import Budget, Shortfall, budgets_of, usage_of
 from numoe_orchestrator.planner.pins import Pins, read_pins
@@ -112,7 +112,7 @@ def _shed(weights: list[float], budget: Budget, kept: float, cpus: tuple[int, ..
 
 def _with_offload_rows(problem: Problem, fit: Fit) -> Fit:
     """If streaming never wins, whoever asks for it anyway gets it for a benchmark's prompt."""
-    if not any(share.streamed for share in fit.model.shares):
+    if not any(shard.streamed for shard in fit.model.shards):
         return fit
     rows = problem.placement.offload_rows
     if isinstance(rows, str):

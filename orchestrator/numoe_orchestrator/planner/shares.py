@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from numoe.plan import PANEL_COLUMNS, Buffer, ModelPlan, Share, ShareKind, Stage
+from numoe.plan import PANEL_COLUMNS, Buffer, ModelPlan, Shard, ShardKind, Stage
 from numoe_orchestrator.planner.dealing import Dealer, runs_within, spans
 from numoe_orchestrator.planner.homes import Homes
 from numoe_orchestrator.planner.pins import Home
@@ -20,7 +20,7 @@ class Cutter:
     def __init__(self, problem: Problem, homes: Homes, split: str, weights: Sequence[float]) -> None:
         self._problem, self._homes, self._split, self._weights = problem, homes, split, weights
         self._config, self._crew, self._checkpoint = problem.config, problem.crew, problem.subject.checkpoint
-        self._dealers: dict[tuple[ShareKind, Home], Dealer] = {}
+        self._dealers: dict[tuple[ShardKind, Home], Dealer] = {}
         self._turns = self._take_turns() if split == "layers" else {}
 
     def cut(self, buffer: Buffer) -> ModelPlan:
@@ -30,17 +30,17 @@ class Cutter:
         # Tied tables are held once, in the same slices for both uses. A GPU's output layer is a copy.
         is_shared = self._problem.subject.is_tied and blocks[last][0] in self._crew.cpus
         table = blocks[last] if is_shared else (first,) if self._split == "layers" else self._crew.cpus
-        shares = self._vocabulary("embeddings", 0, table)
+        shards = self._vocabulary("embeddings", 0, table)
         for layer in range(last):
-            shares += self._unrouted(layer, blocks[layer])
-            shares += [] if layer in self._config.dense else self._experts(layer, blocks[layer][0], buffer)
-        shares += self._vocabulary("output", last, blocks[last])
+            shards += self._unrouted(layer, blocks[layer])
+            shards += [] if layer in self._config.dense else self._experts(layer, blocks[layer][0], buffer)
+        shards += self._vocabulary("output", last, blocks[last])
         stages = [] if blocks[0][0] == first else [Stage(first, 0, 0)]
         for worker, run in itertools.groupby(range(last + 1), key=lambda layer: blocks[layer][0]):
             layers = list(run)
             stages.append(Stage(worker, layers[0], layers[-1] + 1))
         path, model, rows = str(self._checkpoint.path.absolute()), self._problem.model, self._problem.step_rows
-        plan = ModelPlan(path, model.quantize, self._homes.pages, rows, tuple(stages), tuple(shares), buffer)
+        plan = ModelPlan(path, model.quantize, self._homes.pages, rows, tuple(stages), tuple(shards), buffer)
         return replace(plan, slots=self._problem.slots, key_type=model.cache_type_k, value_type=model.cache_type_v)
 
     def _take_turns(self) -> dict[tuple[Home, int], Home]:
@@ -62,25 +62,25 @@ class Cutter:
     def _of(self, home: Home) -> tuple[float, ...]:
         return tuple(self._weights[worker] for worker in home)
 
-    def _vocabulary(self, kind: ShareKind, layer: int, home: Home) -> list[Share]:
+    def _vocabulary(self, kind: ShardKind, layer: int, home: Home) -> list[Shard]:
         size = self._config.vocabulary
         parts = spans(Dealer(self._of(home)).deal(-(-size // PANEL_COLUMNS)), PANEL_COLUMNS, size)
-        return [Share(worker, layer, kind, (part,)) for worker, part in zip(home, parts, strict=True) if part]
+        return [Shard(worker, layer, kind, (part,)) for worker, part in zip(home, parts, strict=True) if part]
 
-    def _unrouted(self, layer: int, home: Home) -> list[Share]:
+    def _unrouted(self, layer: int, home: Home) -> list[Shard]:
         """Attention, and any dense or shared expert. They are cut only between the blocks of their last matrix."""
         c, checkpoint = self._config, self._checkpoint
-        shares = self._dealt("attention", layer, home, c.head_groups(layer), checkpoint.head_granule(layer))
+        shards = self._dealt("attention", layer, home, c.head_groups(layer), checkpoint.head_granule(layer))
         if width := c.unrouted_width(layer):
-            shares += self._dealt("dense", layer, home, width, checkpoint.granule(checkpoint.unrouted(layer, "down")))
-        return shares
+            shards += self._dealt("dense", layer, home, width, checkpoint.granule(checkpoint.unrouted(layer, "down")))
+        return shards
 
-    def _dealt(self, kind: ShareKind, layer: int, home: Home, whole: int, unit: int) -> list[Share]:
+    def _dealt(self, kind: ShardKind, layer: int, home: Home, whole: int, unit: int) -> list[Shard]:
         dealer = self._dealers.setdefault((kind, home), Dealer(self._of(home)))
         parts = spans(dealer.deal(-(-whole // unit)), unit, whole)
-        return [Share(worker, layer, kind, (part,)) for worker, part in zip(home, parts, strict=True) if part]
+        return [Shard(worker, layer, kind, (part,)) for worker, part in zip(home, parts, strict=True) if part]
 
-    def _experts(self, layer: int, stage: int, buffer: Buffer) -> list[Share]:
+    def _experts(self, layer: int, stage: int, buffer: Buffer) -> list[Shard]:
         width, homes, gpus = self._config.expert_width, self._homes.experts[layer], self._crew.gpus
         granule = self._checkpoint.granule(f"blk.{layer}.ffn_down_exps.weight")
         held: dict[int, tuple[range, ...]] = {}
@@ -96,12 +96,12 @@ class Cutter:
                 held[worker] = (
                     tuple(a or b for a, b in zip(held[worker], parts, strict=True)) if worker in held else parts
                 )
-        shares = [Share(worker, layer, "experts", parts) for worker, parts in sorted(held.items()) if any(parts)]
-        on_cpus = [share.parts for share in shares if share.worker in self._crew.cpus]
+        shards = [Shard(worker, layer, "experts", parts) for worker, parts in sorted(held.items()) if any(parts)]
+        on_cpus = [shard.parts for shard in shards if shard.worker in self._crew.cpus]
         if buffer == "host" and on_cpus:
             whole = tuple(range(width) if any(parts) else _NOTHING for parts in zip(*on_cpus, strict=True))
-            shares.append(Share(stage if stage in gpus else min(gpus), layer, "experts", whole, streamed=True))
-        return shares
+            shards.append(Shard(stage if stage in gpus else min(gpus), layer, "experts", whole, streamed=True))
+        return shards
 
 
 @lru_cache(maxsize=4096)

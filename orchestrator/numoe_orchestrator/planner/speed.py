@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from numoe.plan import PAGE_TOKENS, ModelPlan, Share, ShareKind
+from numoe.plan import PAGE_TOKENS, ModelPlan, Shard, ShardKind
 from numoe_orchestrator.planner.context import page_bytes, slot_bytes
 from numoe_orchestrator.planner.memory import FLOAT
 from numoe_orchestrator.planner.problem import Problem
@@ -30,7 +30,7 @@ class CostModel:
     def __init__(self, problem: Problem, model: ModelPlan, rates: Sequence[Rates] | None = None) -> None:
         self._problem, self._subject, self._config, self._model = problem, problem.subject, problem.config, model
         self._rates, self._gpus = rates or problem.crew.rates, problem.crew.gpus
-        self._moments = {id(s): self._columns_per_row(s) for s in model.shares if s.kind == "experts"}
+        self._moments = {id(s): self._columns_per_row(s) for s in model.shards if s.kind == "experts"}
 
     def estimate(self) -> Estimate:
         return Estimate(PROMPT / self._prompt_seconds(PROMPT), 1 / self.step_seconds(1, GENERATED // 2))
@@ -57,45 +57,45 @@ class CostModel:
         rows = min(tokens, self._model.step_rows)
         return tokens / rows * self.step_seconds(rows, tokens // 2)
 
-    def _sublayer(self, kind: ShareKind, layer: int, stage: int, rows: int, context: int, streams: bool) -> float:
-        shares = self._model.sublayer(kind, layer, self._gpus, streams)
+    def _sublayer(self, kind: ShardKind, layer: int, stage: int, rows: int, context: int, streams: bool) -> float:
+        shards = self._model.sublayer(kind, layer, self._gpus, streams)
         times: dict[int, float] = {}
-        for share in shares:
-            before = times.get(share.worker) or self._hand_off(stage, share.worker, rows)
-            times[share.worker] = before + self._share(
-                share, rows, context, sum(other.kind == share.kind for other in shares)
+        for shard in shards:
+            before = times.get(shard.worker) or self._hand_off(stage, shard.worker, rows)
+            times[shard.worker] = before + self._share(
+                shard, rows, context, sum(other.kind == shard.kind for other in shards)
             )
         return max(times.values())
 
-    def _share(self, share: Share, rows: int, context: int, rivals: int) -> float:
-        c, layer = self._config, share.layer
-        group, units = self._subject.groups[share.kind, layer], self._subject.units(share.kind, layer)
-        read = used = float(share.size)
+    def _share(self, shard: Shard, rows: int, context: int, rivals: int) -> float:
+        c, layer = self._config, shard.layer
+        group, units = self._subject.groups[shard.kind, layer], self._subject.units(shard.kind, layer)
+        read = used = float(shard.size)
         cache = floats = 0.0
-        if share.kind == "attention" and layer in c.recurrent:
-            cache = slot_bytes(self._problem, layer, share.size)
+        if shard.kind == "attention" and layer in c.recurrent:
+            cache = slot_bytes(self._problem, layer, shard.size)
             floats = 3 * rows * cache / FLOAT
-        elif share.kind == "attention":
+        elif shard.kind == "attention":
             context = min(context, c.window) if layer in c.windowed else context
-            cache = context * page_bytes(self._problem, layer, share.size) / PAGE_TOKENS
-            floats = rows * context * 2 * c.heads * share.size / units * c.cached_size
-        elif share.kind == "experts":
+            cache = context * page_bytes(self._problem, layer, shard.size) / PAGE_TOKENS
+            floats = rows * context * 2 * c.heads * shard.size / units * c.cached_size
+        elif shard.kind == "experts":
             # Routing is random, and the wait is for the unluckiest worker.
-            mean, deviation = self._moments[id(share)]
+            mean, deviation = self._moments[id(shard)]
             used = mean + 0.8 * math.sqrt(math.log2(rivals) / rows) * deviation
-            read = min(share.size, rows * used)
+            read = min(shard.size, rows * used)
         seconds = self._work(
-            share.worker, group.bytes * read / units + cache, rows * group.weights * used / units, floats
+            shard.worker, group.bytes * read / units + cache, rows * group.weights * used / units, floats
         )
-        if share.streamed:
-            return max(seconds, group.bytes * share.size / units / self._rates[share.worker].link)
+        if shard.streamed:
+            return max(seconds, group.bytes * shard.size / units / self._rates[shard.worker].link)
         return seconds
 
-    def _columns_per_row(self, share: Share) -> tuple[float, float]:
+    def _columns_per_row(self, shard: Shard) -> tuple[float, float]:
         """The mean and the standard deviation."""
-        c, chances = self._config, self._subject.chances[share.layer]
+        c, chances = self._config, self._subject.chances[shard.layer]
         mean = square = 0.0
-        for chance, columns in zip(chances, map(len, share.parts), strict=True):
+        for chance, columns in zip(chances, map(len, shard.parts), strict=True):
             mean += chance * columns
             square += chance * columns * columns
         return mean, math.sqrt(max(0, square - mean * mean / c.top_k) * (1 - c.top_k / c.experts))

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from numoe.errors import InputError
 from numoe.plan import WorkerPlan
-from numoe_orchestrator.deployment import Deployment, Worker
-from numoe_orchestrator.hardware import Gpu, Hardware, Host
+from numoe_orchestrator.config.deployment import Deployment, Worker
+from numoe_orchestrator.hardware.machine import Gpu, Hardware, Host
 from numoe_orchestrator.planner.cores import assign_cores
 from numoe_orchestrator.planner.rates import Rates, assumed_cpu_rates, assumed_gpu_rates
 from numoe_orchestrator.planner.usage import Usage

@@ -14,13 +14,13 @@ import numpy as np
 
 from numoe.checkpoint.config import Clamp, Delta, Routing
 from numoe.checkpoint.weight_types import CODED, F32, FLOATS, NATIVE, Q4_0, Q8_0, WeightType
-from numoe.plan import Share
-from numoe_worker.backend import Backend, Experts, Matrix, R, Vector
+from numoe.plan import Shard
+from numoe_worker.backends.host.step import Segment
+from numoe_worker.backends.protocol import Backend, Experts, Matrix, R, Vector
 from numoe_worker.checks.folding import expected_weights, inputs_per_scale
+from numoe_worker.checks.harness import ROOM, Array, Harness, Stored, is_gpu
 from numoe_worker.checks.reference import decode, error_of, exact_rows, random_tensor, sigmoid, softmax
 from numoe_worker.checks.sequences import check_attention, check_delta_net, plain_attention
-from numoe_worker.cpu.step import Segment
-from numoe_worker.harness import ROOM, Array, Harness, Stored, is_gpu
 
 _TWO, _SWIGLU = Routing(top_k=2, normalise=False), Experts(("gate", "up", "down"))
 
@@ -102,12 +102,12 @@ def check_experts(
     kinds: Sequence[WeightType],
     rows: Sequence[int],
     width: int = 96,
-    share: Share | None = None,
+    shard: Shard | None = None,
     clamp: Clamp | None = None,
 ) -> float:
     """`kinds` are the types of gate, up and down. With a clamp, they also have biases."""
     rng, hidden, count = np.random.default_rng(4), 256, 5
-    share = share or Share(0, 0, "experts", (range(width),) * count)
+    shard = shard or Shard(0, 0, "experts", (range(width),) * count)
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     tensors = {name: random_tensor(rng, kind, count, *shapes[name]) for name, kind in zip(shapes, kinds, strict=True)}
     tensors["router.weight"] = random_tensor(rng, F32, count, hidden)
@@ -122,12 +122,12 @@ def check_experts(
     )
 
     def operation(b: Backend[R], x: R) -> R:
-        return b.experts(x, b.route(x, Matrix("router.weight"), _TWO, 0), experts, share)
+        return b.experts(x, b.route(x, Matrix("router.weight"), _TWO, 0), experts, shard)
 
     def expected(x: Array) -> Array:
         weights, total = softmax(x @ router.T), np.zeros_like(x)
         weights[weights < np.sort(weights)[:, -_TWO.top_k, None]] = 0
-        for e, part in enumerate(map(list, share.parts)):
+        for e, part in enumerate(map(list, shard.parts)):
             gates, ups = x @ gate[e, part].T + gate_bias[e, part], x @ up[e, part].T + up_bias[e, part]
             if clamp:
                 gates, ups = np.minimum(gates, clamp.limit), np.clip(ups, -clamp.limit, clamp.limit) + 1
@@ -160,7 +160,7 @@ def check_greedy(isa: str, vocabulary: int = 1003) -> float:
 
 def check_not_numbers(isa: str, poison: float) -> float:
     """The part of the operations that hide a row's NaN or Inf, or let it reach another sequence or a later step."""
-    rng, width, share = np.random.default_rng(8), 256, Share(0, 0, "experts", (range(96),) * 5)
+    rng, width, shard = np.random.default_rng(8), 256, Shard(0, 0, "experts", (range(96),) * 5)
     shapes = {"gate": (5, 96, width), "up": (5, 96, width), "down": (5, width, 96), "a.b": (45, width)}
     tensors = {name: random_tensor(rng, Q8_0 if name == "down" else Q4_0, *shape) for name, shape in shapes.items()}
     tensors |= {"w": random_tensor(rng, F32, width), "r.b": random_tensor(rng, F32, 5, width)}
@@ -168,7 +168,7 @@ def check_not_numbers(isa: str, poison: float) -> float:
         lambda b, x, y, z: b.norm(x, "w", 0.1),
         lambda b, x, y, z: b.add(x, y, 0.25),
         lambda b, x, y, z: b.project(x, Matrix("a.b"))[0],
-        lambda b, x, y, z: b.experts(x, b.route(x, Matrix("r.b"), _TWO, 0), _SWIGLU, share),
+        lambda b, x, y, z: b.experts(x, b.route(x, Matrix("r.b"), _TWO, 0), _SWIGLU, shard),
         lambda b, x, y, z: b.attend(x, y, z, replace(plain_attention(64), scale=0.1), 0),
     ]
 

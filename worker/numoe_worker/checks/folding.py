@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from numoe.checkpoint.weight_types import FLOATS, MXFP4, Q8_0, WeightType
-from numoe_worker.backend import Matrix
+from numoe_worker.backends.protocol import Matrix
+from numoe_worker.checks.harness import STEP_ROWS, Array, Harness, Stored
 from numoe_worker.checks.reference import decode
-from numoe_worker.harness import STEP_ROWS, Array, Harness, Stored
 
 RUN_ISAS = ("amx", "avx512-vnni", "avx-vnni")
 RUN_INPUTS, BLOCK_INPUTS = 256, 32

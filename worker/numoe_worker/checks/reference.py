@@ -7,9 +7,9 @@ from importlib.util import find_spec
 import numpy as np
 
 from numoe.checkpoint.weight_types import WeightType
-from numoe_worker.backend import Matrix
-from numoe_worker.cpu.step import Segment
-from numoe_worker.harness import STEP_ROWS, Array, Harness, Stored
+from numoe_worker.backends.host.step import Segment
+from numoe_worker.backends.protocol import Matrix
+from numoe_worker.checks.harness import STEP_ROWS, Array, Harness, Stored
 
 
 def _decode_on_cpu(stored: Stored) -> Array:

@@ -8,10 +8,10 @@ import numpy as np
 from numoe.checkpoint.config import Delta, Rope
 from numoe.checkpoint.weight_types import F16, F32, Q8_0, WeightType
 from numoe.plan import pages_for
-from numoe_worker.backend import Attention, Recurrence, Room, Vector
+from numoe_worker.backends.host.step import Segment
+from numoe_worker.backends.protocol import Attention, Recurrence, Room, Vector
+from numoe_worker.checks.harness import ROOM, Array, Harness, Stored
 from numoe_worker.checks.reference import error_of, sigmoid, softmax
-from numoe_worker.cpu.step import Segment
-from numoe_worker.harness import ROOM, Array, Harness, Stored
 
 
 def plain_attention(size: int, adjacent: bool = False, rotated: int = 0) -> Attention:

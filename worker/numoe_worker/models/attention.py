@@ -1,7 +1,7 @@
 """Attention whose query heads share KV heads."""
 
 from numoe.checkpoint.config import Rope
-from numoe_worker.backend import Attention, R
+from numoe_worker.backends.protocol import Attention, R
 from numoe_worker.models.block import Block, scaled
 
 

@@ -3,7 +3,7 @@
 from typing import Generic
 
 from numoe.checkpoint import Checkpoint
-from numoe_worker.backend import Backend, Matrix, R, Vector
+from numoe_worker.backends.protocol import Backend, Matrix, R, Vector
 
 WHOLE = slice(None)
 

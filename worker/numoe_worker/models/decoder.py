@@ -10,8 +10,8 @@ from numoe.checkpoint import Checkpoint
 from numoe.checkpoint.config import Rope, Routing
 from numoe.checkpoint.contents import all_floats
 from numoe.errors import InputError
-from numoe.plan import Share, ShareKind
-from numoe_worker.backend import Backend, Experts, Matrix, R
+from numoe.plan import Shard, ShardKind
+from numoe_worker.backends.protocol import Backend, Experts, Matrix, R
 from numoe_worker.models.attention import grouped_attention
 from numoe_worker.models.block import WHOLE, Block
 from numoe_worker.models.delta import delta_net
@@ -22,7 +22,7 @@ _ONE_GATE = Routing(top_k=1, normalise=False, is_sigmoid=True)
 
 
 class Shares(Protocol[R]):
-    def send(self, kind: ShareKind, layer: int, *inputs: R) -> Callable[[], list[R]]:
+    def send(self, kind: ShardKind, layer: int, *inputs: R) -> Callable[[], list[R]]:
         """Starts a sublayer on its shares, wherever they are. The result waits for their partial results."""
 
 
@@ -32,56 +32,56 @@ class Decoder(Generic[R]):
 
     # What a stage runs.
 
-    def embed(self, shares: Shares[R]) -> R:
-        return reduce(lambda x, y: self._backend.add(x, y, 1.0), shares.send("embeddings", 0)())
+    def embed(self, shards: Shares[R]) -> R:
+        return reduce(lambda x, y: self._backend.add(x, y, 1.0), shards.send("embeddings", 0)())
 
-    def attention(self, shares: Shares[R], x: R, layer: int) -> R:
-        return self._add_residual(x, shares.send("attention", layer, self._block(layer).norm(x, "attn_norm"))())
+    def attention(self, shards: Shares[R], x: R, layer: int) -> R:
+        return self._add_residual(x, shards.send("attention", layer, self._block(layer).norm(x, "attn_norm"))())
 
-    def feed_forward(self, shares: Shares[R], x: R, layer: int) -> R:
+    def feed_forward(self, shards: Shares[R], x: R, layer: int) -> R:
         block = self._block(layer)
         inputs = [block.norm(x, "ffn_norm")]
         if layer not in self.config.dense:
             router, preferences = block.matrix("ffn_gate_inp"), block.vector("exp_probs_b", ending="bias")
             inputs.append(self._backend.route(inputs[0], router, self.config.routing, layer, preferences))
-        return self._add_residual(x, shares.send("experts", layer, *inputs)())
+        return self._add_residual(x, shards.send("experts", layer, *inputs)())
 
-    def pick(self, shares: Shares[R], x: R) -> None:
+    def pick(self, shards: Shares[R], x: R) -> None:
         b, c = self._backend, self.config
-        parts = shares.send("output", c.layers, b.norm(x, "output_norm.weight", c.norm_epsilon))()
+        parts = shards.send("output", c.layers, b.norm(x, "output_norm.weight", c.norm_epsilon))()
         b.pick(b.splice([(part, WHOLE) for part in parts]) if len(parts) > 1 else parts[0], 1 / c.logit_divisor)
 
     # What a share runs.
 
-    def embeddings_share(self, share: Share) -> R:
-        return self._backend.embed(Matrix("token_embd.weight", share.parts[0]), self.config.embedding_scale)
+    def embeddings_share(self, shard: Shard) -> R:
+        return self._backend.embed(Matrix("token_embd.weight", shard.parts[0]), self.config.embedding_scale)
 
-    def attention_share(self, share: Share, x: R) -> R:
-        c, block = self.config, self._block(share.layer)
-        if c.delta and share.layer in c.recurrent:
-            return delta_net(block, x, share.parts[0], c.delta)
+    def attention_share(self, shard: Shard, x: R) -> R:
+        c, block = self.config, self._block(shard.layer)
+        if c.delta and shard.layer in c.recurrent:
+            return delta_net(block, x, shard.parts[0], c.delta)
         if c.latent:
-            return latent_attention(block, x, share.parts[0], self._rope, c.latent)
-        return grouped_attention(block, x, share.parts[0], self._rope)
+            return latent_attention(block, x, shard.parts[0], self._rope, c.latent)
+        return grouped_attention(block, x, shard.parts[0], self._rope)
 
-    def dense_share(self, share: Share, x: R, routes: R | None = None) -> R:
+    def dense_share(self, shard: Shard, x: R, routes: R | None = None) -> R:
         """A dense block's only expert, or a shared one. The routes are not for it."""
-        b, block = self._backend, self._block(share.layer)
+        b, block = self._backend, self._block(shard.layer)
         gate = (
             b.route(x, block.matrix("ffn_gate_inp_shexp"), _ONE_GATE, None) if block.has("ffn_gate_inp_shexp") else None
         )
-        return b.experts(x, gate, Experts(tuple(self._checkpoint.unrouted(share.layer, p) for p in _PARTS)), share)
+        return b.experts(x, gate, Experts(tuple(self._checkpoint.unrouted(shard.layer, p) for p in _PARTS)), shard)
 
-    def experts_share(self, share: Share, x: R, routes: R) -> R:
-        block, stems = self._block(share.layer), [f"ffn_{part}_exps" for part in _PARTS]
+    def experts_share(self, shard: Shard, x: R, routes: R) -> R:
+        block, stems = self._block(shard.layer), [f"ffn_{part}_exps" for part in _PARTS]
         biases = tuple(block.name(stem, "bias") for stem in stems if block.has(stem, "bias"))
         return self._backend.experts(
-            x, routes, Experts(tuple(map(block.name, stems)), biases, self.config.clamp), share
+            x, routes, Experts(tuple(map(block.name, stems)), biases, self.config.clamp), shard
         )
 
-    def output_share(self, share: Share, x: R) -> R:
+    def output_share(self, shard: Shard, x: R) -> R:
         name = "output.weight" if "output.weight" in self._checkpoint.tensors else "token_embd.weight"
-        return self._backend.project(x, Matrix(name, share.parts[0]))[0]
+        return self._backend.project(x, Matrix(name, shard.parts[0]))[0]
 
     def _block(self, layer: int) -> Block[R]:
         return Block(self._backend, self._checkpoint, layer)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import reduce
 
 from numoe.checkpoint.config import Delta
-from numoe_worker.backend import R, Recurrence, Vector
+from numoe_worker.backends.protocol import R, Recurrence, Vector
 from numoe_worker.models.block import WHOLE, Block, scaled
 
 

@@ -5,7 +5,7 @@ latents out of it. Every share computes and caches the whole latent.
 """
 
 from numoe.checkpoint.config import Latent, Rope
-from numoe_worker.backend import Attention, R
+from numoe_worker.backends.protocol import Attention, R
 from numoe_worker.models.block import WHOLE, Block, scaled
 
 

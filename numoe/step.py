@@ -1,0 +1,112 @@
+"""A step, which is one pass of a batch of rows through a model, and what it gives.
+
+The scheduler makes these values and the backends read them. In between, they travel as worker.proto's messages.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+NOT_A_TOKEN = -1  # This is sampled from logits that are not numbers.
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """How a token is sampled. The defaults take the likeliest token."""
+
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    repeat_penalty: float = 1
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    repeat_last_n: int = 0  # The penalties see this many tokens.
+    seed: int = 0
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repeat_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
+
+@dataclass(frozen=True)
+class StateSlots:
+    """Where a sequence's recurrent state comes from, and where it goes.
+
+    A state cannot be rolled back, so it is kept behind any draft tokens. A slot also holds the inputs since then.
+    """
+
+    source: int = 0  # This slot has the state as it was before position `settled`.
+    slot: int = 0  # This slot is written.
+    settled: int = 0  # From position 0, a state starts empty.
+    settles: int = 0  # The state is written as it is before this position, or after the last row if that is sooner.
+
+
+@dataclass(frozen=True)
+class SequenceRows:
+    """Consecutive rows of one sequence. With `targets` they are scored, and with a `sampler` they are continued."""
+
+    tokens: Sequence[int]  # There is one for each row.
+    position: int = 0  # This is the first row's position.
+    pages: Sequence[int] = ()  # This is the sequence's whole page table.
+    state: StateSlots = StateSlots()
+    targets: Sequence[int] = ()  # For each row, this has the token that follows it.
+
+    sampler: Sampler | None = None
+    draft_count: int = 0  # The last tokens are draft tokens. A token is sampled before the first, and after each.
+    recent: Sequence[int] = ()  # If there are penalties, these are the last tokens before any draft tokens.
+    stop_tokens: Sequence[int] = ()  # Sampling one of these ends a multi-step.
+    mask: bytes = b""  # It has a bit for each token that may be sampled, in little-endian words. Empty allows all.
+    biases: Mapping[int, float] = field(default_factory=dict)  # These are added to their tokens' logits.
+    top_logprobs: int | None = None  # This asks for each token's log-probability, and for so many alternatives.
+    forced: Sequence[int] = ()  # For benchmarks, this has a token for each step, which replaces the sampled one.
+
+    @property
+    def output_count(self) -> int:
+        """The number of rows that need logits."""
+        if self.sampler is None:
+            return len(self.targets)
+        return 1 + self.draft_count
+
+    @property
+    def penalty_window(self) -> int:
+        """The number of tokens that the penalties see, which is 0 without penalties."""
+        if self.sampler is None or not self.recent:
+            return 0
+        return self.sampler.repeat_last_n
+
+
+@dataclass(frozen=True)
+class Step:
+    """With `max_steps` above 1, this is a multi-step: the worker feeds each step's sampled tokens to the next one.
+
+    Every sequence of a multi-step must sample, have no draft tokens and no mask, and have pages for all the steps.
+    """
+
+    sequences: Sequence[SequenceRows]
+    model: int = 0  # This is an index into `Plan.models`.
+    max_steps: int = 1
+    epoch: int = 0  # This is the epoch of the plan that the scheduler has.
+    number: int = 0  # The cluster counts the steps that it sends from 1, so that it can interrupt one by its number.
+
+    @property
+    def row_count(self) -> int:
+        return sum(len(rows.tokens) for rows in self.sequences)
+
+
+@dataclass
+class SequenceResult:
+    """What one sequence has got since its last result."""
+
+    tokens: list[int] = field(default_factory=list)  # There is one for each step, and one more for each draft token.
+    logprobs: list[float] = field(default_factory=list)  # There is one for each target, or each token if asked for.
+    top_tokens: list[int] = field(default_factory=list)  # Each token has `top_logprobs` of them, the likeliest first.
+    top_logprobs: list[float] = field(default_factory=list)
+
+    def extend(self, later: "SequenceResult") -> None:
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.top_tokens += later.top_tokens
+        self.top_logprobs += later.top_logprobs
+
+
+StepResult = list[SequenceResult]  # It has an entry for each of the step's sequences.

@@ -1,0 +1,73 @@
+"""Converts steps and their results to worker.proto's messages, and back."""
+
+from dataclasses import fields
+
+from numoe.step import Sampler, SequenceResult, SequenceRows, StateSlots, Step, StepResult
+from numoe.v1 import worker_pb2 as pb
+from numoe.v1.inference_pb2 import Sampling
+
+_SAMPLER_FIELDS = [field.name for field in fields(Sampler)]
+
+
+def step_to_proto(step: Step) -> pb.RunRequest:
+    sequences = [_rows_to_proto(rows) for rows in step.sequences]
+    return pb.RunRequest(
+        segments=sequences, model=step.model, steps=step.max_steps, epoch=step.epoch, number=step.number
+    )
+
+
+def step_from_proto(message: pb.RunRequest) -> Step:
+    sequences = [_rows_from_proto(rows) for rows in message.segments]
+    return Step(sequences, message.model, message.steps, message.epoch, message.number)
+
+
+def result_to_proto(result: StepResult) -> pb.RunReport:
+    return pb.RunReport(results=[pb.SegmentResult(**vars(sequence)) for sequence in result])
+
+
+def result_from_proto(message: pb.RunReport) -> StepResult:
+    return [
+        SequenceResult(list(each.tokens), list(each.logprobs), list(each.top_tokens), list(each.top_logprobs))
+        for each in message.results
+    ]
+
+
+def sampler_from_proto(message: Sampling) -> Sampler:
+    return Sampler(**{name: getattr(message, name) for name in _SAMPLER_FIELDS})
+
+
+def _rows_to_proto(rows: SequenceRows) -> pb.Segment:
+    return pb.Segment(
+        tokens=rows.tokens,
+        position=rows.position,
+        pages=rows.pages,
+        state=pb.State(**vars(rows.state)),
+        targets=rows.targets,
+        sampling=Sampling(**vars(rows.sampler)) if rows.sampler else None,
+        guesses=rows.draft_count,
+        recent=rows.recent,
+        stop_tokens=rows.stop_tokens,
+        mask=rows.mask,
+        biases=rows.biases,
+        top_logprobs=rows.top_logprobs,
+        forced=rows.forced,
+    )
+
+
+def _rows_from_proto(message: pb.Segment) -> SequenceRows:
+    state = message.state
+    return SequenceRows(
+        tokens=list(message.tokens),
+        position=message.position,
+        pages=list(message.pages),
+        state=StateSlots(state.source, state.slot, state.settled, state.settles),
+        targets=list(message.targets),
+        sampler=sampler_from_proto(message.sampling) if message.HasField("sampling") else None,
+        draft_count=message.guesses,
+        recent=list(message.recent),
+        stop_tokens=list(message.stop_tokens),
+        mask=message.mask,
+        biases=dict(message.biases),
+        top_logprobs=message.top_logprobs if message.HasField("top_logprobs") else None,
+        forced=list(message.forced),
+    )

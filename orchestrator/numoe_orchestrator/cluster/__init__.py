@@ -1,0 +1,1 @@
+"""The running workers: starts them, watches them, and runs steps on them."""

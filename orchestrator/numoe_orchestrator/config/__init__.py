@@ -1,0 +1,1 @@
+"""The files that users write, and the Hugging Face hub."""

@@ -1,0 +1,61 @@
+"""An expert profile: the rows that each block has sent to each of its experts.
+
+{"version": 1, "counts": [[block 0's experts], [block 1's], ...]}
+"""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from numoe.checkpoint import Config
+from numoe.checkpoint.files import parse_json
+from numoe.errors import InputError
+from numoe_orchestrator.config.text_files import read_text
+
+VERSION = 1
+MAX_BYTES = 64 << 20
+
+Profile = tuple[tuple[int, ...], ...]
+
+
+def load_profile(path: Path, config: Config) -> Profile:
+    counts = _read(path)
+    if len(counts) != config.layers or any(len(layer) != config.experts for layer in counts):
+        raise InputError(
+            f"{path} is the profile of another model. This one has {config.layers} blocks of {config.experts} experts."
+        )
+    return counts
+
+
+def check_destination(path: Path) -> None:
+    """Only an earlier profile is ever replaced."""
+    if not os.path.isdir(path.parent):
+        raise InputError(f"Cannot write {path}: its folder does not exist.")
+    try:
+        if os.path.exists(path) and (not path.is_file() or path.stat().st_size):
+            _read(path)
+    except InputError:
+        raise InputError(f"{path} exists, and is not an expert profile. Give another name.") from None
+
+
+def save_profile(counts: Sequence[Sequence[int]], path: Path) -> None:
+    check_destination(path)
+    rows = ",\n".join(json.dumps(list(layer)) for layer in counts)
+    partial = path.with_name(f".numoe-{os.getpid()}.partial")
+    try:
+        partial.write_text(f'{{"version": {VERSION}, "counts": [\n{rows}\n]}}\n')
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _read(path: Path) -> Profile:
+    match parse_json(read_text(path, MAX_BYTES).encode(), path, "an expert profile"):
+        case {"version": int(version), "counts": _} if version > VERSION:
+            raise InputError(f"{path} is a profile of version {version}, which needs a later numoe.")
+        case {"version": 1, "counts": list(layers)} if all(
+            isinstance(layer, list) and all(type(n) is int and 0 <= n < 1 << 64 for n in layer) for layer in layers
+        ):
+            return tuple(map(tuple, layers))
+    raise InputError(f"{path} is not an expert profile. Make one with --save-profile.")

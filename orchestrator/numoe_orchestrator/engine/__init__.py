@@ -1,0 +1,1 @@
+"""The step loop, and the scheduler that fills each step."""

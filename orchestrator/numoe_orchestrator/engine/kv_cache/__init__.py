@@ -1,0 +1,1 @@
+"""Decides which pages and recurrent states hold each sequence."""

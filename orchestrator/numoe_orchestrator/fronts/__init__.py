@@ -1,1 +1,0 @@
-"""The ports that a service listens on."""

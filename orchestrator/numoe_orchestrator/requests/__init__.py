@@ -1,0 +1,1 @@
+"""Turns a request into sequences, and their tokens into a reply."""

@@ -1,0 +1,1 @@
+"""The ports: gRPC, HTTP with a module for each API, and the metrics."""

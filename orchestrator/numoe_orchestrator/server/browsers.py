@@ -1,0 +1,46 @@
+"""Keeps foreign web pages from using an HTTP port through their visitor's browser, and gives CORS to the others."""
+
+from collections.abc import Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from numoe_orchestrator.config.origins import Origins
+
+_PREFLIGHT_SECONDS = 600
+
+Refusal = Callable[[web.Request, int, str], web.Response]
+
+
+def guard_against_pages(
+    application: web.Application, origins: Origins, has_key: bool, is_loopback: bool, refusal: Refusal
+) -> None:
+    """A page cannot know a key, so a port that asks for one has nothing to refuse. Call this before other guards."""
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        origin, host = request.headers.get("Origin"), request.headers.get("Host")
+        is_foreign = origin is not None and not origins.allows_page(origin)
+        is_preflight = request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
+        if is_foreign and (is_preflight or not has_key):
+            return refusal(request, 403, f"The page {origin!r:.100} may not call. Allow it with --cors-origin.")
+        if is_loopback and not has_key and host is not None and not origins.allows_host(host):
+            return refusal(request, 403, f"The host {host!r:.100} is not this one. Allow it with --cors-origin.")
+        if not is_preflight:
+            return await handler(request)
+        headers = {
+            "Access-Control-Allow-Methods": "GET, POST",
+            "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
+            "Access-Control-Max-Age": str(_PREFLIGHT_SECONDS),
+        }
+        return web.Response(status=204, headers=headers)
+
+    async def add_cors(request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.add("Vary", "Origin")
+        origin = request.headers.get("Origin")
+        if origin is not None and origins.allows_page(origin):
+            response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = "Retry-After"
+
+    application.middlewares.append(guard)
+    application.on_response_prepare.append(add_cors)

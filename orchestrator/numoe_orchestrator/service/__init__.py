@@ -1,0 +1,1 @@
+"""A model at work. This joins the packages below it, and handles recovery and `apply`."""

@@ -1,0 +1,40 @@
+"""Makes the deployment that `apply` asks for, from the one in force and the one that it was sent."""
+
+import os
+from collections.abc import Set
+
+from numoe.errors import InputError
+from numoe_orchestrator.config.deployment import Deployment, Model, Placement
+
+# These stay unless the new file sets them, as do the model's settings and the draft. Other keys of the placement stay
+# only if a flag set them: leaving out a rule that an earlier file had is the way to remove it.
+_LASTING_KEYS = frozenset({"threads", "isa"})
+WORKERS = "workers"
+
+
+def keys_changed_by_flags(from_file: Deployment, with_flags: Deployment) -> frozenset[str]:
+    """They are keys of the placement, or WORKERS."""
+    keys = {key for key, value in with_flags.placement if value != getattr(from_file.placement, key)}
+    return frozenset(keys | {WORKERS} if with_flags.workers != from_file.workers else keys)
+
+
+def stated_keys(new: Deployment) -> Set[str]:
+    return new.placement.model_fields_set | (new.model_fields_set & {WORKERS})
+
+
+def merged(current: Deployment, new: Deployment, flag_keys: Set[str]) -> Deployment:
+    if _resolved(new.model.source) != _resolved(current.model.source):
+        raise InputError(f"The service runs {current.model.source!r}. For another model, start another service.")
+    model_keys = Model.model_fields.keys() - new.model.model_fields_set | {"source"}
+    kept_keys = (flag_keys | _LASTING_KEYS) - stated_keys(new)
+    placement_keys = Placement.model_fields.keys() & kept_keys
+    return new.changed(
+        model=new.model.changed(**{key: getattr(current.model, key) for key in model_keys}),
+        placement=new.placement.changed(**{key: getattr(current.placement, key) for key in placement_keys}),
+        workers=current.workers if WORKERS in kept_keys else new.workers,
+        draft=new.draft if "draft" in new.model_fields_set else current.draft,
+    )
+
+
+def _resolved(source: str) -> str:
+    return os.path.realpath(source) if os.path.exists(source) else source

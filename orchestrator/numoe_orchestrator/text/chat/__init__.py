@@ -1,0 +1,1 @@
+"""Turns a conversation into a prompt, with the chat template."""

@@ -1,0 +1,1 @@
+"""Holds a reply to a schema, or to a format of tool calls."""

@@ -1,0 +1,78 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import numoe_native
+from numoe import plan
+from numoe.checkpoint.validity import LIMITS
+from numoe.checkpoint.weight_types import CACHE_TYPES, NATIVE
+from numoe_native import ffi, lib
+from numoe_orchestrator.cli import flags
+from tests.support import builds
+from tests.support.processes import numoe_json
+
+
+def run_cases(isa, machine, file="native/kernel_cases.py"):
+    command = [
+        *machine.prefix,
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-s",
+        "-p",
+        "no:cacheprovider",
+        builds.TESTS / file,
+    ]
+    env = os.environ | machine.env | {"NUMOE_TEST_ISA": isa, "OPENBLAS_NUM_THREADS": "1"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
+
+
+@pytest.mark.parametrize("isa", numoe_native.ISAS)
+def test_every_kernel(isa):
+    run_cases(isa, builds.machine_for(isa))
+
+
+@pytest.mark.parametrize("isa", numoe_native.ISAS)
+def test_a_row_gets_the_same_bits_in_any_company(isa):
+    run_cases(isa, builds.machine_for(isa), "native/same_bits_cases.py")
+
+
+def test_every_kernel_under_asan_and_ubsan():
+    run_cases(next(isa for isa in numoe_native.usable_isas() if isa != "amx"), builds.sanitized())
+
+
+def test_the_pool_and_the_hand_offs_under_tsan():
+    """Some kernels' random addresses fall outside what ThreadSanitizer can map."""
+    result = subprocess.run(["setarch", "-R", builds.hand_offs()], capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
+
+
+def test_doctor_checks_every_instruction_set():
+    report = numoe_json("doctor", "--kernels")
+    assert report["isas"] == numoe_native.usable_isas()
+    assert report["isa"] == report["isas"][0]
+    assert {check["isa"] for check in report["kernels"]} == set(report["isas"])
+    assert all(check["passed"] for check in report["kernels"])
+
+
+def test_python_and_c_agree_on_their_constants():
+    assert (plan.PAGE_TOKENS, plan.MAX_STEP_ROWS) == (lib.NM_PAGE, lib.NM_MAX_ROWS)
+    assert (plan.MAX_OUTPUTS, plan.MAX_RECENT) == (lib.NM_MAX_OUTPUTS, lib.NM_MAX_RECENT)
+    assert (plan.MAX_TOP, plan.MAX_BIASES) == (lib.NM_MAX_TOP, lib.NM_MAX_BIASES)
+    assert (plan.RING_ROWS, LIMITS["groups"][-1]) == (lib.NM_RING, lib.NM_MAX_GROUPS)
+    assert plan.MAX_UNSETTLED + LIMITS["taps"][-1] <= plan.RING_ROWS
+    assert tuple(CACHE_TYPES) == flags.CACHE_TYPES
+    assert tuple(numoe_native.ISAS) == flags.ISAS
+    assert ffi.typeof("NmType").elements == {number: f"NM_{kind.name}" for number, kind in NATIVE.items()}
+
+
+@pytest.mark.parametrize("kind", NATIVE.values(), ids=lambda kind: kind.name)
+def test_a_packed_matrix_is_as_large_as_in_the_file(kind):
+    import gguf
+
+    assert gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.name]] == (kind.block_weights, kind.block_bytes)
+    assert lib.nm_matrix_bytes(ffi.new("NmMatrix *", (ffi.NULL, kind.number, 64, 768))) == kind.bytes_for(64 * 768)

@@ -1,0 +1,110 @@
+"""The kernels of the GPU that NUMOE_TEST_ISA names, around their tiles' sizes and the device's limits.
+
+test_gpu.py runs this file in a process of its own. Each shape compiles kernels, so there are few of them.
+"""
+
+import os
+
+import numpy as np
+import pytest
+
+from numoe.checkpoint.config import Delta, Routing
+from numoe.checkpoint.weight_types import BF16, F16, F32, Q4_0, Q8_0
+from numoe.errors import InputError
+from numoe.plan import Shard
+from numoe.v1.worker_pb2 import ReportReply
+from numoe_worker import checks
+from numoe_worker.backends.protocol import Matrix
+from numoe_worker.checks.harness import Harness, open_gpu
+from tests.support.plans import TYPES
+
+GPU = os.environ["NUMOE_TEST_ISA"]
+
+
+@pytest.fixture
+def small_bindings():
+    """Lowers the limit for weights and caches only."""
+
+    def lower(size):
+        device.allocate = lambda size: with_limit(largest, type(device).allocate, device, size)
+        device.largest = size
+
+    def with_limit(limit, function, *arguments):
+        limit, device.largest = device.largest, limit
+        try:
+            return function(*arguments)
+        finally:
+            device.largest = limit
+
+    device = open_gpu(GPU)
+    largest = device.largest
+    yield lower
+    del device.allocate
+    device.largest = largest
+
+
+def test_products_around_every_edge():
+    assert checks.check_project(GPU, Q4_0, (1, 4, 5, 31, 32, 33, 70), 65, 288) < checks.product_error(GPU, Q4_0)
+    assert checks.check_project(GPU, F16, (1, 9), 7, 33) < checks.product_error(GPU, F16)
+
+
+def test_a_matrix_in_several_bindings_whose_columns_are_not_whole_words(small_bindings):
+    small_bindings(21 * 17 * 3)
+    assert checks.check_project(GPU, TYPES["MXFP4"], (1, 9), 40, 96) < checks.product_error(GPU, Q4_0)
+
+
+def test_some_experts_of_mixed_types_in_several_bindings(small_bindings):
+    small_bindings(2 * 45 * 256 * 2)
+    shard = Shard(0, 0, "experts", tuple(map(range, (45, 0, 45, 45, 0))))
+    assert checks.check_experts(GPU, (Q8_0, BF16, F16), (3, 90), 45, shard) < checks.product_error(GPU, Q8_0)
+
+
+def test_a_kv_cache_in_several_bindings(small_bindings):
+    small_bindings(2 * 64 * 32 * 96 * 2)
+    steps = [(31, 1), (1, 32), (1, 0), (40, 1)]
+    assert checks.check_attention(GPU, steps, checks.plain_attention(66, adjacent=True), 3, 5) < checks.attention_error(
+        GPU
+    )
+
+
+def test_a_context_of_several_windows_and_parts():
+    steps = [(1000,)] * 4 + [(130,), (1,), (7,)] if GPU.startswith("webgpu") else [(520,), (1,), (7,)]
+    assert checks.check_attention(GPU, steps, checks.plain_attention(8), 1, 1) < checks.attention_error(GPU)
+
+
+def test_a_delta_net_whose_heads_are_tiled_and_not_a_power_of_two():
+    assert checks.check_delta_net(GPU, Delta(2, 4, 96, 4, is_tiled=True)) < checks.FLOAT32_ERROR
+
+
+def test_a_tie_goes_to_the_lower_expert_and_the_choices_are_counted():
+    router = checks.Stored(F32, (300, 32), np.eye(3, 32, dtype=np.float32).repeat(100, axis=0).tobytes())
+    harness = Harness(GPU, {"r.w": router}, [32], lambda b, x: b.route(x, Matrix("r.w"), Routing(3), 0))
+    routes = harness.run(np.eye(3, 32) - 2)
+    assert routes[:, ::2].view(np.int32).tolist() == [[n, n + 1, n + 2] for n in (0, 100, 200)]
+    np.testing.assert_allclose(routes[:, 1::2], 1 / 3, rtol=1e-6)
+    harness.backend.add_counters(report := ReportReply())
+    assert list(report.routing[0].counts) == ([1] * 3 + [0] * 97) * 3
+
+
+@pytest.mark.skipif(not GPU.startswith("webgpu"), reason="CUDA launches each kernel by itself")
+def test_a_long_step_is_submitted_in_pieces_and_a_short_one_whole(monkeypatch):
+    def add_five_times(b, x, y):
+        for _ in range(5):
+            b.add(x, y, 1.0)
+        return x
+
+    harness, queue, submitted = Harness(GPU, {}, [32, 32], add_five_times), open_gpu(GPU)._queue, []
+    submit = queue.submit
+    monkeypatch.setattr(queue, "submit", lambda work: submitted.append(submit(work)))
+    counts = []
+    for rows in (1, 1024):
+        submitted.clear()
+        assert (harness.run(np.ones((rows, 32)), np.ones((rows, 32))) == 6).all()
+        counts.append(len(submitted))
+    assert counts[1] == counts[0] + 2
+
+
+def test_what_no_binding_can_hold_is_refused(small_bindings):
+    small_bindings(1000)
+    with pytest.raises(InputError, match="A part of the KV cache"):
+        checks.check_attention(GPU, [(1,)], checks.plain_attention(32))

@@ -1,0 +1,1 @@
+"""What runs a graph's operations: the CPU, or a GPU."""

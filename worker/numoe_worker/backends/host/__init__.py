@@ -1,0 +1,1 @@
+"""The C library's threads, memory and programs, which every backend uses."""

@@ -1,0 +1,1 @@
+"""Loads a worker's share of a plan, and runs steps on any backend."""

@@ -1,0 +1,1 @@
+"""Carries rows between workers."""

@@ -1,40 +1,32 @@
-"""The plan: which worker runs which part of which model. worker.proto explains each field."""
+"""The plan, which says which worker runs which layers and shards of which model. It is plain data."""
 
-from collections.abc import Container
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-# The kernels are built with the same limits.
-PAGE_TOKENS = 32
-PANEL_COLUMNS = 32
-MAX_STEP_ROWS = 16384
-MAX_OUTPUTS = 128
-MAX_RECENT = 1024
-MAX_TOP = 20
-MAX_BIASES = 320
-RING_ROWS = 16
+# These kinds of module have placement rules of their own. Every other kind goes where its block goes.
+EMBEDDINGS = "embeddings"
+EXPERTS = "experts"
+OUTPUT = "output"
 
-MAX_UNSETTLED = 12  # rows that a recurrent state may lag by. The rest of its ring feeds its convolution.
-MAX_SLOTS = 512
-MAX_WORKERS = 64
-
-ShardKind = Literal["embeddings", "attention", "dense", "experts", "output"]
 Buffer = Literal["packed", "host", "mapped", "device"]
 BUFFERS: tuple[Buffer, ...] = ("packed", "host", "mapped", "device")
 
 
 @dataclass(frozen=True)
 class WorkerPlan:
+    """One worker process."""
+
     name: str
-    cpus: tuple[int, ...]
+    cpus: tuple[int, ...]  # If there is one for each thread, the threads are pinned to them.
     threads: int
-    exclusive: bool
-    memory_nodes: tuple[int, ...] = ()
-    isa: str | None = None
-    kind: str = "cpu"
-    device: int = 0
-    address: str = ""
+    exclusive: bool  # No other worker uses these CPUs, so the threads may spin.
+    memory_nodes: tuple[int, ...] = ()  # Its own NUMA node comes first. With no node, memory is not bound.
+    isa: str | None = None  # The default is the best that the CPU has.
+    kind: str = "cpu"  # This is "cpu", or a GPU's backend.
+    device: int = 0  # This counts the GPUs of that backend.
+    address: str = ""  # Only a remote worker has one. It holds one stage, and all of that stage's shards.
 
     @property
     def is_gpu(self) -> bool:
@@ -47,56 +39,86 @@ class WorkerPlan:
 
 @dataclass(frozen=True)
 class Stage:
+    """A run of layers on one worker: their residual stream, norms and routers. The output layer follows the blocks."""
+
     worker: int
     first: int
     end: int
 
+    @property
+    def layers(self) -> range:
+        return range(self.first, self.end)
+
 
 @dataclass(frozen=True)
 class Shard:
+    """One worker's slice of a module, as in tensor parallelism. It gives a partial result to the layer's stage."""
+
     worker: int
-    layer: int
-    kind: ShardKind
-    parts: tuple[range, ...]  # one of tokens or head groups, or one of columns for each expert
-    streamed: bool = False
+    layer: int  # The embeddings belong to layer 0.
+    kind: str  # This names the module within its layer.
+    slices: tuple[range, ...]  # There is one of tokens, heads or columns. Routed experts have one for each expert.
+    streamed: bool = False  # The weights stay in the host's memory, and go to the worker's GPU for each long step.
 
     @cached_property
     def size(self) -> int:
-        return sum(map(len, self.parts))
+        return sum(map(len, self.slices))
+
+
+@dataclass(frozen=True)
+class ShardCall:
+    """The shards of one sublayer that one worker runs together. It returns the sum of their results."""
+
+    worker: int
+    shards: tuple[Shard, ...]
+
+
+Callee = Stage | ShardCall  # One worker can ask another to run either of these.
 
 
 @dataclass(frozen=True)
 class ModelPlan:
     path: str
     quantize: str
-    pages: int
+    pages: int  # This is the size of the KV cache.
     step_rows: int
-    stages: tuple[Stage, ...]
-    shards: tuple[Shard, ...]
-    buffer: Buffer = "packed"
-    offload_rows: int = 0
-    slots: int = 0
+    stages: tuple[Stage, ...]  # The first is on a CPU worker. It embeds the tokens, and calls the others in turn.
+    shards: tuple[Shard, ...]  # A sublayer's partial results add up in this order.
+    buffer: Buffer = "packed"  # This is how CPU workers keep their weights.
+    offload_rows: int = 0  # Steps of this many rows or more use the streamed shards, if there are any.
+    slots: int = 0  # This is the number of recurrent states.
     key_type: str = "f16"
     value_type: str = "f16"
 
-    def shards_of(self, kind: ShardKind, layer: int) -> list[Shard]:
-        return self._shares_by_sublayer.get((kind, layer), [])
-
-    def sublayer(self, kind: ShardKind, layer: int, gpus: Container[int], streams: bool) -> list[Shard]:
-        """The shares that run together. In a step that streams, a streamed share stands in for the CPU workers'."""
-        if kind not in ("dense", "experts"):
-            return self.shards_of(kind, layer)
-        shards = self.shards_of("experts", layer)
-        if any(shard.streamed for shard in shards):
-            shards = [shard for shard in shards if (shard.worker in gpus if streams else not shard.streamed)]
-        return self.shards_of("dense", layer) + shards
+    def shards_of(self, kind: str, layer: int) -> list[Shard]:
+        return self._shards_by_module.get((kind, layer), [])
 
     def stage_of(self, layer: int) -> Stage:
-        return next(stage for stage in self.stages if stage.first <= layer < stage.end)
+        return next(stage for stage in self.stages if layer in stage.layers)
+
+    def caller_of(self, shard: Shard) -> Stage:
+        if shard.kind == EMBEDDINGS:
+            return self.stages[0]
+        return self.stage_of(shard.layer)
+
+    def calls_for(self, kinds: Iterable[str], layer: int, gpus: set[int], streams: bool) -> list[ShardCall]:
+        """Groups the shards of modules that run side by side by their workers. `gpus` has the GPU workers."""
+        by_worker: dict[int, list[Shard]] = {}
+        for kind in kinds:
+            for shard in self._active_shards(kind, layer, gpus, streams):
+                by_worker.setdefault(shard.worker, []).append(shard)
+        return [ShardCall(worker, tuple(shards)) for worker, shards in by_worker.items()]
+
+    def _active_shards(self, kind: str, layer: int, gpus: set[int], streams: bool) -> list[Shard]:
+        """In a step that streams, a streamed shard stands in for the shards of the CPU workers."""
+        shards = self.shards_of(kind, layer)
+        if streams and any(shard.streamed for shard in shards):
+            return [shard for shard in shards if shard.worker in gpus]
+        return [shard for shard in shards if not shard.streamed]
 
     @cached_property
-    def _shares_by_sublayer(self) -> dict[tuple[ShardKind, int], list[Shard]]:
-        groups: dict[tuple[ShardKind, int], list[Shard]] = {}
+    def _shards_by_module(self) -> dict[tuple[str, int], list[Shard]]:
+        groups: dict[tuple[str, int], list[Shard]] = {}
         for shard in self.shards:
             groups.setdefault((shard.kind, shard.layer), []).append(shard)
         return groups
@@ -104,28 +126,23 @@ class ModelPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    epoch: int
-    workers: tuple[WorkerPlan, ...]
-    models: tuple[ModelPlan, ...]  # the one that is served, then any draft
+    epoch: int  # It tells this plan's steps and calls from those of an earlier plan.
+    workers: tuple[WorkerPlan, ...]  # Stages and shards name a worker by its index here.
+    models: tuple[ModelPlan, ...]  # The model that is served comes first, and then any draft model.
+
+    @property
+    def gpu_workers(self) -> set[int]:
+        return {index for index, worker in enumerate(self.workers) if worker.is_gpu}
 
     def later_hosts(self, model: int) -> list[int]:
-        """The remote workers that a step goes to after the first stage's host."""
+        """Returns the remote workers that a step goes to after the first stage's host."""
         first, *others = dict.fromkeys(stage.worker for stage in self.models[model].stages)
-        return [worker for worker in others if self.workers[worker].address != self.workers[first].address]
+        return [worker for worker in others if not self.share_host(worker, first)]
+
+    def share_host(self, worker: int, other: int) -> bool:
+        return self.workers[worker].address == self.workers[other].address
 
 
-def even_part(total: int, parts: int, index: int) -> range:
-    return range(total * index // parts, total * (index + 1) // parts)
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
-def table_room(pages: int) -> int:
-    """Entries in all the page tables of a step. A page that sequences share is in each one's."""
-    return max(pages, min(MAX_OUTPUTS * pages, 1 << 20))
-
-
-def mask_bytes(vocabulary: int) -> int:
-    return -(-vocabulary // 32) * 4
+def even_slice(total: int, count: int, index: int) -> range:
+    """Returns one of `count` nearly equal slices of `range(total)`."""
+    return range(total * index // count, total * (index + 1) // count)

@@ -1,44 +1,84 @@
-"""A plan on the wire."""
+"""Converts a plan to worker.proto's messages, and back."""
 
-from dataclasses import asdict, fields
-from typing import Any
+from typing import cast
 
-from numoe.plan import ModelPlan, Plan, Shard, Stage, WorkerPlan
+from numoe.plan import Buffer, ModelPlan, Plan, Shard, Stage, WorkerPlan
 from numoe.v1 import worker_pb2 as pb
 
 
 def plan_to_proto(plan: Plan) -> pb.Plan:
-    message = pb.Plan(epoch=plan.epoch, workers=[pb.WorkerPlan(**asdict(worker)) for worker in plan.workers])
-    for model in plan.models:
-        stages = [pb.Stage(**asdict(stage)) for stage in model.stages]
-        shards = [
-            pb.Shard(**_values(s, "parts"), bounds=[end for part in s.parts for end in (part.start, part.stop)])
-            for s in model.shards
-        ]
-        message.models.add(**_values(model, "stages", "shards"), stages=stages, shards=shards)
-    return message
+    workers = [worker_to_proto(worker) for worker in plan.workers]
+    models = [_model_to_proto(model) for model in plan.models]
+    return pb.Plan(epoch=plan.epoch, workers=workers, models=models)
 
 
-def plan_from_proto(plan: pb.Plan) -> Plan:
-    return Plan(plan.epoch, tuple(map(worker_from_proto, plan.workers)), tuple(map(_model_from_proto, plan.models)))
+def plan_from_proto(message: pb.Plan) -> Plan:
+    workers = tuple(worker_from_proto(worker) for worker in message.workers)
+    models = tuple(_model_from_proto(model) for model in message.models)
+    return Plan(message.epoch, workers, models)
 
 
-def worker_from_proto(worker: pb.WorkerPlan) -> WorkerPlan:
-    lists = {"cpus": tuple(worker.cpus), "memory_nodes": tuple(worker.memory_nodes)}
-    parsed: WorkerPlan = _parse(WorkerPlan, worker, **lists, isa=worker.isa or None)
-    return parsed
+def worker_to_proto(worker: WorkerPlan) -> pb.WorkerPlan:
+    return pb.WorkerPlan(**vars(worker))
 
 
-def _model_from_proto(model: pb.ModelPlan) -> ModelPlan:
-    stages = tuple(_parse(Stage, stage) for stage in model.stages)
-    shards = tuple(_parse(Shard, s, parts=tuple(map(range, s.bounds[::2], s.bounds[1::2]))) for s in model.shards)
-    parsed: ModelPlan = _parse(ModelPlan, model, stages=stages, shards=shards)
-    return parsed
+def worker_from_proto(message: pb.WorkerPlan) -> WorkerPlan:
+    return WorkerPlan(
+        name=message.name,
+        cpus=tuple(message.cpus),
+        threads=message.threads,
+        exclusive=message.exclusive,
+        memory_nodes=tuple(message.memory_nodes),
+        isa=message.isa or None,
+        kind=message.kind,
+        device=message.device,
+        address=message.address,
+    )
 
 
-def _values(value: Any, *but: str) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in fields(value) if field.name not in but}
+def _model_to_proto(model: ModelPlan) -> pb.ModelPlan:
+    return pb.ModelPlan(
+        path=model.path,
+        quantize=model.quantize,
+        pages=model.pages,
+        step_rows=model.step_rows,
+        stages=[pb.Stage(**vars(stage)) for stage in model.stages],
+        shards=[_shard_to_proto(shard) for shard in model.shards],
+        buffer=model.buffer,
+        offload_rows=model.offload_rows,
+        slots=model.slots,
+        key_type=model.key_type,
+        value_type=model.value_type,
+    )
 
 
-def _parse(kind: Any, message: Any, **parsed: object) -> Any:
-    return kind(**{f.name: getattr(message, f.name) for f in fields(kind) if f.name not in parsed}, **parsed)
+def _model_from_proto(message: pb.ModelPlan) -> ModelPlan:
+    return ModelPlan(
+        path=message.path,
+        quantize=message.quantize,
+        pages=message.pages,
+        step_rows=message.step_rows,
+        stages=tuple(Stage(stage.worker, stage.first, stage.end) for stage in message.stages),
+        shards=tuple(_shard_from_proto(shard) for shard in message.shards),
+        buffer=cast(Buffer, message.buffer),  # A worker checks it with the rest of the plan.
+        offload_rows=message.offload_rows,
+        slots=message.slots,
+        key_type=message.key_type,
+        value_type=message.value_type,
+    )
+
+
+def _shard_to_proto(shard: Shard) -> pb.Shard:
+    return pb.Shard(
+        worker=shard.worker,
+        layer=shard.layer,
+        kind=shard.kind,
+        starts=[each.start for each in shard.slices],
+        stops=[each.stop for each in shard.slices],
+        streamed=shard.streamed,
+    )
+
+
+def _shard_from_proto(message: pb.Shard) -> Shard:
+    slices = tuple(map(range, message.starts, message.stops))
+    return Shard(message.worker, message.layer, message.kind, slices, message.streamed)

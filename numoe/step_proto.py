@@ -9,26 +9,26 @@ from numoe.v1.inference_pb2 import Sampling
 _SAMPLER_FIELDS = [field.name for field in fields(Sampler)]
 
 
-def step_to_proto(step: Step) -> pb.RunRequest:
+def step_to_proto(step: Step) -> pb.Step:
     sequences = [_rows_to_proto(rows) for rows in step.sequences]
-    return pb.RunRequest(
-        segments=sequences, model=step.model, steps=step.max_steps, epoch=step.epoch, number=step.number
+    return pb.Step(
+        sequences=sequences, model=step.model, max_steps=step.max_steps, epoch=step.epoch, number=step.number
     )
 
 
-def step_from_proto(message: pb.RunRequest) -> Step:
-    sequences = [_rows_from_proto(rows) for rows in message.segments]
-    return Step(sequences, message.model, message.steps, message.epoch, message.number)
+def step_from_proto(message: pb.Step) -> Step:
+    sequences = [_rows_from_proto(rows) for rows in message.sequences]
+    return Step(sequences, message.model, message.max_steps, message.epoch, message.number)
 
 
-def result_to_proto(result: StepResult) -> pb.RunReport:
-    return pb.RunReport(results=[pb.SegmentResult(**vars(sequence)) for sequence in result])
+def result_to_proto(result: StepResult) -> pb.StepResult:
+    return pb.StepResult(sequences=[pb.SequenceResult(**vars(sequence)) for sequence in result])
 
 
-def result_from_proto(message: pb.RunReport) -> StepResult:
+def result_from_proto(message: pb.StepResult) -> StepResult:
     return [
         SequenceResult(list(each.tokens), list(each.logprobs), list(each.top_tokens), list(each.top_logprobs))
-        for each in message.results
+        for each in message.sequences
     ]
 
 
@@ -36,15 +36,15 @@ def sampler_from_proto(message: Sampling) -> Sampler:
     return Sampler(**{name: getattr(message, name) for name in _SAMPLER_FIELDS})
 
 
-def _rows_to_proto(rows: SequenceRows) -> pb.Segment:
-    return pb.Segment(
+def _rows_to_proto(rows: SequenceRows) -> pb.SequenceRows:
+    return pb.SequenceRows(
         tokens=rows.tokens,
         position=rows.position,
         pages=rows.pages,
-        state=pb.State(**vars(rows.state)),
+        state=pb.StateSlots(**vars(rows.state)),
         targets=rows.targets,
-        sampling=Sampling(**vars(rows.sampler)) if rows.sampler else None,
-        guesses=rows.draft_count,
+        sampler=Sampling(**vars(rows.sampler)) if rows.sampler else None,
+        draft_count=rows.draft_count,
         recent=rows.recent,
         stop_tokens=rows.stop_tokens,
         mask=rows.mask,
@@ -54,7 +54,7 @@ def _rows_to_proto(rows: SequenceRows) -> pb.Segment:
     )
 
 
-def _rows_from_proto(message: pb.Segment) -> SequenceRows:
+def _rows_from_proto(message: pb.SequenceRows) -> SequenceRows:
     state = message.state
     return SequenceRows(
         tokens=list(message.tokens),
@@ -62,8 +62,8 @@ def _rows_from_proto(message: pb.Segment) -> SequenceRows:
         pages=list(message.pages),
         state=StateSlots(state.source, state.slot, state.settled, state.settles),
         targets=list(message.targets),
-        sampler=sampler_from_proto(message.sampling) if message.HasField("sampling") else None,
-        draft_count=message.guesses,
+        sampler=sampler_from_proto(message.sampler) if message.HasField("sampler") else None,
+        draft_count=message.draft_count,
         recent=list(message.recent),
         stop_tokens=list(message.stop_tokens),
         mask=message.mask,

@@ -1,4 +1,4 @@
-"""Reads a tensor's values. Only what the kernels cannot read for themselves comes this way, and pays for numpy."""
+"""Reads a tensor's values. Only what the kernels cannot read for themselves comes this way, and needs numpy."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from array import array
 from typing import Any
 
 from numoe.checkpoint.files import truncated
-from numoe.checkpoint.model import Extent, Tensor
+from numoe.checkpoint.tensor import Extent, Tensor
 from numoe.checkpoint.weight_types import BF16, F16, F32, WeightType
 from numoe.errors import InputError
 
@@ -15,7 +15,7 @@ NUMPY_TYPES = {F32: "<f4", F16: "<f2"}
 
 
 def raw_columns(tensor: Tensor, index: int, columns: range) -> Any:
-    """[column, byte] of one matrix. A vector is one column."""
+    """Returns [column, byte] of one matrix. A vector is one column."""
     import numpy as np
 
     if tensor.recipe:
@@ -26,7 +26,7 @@ def raw_columns(tensor: Tensor, index: int, columns: range) -> Any:
 
 
 def decoded(raw: Any, kind: WeightType) -> Any:
-    """As float32."""
+    """Returns the values as float32."""
     import numpy as np
 
     if kind in NUMPY_TYPES:
@@ -44,7 +44,7 @@ def float_columns(tensor: Tensor, index: int, columns: range) -> Any:
 
 
 def all_floats(tensor: Tensor) -> "array[float]":
-    """Of a small tensor of one matrix."""
+    """Returns all the values of a small tensor that has one matrix."""
     count = math.prod(tensor.shape)
     if tensor.recipe or tensor.type not in (F32, F16, BF16):
         return array("f", float_columns(tensor, 0, range(count // tensor.shape[-1])).tobytes())

@@ -10,7 +10,7 @@ from typing import Any
 from numoe.errors import InputError
 
 MAX_JSON_BYTES = 100 << 20
-MAX_MATRICES = 1 << 19  # in one file. Kimi K2 has 70,000.
+MAX_MATRICES = 1 << 19  # This is for one file. Kimi K2 has 70,000.
 
 
 def map_file(path: Path) -> mmap.mmap:
@@ -33,7 +33,7 @@ def truncated(path: Path) -> InputError:
 
 
 def check_matrices(count: int, path: Path) -> None:
-    """Each has an extent, so a short header could otherwise ask for gigabytes of them."""
+    """Each matrix has an extent, so a short header could otherwise ask for gigabytes of them."""
     if count > MAX_MATRICES:
         raise InputError(f"{path} is damaged: it claims more than {MAX_MATRICES} matrices. Download it again.")
 
@@ -53,7 +53,7 @@ def parse_json(data: bytes, path: Path, expected: str = "a JSON object") -> dict
     if len(data) > MAX_JSON_BYTES:
         raise InputError(f"{path} has more than {MAX_JSON_BYTES >> 20} MiB of JSON.")
     try:
-        value = json.loads(data)  # Takes a BOM, and UTF-16 too.
+        value = json.loads(data)  # This takes a BOM, and UTF-16 too.
         json.dumps(value, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise InputError(f"{path} is damaged: a text in it has half of a surrogate pair.") from None

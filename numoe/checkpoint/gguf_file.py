@@ -8,23 +8,26 @@ import math
 import mmap
 import struct
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numoe.checkpoint import weight_types
 from numoe.checkpoint.files import check_matrices, foreign, map_file, truncated
-from numoe.checkpoint.model import Extent, Tensor
-from numoe.checkpoint.validity import unsupported
+from numoe.checkpoint.tensor import Extent, Tensor
+from numoe.checkpoint.settings import unsupported
 from numoe.errors import InputError
+from numoe.limits import round_up
 
-MAX_ENTRIES = 1 << 16  # keys, and tensors
+MAX_ENTRIES = 1 << 16  # This limits the keys, and also the tensors.
 MAX_ARRAY_ITEMS = 1 << 22
 MAX_STRING_BYTES = 1 << 26
 MAX_HEADER_BYTES = 1 << 27  # A wrong length can point far into a large file, and still be inside it.
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _length_at = struct.Struct("<Q").unpack_from
 
 
@@ -38,16 +41,22 @@ class Array:
         return f"a list of {self.count} values"
 
     def numbers(self) -> tuple[Any, ...]:
-        """Empty if the array holds strings."""
-        return () if self.kind == _STRING else struct.unpack(f"<{self.count}{_SCALARS[self.kind]}", self.data)
+        """The result is empty if the array holds strings."""
+        if self.kind == _STRING:
+            return ()
+        return struct.unpack(f"<{self.count}{_SCALARS[self.kind]}", self.data)
 
     def strings(self) -> list[str]:
-        """Empty if the array holds numbers."""
-        data, at, strings = self.data, 0, []
-        for _ in range(self.count if self.kind == _STRING else 0):
-            start = at + 8
-            at = start + _length_at(data, at)[0]
-            strings.append(data[start:at].decode(errors="replace"))
+        """The result is empty if the array holds numbers."""
+        if self.kind != _STRING:
+            return []
+        data = self.data
+        strings = []
+        end = 0
+        for _ in range(self.count):
+            start = end + 8
+            end = start + _length_at(data, end)[0]
+            strings.append(data[start:end].decode(errors="replace"))
         return strings
 
 
@@ -57,9 +66,18 @@ class Header:
     tensors: dict[str, Tensor]
 
 
+class _TensorEntry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type_number: int
+    offset: int  # It counts from the end of the header.
+
+
 class _Cursor:
     def __init__(self, data: mmap.mmap, path: Path) -> None:
-        self.data, self.path, self.at = data, path, 0
+        self.data = data
+        self.path = path
+        self.at = 0
 
     def damaged(self, what: str) -> InputError:
         return InputError(f"{self.path} is damaged: {what}. Download it again.")
@@ -88,7 +106,9 @@ class _Cursor:
         kind = self.number("I")
         if kind == _STRING:
             return self.string()
-        return self.array() if kind == _ARRAY else self.number(self.code_of(kind))
+        if kind == _ARRAY:
+            return self.array()
+        return self.number(self.code_of(kind))
 
     def code_of(self, kind: int) -> str:
         if kind not in _SCALARS:
@@ -96,12 +116,14 @@ class _Cursor:
         return _SCALARS[kind]
 
     def array(self) -> Array:
-        kind, count = self.number("I"), self.count(MAX_ARRAY_ITEMS, "items in a list")
+        kind = self.number("I")
+        count = self.count(MAX_ARRAY_ITEMS, "items in a list")
         if kind == _ARRAY:
             raise unsupported(self.path, "a list of lists in its header")
         if kind != _STRING:
             return Array(kind, count, self.take(count * struct.calcsize(self.code_of(kind))))
-        data, end = self.data, self.at
+        data = self.data
+        end = self.at
         try:
             for _ in range(count):
                 end += 8 + _length_at(data, end)[0]
@@ -109,52 +131,71 @@ class _Cursor:
             raise truncated(self.path) from None
         return Array(kind, count, self.take(end - self.at))
 
-    def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
+    def tensor_entry(self) -> _TensorEntry:
         name = self.string()
         sizes = [self.number("Q") for _ in range(self.count(4, "dimensions", "I"))]
-        return name, tuple(reversed(sizes)), self.number("I"), self.number("Q")
+        type_number = self.number("I")
+        offset = self.number("Q")
+        return _TensorEntry(name, tuple(reversed(sizes)), type_number, offset)
 
 
 def read_header(path: Path, with_tensors: bool = True) -> Header:
     with map_file(path) as data:
         cursor = _Cursor(data, path)
-        if data[:4] != b"GGUF":
-            raise foreign(path, data[:64], "a GGUF file")
-        cursor.take(4)
-        if (version := cursor.number("I")) not in (2, 3):
-            kind = "is big-endian" if version and not version & 0xFFFF else f"has GGUF version {version}"
-            raise InputError(f"{path} {kind}. numoe reads little-endian files of versions 2 and 3.")
-        tensor_count, key_count = cursor.count(MAX_ENTRIES, "tensors"), cursor.count(MAX_ENTRIES, "keys")
+        _check_version(cursor)
+        tensor_count = cursor.count(MAX_ENTRIES, "tensors")
+        key_count = cursor.count(MAX_ENTRIES, "keys")
         pairs = [(cursor.string(), cursor.value()) for _ in range(key_count)]
-        entries = [cursor.tensor_entry() for _ in range(tensor_count if with_tensors else 0)]
+        entries = [cursor.tensor_entry() for _ in range(tensor_count)] if with_tensors else []
         metadata = dict(pairs)
-        alignment = metadata.get("general.alignment", 32)
-        if (
-            type(alignment) is not int
-            or alignment < 1
-            or alignment % 8
-            or any(entry[3] % alignment for entry in entries)
-        ):
-            raise cursor.damaged(
-                f"its alignment is {alignment!r:.40}, which must be a multiple of 8 that every tensor keeps"
-            )
-        start = -(-cursor.at // alignment) * alignment
-        tensors, matrices = {}, 0
-        for name, shape, number, at in entries:
-            tensors[name] = _tensor(cursor, name, shape, number, start + at)
-            check_matrices(matrices := matrices + tensors[name].matrices, path)
-        for names in (Counter(pair[0] for pair in pairs), Counter(entry[0] for entry in entries)):
-            if names.total() > len(names):
-                raise cursor.damaged(f"it has {names.most_common(1)[0][0]!r:.80} twice")
+        data_start = round_up(cursor.at, _alignment(cursor, metadata, entries))
+
+        tensors = {}
+        matrices = 0
+        for entry in entries:
+            tensors[entry.name] = _tensor(cursor, entry, data_start)
+            matrices += tensors[entry.name].matrices
+            check_matrices(matrices, path)
+        _refuse_repeats(cursor, (key for key, _ in pairs))
+        _refuse_repeats(cursor, (entry.name for entry in entries))
     return Header(metadata, tensors)
 
 
-def _tensor(cursor: _Cursor, name: str, shape: tuple[int, ...], number: int, offset: int) -> Tensor:
-    kind = weight_types.find(number)
+def _check_version(cursor: _Cursor) -> None:
+    if cursor.data[:4] != b"GGUF":
+        raise foreign(cursor.path, cursor.data[:64], "a GGUF file")
+    cursor.take(4)
+    version = cursor.number("I")
+    if version in (2, 3):
+        return
+    is_big_endian = version and not version & 0xFFFF
+    problem = "is big-endian" if is_big_endian else f"has GGUF version {version}"
+    raise InputError(f"{cursor.path} {problem}. numoe reads little-endian files of versions 2 and 3.")
+
+
+def _alignment(cursor: _Cursor, metadata: dict[str, Any], entries: list[_TensorEntry]) -> int:
+    alignment = metadata.get("general.alignment", 32)
+    is_possible = type(alignment) is int and alignment > 0 and alignment % 8 == 0
+    if not is_possible or any(entry.offset % alignment for entry in entries):
+        raise cursor.damaged(
+            f"its alignment is {alignment!r:.40}, which must be a multiple of 8 that every tensor keeps"
+        )
+    return int(alignment)
+
+
+def _refuse_repeats(cursor: _Cursor, names: Iterable[str]) -> None:
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise cursor.damaged(f"it has {name!r:.80} twice")
+
+
+def _tensor(cursor: _Cursor, entry: _TensorEntry, data_start: int) -> Tensor:
+    name, shape, type_number, offset = entry
+    kind = weight_types.find(type_number)
     if kind is None:
-        raise InputError(f"{cursor.path}: {name!r} has weight type {number}, which numoe cannot decode.")
+        raise InputError(f"{cursor.path}: {name!r} has weight type {type_number}, which numoe cannot decode.")
     if not shape or 0 in shape or shape[-1] % kind.block_weights:
         raise cursor.damaged(f"{name!r} has the shape {shape} and the type {kind.name}")
-    if offset + kind.bytes_for(math.prod(shape)) > len(cursor.data):
+    if data_start + offset + kind.bytes_for(math.prod(shape)) > len(cursor.data):
         raise truncated(cursor.path)
-    return Tensor.contiguous(shape, kind, Extent(cursor.path, offset))
+    return Tensor.contiguous(shape, kind, Extent(cursor.path, data_start + offset))

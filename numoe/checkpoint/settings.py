@@ -10,17 +10,18 @@ T = TypeVar("T")
 _NOUNS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", dict: "a mapping"}
 
 
-class Settings:
-    def __init__(self, values: Mapping[str, Any], where: Path, prefix: str = "") -> None:
-        self._values, self.where, self._prefix = values, where, prefix
-        self._read: set[str] = set()
+def unsupported(where: Path, feature: str) -> InputError:
+    return InputError(f"{where} uses {feature}, which numoe does not implement.")
 
-    def unread(self) -> dict[str, Any]:
-        """The keys with the prefix that nobody has asked for, without that prefix."""
-        own = {
-            key.removeprefix(self._prefix): value for key, value in self._values.items() if key.startswith(self._prefix)
-        }
-        return {key: value for key, value in own.items() if key not in self._read}
+
+class Settings:
+    """Keys are looked up with `prefix` before them."""
+
+    def __init__(self, values: Mapping[str, Any], where: Path, prefix: str = "") -> None:
+        self.where = where
+        self._values = values
+        self._prefix = prefix
+        self._read: set[str] = set()
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         self._read.add(key)
@@ -42,3 +43,16 @@ class Settings:
         if default is None:
             raise InputError(f"{self.where} does not say {self._prefix}{key}. Download or convert the model again.")
         return default
+
+    def section(self, key: str) -> "Settings":
+        """Returns the settings in a mapping, which are empty if the key is missing."""
+        return Settings(self.optional(key, dict) or {}, self.where)
+
+    def unread(self) -> dict[str, Any]:
+        """Returns the keys with the prefix that nobody has asked for, without that prefix."""
+        unread = {}
+        for full_key, value in self._values.items():
+            key = full_key.removeprefix(self._prefix)
+            if full_key.startswith(self._prefix) and key not in self._read:
+                unread[key] = value
+        return unread

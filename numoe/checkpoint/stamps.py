@@ -27,7 +27,7 @@ class Stamp(NamedTuple):
 
 
 def stamp_of(path: Path, descriptor: int | None = None) -> Stamp:
-    """With a descriptor, it is of the file that is open, wherever that has been moved."""
+    """With a descriptor, the stamp is of the file that is open, wherever that has been moved."""
     try:
         status = os.stat(path if descriptor is None else descriptor)
     except OSError as error:

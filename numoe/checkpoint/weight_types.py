@@ -23,7 +23,7 @@ MXFP4 = WeightType("MXFP4", 39, 32, 17)
 FLOATS = (F32, F16, BF16)
 CACHE_TYPES = {"f16": F16, "q8_0": Q8_0, "q4_0": Q4_0}
 
-# Their blocks hold indices into a codebook.
+# The quantisation blocks of these types hold indices into a codebook.
 CODED = (
     WeightType("IQ1_S", 19, 256, 50),
     WeightType("IQ1_M", 29, 256, 56),
@@ -34,7 +34,7 @@ CODED = (
     WeightType("IQ3_S", 21, 256, 110),
 )
 
-# The types that the kernels read as they are.
+# The kernels read these types as they are.
 NATIVE = {
     kind.number: kind
     for kind in (
@@ -58,7 +58,7 @@ NATIVE = {
 
 
 def find(number: int) -> WeightType | None:
-    """A native type, or one that the gguf package can decode. Only the latter pays for importing it."""
+    """Returns a native type, or a type that the gguf package can decode. Only the latter imports that package."""
     if number in NATIVE:
         return NATIVE[number]
     import gguf

@@ -32,7 +32,7 @@ class DescribeRequest(_message.Message):
     check_kernels: _builtins.bool
     """Also checks every operation, on every usable instruction set, against a reference."""
     padding: _builtins.bytes
-    """Means nothing. It times the link."""
+    """This means nothing. It times the link."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """GPUs to check too, like "webgpu:0"."""
@@ -88,9 +88,9 @@ class DescribeReply(_message.Message):
     protocol: _builtins.int
     """The version of this file's meaning. It stays field 4 in all of them."""
     epoch: _builtins.int
-    """Of the plan that it holds, or 0."""
+    """The epoch of the plan that the worker holds, or 0."""
     pid: _builtins.int
-    """On its host."""
+    """The worker's process on its host."""
     @_builtins.property
     def isas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The usable instruction sets, best first."""
@@ -101,7 +101,7 @@ class DescribeReply(_message.Message):
 
     @_builtins.property
     def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___KernelCheck]:
-        """If they were asked for."""
+        """The checks, if they were asked for."""
 
     @_builtins.property
     def host(self) -> Global___Host:
@@ -142,7 +142,7 @@ class Host(_message.Message):
         """Its threads and memory nodes, which it chooses itself."""
 
     @_builtins.property
-    def rates(self) -> Global___Limits:
+    def rates(self) -> Global___PeakRates:
         """The planner's assumptions for those threads."""
 
     def __init__(
@@ -150,7 +150,7 @@ class Host(_message.Message):
         *,
         worker: Global___WorkerPlan | None = ...,
         memory: _builtins.int = ...,
-        rates: Global___Limits | None = ...,
+        rates: Global___PeakRates | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -162,7 +162,7 @@ Global___Host: _TypeAlias = Host  # noqa: Y015
 
 @_typing.final
 class Manifest(_message.Message):
-    """A checkpoint, and the part of it that a remote worker needs."""
+    """A checkpoint, and the ranges of it that a remote worker needs."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -190,11 +190,11 @@ class Manifest(_message.Message):
     IS_FOLDER_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
-    PIECES_FIELD_NUMBER: _builtins.int
+    RANGES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Of the GGUF file or the Hugging Face folder, with no path."""
+    """The name of the GGUF file or the Hugging Face folder, with no path."""
     is_folder: _builtins.bool
-    """Which of the two."""
+    """Whether it is a folder."""
     fingerprint: _builtins.str
     """SHA-256 of the headers and of the start of each tensor, in hexadecimal. It names the cache's folder."""
     @_builtins.property
@@ -202,7 +202,7 @@ class Manifest(_message.Message):
         """Each file's size, by its name."""
 
     @_builtins.property
-    def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]:
+    def ranges(self) -> _containers.RepeatedCompositeFieldContainer[Global___ByteRange]:
         """The headers, and the worker's tensors."""
 
     def __init__(
@@ -212,18 +212,18 @@ class Manifest(_message.Message):
         is_folder: _builtins.bool = ...,
         fingerprint: _builtins.str = ...,
         files: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
-        pieces: _abc.Iterable[Global___Piece] | None = ...,
+        ranges: _abc.Iterable[Global___ByteRange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "fingerprint", b"fingerprint", "is_folder", b"is_folder", "name", b"name", "pieces", b"pieces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "fingerprint", b"fingerprint", "is_folder", b"is_folder", "name", b"name", "ranges", b"ranges"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
 
 @_typing.final
-class Piece(_message.Message):
+class ByteRange(_message.Message):
     """Bytes of a file."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -235,9 +235,9 @@ class Piece(_message.Message):
     file: _builtins.str
     """A key of Manifest.files."""
     offset: _builtins.int
-    """Of the first."""
+    """The offset of the first byte."""
     size: _builtins.int
-    """How many."""
+    """The number of bytes."""
     digest: _builtins.bytes
     """Their SHA-256."""
     def __init__(
@@ -254,61 +254,61 @@ class Piece(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Piece: _TypeAlias = Piece  # noqa: Y015
+Global___ByteRange: _TypeAlias = ByteRange  # noqa: Y015
 
 @_typing.final
-class Lacking(_message.Message):
+class MissingRanges(_message.Message):
     """What a worker does not have."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    PIECES_FIELD_NUMBER: _builtins.int
+    RANGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Indices into Manifest.pieces."""
+    def ranges(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Indices into Manifest.ranges."""
 
     def __init__(
         self,
         *,
-        pieces: _abc.Iterable[_builtins.int] | None = ...,
+        ranges: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pieces", b"pieces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ranges", b"ranges"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Lacking: _TypeAlias = Lacking  # noqa: Y015
+Global___MissingRanges: _TypeAlias = MissingRanges  # noqa: Y015
 
 @_typing.final
 class Delivery(_message.Message):
-    """The first has the manifest and the pieces, and the others those pieces' bytes, in order."""
+    """The first message has the manifest and the ranges. The others have those ranges' bytes, in order."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MANIFEST_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
-    PIECES_FIELD_NUMBER: _builtins.int
+    RANGES_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
-    """Of one piece."""
+    """Some bytes of one range."""
     @_builtins.property
     def manifest(self) -> Global___Manifest:
-        """As for Lacks."""
+        """As for FindMissing."""
 
     @_builtins.property
-    def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Indices into Manifest.pieces."""
+    def ranges(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Indices into Manifest.ranges."""
 
     def __init__(
         self,
         *,
         manifest: Global___Manifest | None = ...,
         chunk: _builtins.bytes = ...,
-        pieces: _abc.Iterable[_builtins.int] | None = ...,
+        ranges: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "manifest", b"manifest", "pieces", b"pieces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "manifest", b"manifest", "ranges", b"ranges"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -316,7 +316,7 @@ Global___Delivery: _TypeAlias = Delivery  # noqa: Y015
 
 @_typing.final
 class Receipt(_message.Message):
-    """Says that all the pieces came whole."""
+    """Says that all the ranges came whole."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -332,60 +332,60 @@ class Receipt(_message.Message):
 Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
 
 @_typing.final
-class Leg(_message.Message):
-    """One host's part of a step."""
+class PipelineStep(_message.Message):
+    """One host's turn in a step."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     STEP_FIELD_NUMBER: _builtins.int
-    ROWS_FIELD_NUMBER: _builtins.int
-    rows: _builtins.bytes
-    """The residual stream from the host before: float32, with each row padded to a multiple of 32."""
+    RESIDUAL_FIELD_NUMBER: _builtins.int
+    residual: _builtins.bytes
+    """The residual stream from the host before, in float32, with each row padded to a multiple of 32."""
     @_builtins.property
-    def step(self) -> Global___RunRequest:
-        """A grant of one step."""
+    def step(self) -> Global___Step:
+        """It is a single step."""
 
     def __init__(
         self,
         *,
-        step: Global___RunRequest | None = ...,
-        rows: _builtins.bytes = ...,
+        step: Global___Step | None = ...,
+        residual: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["residual", b"residual", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Leg: _TypeAlias = Leg  # noqa: Y015
+Global___PipelineStep: _TypeAlias = PipelineStep  # noqa: Y015
 
 @_typing.final
-class LegResult(_message.Message):
-    """What a leg gives."""
+class PipelineResult(_message.Message):
+    """What one host's turn gives."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    ROWS_FIELD_NUMBER: _builtins.int
-    REPORT_FIELD_NUMBER: _builtins.int
-    rows: _builtins.bytes
-    """For the next host."""
+    RESIDUAL_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    residual: _builtins.bytes
+    """This is for the next host."""
     @_builtins.property
-    def report(self) -> Global___RunReport:
-        """From the last host."""
+    def result(self) -> Global___StepResult:
+        """Only the last host gives this."""
 
     def __init__(
         self,
         *,
-        rows: _builtins.bytes = ...,
-        report: Global___RunReport | None = ...,
+        residual: _builtins.bytes = ...,
+        result: Global___StepResult | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["report", b"report", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["residual", b"residual", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___LegResult: _TypeAlias = LegResult  # noqa: Y015
+Global___PipelineResult: _TypeAlias = PipelineResult  # noqa: Y015
 
 @_typing.final
 class KernelCheck(_message.Message):
@@ -423,7 +423,7 @@ Global___KernelCheck: _TypeAlias = KernelCheck  # noqa: Y015
 
 @_typing.final
 class Plan(_message.Message):
-    """Where everything runs. Every worker gets the whole plan."""
+    """Every worker gets the whole plan. numoe/plan.py explains this message and the next four."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -431,15 +431,10 @@ class Plan(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
-    """Tells this plan's steps and hand-offs from an earlier plan's."""
     @_builtins.property
-    def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerPlan]:
-        """Stages and shares name a worker by its index here."""
-
+    def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerPlan]: ...
     @_builtins.property
-    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelPlan]:
-        """Grants name a model by its index here."""
-
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelPlan]: ...
     def __init__(
         self,
         *,
@@ -471,27 +466,16 @@ class WorkerPlan(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """For messages and metrics."""
     threads: _builtins.int
-    """Compute threads."""
     exclusive: _builtins.bool
-    """No other worker uses these CPUs, so the threads may spin."""
     isa: _builtins.str
-    """Without it, the best that the CPU has."""
     kind: _builtins.str
-    """"cpu", or a GPU's backend."""
     device: _builtins.int
-    """Which of that backend's GPUs."""
     address: _builtins.str
-    """HOST:PORT of a remote worker, which holds one stage and all of its shares. Empty on the orchestrator's host."""
     @_builtins.property
-    def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Logical CPUs. If there is one for each thread, the threads are pinned to them."""
-
+    def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def memory_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The NUMA nodes to bind memory to, its own first. With none, memory is not bound."""
-
+    def memory_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -533,31 +517,18 @@ class ModelPlan(_message.Message):
     KEY_TYPE_FIELD_NUMBER: _builtins.int
     VALUE_TYPE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """A GGUF file or a Hugging Face folder."""
     quantize: _builtins.str
-    """For safetensors: "none", "q8_0" or "q4_0"."""
     pages: _builtins.int
-    """Pages of KV cache."""
     step_rows: _builtins.int
-    """The most rows in a step."""
     buffer: _builtins.str
-    """How CPU workers keep weights: "packed", "host" or "mapped"."""
     offload_rows: _builtins.int
-    """With streamed shares: steps of this many rows or more use them instead of the CPU workers' experts."""
     slots: _builtins.int
-    """How many recurrent states it can hold. 0 if the model has none."""
     key_type: _builtins.str
-    """Of the KV cache: "f16", "q8_0" or "q4_0". A latent cache has this type."""
     value_type: _builtins.str
-    """The same."""
     @_builtins.property
-    def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
-        """In order. The first is on a CPU worker, embeds, and calls each of the others in turn."""
-
+    def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]: ...
     @_builtins.property
-    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]:
-        """A sublayer's partial results add up in this order."""
-
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]: ...
     def __init__(
         self,
         *,
@@ -583,7 +554,7 @@ Global___ModelPlan: _TypeAlias = ModelPlan  # noqa: Y015
 
 @_typing.final
 class Stage(_message.Message):
-    """A run of blocks: their residual stream, norms and routers. The output layer counts as one more block."""
+    """A run of layers on one worker."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -591,11 +562,8 @@ class Stage(_message.Message):
     FIRST_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     worker: _builtins.int
-    """Index into Plan.workers."""
     first: _builtins.int
-    """The first block."""
     end: _builtins.int
-    """One past the last block."""
     def __init__(
         self,
         *,
@@ -613,39 +581,37 @@ Global___Stage: _TypeAlias = Stage  # noqa: Y015
 
 @_typing.final
 class Shard(_message.Message):
-    """A part of one sublayer."""
+    """One worker's slices of a module. Each slice has a start and a stop."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKER_FIELD_NUMBER: _builtins.int
     LAYER_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
-    BOUNDS_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
+    STOPS_FIELD_NUMBER: _builtins.int
     STREAMED_FIELD_NUMBER: _builtins.int
     worker: _builtins.int
-    """Index into Plan.workers."""
     layer: _builtins.int
-    """The block that it belongs to. The embeddings belong to block 0."""
     kind: _builtins.str
-    """"embeddings", "attention", "dense", "experts" or "output". A shared expert is dense, and runs with the others."""
     streamed: _builtins.bool
-    """The weights stay in the CPU workers' memory, and go to this worker's GPU for each long step."""
     @_builtins.property
-    def bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Pairs of first and end: one of tokens or head groups, or one of columns for each expert."""
-
+    def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def stops(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         worker: _builtins.int = ...,
         layer: _builtins.int = ...,
         kind: _builtins.str = ...,
-        bounds: _abc.Iterable[_builtins.int] | None = ...,
+        starts: _abc.Iterable[_builtins.int] | None = ...,
+        stops: _abc.Iterable[_builtins.int] | None = ...,
         streamed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bounds", b"bounds", "kind", b"kind", "layer", b"layer", "streamed", b"streamed", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "layer", b"layer", "starts", b"starts", "stops", b"stops", "streamed", b"streamed", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -653,7 +619,7 @@ Global___Shard: _TypeAlias = Shard  # noqa: Y015
 
 @_typing.final
 class LoadRequest(_message.Message):
-    """Assigns a worker its part."""
+    """Gives a worker its plan."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -699,9 +665,9 @@ class LoadProgress(_message.Message):
     TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
     done_bytes: _builtins.int
-    """Of packed weights."""
+    """The bytes of weights that are loaded."""
     total_bytes: _builtins.int
-    """Of packed weights."""
+    """The bytes of all the weights."""
     @_builtins.property
     def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Things to tell the user."""
@@ -722,90 +688,41 @@ class LoadProgress(_message.Message):
 Global___LoadProgress: _TypeAlias = LoadProgress  # noqa: Y015
 
 @_typing.final
-class RunRequest(_message.Message):
-    """One step, and leave to go on from its tokens."""
+class Step(_message.Message):
+    """A step or a multi-step. numoe/step.py explains this message and the next four."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     EPOCH_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
-    SEGMENTS_FIELD_NUMBER: _builtins.int
-    STEPS_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    MAX_STEPS_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
-    """Of the plan that the scheduler has."""
     model: _builtins.int
-    """Index into Plan.models."""
-    steps: _builtins.int
-    """The most steps. Above 1, every segment samples, with no guesses or mask, and its pages have room."""
+    max_steps: _builtins.int
     number: _builtins.int
-    """Counts the grants, from 1."""
     @_builtins.property
-    def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
-        """One for each sequence."""
-
+    def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceRows]: ...
     def __init__(
         self,
         *,
         epoch: _builtins.int = ...,
         model: _builtins.int = ...,
-        segments: _abc.Iterable[Global___Segment] | None = ...,
-        steps: _builtins.int = ...,
+        sequences: _abc.Iterable[Global___SequenceRows] | None = ...,
+        max_steps: _builtins.int = ...,
         number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "model", b"model", "number", b"number", "segments", b"segments", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "max_steps", b"max_steps", "model", b"model", "number", b"number", "sequences", b"sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RunRequest: _TypeAlias = RunRequest  # noqa: Y015
+Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
-class RecallRequest(_message.Message):
-    """Names a grant, which may not have arrived yet. Earlier ones end too."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    NUMBER_FIELD_NUMBER: _builtins.int
-    EPOCH_FIELD_NUMBER: _builtins.int
-    number: _builtins.int
-    """RunRequest.number."""
-    epoch: _builtins.int
-    """RunRequest.epoch."""
-    def __init__(
-        self,
-        *,
-        number: _builtins.int = ...,
-        epoch: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "number", b"number"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___RecallRequest: _TypeAlias = RecallRequest  # noqa: Y015
-
-@_typing.final
-class RecallReply(_message.Message):
-    """Says that the recall is noted."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___RecallReply: _TypeAlias = RecallReply  # noqa: Y015
-
-@_typing.final
-class Segment(_message.Message):
+class SequenceRows(_message.Message):
     """Consecutive rows of one sequence."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -834,59 +751,37 @@ class Segment(_message.Message):
     POSITION_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     TARGETS_FIELD_NUMBER: _builtins.int
-    SAMPLING_FIELD_NUMBER: _builtins.int
+    SAMPLER_FIELD_NUMBER: _builtins.int
     RECENT_FIELD_NUMBER: _builtins.int
     STOP_TOKENS_FIELD_NUMBER: _builtins.int
     FORCED_FIELD_NUMBER: _builtins.int
-    GUESSES_FIELD_NUMBER: _builtins.int
+    DRAFT_COUNT_FIELD_NUMBER: _builtins.int
     MASK_FIELD_NUMBER: _builtins.int
     BIASES_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     position: _builtins.int
-    """Of the first row."""
-    guesses: _builtins.int
-    """The last so many tokens are guesses. It samples after each of them, and before the first."""
+    draft_count: _builtins.int
     mask: _builtins.bytes
-    """A bit for each token that may be sampled, in little-endian words of 32. Empty if all may."""
     top_logprobs: _builtins.int
-    """Asks for each sampled token's log-probability, and for so many of the likeliest tokens."""
     @_builtins.property
-    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One for each row."""
-
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The sequence's whole page table."""
-
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """To score: for each row, the token that follows it."""
-
+    def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def sampling(self) -> _inference_pb2.Sampling:
-        """To sample after the last row. Every field is set."""
-
+    def sampler(self) -> _inference_pb2.Sampling: ...
     @_builtins.property
-    def recent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The sequence's last tokens before any guesses, if penalties need them."""
-
+    def recent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Sampling one of these ends the grant."""
-
+    def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def forced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For benchmarks: a token for each step, which replaces the sampled one."""
-
+    def forced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def biases(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
-        """By token, what is added to its logit."""
-
+    def biases(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
-    def state(self) -> Global___State:
-        """For a model with recurrent blocks."""
-
+    def state(self) -> Global___StateSlots: ...
     def __init__(
         self,
         *,
@@ -894,29 +789,29 @@ class Segment(_message.Message):
         position: _builtins.int = ...,
         pages: _abc.Iterable[_builtins.int] | None = ...,
         targets: _abc.Iterable[_builtins.int] | None = ...,
-        sampling: _inference_pb2.Sampling | None = ...,
+        sampler: _inference_pb2.Sampling | None = ...,
         recent: _abc.Iterable[_builtins.int] | None = ...,
         stop_tokens: _abc.Iterable[_builtins.int] | None = ...,
         forced: _abc.Iterable[_builtins.int] | None = ...,
-        guesses: _builtins.int = ...,
+        draft_count: _builtins.int = ...,
         mask: _builtins.bytes = ...,
         biases: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         top_logprobs: _builtins.int | None = ...,
-        state: Global___State | None = ...,
+        state: Global___StateSlots | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "sampling", b"sampling", "state", b"state", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "sampler", b"sampler", "state", b"state", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "forced", b"forced", "guesses", b"guesses", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "sampling", b"sampling", "state", b"state", "stop_tokens", b"stop_tokens", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "draft_count", b"draft_count", "forced", b"forced", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "sampler", b"sampler", "state", b"state", "stop_tokens", b"stop_tokens", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
-Global___Segment: _TypeAlias = Segment  # noqa: Y015
+Global___SequenceRows: _TypeAlias = SequenceRows  # noqa: Y015
 
 @_typing.final
-class State(_message.Message):
-    """Where a sequence's recurrent state comes from and goes to. It cannot be undone, so it is kept behind any guesses."""
+class StateSlots(_message.Message):
+    """Where a sequence's recurrent state comes from, and where it goes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -925,13 +820,9 @@ class State(_message.Message):
     SETTLED_FIELD_NUMBER: _builtins.int
     SETTLES_FIELD_NUMBER: _builtins.int
     source: _builtins.int
-    """The slot that has it as it was before position `settled`, and the inputs since then."""
     slot: _builtins.int
-    """The slot to write."""
     settled: _builtins.int
-    """From 0, a state starts empty."""
     settles: _builtins.int
-    """The state is written as it is before this position, or after the last row if that is sooner."""
     def __init__(
         self,
         *,
@@ -946,35 +837,33 @@ class State(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___State: _TypeAlias = State  # noqa: Y015
+Global___StateSlots: _TypeAlias = StateSlots  # noqa: Y015
 
 @_typing.final
-class RunReport(_message.Message):
-    """What the steps since the last report gave."""
+class StepResult(_message.Message):
+    """What the steps since the last result have given."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    RESULTS_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___SegmentResult]:
-        """One for each segment."""
-
+    def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceResult]: ...
     def __init__(
         self,
         *,
-        results: _abc.Iterable[Global___SegmentResult] | None = ...,
+        sequences: _abc.Iterable[Global___SequenceResult] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequences", b"sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RunReport: _TypeAlias = RunReport  # noqa: Y015
+Global___StepResult: _TypeAlias = StepResult  # noqa: Y015
 
 @_typing.final
-class SegmentResult(_message.Message):
-    """One segment's part of a report."""
+class SequenceResult(_message.Message):
+    """What one sequence has got since its last result."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -983,21 +872,13 @@ class SegmentResult(_message.Message):
     TOP_TOKENS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One for each step, and one more for each guess. -1 says that the logits were not numbers."""
-
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """One for each target, or for each token if they were asked for."""
-
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
-    def top_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Segment.top_logprobs of them for each token, the likeliest first."""
-
+    def top_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """One for each of those."""
-
+    def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
@@ -1012,7 +893,50 @@ class SegmentResult(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SegmentResult: _TypeAlias = SegmentResult  # noqa: Y015
+Global___SequenceResult: _TypeAlias = SequenceResult  # noqa: Y015
+
+@_typing.final
+class InterruptRequest(_message.Message):
+    """Names a multi-step, which may not have arrived yet. Earlier multi-steps end too."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """This is Step.number."""
+    epoch: _builtins.int
+    """This is Step.epoch."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        epoch: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InterruptRequest: _TypeAlias = InterruptRequest  # noqa: Y015
+
+@_typing.final
+class InterruptReply(_message.Message):
+    """Says that the interruption is noted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InterruptReply: _TypeAlias = InterruptReply  # noqa: Y015
 
 @_typing.final
 class ReportRequest(_message.Message):
@@ -1159,7 +1083,7 @@ class ReportReply(_message.Message):
     isa: _builtins.str
     """The instruction set in use, or a GPU's backend."""
     resident_bytes: _builtins.int
-    """Of the whole process."""
+    """The resident memory of the whole process."""
     busy_seconds: _builtins.float
     """Time spent on operations, without waiting for other workers."""
     call_seconds: _builtins.float
@@ -1252,7 +1176,7 @@ class GpuTotals(_message.Message):
     submissions: _builtins.int
     """Batches of work."""
     waits: _builtins.int
-    """Those of them that the worker waited for, to fetch rows."""
+    """The batches that the worker waited for, to fetch rows."""
     @_builtins.property
     def moved_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """In both directions, since loading: "rows", "steps" (positions and page tables) and streamed "weights"."""
@@ -1336,7 +1260,7 @@ Global___ExpertTokens: _TypeAlias = ExpertTokens  # noqa: Y015
 
 @_typing.final
 class MeasureRequest(_message.Message):
-    """Asks for the limits."""
+    """Asks for the peak rates."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1352,7 +1276,7 @@ class MeasureRequest(_message.Message):
 Global___MeasureRequest: _TypeAlias = MeasureRequest  # noqa: Y015
 
 @_typing.final
-class Limits(_message.Message):
+class PeakRates(_message.Message):
     """The ceilings that a profile is set against."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1375,7 +1299,7 @@ class Limits(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Limits: _TypeAlias = Limits  # noqa: Y015
+Global___PeakRates: _TypeAlias = PeakRates  # noqa: Y015
 
 @_typing.final
 class ProbeRequest(_message.Message):
@@ -1393,12 +1317,12 @@ class ProbeRequest(_message.Message):
     weight_bytes: _builtins.int
     """How many bytes of weights to read. It should be several times the caches."""
     gpu_kind: _builtins.str
-    """Instead of all that: the backend whose GPUs to list."""
+    """With this, the probe lists a backend's GPUs instead."""
     tunes: _builtins.bool
-    """Instead of timing products: makes a worker's timed choices, on `weight_bytes` of made-up weights."""
+    """With this, the probe makes a worker's timed choices, on `weight_bytes` of made-up weights."""
     @_builtins.property
     def worker(self) -> Global___WorkerPlan:
-        """To time products: the threads to do it on."""
+        """The threads on which to time products."""
 
     def __init__(
         self,
@@ -1430,7 +1354,7 @@ class ProbeReply(_message.Message):
     error: _builtins.str
     """Why there is no answer."""
     @_builtins.property
-    def reached(self) -> Global___Limits:
+    def reached(self) -> Global___PeakRates:
         """What the products reached."""
 
     @_builtins.property
@@ -1444,7 +1368,7 @@ class ProbeReply(_message.Message):
     def __init__(
         self,
         *,
-        reached: Global___Limits | None = ...,
+        reached: Global___PeakRates | None = ...,
         error: _builtins.str = ...,
         gpus: _abc.Iterable[Global___Gpu] | None = ...,
         tuning: _control_pb2.Tuning | None = ...,
@@ -1471,9 +1395,9 @@ class Gpu(_message.Message):
     BANDWIDTH_FIELD_NUMBER: _builtins.int
     OBSTACLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """For people."""
+    """Its name, for people."""
     free_bytes: _builtins.int
-    """0 if the driver does not say."""
+    """It is 0 if the driver does not say."""
     is_software: _builtins.bool
     """It is really the CPU."""
     shares_memory: _builtins.bool
@@ -1481,7 +1405,7 @@ class Gpu(_message.Message):
     largest_binding: _builtins.int
     """The most bytes that a kernel may be given as one array. 0 for no limit."""
     bandwidth: _builtins.float
-    """Of its memory, in bytes a second. 0 if the driver does not say."""
+    """Its memory's bandwidth, in bytes a second. It is 0 if the driver does not say."""
     obstacle: _builtins.str
     """Why it cannot be used, if so."""
     def __init__(

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WorkerStub:
-    """Private to an orchestrator and its workers, and free to change between versions.
+    """This is private to an orchestrator and its workers, and is free to change between versions.
     """
 
     def __init__(self, channel):
@@ -40,10 +40,10 @@ class WorkerStub:
                 request_serializer=numoe_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_worker__pb2.DescribeReply.FromString,
                 _registered_method=True)
-        self.Lacks = channel.unary_unary(
-                '/numoe.v1.Worker/Lacks',
+        self.FindMissing = channel.unary_unary(
+                '/numoe.v1.Worker/FindMissing',
                 request_serializer=numoe_dot_v1_dot_worker__pb2.Manifest.SerializeToString,
-                response_deserializer=numoe_dot_v1_dot_worker__pb2.Lacking.FromString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.MissingRanges.FromString,
                 _registered_method=True)
         self.Receive = channel.stream_unary(
                 '/numoe.v1.Worker/Receive',
@@ -57,18 +57,18 @@ class WorkerStub:
                 _registered_method=True)
         self.Run = channel.unary_stream(
                 '/numoe.v1.Worker/Run',
-                request_serializer=numoe_dot_v1_dot_worker__pb2.RunRequest.SerializeToString,
-                response_deserializer=numoe_dot_v1_dot_worker__pb2.RunReport.FromString,
+                request_serializer=numoe_dot_v1_dot_worker__pb2.Step.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.StepResult.FromString,
                 _registered_method=True)
-        self.Pass = channel.stream_stream(
-                '/numoe.v1.Worker/Pass',
-                request_serializer=numoe_dot_v1_dot_worker__pb2.Leg.SerializeToString,
-                response_deserializer=numoe_dot_v1_dot_worker__pb2.LegResult.FromString,
+        self.RunStage = channel.stream_stream(
+                '/numoe.v1.Worker/RunStage',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.PipelineStep.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.PipelineResult.FromString,
                 _registered_method=True)
-        self.Recall = channel.unary_unary(
-                '/numoe.v1.Worker/Recall',
-                request_serializer=numoe_dot_v1_dot_worker__pb2.RecallRequest.SerializeToString,
-                response_deserializer=numoe_dot_v1_dot_worker__pb2.RecallReply.FromString,
+        self.Interrupt = channel.unary_unary(
+                '/numoe.v1.Worker/Interrupt',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.InterruptRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.InterruptReply.FromString,
                 _registered_method=True)
         self.Report = channel.unary_unary(
                 '/numoe.v1.Worker/Report',
@@ -78,72 +78,72 @@ class WorkerStub:
         self.Measure = channel.unary_unary(
                 '/numoe.v1.Worker/Measure',
                 request_serializer=numoe_dot_v1_dot_worker__pb2.MeasureRequest.SerializeToString,
-                response_deserializer=numoe_dot_v1_dot_worker__pb2.Limits.FromString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.PeakRates.FromString,
                 _registered_method=True)
 
 
 class WorkerServicer:
-    """Private to an orchestrator and its workers, and free to change between versions.
+    """This is private to an orchestrator and its workers, and is free to change between versions.
     """
 
     def Describe(self, request, context):
-        """Says what the CPU can do. Needs no plan.
+        """Says what the CPU can do. It needs no plan.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Lacks(self, request, context):
-        """Of a remote worker: reads its copy of a checkpoint, and says which pieces are absent or differ.
+    def FindMissing(self, request, context):
+        """A remote worker reads its copy of a checkpoint, and says which ranges are absent or differ.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Receive(self, request_iterator, context):
-        """Takes those pieces, and caches them.
+        """A remote worker takes those ranges, and caches them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request, context):
-        """Loads this worker's part of a plan, and ends when it is ready. A remote worker drops the plan that it had.
+        """Loads what a plan gives to this worker, and ends when it is ready. A remote worker drops the plan that it had.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Run(self, request, context):
-        """Runs a grant of steps. Only the worker with a model's first stage takes this call.
+        """Runs a step or a multi-step. Only the worker with a model's first stage takes this call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Pass(self, request_iterator, context):
-        """Of a remote worker: runs its stage of each step that the first stage's worker sends.
+    def RunStage(self, request_iterator, context):
+        """A remote worker runs its stage of each step that the first stage's worker sends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Recall(self, request, context):
-        """Ends a grant after its current step, because a request has come or gone.
+    def Interrupt(self, request, context):
+        """Ends a multi-step after its current step, because a request has come or gone.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Report(self, request, context):
-        """Reads the counters. Answers while steps run.
+        """Reads the counters. It answers while steps run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Measure(self, request, context):
-        """Measures what this worker's threads can do at best. Takes about a second, and 1 GiB.
+        """Measures what this worker's threads can do at best. It takes about a second, and 1 GiB.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -157,10 +157,10 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=numoe_dot_v1_dot_worker__pb2.DescribeRequest.FromString,
                     response_serializer=numoe_dot_v1_dot_worker__pb2.DescribeReply.SerializeToString,
             ),
-            'Lacks': grpc.unary_unary_rpc_method_handler(
-                    servicer.Lacks,
+            'FindMissing': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindMissing,
                     request_deserializer=numoe_dot_v1_dot_worker__pb2.Manifest.FromString,
-                    response_serializer=numoe_dot_v1_dot_worker__pb2.Lacking.SerializeToString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.MissingRanges.SerializeToString,
             ),
             'Receive': grpc.stream_unary_rpc_method_handler(
                     servicer.Receive,
@@ -174,18 +174,18 @@ def add_WorkerServicer_to_server(servicer, server):
             ),
             'Run': grpc.unary_stream_rpc_method_handler(
                     servicer.Run,
-                    request_deserializer=numoe_dot_v1_dot_worker__pb2.RunRequest.FromString,
-                    response_serializer=numoe_dot_v1_dot_worker__pb2.RunReport.SerializeToString,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.Step.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.StepResult.SerializeToString,
             ),
-            'Pass': grpc.stream_stream_rpc_method_handler(
-                    servicer.Pass,
-                    request_deserializer=numoe_dot_v1_dot_worker__pb2.Leg.FromString,
-                    response_serializer=numoe_dot_v1_dot_worker__pb2.LegResult.SerializeToString,
+            'RunStage': grpc.stream_stream_rpc_method_handler(
+                    servicer.RunStage,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.PipelineStep.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.PipelineResult.SerializeToString,
             ),
-            'Recall': grpc.unary_unary_rpc_method_handler(
-                    servicer.Recall,
-                    request_deserializer=numoe_dot_v1_dot_worker__pb2.RecallRequest.FromString,
-                    response_serializer=numoe_dot_v1_dot_worker__pb2.RecallReply.SerializeToString,
+            'Interrupt': grpc.unary_unary_rpc_method_handler(
+                    servicer.Interrupt,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.InterruptRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.InterruptReply.SerializeToString,
             ),
             'Report': grpc.unary_unary_rpc_method_handler(
                     servicer.Report,
@@ -195,7 +195,7 @@ def add_WorkerServicer_to_server(servicer, server):
             'Measure': grpc.unary_unary_rpc_method_handler(
                     servicer.Measure,
                     request_deserializer=numoe_dot_v1_dot_worker__pb2.MeasureRequest.FromString,
-                    response_serializer=numoe_dot_v1_dot_worker__pb2.Limits.SerializeToString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.PeakRates.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -206,7 +206,7 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker:
-    """Private to an orchestrator and its workers, and free to change between versions.
+    """This is private to an orchestrator and its workers, and is free to change between versions.
     """
 
     @staticmethod
@@ -237,7 +237,7 @@ class Worker:
             _registered_method=True)
 
     @staticmethod
-    def Lacks(request,
+    def FindMissing(request,
             target,
             options=(),
             channel_credentials=None,
@@ -250,9 +250,9 @@ class Worker:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/numoe.v1.Worker/Lacks',
+            '/numoe.v1.Worker/FindMissing',
             numoe_dot_v1_dot_worker__pb2.Manifest.SerializeToString,
-            numoe_dot_v1_dot_worker__pb2.Lacking.FromString,
+            numoe_dot_v1_dot_worker__pb2.MissingRanges.FromString,
             options,
             channel_credentials,
             insecure,
@@ -332,8 +332,8 @@ class Worker:
             request,
             target,
             '/numoe.v1.Worker/Run',
-            numoe_dot_v1_dot_worker__pb2.RunRequest.SerializeToString,
-            numoe_dot_v1_dot_worker__pb2.RunReport.FromString,
+            numoe_dot_v1_dot_worker__pb2.Step.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.StepResult.FromString,
             options,
             channel_credentials,
             insecure,
@@ -345,7 +345,7 @@ class Worker:
             _registered_method=True)
 
     @staticmethod
-    def Pass(request_iterator,
+    def RunStage(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -358,9 +358,9 @@ class Worker:
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/numoe.v1.Worker/Pass',
-            numoe_dot_v1_dot_worker__pb2.Leg.SerializeToString,
-            numoe_dot_v1_dot_worker__pb2.LegResult.FromString,
+            '/numoe.v1.Worker/RunStage',
+            numoe_dot_v1_dot_worker__pb2.PipelineStep.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.PipelineResult.FromString,
             options,
             channel_credentials,
             insecure,
@@ -372,7 +372,7 @@ class Worker:
             _registered_method=True)
 
     @staticmethod
-    def Recall(request,
+    def Interrupt(request,
             target,
             options=(),
             channel_credentials=None,
@@ -385,9 +385,9 @@ class Worker:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/numoe.v1.Worker/Recall',
-            numoe_dot_v1_dot_worker__pb2.RecallRequest.SerializeToString,
-            numoe_dot_v1_dot_worker__pb2.RecallReply.FromString,
+            '/numoe.v1.Worker/Interrupt',
+            numoe_dot_v1_dot_worker__pb2.InterruptRequest.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.InterruptReply.FromString,
             options,
             channel_credentials,
             insecure,
@@ -441,7 +441,7 @@ class Worker:
             target,
             '/numoe.v1.Worker/Measure',
             numoe_dot_v1_dot_worker__pb2.MeasureRequest.SerializeToString,
-            numoe_dot_v1_dot_worker__pb2.Limits.FromString,
+            numoe_dot_v1_dot_worker__pb2.PeakRates.FromString,
             options,
             channel_credentials,
             insecure,

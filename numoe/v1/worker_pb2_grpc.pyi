@@ -27,57 +27,57 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class WorkerStub:
-    """Private to an orchestrator and its workers, and free to change between versions."""
+    """This is private to an orchestrator and its workers, and is free to change between versions."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeReply]
-    """Says what the CPU can do. Needs no plan."""
-    Lacks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Manifest, _worker_pb2.Lacking]
-    """Of a remote worker: reads its copy of a checkpoint, and says which pieces are absent or differ."""
+    """Says what the CPU can do. It needs no plan."""
+    FindMissing: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Manifest, _worker_pb2.MissingRanges]
+    """A remote worker reads its copy of a checkpoint, and says which ranges are absent or differ."""
     Receive: _grpc.StreamUnaryMultiCallable[_worker_pb2.Delivery, _worker_pb2.Receipt]
-    """Takes those pieces, and caches them."""
+    """A remote worker takes those ranges, and caches them."""
     Load: _grpc.UnaryStreamMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadProgress]
-    """Loads this worker's part of a plan, and ends when it is ready. A remote worker drops the plan that it had."""
-    Run: _grpc.UnaryStreamMultiCallable[_worker_pb2.RunRequest, _worker_pb2.RunReport]
-    """Runs a grant of steps. Only the worker with a model's first stage takes this call."""
-    Pass: _grpc.StreamStreamMultiCallable[_worker_pb2.Leg, _worker_pb2.LegResult]
-    """Of a remote worker: runs its stage of each step that the first stage's worker sends."""
-    Recall: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RecallRequest, _worker_pb2.RecallReply]
-    """Ends a grant after its current step, because a request has come or gone."""
+    """Loads what a plan gives to this worker, and ends when it is ready. A remote worker drops the plan that it had."""
+    Run: _grpc.UnaryStreamMultiCallable[_worker_pb2.Step, _worker_pb2.StepResult]
+    """Runs a step or a multi-step. Only the worker with a model's first stage takes this call."""
+    RunStage: _grpc.StreamStreamMultiCallable[_worker_pb2.PipelineStep, _worker_pb2.PipelineResult]
+    """A remote worker runs its stage of each step that the first stage's worker sends."""
+    Interrupt: _grpc.UnaryUnaryMultiCallable[_worker_pb2.InterruptRequest, _worker_pb2.InterruptReply]
+    """Ends a multi-step after its current step, because a request has come or gone."""
     Report: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ReportRequest, _worker_pb2.ReportReply]
-    """Reads the counters. Answers while steps run."""
-    Measure: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MeasureRequest, _worker_pb2.Limits]
-    """Measures what this worker's threads can do at best. Takes about a second, and 1 GiB."""
+    """Reads the counters. It answers while steps run."""
+    Measure: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MeasureRequest, _worker_pb2.PeakRates]
+    """Measures what this worker's threads can do at best. It takes about a second, and 1 GiB."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
-    """Private to an orchestrator and its workers, and free to change between versions."""
+    """This is private to an orchestrator and its workers, and is free to change between versions."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeReply]  # type: ignore[assignment]
-    """Says what the CPU can do. Needs no plan."""
-    Lacks: _aio.UnaryUnaryMultiCallable[_worker_pb2.Manifest, _worker_pb2.Lacking]  # type: ignore[assignment]
-    """Of a remote worker: reads its copy of a checkpoint, and says which pieces are absent or differ."""
+    """Says what the CPU can do. It needs no plan."""
+    FindMissing: _aio.UnaryUnaryMultiCallable[_worker_pb2.Manifest, _worker_pb2.MissingRanges]  # type: ignore[assignment]
+    """A remote worker reads its copy of a checkpoint, and says which ranges are absent or differ."""
     Receive: _aio.StreamUnaryMultiCallable[_worker_pb2.Delivery, _worker_pb2.Receipt]  # type: ignore[assignment]
-    """Takes those pieces, and caches them."""
+    """A remote worker takes those ranges, and caches them."""
     Load: _aio.UnaryStreamMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadProgress]  # type: ignore[assignment]
-    """Loads this worker's part of a plan, and ends when it is ready. A remote worker drops the plan that it had."""
-    Run: _aio.UnaryStreamMultiCallable[_worker_pb2.RunRequest, _worker_pb2.RunReport]  # type: ignore[assignment]
-    """Runs a grant of steps. Only the worker with a model's first stage takes this call."""
-    Pass: _aio.StreamStreamMultiCallable[_worker_pb2.Leg, _worker_pb2.LegResult]  # type: ignore[assignment]
-    """Of a remote worker: runs its stage of each step that the first stage's worker sends."""
-    Recall: _aio.UnaryUnaryMultiCallable[_worker_pb2.RecallRequest, _worker_pb2.RecallReply]  # type: ignore[assignment]
-    """Ends a grant after its current step, because a request has come or gone."""
+    """Loads what a plan gives to this worker, and ends when it is ready. A remote worker drops the plan that it had."""
+    Run: _aio.UnaryStreamMultiCallable[_worker_pb2.Step, _worker_pb2.StepResult]  # type: ignore[assignment]
+    """Runs a step or a multi-step. Only the worker with a model's first stage takes this call."""
+    RunStage: _aio.StreamStreamMultiCallable[_worker_pb2.PipelineStep, _worker_pb2.PipelineResult]  # type: ignore[assignment]
+    """A remote worker runs its stage of each step that the first stage's worker sends."""
+    Interrupt: _aio.UnaryUnaryMultiCallable[_worker_pb2.InterruptRequest, _worker_pb2.InterruptReply]  # type: ignore[assignment]
+    """Ends a multi-step after its current step, because a request has come or gone."""
     Report: _aio.UnaryUnaryMultiCallable[_worker_pb2.ReportRequest, _worker_pb2.ReportReply]  # type: ignore[assignment]
-    """Reads the counters. Answers while steps run."""
-    Measure: _aio.UnaryUnaryMultiCallable[_worker_pb2.MeasureRequest, _worker_pb2.Limits]  # type: ignore[assignment]
-    """Measures what this worker's threads can do at best. Takes about a second, and 1 GiB."""
+    """Reads the counters. It answers while steps run."""
+    Measure: _aio.UnaryUnaryMultiCallable[_worker_pb2.MeasureRequest, _worker_pb2.PeakRates]  # type: ignore[assignment]
+    """Measures what this worker's threads can do at best. It takes about a second, and 1 GiB."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
-    """Private to an orchestrator and its workers, and free to change between versions."""
+    """This is private to an orchestrator and its workers, and is free to change between versions."""
 
     @_abc_1.abstractmethod
     def Describe(
@@ -85,15 +85,15 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.DescribeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DescribeReply, _abc.Awaitable[_worker_pb2.DescribeReply]]:
-        """Says what the CPU can do. Needs no plan."""
+        """Says what the CPU can do. It needs no plan."""
 
     @_abc_1.abstractmethod
-    def Lacks(
+    def FindMissing(
         self,
         request: _worker_pb2.Manifest,
         context: _ServicerContext,
-    ) -> _typing.Union[_worker_pb2.Lacking, _abc.Awaitable[_worker_pb2.Lacking]]:
-        """Of a remote worker: reads its copy of a checkpoint, and says which pieces are absent or differ."""
+    ) -> _typing.Union[_worker_pb2.MissingRanges, _abc.Awaitable[_worker_pb2.MissingRanges]]:
+        """A remote worker reads its copy of a checkpoint, and says which ranges are absent or differ."""
 
     @_abc_1.abstractmethod
     def Receive(
@@ -101,7 +101,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_worker_pb2.Delivery],
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Receipt, _abc.Awaitable[_worker_pb2.Receipt]]:
-        """Takes those pieces, and caches them."""
+        """A remote worker takes those ranges, and caches them."""
 
     @_abc_1.abstractmethod
     def Load(
@@ -109,31 +109,31 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.LoadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.LoadProgress], _abc.AsyncIterator[_worker_pb2.LoadProgress]]:
-        """Loads this worker's part of a plan, and ends when it is ready. A remote worker drops the plan that it had."""
+        """Loads what a plan gives to this worker, and ends when it is ready. A remote worker drops the plan that it had."""
 
     @_abc_1.abstractmethod
     def Run(
         self,
-        request: _worker_pb2.RunRequest,
+        request: _worker_pb2.Step,
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_worker_pb2.RunReport], _abc.AsyncIterator[_worker_pb2.RunReport]]:
-        """Runs a grant of steps. Only the worker with a model's first stage takes this call."""
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.StepResult], _abc.AsyncIterator[_worker_pb2.StepResult]]:
+        """Runs a step or a multi-step. Only the worker with a model's first stage takes this call."""
 
     @_abc_1.abstractmethod
-    def Pass(
+    def RunStage(
         self,
-        request_iterator: _MaybeAsyncIterator[_worker_pb2.Leg],
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.PipelineStep],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_worker_pb2.LegResult], _abc.AsyncIterator[_worker_pb2.LegResult]]:
-        """Of a remote worker: runs its stage of each step that the first stage's worker sends."""
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.PipelineResult], _abc.AsyncIterator[_worker_pb2.PipelineResult]]:
+        """A remote worker runs its stage of each step that the first stage's worker sends."""
 
     @_abc_1.abstractmethod
-    def Recall(
+    def Interrupt(
         self,
-        request: _worker_pb2.RecallRequest,
+        request: _worker_pb2.InterruptRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_worker_pb2.RecallReply, _abc.Awaitable[_worker_pb2.RecallReply]]:
-        """Ends a grant after its current step, because a request has come or gone."""
+    ) -> _typing.Union[_worker_pb2.InterruptReply, _abc.Awaitable[_worker_pb2.InterruptReply]]:
+        """Ends a multi-step after its current step, because a request has come or gone."""
 
     @_abc_1.abstractmethod
     def Report(
@@ -141,14 +141,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.ReportRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.ReportReply, _abc.Awaitable[_worker_pb2.ReportReply]]:
-        """Reads the counters. Answers while steps run."""
+        """Reads the counters. It answers while steps run."""
 
     @_abc_1.abstractmethod
     def Measure(
         self,
         request: _worker_pb2.MeasureRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_worker_pb2.Limits, _abc.Awaitable[_worker_pb2.Limits]]:
-        """Measures what this worker's threads can do at best. Takes about a second, and 1 GiB."""
+    ) -> _typing.Union[_worker_pb2.PeakRates, _abc.Awaitable[_worker_pb2.PeakRates]]:
+        """Measures what this worker's threads can do at best. It takes about a second, and 1 GiB."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,6 +1,6 @@
-"""python -m numoe_worker.probe
+"""`python -m numoe_worker.probe` answers one ProbeRequest, from standard input to standard output.
 
-Answers one ProbeRequest, from standard input to standard output. It serves those who cannot wait for gRPC to start.
+It serves those who cannot wait for gRPC to start.
 """
 
 import sys
@@ -16,7 +16,24 @@ from numoe_worker.backends.cpu.tuning import tune
 from numoe_worker.backends.host.memory import Arena
 from numoe_worker.backends.host.runtime import Runtime, check
 
-_COLUMNS, _DEPTH = 768, 2048  # A made-up matrix has the size of a usual expert's.
+# A made-up matrix has the size of a usual expert's.
+_COLUMNS = 768
+_DEPTH = 2048
+
+
+def answer(request: pb.ProbeRequest) -> pb.ProbeReply:
+    if request.gpu_kind:
+        return pb.ProbeReply(gpus=_find_gpus(request.gpu_kind))
+    runtime = Runtime(worker_from_proto(request.worker))
+    if request.tunes:
+        return pb.ProbeReply(tuning=_tune_without_model(runtime, request.weight_bytes))
+    return pb.ProbeReply(reached=_measure_products(runtime, request.weight_type, request.weight_bytes))
+
+
+def _find_gpus(kind: str) -> list[pb.Gpu]:
+    from numoe_worker.backends.gpu.device import backend_named
+
+    return [pb.Gpu(**gpu._asdict()) for gpu in backend_named(kind).find_gpus()]
 
 
 def _tune_without_model(runtime: Runtime, weight_bytes: int) -> Tuning:
@@ -29,19 +46,10 @@ def _tune_without_model(runtime: Runtime, weight_bytes: int) -> Tuning:
     return tune(runtime, matrices)
 
 
-def answer(request: pb.ProbeRequest) -> pb.ProbeReply:
-    if request.gpu_kind:
-        from numoe_worker.backends.gpu.device import backend_named
-
-        return pb.ProbeReply(gpus=[pb.Gpu(**gpu._asdict()) for gpu in backend_named(request.gpu_kind).find_gpus()])
-    runtime = Runtime(worker_from_proto(request.worker))
-    if request.tunes:
-        return pb.ProbeReply(tuning=_tune_without_model(runtime, request.weight_bytes))
+def _measure_products(runtime: Runtime, weight_type: int, weight_bytes: int) -> pb.PeakRates:
     reached = ffi.new("NmPeakRates *")
-    check(lib.nm_measure_products(runtime.handle, request.weight_type, request.weight_bytes, reached))
-    return pb.ProbeReply(
-        reached=pb.Limits(bytes_per_second=reached.bytes_per_second, int8_ops_per_second=reached.int8_ops_per_second)
-    )
+    check(lib.nm_measure_products(runtime.handle, weight_type, weight_bytes, reached))
+    return pb.PeakRates(bytes_per_second=reached.bytes_per_second, int8_ops_per_second=reached.int8_ops_per_second)
 
 
 if __name__ == "__main__":

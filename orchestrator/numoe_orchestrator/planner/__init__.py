@@ -1,70 +1,75 @@
-"""A pure function from a deployment, its checkpoints' headers and the hardware to a plan."""
+"""A pure function from a deployment, its models and the hardware to a plan."""
 
 from dataclasses import dataclass, replace
 
 from numoe.checkpoint.stamps import Stamp
 from numoe.errors import InputError
-from numoe.plan import PAGE_TOKENS, Plan
+from numoe.limits import PAGE_TOKENS
+from numoe.plan import Plan
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.hardware.machine import Hardware
 from numoe_orchestrator.planner import advice, search
-from numoe_orchestrator.planner.memory import Shortfall
-from numoe_orchestrator.planner.problem import Problem, Subject
+from numoe_orchestrator.planner.budgets import Shortfall
+from numoe_orchestrator.planner.problem import Problem
+from numoe_orchestrator.planner.profiled_model import ProfiledModel
 from numoe_orchestrator.planner.search import Fit
-from numoe_orchestrator.planner.speed import Estimate
 from numoe_orchestrator.planner.usage import Usage
-from numoe_orchestrator.planner.workers import Crew, gather_crew
-
-__all__ = ["Estimate", "Planned", "Subject", "make_plan"]
+from numoe_orchestrator.planner.workers import WorkerSet, gather_workers
 
 
 @dataclass(frozen=True)
 class Planned:
     plan: Plan
-    usage: tuple[Usage, ...]  # for each worker
-    settings: Deployment  # with nothing left to `auto`
+    usage: tuple[Usage, ...]  # There is one for each worker.
+    settings: Deployment  # Nothing in it is left to `auto`.
     notices: tuple[str, ...]
-    problem: Problem  # of the model that is served
-    stamps: tuple[Stamp, ...]  # of the files that the plan was made for
+    problem: Problem  # This is the problem of the model that is served.
+    stamps: tuple[Stamp, ...]  # These describe the files that the plan was made for.
 
 
-def make_plan(deployment: Deployment, subject: Subject, hardware: Hardware, draft: Subject | None = None) -> Planned:
+def make_plan(
+    deployment: Deployment, served: ProfiledModel, hardware: Hardware, draft: ProfiledModel | None = None
+) -> Planned:
     """What cannot fit is an InputError that gives the shortfall, and the nearest setting that does fit."""
-    crew = gather_crew(deployment, hardware)
-    problem = Problem(deployment.model, deployment.placement, subject, crew)
-    fits = [_best(problem, "")]
+    workers = gather_workers(deployment, hardware)
+    problem = Problem(deployment.model, deployment.placement, served, workers)
+    fits = [_best_fit(problem)]
+    stamps = served.model.checkpoint.stamps
     if deployment.draft and draft:
-        fits = _with_draft(problem, Problem(deployment.draft.model, deployment.draft.placement, draft, crew), fits[0])
-    usage = tuple(sum(usages, Usage()) for usages in zip(*(fit.usage for fit in fits), strict=True))
-    plan = Plan(1, crew.bound_for(usage, fits[0].model.pages), tuple(fit.model for fit in fits))
+        draft_problem = Problem(deployment.draft.model, deployment.draft.placement, draft, workers, is_draft=True)
+        fits = _fit_both(problem, draft_problem, fits[0].plan.pages)
+        stamps += draft.model.checkpoint.stamps
+
+    usage = tuple(sum(each, Usage()) for each in zip(*(fit.usage for fit in fits), strict=True))
+    plan = Plan(1, workers.with_spill_nodes(usage, fits[0].plan.pages), tuple(fit.plan for fit in fits))
     notices = tuple(notice for fit in fits for notice in fit.notices)
-    stamps = subject.checkpoint.stamps + (draft.checkpoint.stamps if draft else ())
-    return Planned(plan, usage, _settings(deployment, crew, fits), notices, problem, stamps)
+    return Planned(plan, usage, _settled(deployment, workers, fits), notices, problem, stamps)
 
 
-def _best(problem: Problem, role: str) -> Fit:
+def _best_fit(problem: Problem) -> Fit:
     try:
         return search.best_fit(problem)
     except Shortfall as shortfall:
-        raise InputError(f"The {role}model {shortfall} {advice.nearest_setting(problem, shortfall)}") from None
+        subject = "The draft model" if problem.is_draft else "The model"
+        raise InputError(f"{subject} {shortfall} {advice.nearest_setting(problem, shortfall)}") from None
 
 
-def _with_draft(problem: Problem, draft: Problem, alone: Fit) -> list[Fit]:
-    """The draft is placed first, as it runs most often. Both have the same pages."""
-    if (size := draft.config.vocabulary) != problem.config.vocabulary:
+def _fit_both(problem: Problem, draft: Problem, pages_alone: int) -> list[Fit]:
+    """The draft model is placed first, as it runs most often. Both models have the same pages."""
+    if draft.model.vocabulary != problem.model.vocabulary:
         raise InputError(
-            f"The draft has {size} tokens, and the model {problem.config.vocabulary}. They must share a vocabulary."
+            f"The draft has {draft.model.vocabulary} tokens, and the model {problem.model.vocabulary}. "
+            "They must share a vocabulary."
         )
-    if problem.crew.workers[0].address:
+    if problem.workers.plans[0].address:
         raise InputError("A draft runs on the orchestrator's host. List a worker without an address for it.")
-    draft = replace(draft, is_draft=True)
-    sized = replace(draft, model=draft.model.changed(context=problem.model.context, states=problem.model.states))
-    first = _best(replace(sized, most_pages=alone.model.pages), "draft ")
-    fit = _best(replace(problem, taken=first.usage, most_pages=first.model.pages), "")
-    return [fit, replace(first, model=replace(first.model, pages=fit.model.pages))]
+    draft_settings = draft.settings.changed(context=problem.settings.context, states=problem.settings.states)
+    draft_fit = _best_fit(replace(draft, settings=draft_settings, max_pages=pages_alone))
+    fit = _best_fit(replace(problem, taken=draft_fit.usage, max_pages=draft_fit.plan.pages))
+    return [fit, replace(draft_fit, plan=replace(draft_fit.plan, pages=fit.plan.pages))]
 
 
-def _settings(deployment: Deployment, crew: Crew, fits: list[Fit]) -> Deployment:
-    model = deployment.model.changed(context=deployment.model.context or fits[0].model.pages * PAGE_TOKENS)
-    draft = deployment.draft and deployment.draft.changed(placement=fits[-1].placement)
-    return deployment.changed(model=model, workers=crew.listed, placement=fits[0].placement, draft=draft)
+def _settled(deployment: Deployment, workers: WorkerSet, fits: list[Fit]) -> Deployment:
+    model = deployment.model.changed(context=deployment.model.context or fits[0].plan.pages * PAGE_TOKENS)
+    draft = deployment.draft.changed(placement=fits[-1].placement) if deployment.draft else None
+    return deployment.changed(model=model, workers=workers.listed, placement=fits[0].placement, draft=draft)

@@ -1,124 +1,165 @@
 """Tries each choice that is left to `auto`, fits it to the memory, and keeps the fastest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from numoe.plan import MAX_STEP_ROWS, PAGE_TOKENS, Buffer, ModelPlan, pages_for
+from numoe.limits import MAX_STEP_ROWS, PAGE_TOKENS, pages_for
+from numoe.plan import Buffer, ModelPlan
 from numoe_orchestrator.config.choices import SPLITS
 from numoe_orchestrator.config.deployment import Placement
-from numoe_orchestrator.planner.homes import GpuFiller, Homes
-from numoe_orchestrator.planner.memory import Budget, Shortfall, budgets_of, usage_of
+from numoe_orchestrator.planner.budgets import MemoryBudget, Shortfall, budgets_of
+from numoe_orchestrator.planner.layer_placement import GpuFiller, LayerPlacement
+from numoe_orchestrator.planner.memory import usage_of
 from numoe_orchestrator.planner.pins import Pins, read_pins
 from numoe_orchestrator.planner.problem import USEFUL_CONTEXT, Problem
-from numoe_orchestrator.planner.shares import Cutter
+from numoe_orchestrator.planner.shards import Sharder
 from numoe_orchestrator.planner.speed import PROMPT, CostModel
 from numoe_orchestrator.planner.usage import Usage
 
 _REBALANCINGS = 6
-_CLEARLY = 0.97  # A later choice must be this much faster. The model is no finer than that.
+_CLEARLY_FASTER = 0.97  # A later choice must take less than this fraction of the time. The cost model is no finer.
+_SHORTEST_STREAMED_STEP = 32
 
 
 @dataclass(frozen=True)
 class Fit:
-    model: ModelPlan
+    plan: ModelPlan
     usage: tuple[Usage, ...]
     placement: Placement
     notices: tuple[str, ...] = ()
 
 
+class _Concession(NamedTuple):
+    """How far a plan may give way in order to fit."""
+
+    most_pages: int
+    least_pages: int
+    may_spill: bool
+
+
 def best_fit(problem: Problem) -> Fit:
     pins = read_pins(problem)
-    fits = list(_fits(problem, pins))
-    if len(fits) > 1 or fits[0].model.buffer == "host":
-        fits = [_with_offload_rows(problem, fit) for fit in fits]
-        seconds = [CostModel(problem, fit.model).request_seconds() for fit in fits]
-        fits = [fit for fit, taken in zip(fits, seconds, strict=True) if _CLEARLY * taken <= min(seconds)]
+    fits = [_with_offload_rows(problem, fit) for fit in _fits(problem, pins)]
+    if len(fits) > 1:
+        seconds = [CostModel(problem, fit.plan).request_seconds() for fit in fits]
+        fits = [fit for fit, taken in zip(fits, seconds, strict=True) if _CLEARLY_FASTER * taken <= min(seconds)]
     return replace(fits[0], notices=tuple(pins.notices))
 
 
 def does_fit(problem: Problem) -> bool:
     try:
-        return bool(next(_fits(problem, read_pins(problem))))
+        next(_fits(problem, read_pins(problem)))
     except Shortfall:
         return False
+    return True
 
 
 def _fits(problem: Problem, pins: Pins) -> Iterator[Fit]:
-    """The choices that fit with the least giving way. If none fits at all, this raises the first one's shortfall."""
-    placement, crew, wanted = problem.placement, problem.crew, problem.pages
-    useful = min(wanted, pages_for(USEFUL_CONTEXT))
-    contexts = [(wanted, wanted)] if problem.model.context else [(wanted, useful), (useful, useful), (useful, 1)]
-    spills = (False, True) if any(node.spill_memory for node in crew.hardware.nodes) else (False,)
-    splits = [placement.split] if placement.split != "auto" else SPLITS[: 1 if len(crew.cpus) == 1 else None]
-    for most, least, may_spill in ((*context, spill) for context in dict.fromkeys(contexts) for spill in spills):
-        budgets, shortfalls, found = budgets_of(problem, may_spill), [], False
+    """Yields the choices that fit with the least concession. If none fits at all, it raises a `Shortfall`."""
+    for concession in _concessions(problem):
+        budgets = budgets_of(problem, concession.may_spill)
+        shortfalls = []
+        has_found = False
         for buffer in _buffers(problem):
-            homes = GpuFiller(problem, pins, buffer == "host").fill(most, least)
-            for split in splits:
+            filler = GpuFiller(problem, pins, streams=buffer == "host")
+            layers = filler.fill(concession.most_pages, concession.least_pages)
+            for split in _splits(problem):
                 try:
-                    yield _balance(problem, homes, buffer, split, budgets, least)
-                    found = True
+                    yield _balance(problem, layers, buffer, split, budgets, concession.least_pages)
+                    has_found = True
                 except Shortfall as shortfall:
                     shortfalls.append(shortfall)
                     if not _can_shed(problem, shortfall.budget):
-                        break
-        if found:
+                        break  # No other split would help.
+        if has_found:
             return
     raise shortfalls[0]
+
+
+def _concessions(problem: Problem) -> Iterator[_Concession]:
+    """A context that the user has stated never shrinks."""
+    wanted = problem.pages
+    useful = min(wanted, pages_for(USEFUL_CONTEXT))
+    ranges = [(wanted, wanted)] if problem.settings.context else [(wanted, useful), (useful, useful), (useful, 1)]
+    can_spill = any(node.spill_memory for node in problem.workers.hardware.nodes)
+    for most, least in dict.fromkeys(ranges):
+        yield _Concession(most, least, may_spill=False)
+        if can_spill:
+            yield _Concession(most, least, may_spill=True)
 
 
 def _buffers(problem: Problem) -> list[Buffer]:
     placement = problem.placement
     if not placement.repack:
         return ["mapped"]
-    if not problem.crew.gpus or placement.no_host is True:
+    if not problem.workers.gpus or placement.no_host is True:
         return ["packed"]
     return ["packed", "host"] if placement.no_host == "auto" else ["host"]
 
 
-def _can_shed(problem: Problem, budget: Budget) -> bool:
-    return not budget.is_gpu and set(budget.workers) < set(problem.crew.cpus)
+def _splits(problem: Problem) -> Sequence[str]:
+    if problem.placement.split != "auto":
+        return [problem.placement.split]
+    return SPLITS if len(problem.workers.cpus) > 1 else SPLITS[:1]
 
 
-def _balance(problem: Problem, homes: Homes, buffer: Buffer, split: str, budgets: list[Budget], least: int) -> Fit:
-    """Workers get parts that follow their bandwidth, and less where their memory is too small for that."""
-    weights, shortfalls = [rates.bandwidth for rates in problem.crew.rates], []
+def _can_shed(problem: Problem, budget: MemoryBudget) -> bool:
+    """Says whether there are other CPU workers to take weights from those of this budget."""
+    return not budget.is_gpu and set(budget.workers) < set(problem.workers.cpus)
+
+
+def _balance(
+    problem: Problem, layers: LayerPlacement, buffer: Buffer, split: str, budgets: list[MemoryBudget], least_pages: int
+) -> Fit:
+    """Workers get shards that follow their bandwidth, and smaller ones where their memory is too small for that."""
+    proportions = [rates.bandwidth for rates in problem.workers.rates]
+    shortfalls = []
     for attempt in range(_REBALANCINGS):
-        model = Cutter(problem, homes, split, weights).cut(buffer)
-        own = usage_of(problem, model)
-        usage = [mine + problem.taken_on(worker) for worker, mine in enumerate(own)]
-        over = [budget for budget in budgets if budget.pages(usage, least) < least]
-        if not over:
-            pages = min(budget.pages(usage, homes.pages) for budget in budgets)
-            no_host = buffer != "host" if problem.crew.gpus else problem.placement.no_host
-            model = replace(model, pages=pages, step_rows=min(model.step_rows, pages * PAGE_TOKENS))
-            return Fit(model, own, homes.placement.changed(split=split, no_host=no_host))
-        shortfalls.append(Shortfall(over[0], over[0].need(usage, least)))
-        if not all(_can_shed(problem, budget) for budget in over):
+        plan = Sharder(problem, layers, split, proportions).make_plan(buffer)
+        own_usage = usage_of(problem, plan)
+        usage = [own + problem.taken_on(worker) for worker, own in enumerate(own_usage)]
+        exceeded = [budget for budget in budgets if budget.pages(usage, least_pages) < least_pages]
+        if not exceeded:
+            pages = min(budget.pages(usage, layers.pages) for budget in budgets)
+            plan = replace(plan, pages=pages, step_rows=min(plan.step_rows, pages * PAGE_TOKENS))
+            no_host = (buffer != "host") if problem.workers.gpus else problem.placement.no_host
+            return Fit(plan, own_usage, layers.settings.changed(split=split, no_host=no_host))
+
+        shortfalls.append(Shortfall(exceeded[0], exceeded[0].need(usage, least_pages)))
+        if not all(_can_shed(problem, budget) for budget in exceeded):
             raise shortfalls[-1]
-        for budget in over:
+        for budget in exceeded:
             fixed = sum(usage[worker].compute for worker in budget.workers)
-            kept = max(0.01, (budget.size - fixed) / max(1, budget.need(usage, least) - fixed) - 0.002 * 2**attempt)
-            _shed(weights, budget, kept, problem.crew.cpus)
+            fitting = (budget.size - fixed) / max(1, budget.need(usage, least_pages) - fixed)
+            margin = 0.002 * 2**attempt  # Shards come in whole units, so the exact fraction may not be enough.
+            _shed(proportions, budget, max(0.01, fitting - margin), problem.workers.cpus)
     raise shortfalls[0]
 
 
-def _shed(weights: list[float], budget: Budget, kept: float, cpus: tuple[int, ...]) -> None:
-    """Lowers the budget's workers' part of the whole to `kept` of what it is."""
-    part = sum(weights[worker] for worker in budget.workers) / sum(weights[worker] for worker in cpus)
+def _shed(proportions: list[float], budget: MemoryBudget, kept: float, cpus: tuple[int, ...]) -> None:
+    """Lowers the fraction of the whole that the budget's workers have to `kept` times what it is."""
+    fraction = sum(proportions[worker] for worker in budget.workers) / sum(proportions[worker] for worker in cpus)
     for worker in budget.workers:
-        weights[worker] *= max(1e-6, kept * (1 - part) / (1 - kept * part))
+        proportions[worker] *= max(1e-6, kept * (1 - fraction) / (1 - kept * fraction))
 
 
 def _with_offload_rows(problem: Problem, fit: Fit) -> Fit:
-    """If streaming never wins, whoever asks for it anyway gets it for a benchmark's prompt."""
-    if not any(shard.streamed for shard in fit.model.shards):
+    if not any(shard.streamed for shard in fit.plan.shards):
         return fit
     rows = problem.placement.offload_rows
     if isinstance(rows, str):
-        costs, most = CostModel(problem, fit.model), fit.model.step_rows
-        lengths = (1 << power for power in range(5, most.bit_length()))
-        wins = (n for n in lengths if costs.step_seconds(n, n, streams=True) < costs.step_seconds(n, n, streams=False))
-        rows = next(wins, min(most, PROMPT))
-    model = replace(fit.model, offload_rows=min(max(1, rows), MAX_STEP_ROWS + 1))
-    return replace(fit, model=model, placement=fit.placement.changed(offload_rows=rows))
+        rows = _fewest_rows_to_stream(problem, fit.plan)
+    plan = replace(fit.plan, offload_rows=min(max(1, rows), MAX_STEP_ROWS + 1))
+    return replace(fit, plan=plan, placement=fit.placement.changed(offload_rows=rows))
+
+
+def _fewest_rows_to_stream(problem: Problem, plan: ModelPlan) -> int:
+    """If streaming never wins, whoever asks for it anyway gets it for a benchmark's prompt."""
+    costs = CostModel(problem, plan)
+    rows = _SHORTEST_STREAMED_STEP
+    while rows <= plan.step_rows:
+        if costs.step_seconds(rows, rows, streams=True) < costs.step_seconds(rows, rows, streams=False):
+            return rows
+        rows *= 2
+    return min(plan.step_rows, PROMPT)

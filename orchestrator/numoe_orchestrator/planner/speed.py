@@ -1,36 +1,67 @@
-"""The cost model: a step's time, from bandwidth, arithmetic and hand-offs.
+"""The cost model, which estimates a step's time from bandwidth, arithmetic and hand-offs.
 
-Sublayers follow one another. The shares of one run side by side, so it takes as long as the slowest.
+Groups of modules follow one another. The shards of a group run side by side, so it takes as long as its slowest worker.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from numoe.plan import PAGE_TOKENS, ModelPlan, Shard, ShardKind
-from numoe_orchestrator.planner.context import page_bytes, slot_bytes
-from numoe_orchestrator.planner.memory import FLOAT
+from numoe.graph.rows import FLOAT_BYTES
+from numoe.limits import PAGE_TOKENS
+from numoe.plan import EXPERTS, ModelPlan, Shard
 from numoe_orchestrator.planner.problem import Problem
+from numoe_orchestrator.planner.profiled_model import ModuleGroup
 from numoe_orchestrator.planner.rates import Rates
 
-PROMPT, GENERATED = 512, 128  # what `numoe bench` measures
-_TYPICAL_PROMPT, _TYPICAL_REPLY = 2048, 512  # what `auto` makes fastest
-_FLOAT_COST = 3  # of a CPU's float32 multiply-add, in int8 ones
-_ROW_PASSES = 12  # over a block's rows, by norms, additions and quantising
-_UNPACKED_BANDWIDTH, _UNPACKED_ARITHMETIC = 0.55, 0.85  # what packing a panel for every product leaves
+# `numoe bench` measures these lengths.
+PROMPT = 512
+GENERATED = 128
+# `auto` makes a request of these lengths fastest.
+_TYPICAL_PROMPT = 2048
+_TYPICAL_REPLY = 512
+
+_FLOAT_COST = 3  # A CPU's float32 multiply-add takes as long as this many in int8.
+_ROW_PASSES = 12  # Norms, additions and quantising pass over a block's rows this often.
+_STATE_MACS = 3  # A row does this many multiply-adds with each float of a recurrent state.
+# Packing a panel for every product leaves these fractions of a CPU's rates.
+_UNPACKED_BANDWIDTH = 0.55
+_UNPACKED_ARITHMETIC = 0.85
 
 
 @dataclass(frozen=True)
 class Estimate:
-    pp: float  # tokens a second
+    """Tokens a second."""
+
+    pp: float
     tg: float
 
 
+class _Step(NamedTuple):
+    rows: int
+    context: int
+    streams: bool
+
+
+class _ColumnsPerRow(NamedTuple):
+    """How many of a shard's columns a row is routed to."""
+
+    mean: float
+    deviation: float
+
+
 class CostModel:
-    def __init__(self, problem: Problem, model: ModelPlan, rates: Sequence[Rates] | None = None) -> None:
-        self._problem, self._subject, self._config, self._model = problem, problem.subject, problem.config, model
-        self._rates, self._gpus = rates or problem.crew.rates, problem.crew.gpus
-        self._moments = {id(s): self._columns_per_row(s) for s in model.shards if s.kind == "experts"}
+    def __init__(self, problem: Problem, plan: ModelPlan, rates: Sequence[Rates] | None = None) -> None:
+        self._problem = problem
+        self._profiled = problem.profiled
+        self._plan = plan
+        self._rates = rates or problem.workers.rates
+        self._gpus = set(problem.workers.gpus)
+        # These go by identity, because hashing a shard of many experts is slow.
+        self._costs = {id(shard): self._profiled.shard_costs(shard) for shard in plan.shards}
+        self._columns = {id(shard): self._columns_per_row(shard) for shard in plan.shards if shard.kind == EXPERTS}
 
     def estimate(self) -> Estimate:
         return Estimate(PROMPT / self._prompt_seconds(PROMPT), 1 / self.step_seconds(1, GENERATED // 2))
@@ -39,78 +70,89 @@ class CostModel:
         return self._prompt_seconds(_TYPICAL_PROMPT) + _TYPICAL_REPLY * self.step_seconds(1, _TYPICAL_PROMPT)
 
     def step_seconds(self, rows: int, context: int, streams: bool | None = None) -> float:
-        model, groups, total = self._model, self._subject.groups, 0.0
-        streams = 0 < model.offload_rows <= rows if streams is None else streams
-        for index, stage in enumerate(model.stages):
-            rates = self._rates[stage.worker]
-            total += self._hand_off(model.stages[0].worker, stage.worker, rows) if index else 0
-            for layer in range(stage.first, min(stage.end, self._config.layers)):
-                router = groups["stage", layer]
-                total += self._work(stage.worker, router.bytes, 0, rows * router.weights) + rates.block
-                total += _ROW_PASSES * FLOAT * rows * self._config.hidden / rates.bandwidth
-                total += self._sublayer("attention", layer, stage.worker, rows, context, streams)
-                kept = 1 if layer == self._config.layers - 1 else rows
-                total += self._sublayer("experts", layer, stage.worker, kept, context, streams)
-        return total + self._sublayer("output", self._config.layers, model.stages[-1].worker, 1, context, streams)
-
-    def _prompt_seconds(self, tokens: int) -> float:
-        rows = min(tokens, self._model.step_rows)
-        return tokens / rows * self.step_seconds(rows, tokens // 2)
-
-    def _sublayer(self, kind: ShardKind, layer: int, stage: int, rows: int, context: int, streams: bool) -> float:
-        shards = self._model.sublayer(kind, layer, self._gpus, streams)
-        times: dict[int, float] = {}
-        for shard in shards:
-            before = times.get(shard.worker) or self._hand_off(stage, shard.worker, rows)
-            times[shard.worker] = before + self._share(
-                shard, rows, context, sum(other.kind == shard.kind for other in shards)
-            )
-        return max(times.values())
-
-    def _share(self, shard: Shard, rows: int, context: int, rivals: int) -> float:
-        c, layer = self._config, shard.layer
-        group, units = self._subject.groups[shard.kind, layer], self._subject.units(shard.kind, layer)
-        read = used = float(shard.size)
-        cache = floats = 0.0
-        if shard.kind == "attention" and layer in c.recurrent:
-            cache = slot_bytes(self._problem, layer, shard.size)
-            floats = 3 * rows * cache / FLOAT
-        elif shard.kind == "attention":
-            context = min(context, c.window) if layer in c.windowed else context
-            cache = context * page_bytes(self._problem, layer, shard.size) / PAGE_TOKENS
-            floats = rows * context * 2 * c.heads * shard.size / units * c.cached_size
-        elif shard.kind == "experts":
-            # Routing is random, and the wait is for the unluckiest worker.
-            mean, deviation = self._moments[id(shard)]
-            used = mean + 0.8 * math.sqrt(math.log2(rivals) / rows) * deviation
-            read = min(shard.size, rows * used)
-        seconds = self._work(
-            shard.worker, group.bytes * read / units + cache, rows * group.weights * used / units, floats
-        )
-        if shard.streamed:
-            return max(seconds, group.bytes * shard.size / units / self._rates[shard.worker].link)
+        """The step is of one sequence. By default it streams if the plan says so."""
+        if streams is None:
+            streams = 0 < self._plan.offload_rows <= rows
+        step = _Step(rows, context, streams)
+        first_worker = self._plan.stages[0].worker
+        seconds = 0.0
+        for stage in self._plan.stages:
+            width = self._problem.model.residual_shape(stage.first).width
+            seconds += self._hand_off_seconds(first_worker, stage.worker, 2 * rows * width)
+            seconds += sum(self._layer_seconds(layer, stage.worker, step) for layer in stage.layers)
         return seconds
 
-    def _columns_per_row(self, shard: Shard) -> tuple[float, float]:
-        """The mean and the standard deviation."""
-        c, chances = self._config, self._subject.chances[shard.layer]
-        mean = square = 0.0
-        for chance, columns in zip(chances, map(len, shard.parts), strict=True):
-            mean += chance * columns
-            square += chance * columns * columns
-        return mean, math.sqrt(max(0, square - mean * mean / c.top_k) * (1 - c.top_k / c.experts))
+    def _prompt_seconds(self, tokens: int) -> float:
+        rows = min(tokens, self._plan.step_rows)
+        return tokens / rows * self.step_seconds(rows, tokens // 2)
 
-    def _work(self, worker: int, size: float, macs: float, float_macs: float) -> float:
+    def _layer_seconds(self, layer: int, worker: int, step: _Step) -> float:
+        work = self._profiled.stage_work(layer)
+        seconds = sum(self._group_seconds(group, layer, worker, step) for group in work.groups)
+        residual = self._problem.model.residual_shape(layer)
+        if residual.only_outputs:
+            return seconds  # What a stage does to one row is too little to count.
         rates = self._rates[worker]
+        seconds += self._compute_seconds(worker, work.costs.weight_bytes, 0, step.rows * work.costs.weight_count)
+        return seconds + rates.block + _ROW_PASSES * FLOAT_BYTES * step.rows * residual.width / rates.bandwidth
+
+    def _group_seconds(self, group: ModuleGroup, layer: int, stage_worker: int, step: _Step) -> float:
+        if group.only_outputs:
+            step = step._replace(rows=1)
+        calls = self._plan.calls_for(group.kinds, layer, self._gpus, step.streams)
+        shard_counts = Counter(shard.kind for call in calls for shard in call.shards)
+        input_width = sum(shape.width for shape in group.inputs)
+        slowest = 0.0
+        for call in calls:
+            first = call.shards[0]
+            result_width = self._problem.model.module(first.kind, layer).result_width(first)
+            seconds = self._hand_off_seconds(stage_worker, call.worker, step.rows * (input_width + result_width))
+            seconds += sum(self._shard_seconds(shard, step, shard_counts[shard.kind]) for shard in call.shards)
+            slowest = max(slowest, seconds)
+        return slowest
+
+    def _shard_seconds(self, shard: Shard, step: _Step, shard_count: int) -> float:
+        costs = self._costs[id(shard)]
+        used = 1.0  # Each row meets this fraction of the weights.
+        if shard.kind == EXPERTS:
+            # Routing is random, and the wait is for the unluckiest worker.
+            mean, deviation = self._columns[id(shard)]
+            used = (mean + 0.8 * math.sqrt(math.log2(shard_count) / step.rows) * deviation) / shard.size
+        read_bytes = costs.weight_bytes * min(1, step.rows * used) + FLOAT_BYTES * costs.state_floats
+        float_macs = _STATE_MACS * step.rows * costs.state_floats
+        for cache in costs.kv_caches:
+            seen = min(step.context, cache.window or step.context)
+            read_bytes += seen * self._problem.cache_page_bytes(cache) / PAGE_TOKENS
+            float_macs += step.rows * seen * 2 * cache.query_heads * cache.key_size
+
+        seconds = self._compute_seconds(shard.worker, read_bytes, step.rows * costs.weight_count * used, float_macs)
+        if shard.streamed:
+            return max(seconds, costs.weight_bytes / self._rates[shard.worker].link)
+        return seconds
+
+    def _columns_per_row(self, shard: Shard) -> _ColumnsPerRow:
+        top_k = self._profiled.stage_work(shard.layer).top_k
+        mean = 0.0
+        mean_square = 0.0
+        for chance, columns in zip(self._profiled.chances[shard.layer], map(len, shard.slices), strict=True):
+            mean += chance * columns
+            mean_square += chance * columns * columns
+        variance = max(0, mean_square - mean * mean / top_k) * (1 - top_k / len(shard.slices))
+        return _ColumnsPerRow(mean, math.sqrt(variance))
+
+    def _compute_seconds(self, worker: int, read_bytes: float, macs: float, float_macs: float) -> float:
+        rates = self._rates[worker]
+        reading = read_bytes / rates.bandwidth
         if worker in self._gpus:
-            return max(size / rates.bandwidth, 2 * (macs + float_macs) / rates.arithmetic)
-        reading, computing = size / rates.bandwidth, 2 * (macs + _FLOAT_COST * float_macs) / rates.arithmetic
-        if self._model.buffer != "packed":
+            return max(reading, 2 * (macs + float_macs) / rates.arithmetic)
+        computing = 2 * (macs + _FLOAT_COST * float_macs) / rates.arithmetic
+        if self._plan.buffer != "packed":
             return max(reading / _UNPACKED_BANDWIDTH, computing / _UNPACKED_ARITHMETIC)
         return max(reading, computing)
 
-    def _hand_off(self, caller: int, callee: int, rows: int) -> float:
+    def _hand_off_seconds(self, caller: int, callee: int, floats: int) -> float:
+        """`floats` go there and back in all."""
         if caller == callee:
             return 0
-        ends = self._rates[caller], self._rates[callee]
-        return max(end.call for end in ends) + 2 * FLOAT * rows * self._config.hidden / min(end.link for end in ends)
+        ends = (self._rates[caller], self._rates[callee])
+        return max(end.call for end in ends) + FLOAT_BYTES * floats / min(end.link for end in ends)

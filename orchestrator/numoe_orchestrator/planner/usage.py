@@ -1,4 +1,4 @@
-"""The memory that a worker needs."""
+"""The memory that a worker needs, in bytes."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Usage:
-    buffers: Counter[str] = field(default_factory=Counter)  # bytes of weights
-    page: int = 0  # bytes for each page of the KV cache
+    buffers: Counter[str] = field(default_factory=Counter)  # These are the weights, by buffer.
+    page: int = 0  # Each page of the KV cache takes this much.
     compute: int = 0
     states: int = 0
 
@@ -23,5 +23,5 @@ class Usage:
         return pages * self.page + self.states
 
     def need(self, pages: int) -> int:
-        """Mapped weights are left out: the system drops them when it must."""
+        """Mapped weights are left out, because the system drops them when it must."""
         return self.buffers.total() - self.buffers["mapped"] + self.compute + self.context(pages)

@@ -11,7 +11,8 @@ from numoe_worker.checks.harness import STEP_ROWS, Array, Harness, Stored
 from numoe_worker.checks.reference import decode
 
 RUN_ISAS = ("amx", "avx512-vnni", "avx-vnni")
-RUN_INPUTS, BLOCK_INPUTS = 256, 32
+RUN_INPUTS = 256
+BLOCK_INPUTS = 32
 
 # Folding moves a weight by less than one unit. That is 1/127 of the largest weight that the run's scales could give,
 # and this allows for runs whose codes do not reach so far.
@@ -28,22 +29,26 @@ def inputs_per_scale(isa: str, kind: WeightType) -> int:
 
 
 def run_peaks(weights: Array) -> Array:
-    """For each weight, the largest magnitude in its run."""
+    """Returns, for each weight, the largest magnitude in its run."""
     depth = weights.shape[1]
     peaks = np.maximum.reduceat(np.abs(weights), np.arange(0, depth, RUN_INPUTS), axis=1)
     return np.repeat(peaks, RUN_INPUTS, axis=1)[:, :depth]
 
 
+def projector_for(isa: str, stored: Stored) -> Harness:
+    return Harness(isa, {"a.b": stored}, [stored.shape[1]], lambda graph, x: graph.project(x, Matrix("a.b"))[0])
+
+
 def multiplied_weights(isa: str, stored: Stored) -> Array:
-    """The weights as the kernels multiply them, which rows of the identity matrix bring out."""
+    """Returns the weights as the kernels multiply them, which rows of the identity matrix bring out."""
     depth = stored.shape[1]
-    harness = Harness(isa, {"a.b": stored}, [depth], lambda b, x: b.project(x, Matrix("a.b"))[0])
+    harness = projector_for(isa, stored)
     steps = (np.eye(min(STEP_ROWS, depth - first), depth, first) for first in range(0, depth, STEP_ROWS))
     return np.concatenate([harness.run(rows) for rows in steps]).T
 
 
 def expected_weights(isa: str, stored: Stored, error: float | None = None) -> Array:
-    """The gguf package's weights, each moved as folding moves it, but by no more than `error` of its run's largest.
+    """Returns the gguf package's weights, each moved as folding moves it, by at most `error` of its run's largest.
 
     A product must match these to float32's precision. So it shows a weight that moves too far, as well as a wrong sum.
     """
@@ -51,5 +56,6 @@ def expected_weights(isa: str, stored: Stored, error: float | None = None) -> Ar
         return decode(stored)
     matrix = replace(stored, shape=(math.prod(stored.shape[:-1]), stored.shape[-1]))
     exact = decode(matrix)
-    allowed = run_peaks(exact) * (error or (MXFP4_FOLDING_ERROR if stored.type == MXFP4 else FOLDING_ERROR))
+    usual_error = MXFP4_FOLDING_ERROR if stored.type == MXFP4 else FOLDING_ERROR
+    allowed = run_peaks(exact) * (error or usual_error)
     return np.clip(multiplied_weights(isa, matrix), exact - allowed, exact + allowed).reshape(stored.shape)

@@ -1,33 +1,37 @@
-"""Runs a backend's operations on arrays, with no model and no plan: for checks and tests."""
+"""Runs a small graph on arrays, with no model and no plan, for checks and tests."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numoe.checkpoint import Checkpoint, Config, Extent, Tensor
-from numoe.checkpoint.weight_types import WeightType
-from numoe.plan import Buffer, WorkerPlan, table_room
-from numoe_native import ffi, lib
+from numoe.checkpoint.tensor import Checkpoint, Extent, Tensor
+from numoe.checkpoint.weight_types import F32, WeightType
+from numoe.graph.builder import Graph, GraphBuilder
+from numoe.graph.rows import FLOAT_BYTES, Rows, RowsShape, stride_of
+from numoe.limits import max_page_table_entries
+from numoe.plan import Buffer, WorkerPlan
+from numoe.platform.memory import path_of, shared_memory
+from numoe.step import SequenceRows, Step
+from numoe_native import ffi
 from numoe_worker.backends.cpu.backend import CpuBackend
 from numoe_worker.backends.cpu.weights import Weights
 from numoe_worker.backends.gpu.backend import GpuBackend
 from numoe_worker.backends.gpu.device import Device, backend_named
 from numoe_worker.backends.host.memory import Arena
-from numoe_worker.backends.host.recorder import Recorder, Rows, stride_of
-from numoe_worker.backends.host.runtime import Runtime, check
-from numoe_worker.backends.host.step import Segment, write_step
-from numoe_worker.backends.protocol import Room
+from numoe_worker.backends.host.recorder import HostRows, Recorder
+from numoe_worker.backends.host.runtime import Runtime
+from numoe_worker.backends.host.step import run_without_sampling
+from numoe_worker.backends.protocol import Backend, CacheSettings
 
 Array = NDArray[Any]
 STEP_ROWS = 1024
-ROOM = Room(pages=64, slots=4)
-THREADS = 5  # More than some machines have cores, and a divisor of few sizes.
+CACHE = CacheSettings(pages=64, slots=4)
+THREADS = 5  # This is more than some machines have cores, and it divides few sizes.
 
 _PINNED: list[Arena] = []  # A GPU keeps rows pinned for good, so their addresses must never be used again.
 
@@ -42,6 +46,10 @@ class Stored:
     held_as: WeightType | None = None
 
 
+def stored_floats(values: Array) -> Stored:
+    return Stored(F32, values.shape, values.astype(np.float32).tobytes())
+
+
 def is_gpu(isa: str) -> bool:
     return ":" in isa
 
@@ -54,10 +62,10 @@ def open_gpu(name: str) -> Device:
 
 
 class Harness:
-    """Records `operation` once, on inputs of the given widths, and runs it as often as is asked.
+    """Records a graph once, and runs it as often as is asked.
 
-    `isa` is an instruction set, or a GPU like "webgpu:0". `only_outputs` says that the result has just the rows
-    that need logits.
+    `isa` is an instruction set, or a GPU like "webgpu:0". `build` takes a `GraphBuilder` and an input for each of the
+    widths, and returns the result, if there is one.
     """
 
     def __init__(
@@ -65,53 +73,67 @@ class Harness:
         isa: str,
         tensors: Mapping[str, Stored],
         widths: Sequence[int],
-        operation: Callable[..., Any],
+        build: Callable[..., Rows | None],
         buffer: Buffer = "packed",
-        room: Room = ROOM,
-        only_outputs: bool = False,
+        cache: CacheSettings = CACHE,
         threads: int = THREADS,
     ) -> None:
-        self.runtime = Runtime(
-            WorkerPlan("harness", (), threads, exclusive=False, isa="portable" if is_gpu(isa) else isa)
-        )
-        self.step = ffi.new("NmStep *", {"pages": table_room(room.pages)})
+        host_isa = "portable" if is_gpu(isa) else isa
+        self.runtime = Runtime(WorkerPlan("harness", (), threads, exclusive=False, isa=host_isa))
+        self.step = ffi.new("NmStep *", {"pages": max_page_table_entries(cache.pages)})
         self.recorder = Recorder(self.step, STEP_ROWS)
-        if is_gpu(isa):
-            _PINNED.append(self.recorder.arena)
-        with open(os.memfd_create("weights"), "wb") as file:
-            path, placed, written = Path(f"/proc/self/fd/{file.fileno()}"), {}, dict[int, Extent]()
-            for name, stored in tensors.items():
-                if id(stored) not in written:  # One may go by many names.
-                    written[id(stored)] = Extent(path, file.tell())
-                    file.write(stored.data)
-                tensor = Tensor.contiguous(stored.shape, stored.type, written[id(stored)])
-                placed[name] = Tensor(tensor.shape, tensor.type, stored.held_as or tensor.type, tensor.extents)
-            file.flush()
-            checkpoint = Checkpoint(path, cast(Config, None), placed)
-            self.backend: Any = (
-                GpuBackend(open_gpu(isa), self.recorder, checkpoint, room)
-                if is_gpu(isa)
-                else CpuBackend(self.recorder, Weights(checkpoint, buffer), room)
-            )
-            with self.recorder.program("harness") as self._program:
-                self._inputs = [self.recorder.rows(width, self.recorder.all_rows) for width in widths]
-                out = operation(self.backend, *map(self.backend.from_host, self._inputs))
-                count = self.recorder.output_rows if only_outputs else self.recorder.all_rows
-                self._output = out and self.recorder.rows(out.width, count)
-                if out:
-                    self.backend.to_host(out, self._output)
+        with shared_memory() as descriptor:
+            checkpoint = _write_checkpoint(path_of(descriptor), tensors)
+            builder = GraphBuilder(checkpoint.tensors, [RowsShape(width) for width in widths])
+            graph = builder.finish(build(builder, *builder.inputs))
+            self.backend: Backend
+            if is_gpu(isa):
+                _PINNED.append(self.recorder.arena)
+                self.backend = GpuBackend(open_gpu(isa), self.recorder, checkpoint, cache)
+            else:
+                self.backend = CpuBackend(self.recorder, Weights(checkpoint, buffer), cache)
+            self._inputs = [self.recorder.allocate_rows(rows.shape) for rows in graph.inputs]
+            self._result = self.recorder.allocate_rows(graph.result.shape) if graph.result else None
+            self._program = self._record(graph)
             list(self.backend.load(self.runtime))
 
-    def run(self, *inputs: Array, segments: Sequence[Segment] = ()) -> Array:
-        """Without `segments`, the step is one sequence with a row for each row of the inputs."""
-        write_step(self.step, segments or [Segment([0] * len(inputs[0]))])
-        self.step.number += 1
+    def run(self, *inputs: Array, sequences: Sequence[SequenceRows] = ()) -> Array:
+        """Without `sequences`, the step is one sequence with a row for each row of the inputs."""
+        step = Step(sequences or [SequenceRows([0] * len(inputs[0]))])
         for rows, values in zip(self._inputs, inputs, strict=True):
-            _view(rows)[:] = values
-        check(lib.nm_run(self.runtime.handle, self._program))
-        return _view(self._output).copy() if self._output else np.empty(0)
+            _as_array(rows, step.row_count)[:] = values
+        run_without_sampling(self.runtime, self._program, self.step, step)
+        if self._result is None:
+            return np.empty(0)
+        return _as_array(self._result, self.recorder.row_count_of(self._result.shape)[0]).copy()
+
+    def _record(self, graph: Graph) -> Any:
+        with self.recorder.program() as program:
+            self.backend.start_graph(graph)
+            for rows, host in zip(graph.inputs, self._inputs, strict=True):
+                self.backend.read_from_host(rows, host)
+            for operation in graph.operations:
+                self.backend.record(operation)
+            if graph.result and self._result:
+                self.backend.write_to_host(graph.result, self._result)
+        return program
 
 
-def _view(rows: Rows) -> Array:
-    count, stride = rows.count[0], stride_of(rows.width)
-    return np.frombuffer(ffi.buffer(rows.data, 4 * count * stride), np.float32).reshape(count, stride)[:, : rows.width]
+def _write_checkpoint(path: Path, tensors: Mapping[str, Stored]) -> Checkpoint:
+    """A tensor that goes by several names is written once."""
+    starts: dict[int, Extent] = {}
+    placed = {}
+    with open(path, "wb") as file:
+        for name, stored in tensors.items():
+            if id(stored) not in starts:
+                starts[id(stored)] = Extent(path, file.tell())
+                file.write(stored.data)
+            tensor = Tensor.contiguous(stored.shape, stored.type, starts[id(stored)])
+            placed[name] = replace(tensor, held_as=stored.held_as or stored.type)
+    return Checkpoint(path, placed)
+
+
+def _as_array(rows: HostRows, count: int) -> Array:
+    stride = stride_of(rows.shape.width)
+    padded = np.frombuffer(ffi.buffer(rows.data, FLOAT_BYTES * count * stride), np.float32).reshape(count, stride)
+    return padded[:, : rows.shape.width]

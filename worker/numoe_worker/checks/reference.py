@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from numoe.checkpoint.weight_types import WeightType
-from numoe_worker.backends.host.step import Segment
+from numoe.step import SequenceRows
 from numoe_worker.backends.protocol import Matrix
 from numoe_worker.checks.harness import STEP_ROWS, Array, Harness, Stored
 
@@ -15,9 +15,10 @@ from numoe_worker.checks.harness import STEP_ROWS, Array, Harness, Stored
 def _decode_on_cpu(stored: Stored) -> Array:
     columns = math.prod(stored.shape[:-1])
     table = {"table": Stored(stored.type, (columns, stored.shape[-1]), stored.data)}
-    harness = Harness("portable", table, [], lambda b: b.embed(Matrix("table"), 1))
-    steps = (Segment(range(columns)[first : first + STEP_ROWS]) for first in range(0, columns, STEP_ROWS))
-    return np.concatenate([harness.run(segments=[step]) for step in steps]).astype(np.float64).reshape(stored.shape)
+    harness = Harness("portable", table, [], lambda graph: graph.embed(Matrix("table"), 1))
+    steps = [SequenceRows(range(columns)[first : first + STEP_ROWS]) for first in range(0, columns, STEP_ROWS)]
+    rows = np.concatenate([harness.run(sequences=[step]) for step in steps])
+    return rows.astype(np.float64).reshape(stored.shape)
 
 
 def decode(stored: Stored) -> Array:
@@ -34,7 +35,7 @@ def decode(stored: Stored) -> Array:
 
 @cache
 def _ordinary_blocks(kind: WeightType) -> Array:
-    """Random bytes, in which every bit counts. Those whose scales are wild are left out."""
+    """Returns quantisation blocks of random bytes, in which every bit counts. Those whose scales are wild are left out."""
     raw = np.random.default_rng(0).integers(0, 256, (8192, kind.block_bytes), np.uint8)
     with np.errstate(all="ignore"):
         peaks = np.abs(decode(Stored(kind, (len(raw), kind.block_weights), raw.tobytes()))).max(axis=1)
@@ -48,7 +49,7 @@ def random_tensor(rng: np.random.Generator, kind: WeightType, *shape: int) -> St
 
 
 def exact_rows(rng: np.random.Generator, rows: int, width: int, inputs_per_scale: int = 32) -> Array:
-    """Values that int8 and BF16 both hold exactly, with another scale for each so many."""
+    """Returns values that int8 and BF16 both hold exactly, with another scale for each so many."""
     values = rng.integers(-127, 128, (rows, -(-width // inputs_per_scale), inputs_per_scale))
     values[..., ::16] = 127
     # Some kernels would take a coarser scale if two neighbours added up to more than a byte holds.

@@ -1,4 +1,4 @@
-"""The one thread that computes. It runs the orchestrator's jobs, and between them other workers' calls."""
+"""The one thread that drives the kernels. It runs the orchestrator's jobs, and between them other workers' calls."""
 
 import queue
 import threading
@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from numoe.errors import NumoeError
-from numoe_worker.executor.executor import Part
+from numoe_worker.executor.executor import Executor
 
 T = TypeVar("T")
 _DONE = object()
 
 
-class Driver:
+class ComputeThread:
     def __init__(self) -> None:
-        self.part: Part | None = None
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="driver", daemon=True)
+        self.executor: Executor | None = None  # Only the thread's own jobs set this.
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None ends the thread.
+        self._thread = threading.Thread(target=self._work, name="compute", daemon=True)
         self._thread.start()
 
     def stream(self, job: Callable[[], Iterator[T]]) -> Iterator[T]:
@@ -28,10 +28,10 @@ class Driver:
                 for result in job():
                     results.put(result)
                 results.put(_DONE)
+            except NumoeError as error:
+                results.put(error.with_traceback(None))  # The traceback would keep the executor's memory alive.
             except Exception as error:
-                results.put(
-                    error.with_traceback(None) if isinstance(error, NumoeError) else error
-                )  # It would hold the part.
+                results.put(error)
 
         self._submit(run)
         while (result := results.get()) is not _DONE:
@@ -43,25 +43,27 @@ class Driver:
         (result,) = self.stream(lambda: iter([job()]))
         return result
 
-    def interrupt(self) -> None:
-        """Cuts the running job short at its next operation. The part can run no more."""
-        if part := self.part:
-            part.stop()
+    def stop_executor(self) -> None:
+        executor = self.executor
+        if executor:
+            executor.stop()
 
     def stop(self) -> None:
-        self.interrupt()
+        self.stop_executor()
         self._submit(None)
         self._thread.join()
 
     def _submit(self, job: Callable[[], None] | None) -> None:
         self._jobs.put(job)
-        if part := self.part:
-            part.wake()
+        executor = self.executor
+        if executor:
+            executor.wake()
 
     def _work(self) -> None:
         while True:
-            while self.part and self._jobs.empty():
-                self.part.serve()
-            if (job := self._jobs.get()) is None:
+            while self.executor and self._jobs.empty():
+                self.executor.serve()
+            job = self._jobs.get()
+            if job is None:
                 return
             job()

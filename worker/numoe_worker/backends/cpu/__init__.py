@@ -1,1 +1,1 @@
-"""The CPU backend: records operations for the C library, and holds the memory that they name."""
+"""The CPU backend, which runs operations on the C library's kernels."""

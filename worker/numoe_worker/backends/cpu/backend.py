@@ -1,193 +1,252 @@
-"""The `Backend` protocol as operations of the C library."""
+"""Records a graph as operations of the C library."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from numoe.checkpoint.config import Rope, Routing
-from numoe.plan import Shard
+from numoe.graph import operations as ops
+from numoe.graph.buffers import BufferName, assign_buffers
+from numoe.graph.builder import Graph
+from numoe.graph.parameters import Activation, ClampedSwiglu, Rope
+from numoe.graph.rows import FLOAT_BYTES, ROUTE_FLOATS, Rows
 from numoe_native import ffi, lib
 from numoe_worker.backends.cpu.weights import Weights
 from numoe_worker.backends.host.memory import Arena
-from numoe_worker.backends.host.recorder import Recorder, Rows
+from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.host.runtime import Runtime
-from numoe_worker.backends.protocol import Attention, Experts, Matrix, Recurrence, Room, Vector, spliced
+from numoe_worker.backends.protocol import CacheSettings
 
 if TYPE_CHECKING:  # The checks of a GPU run without protobuf.
     from numoe.v1.worker_pb2 import ReportReply
 
-ROUTE_FLOATS = ffi.sizeof("NmRoute") // ffi.sizeof("float")
-_ONLY_ROUTE = ffi.new("NmRoute *", (0, 1.0))  # With a stride of 0, every row has it.
+_FIRST_EXPERT = ffi.new("NmRoute *", (0, 1.0))  # With a stride of 0, every row has this route.
 
 
 class CpuBackend:
-    def __init__(self, recorder: Recorder, weights: Weights, room: Room) -> None:
-        self._cache = Arena()
-        self._caches: dict[int, Any] = {}
-        self._expert_tokens: dict[int, Any] = {}
-        self._recorder, self._weights, self._room = recorder, weights, room
-        self._emit, self._rows, self._step = recorder.emit, recorder.rows, recorder.step
+    def __init__(self, recorder: Recorder, weights: Weights, cache_settings: CacheSettings) -> None:
+        self.weights = weights
+        self._recorder = recorder
+        self._cache_settings = cache_settings
+        self._buffers: dict[BufferName, HostRows] = {}
+        self._places: dict[Rows, HostRows] = {}  # These are the values of the graph that is being recorded.
+        self._cache_arena = Arena()
+        self._caches: dict[str, Any] = {}
         self._ropes: dict[Rope, Any] = {}
+        self._expert_tokens: dict[int, Any] = {}
+        self._recorders: dict[type[ops.Operation], Callable[[Any], None]] = {
+            ops.Embed: self._embed,
+            ops.Norm: self._norm,
+            ops.Project: self._project,
+            ops.Attend: self._attend,
+            ops.DeltaNet: self._delta_net,
+            ops.Route: self._route,
+            ops.Experts: self._experts,
+            ops.Add: self._add,
+            ops.Gate: self._gate,
+            ops.Splice: self._splice,
+            ops.KeepOutputs: self._keep_outputs,
+            ops.Sample: self._sample,
+        }
+
+    def supports(self, operation: ops.Operation) -> bool:
+        return type(operation) in self._recorders
+
+    def start_graph(self, graph: Graph) -> None:
+        self._places = {}
+        for rows, name in assign_buffers(graph, placed=graph.handed_in).items():
+            if name not in self._buffers:
+                self._buffers[name] = self._recorder.allocate_rows(name.shape)
+            self._places[rows] = self._buffers[name]
+
+    def record(self, operation: ops.Operation) -> None:
+        self._recorders[type(operation)](operation)
+
+    def read_from_host(self, rows: Rows, host: HostRows) -> None:
+        self._places[rows] = host
+
+    def write_to_host(self, rows: Rows, host: HostRows) -> None:
+        if self._places[rows].data != host.data:
+            self._emit("copy", lib.NM_COPY, "NmCopy", in_=rows, out=host)
 
     @property
     def bytes_to_load(self) -> int:
-        return self._weights.bytes_to_load
-
-    @property
-    def matrices(self) -> list[Any]:
-        return self._weights.matrices
+        return self.weights.bytes_to_load
 
     def load(self, runtime: Runtime) -> Iterator[int]:
-        return self._weights.load(runtime)
+        return self.weights.load(runtime)
 
     def memory(self) -> Counter[str]:
-        return self._weights.held + Counter(context=self._cache.allocated)
+        return self.weights.held + Counter(context=self._cache_arena.allocated)
 
     def add_counters(self, report: "ReportReply") -> None:
         for layer, counts in self._expert_tokens.items():
             report.routing[layer].counts[:] = list(counts)
 
-    def from_host(self, rows: Rows) -> Rows:
-        return rows
-
-    def to_host(self, x: Rows, rows: Rows) -> None:
-        if x.data != rows.data:
-            self._recorder.copy(x, rows)
-
-    def embed(self, table: Matrix, scale: float) -> Rows:
-        packed = self._weights.matrix(table)
-        out = self._rows(packed.depth, self._recorder.all_rows)
-        first = table.columns.start if table.columns else 0
+    def _embed(self, op: ops.Embed) -> None:
         self._emit(
-            "embed", lib.NM_EMBED, "NmEmbed", step=self._step, table=packed, first_token=first, scale=scale, out=out
+            "embed",
+            lib.NM_EMBED,
+            "NmEmbed",
+            step=self._recorder.step,
+            table=self.weights.matrix(op.table),
+            first_token=op.table.columns.start if op.table.columns else 0,
+            scale=op.scale,
+            out=op.out,
         )
-        return out
 
-    def norm(self, x: Rows, weight: str, epsilon: float) -> Rows:
-        floats, out = self._weights.vector(Vector(weight)), self._rows(x.width, x.count)
-        self._emit("norm", lib.NM_NORM, "NmNorm", in_=x, out=out, weight=floats, size=len(floats), epsilon=epsilon)
-        return out
-
-    def project(self, x: Rows, *matrices: Matrix) -> list[Rows]:
-        if len(matrices) > (most := lib.NM_MAX_PROJECTIONS):
-            return self.project(x, *matrices[:most]) + self.project(x, *matrices[most:])
-        packed = [self._weights.matrix(matrix) for matrix in matrices]
-        outs = [self._rows(matrix.columns, x.count) for matrix in packed]
+    def _norm(self, op: ops.Norm) -> None:
+        weight = self.weights.vector(op.weight)
         self._emit(
-            "+".join(dict.fromkeys(matrix.name.split(".")[-2] for matrix in matrices)),
-            lib.NM_PROJECT,
-            "NmProject",
-            in_=x,
-            count=len(packed),
-            matrices=packed,
-            outs=[out.struct for out in outs],
-            biases=[self._weights.vector(matrix.bias) for matrix in matrices],
-            heads=x.width // packed[0].depth,
+            "norm", lib.NM_NORM, "NmNorm", in_=op.x, out=op.out, weight=weight, size=len(weight), epsilon=op.epsilon
         )
-        return outs
 
-    def attend(self, queries: Rows, keys: Rows, values: Rows | None, attention: Attention, layer: int) -> Rows:
-        size, room = attention.head_size, self._room
-        out = self._rows(queries.width // size * (attention.latent_size or size), queries.count)
-        types = room.key_type.number, (room.value_type if values else room.key_type).number
-        cache = ffi.new("NmCache *", (ffi.NULL, keys.width // size, size, *types, values is None))
-        cache.data = self._kept_for(layer, room.pages * lib.nm_cache_page_bytes(cache))
+    def _project(self, op: ops.Project) -> None:
+        for first in range(0, len(op.matrices), lib.NM_MAX_PROJECTIONS):
+            group = slice(first, first + lib.NM_MAX_PROJECTIONS)
+            matrices = op.matrices[group]
+            placed = [self.weights.matrix(matrix) for matrix in matrices]
+            stems = dict.fromkeys(matrix.name.split(".")[-2] for matrix in matrices)
+            self._emit(
+                "+".join(stems),
+                lib.NM_PROJECT,
+                "NmProject",
+                in_=op.x,
+                count=len(placed),
+                matrices=placed,
+                outs=[self._struct_of(out) for out in op.outs[group]],
+                biases=[self.weights.vector(matrix.bias) for matrix in matrices],
+                heads=op.x.width // placed[0].depth,
+            )
+
+    def _attend(self, op: ops.Attend) -> None:
+        attention = op.attention
+        settings = self._cache_settings
+        is_latent = op.values is None
+        value_type = settings.key_type if is_latent else settings.value_type
+        fields = (ffi.NULL, op.kv_heads, attention.head_size, settings.key_type.number, value_type.number, is_latent)
+        cache = ffi.new("NmCache *", fields)
+        cache.data = self._cache(op.cache, settings.pages * lib.nm_cache_page_bytes(cache))
         self._emit(
             "attention",
             lib.NM_ATTEND,
             "NmAttend",
-            step=self._step,
-            queries=queries,
-            keys=keys,
-            values=values or keys,
-            is_precise=room.is_precise,
-            out=out,
+            step=self._recorder.step,
+            queries=op.queries,
+            keys=op.keys,
+            values=op.values or op.keys,
+            out=op.out,
             cache=cache[0],
             scale=attention.scale,
             rope=self._rope(attention.rope),
             rope_at=attention.rope_at,
             window=attention.window,
-            sinks=self._weights.vector(attention.sinks),
+            sinks=self.weights.vector(attention.sinks),
+            is_precise=settings.is_precise,
         )
-        return out
 
-    def recur(self, x: Rows, recurrence: Recurrence, layer: int) -> Rows:
-        delta, vectors = recurrence.delta, ("filter", "rates", "offsets")
-        out = self._rows(delta.value_heads * delta.head_size, x.count)
-        fields = asdict(delta) | {name: self._weights.vector(getattr(recurrence, name)) for name in vectors}
-        size = self._room.slots * lib.nm_slot_bytes(ffi.new("NmDeltaNet *", fields | {"in": x.struct}))
-        slots = ffi.cast("float *", self._kept_for(layer, size))
-        self._emit("delta-net", lib.NM_DELTA_NET, "NmDeltaNet", step=self._step, in_=x, out=out, slots=slots, **fields)
-        return out
+    def _delta_net(self, op: ops.DeltaNet) -> None:
+        recurrence = op.recurrence
+        sizes = vars(recurrence.delta)
+        slot_bytes = lib.nm_slot_bytes(ffi.new("NmDeltaNet *", {**sizes, "in": self._struct_of(op.x)}))
+        slots = self._cache(op.cache, self._cache_settings.slots * slot_bytes)
+        self._emit(
+            "delta-net",
+            lib.NM_DELTA_NET,
+            "NmDeltaNet",
+            step=self._recorder.step,
+            in_=op.x,
+            out=op.out,
+            filter=self.weights.vector(recurrence.filter),
+            rates=self.weights.vector(recurrence.rates),
+            offsets=self.weights.vector(recurrence.offsets),
+            slots=ffi.cast("float *", slots),
+            **sizes,
+        )
 
-    def route(
-        self, x: Rows, router: Matrix, routing: Routing, layer: int | None, preferences: Vector | None = None
-    ) -> Rows:
-        (logits,), routes = self.project(x, router), self._rows(ROUTE_FLOATS * routing.top_k, x.count)
-        if layer is not None:
-            self._expert_tokens.setdefault(layer, ffi.new("uint64_t[]", logits.width))
+    def _route(self, op: ops.Route) -> None:
+        expert_tokens = ffi.NULL
+        if op.counted_layer is not None:
+            expert_tokens = self._expert_tokens.setdefault(op.counted_layer, ffi.new("uint64_t[]", op.x.width))
         self._emit(
             "top-k",
             lib.NM_ROUTE,
             "NmRouting",
-            logits=logits,
-            routes=routes,
-            preferences=self._weights.vector(preferences),
-            expert_tokens=ffi.NULL if layer is None else self._expert_tokens[layer],
-            **asdict(routing),
+            logits=op.x,
+            routes=op.out,
+            preferences=self.weights.vector(op.preferences),
+            expert_tokens=expert_tokens,
+            **vars(op.routing),
         )
-        return routes
 
-    def experts(self, x: Rows, routes: Rows | None, experts: Experts, shard: Shard) -> Rows:
-        held, out = self._weights.experts(experts, shard), self._rows(x.width, x.count)
+    def _experts(self, op: ops.Experts) -> None:
+        if op.routes:
+            routes = self._struct_of(op.routes)
+        else:
+            routes = (ffi.cast("float *", _FIRST_EXPERT), self._recorder.row_count_of(op.x.shape), ROUTE_FLOATS, 0)
+        experts = self.weights.experts(op.experts)
         self._emit(
-            shard.kind,
+            op.label,
             lib.NM_EXPERTS,
             "NmExperts",
-            in_=x,
-            routes=routes or (ffi.cast("float *", _ONLY_ROUTE), x.count, ROUTE_FLOATS, 0),
-            out=out,
-            top_k=routes.width // ROUTE_FLOATS if routes else 1,
-            expert_count=len(held),
-            experts=held,
-            clamp=asdict(experts.clamp) if experts.clamp else (),
+            in_=op.x,
+            routes=routes,
+            out=op.out,
+            top_k=op.top_k,
+            expert_count=len(experts),
+            experts=experts,
+            clamp=_activation_fields(op.activation),
         )
-        return out
 
-    def add(self, x: Rows, addend: Rows, scale: float) -> Rows:
-        self._emit("add", lib.NM_ADD, "NmAdd", in_=addend, out=x, scale=scale)
-        return x
+    def _add(self, op: ops.Add) -> None:
+        self._emit("add", lib.NM_ADD, "NmAdd", in_=op.addend, out=op.x, scale=op.scale)
 
-    def gate(self, x: Rows, by: Rows, is_silu: bool) -> Rows:
-        self._emit("gate", lib.NM_GATE, "NmGate", in_=by, out=x, is_silu=is_silu)
-        return x
+    def _gate(self, op: ops.Gate) -> None:
+        self._emit("gate", lib.NM_GATE, "NmGate", in_=op.by, out=op.x, is_silu=op.is_silu)
 
-    def splice(self, pieces: Sequence[tuple[Rows, slice]], runs: int = 1) -> Rows:
-        width, places = spliced([x.width for x, _ in pieces], [part for _, part in pieces], runs)
-        out = self._rows(width, pieces[0][0].count)
-        for (x, _), (size, in_at, out_at) in zip(pieces, places, strict=True):
-            fields = {"runs": runs, "size": size, "in_at": in_at, "out_at": out_at}
-            self._emit("copy", lib.NM_SPLICE, "NmSplice", in_=x, out=out, **fields)
-        return out
+    def _splice(self, op: ops.Splice) -> None:
+        self._emit(
+            "copy",
+            lib.NM_SPLICE,
+            "NmSplice",
+            in_=op.x,
+            out=op.out,
+            runs=op.heads,
+            size=op.size,
+            in_at=op.x_at,
+            out_at=op.out_at,
+        )
 
-    def keep_outputs(self, x: Rows) -> Rows:
-        out = self._rows(x.width, self._recorder.output_rows)
-        self._emit("copy", lib.NM_COPY, "NmCopy", in_=x, out=out, step=self._step)
-        return out
+    def _keep_outputs(self, op: ops.KeepOutputs) -> None:
+        self._emit("copy", lib.NM_COPY, "NmCopy", in_=op.x, out=op.out, step=self._recorder.step)
 
-    def pick(self, logits: Rows, scale: float) -> None:
-        self._emit("pick", lib.NM_SAMPLE, "NmSample", step=self._step, logits=logits, scale=scale)
+    def _sample(self, op: ops.Sample) -> None:
+        self._emit("sample", lib.NM_SAMPLE, "NmSample", step=self._recorder.step, logits=op.logits, scale=op.scale)
 
-    def _kept_for(self, layer: int, size: int) -> Any:
-        if layer not in self._caches:
-            self._caches[layer] = self._cache.allocate(size)
-        return self._caches[layer]
+    def _emit(self, label: str, kind: int, struct: str, /, **arguments: Any) -> None:
+        """Values of the graph stand for their places."""
+        fields = {name: self._places[value] if isinstance(value, Rows) else value for name, value in arguments.items()}
+        self._recorder.emit(label, kind, struct, **fields)
+
+    def _struct_of(self, rows: Rows) -> tuple[Any, ...]:
+        return self._recorder.struct_of(self._places[rows])
+
+    def _cache(self, name: str, size: int) -> Any:
+        if name not in self._caches:
+            self._caches[name] = self._cache_arena.allocate(size)
+        return self._caches[name]
 
     def _rope(self, rope: Rope) -> Any:
+        """Layers with the same rope share one NmRope, so that a step computes its angles once."""
         if rope not in self._ropes:
-            angles = self._recorder.arena.allocate(4 * 2 * rope.size * self._recorder.step_rows, "float")
-            frequencies = self._recorder.keep(ffi.new("float[]", rope.frequencies))
+            recorder = self._recorder
+            frequencies = recorder.keep(ffi.new("float[]", self.weights.reader.divided(rope).frequencies))
+            angles = recorder.arena.allocate(FLOAT_BYTES * 2 * rope.size * recorder.step_rows, "float")
             fields = (frequencies, rope.size, rope.adjacent, rope.magnitude, angles)
-            self._ropes[rope] = self._recorder.keep(ffi.new("NmRope *", fields))
+            self._ropes[rope] = recorder.keep(ffi.new("NmRope *", fields))
         return self._ropes[rope]
+
+
+def _activation_fields(activation: Activation) -> dict[str, Any]:
+    if isinstance(activation, ClampedSwiglu):
+        return {"limit": activation.limit, "slope": activation.slope}
+    return {}

@@ -1,26 +1,30 @@
-"""The `Backend` protocol for any GPU. It records operations as data, and a `Device` runs them."""
+"""Records a graph for any GPU. Its operations become plain data, which a `Device` runs."""
 
 import math
-import weakref
 from array import array
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from numoe.checkpoint import Checkpoint
-from numoe.checkpoint.config import Routing
-from numoe.errors import InputError
-from numoe.plan import PAGE_TOKENS, Shard
+from numoe.checkpoint.tensor import Checkpoint
+from numoe.graph import operations
+from numoe.graph.buffers import BufferName, assign_buffers
+from numoe.graph.builder import Graph
+from numoe.graph.parameters import ClampedSwiglu, Rope
+from numoe.graph.rows import FLOAT_BYTES, ROUTE_FLOATS, Rows, RowsShape, stride_of
+from numoe.graph.weights import ExpertWeights
+from numoe.limits import PAGE_TOKENS, PANEL_COLUMNS
 from numoe_native import ffi, lib
 from numoe_worker.backends.gpu import ops
 from numoe_worker.backends.gpu.device import Device, Transfer, filled
 from numoe_worker.backends.gpu.player import Player
 from numoe_worker.backends.gpu.streaming import Streamer
 from numoe_worker.backends.gpu.weights import DeviceWeights, room_for
-from numoe_worker.backends.host.recorder import Recorder, Rows, stride_of
+from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.host.runtime import Runtime
-from numoe_worker.backends.protocol import Attention, Experts, Matrix, Recurrence, Room, Vector, spliced
+from numoe_worker.backends.host.vectors import VectorReader
+from numoe_worker.backends.protocol import CacheSettings
 
 if TYPE_CHECKING:  # The checks of a GPU run without protobuf.
     from numoe.v1.worker_pb2 import ReportReply
@@ -28,32 +32,71 @@ if TYPE_CHECKING:  # The checks of a GPU run without protobuf.
 _ONE_AS_BITS = 0x3F800000
 
 
-@dataclass(frozen=True, eq=False)
-class Handle:
-    """Once it is gone no later operation can name its rows, whose memory is then used again."""
-
-    rows: ops.DeviceRows
-
-    @property
-    def width(self) -> int:
-        return self.rows.width
+class _ExpertSize(NamedTuple):
+    weights: int
+    bytes: int
 
 
 class GpuBackend:
     def __init__(
-        self, device: Device, recorder: Recorder, checkpoint: Checkpoint, room: Room, streamed: Mapping[str, Any] = {}
+        self,
+        device: Device,
+        recorder: Recorder,
+        checkpoint: Checkpoint,
+        cache_settings: CacheSettings,
+        streamed: Mapping[str, Any] = {},
     ) -> None:
-        self._device, self._recorder, self._tensors, self._room = device, recorder, checkpoint.tensors, room
-        self._weights, self._streamer = DeviceWeights(device, checkpoint), Streamer(device, checkpoint, streamed)
-        self._player = Player(device, recorder, room, self._streamer)
-        self._spare: dict[tuple[int, bool], list[ops.DeviceRows]] = defaultdict(list)
-        self._caches: dict[int, list[ops.Cache]] = {}
-        self._states: dict[int, ops.Memory] = {}
-        self._tables: dict[tuple[int, ...], ops.Memory] = {}
-        self._expert_sizes: dict[Shard, tuple[int, int]] = {}  # the weights and the bytes of one
+        self._device = device
+        self._recorder = recorder
+        self._tensors = checkpoint.tensors
+        self._cache_settings = cache_settings
+        self._reader = VectorReader(checkpoint)
+        self._weights = DeviceWeights(device, checkpoint)
+        self._streamer = Streamer(device, checkpoint, streamed)
+        self._player = Player(device, recorder, cache_settings, self._streamer)
+        self._buffers: dict[BufferName, ops.DeviceRows] = {}
+        self._places: dict[Rows, ops.DeviceRows] = {}  # These are the values of the graph that is being recorded.
+        self._host_logits: HostRows | None = None
+        self._kv_caches: dict[str, list[ops.Cache]] = {}
+        self._states: dict[str, ops.Memory] = {}
         self._cache_bytes = 0
+        self._tables: dict[tuple[int, ...], ops.Memory] = {}
+        self._expert_sizes: dict[ExpertWeights, _ExpertSize] = {}
+        self._recorders: dict[type[operations.Operation], Callable[[Any], None]] = {
+            operations.Norm: self._norm,
+            operations.Project: self._project,
+            operations.Attend: self._attend,
+            operations.DeltaNet: self._delta_net,
+            operations.Route: self._route,
+            operations.Experts: self._experts,
+            operations.Add: self._add,
+            operations.Gate: self._gate,
+            operations.Splice: self._splice,
+            operations.KeepOutputs: self._keep_outputs,
+            operations.Sample: self._sample,
+        }
 
-    # What a worker asks of it.
+    def supports(self, operation: operations.Operation) -> bool:
+        return type(operation) in self._recorders
+
+    def start_graph(self, graph: Graph) -> None:
+        self._places = {}
+        for rows, name in assign_buffers(graph).items():
+            if name not in self._buffers:
+                memory = self._device.allocate(name.shape.buffer_bytes(self._recorder.step_rows))
+                self._buffers[name] = ops.DeviceRows(memory, rows.width, rows.only_outputs)
+            self._places[rows] = self._buffers[name]
+
+    def record(self, operation: operations.Operation) -> None:
+        self._recorders[type(operation)](operation)
+
+    def read_from_host(self, rows: Rows, host: HostRows) -> None:
+        if self._player.segment.ops:  # Uploads come before the operations that they are submitted with.
+            self._player.end_segment()
+        self._player.segment.uploads.append(self._transfer(rows, host))
+
+    def write_to_host(self, rows: Rows, host: HostRows) -> None:
+        self._player.segment.downloads.append(self._transfer(rows, host))
 
     @property
     def bytes_to_load(self) -> int:
@@ -67,170 +110,163 @@ class GpuBackend:
 
     def add_counters(self, report: "ReportReply") -> None:
         self._player.refresh_tally()
-        tally, totals = self._player.tally, report.operations["gpu"]
-        totals.macs += tally.events["macs"]
-        totals.weight_bytes += tally.events["weight_bytes"]
-        for key, counts in tally.totals.items():
-            if isinstance(key, Shard):
-                totals.macs += counts[0] * self._expert_sizes[key][0]
-                totals.weight_bytes += counts[1] * self._expert_sizes[key][1]
+        events = self._player.tally.events
+        totals = report.operations["gpu"]
+        totals.macs += events["macs"]
+        totals.weight_bytes += events["weight_bytes"]
+        for key, counts in self._player.tally.totals.items():
+            if isinstance(key, ExpertWeights):
+                rows, reads = counts
+                totals.macs += rows * self._expert_sizes[key].weights
+                totals.weight_bytes += reads * self._expert_sizes[key].bytes
             elif isinstance(key, int):
                 report.routing[key].counts[:] = counts
-        report.gpu.submissions += tally.events["submissions"]
-        report.gpu.waits += tally.events["waits"]
-        moved = {
-            "rows": tally.events["rows_bytes"],
-            "steps": tally.events["steps_bytes"],
-            "weights": self._streamer.sent_bytes,
-        }
-        for what, size in moved.items():
-            report.gpu.moved_bytes[what] += size
+        report.gpu.submissions += events["submissions"]
+        report.gpu.waits += events["waits"]
+        report.gpu.moved_bytes["rows"] += events["rows_bytes"]
+        report.gpu.moved_bytes["steps"] += events["steps_bytes"]
+        report.gpu.moved_bytes["weights"] += self._streamer.sent_bytes
 
-    def from_host(self, rows: Rows) -> Handle:
-        if self._player.segment.ops:  # Uploads come first in a segment.
-            self._player.end_segment()
-        x = self._new(rows.width, rows.count == self._recorder.output_rows)
-        self._player.segment.uploads.append(self._transfer(x, rows))
-        return x
+    def _norm(self, op: operations.Norm) -> None:
+        weight = self._weights.vector(op.weight)
+        size = op.weight.size(self._tensors)
+        self._emit(ops.Norm(self._places[op.x], self._places[op.out], weight, size, op.epsilon))
 
-    def to_host(self, x: Handle, rows: Rows) -> None:
-        self._player.segment.downloads.append(self._transfer(x, rows))
+    def _project(self, op: operations.Project) -> None:
+        for matrix, out in zip(op.matrices, op.outs, strict=True):
+            bias = self._weights.vector(matrix.bias)
+            for slab in self._weights.matrix(matrix):
+                self._emit(ops.Project(self._places[op.x], self._places[out], slab, bias))
 
-    # What a model asks of it.
+    def _attend(self, op: operations.Attend) -> None:
+        attention = replace(op.attention, rope=self._reader.divided(op.attention.rope))
+        queries, keys, values, out = (self._places[x] for x in (op.queries, op.keys, op.values or op.keys, op.out))
+        turns = self._turns(attention.rope)
+        sinks = self._weights.vector(attention.sinks)
+        if op.cache not in self._kv_caches:
+            self._kv_caches[op.cache] = self._allocate_kv_cache(op)
+        for cache in self._kv_caches[op.cache]:
+            self._emit(ops.Attend(queries, keys, values, out, cache, attention, turns, sinks))
 
-    def embed(self, table: Matrix, scale: float) -> Handle:
-        raise InputError("The plan puts embeddings on a GPU. They belong to CPU workers.")
-
-    def norm(self, x: Handle, weight: str, epsilon: float) -> Handle:
-        out, (size,) = self._like(x, x.width), self._tensors[weight].shape
-        self._emit(ops.Norm(x.rows, out.rows, self._weights.vector(Vector(weight)), size, epsilon))
-        return out
-
-    def project(self, x: Handle, *matrices: Matrix) -> list[Handle]:
-        outs = []
-        for matrix in matrices:
-            slabs, bias = self._weights.matrix(matrix), self._weights.vector(matrix.bias)
-            outs.append(self._like(x, sum(slab.columns for slab in slabs)))
-            self._emit(*(ops.Project(x.rows, outs[-1].rows, slab, bias) for slab in slabs))
-        return outs
-
-    def attend(self, queries: Handle, keys: Handle, values: Handle | None, attention: Attention, layer: int) -> Handle:
-        size, sinks = attention.head_size, self._weights.vector(attention.sinks)
-        out = self._like(queries, queries.width // size * (attention.latent_size or size))
-        fractions = (round(frequency / math.tau * 2**32) for frequency in attention.rope.frequencies)
-        turns = self._table([(fraction + 2**31) % 2**32 - 2**31 for fraction in fractions])
-        for cache in self._cache(layer, keys.width // size, size, values is None):
-            rows = queries.rows, keys.rows, (values or keys).rows, out.rows
-            self._emit(ops.Attend(*rows, cache, attention, turns, sinks))
-        return out
-
-    def recur(self, x: Handle, recurrence: Recurrence, layer: int) -> Handle:
-        delta, vectors = recurrence.delta, (recurrence.filter, recurrence.rates, recurrence.offsets)
-        if layer not in self._states:
-            room_for(self._device, "the states", size := 4 * self._room.slots * ops.slot_floats(delta, x.rows))
-            self._states[layer] = self._device.allocate(size)
+    def _delta_net(self, op: operations.DeltaNet) -> None:
+        recurrence = op.recurrence
+        x = self._places[op.x]
+        if op.cache not in self._states:
+            size = FLOAT_BYTES * self._cache_settings.slots * ops.slot_floats(recurrence.delta, x)
+            room_for(self._device, "the states", size)
+            self._states[op.cache] = self._device.allocate(size)
             self._cache_bytes += size
-        out = self._like(x, delta.value_heads * delta.head_size)
-        weights, rates, offsets = map(self._weights.vector, vectors)
-        self._emit(ops.Recur(x.rows, out.rows, delta, weights, rates, offsets, self._states[layer]))
-        return out
+        taps = self._weights.vector(recurrence.filter)
+        rates = self._weights.vector(recurrence.rates)
+        offsets = self._weights.vector(recurrence.offsets)
+        self._emit(ops.Recur(x, self._places[op.out], recurrence.delta, taps, rates, offsets, self._states[op.cache]))
 
-    def route(
-        self, x: Handle, router: Matrix, routing: Routing, layer: int | None, preferences: Vector | None = None
-    ) -> Handle:
-        (logits,), routes = self.project(x, router), self._like(x, 2 * routing.top_k)
-        counts = self._player.tally.counters(layer, logits.width)
-        self._emit(ops.Choose(logits.rows, routes.rows, routing, counts, self._weights.vector(preferences)))
-        return routes
+    def _route(self, op: operations.Route) -> None:
+        counts = self._player.tally.counters(op.counted_layer, op.x.width)
+        preferences = self._weights.vector(op.preferences)
+        self._emit(ops.Choose(self._places[op.x], self._places[op.out], op.routing, counts, preferences))
 
-    def experts(self, x: Handle, routes: Handle | None, experts: Experts, shard: Shard) -> Handle:
-        names, count, turn = experts.names, len(shard.parts), None
-        held = tuple(expert for expert, part in enumerate(shard.parts) if part)
-        if shard.streamed:
+    def _experts(self, op: operations.Experts) -> None:
+        names = op.experts.names
+        count = len(op.experts.slices)
+        held = tuple(expert for expert, columns in enumerate(op.experts.slices) if columns)
+        turn = None
+        if op.streamed:
+            in_slabs = tuple(range(count))
             turn, slabs = self._streamer.add(names, held)
         else:
+            in_slabs = held
             slabs = [self._weights.experts(name, held) for name in names]
-        placed = range(count) if shard.streamed else held
-        place_of = {expert: place for place, expert in enumerate(placed) if shard.parts[expert]}
-        places = self._table([place_of.get(expert, -1) for expert in range(count)])
-        biases = tuple(self._weights.biases(name, placed) for name in experts.biases) or ops.Experts.biases
-        out, tensors = self._like(x, x.width), [self._tensors[name] for name in names]
-        self._expert_sizes[shard] = (
-            sum(math.prod(t.shape[-2:]) for t in tensors),
-            sum(t.held_bytes for t in tensors) // count,
+        places = [-1] * count
+        for place, expert in enumerate(in_slabs):
+            if op.experts.slices[expert]:
+                places[expert] = place
+
+        tensors = [self._tensors[name] for name in names]
+        self._expert_sizes[op.experts] = _ExpertSize(
+            weights=sum(math.prod(tensor.shape[-2:]) for tensor in tensors),
+            bytes=sum(tensor.held_bytes for tensor in tensors) // count,
         )
-        rows = x.rows, routes.rows if routes else self._only_route(x), out.rows
-        visits, (gate, up, down) = self._player.tally.counters(shard, 2), slabs
-        self._emit(ops.Experts(*rows, gate, up, down, count, places, visits, biases, experts.clamp))
-        if shard.streamed:  # The next block's experts are sent for while these run.
+        biases = tuple(self._weights.biases(name, in_slabs) for name in op.experts.biases)
+        gate, up, down = slabs
+        self._emit(
+            ops.Experts(
+                x=self._places[op.x],
+                routes=self._places[op.routes] if op.routes else self._routes_to_first_expert(op.x.shape),
+                out=self._places[op.out],
+                gate=gate,
+                up=up,
+                down=down,
+                count=count,
+                places=self._table(places),
+                visits=self._player.tally.counters(op.experts, 2),
+                biases=biases or (None, None, None),
+                clamp=op.activation if isinstance(op.activation, ClampedSwiglu) else None,
+            )
+        )
+        if op.streamed:  # The next block's experts are sent for while these run.
             self._player.end_segment(turn)
-        return out
 
-    def gate(self, x: Handle, by: Handle, is_silu: bool) -> Handle:
-        self._emit(ops.Gate(x.rows, by.rows, is_silu))
-        return x
+    def _add(self, op: operations.Add) -> None:
+        self._emit(ops.Add(self._places[op.x], self._places[op.addend], op.scale))
 
-    def splice(self, pieces: Sequence[tuple[Handle, slice]], runs: int = 1) -> Handle:
-        width, places = spliced([x.width for x, _ in pieces], [part for _, part in pieces], runs)
-        out = self._like(pieces[0][0], width)
-        self._emit(*(ops.Splice(x.rows, out.rows, runs, *place) for (x, _), place in zip(pieces, places, strict=True)))
-        return out
+    def _gate(self, op: operations.Gate) -> None:
+        self._emit(ops.Gate(self._places[op.x], self._places[op.by], op.is_silu))
 
-    def add(self, x: Handle, addend: Handle, scale: float) -> Handle:
-        self._emit(ops.Add(x.rows, addend.rows, scale))
-        return x
+    def _splice(self, op: operations.Splice) -> None:
+        self._emit(ops.Splice(self._places[op.x], self._places[op.out], op.heads, op.size, op.x_at, op.out_at))
 
-    def keep_outputs(self, x: Handle) -> Handle:
-        out = self._new(x.width, only_outputs=True)
-        self._emit(ops.KeepOutputs(x.rows, out.rows))
-        return out
+    def _keep_outputs(self, op: operations.KeepOutputs) -> None:
+        self._emit(ops.KeepOutputs(self._places[op.x], self._places[op.out]))
 
-    def pick(self, logits: Handle, scale: float) -> None:
-        """On the host, so that a seed gives the same text wherever the logits come from."""
-        rows = self._recorder.rows(logits.rows.width, self._count_of(logits.rows))
-        self.to_host(logits, rows)
-        self._recorder.emit("pick", lib.NM_SAMPLE, "NmSample", step=self._recorder.step, logits=rows, scale=scale)
+    def _sample(self, op: operations.Sample) -> None:
+        """The host samples, so that a seed gives the same text wherever the logits come from."""
+        recorder = self._recorder
+        if self._host_logits is None:
+            self._host_logits = recorder.allocate_rows(op.logits.shape)
+        self.write_to_host(op.logits, self._host_logits)
+        recorder.emit("sample", lib.NM_SAMPLE, "NmSample", step=recorder.step, logits=self._host_logits, scale=op.scale)
 
-    def _emit(self, *recorded: ops.Op) -> None:
-        self._player.segment.ops += recorded
+    def _emit(self, op: ops.Op) -> None:
+        self._player.segment.ops.append(op)
 
-    def _count_of(self, rows: ops.DeviceRows) -> Any:
-        return self._recorder.output_rows if rows.only_outputs else self._recorder.all_rows
-
-    def _like(self, x: Handle, width: int) -> Handle:
-        return self._new(width, x.rows.only_outputs)
-
-    def _new(self, width: int, only_outputs: bool) -> Handle:
-        spare = self._spare[width, only_outputs]
-        if not spare:
-            capacity = self._recorder.capacity(self._recorder.output_rows if only_outputs else self._recorder.all_rows)
-            spare.append(ops.DeviceRows(self._device.allocate(4 * capacity * stride_of(width)), width, only_outputs))
-        handle = Handle(spare.pop())
-        weakref.finalize(handle, spare.append, handle.rows)
-        return handle
-
-    def _transfer(self, x: Handle, rows: Rows) -> Transfer:
-        host = memoryview(ffi.buffer(rows.data, 4 * self._recorder.capacity(rows.count) * x.rows.stride))
-        self._device.pin(host)
-        return x.rows, host
+    def _transfer(self, rows: Rows, host: HostRows) -> Transfer:
+        view = memoryview(ffi.buffer(host.data, host.shape.buffer_bytes(self._recorder.step_rows)))
+        self._device.pin(view)
+        return self._places[rows], view
 
     def _table(self, values: list[int]) -> ops.Memory:
-        if tuple(values) not in self._tables:
-            self._tables[tuple(values)] = filled(self._device, array("i", values))
-        return self._tables[tuple(values)]
+        key = tuple(values)
+        if key not in self._tables:
+            self._tables[key] = filled(self._device, array("i", values))
+        return self._tables[key]
 
-    def _only_route(self, x: Handle) -> ops.DeviceRows:
-        row = [0, _ONE_AS_BITS, *[0] * (stride_of(2) - 2)]
-        return ops.DeviceRows(self._table(row * self._recorder.step_rows), 2, x.rows.only_outputs)
+    def _turns(self, rope: Rope) -> ops.Memory:
+        """Gives each frequency in 2^-32 of a turn, as an int32."""
+        fractions = [round(frequency / math.tau * 2**32) for frequency in rope.frequencies]
+        return self._table([(fraction + 2**31) % 2**32 - 2**31 for fraction in fractions])
 
-    def _cache(self, layer: int, heads: int, head_size: int, is_latent: bool) -> list[ops.Cache]:
-        if layer not in self._caches:
-            kinds = (self._room.key_type, self._room.value_type)[: 1 if is_latent else 2]
-            blocks = self._room.pages * PAGE_TOKENS * stride_of(head_size) // 32
-            sizes = [blocks * ops.cached_block_bytes(kind) for kind in kinds]
-            room, self._caches[layer] = room_for(self._device, "the KV cache", max(sizes)), []
-            for part in (range(first, min(heads, first + room)) for first in range(0, heads, room)):
-                memories = [self._device.allocate(len(part) * size) for size in sizes]
-                self._caches[layer].append(ops.Cache(memories[0], memories[-1], part, kinds[0], kinds[-1]))
-            self._cache_bytes += heads * sum(sizes)
-        return self._caches[layer]
+    def _routes_to_first_expert(self, shape: RowsShape) -> ops.DeviceRows:
+        row = [0] * stride_of(ROUTE_FLOATS)
+        row[1] = _ONE_AS_BITS
+        return ops.DeviceRows(self._table(row * self._recorder.step_rows), ROUTE_FLOATS, shape.only_outputs)
+
+    def _allocate_kv_cache(self, op: operations.Attend) -> list[ops.Cache]:
+        """Each entry has as many KV heads as one binding holds."""
+        settings = self._cache_settings
+        blocks_per_head = settings.pages * PAGE_TOKENS * stride_of(op.attention.head_size) // PANEL_COLUMNS
+        key_bytes = blocks_per_head * ops.cached_block_bytes(settings.key_type)
+        value_bytes = blocks_per_head * ops.cached_block_bytes(settings.value_type) if op.values else 0
+        heads_per_binding = room_for(self._device, "the KV cache", max(key_bytes, value_bytes))
+
+        caches = []
+        for first in range(0, op.kv_heads, heads_per_binding):
+            heads = range(first, min(op.kv_heads, first + heads_per_binding))
+            keys = self._device.allocate(len(heads) * key_bytes)
+            if op.values:
+                values = self._device.allocate(len(heads) * value_bytes)
+                caches.append(ops.Cache(keys, values, heads, settings.key_type, settings.value_type))
+            else:
+                caches.append(ops.Cache(keys, keys, heads, settings.key_type, settings.key_type))
+        self._cache_bytes += op.kv_heads * (key_bytes + value_bytes)
+        return caches

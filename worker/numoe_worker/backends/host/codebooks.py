@@ -9,7 +9,7 @@ from numoe_native import ffi, lib
 
 
 def codebook(kind: WeightType) -> Any:
-    """Float32: four or eight values for each entry."""
+    """Returns four or eight float32 values for each entry."""
     decoder = getattr(import_module("gguf.quants"), kind.name)
     decoder.init_grid()
     return decoder.grid.astype("float32").ravel()

@@ -18,36 +18,33 @@ _FAILURES: dict[int, tuple[type[NumoeError], str]] = {
 
 
 def check(status: int) -> None:
+    """Raises the error that an NmStatus stands for."""
     if status != lib.NM_OK:
         kind, message = _FAILURES[status]
         raise kind(message)
 
 
 class Runtime:
-    """The thread that makes this becomes the first compute thread, and only it may run anything."""
+    """The thread that makes this becomes the first compute thread, and only that thread may run anything."""
 
     def __init__(self, plan: WorkerPlan) -> None:
         self.notices: list[str] = []
-        self.threads, self.cpus = plan.threads, plan.cpus
+        self.threads = plan.threads
+        self.cpus = plan.cpus
         self.isa = plan.isa or numoe_native.usable_isas()[0]
         self.is_isa_forced = plan.isa is not None
-        if reason := numoe_native.obstacle(self.isa) if self.isa in numoe_native.ISAS else "there is no such thing":
-            usable = ", ".join(numoe_native.usable_isas())
-            raise InputError(f"Cannot use --isa {self.isa}: {reason}. This machine runs {usable}.")
-        if plan.memory_nodes and (error := lib.nm_bind_memory(plan.memory_nodes, len(plan.memory_nodes))):
-            self.notices.append(f"{plan.name} cannot bind its memory to node {plan.numa_node}: {os.strerror(error)}.")
-        pinned = plan.cpus if plan.exclusive and len(plan.cpus) == plan.threads else ffi.NULL
-        handle = lib.nm_runtime_new(numoe_native.ISAS[self.isa], plan.threads, pinned, plan.exclusive)
+        _check_usable(self.isa)
+        if plan.memory_nodes:
+            self._bind_memory(plan)
+
+        is_pinned = plan.exclusive and len(plan.cpus) == plan.threads
+        pinned_cpus = plan.cpus if is_pinned else ffi.NULL
+        handle = lib.nm_runtime_new(numoe_native.ISAS[self.isa], plan.threads, pinned_cpus, plan.exclusive)
         if not handle:
             raise NumoeError(f"The system refused to start {plan.threads} threads. Lower -t.")
         self.handle = ffi.gc(handle, lib.nm_runtime_free)
-        if plan.isa is None and not plan.is_gpu:
+        if not self.is_isa_forced and not plan.is_gpu:
             self._explain_fallback(plan.name)
-
-    def _explain_fallback(self, name: str) -> None:
-        reason = numoe_native.obstacle("amx")
-        if reason and not reason.startswith(("the CPU has no AMX", "this is not")):
-            self.notices.append(f"{name} falls back from AMX to {self.isa}: {reason}.")
 
     @property
     def vector_isa(self) -> str:
@@ -56,3 +53,20 @@ class Runtime:
     def stop(self) -> None:
         """Any thread may call this."""
         lib.nm_runtime_stop(self.handle)
+
+    def _bind_memory(self, plan: WorkerPlan) -> None:
+        error = lib.nm_bind_memory(plan.memory_nodes, len(plan.memory_nodes))
+        if error:
+            self.notices.append(f"{plan.name} cannot bind its memory to node {plan.numa_node}: {os.strerror(error)}.")
+
+    def _explain_fallback(self, name: str) -> None:
+        reason = numoe_native.obstacle("amx")
+        if reason and not reason.startswith(("the CPU has no AMX", "this is not")):
+            self.notices.append(f"{name} falls back from AMX to {self.isa}: {reason}.")
+
+
+def _check_usable(isa: str) -> None:
+    reason = numoe_native.obstacle(isa) if isa in numoe_native.ISAS else "there is no such thing"
+    if reason:
+        usable = ", ".join(numoe_native.usable_isas())
+        raise InputError(f"Cannot use --isa {isa}: {reason}. This machine runs {usable}.")

@@ -1,63 +1,128 @@
-"""Writes a step where the kernels read it."""
+"""Writes a step as the NmStep that the kernels read, and runs it.
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+An NmStep ends in one array of int32, which has every sequence's page table and then every mask.
+"""
 
-from numoe_native import ffi
+from collections.abc import Iterator
+from typing import Any
 
+from numoe.step import Sampler, SequenceResult, SequenceRows, Step, StepResult
+from numoe_native import ffi, lib
+from numoe_worker.backends.host.runtime import Runtime, check
 
-class Segment(NamedTuple):
-    """worker.proto explains each field."""
+# Each result wakes the orchestrator and a client, which may have to take a core from the kernels.
+REPORT_SECONDS = 0.08
 
-    tokens: Sequence[int]
-    position: int = 0
-    pages: Sequence[int] = ()
-    targets: Sequence[int] = ()
-    sampling: Mapping[str, float] | None = None  # NmSampling's fields
-    recent: Sequence[int] = ()
-    window: int = 0  # how many tokens the penalties see
-    guesses: int = 0
-    mask: bytes = b""
-    biases: Sequence[tuple[int, float]] = ()
-    top_logprobs: int | None = None
-    state: tuple[int, int, int, int] = (0, 0, 0, 0)  # NmState's fields
-
-    @property
-    def outputs(self) -> int:
-        return len(self.targets) if self.sampling is None else 1 + self.guesses
+_SAMPLING_FIELDS = [name for name, _ in ffi.typeof("NmSampling").fields]
+_INT_BYTES = 4
 
 
-def write_step(step: Any, segments: Sequence[Segment]) -> None:
-    row = page = output = 0
-    masks = sum(len(segment.pages) for segment in segments)
-    for index, segment in enumerate(segments):
-        rows, pages = len(segment.tokens), len(segment.pages)
-        step.sequences[index] = (row, rows, segment.position, page, segment.state)
-        step.tokens[row : row + rows] = list(segment.tokens)
-        step.pages[page : page + pages] = list(segment.pages)
-        ffi.memmove(step.pages + masks, segment.mask, len(segment.mask))
-        for offset, target in enumerate(segment.targets):
-            step.outputs[output + offset].row, step.outputs[output + offset].target = row + offset, target
-        for taken in range(segment.outputs if segment.sampling is not None else 0):
-            step.outputs[output + taken] = _sampled(segment, taken, row, masks)
-        row, page, output, masks = row + rows, page + pages, output + segment.outputs, masks + len(segment.mask) // 4
-    step.rows, step.sequence_count, step.output_count = row, len(segments), output
+def write_step(native: Any, step: Step) -> None:
+    first_row = 0
+    first_page = 0
+    first_output = 0
+    mask_at = sum(len(rows.pages) for rows in step.sequences)
+    for index, rows in enumerate(step.sequences):
+        row_count = len(rows.tokens)
+        native.sequences[index] = (first_row, row_count, rows.position, first_page, vars(rows.state))
+        native.tokens[first_row : first_row + row_count] = list(rows.tokens)
+        native.pages[first_page : first_page + len(rows.pages)] = list(rows.pages)
+        ffi.memmove(native.pages + mask_at, rows.mask, len(rows.mask))
+        for offset in range(rows.output_count):
+            if rows.sampler is None:
+                output = native.outputs[first_output + offset]
+                output.row = first_row + offset
+                output.target = rows.targets[offset]
+            else:
+                native.outputs[first_output + offset] = _sampled_output(rows, rows.sampler, offset, first_row, mask_at)
+        first_row += row_count
+        first_page += len(rows.pages)
+        first_output += rows.output_count
+        mask_at += len(rows.mask) // _INT_BYTES
+    native.epoch = step.epoch
+    native.rows = first_row
+    native.sequence_count = len(step.sequences)
+    native.output_count = first_output
 
 
-def _sampled(segment: Segment, taken: int, first_row: int, mask_at: int) -> dict[str, Any]:
-    """The output that follows so many of the segment's guesses."""
-    end = len(segment.tokens) - segment.guesses + taken
-    recent = [*segment.recent, *segment.tokens[end - taken : end]][-segment.window :] if segment.window else []
+def run_without_sampling(runtime: Runtime, program: Any, native: Any, step: Step) -> None:
+    """Runs a program that leaves the rest of the step to somebody else."""
+    write_step(native, step)
+    native.number = native.number % (2**32 - 1) + 1  # It is never 0, which stands for no step.
+    check(lib.nm_run(runtime.handle, program))
+
+
+def run_steps(runtime: Runtime, program: Any, native: Any, step: Step, interrupted: Any) -> Iterator[StepResult]:
+    """Runs a step or a multi-step. Another thread ends it by raising `interrupted[0]` to its number."""
+    write_step(native, step)
+    feeds = _Feeds(step)
+    state = ffi.new("NmMultiStep *", (program, native, feeds.array, step.max_steps, 0, step.number, interrupted))
+    # The next step would overwrite the log-probabilities.
+    needs_every_result = any(rows.top_logprobs is not None for rows in step.sequences)
+    while not state.is_over:
+        first_new = state.done
+        # The first step may end a prompt, so its result goes out at once.
+        seconds = 0 if first_new == 0 or needs_every_result else REPORT_SECONDS
+        check(lib.nm_run_steps(runtime.handle, state, seconds))
+        yield _read_result(native, step, feeds.array, slice(first_new, state.done))
+
+
+class _Feeds:
+    """An NmFeed for each output, with the arrays that it points to."""
+
+    def __init__(self, step: Step) -> None:
+        self.array = ffi.new("NmFeed[]", sum(rows.output_count for rows in step.sequences))
+        self._kept: list[Any] = []
+        index = 0
+        for rows in step.sequences:
+            for _ in range(rows.output_count):
+                if rows.sampler is not None:
+                    self.array[index] = self._feed_for(rows, step.max_steps)
+                index += 1
+
+    def _feed_for(self, rows: SequenceRows, max_steps: int) -> tuple[Any, ...]:
+        tokens = ffi.new("int32_t[]", max_steps)
+        forced = ffi.new("int32_t[]", list(rows.forced)) if rows.forced else ffi.NULL
+        stop_tokens = ffi.new("int32_t[]", list(rows.stop_tokens))
+        self._kept += [tokens, forced, stop_tokens]
+        return tokens, forced, stop_tokens, len(stop_tokens), rows.penalty_window
+
+
+def _sampled_output(rows: SequenceRows, sampler: Sampler, drafts: int, first_row: int, mask_at: int) -> dict[str, Any]:
+    """Returns the fields of the NmOutput that follows so many of the sequence's draft tokens."""
+    end = len(rows.tokens) - rows.draft_count + drafts
+    recent = []
+    if rows.penalty_window:
+        recent = [*rows.recent, *rows.tokens[end - drafts : end]][-rows.penalty_window :]
     return {
         "row": first_row + end - 1,
-        "position": segment.position + end,
+        "position": rows.position + end,
         "target": -1,
-        "sampling": segment.sampling,
+        "sampling": {name: getattr(sampler, name) for name in _SAMPLING_FIELDS},
         "recent_count": len(recent),
         "recent": recent,
-        "mask_at": mask_at if segment.mask else 0,
-        "bias_count": len(segment.biases),
-        "biases": segment.biases,
-        "explains": segment.top_logprobs is not None,
-        "top_count": segment.top_logprobs or 0,
+        "mask_at": mask_at if rows.mask else 0,
+        "bias_count": len(rows.biases),
+        "biases": list(rows.biases.items()),
+        "explains": rows.top_logprobs is not None,
+        "top_count": rows.top_logprobs or 0,
     }
+
+
+def _read_result(native: Any, step: Step, feeds: Any, new_steps: slice) -> StepResult:
+    results = []
+    first_output = 0
+    for rows in step.sequences:
+        result = SequenceResult()
+        for index in range(first_output, first_output + rows.output_count):
+            if rows.sampler is not None:
+                result.tokens.extend(feeds[index].tokens[new_steps])
+            if rows.targets or rows.top_logprobs is not None:
+                result.logprobs.append(native.outputs[index].logprob)
+            if rows.top_logprobs:
+                likeliest = native.outputs[index].top[0 : rows.top_logprobs]
+                result.top_tokens.extend(each.token for each in likeliest)
+                result.top_logprobs.extend(each.value for each in likeliest)
+        first_output += rows.output_count
+        results.append(result)
+    return results

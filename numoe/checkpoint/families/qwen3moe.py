@@ -1,5 +1,0 @@
-"""Qwen3-MoE: Qwen3's attention, and routed experts."""
-
-from numoe.checkpoint.families.family import HEAD_NORMS, Family
-
-FAMILY = Family("qwen3moe", ("qwen3_moe",), needs=HEAD_NORMS)

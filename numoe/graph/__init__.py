@@ -1,0 +1,1 @@
+"""The graph of operations. A model builds it, the planner costs it, and a backend records it."""

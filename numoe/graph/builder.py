@@ -1,0 +1,137 @@
+"""A graph, and the builder that models are written against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from numoe.graph import operations as ops
+from numoe.graph.parameters import SWIGLU, Activation, Attention, Recurrence, Routing
+from numoe.graph.rows import ROUTE_FLOATS, Rows, RowsShape
+from numoe.graph.weights import ExpertWeights, Matrix, Tensors, Vector
+
+WHOLE = slice(None)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Operations in the order in which they run."""
+
+    inputs: tuple[Rows, ...]
+    operations: tuple[ops.Operation, ...]
+    result: Rows | None
+
+    @property
+    def handed_in(self) -> list[Rows]:
+        """The values that other workers make."""
+        received = [op.out for op in self.operations if isinstance(op, ops.Receive) and op.out]
+        return [*self.inputs, *received]
+
+    def last_uses(self) -> dict[Rows, int]:
+        """Returns the index of the last operation that touches each value. The result outlives them all."""
+        uses = {}
+        for index, operation in enumerate(self.operations):
+            for rows in (*operation.reads, *operation.writes):
+                uses[rows] = index
+        if self.result:
+            uses[self.result] = len(self.operations)
+        return uses
+
+
+class GraphBuilder:
+    """Each method adds the operation of its name, which operations.py describes, and returns the operation's result."""
+
+    def __init__(self, tensors: Tensors, input_shapes: Sequence[RowsShape] = ()) -> None:
+        self.inputs = tuple(Rows(shape) for shape in input_shapes)
+        self._tensors = tensors
+        self._operations: list[ops.Operation] = []
+
+    def finish(self, result: Rows | None) -> Graph:
+        return Graph(self.inputs, tuple(self._operations), result)
+
+    def append(self, operation: ops.Operation) -> None:
+        self._operations.append(operation)
+
+    def embed(self, table: Matrix, scale: float) -> Rows:
+        _, width = table.shape(self._tensors)
+        out = Rows(RowsShape(width))
+        self.append(ops.Embed(out, table, scale))
+        return out
+
+    def norm(self, x: Rows, weight: str, epsilon: float) -> Rows:
+        out = Rows(x.shape)
+        self.append(ops.Norm(x, out, Vector(weight), epsilon))
+        return out
+
+    def project(self, x: Rows, *matrices: Matrix) -> tuple[Rows, ...]:
+        outs = tuple(_with_width(x, matrix.shape(self._tensors)[0]) for matrix in matrices)
+        self.append(ops.Project(x, outs, matrices))
+        return outs
+
+    def attend(self, queries: Rows, keys: Rows, values: Rows | None, attention: Attention, cache: str) -> Rows:
+        heads = queries.width // attention.head_size
+        out = _with_width(queries, heads * (attention.latent_size or attention.head_size))
+        self.append(ops.Attend(queries, keys, values, out, attention, cache))
+        return out
+
+    def delta_net(self, x: Rows, recurrence: Recurrence, cache: str) -> Rows:
+        out = _with_width(x, recurrence.delta.value_heads * recurrence.delta.head_size)
+        self.append(ops.DeltaNet(x, out, recurrence, cache))
+        return out
+
+    def route(
+        self, x: Rows, router: Matrix, routing: Routing, counted_layer: int | None, preferences: Vector | None = None
+    ) -> Rows:
+        (logits,) = self.project(x, router)
+        routes = _with_width(x, ROUTE_FLOATS * routing.top_k)
+        self.append(ops.Route(logits, routes, routing, preferences, counted_layer))
+        return routes
+
+    def experts(
+        self,
+        x: Rows,
+        routes: Rows | None,
+        experts: ExpertWeights,
+        activation: Activation = SWIGLU,
+        label: str = "experts",
+        streamed: bool = False,
+    ) -> Rows:
+        out = Rows(x.shape)
+        self.append(ops.Experts(x, out, routes, experts, activation, label, streamed))
+        return out
+
+    def add(self, x: Rows, addend: Rows, scale: float = 1.0) -> Rows:
+        self.append(ops.Add(x, addend, scale))
+        return x
+
+    def sum(self, terms: Sequence[Rows]) -> Rows:
+        """Adds the other terms to the first, in their order."""
+        total, *others = terms
+        for term in others:
+            self.add(total, term)
+        return total
+
+    def gate(self, x: Rows, by: Rows, is_silu: bool) -> Rows:
+        self.append(ops.Gate(x, by, is_silu))
+        return x
+
+    def splice(self, sources: Sequence[tuple[Rows, slice]], heads: int = 1) -> Rows:
+        """Every row is so many heads. Each head of the result joins these slices of the same head of the sources."""
+        taken = [range(x.width // heads)[wanted] for x, wanted in sources]
+        out = _with_width(sources[0][0], heads * sum(map(len, taken)))
+        out_at = 0
+        for (x, _), values in zip(sources, taken, strict=True):
+            self.append(ops.Splice(x, out, heads, len(values), values.start, out_at))
+            out_at += len(values)
+        return out
+
+    def keep_outputs(self, x: Rows) -> Rows:
+        out = Rows(RowsShape(x.width, only_outputs=True))
+        self.append(ops.KeepOutputs(x, out))
+        return out
+
+    def sample(self, logits: Rows, scale: float) -> None:
+        self.append(ops.Sample(logits, scale))
+
+
+def _with_width(x: Rows, width: int) -> Rows:
+    """Returns a new value that has as many rows as `x`."""
+    return Rows(RowsShape(width, x.only_outputs))

@@ -1,0 +1,38 @@
+"""The sizes that the kernels are built for, and the limits that follow from them. numoe.h has the same numbers."""
+
+PAGE_TOKENS = 32  # A page of the KV cache holds this many tokens.
+PANEL_COLUMNS = 32  # This many columns of a matrix are stored and multiplied together.
+MAX_STEP_ROWS = 16384
+MAX_OUTPUTS = 128  # This limits a step's sequences, and its rows that need logits.
+MAX_RECENT = 1024  # The penalties see at most this many tokens.
+MAX_TOP = 20  # An output reports at most this many of the likeliest tokens.
+MAX_BIASES = 320
+RING_ROWS = 16  # A recurrent state remembers this many inputs.
+
+MAX_UNSETTLED = 12  # A recurrent state may lag by this many rows. The rest of its ring feeds its convolution.
+MAX_SLOTS = 512
+MAX_WORKERS = 64
+
+_MAX_PAGE_TABLE_ENTRIES = 1 << 20
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return divide_up(count, multiple) * multiple
+
+
+def pages_for(tokens: int) -> int:
+    return divide_up(tokens, PAGE_TOKENS)
+
+
+def max_page_table_entries(pages: int) -> int:
+    """Returns the limit on all the page tables of a step together. A page that sequences share is in each table."""
+    return max(pages, min(MAX_OUTPUTS * pages, _MAX_PAGE_TABLE_ENTRIES))
+
+
+def mask_bytes(vocabulary: int) -> int:
+    """A mask has a bit for each token, in whole words of 32 bits."""
+    return divide_up(vocabulary, 32) * 4

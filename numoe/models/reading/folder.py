@@ -1,0 +1,62 @@
+"""A model in a Hugging Face folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from numoe.checkpoint.safetensors_file import read_weights
+from numoe.checkpoint.settings import Settings
+from numoe.checkpoint.tensor import Tensor
+from numoe.checkpoint.weight_types import F32, FLOATS, Q4_0, Q8_0, WeightType
+from numoe.errors import InputError
+from numoe.models.families.family import Family
+from numoe.models.families.registry import find_family
+from numoe.models.hyperparameters import FolderHyperparameters, read_folder_keys
+from numoe.models.model import LanguageModel
+from numoe.models.reading.assembly import assemble, check_tensors, checked_block, stays_float32
+from numoe.models.reading.folder_names import with_gguf_names
+
+_MAX_SCALE_BLOCK = 65536
+_WHOLE_MATRIX = (1 << 20, 1 << 16)  # No matrix has more columns or inputs, so one scale covers it.
+
+
+def read_folder(folder: Path, quantize: str) -> LanguageModel:
+    if not (folder / "config.json").exists():
+        ggufs = sorted(folder.glob("*.gguf"))
+        hint = f" Give a file in it, such as {ggufs[0].name}." if ggufs else ""
+        raise InputError(f"{folder} has no config.json, so it is not a Hugging Face model folder.{hint}")
+    family, settings = read_config(folder / "config.json")
+    stored = read_weights(folder, _fp8_scale_block(settings.quantization_keys))
+    model = assemble(family, settings, with_gguf_names(stored, folder, family.folder_names))
+    check_tensors(model)
+    held = {
+        name: replace(tensor, held_as=_held_type(name, tensor, quantize))
+        for name, tensor in model.checkpoint.tensors.items()
+    }
+    return replace(model, checkpoint=replace(model.checkpoint, tensors=held))
+
+
+def read_config(path: Path) -> tuple[Family, FolderHyperparameters]:
+    """It refuses most models that cannot run, without needing their weights."""
+    model_type, keys = read_folder_keys(path)
+    family = find_family(model_type, path)
+    settings = FolderHyperparameters(keys)
+    checked_block(family, settings, layer=0, tensors={})
+    return family, settings
+
+
+def _fp8_scale_block(keys: Settings) -> tuple[int, int]:
+    match keys.optional("weight_block_size", list):
+        case [int(columns), int(inputs)] if 0 < columns <= _MAX_SCALE_BLOCK and 0 < inputs <= _MAX_SCALE_BLOCK:
+            return columns, inputs
+    return _WHOLE_MATRIX
+
+
+def _held_type(name: str, tensor: Tensor, quantize: str) -> WeightType:
+    if stays_float32(name, tensor):
+        return F32
+    if quantize == "none" or tensor.shape[-1] % Q8_0.block_weights or tensor.type not in FLOATS:
+        return tensor.type
+    # The output layer loses the most to rounding, and the embeddings may be tied to it.
+    if quantize == "q4_0" and name.startswith("blk."):
+        return Q4_0
+    return Q8_0

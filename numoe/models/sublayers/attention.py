@@ -1,0 +1,134 @@
+"""Attention whose query heads share KV heads."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from numoe.errors import InputError
+from numoe.graph.builder import GraphBuilder
+from numoe.graph.parameters import Attention, Rope
+from numoe.graph.rows import Rows
+from numoe.graph.weights import Matrix, Vector
+from numoe.models.sublayers.base import Division, LayerTensors, Module, Shapes, columns_of
+from numoe.plan import Shard
+
+
+def check_rope_fits(rope: Rope, head_size: int, where: Path) -> None:
+    if head_size % 2 or rope.size > head_size:
+        raise InputError(f"{where}: {rope.size} of a head's {head_size} values cannot be rotated in pairs.")
+
+
+def rope_shapes(rope: Rope) -> Shapes:
+    return {rope.divisors: (len(rope.frequencies),)} if rope.divisors else {}
+
+
+def head_granule(head_inputs: int, input_granule: int) -> int:
+    """Heads are cut with the output projection's inputs. Returns the fewest heads whose inputs can be cut off."""
+    return input_granule // math.gcd(input_granule, head_inputs)
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMS norms on the queries and the keys."""
+
+    epsilon: float
+    spans_heads: bool = False  # One norm covers all of a row's heads.
+
+
+@dataclass(frozen=True)
+class GroupedQueryAttention(Module):
+    """A shard has some KV heads, with their query heads."""
+
+    kind = "attention"
+    cache = "pages"
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope
+    scale: float
+    window: int = 0
+    norms: HeadNorms | None = None
+    biased: frozenset[str] = frozenset()  # These are the stems of the projections that have a bias.
+    has_sinks: bool = False
+    is_gated: bool = False  # Each query head is followed by as many values, whose sigmoid scales the head's output.
+
+    @property
+    def _query_columns(self) -> int:
+        """The columns of the query projection for each head."""
+        return 2 * self.head_size if self.is_gated else self.head_size
+
+    def shapes(self) -> Shapes:
+        queries = self.heads * self.head_size
+        keys = self.kv_heads * self.head_size
+        shapes: Shapes = {
+            "attn_q.weight": (self.heads * self._query_columns, self.hidden),
+            "attn_k.weight": (keys, self.hidden),
+            "attn_v.weight": (keys, self.hidden),
+            "attn_output.weight": (self.hidden, queries),
+        }
+        for stem in sorted(self.biased):
+            shapes[f"{stem}.bias"] = shapes[f"{stem}.weight"][:1]
+        if self.norms:
+            shapes["attn_q_norm.weight"] = (queries if self.norms.spans_heads else self.head_size,)
+            shapes["attn_k_norm.weight"] = (keys if self.norms.spans_heads else self.head_size,)
+        if self.has_sinks:
+            shapes["attn_sinks.weight"] = (self.heads,)
+        return shapes
+
+    def global_shapes(self) -> Shapes:
+        return rope_shapes(self.rope)
+
+    def division(self, tensors: LayerTensors) -> Division:
+        if self.norms and self.norms.spans_heads:
+            return Division(self.kv_heads, granule=self.kv_heads)
+        group_inputs = self.heads // self.kv_heads * self.head_size
+        return Division(self.kv_heads, head_granule(group_inputs, tensors.input_granule("attn_output")))
+
+    def build(self, graph: GraphBuilder, tensors: LayerTensors, shard: Shard, inputs: Sequence[Rows]) -> Rows:
+        (kv_heads,) = shard.slices
+        heads = columns_of(kv_heads, self.heads // self.kv_heads)
+        query_columns = columns_of(heads, self._query_columns)
+        queries, keys, values = self.project(graph, tensors, inputs[0], query_columns, kv_heads)
+        gates = None
+        if self.is_gated:
+            gates = graph.splice([(queries, slice(self.head_size, None))], len(heads))
+            queries = graph.splice([(queries, slice(self.head_size))], len(heads))
+        if self.norms:
+            queries = graph.norm(queries, tensors.name("attn_q_norm"), self.norms.epsilon)
+            keys = graph.norm(keys, tensors.name("attn_k_norm"), self.norms.epsilon)
+
+        sinks = Vector(tensors.name("attn_sinks"), (heads,)) if self.has_sinks else None
+        attention = Attention(self.head_size, self.rope, self.scale, window=self.window, sinks=sinks)
+        mixed = graph.attend(queries, keys, values, attention, cache=tensors.prefix + self.kind)
+        if gates:
+            graph.gate(mixed, gates, is_silu=False)
+        return graph.project(mixed, self._output_matrix(tensors, heads))[0]
+
+    def project(
+        self, graph: GraphBuilder, tensors: LayerTensors, x: Rows, query_columns: range, kv_heads: range
+    ) -> tuple[Rows, ...]:
+        """Returns the queries, the keys and the values."""
+        kv_columns = columns_of(kv_heads, self.head_size)
+        return graph.project(
+            x,
+            self._input_matrix(tensors, "attn_q", query_columns),
+            self._input_matrix(tensors, "attn_k", kv_columns),
+            self._input_matrix(tensors, "attn_v", kv_columns),
+        )
+
+    def check(self, where: Path) -> None:
+        if self.heads % self.kv_heads:
+            raise InputError(f"{where}: {self.heads} heads cannot share {self.kv_heads} KV heads evenly.")
+        check_rope_fits(self.rope, self.head_size, where)
+
+    def _input_matrix(self, tensors: LayerTensors, stem: str, columns: range) -> Matrix:
+        bias = Vector(tensors.name(stem, "bias"), (columns,)) if stem in self.biased else None
+        return Matrix(tensors.name(stem), columns, bias=bias)
+
+    def _output_matrix(self, tensors: LayerTensors, heads: range) -> Matrix:
+        """The shards' results are summed, so only the first shard adds the bias."""
+        adds_bias = "attn_output" in self.biased and heads.start == 0
+        bias = Vector(tensors.name("attn_output", "bias")) if adds_bias else None
+        return Matrix(tensors.name("attn_output"), inputs=columns_of(heads, self.head_size), bias=bias)

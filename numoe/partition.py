@@ -1,0 +1,183 @@
+"""Cuts a model's forward pass into the graphs that each worker runs, as a plan says.
+
+A stage's graph runs its layers. At each sublayer it sends the inputs to the other workers that have shards of it, runs
+its own shards, and receives the others' partial results. Each of those workers has a graph for that call.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from numoe.graph import operations as ops
+from numoe.graph.builder import Graph, GraphBuilder
+from numoe.graph.rows import Rows, RowsShape
+from numoe.models.model import LanguageModel
+from numoe.models.sublayers.base import Module
+from numoe.plan import Callee, ModelPlan, Plan, ShardCall, Stage
+
+FindCalls = Callable[[int, Sequence[Module]], list[ShardCall]]  # It takes a layer, and modules that run side by side.
+
+
+class Signature(NamedTuple):
+    inputs: tuple[RowsShape, ...]
+    result: RowsShape | None
+
+
+class Program(NamedTuple):
+    """What a worker runs when it is called."""
+
+    callee: Callee
+    graph: Graph
+    streaming_graph: Graph | None = None  # A stage runs this instead for steps of `offload_rows` or more.
+
+
+class Partition:
+    """The graphs of one model on the host of one worker.
+
+    Every worker of a host finds the same `signatures` in the same order, so they all lay out shared memory alike.
+    """
+
+    def __init__(self, model: LanguageModel, model_plan: ModelPlan, plan: Plan, worker: int) -> None:
+        self._model = model
+        self._model_plan = model_plan
+        self._gpus = plan.gpu_workers
+        self._worker = worker
+        self.stages = [stage for stage in model_plan.stages if plan.share_host(stage.worker, worker)]
+        self.signatures: dict[Callee, Signature] = {}
+        self._stage_programs = [self._program_for(stage) for stage in self.stages if not self._is_inlined(stage)]
+
+    def programs(self) -> Iterator[Program]:
+        """Yields those of the worker."""
+        for program in self._stage_programs:
+            if program.callee.worker == self._worker:
+                yield program
+        for callee, signature in self.signatures.items():
+            if isinstance(callee, ShardCall) and callee.worker == self._worker:
+                yield Program(callee, call_graph(self._model, callee, signature.inputs))
+
+    def _is_inlined(self, stage: Stage) -> bool:
+        """The first stage's graph also has its worker's later stages."""
+        first = self._model_plan.stages[0]
+        return stage != first and stage.worker == first.worker
+
+    def _program_for(self, stage: Stage) -> Program:
+        graph = self._stage_graph(stage, streams=False)
+        self.signatures[stage] = _signature_of(graph.inputs, graph.result)
+        if not self._model_plan.offload_rows:
+            return Program(stage, graph)
+        return Program(stage, graph, self._stage_graph(stage, streams=True))
+
+    def _stage_graph(self, stage: Stage, streams: bool) -> Graph:
+        def find_calls(layer: int, modules: Sequence[Module]) -> list[ShardCall]:
+            return self._model_plan.calls_for([module.kind for module in modules], layer, self._gpus, streams)
+
+        if stage == self._model_plan.stages[0]:
+            builder = _StageBuilder(self._model, stage.worker, find_calls, [])
+            residual = builder.embed()
+            later_stages = self.stages
+        else:
+            builder = _StageBuilder(self._model, stage.worker, find_calls, [self._model.residual_shape(stage.first)])
+            residual = builder.graph.inputs[0]
+            later_stages = [stage]
+        graph = builder.finish(later_stages, residual)
+        self.signatures.update(builder.signatures)
+        return graph
+
+
+class _StageBuilder:
+    def __init__(self, model: LanguageModel, worker: int, find_calls: FindCalls, inputs: Sequence[RowsShape]) -> None:
+        self.graph = GraphBuilder(model.checkpoint.tensors, inputs)
+        self.signatures: dict[Callee, Signature] = {}  # These are of the shards that it calls.
+        self._model = model
+        self._worker = worker
+        self._find_calls = find_calls
+
+    def embed(self) -> Rows:
+        return self._model.build_embedding(self.graph, self._run_modules)
+
+    def finish(self, stages: Sequence[Stage], residual: Rows | None) -> Graph:
+        """Takes the residual stream through the stages. Those of other workers are called."""
+        for stage in stages:
+            assert residual
+            if stage.worker == self._worker:
+                residual = self._model.build_layers(self.graph, stage.layers, residual, self._run_modules)
+            else:
+                residual = self._call_stage(stage, residual)
+        return _with_copies(self.graph.finish(residual))
+
+    def _call_stage(self, stage: Stage, residual: Rows) -> Rows | None:
+        samples = stage.end > self._model.layers
+        out = None if samples else Rows(self._model.residual_shape(stage.end))
+        self.graph.append(ops.Send((stage,), (residual,)))
+        self.graph.append(ops.Receive(stage, out))
+        return out
+
+    def _run_modules(self, layer: int, modules: Sequence[Module], inputs: Sequence[Rows]) -> list[Rows]:
+        calls = self._find_calls(layer, modules)
+        remote_calls = tuple(call for call in calls if call.worker != self._worker)
+        if remote_calls:
+            self.graph.append(ops.Send(remote_calls, tuple(inputs)))
+        results = {}
+        for call in calls:
+            if call.worker == self._worker:
+                results[call.worker] = _build_call(self._model, self.graph, call, inputs)
+        for call in remote_calls:
+            results[call.worker] = self._receive(call, inputs)
+        return [results[call.worker] for call in calls]
+
+    def _receive(self, call: ShardCall, inputs: Sequence[Rows]) -> Rows:
+        shard = call.shards[0]
+        width = self._model.module(shard.kind, shard.layer).result_width(shard)
+        out = Rows(RowsShape(width, any(rows.only_outputs for rows in inputs)))
+        self.graph.append(ops.Receive(call, out))
+        self.signatures[call] = _signature_of(inputs, out)
+        return out
+
+
+def call_graph(model: LanguageModel, call: ShardCall, inputs: Sequence[RowsShape]) -> Graph:
+    graph = GraphBuilder(model.checkpoint.tensors, inputs)
+    return graph.finish(_build_call(model, graph, call, graph.inputs))
+
+
+def whole_graph(model: LanguageModel, layers: range, calls_out: bool = False) -> Graph:
+    """Returns the graph of some layers, with no module divided.
+
+    With `calls_out`, another worker has all the modules. The graph then shows what a stage does itself, and sends.
+    """
+
+    def find_calls(layer: int, modules: Sequence[Module]) -> list[ShardCall]:
+        worker = 1 if calls_out else 0
+        return [ShardCall(worker, tuple(model.whole_shard(module.kind, layer, worker) for module in modules))]
+
+    builder = _StageBuilder(model, 0, find_calls, [model.residual_shape(layers.start)])
+    return builder.finish([Stage(0, layers.start, layers.stop)], builder.graph.inputs[0])
+
+
+def _build_call(model: LanguageModel, graph: GraphBuilder, call: ShardCall, inputs: Sequence[Rows]) -> Rows:
+    total = model.build_shard(graph, call.shards[0], inputs)
+    for shard in call.shards[1:]:
+        graph.add(total, model.build_shard(graph, shard, inputs))
+    return total
+
+
+def _signature_of(inputs: Sequence[Rows], result: Rows | None) -> Signature:
+    return Signature(tuple(rows.shape for rows in inputs), result.shape if result else None)
+
+
+def _with_copies(graph: Graph) -> Graph:
+    """A shard's result lies where its worker's next result will go. So one that is needed for longer is copied."""
+    last_uses = graph.last_uses()
+    next_send = len(graph.operations)
+    backwards: list[ops.Operation] = []
+    for index, operation in reversed(list(enumerate(graph.operations))):
+        match operation:
+            case ops.Receive(callee=ShardCall(), out=Rows() as out) if last_uses[out] > next_send:
+                received = Rows(out.shape)
+                backwards.append(ops.Splice(received, out, heads=1, size=out.width, x_at=0, out_at=0))
+                backwards.append(ops.Receive(operation.callee, received))
+            case ops.Send():
+                next_send = index
+                backwards.append(operation)
+            case _:
+                backwards.append(operation)
+    return replace(graph, operations=tuple(reversed(backwards)))

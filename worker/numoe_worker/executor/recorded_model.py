@@ -1,0 +1,133 @@
+"""One model's graphs on one worker, recorded as programs of the C library."""
+
+from typing import Any
+
+from numoe.checkpoint.stamps import OpenFiles
+from numoe.checkpoint.weight_types import CACHE_TYPES, FLOATS
+from numoe.errors import InputError
+from numoe.graph import operations as ops
+from numoe.graph.builder import Graph
+from numoe.graph.rows import Rows
+from numoe.models.model import LanguageModel
+from numoe.partition import Partition, Program
+from numoe.plan import Callee, ModelPlan
+from numoe_native import ffi
+from numoe_worker.backends.cpu.backend import CpuBackend
+from numoe_worker.backends.cpu.weights import Weights
+from numoe_worker.backends.gpu.backend import GpuBackend
+from numoe_worker.backends.gpu.device import Device
+from numoe_worker.backends.host.recorder import HostRows, Recorder
+from numoe_worker.backends.protocol import Backend, CacheSettings
+from numoe_worker.transport.shared_memory import Exchange, SharedMemoryTransport
+
+_WORD_BYTES = 4  # A GPU copies whole words, and so may read this far past the last tensor.
+
+
+class RecordedModel:
+    """`index` is the model's place in the plan. Without a device, it runs on the CPU."""
+
+    def __init__(
+        self,
+        index: int,
+        model: LanguageModel,
+        plan: ModelPlan,
+        partition: Partition,
+        exchange: Exchange,
+        device: Device | None,
+    ) -> None:
+        self.model = model
+        self.plan = plan
+        self.stages = partition.stages  # These are the stages of this host.
+        self.mapped_files = OpenFiles(model.checkpoint.stamps if plan.buffer == "mapped" else ())
+        self.recorder = Recorder(exchange.step_region(plan.pages, model.vocabulary), plan.step_rows)
+        self.backend = self._make_backend(device, _map_host_buffers(exchange, model, plan))
+        self.transport = SharedMemoryTransport(exchange, self.recorder, index, partition.signatures)
+        self.entry: Any = None  # If a step enters this host at this worker, this is the program that it starts.
+        self._written: dict[Any, int] = {}
+        for program in partition.programs():
+            self._record_program(program)
+
+    @property
+    def embeds(self) -> bool:
+        return self.plan.stages[0] in self.stages
+
+    @property
+    def samples(self) -> bool:
+        return self.plan.stages[-1] in self.stages
+
+    @property
+    def rows_bytes(self) -> int:
+        """The host's memory for rows: the worker's own buffers, and the shared ones that it fills."""
+        return self.recorder.arena.allocated + sum(self._written.values())
+
+    def _make_backend(self, device: Device | None, host_buffers: dict[str, Any]) -> Backend:
+        plan = self.plan
+        checkpoint = self.model.checkpoint
+        is_precise = all(tensor.held_as in FLOATS for tensor in checkpoint.tensors.values())
+        key_type = CACHE_TYPES[plan.key_type]
+        value_type = CACHE_TYPES[plan.value_type]
+        cache_settings = CacheSettings(plan.pages, plan.slots, key_type, value_type, is_precise)
+        if device:
+            return GpuBackend(device, self.recorder, checkpoint, cache_settings, host_buffers)
+        return CpuBackend(self.recorder, Weights(checkpoint, plan.buffer, host_buffers), cache_settings)
+
+    def _record_program(self, program: Program) -> None:
+        recorded = self._record_graph(program.callee, program.graph)
+        if program.streaming_graph:
+            streaming = self._record_graph(program.callee, program.streaming_graph)
+            recorded = self.recorder.branch(self.plan.offload_rows, recorded, streaming)
+        self.transport.offer(program.callee, recorded)
+        if program.callee == self.stages[0]:
+            self.entry = recorded
+
+    def _record_graph(self, callee: Callee, graph: Graph) -> Any:
+        with self.recorder.program() as recorded:
+            self.backend.start_graph(graph)
+            for rows, host in zip(graph.inputs, self.transport.inputs_of(callee), strict=True):
+                self.backend.read_from_host(rows, host)
+            for operation in graph.operations:
+                self._record_operation(operation)
+            if graph.result:
+                self._write_shared(graph.result, self.transport.result_of(callee))
+        return recorded
+
+    def _record_operation(self, operation: ops.Operation) -> None:
+        if isinstance(operation, ops.Send):
+            for rows, host in zip(operation.inputs, self.transport.inputs_of(operation.callees[0]), strict=True):
+                self._write_shared(rows, host)
+            for callee in operation.callees:
+                self.transport.record_send(callee)
+        elif isinstance(operation, ops.Receive):
+            self.transport.record_wait(operation.callee)
+            if operation.out:
+                self.backend.read_from_host(operation.out, self.transport.result_of(operation.callee))
+        elif self.backend.supports(operation):
+            self.backend.record(operation)
+        else:
+            raise InputError(
+                f"{self.model.architecture} needs a kind of {type(operation).__name__} operation that numoe has only "
+                "on the CPU. Run it with --gpu none."
+            )
+
+    def _write_shared(self, rows: Rows, host: HostRows) -> None:
+        size = host.shape.buffer_bytes(self.plan.step_rows)
+        self._written[host.data] = max(size, self._written.get(host.data, 0))
+        self.backend.write_to_host(rows, host)
+
+
+def _map_host_buffers(exchange: Exchange, model: LanguageModel, plan: ModelPlan) -> dict[str, Any]:
+    """Gives each streamed matrix a place in shared memory. Experts that stay on a GPU leave holes, at no cost."""
+    sizes = {}
+    for shard in plan.shards:
+        if not shard.streamed:
+            continue
+        for name, shape in model.module_shapes(shard.kind, shard.layer).items():
+            if len(shape) == 3:
+                sizes[name] = model.checkpoint.tensors[name].held_bytes
+
+    place = ffi.cast("uint8_t *", exchange.region(sum(sizes.values()) + _WORD_BYTES))
+    places = {}
+    for name, size in sizes.items():
+        places[name] = place
+        place += size
+    return places

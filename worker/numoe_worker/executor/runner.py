@@ -1,0 +1,98 @@
+"""Holds a worker's current plan, and has the compute thread run its steps, on this host or across several."""
+
+import gc
+from collections.abc import Callable, Iterator
+
+from numoe.errors import InputError, UnavailableError
+from numoe.plan import Plan
+from numoe.platform.memory import shared_memory
+from numoe.security import Security
+from numoe.step import Step, StepResult
+from numoe_native import ffi, lib
+from numoe_worker.backends.host.runtime import check
+from numoe_worker.executor.compute_thread import ComputeThread
+from numoe_worker.executor.executor import Executor, LoadProgress
+from numoe_worker.executor.pipeline import run_across_hosts
+from numoe_worker.transport.streams import HostResult, Link
+
+
+class Runner:
+    """Any thread may call its methods."""
+
+    def __init__(self) -> None:
+        self._thread = ComputeThread()
+        self._links: dict[int, Link] = {}
+
+    @property
+    def current(self) -> Executor | None:
+        return self._thread.executor
+
+    @property
+    def executor(self) -> Executor:
+        executor = self.current
+        if executor is None:
+            raise UnavailableError("This worker holds no plan yet.")
+        return executor
+
+    def load_once(self, plan: Plan, worker: int, descriptor: int) -> Iterator[LoadProgress]:
+        """This is for a worker of the orchestrator's host. The descriptor is that host's shared memory."""
+
+        def load() -> Iterator[LoadProgress]:
+            if self.current:
+                raise InputError("This worker already holds a plan.")
+            return self._load(plan, worker, descriptor)
+
+        return self._thread.stream(load)
+
+    def replace_plan(self, plan: Plan, worker: int) -> Iterator[LoadProgress]:
+        """This is for a remote worker, which is alone on its host. It first frees the memory of its old plan."""
+
+        def load() -> Iterator[LoadProgress]:
+            self._thread.executor = None
+            self.close_links()
+            gc.collect()
+            with shared_memory() as descriptor:
+                return self._load(plan, worker, descriptor)
+
+        self._thread.stop_executor()
+        return self._thread.stream(load)
+
+    def run(self, step: Step, is_wanted: Callable[[], bool]) -> Iterator[StepResult]:
+        """A multi-step across hosts ends once its results are no longer wanted."""
+        later_hosts = [self._links[worker].run for worker in self.executor.later_hosts(step)]
+        if not later_hosts:
+            return self._thread.stream(lambda: self.executor.run(step))
+
+        def is_interrupted() -> bool:
+            return self.executor.is_interrupted(step.number) or not is_wanted()
+
+        return run_across_hosts(step, [self.run_stages, *later_hosts], is_interrupted)
+
+    def run_stages(self, step: Step, residual: bytes) -> HostResult:
+        return self._thread.call(lambda: self.executor.run_stages(step, residual))
+
+    def measure_peak_rates(self) -> tuple[float, float]:
+        """Returns the bytes and the int8 operations a second that the worker's threads reach at best."""
+
+        def measure() -> tuple[float, float]:
+            rates = ffi.new("NmPeakRates *")
+            check(lib.nm_measure_peak_rates(self.executor.runtime.handle, rates))
+            return rates.bytes_per_second, rates.int8_ops_per_second
+
+        return self._thread.call(measure)
+
+    def stop(self) -> None:
+        self._thread.stop()
+
+    def close_links(self) -> None:
+        while self._links:
+            _, link = self._links.popitem()
+            link.close()
+
+    def _load(self, plan: Plan, worker: int, descriptor: int) -> Iterator[LoadProgress]:
+        executor = Executor(plan, worker, descriptor)
+        self._thread.executor = executor
+        if worker == plan.models[0].stages[0].worker:
+            for index in plan.later_hosts(0):
+                self._links[index] = Link(plan.workers[index], Security.from_environment())
+        return executor.load()

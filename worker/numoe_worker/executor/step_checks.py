@@ -1,0 +1,78 @@
+"""The kernels trust a step, so every count and index in it is checked here."""
+
+from collections.abc import Collection
+
+from numoe.errors import InputError
+from numoe.limits import (
+    MAX_BIASES,
+    MAX_OUTPUTS,
+    MAX_RECENT,
+    MAX_TOP,
+    MAX_UNSETTLED,
+    mask_bytes,
+    max_page_table_entries,
+    pages_for,
+)
+from numoe.plan import ModelPlan
+from numoe.step import SequenceRows, Step
+
+
+def check_step(step: Step, plan: ModelPlan, vocabulary: int) -> None:
+    sequences = step.sequences
+    _require("sequences", 1 <= len(sequences) <= MAX_OUTPUTS)
+    _require("rows", step.row_count <= plan.step_rows)
+    _require("outputs", sum(rows.output_count for rows in sequences) <= MAX_OUTPUTS)
+    _require("pages", sum(len(rows.pages) for rows in sequences) <= max_page_table_entries(plan.pages))
+    _require("steps", step.max_steps >= 1)
+    for rows in sequences:
+        _check_rows(rows, step.max_steps, plan, vocabulary)
+        _check_sampling(rows, step.max_steps, vocabulary)
+    if plan.slots:
+        _check_states(step, plan.slots)
+
+
+def _check_rows(rows: SequenceRows, max_steps: int, plan: ModelPlan, vocabulary: int) -> None:
+    _require("rows", len(rows.tokens) >= 1)
+    _require("outputs", not rows.targets or (len(rows.targets) == len(rows.tokens) and rows.sampler is None))
+    _require("pages", _are_below(rows.pages, plan.pages))
+    _require("positions", rows.position >= 0 and pages_for(_end_of(rows, max_steps)) <= len(rows.pages))
+    for tokens in (rows.tokens, rows.targets, rows.recent, rows.forced, rows.biases):
+        _require("tokens", _are_below(tokens, vocabulary))
+
+
+def _check_sampling(rows: SequenceRows, max_steps: int, vocabulary: int) -> None:
+    can_go_on = rows.sampler is not None and not rows.draft_count and not rows.mask
+    _require("steps", max_steps == 1 or can_go_on)
+    _require("recent tokens", len(rows.recent) <= rows.penalty_window <= MAX_RECENT)
+    _require("forced tokens", len(rows.forced) in (0, max_steps))
+    _require("draft tokens", 0 <= rows.draft_count < len(rows.tokens))
+    _require("masks", len(rows.mask) in (0, mask_bytes(vocabulary)))
+    _require("biases", len(rows.biases) <= MAX_BIASES)
+    _require("likeliest tokens", 0 <= (rows.top_logprobs or 0) <= min(vocabulary, MAX_TOP))
+
+
+def _check_states(step: Step, slots: int) -> None:
+    """No slot may be written twice, or be written while another sequence reads it."""
+    written = [rows.state.slot for rows in step.sequences]
+    only_read = {rows.state.source for rows in step.sequences if rows.state.source != rows.state.slot}
+    used = [*written, *only_read]
+    _require("states", len(set(used)) == len(used) and _are_below(used, slots))
+    for rows in step.sequences:
+        state = rows.state
+        _require("states", 0 <= state.settled <= min(rows.position, state.settles))
+        _require("states", rows.position - state.settled <= MAX_UNSETTLED)
+        _require("states", _end_of(rows, step.max_steps) - state.settles <= MAX_UNSETTLED)
+
+
+def _end_of(rows: SequenceRows, max_steps: int) -> int:
+    """Returns the position after the last row of the last step."""
+    return rows.position + len(rows.tokens) + max_steps - 1
+
+
+def _are_below(values: Collection[int], limit: int) -> bool:
+    return not values or (min(values) >= 0 and max(values) < limit)
+
+
+def _require(what: str, holds: bool) -> None:
+    if not holds:
+        raise InputError(f"The step's {what} do not fit the plan.")

@@ -1,0 +1,31 @@
+"""What a worker has that was not started by its orchestrator."""
+
+from dataclasses import dataclass, replace
+
+from numoe.errors import InputError
+from numoe.plan import Plan
+from numoe.plan_proto import worker_from_proto
+from numoe.v1 import worker_pb2 as pb
+from numoe_worker.server.store import Store
+
+
+@dataclass(frozen=True)
+class RemoteHost:
+    description: pb.Host
+    store: Store
+
+    def adapt(self, plan: Plan, worker: int, manifest: pb.Manifest) -> Plan:
+        """The worker chooses its own threads, and reads no path that a plan names. Drafts stay on the first host."""
+        path = self.store.verified_path(manifest)
+        planned = plan.workers[worker]
+        addresses = [each.address for each in plan.workers]
+        if not planned.address or addresses.count(planned.address) > 1:
+            raise InputError("The plan puts other workers on this one's host.")
+
+        own = worker_from_proto(self.description.worker)
+        workers = list(plan.workers)
+        workers[worker] = replace(own, name=planned.name, address=planned.address, isa=own.isa or planned.isa)
+        model = replace(plan.models[0], path=str(path))
+        if model.buffer == "host":
+            model = replace(model, buffer="packed")  # No GPU of this host streams them.
+        return Plan(plan.epoch, tuple(workers), (model,))

@@ -12,9 +12,16 @@ from numoe.security import Security
 from numoe.v1 import control_pb2, control_pb2_grpc, inference_pb2_grpc
 from numoe.v1 import inference_pb2 as pb
 
+# These are fields of a request, or of the messages inside it.
+_JSON_FIELDS = ("json_schema", "chat_template_kwargs", "parameters", "arguments")
+_LISTS_THAT_HOLD_JSON = ("messages", "tools", "tool_calls")
+
+# This is how gRPC's own messages start when it cannot reach a server.
+_CONNECTION_FAILURES = ("failed to connect", "errors resolving", "DNS resolution")
+
 
 class Client:
-    """Calls a service at HOST:PORT. `token` defaults to NUMOE_TOKEN, and `timeout` is in seconds a call.
+    """Calls a service at HOST:PORT. `token` defaults to NUMOE_TOKEN, and `timeout` is in seconds for each call.
 
     Unless `plaintext`, it uses TLS if NUMOE_TLS_CA is set, with NUMOE_TLS_CERT and NUMOE_TLS_KEY if they are too.
     Replies are the messages of inference.proto and control.proto. Failures are `NumoeError`s.
@@ -30,7 +37,8 @@ class Client:
     ) -> None:
         self._address = address
         security = Security.from_environment()
-        self._channel = cast(grpc.Channel, (Security() if plaintext else security).channel(address))
+        transport_security = Security() if plaintext else security
+        self._channel = cast(grpc.Channel, transport_security.channel(address))
         self._inference = inference_pb2_grpc.InferenceStub(self._channel)
         self._control = control_pb2_grpc.ControlStub(self._channel)
         metadata = rpc.credentials(token or security.token)
@@ -39,13 +47,13 @@ class Client:
     def generate(self, prompt: str | None = None, **options: Any) -> pb.GenerateReply:
         """Takes a `prompt`, `messages` (dicts of `Message`'s fields) or `token_ids`.
 
-        Other options are the fields of `GenerateRequest` and `Sampling`. Where one holds JSON, a dict will do.
+        Other options are the fields of `GenerateRequest` and `Sampling`. A field that holds JSON also takes a dict.
         """
         with self._errors():
             return self._inference.Generate(_request(prompt, **options), **self._options)
 
     def stream(self, prompt: str | None = None, **options: Any) -> Iterator[pb.GenerateReply]:
-        """Like `generate`, in pieces. Closing the iterator cancels the request."""
+        """Like `generate`, but yields the reply as it grows. Closing the iterator cancels the request."""
         call = self._inference.GenerateStream(_request(prompt, **options), **self._options)
         try:
             with self._errors():
@@ -54,39 +62,42 @@ class Client:
             call.cancel()
 
     def score(self, token_ids: Sequence[int]) -> list[float]:
-        """The log-probability of each token after the first, given those before it."""
+        """Returns the log-probability of each token after the first, given those before it."""
         with self._errors():
-            return list(self._inference.Score(pb.ScoreRequest(token_ids=token_ids), **self._options).logprobs)
+            reply = self._inference.Score(pb.ScoreRequest(token_ids=token_ids), **self._options)
+        return list(reply.logprobs)
 
     def tokenize(self, text: str) -> list[int]:
         with self._errors():
-            return list(self._inference.Tokenize(pb.TokenizeRequest(text=text), **self._options).token_ids)
+            reply = self._inference.Tokenize(pb.TokenizeRequest(text=text), **self._options)
+        return list(reply.token_ids)
 
     def tokenize_prompt(self, prompt: str | None = None, **options: Any) -> list[int]:
-        """The tokens that `generate` would continue."""
+        """Returns the tokens that `generate` would continue."""
         with self._errors():
-            return list(self._inference.TokenizePrompt(_request(prompt, **options), **self._options).token_ids)
+            reply = self._inference.TokenizePrompt(_request(prompt, **options), **self._options)
+        return list(reply.token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         with self._errors():
-            return self._inference.Detokenize(pb.DetokenizeRequest(token_ids=token_ids), **self._options).text
+            reply = self._inference.Detokenize(pb.DetokenizeRequest(token_ids=token_ids), **self._options)
+        return reply.text
 
     def status(self) -> control_pb2.StatusReply:
         with self._errors():
             return self._control.Status(control_pb2.StatusRequest(), **self._options)
 
     def routing(self) -> list[list[int]]:
-        """For each block, the rows that have been sent to each of its experts."""
+        """Returns, for each block, how many rows have been sent to each of its experts."""
         with self._errors():
             reply = self._control.Routing(control_pb2.RoutingRequest(), **self._options)
         return [list(layer.counts) for layer in reply.layers]
 
     def apply(self, deployment: str = "", *, rebalance: bool = False) -> control_pb2.StatusReply:
         """Moves to the placement in the text of a deployment file. The client's token must be the admin token."""
+        request = control_pb2.ApplyRequest(deployment=deployment, rebalance=rebalance)
         with self._errors():
-            return self._control.Apply(
-                control_pb2.ApplyRequest(deployment=deployment, rebalance=rebalance), **self._options
-            )
+            return self._control.Apply(request, **self._options)
 
     def close(self) -> None:
         self._channel.close()
@@ -103,22 +114,33 @@ class Client:
             yield
         except grpc.RpcError as error:
             message = error.details() or error.code().name
-            if message.startswith(("failed to connect", "errors resolving", "DNS resolution")):
+            if message.startswith(_CONNECTION_FAILURES):
                 message = f"No numoe service answers at {self._address}. Start one, or check the TLS settings."
             raise rpc.error_of(error.code(), message) from error
 
 
 def _request(prompt: str | None, *, stop: str | Sequence[str] = (), **options: Any) -> pb.GenerateRequest:
-    sampling = {name: options.pop(name) for name in pb.Sampling.DESCRIPTOR.fields_by_name if name in options}
-    if unknown := options.keys() - pb.GenerateRequest.DESCRIPTOR.fields_by_name.keys():
+    sampling = {}
+    for name in pb.Sampling.DESCRIPTOR.fields_by_name:
+        if name in options:
+            sampling[name] = options.pop(name)
+
+    unknown = options.keys() - pb.GenerateRequest.DESCRIPTOR.fields_by_name.keys()
+    if unknown:
         raise TypeError(f"{min(unknown)!r} is not an option")
-    stops = [stop] if isinstance(stop, str) else stop
-    return pb.GenerateRequest(prompt=prompt or "", stop=stops, **{"sampling": sampling} | _with_json(options))
+
+    fields = _with_json_as_text(options)
+    fields.setdefault("sampling", sampling)
+    stop_strings = [stop] if isinstance(stop, str) else stop
+    return pb.GenerateRequest(prompt=prompt or "", stop=stop_strings, **fields)
 
 
-def _with_json(value: Any, name: str = "") -> Any:
-    if name in ("json_schema", "chat_template_kwargs", "parameters", "arguments"):
+def _with_json_as_text(value: Any, field: str = "") -> Any:
+    """Writes out each dict that was given for a field that holds JSON, at any depth."""
+    if field in _JSON_FIELDS:
         return json.dumps(value) if isinstance(value, Mapping) else value
     if isinstance(value, Mapping):
-        return {key: _with_json(each, key) for key, each in value.items()}
-    return list(map(_with_json, value)) if name in ("messages", "tools", "tool_calls") and value else value
+        return {key: _with_json_as_text(inner, key) for key, inner in value.items()}
+    if field in _LISTS_THAT_HOLD_JSON and value:
+        return [_with_json_as_text(item) for item in value]
+    return value

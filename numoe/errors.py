@@ -2,9 +2,9 @@
 
 
 class NumoeError(Exception):
-    """The base of the others, and a failure that is none of them."""
+    """The base of the other errors. Raised itself, it is a failure that fits none of them."""
 
-    status = "INTERNAL"  # The name of the gRPC status that carries it.
+    status = "INTERNAL"  # This names the gRPC status that carries the error.
 
 
 class InputError(NumoeError):
@@ -26,6 +26,6 @@ class BusyError(NumoeError):
 
 
 class DeadlineError(NumoeError):
-    """The request took longer than it may."""
+    """The request took longer than its time limit."""
 
     status = "DEADLINE_EXCEEDED"

@@ -14,15 +14,17 @@ from numoe.errors import InputError
 
 OPT_OUT = "--insecure-no-auth"
 
-
-def _variable(name: str) -> str | None:
-    return os.environ.get(f"NUMOE_{name}") or None
+_TLS_VARIABLES = ("TLS_CERT", "TLS_KEY", "TLS_CA", "TLS_CLIENT_CA")
 
 
 def refuse_empty_variables(*names: str) -> None:
-    """For a process that listens. An empty value usually comes from an unset variable, and would switch a guard off."""
-    for name in (*names, "TLS_CERT", "TLS_KEY", "TLS_CA", "TLS_CLIENT_CA"):
-        if not os.environ.get(f"NUMOE_{name}", "unset").strip():
+    """Checks NUMOE_<name> for each name, and the TLS variables. A process calls this before it listens.
+
+    An empty value usually comes from a shell variable that was not set, and it would switch a guard off.
+    """
+    for name in (*names, *_TLS_VARIABLES):
+        value = os.environ.get(f"NUMOE_{name}")
+        if value is not None and not value.strip():
             raise InputError(f"NUMOE_{name} is set, but is empty. Give it a value, or unset it.")
 
 
@@ -31,15 +33,16 @@ class Security:
     token: str | None = field(default=None, repr=False)
     worker_token: str | None = field(default=None, repr=False)
     admin_token: str | None = field(default=None, repr=False)
-    certificate: str | None = None  # These four are PEM files.
+    # The next four are paths of PEM files.
+    certificate: str | None = None
     key: str | None = None
-    ca: str | None = None  # signs the ports that we call, which then have TLS
-    client_ca: str | None = None  # signs those who may call us
+    ca: str | None = None  # This signs the servers that we call. With it, our channels use TLS.
+    client_ca: str | None = None  # This signs the clients that may call us.
     api_keys: tuple[str, ...] = field(default=(), repr=False)  # These take the place of `token` on our own ports.
 
     @classmethod
     def from_environment(cls, api_keys: tuple[str, ...] = ()) -> Self:
-        self = cls(
+        security = cls(
             token=_variable("TOKEN"),
             worker_token=_variable("WORKER_TOKEN"),
             admin_token=_variable("ADMIN_TOKEN"),
@@ -49,12 +52,16 @@ class Security:
             client_ca=_variable("TLS_CLIENT_CA"),
             api_keys=api_keys,
         )
-        self._check()
-        return self
+        security._check_tokens()
+        security._check_tls_files()
+        return security
 
     @property
     def client_keys(self) -> tuple[str, ...]:
-        return self.api_keys or ((self.token,) if self.token else ())
+        """The keys that clients may present. With none, clients need no key."""
+        if self.api_keys:
+            return self.api_keys
+        return (self.token,) if self.token else ()
 
     def check_keys_differ(self) -> None:
         """A key for inference must open nothing else."""
@@ -63,7 +70,7 @@ class Security:
                 raise InputError(f"{name} must differ from the token that clients have.")
 
     def check_exposure(self, host: str, variable: str) -> None:
-        """For a port that has no token. `variable` would give it one."""
+        """Refuses to open a port that has no token to the network. `variable` is what would give it a token."""
         if not (self.client_ca or is_loopback(host)):
             raise InputError(
                 f"Listening on {host} lets the whole network in. Set {variable}, use mutual TLS, or say {OPT_OUT}."
@@ -73,6 +80,7 @@ class Security:
         if not self.certificate:
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        # Without a password of our own, OpenSSL would ask the terminal for that of an encrypted key.
         context.load_cert_chain(self.certificate, self.key, password=lambda: b"")
         if checks_clients and self.client_ca:
             context.load_verify_locations(self.client_ca)
@@ -80,33 +88,36 @@ class Security:
         return context
 
     def listen(self, server: grpc.Server | grpc.aio.Server, address: str) -> int:
-        """Returns the port. Raises RuntimeError if it cannot be had."""
+        """Returns the port. Raises RuntimeError if the address cannot be bound."""
         if not self.certificate:
             return server.add_insecure_port(address)
-        pair: Any = (_read(self.key), _read(self.certificate))
-        return server.add_secure_port(
-            address, grpc.ssl_server_credentials([pair], _read(self.client_ca), bool(self.client_ca))
+        key_and_certificate: Any = (_read(self.key), _read(self.certificate))
+        credentials = grpc.ssl_server_credentials(
+            [key_and_certificate], root_certificates=_read(self.client_ca), require_client_auth=bool(self.client_ca)
         )
+        return server.add_secure_port(address, credentials)
 
     def channel(self, address: str, kind: Any = grpc, options: Any = rpc.CHANNEL_OPTIONS) -> Any:
-        """`kind` is grpc or grpc.aio."""
+        """Opens a channel. `kind` is the module that makes it: grpc, or grpc.aio."""
         if not self.ca:
             return kind.insecure_channel(address, options)
         credentials = grpc.ssl_channel_credentials(_read(self.ca), _read(self.key), _read(self.certificate))
         return kind.secure_channel(address, credentials, options)
 
-    def _check(self) -> None:
+    def _check_tokens(self) -> None:
         for token in (self.token, self.worker_token, self.admin_token, *self.api_keys):
-            rpc.credentials(token)  # Refuses one that no client could send.
-        if bool(self.certificate) != bool(self.key) or (self.client_ca and not self.certificate):
+            rpc.credentials(token)  # This refuses a token that no client could send.
+
+    def _check_tls_files(self) -> None:
+        lacks_half_of_pair = bool(self.certificate) != bool(self.key)
+        if lacks_half_of_pair or (self.client_ca and not self.certificate):
             raise InputError("--tls-cert and --tls-key go together, and --tls-client-ca needs both.")
-        for path in (self.certificate, self.key):
-            _read(path)
-        for ca in filter(None, (self.ca, self.client_ca)):
-            try:
-                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca)
-            except OSError as error:
-                raise InputError(f"{ca} is not a PEM file of certificates: {error.strerror}.") from None
+        # Reading them first gives a file that cannot be read an error that names it.
+        _read(self.certificate)
+        _read(self.key)
+        for authority in (self.ca, self.client_ca):
+            if authority:
+                _check_authority(authority)
         try:
             self.http_context(checks_clients=False)
         except OSError:
@@ -115,9 +126,22 @@ class Security:
             ) from None
 
 
-def _read(path: str | None) -> bytes | None:
+def _variable(name: str) -> str | None:
+    return os.environ.get(f"NUMOE_{name}") or None
+
+
+def _check_authority(path: str) -> None:
     try:
-        return Path(path).read_bytes() if path else None
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except OSError as error:
+        raise InputError(f"{path} is not a PEM file of certificates: {error.strerror}.") from None
+
+
+def _read(path: str | None) -> bytes | None:
+    if not path:
+        return None
+    try:
+        return Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 

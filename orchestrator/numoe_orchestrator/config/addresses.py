@@ -1,9 +1,12 @@
-"""HOST:PORT."""
+"""Network addresses, in the form HOST:PORT."""
 
+import re
 import socket
 from typing import NamedTuple, Self
 
 from numoe.errors import InputError
+
+_MAX_PORT = 65535
 
 
 class Address(NamedTuple):
@@ -12,13 +15,15 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """An IPv6 host may stand in brackets. Without a host, the address is on loopback."""
         host, _, port = text.strip().rpartition(":")
-        if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 65536):
+        if not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > _MAX_PORT:
             raise ValueError(f"{text!r} is not HOST:PORT, like 127.0.0.1:50051.")
         return cls(host.strip("[]") or "127.0.0.1", int(port))
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        is_ipv6 = ":" in self.host
+        return f"[{self.host}]:{self.port}" if is_ipv6 else f"{self.host}:{self.port}"
 
     def cannot_listen(self, flag: str, reason: object) -> InputError:
         return InputError(f"Cannot listen on {self}: {reason}. Choose another address with {flag}.")
@@ -30,5 +35,7 @@ class Address(NamedTuple):
             with socket.socket(family, kind) as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 probe.bind(address)
-        except (OSError, UnicodeError) as error:
-            raise self.cannot_listen(flag, getattr(error, "strerror", error)) from None
+        except OSError as error:
+            raise self.cannot_listen(flag, error.strerror) from None
+        except UnicodeError as error:
+            raise self.cannot_listen(flag, error) from None

@@ -1,7 +1,7 @@
-"""Words that both flags and files take. `--help` needs them, so this imports nothing."""
+"""Words that both flags and files take. `--help` needs them, so this module imports nothing."""
 
 ISAS = ("amx", "avx512-vnni", "avx512", "avx-vnni", "avx2", "sse4", "neon", "portable")
-GPU_KINDS = ("cuda", "webgpu")  # in order of preference
+GPU_KINDS = ("cuda", "webgpu")  # The preferred backend comes first.
 QUANTISATIONS = ("none", "q8_0", "q4_0")
 CACHE_TYPES = ("f16", "q8_0", "q4_0")
 SPLITS = ("width", "experts", "layers")

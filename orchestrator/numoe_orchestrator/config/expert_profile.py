@@ -1,4 +1,4 @@
-"""An expert profile: the rows that each block has sent to each of its experts.
+"""An expert profile: how many rows each block has sent to each of its experts.
 
 {"version": 1, "counts": [[block 0's experts], [block 1's], ...]}
 """
@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from numoe.checkpoint import Config
 from numoe.checkpoint.files import parse_json
@@ -16,7 +17,7 @@ from numoe_orchestrator.config.text_files import read_text
 VERSION = 1
 MAX_BYTES = 64 << 20
 
-Profile = tuple[tuple[int, ...], ...]
+Profile = tuple[tuple[int, ...], ...]  # The shape is [block][expert].
 
 
 def load_profile(path: Path, config: Config) -> Profile:
@@ -29,12 +30,15 @@ def load_profile(path: Path, config: Config) -> Profile:
 
 
 def check_destination(path: Path) -> None:
-    """Only an earlier profile is ever replaced."""
+    """Refuses a path that holds anything but an empty file or an earlier profile, which may be replaced."""
     if not os.path.isdir(path.parent):
         raise InputError(f"Cannot write {path}: its folder does not exist.")
+    if not os.path.exists(path):
+        return
+    if path.is_file() and path.stat().st_size == 0:
+        return
     try:
-        if os.path.exists(path) and (not path.is_file() or path.stat().st_size):
-            _read(path)
+        _read(path)
     except InputError:
         raise InputError(f"{path} exists, and is not an expert profile. Give another name.") from None
 
@@ -42,6 +46,7 @@ def check_destination(path: Path) -> None:
 def save_profile(counts: Sequence[Sequence[int]], path: Path) -> None:
     check_destination(path)
     rows = ",\n".join(json.dumps(list(layer)) for layer in counts)
+    # A reader never sees half of a profile, since the finished file takes the place of the old one.
     partial = path.with_name(f".numoe-{os.getpid()}.partial")
     try:
         partial.write_text(f'{{"version": {VERSION}, "counts": [\n{rows}\n]}}\n')
@@ -51,11 +56,16 @@ def save_profile(counts: Sequence[Sequence[int]], path: Path) -> None:
 
 
 def _read(path: Path) -> Profile:
-    match parse_json(read_text(path, MAX_BYTES).encode(), path, "an expert profile"):
+    text = read_text(path, MAX_BYTES)
+    match parse_json(text.encode(), path, "an expert profile"):
         case {"version": int(version), "counts": _} if version > VERSION:
             raise InputError(f"{path} is a profile of version {version}, which needs a later numoe.")
-        case {"version": 1, "counts": list(layers)} if all(
-            isinstance(layer, list) and all(type(n) is int and 0 <= n < 1 << 64 for n in layer) for layer in layers
-        ):
-            return tuple(map(tuple, layers))
+        case {"version": 1, "counts": list(layers)} if all(_is_list_of_counts(layer) for layer in layers):
+            return tuple(tuple(layer) for layer in layers)
     raise InputError(f"{path} is not an expert profile. Make one with --save-profile.")
+
+
+def _is_list_of_counts(value: Any) -> bool:
+    if not isinstance(value, list):
+        return False
+    return all(type(count) is int and 0 <= count < 1 << 64 for count in value)

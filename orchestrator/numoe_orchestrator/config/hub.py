@@ -1,10 +1,14 @@
-"""From what the user typed for MODEL to a path, by way of the Hugging Face hub if need be."""
+"""Turns what the user typed for MODEL into a path, by way of the Hugging Face hub if need be.
+
+OWNER/NAME is a repository of safetensors. OWNER/NAME:TYPE is one of a repository's GGUF files, as with -hf.
+huggingface_hub is imported only where it is used, because importing it takes a noticeable part of a start.
+"""
 
 import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from numoe.checkpoint import huggingface
@@ -13,53 +17,57 @@ from numoe.checkpoint.gguf_model import splits_of
 from numoe.checkpoint.safetensors_file import weight_files
 from numoe.errors import InputError, NumoeError
 
-# OWNER/NAME is a folder of safetensors. OWNER/NAME:TYPE is one of a repository's GGUF files, as with -hf.
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]{0,64}))?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
-_DEFAULT_TYPE = "Q4_K_M"
-_GGUF_HEADER_BYTES = 32 << 20  # A vocabulary of 260,000 takes 16 MiB.
+_DEFAULT_GGUF_TYPE = "Q4_K_M"
+_GGUF_ENDING = r"(-\d{5}-of-\d{5})?\.gguf$"  # This follows the type in a file's name. Only a split has the numbers.
+_GGUF_HEADER_BYTES = 32 << 20  # A vocabulary of 260,000 tokens takes 16 MiB.
+_SAFETENSORS_LENGTH_BYTES = 8  # Such a file starts with the length of its header.
 
 
 def locate(source: str, weights: bool = True) -> Path:
-    if path := _on_disk(source, weights):
+    """Downloads what is missing. Without `weights`, a repository of safetensors needs only its small files."""
+    path = _find_on_disk(source, weights)
+    if path is not None:
         return path
-    name, kind = _parse(source)
-    if kind is None:
-        folder = _fetch_small_files(name, weights)
-        return _fetch(name, [file.name for file in weight_files(folder)]) if weights else folder
-    files = _gguf_files(name, kind)
-    return _fetch(name, files) / files[0]
+
+    repository, gguf_type = _parse_hub_name(source)
+    if gguf_type is not None:
+        files = _choose_gguf_files(repository, gguf_type)
+        return _download(repository, files) / files[0]
+    folder = _download_small_files(repository, weights)
+    if not weights:
+        return folder
+    return _download(repository, [file.name for file in weight_files(folder)])
 
 
 def locate_headers(source: str, scratch: Path) -> Path:
-    """Like `locate`, but of files that are not here yet it fetches only the start, into sparse copies."""
-    if path := _on_disk(source, weights=True):
+    """Like `locate`, but fetches only the headers of weights that are not here yet, into sparse files in `scratch`."""
+    path = _find_on_disk(source, weights=True)
+    if path is not None:
         return path
-    from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    def start_of(file: str, size: int) -> bytes:
-        data, headers = b"", build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
-        with get_session().stream("GET", hf_hub_url(name, file), headers=headers, follow_redirects=True) as reply:
-            for chunk in reply.raise_for_status().iter_bytes(1 << 20):
-                if len(data := data + chunk) >= size:
-                    break
-        return data[:size]
+    repository, gguf_type = _parse_hub_name(source)
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    if gguf_type is not None:
+        files = _choose_gguf_files(repository, gguf_type)
+        with _hub_errors(repository):
+            for file in files:
+                _make_sparse_copy(repository, file, _GGUF_HEADER_BYTES, folder)
+        return folder / Path(files[0]).name
 
-    (name, kind), folder = _parse(source), Path(tempfile.mkdtemp(dir=scratch))
-    if kind is None:
-        for small in _fetch_small_files(name, weights=True).glob("*.json"):
-            (folder / small.name).symlink_to(small)
-    files = [file.name for file in weight_files(folder)] if kind is None else _gguf_files(name, kind)
-    for file in files:
-        with _hub_errors(name), open(folder / Path(file).name, "wb") as copy:
-            length = 8 + int.from_bytes(start_of(file, 8), "little") if kind is None else _GGUF_HEADER_BYTES
-            copy.write(start_of(file, min(length, MAX_JSON_BYTES)))
-            copy.truncate(get_hf_file_metadata(hf_hub_url(name, file)).size)
-    return folder if kind is None else folder / Path(files[0]).name
+    for small_file in _download_small_files(repository, weights=True).glob("*.json"):
+        (folder / small_file.name).symlink_to(small_file)
+    with _hub_errors(repository):
+        for weight_file in weight_files(folder):
+            length_field = _download_start(repository, weight_file.name, _SAFETENSORS_LENGTH_BYTES)
+            header_bytes = _SAFETENSORS_LENGTH_BYTES + int.from_bytes(length_field, "little")
+            _make_sparse_copy(repository, weight_file.name, header_bytes, folder)
+    return folder
 
 
-def _parse(source: str) -> tuple[str, str | None]:
+def _parse_hub_name(source: str) -> tuple[str, str | None]:
+    """Returns the repository and the GGUF type. The type is None for safetensors, and empty for the default type."""
     match = _HUB_NAME.fullmatch(source)
     if not match or match[1].lower().endswith((".gguf", ".safetensors")):
         raise InputError(
@@ -68,63 +76,133 @@ def _parse(source: str) -> tuple[str, str | None]:
     return match[1], match[2]
 
 
-def _on_disk(source: str, weights: bool) -> Path | None:
-    """A complete copy in the hub's cache needs no network."""
-    if source and os.path.exists(path := Path(os.path.expanduser(source))):
+def _find_on_disk(source: str, weights: bool) -> Path | None:
+    """Finds a local path, or a complete copy in the hub's cache. Neither needs the network."""
+    path = Path(os.path.expanduser(source))
+    if source and os.path.exists(path):
         return path
-    name, kind = _parse(source)
+
+    repository, gguf_type = _parse_hub_name(source)
+    try:
+        snapshot = cached_snapshot(repository)
+        if gguf_type is not None:
+            return _cached_gguf(snapshot, gguf_type or _DEFAULT_GGUF_TYPE)
+        return snapshot if _is_complete(snapshot, weights) else None
+    except (OSError, InputError):  # The copy is missing or partial.
+        return None
+
+
+def cached_snapshot(repository: str) -> Path:
+    """Returns the cache's folder for the repository's main branch. Raises OSError if the cache has none.
+
+    huggingface_hub's functions for this take 80 to 190 ms to import, which every start would pay, while its constants
+    take 2 ms. The layout is a documented one, and a test holds this function to the library's answer.
+    """
     from huggingface_hub import constants
 
-    repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    with suppress(OSError, InputError):
-        folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
-        if kind is not None:
-            files = _of_type([str(file.relative_to(folder)) for file in folder.rglob("*.gguf")], kind or _DEFAULT_TYPE)
-            return splits_of(folder / files[0])[0] if files else None
-        tokenizer = "tiktoken.model" if (folder / "tiktoken.model").exists() else "tokenizer.json"
-        needed = [folder / file for file in ("config.json", tokenizer, "tokenizer_config.json")]
-        if all(file.exists() for file in needed + (weight_files(folder) if weights else [])):
-            return folder
-    return None
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    commit = (folder / "refs/main").read_text().strip()
+    return folder / "snapshots" / commit
 
 
-def _of_type(files: list[str], kind: str) -> list[str]:
-    """The first match, with its other shards."""
-    ending = re.compile(rf"(?:^|[-._/]){re.escape(kind)}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
+def _cached_gguf(snapshot: Path, gguf_type: str) -> Path | None:
+    cached = [str(file.relative_to(snapshot)) for file in snapshot.rglob("*.gguf")]
+    files = _files_of_type(cached, gguf_type)
+    if not files:
+        return None
+    return splits_of(snapshot / files[0])[0]
+
+
+def _is_complete(snapshot: Path, weights: bool) -> bool:
+    needed = [snapshot / "config.json", snapshot / "tokenizer_config.json"]
+    if not (snapshot / "tiktoken.model").exists():
+        needed.append(snapshot / "tokenizer.json")
+    if weights:
+        needed.extend(weight_files(snapshot))
+    return all(file.exists() for file in needed)
+
+
+def _files_of_type(files: list[str], gguf_type: str) -> list[str]:
+    """Returns the first model of that type, which is one file or several splits."""
+    ending = re.compile(rf"(?:^|[-._/]){re.escape(gguf_type)}{_GGUF_ENDING}", re.IGNORECASE)
     matches = sorted(file for file in files if ending.search(file) and "mmproj" not in file.lower())
-    return [file for file in matches if ending.sub("", file) == ending.sub("", matches[0])]
+    if not matches:
+        return []
+    first_stem = ending.sub("", matches[0])
+    return [file for file in matches if ending.sub("", file) == first_stem]
 
 
-def _gguf_files(name: str, kind: str) -> list[str]:
+def _gguf_types(files: list[str]) -> list[str]:
+    types = set()
+    for file in files:
+        match = re.search(rf"(\w+){_GGUF_ENDING}", file)
+        if match:
+            types.add(match[1])
+    return sorted(types)
+
+
+def _choose_gguf_files(repository: str, gguf_type: str) -> list[str]:
+    """With an empty type, it takes the default type, or else the first that the repository has."""
     from huggingface_hub import model_info
 
-    with _hub_errors(name):
-        files = [sibling.rfilename for sibling in model_info(name).siblings or ()]
-    kinds = sorted({match[1] for file in files if (match := re.search(r"(\w+)(-\d{5}-of-\d{5})?\.gguf$", file))})
-    if chosen := _of_type(files, kind or _DEFAULT_TYPE) or (not kind and kinds and _of_type(files, kinds[0])):
+    with _hub_errors(repository):
+        files = [sibling.rfilename for sibling in model_info(repository).siblings or ()]
+    types = _gguf_types(files)
+
+    chosen = _files_of_type(files, gguf_type or _DEFAULT_GGUF_TYPE)
+    if not chosen and not gguf_type and types:
+        chosen = _files_of_type(files, types[0])
+    if chosen:
         return chosen
-    others = f"It has {', '.join(kinds):.300}." if kinds else "For safetensors, name it with -m and no type."
-    raise InputError(f"{name} has no {kind + ' ' if kind else ''}GGUF file. {others}")
+
+    wanted = f"{gguf_type} GGUF file" if gguf_type else "GGUF file"
+    advice = f"It has {', '.join(types):.300}." if types else "For safetensors, name it with -m and no type."
+    raise InputError(f"{repository} has no {wanted}. {advice}")
 
 
-def _fetch_small_files(name: str, weights: bool) -> Path:
-    folder = _fetch(name, _SMALL_FILES)
+def _download_small_files(repository: str, weights: bool) -> Path:
+    folder = _download(repository, _SMALL_FILES)
     if not (folder / "config.json").exists():
-        raise InputError(f"{name} has no config.json. If it holds GGUF files, name it with -hf.")
+        raise InputError(f"{repository} has no config.json. If it holds GGUF files, name it with -hf.")
     if weights:
-        huggingface.read_config(folder / "config.json")  # Refuse a model before fetching gigabytes of it.
+        huggingface.read_config(folder / "config.json")  # This refuses a model before we fetch gigabytes of it.
     return folder
 
 
-def _fetch(name: str, patterns: list[str]) -> Path:
+def _download(repository: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    with _hub_errors(name):
-        return Path(snapshot_download(name, allow_patterns=patterns))
+    with _hub_errors(repository):
+        return Path(snapshot_download(repository, allow_patterns=patterns))
+
+
+def _make_sparse_copy(repository: str, file: str, header_bytes: int, folder: Path) -> None:
+    """The copy has the file's header and the file's size, and takes no space for the rest."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with open(folder / Path(file).name, "wb") as copy:
+        copy.write(_download_start(repository, file, min(header_bytes, MAX_JSON_BYTES)))
+        copy.truncate(get_hf_file_metadata(hf_hub_url(repository, file)).size)
+
+
+def _download_start(repository: str, file: str, size: int) -> bytes:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    headers = build_hf_headers()
+    headers["Range"] = f"bytes=0-{size - 1}"
+    data = bytearray()
+    with get_session().stream("GET", hf_hub_url(repository, file), headers=headers, follow_redirects=True) as reply:
+        reply.raise_for_status()
+        for chunk in reply.iter_bytes(1 << 20):
+            data += chunk
+            if len(data) >= size:  # A server may ignore the range.
+                break
+    return bytes(data[:size])
 
 
 @contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def _hub_errors(repository: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -136,7 +214,8 @@ def _hub_errors(name: str) -> Iterator[None]:
     except errors.RepositoryNotFoundError:
         reason = "there is no such model, or it is private"
     except Exception as error:  # The hub's HTTP library has errors of its own.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        message = str(error).strip() or type(error).__name__
+        reason = message.splitlines()[0].rstrip(".")
     else:
         return
-    raise InputError(f"{name!r} is not a local path, and cannot be fetched from the Hugging Face hub: {reason}.")
+    raise InputError(f"{repository!r} is not a local path, and cannot be fetched from the Hugging Face hub: {reason}.")

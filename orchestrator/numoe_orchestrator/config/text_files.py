@@ -7,7 +7,7 @@ from numoe.errors import InputError
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """UTF-8, or UTF-16 with a byte order mark. The mark is dropped, and line ends stay as they are."""
+    """Reads UTF-8, or UTF-16 with a byte order mark. The mark is dropped, and line ends stay as they are."""
     try:
         with open(path, "rb") as file:
             data = file.read(max_bytes + 1)
@@ -15,8 +15,10 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {max_bytes >> 10} KiB.")
+
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None

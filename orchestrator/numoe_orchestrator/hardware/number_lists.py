@@ -1,4 +1,4 @@
-"""Linux's format for a set of numbers, "0-3,8". CPUs, nodes, layers and experts all use it."""
+"""Sets of numbers in the form "0-3,8". CPUs, nodes, layers and experts are all written this way."""
 
 import itertools
 import re
@@ -6,21 +6,38 @@ from collections.abc import Iterable
 
 LARGEST = 8191
 
+_NUMBER_OR_RANGE = re.compile(r"([0-9]{1,5})(?:\s*-\s*([0-9]{1,5}))?")
+
 
 def parse_list(text: str, what: str = "CPUs") -> tuple[int, ...]:
-    is_named = bytearray()
-    for part in filter(None, map(str.strip, text.split(","))):
-        match = re.fullmatch(r"([0-9]{1,5})(?:\s*-\s*([0-9]{1,5}))?", part)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) <= LARGEST:
+    """Returns the numbers in order, each once. `what` names them in the error."""
+    # There is a byte for each number, because a set would take seconds over a file full of wide ranges.
+    is_listed = bytearray()
+    for entry in text.split(","):
+        if not entry.strip():
+            continue
+        numbers = _parse_range(entry.strip())
+        if not numbers or numbers[-1] > LARGEST:
             raise ValueError(f"{text!r:.60} is not a list of {what} up to {LARGEST}, like 0-7,16-23.")
-        first, end = int(match[1]), int(match[2] or match[1]) + 1
-        is_named = is_named.ljust(end, b"\0")
-        is_named[first:end] = b"\1" * (end - first)  # A set would take seconds over a file full of wide ranges.
-    return tuple(itertools.compress(itertools.count(), is_named))
+        is_listed = is_listed.ljust(numbers.stop, b"\0")
+        is_listed[numbers.start : numbers.stop] = b"\1" * len(numbers)
+    return tuple(itertools.compress(itertools.count(), is_listed))
 
 
 def format_list(numbers: Iterable[int]) -> str:
     present = set(numbers)
     firsts = sorted(number for number in present if number - 1 not in present)
     lasts = sorted(number for number in present if number + 1 not in present)
-    return ",".join(f"{a}-{b}" if b > a else str(a) for a, b in zip(firsts, lasts, strict=True))
+    entries = []
+    for first, last in zip(firsts, lasts, strict=True):
+        entries.append(str(first) if first == last else f"{first}-{last}")
+    return ",".join(entries)
+
+
+def _parse_range(entry: str) -> range | None:
+    match = _NUMBER_OR_RANGE.fullmatch(entry)
+    if match is None:
+        return None
+    first = int(match[1])
+    last = int(match[2]) if match[2] else first
+    return range(first, last + 1)

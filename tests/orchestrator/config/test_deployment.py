@@ -1,9 +1,11 @@
 import time
 
 import pytest
+import yaml
 
 from numoe.errors import InputError
 from numoe_orchestrator.config.deployment import load_deployment
+from numoe_orchestrator.config.deployment_writer import deployment_text
 
 CLEAN = """\
 version: 1
@@ -117,3 +119,80 @@ def test_a_file_full_of_wide_ranges_is_read_quickly(load):
     (worker,) = load(f"model: m\nworkers: [{{cpus: '{'2-8191,' * 36_000}0'}}]").workers
     assert worker.cpus == (0, *range(2, 8192))
     assert time.process_time() - start < 2
+
+
+ANCHORS = """\
+model: m
+workers:
+  - &a {name: a, numa_node: 0, memory: 1GiB}
+  - &b {name: b, numa-node: 1, cpus: 4-7}
+"""
+
+
+@pytest.mark.parametrize(
+    ("worker", "numa_node", "memory", "cpus"),
+    [
+        ("{<<: *a, name: c}", 0, 1 << 30, None),
+        ("{name: c, <<: *a, NUMA-node: 2}", 2, 1 << 30, None),
+        ("{<<: [*a, *b], name: c}", 0, 1 << 30, (4, 5, 6, 7)),
+        ("{<<: [*b, *a], name: c}", 1, 1 << 30, (4, 5, 6, 7)),
+        ("{<<: {<<: [*a], memory: 2GiB}, name: c}", 0, 2 << 30, None),
+        ("{<<: *a, <<: *b, name: c}", 1, 1 << 30, (4, 5, 6, 7)),
+        ("{'<<': *a, name: c}", 0, 1 << 30, None),
+    ],
+)
+def test_merge_keys(load, worker, numa_node, memory, cpus):
+    merged = load(f"{ANCHORS}  - {worker}").workers[2]
+    assert (merged.name, merged.numa_node, merged.memory, merged.cpus) == ("c", numa_node, memory, cpus)
+
+
+def test_a_mapping_that_merges_can_be_used_twice(load):
+    deployment = load("model: &m {<<: {source: a, context: 8}, context: 64}\ndraft: {model: *m}")
+    assert deployment.model.context == deployment.draft.model.context == 64
+
+
+def merges_of_merges(levels, width):
+    lines = ["m0: &m0 {a: 1}"]
+    for level in range(1, levels + 1):
+        aliases = ", ".join([f"*m{level - 1}"] * width)
+        lines.append(f"m{level}: &m{level} {{<<: [{aliases}]}}")
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (ANCHORS + "  - {<<: 3}", "line 5: unknown key '<<'"),
+        (ANCHORS + "  - {<<: [*a, 3]}", "line 5: unknown key '<<'"),
+        (ANCHORS + "  - {<<: *a, name: c, name: d}", "line 5: 'name' is already set on line 5"),
+        (ANCHORS + "  - <<: *a\n    memory: lots", "line 6: workers.memory"),
+        ("model:\n  <<:\n    source: m\n    context: lots", "line 4: model.context"),
+        ("a: &a {<<: *a}", "nested 16 deep"),
+        ("a: &a {<<: [*a, *a]}", "nested 16 deep"),
+        (merges_of_merges(levels=7, width=100), "line .: a file may have 20000 values"),
+        (f"a: &a {{b: {'x' * 9999}}}\nc: {{<<: [{'*a,' * 200}]}}", "aliases expand to more than"),
+    ],
+    ids=range(9),
+)
+def test_merges_keep_the_limits_and_the_lines(load, text, cause):
+    with pytest.raises(InputError, match=cause):
+        load(text)
+
+
+def test_values_are_written_as_people_write_them(load):
+    deployment = load(
+        "model: {source: owner/name, step_rows: 2048}\n"
+        "workers: [{cpus: [0, 1, 2, 5], memory: 2GiB}, {address: '[::1]:9', memory: 900MB}]\n"
+        "placement: {override_tensor: 'a{1,2}=CPU', threads: null, rules: [{experts: 0-3, workers: CPU}]}"
+    )
+    expected = {
+        "version": 1,
+        "model": {"source": "owner/name"},
+        "workers": [{"cpus": "0-2,5", "memory": "2048MiB"}, {"memory": 900_000_000, "address": "[::1]:9"}],
+        "placement": {"override_tensor": ["a{1,2}=CPU"], "rules": [{"experts": "0-3", "workers": ["CPU"]}]},
+    }
+    assert yaml.safe_load(deployment_text(deployment)) == expected
+
+    expected["model"]["step_rows"] = 2048
+    expected["placement"]["threads"] = None
+    assert yaml.safe_load(deployment_text(deployment, keeps_stated=True)) == expected

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -63,9 +66,13 @@ def hub(tiny, tmp_path):
         }
         server.downloads = []
         address = f"http://127.0.0.1:{server.server_port}"
-        server.machine = builds.HERE.with_env(
-            HF_ENDPOINT=address, HF_HOME=str(tmp_path), NO_PROXY="127.0.0.1", no_proxy="127.0.0.1"
-        )
+        server.environment = {
+            "HF_ENDPOINT": address,
+            "HF_HOME": str(tmp_path),
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+        server.machine = builds.HERE.with_env(**server.environment)
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -89,3 +96,14 @@ def test_planning_fetches_only_headers(hub, tiny):
     ):
         assert numoe_json("plan", *remote, machine=hub.machine)["workers"] == numoe_json("plan", "-m", local)["workers"]
     assert not [name for name in hub.downloads if name.endswith((".gguf", ".safetensors"))]
+
+
+def test_the_cached_snapshot_is_the_one_that_huggingface_hub_finds(hub):
+    compare = (
+        "from pathlib import Path\n"
+        "from huggingface_hub import try_to_load_from_cache\n"
+        "from numoe_orchestrator.config.hub import cached_snapshot, locate\n"
+        "locate('owner/name', weights=False)\n"
+        "assert cached_snapshot('owner/name') == Path(try_to_load_from_cache('owner/name', 'config.json')).parent\n"
+    )
+    subprocess.run([sys.executable, "-c", compare], env=os.environ | hub.environment, check=True)

@@ -9,28 +9,36 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from numoe.v1 import inference_pb2 as pb
-from numoe_orchestrator.server.apis.base import (
-    AS_PART,
-    Body,
+from numoe_orchestrator.server.apis.content_blocks import ContentBlock, ContentBlockTranslation
+from numoe_orchestrator.server.apis.fields import (
+    STRING_AS_TEXT_PART,
     Content,
-    Format,
+    ContentPart,
     Json,
-    Part,
-    Shape,
-    as_json,
-    conversation,
+    RequestObject,
+    ResponseFormat,
+    optional_json,
     text_of,
 )
-from numoe_orchestrator.server.apis.blocks import Block, BlockTranslation
+from numoe_orchestrator.server.apis.request_body import RequestBody, with_system_messages_merged
 
-_ERRORS = {401: "authentication", 404: "not_found", 429: "rate_limit", 503: "overloaded", 504: "timeout"}
-_DELTAS = {"text": ("text", "text"), "reasoning": ("thinking", "thinking"), "call": ("input_json", "partial_json")}
-_NOT_SAID = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+_TOOL_CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+_TYPES_BESIDE_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 # Some agents start the system prompt with a line that differs in each request, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*(\r?\n)*")
 
 
-class _Block(Part):
+class _AnthropicContent(ContentPart):
+    """A content block in a request. It has the fields of every type of content block."""
+
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -39,130 +47,170 @@ class _Block(Part):
     content: Content = Field(default_factory=list)
     is_error: bool = False
 
-    def result(self) -> pb.Message:
-        """Templates have no other way to show that a tool failed."""
-        text = ("Error: " if self.is_error else "") + text_of(self.content)
+    def as_call(self) -> pb.ToolCall:
+        return pb.ToolCall(id=self.id, name=self.name, arguments=optional_json(self.input))
+
+    def as_result(self) -> pb.Message:
+        text = text_of(self.content)
+        if self.is_error:
+            text = f"Error: {text}"  # Templates have no other way to show that a tool failed.
         return pb.Message(role="tool", content=text, tool_call_id=self.tool_use_id)
 
 
-class _Message(Shape):
+class _AnthropicTurn(RequestObject):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], AS_PART]
+    content: Annotated[list[_AnthropicContent], STRING_AS_TEXT_PART]
 
 
-def _turn(role: str, blocks: list[_Block]) -> Iterator[pb.Message]:
-    said = [block for block in blocks if block.type not in _NOT_SAID]
-    results = [block for block in blocks if block.type == "tool_result"]
-    yield from (block.result() for block in results)
-    calls = [pb.ToolCall(id=b.id, name=b.name, arguments=as_json(b.input)) for b in blocks if b.type == "tool_use"]
-    if said or not results:
-        reasoning = "".join(block.thinking for block in blocks)
-        yield pb.Message(role=role, content=text_of(said), reasoning=reasoning, tool_calls=calls)
-
-
-class _Tool(Shape):
+class _AnthropicTool(RequestObject):
     name: str = ""
     description: str = ""
-    input_schema: Json | None = None  # Those that only Anthropic can run have none, and the model is not told of them.
+    input_schema: Json | None = None  # Tools that only Anthropic can run have none, and the model is not told of them.
     strict: bool = False
 
     def as_tool(self) -> pb.Tool:
-        return pb.Tool(
-            name=self.name, description=self.description, parameters=as_json(self.input_schema), strict=self.strict
-        )
+        parameters = optional_json(self.input_schema)
+        return pb.Tool(name=self.name, description=self.description, parameters=parameters, strict=self.strict)
 
 
-class _Choice(Shape):
+class _AnthropicToolChoice(RequestObject):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _Output(Shape):
-    format: Format = Format()
+class _OutputConfig(RequestObject):
+    format: ResponseFormat = ResponseFormat()
     effort: str = ""
 
 
-class _Body(Body):
-    messages: list[_Message] = Field(min_length=1)
+class _MessagesBody(RequestBody):
+    messages: list[_AnthropicTurn] = Field(min_length=1)
     system: Content = Field(default_factory=list)
     stop_sequences: list[str] = Field(default_factory=list)
-    tools: list[_Tool] = Field(default_factory=list)
-    tool_choice: _Choice = _Choice()
-    output_config: _Output = _Output()
+    tools: list[_AnthropicTool] = Field(default_factory=list)
+    tool_choice: _AnthropicToolChoice = _AnthropicToolChoice()
+    output_config: _OutputConfig = _OutputConfig()
 
     def request(self) -> pb.GenerateRequest:
-        system = "\n".join(filter(None, (_BILLING_LINE.sub("", text_of([part])) for part in self.system)))
-        messages = [pb.Message(role="system", content=system)] if system else []
-        for role, run in itertools.groupby(self.messages, lambda message: message.role):  # The API makes it one turn.
-            messages += _turn(role, [block for message in run for block in message.content])
-        return self._request(
+        messages = self._conversation()
+        return self._request_with(
             self.output_config.format,
             self.output_config.effort,
-            messages=conversation(messages),
+            messages=with_system_messages_merged(messages),
             continue_last_message=messages[-1].role == "assistant",
             stop=self.stop_sequences,
             tools=[tool.as_tool() for tool in self.tools if tool.input_schema is not None],
-            tool_choice={"any": "required", "tool": "required"}.get(self.tool_choice.type, self.tool_choice.type),
+            tool_choice=_TOOL_CHOICES[self.tool_choice.type],
             required_tool=self.tool_choice.name,
             single_tool_call=self.tool_choice.disable_parallel_tool_use,
         )
 
+    def _conversation(self) -> list[pb.Message]:
+        messages = []
+        system_texts = [_BILLING_LINE.sub("", text_of([part])) for part in self.system]
+        system_prompt = "\n".join(text for text in system_texts if text)
+        if system_prompt:
+            messages.append(pb.Message(role="system", content=system_prompt))
 
-def _content(block: Block) -> Json:
-    if block.kind == "call":
-        return {"type": "tool_use", "id": block.id, "name": block.name, "input": json.loads(block.text or "{}")}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "text", "text": block.text}
+        # In this API, neighbouring messages of the same role are one turn.
+        for role, neighbours in itertools.groupby(self.messages, lambda message: message.role):
+            contents = []
+            for message in neighbours:
+                contents.extend(message.content)
+            messages.extend(_messages_of_turn(role, contents))
+        return messages
 
 
-class Message(BlockTranslation[_Body]):
-    takes, keep_alive = _Body, 'event: ping\ndata: {"type": "ping"}\n\n'
+def _messages_of_turn(role: str, contents: list[_AnthropicContent]) -> list[pb.Message]:
+    """Each tool's result becomes a message of its own. The rest of the turn follows as one message."""
+    results = [content.as_result() for content in contents if content.type == "tool_result"]
+    text_parts = [content for content in contents if content.type not in _TYPES_BESIDE_TEXT]
+    if results and not text_parts:
+        return results
+    rest = pb.Message(
+        role=role,
+        content=text_of(text_parts),
+        reasoning="".join(content.thinking for content in contents),
+        tool_calls=[content.as_call() for content in contents if content.type == "tool_use"],
+    )
+    return [*results, rest]
+
+
+class Message(ContentBlockTranslation[_MessagesBody]):
+    takes = _MessagesBody
+    keep_alive = 'event: ping\ndata: {"type": "ping"}\n\n'
 
     def start(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.result()}
 
-    def opened(self, block: Block) -> Iterator[Json]:
-        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+    def content_opened(self, content: ContentBlock) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": content.index, "content_block": _content_json(content)}
 
-    def grown(self, block: Block, text: str) -> Iterator[Json]:
-        kind, key = _DELTAS[block.kind]
-        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": f"{kind}_delta", key: text}}
+    def content_grown(self, content: ContentBlock, text: str) -> Iterator[Json]:
+        yield {"type": "content_block_delta", "index": content.index, "delta": _delta_json(content, text)}
 
-    def closed(self, block: Block) -> Iterator[Json]:
-        yield {"type": "content_block_stop", "index": block.index}
+    def content_closed(self, content: ContentBlock) -> Iterator[Json]:
+        yield {"type": "content_block_stop", "index": content.index}
 
-    def ended(self) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+    def reply_ended(self) -> Iterator[Json]:
+        yield {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
     def result(self) -> Json:
-        head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
-        return {**head, "content": list(map(_content, self.blocks)), **self._stop(), "usage": self._usage()}
+        return {
+            "id": f"msg_{self.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": [_content_json(content) for content in self.contents],
+            **self._stop_fields(),
+            "usage": self._usage(),
+        }
 
     @classmethod
     def error(cls, status: int, message: str, code: str | None = None, param: str | None = None) -> Json:
-        kind = _ERRORS.get(status, "invalid_request" if status < 500 else "api")
-        told = "prompt is too long. " * (code == "context_length_exceeded")  # Agents look for these words.
-        return {
-            "type": "error",
-            "error": {"type": "request_too_large" if status == 413 else f"{kind}_error", "message": told + message},
-        }
+        general_type = "invalid_request_error" if status < 500 else "api_error"
+        if code == "context_length_exceeded":
+            message = f"prompt is too long. {message}"  # Agents look for these words.
+        return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, general_type), "message": message}}
 
-    def _stop(self) -> Json:
-        ran_out = self.last.usage.completion_tokens < (self.body.token_limit or 0)
-        reasons = {
-            "stop": "stop_sequence" if self.last.stop_string else "end_turn",
-            "length": "model_context_window_exceeded" if ran_out else "max_tokens",
-            "tool_calls": "tool_use",
-        }
-        return {"stop_reason": reasons.get(self.last.finish_reason), "stop_sequence": self.last.stop_string or None}
+    def _stop_fields(self) -> Json:
+        return {"stop_reason": self._stop_reason(), "stop_sequence": self.final_chunk.stop_string or None}
+
+    def _stop_reason(self) -> str | None:
+        final = self.final_chunk
+        match final.finish_reason:
+            case "stop":
+                return "stop_sequence" if final.stop_string else "end_turn"
+            case "length":
+                ended_below_limit = final.usage.completion_tokens < (self.body.token_limit or 0)
+                return "model_context_window_exceeded" if ended_below_limit else "max_tokens"
+            case "tool_calls":
+                return "tool_use"
+        return None
 
     def _usage(self) -> Json:
-        cached, written = self.last.usage.cached_tokens, self.last.usage.completion_tokens
+        usage = self.final_chunk.usage
         return {
-            "input_tokens": self.prompt_tokens - cached,
-            "cache_read_input_tokens": cached,
-            "output_tokens": written,
+            "input_tokens": self.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "output_tokens": usage.completion_tokens,
         }
+
+
+def _content_json(content: ContentBlock) -> Json:
+    if content.kind == "call":
+        arguments = json.loads(content.text or "{}")
+        return {"type": "tool_use", "id": content.id, "name": content.tool_name, "input": arguments}
+    if content.kind == "reasoning":
+        return {"type": "thinking", "thinking": content.text, "signature": ""}
+    return {"type": "text", "text": content.text}
+
+
+def _delta_json(content: ContentBlock, text: str) -> Json:
+    if content.kind == "call":
+        return {"type": "input_json_delta", "partial_json": text}
+    if content.kind == "reasoning":
+        return {"type": "thinking_delta", "thinking": text}
+    return {"type": "text_delta", "text": text}

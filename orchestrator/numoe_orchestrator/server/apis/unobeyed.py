@@ -1,6 +1,7 @@
-"""Request fields that change the answer on some other server, or on another of these APIs.
+"""Request fields that change the reply on some other server, or on another of these APIs.
 
-An API that does not obey one refuses it by name, unless its value asks for nothing. Any other unknown field passes.
+An API that does not obey such a field refuses it by name, unless its value asks for nothing. Any other unknown field
+passes.
 """
 
 from collections.abc import Collection, Mapping
@@ -26,14 +27,30 @@ _OFF_BY_DEFAULT = """
 
 # These ask for nothing at one of these values.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "n_cmpl", "best_of", "num_beams", "num_return_sequences"), (0, 1)),
-    **dict.fromkeys(("typical_p", "typ_p", "typical", "tfs_z", "tfs"), (0, 1)),
-    **dict.fromkeys(("rep_pen", "length_penalty", "guidance_scale", "encoder_repetition_penalty"), (1,)),
-    **dict.fromkeys(
-        ("top_n_sigma", "nsigma", "adaptive_target", "t_max_predict_ms", "truncate_prompt_tokens"), (-1, 0)
-    ),
+    "n": (0, 1),
+    "n_cmpl": (0, 1),
+    "best_of": (0, 1),
+    "num_beams": (0, 1),
+    "num_return_sequences": (0, 1),
+    "typical_p": (0, 1),
+    "typ_p": (0, 1),
+    "typical": (0, 1),
+    "tfs_z": (0, 1),
+    "tfs": (0, 1),
     "min_keep": (0, 1),
-    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt", "do_sample", "parallel_tool_calls"), (True,)),
+    "rep_pen": (1,),
+    "length_penalty": (1,),
+    "guidance_scale": (1,),
+    "encoder_repetition_penalty": (1,),
+    "top_n_sigma": (-1, 0),
+    "nsigma": (-1, 0),
+    "adaptive_target": (-1, 0),
+    "t_max_predict_ms": (-1, 0),
+    "truncate_prompt_tokens": (-1, 0),
+    "skip_special_tokens": (True,),
+    "add_generation_prompt": (True,),
+    "do_sample": (True,),
+    "parallel_tool_calls": (True,),
     "tool_choice": ("", "auto", "none"),
     "function_call": ("", "none"),
     "response_format": ({}, {"type": "text"}),
@@ -53,18 +70,25 @@ _ADVICE = {
 
 
 def refuse_unobeyed(fields: Mapping[str, Any], obeyed: Collection[str]) -> None:
-    names = [name for name, value in fields.items() if name not in obeyed and _changes_the_answer(name, value)]
-    if names:
-        advice = dict.fromkeys(_ADVICE.get(name, "Leave it out.") for name in names)
-        raise InputError(f"numoe does not implement {', '.join(names)} on this path. {' '.join(advice)}")
+    refused = [name for name, value in fields.items() if name not in obeyed and _changes_the_reply(name, value)]
+    if not refused:
+        return
+    distinct_advice = dict.fromkeys(_ADVICE.get(name, "Leave it out.") for name in refused)
+    raise InputError(f"numoe does not implement {', '.join(refused)} on this path. {' '.join(distinct_advice)}")
 
 
-def _changes_the_answer(name: str, value: Any) -> bool:
+def _changes_the_reply(name: str, value: Any) -> bool:
     if value is None:
         return False
     if name == "samplers":
-        # Samplers that numoe lacks do nothing until their own fields switch them on.
-        return not isinstance(value, list) or [each for each in value if each in _SAMPLER_ORDER] != _SAMPLER_ORDER
+        return not _is_our_sampler_order(value)
     if name in _NEUTRAL_VALUES:
         return value not in _NEUTRAL_VALUES[name]
     return name in _OFF_BY_DEFAULT and bool(value)
+
+
+def _is_our_sampler_order(samplers: Any) -> bool:
+    """Samplers that numoe lacks may stand anywhere, since they do nothing until their own fields switch them on."""
+    if not isinstance(samplers, list):
+        return False
+    return [sampler for sampler in samplers if sampler in _SAMPLER_ORDER] == _SAMPLER_ORDER

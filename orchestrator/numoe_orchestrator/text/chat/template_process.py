@@ -1,11 +1,9 @@
-"""Renders chat templates, in a process that can be ended. Each line in is a job, and each line out its result.
+"""Renders chat templates, in a process that can be ended. Each line of input is a job, and gets one line of result.
 
 A template is a program from the model's file. Jinja's sandbox guards files and objects, but not time or memory.
 """
 
 import json
-import resource
-import signal
 import sys
 from datetime import datetime
 from functools import lru_cache
@@ -17,11 +15,18 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-MAX_BYTES = 1 << 30  # on top of what the process starts with
+from numoe.platform.process_limits import cpu_time_limit, limit_memory_growth
+
+MAX_EXTRA_BYTES = 1 << 30  # This comes on top of what the process starts with.
+_MAX_ERROR_CHARACTERS = 500
 
 
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _strftime_now(time_format: str) -> str:
+    return datetime.now().strftime(time_format)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -29,7 +34,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-class _Generation(jinja2.ext.Extension):
+class _GenerationTag(jinja2.ext.Extension):
     """Fine-tuned models' templates mark the assistant's text with this tag, which only training needs."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -39,37 +44,46 @@ class _Generation(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-@lru_cache(1)
+@lru_cache(maxsize=1)
 def _compiled(source: str) -> jinja2.Template:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    helpers = {"raise_exception": _raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return environment.from_string(source, helpers)
+    functions = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+    return environment.from_string(source, functions)
 
 
-def _render(source: str, variables: dict[str, Any], characters: int, seconds: float) -> dict[str, str]:
-    pieces, length = [], 0
-    signal.setitimer(signal.ITIMER_PROF, seconds)  # Nothing handles the signal, so it ends the process.
-    try:
-        for piece in _compiled(source).generate(variables):
-            pieces.append(piece)
-            if (length := length + len(piece)) > characters:
-                return {"error": f"it writes more than {characters} characters"}
-        return {"text": "".join(pieces).encode().decode()}
-    except MemoryError:
-        return {"error": f"it needs more than {MAX_BYTES >> 20} MiB"}
-    except Exception as error:  # It can fail in any way.
-        return {"error": str(error)[:500].encode(errors="replace").decode()}
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+def _render(source: str, variables: dict[str, Any], max_characters: int) -> str:
+    chunks = []
+    length = 0
+    for chunk in _compiled(source).generate(variables):
+        chunks.append(chunk)
+        length += len(chunk)
+        if length > max_characters:
+            raise jinja2.TemplateError(f"it writes more than {max_characters} characters")
+    text = "".join(chunks)
+    text.encode()  # This refuses half of a surrogate pair, which no tokenizer takes.
+    return text
+
+
+def _run_job(source: str, variables: dict[str, Any], max_characters: int, max_seconds: float) -> dict[str, str]:
+    with cpu_time_limit(max_seconds):
+        try:
+            return {"text": _render(source, variables, max_characters)}
+        except MemoryError:
+            return {"error": f"it needs more than {MAX_EXTRA_BYTES >> 20} MiB"}
+        except Exception as error:  # A template can fail in any way.
+            message = str(error)[:_MAX_ERROR_CHARACTERS]
+            return {"error": message.encode(errors="replace").decode()}
+
+
+def main() -> None:
+    limit_memory_growth(MAX_EXTRA_BYTES)
+    for line in sys.stdin:
+        result = _run_job(**json.loads(line))
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":
-    with open("/proc/self/statm") as sizes:
-        limit = int(sizes.read().split()[0]) * resource.getpagesize() + MAX_BYTES
-    if not 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] < limit:
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    for line in sys.stdin:
-        print(json.dumps(_render(**json.loads(line))), flush=True)
+    main()

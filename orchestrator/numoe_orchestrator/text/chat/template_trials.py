@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from numoe.errors import InputError
-from numoe_orchestrator.text.chat.history import Message
+from numoe_orchestrator.text.chat.history import ChatMessage
 
-Render = Callable[[Sequence[Message]], str]
+Render = Callable[[Sequence[ChatMessage]], str]
 
 _MARK = "zqxjmark"  # No template has this word of its own.
 _QUESTION = {"role": "user", "content": "Hello"}
@@ -14,7 +14,7 @@ _ADVICE = "Give a Jinja template that works with --chat-template-file."
 
 
 def check_template(render: Render, source: str) -> None:
-    """It must show a user's message. A few templates insist on a system message before that."""
+    """Refuses a template that does not show a user's message. A few templates insist on a system message first."""
     question = {"role": "user", "content": _MARK}
     try:
         text = render([question])
@@ -28,14 +28,17 @@ def check_template(render: Render, source: str) -> None:
 
 
 def drops_role(render: Render, role: str) -> bool:
-    """A template that fails on the role does not drop it, since the request will hear of that."""
-    message = {"role": role, "content": _MARK}
-    conversation: list[Message]
+    """Says whether the template silently leaves out messages of the role.
+
+    A template that fails on the role does not count, since a request will get that error.
+    """
+    conversation: list[ChatMessage]
     if role == "tool":
         call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-        conversation = [_QUESTION, call, {**message, "tool_call_id": _CALL["id"], "name": "look"}]
+        result = {"role": "tool", "content": _MARK, "tool_call_id": _CALL["id"], "name": "look"}
+        conversation = [_QUESTION, call, result]
     else:
-        conversation = [message, _QUESTION]
+        conversation = [{"role": role, "content": _MARK}, _QUESTION]
     try:
         return _MARK not in render(conversation)
     except InputError:
@@ -43,8 +46,11 @@ def drops_role(render: Render, role: str) -> bool:
 
 
 def text_after_answer(render: Render) -> str:
-    """What follows an assistant's words, without the space before it."""
+    """Returns what the template writes after an assistant's words, without any space at its start."""
+    answer = {"role": "assistant", "content": _MARK}
     try:
-        return render([_QUESTION, {"role": "assistant", "content": _MARK}, _QUESTION]).partition(_MARK)[2].lstrip()
+        text = render([_QUESTION, answer, _QUESTION])
     except InputError:
         return ""
+    _, _, after = text.partition(_MARK)
+    return after.lstrip()

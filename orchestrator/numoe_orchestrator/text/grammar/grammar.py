@@ -1,126 +1,180 @@
-"""Holds an answer to a JSON Schema, or to calls of some tools, with llguidance."""
+"""Holds a reply to a JSON Schema, or to calls of some tools, with llguidance."""
 
+import copy
 import threading
-from copy import copy
+from typing import NamedTuple, Self
 
 import llguidance
 
 from numoe.errors import InputError
 from numoe.plan import mask_bytes
+from numoe_orchestrator.text.grammar.constraint import mask_allowing_all_but, mask_allows, mask_also_allowing
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 from numoe_orchestrator.text.tool_calls.calls import Syntax, Tools
-from numoe_orchestrator.text.tool_calls.formats import THINKING, THOUGHT, Format
+from numoe_orchestrator.text.tool_calls.formats import THINK_END, THINK_START, Format
 from numoe_orchestrator.text.tool_calls.lark import Lark, Schema
 
 
-def _reason(matcher: llguidance.LLMatcher) -> str:
-    lines = matcher.get_error().strip().splitlines()
-    return lines[0][:300].rstrip(".") if lines else "it matches nothing"
+class _ThinkTokens(NamedTuple):
+    """The tokens around a model's reasoning."""
+
+    start: int
+    end: int
+    mask_between: bytes  # This allows every token that does not end the turn.
 
 
 class Guide:
-    """A `Constraint`. The model may first think freely, if it is one that does."""
+    """A `Constraint` that follows a grammar. With `think_tokens`, the model may reason freely before the grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, grammars: "Grammars", is_thinking: bool, may_think: bool) -> None:
-        self._matcher, self._grammars, self._is_thinking = matcher, grammars, is_thinking and bool(grammars.thinking)
-        self._may_think = may_think
+    def __init__(
+        self,
+        matcher: llguidance.LLMatcher,
+        vocabulary_size: int,
+        think_tokens: _ThinkTokens | None = None,
+        is_thinking: bool = False,
+    ) -> None:
+        self._matcher = matcher
+        self._mask_bytes = mask_bytes(vocabulary_size)
+        self._think_tokens = think_tokens
+        self._is_thinking = is_thinking and think_tokens is not None
+        self._is_first_token = True  # Reasoning may start only here.
         self.mask = self._next_mask()
 
-    def copy(self) -> "Guide":
-        twin = copy(self)
+    def copy(self) -> Self:
+        twin = copy.copy(self)
         twin._matcher = self._matcher.deep_copy()
         return twin
 
     def allows(self, token: int) -> bool:
-        return bool(self.mask[token // 8] >> token % 8 & 1)
+        return mask_allows(self.mask, token)
 
     def take(self, token: int) -> bool:
-        thinking, may_think, self._may_think = self._grammars.thinking, self._may_think, False
-        if thinking and (self._is_thinking or (may_think and token == thinking[0])):
-            self._is_thinking = token != thinking[1]
+        think_tokens = self._think_tokens
+        if think_tokens and self._is_thinking:
+            self._is_thinking = token != think_tokens.end
+        elif think_tokens and self._is_first_token and token == think_tokens.start:
+            self._is_thinking = True
         else:
             self._matcher.consume_token(token)
+        self._is_first_token = False
+
         if self._matcher.is_stopped() and not self._matcher.is_error():
             return False
         self.mask = self._next_mask()
         return True
 
     def _next_mask(self) -> bytes:
-        grammars = self._grammars
-        if self._is_thinking:
-            return grammars.thinking_mask
-        mask = bytearray(self._matcher.compute_bitmask()[: mask_bytes(grammars.size)])
+        if self._think_tokens and self._is_thinking:
+            return self._think_tokens.mask_between
+        mask = self._matcher.compute_bitmask()[: self._mask_bytes]
         if self._matcher.is_error():
-            raise InputError(f"The schema cannot be followed: {_reason(self._matcher)}.")
-        if self._may_think and grammars.thinking:
-            mask[grammars.thinking[0] // 8] |= 1 << grammars.thinking[0] % 8
-        return bytes(mask)
+            raise InputError(f"The schema cannot be followed: {_reason_for_error(self._matcher)}.")
+        if self._think_tokens and self._is_first_token:
+            return mask_also_allowing(mask, self._think_tokens.start)
+        return mask
+
+
+def _reason_for_error(matcher: llguidance.LLMatcher) -> str:
+    lines = matcher.get_error().strip().splitlines()
+    if not lines:
+        return "it matches nothing"
+    return lines[0][:300].rstrip(".")
 
 
 class Grammars:
-    """`size` is that of the model's vocabulary, which may have tokens that the tokenizer lacks."""
+    """Makes guides. `size` is that of the model's vocabulary, which may have tokens that the tokenizer lacks."""
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self.size, self._tokenizer = size, tokenizer
-        self._stops = sorted(token for token in tokenizer.vocabulary.stop_tokens if token < size)
-        self._turn, self._tries = threading.Lock(), list[llguidance.LLTokenizer]()
-        markers = [tokenizer.token_of(marker) for marker in (THINKING, THOUGHT)]
-        self.thinking = [token for token in markers if token is not None] if None not in markers else []
-        everything = (1 << 8 * mask_bytes(size)) - 1
-        self.thinking_mask = (everything - sum(1 << stop for stop in self._stops)).to_bytes(mask_bytes(size), "little")
+        self.size = size
+        self._tokenizer = tokenizer
+        self._stop_tokens = sorted(token for token in tokenizer.vocabulary.stop_tokens if token < size)
+        self._trie_lock = threading.Lock()
+        self._trie: llguidance.LLTokenizer | None = None
+
+        self._think_tokens = None
+        start = tokenizer.token_of(THINK_START)
+        end = tokenizer.token_of(THINK_END)
+        if start is not None and end is not None:
+            self._think_tokens = _ThinkTokens(start, end, mask_allowing_all_but(self._stop_tokens, size))
 
     def guide(
         self,
         schema: Schema | None,
         tools: Tools,
-        form: Format,
+        call_format: Format,
         is_single: bool,
         is_thinking: bool,
         continues: bool = False,
     ) -> Guide:
-        """For text that matches the schema, or calls of the tools. It can take seconds."""
+        """Makes a guide for text that matches the schema, or for calls of the tools. This can take seconds.
+
+        `is_single` allows only one call. The last two say whether the prompt has begun the reasoning, or the text.
+        """
         lark = Lark(self._tokenizer)
-        options = (
-            [] if schema is None else [f"{'' if continues else lark.markup(form.answer_start)} {lark.json(schema)}"]
-        )
+        alternatives = []
+        if schema is not None:
+            answer_start = "" if continues else lark.markup(call_format.answer_start)
+            alternatives.append(f"{answer_start} {lark.json(schema)}")
         if tools:
-            call = lark.rule(" | ".join(form.syntax.rule(lark, name, each) for name, each in tools.items()))
-            more = "" if is_single or form.between is None else f"({lark.markup(form.between)} {call})*"
-            leave = lark.markup(form.thought[1]) if form.thought and continues else ""
-            options.append(f"{leave} {lark.markup(form.before)} {call} {more} {lark.markup(form.after)}")
-        start = f"({' | '.join(options)})"
-        if form.thought and not continues:
-            start = f"({lark.markup(form.thought[0])} {lark.text_until(form.thought[1])})? {start}"
-        return Guide(self._matcher(lark.grammar(start)), self, is_thinking, may_think=not is_thinking)
+            alternatives.append(_calls_expression(lark, tools, call_format, is_single, continues))
+        reply = f"({' | '.join(alternatives)})"
+
+        tags = call_format.reasoning_tags
+        if tags and not continues:
+            reply = f"({lark.markup(tags.start)} {lark.text_until(tags.end)})? {reply}"
+        return Guide(self._matcher(lark.grammar(reply)), self.size, self._think_tokens, is_thinking)
 
     def argument_guide(self, syntax: Syntax, schema: Schema) -> Guide:
-        """For what follows a tool's name in a call."""
+        """Makes a guide for what follows a tool's name in a call."""
         lark = Lark(self._tokenizer)
-        return Guide(self._matcher(lark.grammar(syntax.rest_rule(lark, schema))), self, False, may_think=False)
+        rest_of_call = syntax.rest_rule(lark, schema)
+        return Guide(self._matcher(lark.grammar(rest_of_call)), self.size)
 
     def _matcher(self, lark_text: str) -> llguidance.LLMatcher:
         grammar = llguidance.LLMatcher.grammar_from_lark(lark_text)
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        return llguidance.LLMatcher(self._trie(), grammar, log_level=0, limits=limits)
+        return llguidance.LLMatcher(self._token_trie(), grammar, log_level=0, limits=limits)
 
-    def _trie(self) -> llguidance.LLTokenizer:
-        with self._turn:
-            if not self._tries:
-                if not self._stops:
+    def _token_trie(self) -> llguidance.LLTokenizer:
+        """The first request that needs the trie builds it. Requests are parsed on several threads."""
+        with self._trie_lock:
+            if self._trie is None:
+                if not self._stop_tokens:
                     raise InputError("This model has no end-of-text token, so it cannot be held to a schema.")
-                wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self.size, self._stops))
-                self._tries.append(llguidance.LLTokenizer(wrapper, eos_token=self._stops))
-        return self._tries[0]
+                adapter = _TokenizerAdapter(self._tokenizer, self.size, self._stop_tokens)
+                self._trie = llguidance.LLTokenizer(llguidance.TokenizerWrapper(adapter), eos_token=self._stop_tokens)
+            return self._trie
 
 
-class _Vocabulary:
-    """As llguidance wants to see one."""
+def _calls_expression(lark: Lark, tools: Tools, call_format: Format, is_single: bool, continues: bool) -> str:
+    call = lark.rule(" | ".join(call_format.syntax.rule(lark, name, schema) for name, schema in tools.items()))
+    further_calls = ""
+    if not is_single and call_format.between is not None:
+        further_calls = f"({lark.markup(call_format.between)} {call})*"
+    # Where a turn is several messages, a call must first end the message that the prompt has begun.
+    end_of_message = ""
+    if continues and call_format.reasoning_tags:
+        end_of_message = lark.markup(call_format.reasoning_tags.end)
+    before = lark.markup(call_format.before)
+    after = lark.markup(call_format.after)
+    return f"{end_of_message} {before} {call} {further_calls} {after}"
 
-    def __init__(self, tokenizer: Tokenizer, size: int, stops: list[int]) -> None:
-        self.eos_token_id, self.bos_token_id, self._tokenizer = stops[0], None, tokenizer
-        texts = [b"" if token in stops else tokenizer.bytes_of([token], show_control=False) for token in range(size)]
-        self.tokens = [text or f"<[{token}]>".encode() for token, text in enumerate(texts)]
-        self.special_token_ids = [token for token, text in enumerate(texts) if not text]
+
+class _TokenizerAdapter:
+    """A tokenizer with the attributes that `llguidance.TokenizerWrapper` reads."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, stop_tokens: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = stop_tokens[0]
+        self.bos_token_id = None
+        self.tokens: list[bytes] = []
+        self.special_token_ids: list[int] = []
+        for token in range(size):
+            text = tokenizer.bytes_of([token], show_control=False)
+            if not text or token in stop_tokens:
+                text = f"<[{token}]>".encode()  # This is how a grammar names a token that is no text.
+                self.special_token_ids.append(token)
+            self.tokens.append(text)
 
     def __call__(self, text: bytes) -> list[int]:
         return self._tokenizer.encode_inner(text.decode(errors="replace"))

@@ -12,7 +12,7 @@ from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer, Vocabulary
 
 __all__ = ["MAX_TEMPLATE_BYTES", "load_tokenizer"]
 
-# Files often name just one of the tokens that end a turn. A group counts if the vocabulary has all of it.
+# Files often name just one of the tokens that end a turn. A group counts only if the vocabulary has all its tokens.
 _TURN_ENDS = (
     ("<|im_end|>",),
     ("<|endoftext|>",),
@@ -28,27 +28,42 @@ _TURN_ENDS = (
     ("<|return|>", "<|call|>"),  # gpt-oss
 )
 
-# Some damage shows only when a text is encoded, and that should not be a request's.
-_TRIALS = ("The fox, 123\n", " \0é", "你好 🦙")
+# Some damage shows only when a text is encoded, and a request should not be the first to find it.
+_TRIAL_TEXTS = ("The fox, 123\n", " \0é", "你好 🦙")
 
 
 def load_tokenizer(path: Path, chat_template: str | None = None) -> Tokenizer:
+    """`chat_template` takes the place of all the checkpoint's templates."""
     with blaming(path):
-        vocabulary = read_folder(path) if os.path.isdir(path) else read_gguf(splits_of(path)[0])
+        vocabulary = _read_vocabulary(path)
         if chat_template is not None:
             vocabulary = replace(vocabulary, chat_template=chat_template, tool_template=None)
-        tokenizer = Tokenizer(replace(vocabulary, stop_tokens=_stop_tokens(vocabulary)))
-        for text in _TRIALS if vocabulary.model else ():
-            tokenizer.encode_plain(text)
+        vocabulary = replace(vocabulary, stop_tokens=_stop_tokens(vocabulary))
+        tokenizer = Tokenizer(vocabulary)
+        if vocabulary.model:
+            for text in _TRIAL_TEXTS:
+                tokenizer.encode_plain(text)
     return tokenizer
 
 
+def _read_vocabulary(path: Path) -> Vocabulary:
+    if os.path.isdir(path):
+        return read_folder(path)
+    return read_gguf(splits_of(path)[0])
+
+
 def _stop_tokens(vocabulary: Vocabulary) -> frozenset[int]:
-    ids = {id for id in vocabulary.stop_tokens if 0 <= id < 1 << 31}
-    if model := vocabulary.model:
-        for group in _TURN_ENDS:
-            found = [id for end in group if (id := model.token_to_id(end)) is not None]
-            ids.update(found if len(found) == len(group) else ())
-        if model.token_to_id("<|return|>") is not None:
-            ids.discard(model.token_to_id("<|end|>"))  # In gpt-oss it ends the reasoning, and the turn goes on.
-    return frozenset(ids)
+    stop_tokens = {token for token in vocabulary.stop_tokens if 0 <= token < 1 << 31}
+    model = vocabulary.model
+    if not model:
+        return frozenset(stop_tokens)
+
+    for group in _TURN_ENDS:
+        looked_up = [model.token_to_id(spelling) for spelling in group]
+        found = [token for token in looked_up if token is not None]
+        if len(found) == len(group):
+            stop_tokens.update(found)
+    if model.token_to_id("<|return|>") is not None:
+        # In gpt-oss this token ends the reasoning, and the turn goes on.
+        stop_tokens.discard(model.token_to_id("<|end|>"))
+    return frozenset(stop_tokens)

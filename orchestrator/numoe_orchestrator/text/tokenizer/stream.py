@@ -5,31 +5,41 @@ from collections.abc import Sequence
 
 
 def find_first(text: str, markers: Sequence[str]) -> tuple[int, str]:
-    """The place of the first of them, and which it is. Or else the end, and nothing."""
-    return min(((at, marker) for marker in markers if (at := text.find(marker)) >= 0), default=(len(text), ""))
+    """Returns the position of the earliest marker, and that marker. Without any, it returns the text's end and ""."""
+    found = []
+    for marker in markers:
+        position = text.find(marker)
+        if position >= 0:
+            found.append((position, marker))
+    return min(found, default=(len(text), ""))
 
 
 def undecided_from(text: str, markers: Sequence[str]) -> int:
-    """Where the part starts that more text could make one of the markers."""
-    near = range(max(0, len(text) - max(map(len, markers), default=0)), len(text))
-    return next((at for at in near if any(marker.startswith(text[at:]) for marker in markers)), len(text))
+    """Returns where the tail starts that more text could turn into one of the markers."""
+    longest = max(map(len, markers), default=0)
+    for position in range(max(0, len(text) - longest), len(text)):
+        tail = text[position:]
+        if any(marker.startswith(tail) for marker in markers):
+            return position
+    return len(text)
 
 
 class TextStream:
-    """A token can end inside a character, and a stop string can span tokens."""
+    """Decodes a reply as it grows. A token can end inside a character, and a stop string can span tokens."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped_at = ""
+        self.stopped_at = ""  # This becomes the stop string that ended the text.
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
     def feed(self, data: bytes, is_last: bool = False) -> str:
-        """The text that is now certain to come before any stop string."""
+        """Returns the text that is now certain to come before any stop string."""
         if self.stopped_at:
             return ""
         text = self._held + self._decoder.decode(data, is_last)
-        at, self.stopped_at = find_first(text, self._stops)
-        certain = at if self.stopped_at or is_last else undecided_from(text, self._stops)
-        self._held = text[certain:]
-        return text[:certain]
+        end, self.stopped_at = find_first(text, self._stops)
+        if not self.stopped_at and not is_last:
+            end = undecided_from(text, self._stops)
+        self._held = text[end:]
+        return text[:end]

@@ -1,4 +1,8 @@
-"""A model's tokenizer, whichever kind of checkpoint it came from."""
+"""A model's tokenizer, whichever kind of checkpoint it came from.
+
+An added token is matched whole, before any merging. A control token is an added token that marks structure, such as
+the start of a turn, and that text from a user must not be able to spell.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,134 +14,203 @@ import tokenizers
 from numoe.errors import InputError
 
 MAX_TEXT_CHARACTERS = 4 << 20
-SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # This is how SentencePiece spells a space.
 
-_LEAD = "\U0010ffff"  # A noncharacter, which merges with nothing. Text after it gets no space of its own.
+# This noncharacter merges with nothing. Put before a text, it takes the space that SentencePiece would add there.
+_SPACE_TAKER = "\U0010ffff"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     """What a checkpoint says about text."""
 
-    model: tokenizers.Tokenizer | None = None  # None if the checkpoint has no tokenizer
+    model: tokenizers.Tokenizer | None = None  # This is None if the checkpoint has no tokenizer.
     bos: int | None = None
     eos: int | None = None
     adds_bos: bool = False
     stop_tokens: frozenset[int] = field(default_factory=frozenset)
     chat_template: str | None = None
-    tool_template: str | None = None  # Some models have a second one, for conversations with tools.
-    sampling: Mapping[str, float] = field(default_factory=dict)  # as its makers recommend, by the API's names
+    tool_template: str | None = None  # Some models have a second template, for conversations with tools.
+    sampling: Mapping[str, float] = field(default_factory=dict)  # The makers' advice, under the API's names.
 
 
 @cache
 def byte_of_character() -> Mapping[str, int]:
-    """Byte-level BPE spells printable bytes as themselves, and the others from U+0100 on."""
+    """Byte-level BPE spells printable bytes as themselves, and the others as characters from U+0100 on."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(256)).difference(printable))
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
-
-
-def _limited(text: str) -> str:
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise InputError(f"The text has {len(text)} characters, and the limit is {MAX_TEXT_CHARACTERS}.")
-    return text
-
-
-def _pattern_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+    table = {chr(byte): byte for byte in printable}
+    unprintable = sorted(set(range(256)).difference(printable))
+    for index, byte in enumerate(unprintable):
+        table[chr(0x100 + index)] = byte
+    return table
 
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self._model = model = vocabulary.model
+        model = vocabulary.model
+        self._model = model
+
         self._added = model.get_added_tokens_decoder() if model else {}
-        self._control = {token.content: id for id, token in self._added.items() if token.special and token.content}
-        self.control_pattern = _pattern_of(self._control)
-        self._whole_pattern = _pattern_of(token.content for token in self._added.values() if not token.special)
-        self._is_byte_level = bool(model) and "ByteLevel" in repr(model and model.decoder)
-        if model:
-            model.encode_special_tokens = True  # `encode` finds control tokens itself.
-            model.no_truncation()
-            model.no_padding()
-        # SentencePiece puts a space before a text, and may put one after each control token.
-        self.adds_space = bool(model) and self.bytes_of(self.encode_plain("a"), show_control=True) == b" a"
-        self._lead_tokens = len(self.encode_plain(_LEAD)) if self.adds_space else 0
-        self._spaces_only_start = self.adds_space and "prepend_scheme=first" in repr(model and model.pre_tokenizer)
+        self._control_ids: dict[str, int] = {}
+        ordinary_added = []
+        for token_id, token in self._added.items():
+            if not token.special:
+                ordinary_added.append(token.content)
+            elif token.content:
+                self._control_ids[token.content] = token_id
+        self.control_pattern = _pattern_of(self._control_ids)
+        self._ordinary_added_pattern = _pattern_of(ordinary_added)
+
+        self._is_byte_level = False
+        self.adds_space = False  # SentencePiece puts a space before a text, and may put one after each control token.
+        self._adds_space_only_at_start = False
+        self._space_taker = ""
+        self._space_taker_tokens = 0
+        if not model:
+            return
+
+        model.encode_special_tokens = True  # `encode` finds the control tokens itself.
+        model.no_truncation()
+        model.no_padding()
+        self._is_byte_level = "ByteLevel" in repr(model.decoder)
+        self.adds_space = self.bytes_of(self.encode_plain("a"), show_control=True) == b" a"
+        if self.adds_space:
+            self._adds_space_only_at_start = "prepend_scheme=first" in repr(model.pre_tokenizer)
+            self._space_taker = _SPACE_TAKER
+            self._space_taker_tokens = len(self.encode_plain(_SPACE_TAKER))
 
     def encode(self, text: str, shield: str = "") -> list[int]:
-        """`shield` is a character that breaks up what must not become a control token. It is dropped."""
-        pieces = self.control_pattern.split(_limited(text))
-        texts, controls = [piece.replace(shield, "") for piece in pieces[::2]], [self._control[c] for c in pieces[1::2]]
+        """Encodes a whole text, in which control tokens are spelled out.
+
+        `shield` is a character that breaks up whatever must not become a control token. It is dropped.
+        """
+        _check_length(text)
+        spans, controls = self._split_at_controls(text)
+        spans = [span.replace(shield, "") for span in spans]
         for index, control in enumerate(controls):
-            texts[index] = texts[index].rstrip() if self._added[control].lstrip else texts[index]
-            texts[index + 1] = texts[index + 1].lstrip() if self._added[control].rstrip else texts[index + 1]
-        if self._spaces_only_start:
-            ids, *others = self._encode_all(texts[:1]) + self._encode_inner(texts[1:])
+            if self._added[control].lstrip:
+                spans[index] = spans[index].rstrip()
+            if self._added[control].rstrip:
+                spans[index + 1] = spans[index + 1].lstrip()
+
+        if self._adds_space_only_at_start:
+            encoded_spans = self._encode_each(spans[:1]) + self._encode_each_without_space(spans[1:])
         else:
-            ids, *others = self._encode_all(texts)
-        for control, plain in zip(controls, others, strict=True):
-            ids += [control, *plain]
-        return ids
+            encoded_spans = self._encode_each(spans)
+        return _interleave(encoded_spans, controls)
 
     def encode_plain(self, text: str) -> list[int]:
-        """Nothing becomes a control token."""
-        return self._encode_all([_limited(text)])[0]
+        """Encodes a whole text, of which nothing becomes a control token."""
+        _check_length(text)
+        return self._encode_each([text])[0]
 
     def encode_inner(self, text: str) -> list[int]:
-        """The same, for the middle of a text: it gains no space, at its start or after an added token."""
-        return [id for ids in self._encode_inner(self._whole_pattern.split(_limited(text))) for id in ids]
+        """Like `encode_plain`, for the middle of a text. It adds no space, at the start or after an added token."""
+        _check_length(text)
+        ids = []
+        for span_ids in self._encode_each_without_space(self._ordinary_added_pattern.split(text)):
+            ids.extend(span_ids)
+        return ids
 
     def encode_markup(self, text: str) -> list[int]:
-        """For the middle of a text, in which control tokens are spelled out."""
-        pieces = self.control_pattern.split(text)
-        return [
-            id
-            for i, piece in enumerate(pieces)
-            for id in ([self._control[piece]] if i % 2 else self.encode_inner(piece))
-        ]
+        """Encodes the middle of a text, in which control tokens are spelled out."""
+        spans, controls = self._split_at_controls(text)
+        return _interleave([self.encode_inner(span) for span in spans], controls)
 
     def controls_in(self, text: str) -> set[int]:
-        return {self._control[spelling] for spelling in self.control_pattern.findall(text)}
-
-    def _encode_inner(self, texts: list[str]) -> list[list[int]]:
-        return [ids[self._lead_tokens :] for ids in self._encode_all([_LEAD * self.adds_space + t for t in texts])]
-
-    def _encode_all(self, texts: list[str]) -> list[list[int]]:
-        if self._model is None:
-            raise InputError("This model has no tokenizer, so it takes only token_ids.")
-        # Unlike `encode`, the batch call lets other threads run.
-        return [encoding.ids for encoding in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+        return {self._control_ids[spelling] for spelling in self.control_pattern.findall(text)}
 
     def with_bos(self, ids: list[int]) -> list[int]:
-        """Starts with BOS if the model wants one, and never with two."""
+        """Puts BOS first if the model wants it, unless it is there already."""
         bos = self.vocabulary.bos
-        return [bos, *ids] if self.vocabulary.adds_bos and bos is not None and ids[:1] != [bos] else ids
+        if not self.vocabulary.adds_bos or bos is None or ids[:1] == [bos]:
+            return ids
+        return [bos, *ids]
 
     def spelling(self, token: int | None) -> str:
-        return (self._model.id_to_token(token) if self._model and token is not None else None) or ""
+        """Returns the token as the vocabulary writes it, or "" if there is no such token."""
+        if not self._model or token is None:
+            return ""
+        return self._model.id_to_token(token) or ""
 
     def token_of(self, spelling: str) -> int | None:
         return self._model.token_to_id(spelling) if self._model else None
 
     def bytes_of(self, tokens: Iterable[int], show_control: bool) -> bytes:
-        return b"".join(self._piece(token, show_control) for token in tokens)
+        return b"".join(self._token_bytes(token, show_control) for token in tokens)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Of a whole text, so without the space that `encode` puts before one."""
-        start = int(len(tokens) > 0 and tokens[0] == self.vocabulary.bos)
-        head, rest = (self.bytes_of(part, show_control=True) for part in (tokens[:start], tokens[start:]))
-        has_space = self.adds_space and not (start and self._spaces_only_start)
-        return (head + rest.removeprefix(b" " * has_space)).decode(errors="replace")
+        """Decodes a whole text, and so drops the space that `encode` puts before it."""
+        starts_with_bos = len(tokens) > 0 and tokens[0] == self.vocabulary.bos
+        body_start = 1 if starts_with_bos else 0
+        head = self.bytes_of(tokens[:body_start], show_control=True)
+        body = self.bytes_of(tokens[body_start:], show_control=True)
+        if self.adds_space and not (starts_with_bos and self._adds_space_only_at_start):
+            body = body.removeprefix(b" ")
+        return (head + body).decode(errors="replace")
 
-    def _piece(self, token: int, show_control: bool) -> bytes:
-        if added := self._added.get(token):
-            return str(added.content).encode() if show_control or not added.special else b""
+    def _split_at_controls(self, text: str) -> tuple[list[str], list[int]]:
+        """Returns the spans around the control tokens, and the ids of those tokens. There is one more span."""
+        alternating = self.control_pattern.split(text)
+        controls = [self._control_ids[spelling] for spelling in alternating[1::2]]
+        return alternating[::2], controls
+
+    def _encode_each(self, texts: list[str]) -> list[list[int]]:
+        if self._model is None:
+            raise InputError("This model has no tokenizer, so it takes only token_ids.")
+        # Unlike the library's `encode`, its batch call lets other threads run.
+        return [encoding.ids for encoding in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _encode_each_without_space(self, texts: list[str]) -> list[list[int]]:
+        encoded = self._encode_each([self._space_taker + text for text in texts])
+        return [ids[self._space_taker_tokens :] for ids in encoded]
+
+    def _token_bytes(self, token: int, show_control: bool) -> bytes:
+        added = self._added.get(token)
+        if added is not None:
+            if added.special and not show_control:
+                return b""
+            return str(added.content).encode()
+
         spelling = self.spelling(token)
         if self._is_byte_level:
-            table = byte_of_character()
-            return b"".join(bytes([table[c]]) if c in table else c.encode() for c in spelling)
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling):
-            return bytes.fromhex(spelling[3:5])
+            return _decode_byte_level(spelling)
+        byte_token = _BYTE_TOKEN.fullmatch(spelling)
+        if byte_token:
+            return bytes.fromhex(byte_token[1])
         return spelling.replace(SPACE, " ").encode()
+
+
+def _check_length(text: str) -> None:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"The text has {len(text)} characters, and the limit is {MAX_TEXT_CHARACTERS}.")
+
+
+def _pattern_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """The pattern finds the longest spelling at a position. It has one group, so `split` keeps what it finds."""
+    longest_first = sorted((spelling for spelling in spellings if spelling), key=len, reverse=True)
+    if not longest_first:
+        return re.compile("((?!))")  # This matches nowhere.
+    alternatives = "|".join(re.escape(spelling) for spelling in longest_first)
+    return re.compile(f"({alternatives})")
+
+
+def _interleave(encoded_spans: list[list[int]], controls: list[int]) -> list[int]:
+    ids = encoded_spans[0]
+    for control, span_ids in zip(controls, encoded_spans[1:], strict=True):
+        ids.append(control)
+        ids.extend(span_ids)
+    return ids
+
+
+def _decode_byte_level(spelling: str) -> bytes:
+    table = byte_of_character()
+    data = bytearray()
+    for character in spelling:
+        if character in table:
+            data.append(table[character])
+        else:
+            data += character.encode()
+    return bytes(data)

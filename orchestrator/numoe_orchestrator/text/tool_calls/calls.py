@@ -1,18 +1,17 @@
-"""Tool calls, and the ways to spell one whose arguments are JSON."""
+"""Tool calls, and the syntaxes in which a call's arguments are JSON."""
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from numoe_orchestrator.text.tool_calls.lark import Lark, Schema
+from numoe_orchestrator.text.tool_calls.lark import OPTIONAL_SPACE, Lark, Schema
 from numoe_orchestrator.text.tool_calls.values import UnfinishedError, as_json, value_at
 
-MAX_HEAD_CHARACTERS = 512  # of a call, before its arguments
-NAME = r"[^\n<>]+?"
+MAX_HEAD_CHARACTERS = 512  # A call's head is all that comes before its arguments.
+NAME_PATTERN = r"[^\n<>]+?"
 
-Tools = Mapping[str, Schema]  # the schemas of their arguments, by name
+Tools = Mapping[str, Schema]  # This maps each tool's name to the schema of its arguments.
 
 
 class Call(NamedTuple):
@@ -20,17 +19,14 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-class Reading(NamedTuple):
-    """What a text starts with. Where a reader gives None instead, only more text can tell."""
+class ParsedCalls(NamedTuple):
+    """The calls that a text starts with, and how many characters they take."""
 
     calls: list[Call]
     length: int
 
 
-NO_CALL = Reading([], 0)
-
-
-SPACE_RULE = r"(/[ \t\n]{1,16}/)?"  # Given the choice, a small model can write spaces for ever.
+NO_CALL = ParsedCalls([], 0)
 
 
 class OpenCall(NamedTuple):
@@ -42,101 +38,132 @@ class OpenCall(NamedTuple):
 
 
 class Syntax(Protocol):
-    """Of one call, without the markers around it."""
+    """How one call is spelled, without the markers around it."""
 
     @property
     def reads_as(self) -> "Syntax":
-        """The syntax that its open calls name."""
+        """The syntax that `opening` puts into an open call. Syntaxes that are read alike share it."""
 
-    def read(self, text: str, tools: Tools, is_last: bool) -> Reading | None: ...
+    def read(self, text: str, tools: Tools, is_last: bool) -> ParsedCalls | None:
+        """Reads the calls that the text starts with. Returns None if only more text can tell."""
 
-    def opening(self, text: str) -> OpenCall | None: ...
+    def opening(self, text: str) -> OpenCall | None:
+        """Returns the call that the text starts with, once that call has named its tool."""
 
     def write(self, call: Call, index: int) -> str:
         """`index` counts the conversation's calls."""
 
-    def rule(self, lark: Lark, name: str, schema: Schema) -> str: ...
+    def rule(self, lark: Lark, name: str, schema: Schema) -> str:
+        """Returns an expression that matches a whole call of the tool."""
 
     def rest_rule(self, lark: Lark, schema: Schema) -> str:
-        """For the `rest` of an open call."""
+        """Returns an expression that matches the `rest` of an open call."""
 
 
-def _arguments_in(value: Any) -> dict[str, Any] | None:
-    """Models that have seen OpenAI's API sometimes write them as JSON within a string."""
-    if isinstance(value, str):
-        source = value.strip() or "{}"
-        with suppress(ValueError):
-            inner, end = value_at(source)
-            return inner if isinstance(inner, dict) and end == len(source) else None
-    return {} if value is None else value if isinstance(value, dict) else None
+def loose_pattern(tags: str) -> str:
+    """Matches the tags with any spacing between them, since models differ on the line ends there."""
+    return r"\s*".join(re.escape(tag) for tag in tags.split())
 
 
 def calls_in(value: Any) -> list[Call]:
-    """Empty unless it is a call, or a list of nothing else."""
+    """Returns no calls unless the JSON value is a call, or a list of nothing but calls."""
+    entries = value if isinstance(value, list) else [value]
     calls = []
-    for each in value if isinstance(value, list) else [value]:
-        match each.get("function", each) if isinstance(each, dict) else None:
-            case {"name": str(name), "arguments": given} | {"name": str(name), "parameters": given}:
-                if (arguments := _arguments_in(given)) is None:
-                    return []
-                calls.append(Call(name, arguments))
-            case {"name": str(name), **rest} if not rest:
-                calls.append(Call(name, {}))
-            case _:
-                return []
+    for entry in entries:
+        call = _as_call(entry)
+        if call is None:
+            return []
+        calls.append(call)
     return calls
 
 
-def read_json_calls(text: str, start: int = 0, name: str | None = None) -> Reading | None:
-    """With a name, the JSON is only the arguments."""
+def _as_call(entry: Any) -> Call | None:
+    if not isinstance(entry, dict):
+        return None
+    match entry.get("function", entry):
+        case {"name": str(name), "arguments": given} | {"name": str(name), "parameters": given}:
+            arguments = _as_arguments(given)
+            return None if arguments is None else Call(name, arguments)
+        case {"name": str(name), **other_keys} if not other_keys:
+            return Call(name, {})
+    return None
+
+
+def _as_arguments(value: Any) -> dict[str, Any] | None:
+    if value is None:
+        return {}
+    if isinstance(value, str):
+        # Models that have seen OpenAI's API sometimes write the arguments as JSON within a string.
+        source = value.strip() or "{}"
+        try:
+            value, end = value_at(source)
+        except ValueError:
+            return None
+        if end != len(source):
+            return None
+    return value if isinstance(value, dict) else None
+
+
+def read_json_calls(text: str, start: int = 0, name: str | None = None) -> ParsedCalls | None:
+    """Returns None if only more text can tell. With a tool's `name`, the JSON is only the arguments."""
     try:
         value, end = value_at(text, start)
     except UnfinishedError:
         return None
     except ValueError:
         return NO_CALL
-    return Reading(calls_in(value if name is None else {"name": name, "arguments": value}), end)
+    if name is not None:
+        value = {"name": name, "arguments": value}
+    return ParsedCalls(calls_in(value), end)
 
 
 _NAME_FIRST = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"')
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
+def _start_of_unfinished_item(json_list: str) -> int:
+    position = len("[")
+    while True:
+        gap = _BETWEEN_ITEMS.match(json_list, position)
+        assert gap
+        try:
+            _, position = value_at(json_list, gap.end())
+        except ValueError:
+            return gap.end()
+
+
 @dataclass(frozen=True)
 class JsonObject:
-    """{"name": ..., "arguments": ...}"""
+    """A call is {"name": ..., "arguments": ...}."""
 
-    key: str = "arguments"
+    arguments_key: str = "arguments"
 
     @property
     def reads_as(self) -> Syntax:
         return JSON_CALL
 
-    def read(self, text: str, tools: Tools, is_last: bool) -> Reading | None:
+    def read(self, text: str, tools: Tools, is_last: bool) -> ParsedCalls | None:
         return read_json_calls(text)
 
     def opening(self, text: str) -> OpenCall | None:
-        """In a list of calls, it is of the first that is not finished."""
-        at = 1 if text.startswith("[") else 0
-        while (gap := _BETWEEN_ITEMS.match(text, at)) and text.startswith("["):
-            try:
-                at = value_at(text, gap.end())[1]
-            except ValueError:
-                at = gap.end()
-                break
-        head = _NAME_FIRST.match(text, at)
-        return head and OpenCall(head[1], text[head.end() :], JSON_CALL)
+        """In a list of calls, the open call is the first that is not finished."""
+        start = _start_of_unfinished_item(text) if text.startswith("[") else 0
+        head = _NAME_FIRST.match(text, start)
+        if head is None:
+            return None
+        return OpenCall(head[1], text[head.end() :], JSON_CALL)
 
     def write(self, call: Call, index: int) -> str:
-        return as_json({"name": call.name, self.key: call.arguments})
+        return as_json({"name": call.name, self.arguments_key: call.arguments})
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
-        start = lark.text(f'{{"name": {as_json(name)}, "{self.key}": ')
-        return f'{start} {lark.json(schema, lenient=True)} "}}"'
+        head = lark.text(f'{{"name": {as_json(name)}, "{self.arguments_key}": ')
+        return f'{head} {lark.json(schema, lenient=True)} "}}"'
 
     def rest_rule(self, lark: Lark, schema: Schema) -> str:
-        key = r'/[ \t\n]{0,16},[ \t\n]{0,16}"(arguments|parameters)" ?: ?/'
-        return rf"{key} {lark.json(schema, lenient=True)} /[ \t\n]{{0,16}}\}}/"
+        arguments_key = r'/[ \t\n]{0,16},[ \t\n]{0,16}"(arguments|parameters)" ?: ?/'
+        closing_brace = r"/[ \t\n]{0,16}\}/"
+        return f"{arguments_key} {lark.json(schema, lenient=True)} {closing_brace}"
 
 
 JSON_CALL = JsonObject()
@@ -144,41 +171,57 @@ JSON_CALL = JsonObject()
 
 @dataclass(frozen=True)
 class NameThenJson:
-    """`before`, the name, perhaps a colon and a number, `after`, and the arguments."""
+    """A call is `before`, the tool's name, perhaps a number or an id, `after`, and then the arguments."""
 
     before: str
     after: str
-    is_numbered: bool = False
-    id_tag: str = ""  # The model may put this and an id after the name.
+    is_numbered: bool = False  # A colon and a number follow the name.
+    id_tag: str = ""  # The model may put this tag and an id after the name.
 
     @property
     def reads_as(self) -> Syntax:
         return self
 
-    def read(self, text: str, tools: Tools, is_last: bool) -> Reading | None:
-        if (start := text.find("{", 0, MAX_HEAD_CHARACTERS)) < 0:
+    def read(self, text: str, tools: Tools, is_last: bool) -> ParsedCalls | None:
+        arguments_start = text.find("{", 0, MAX_HEAD_CHARACTERS)
+        if arguments_start < 0:
             return None if len(text) < MAX_HEAD_CHARACTERS else NO_CALL
-        head = re.fullmatch(self._head_pattern(), text[:start].rstrip())
-        return read_json_calls(text, start, head[1].strip()) if head else NO_CALL
+        head = re.fullmatch(self._head_pattern(), text[:arguments_start].rstrip())
+        if head is None:
+            return NO_CALL
+        return read_json_calls(text, arguments_start, name=head[1].strip())
 
     def opening(self, text: str) -> OpenCall | None:
         head = re.match(self._head_pattern(), text[:MAX_HEAD_CHARACTERS])
-        return head and OpenCall(head[1].strip(), text[head.end() :], self)
-
-    def rest_rule(self, lark: Lark, schema: Schema) -> str:
-        return f"{SPACE_RULE} {lark.json(schema, lenient=True)}"
-
-    def _head_pattern(self) -> str:
-        before, after = (r"\s*".join(map(re.escape, each.split())) for each in (self.before, self.after))
-        label = r"(?::\d+)?" * self.is_numbered + rf"(?:{re.escape(self.id_tag)}\w*)?" * bool(self.id_tag)
-        return rf"(?:{before})?({NAME}){label}\s*{after}"
+        if head is None:
+            return None
+        return OpenCall(head[1].strip(), text[head.end() :], self)
 
     def write(self, call: Call, index: int) -> str:
-        label = f":{index}" * self.is_numbered + f"{self.id_tag}call{index:05}" * bool(self.id_tag)
+        label = ""
+        if self.is_numbered:
+            label += f":{index}"
+        if self.id_tag:
+            label += f"{self.id_tag}call{index:05}"
         return self.before + call.name + label + self.after + as_json(call.arguments)
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
-        label = "/:[0-9]{1,5}/" * self.is_numbered
-        label += f"({lark.markup(self.id_tag)} /[a-zA-Z0-9]{{9}}/)?" if self.id_tag else ""
+        label = ""
+        if self.is_numbered:
+            label += "/:[0-9]{1,5}/"
+        if self.id_tag:
+            label += f"({lark.markup(self.id_tag)} /[a-zA-Z0-9]{{9}}/)?"
         head = f"{lark.markup(self.before)} {lark.text(name)} {label} {lark.markup(self.after)}"
         return f"{head} {lark.json(schema, lenient=True)}"
+
+    def rest_rule(self, lark: Lark, schema: Schema) -> str:
+        return f"{OPTIONAL_SPACE} {lark.json(schema, lenient=True)}"
+
+    def _head_pattern(self) -> str:
+        """The pattern's only group is the tool's name."""
+        label = ""
+        if self.is_numbered:
+            label += r"(?::\d+)?"
+        if self.id_tag:
+            label += rf"(?:{re.escape(self.id_tag)}\w*)?"
+        return rf"(?:{loose_pattern(self.before)})?({NAME_PATTERN}){label}\s*{loose_pattern(self.after)}"

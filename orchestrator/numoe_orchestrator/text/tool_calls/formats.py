@@ -1,49 +1,80 @@
-"""How each model family writes its tool calls and its reasoning. A new way is one more value here."""
+"""How each model family writes its tool calls and its reasoning. A new format is one more value here."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from numoe_orchestrator.text.tool_calls.calls import Call, JsonObject, NameThenJson, Syntax
 from numoe_orchestrator.text.tool_calls.tagged_calls import Tagged
 
-THINKING, THOUGHT = "<think>", "</think>"
-START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+THINK_START = "<think>"
+THINK_END = "</think>"
+
+# These are the control tokens of gpt-oss's harmony format.
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
 
 
-@dataclass(frozen=True)
+class ReasoningTags(NamedTuple):
+    start: str
+    end: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Format:
-    signs: tuple[str, ...]  # A template of this format has all of these.
+    signs: tuple[str, ...]  # A chat template of this format holds all of these texts.
 
-    # Written, the calls have `before`, `between` and `after` around them.
+    # When calls are written, they have `before`, `between` and `after` around them.
     before: str
     syntax: Syntax
-    between: str | None  # None if a turn has one call at most
+    between: str | None  # This is None if a turn has one call at most.
     after: str
 
-    # Read, a call follows any marker. Closers are dropped once there was a marker.
+    # When a reply is read, a call follows any of the markers. Closers are dropped once there has been a marker.
     markers: tuple[str, ...]
     closers: tuple[str, ...] = ()
-    cue: str = ""  # starts a call whose marker the model left out
+    cue: str = ""  # This starts a call whose marker the model left out.
 
     # In the harmony format, a turn is several messages, each in a channel.
     has_channels: bool = False
-    thought: tuple[str, str] | None = None  # around the reasoning, if not THINKING and THOUGHT
+    reasoning_tags: ReasoningTags | None = None  # None stands for THINK_START and THINK_END.
     answer_start: str = ""
 
-    # What its templates need.
-    call_id: Callable[[str, int], str] | None = None  # from the name, and the count of earlier calls
-    writes_own_calls: bool = False  # The template cannot be left to write earlier calls.
-    has_one_system: bool = False  # They drop or refuse a system message that is not the first message.
-    describes_tools: bool = False  # in the system message, if the template does not
-    variables: Mapping[bool, Mapping[str, Any]] = field(default_factory=dict)  # by the value of enable_thinking
+    # The rest says what the format's templates need.
+    call_id: Callable[[str, int], str] | None = None  # It takes the tool's name, and the count of earlier calls.
+    writes_own_calls: bool = False  # The template cannot be trusted to write earlier calls.
+    has_one_system: bool = False  # The template drops or refuses a system message that is not the first message.
+    describes_tools: bool = False  # If the template takes no tools, the system message describes them.
+    # For each value of enable_thinking, these are the template's own variables that mean the same.
+    thinking_variables: Mapping[bool, Mapping[str, Any]] = field(default_factory=dict)
 
     def write(self, calls: Sequence[Call], first_index: int = 0) -> str:
-        written = (self.syntax.write(call, index) for index, call in enumerate(calls, first_index))
-        return self.before + (self.between or "").join(written) + self.after
+        """`first_index` is the count of the conversation's earlier calls."""
+        written = [self.syntax.write(call, index) for index, call in enumerate(calls, first_index)]
+        separator = self.between or ""
+        return self.before + separator.join(written) + self.after
 
 
-_TAG, _END_TAG, _GRANITE_TAG = "<tool_call>", "</tool_call>", "<|tool_call|>"
+def _mistral_call_id(name: str, index: int) -> str:
+    """Mistral's templates refuse any id but one of nine letters and digits."""
+    return f"call{index:05}"
+
+
+def _kimi_call_id(name: str, index: int) -> str:
+    """In Kimi's templates, the id is all that names the tool."""
+    return f"functions.{name}:{index}"
+
+
+def _deepseek_token(words: str) -> str:
+    return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
+
+
+_TAG = "<tool_call>"
+_END_TAG = "</tool_call>"
+_GRANITE_TAG = "<|tool_call|>"
 
 HERMES = Format(
     signs=(_TAG,),
@@ -54,7 +85,15 @@ HERMES = Format(
     markers=(_TAG, _GRANITE_TAG),
     closers=(_END_TAG,),
 )
-GRANITE = Format((_GRANITE_TAG,), f"{_GRANITE_TAG}[", JsonObject(), ", ", "]", HERMES.markers, HERMES.closers)
+GRANITE = Format(
+    signs=(_GRANITE_TAG,),
+    before=f"{_GRANITE_TAG}[",
+    syntax=JsonObject(),
+    between=", ",
+    after="]",
+    markers=HERMES.markers,
+    closers=HERMES.closers,
+)
 MISTRAL = Format(
     signs=("[TOOL_CALLS]",),
     before="[TOOL_CALLS][",
@@ -62,7 +101,7 @@ MISTRAL = Format(
     between=", ",
     after="]",
     markers=("[TOOL_CALLS]",),
-    call_id=lambda _, index: f"call{index:05}",  # Its templates refuse all but nine letters and digits.
+    call_id=_mistral_call_id,
 )
 MISTRAL_ARGS = replace(
     MISTRAL,
@@ -75,7 +114,7 @@ MISTRAL_ARGS = replace(
 LLAMA = Format(
     signs=("<|start_header_id|>ipython",),
     before="<|python_tag|>",
-    syntax=JsonObject("parameters"),
+    syntax=JsonObject(arguments_key="parameters"),
     between=None,
     after="",
     markers=("<|python_tag|>",),
@@ -83,7 +122,14 @@ LLAMA = Format(
 QWEN_XML = Format(
     signs=("<function=", "<parameter="),
     before=HERMES.before,
-    syntax=Tagged("<function=", ">\n", "<parameter=", ">\n", "\n</parameter>\n", "</function>"),
+    syntax=Tagged(
+        start="<function=",
+        after_name=">\n",
+        before_key="<parameter=",
+        after_key=">\n",
+        after_value="\n</parameter>\n",
+        end="</function>",
+    ),
     between=HERMES.between,
     after=HERMES.after,
     markers=(_TAG,),
@@ -94,7 +140,14 @@ QWEN_XML = Format(
 GLM = Format(
     signs=("<arg_key>",),
     before=_TAG,
-    syntax=Tagged("", "\n", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", _END_TAG),
+    syntax=Tagged(
+        start="",
+        after_name="\n",
+        before_key="<arg_key>",
+        after_key="</arg_key>\n<arg_value>",
+        after_value="</arg_value>\n",
+        end=_END_TAG,
+    ),
     between=f"\n{_TAG}",
     after="",
     markers=(_TAG,),
@@ -108,13 +161,15 @@ KIMI = Format(
     after="<|tool_call_end|><|tool_calls_section_end|>",
     markers=("<|tool_calls_section_begin|>", "<|tool_call_begin|>"),
     closers=("<|tool_call_end|>", "<|tool_calls_section_end|>"),
-    call_id=lambda name, index: f"functions.{name}:{index}",  # An id is all that names the tool.
+    call_id=_kimi_call_id,
 )
 
-_CALLS, _CALL, _SEPARATOR, _END_CALL, _END_CALLS = (
-    f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
-    for words in ("calls begin", "call begin", "sep", "call end", "calls end")
-)
+_CALLS = _deepseek_token("tool calls begin")
+_CALL = _deepseek_token("tool call begin")
+_SEPARATOR = _deepseek_token("tool sep")
+_END_CALL = _deepseek_token("tool call end")
+_END_CALLS = _deepseek_token("tool calls end")
+
 DEEPSEEK_V3 = Format(
     signs=(_SEPARATOR, "```json"),
     before=_CALLS + _CALL,
@@ -123,7 +178,7 @@ DEEPSEEK_V3 = Format(
     after=f"\n```{_END_CALL}{_END_CALLS}",
     markers=(_CALLS, _CALL),
     closers=(f"```{_END_CALL}", _END_CALL, _END_CALLS),
-    writes_own_calls=True,  # Some drop a call that has text beside it, or the end of the turn.
+    writes_own_calls=True,  # Some templates drop a call that has text beside it, or the end of the turn.
     describes_tools=True,
 )
 DEEPSEEK_V31 = Format(
@@ -136,7 +191,7 @@ DEEPSEEK_V31 = Format(
     closers=(_END_CALL, _END_CALLS),
     writes_own_calls=True,
     describes_tools=True,
-    variables={True: {"thinking": True}, False: {"thinking": False}},
+    thinking_variables={True: {"thinking": True}, False: {"thinking": False}},
 )
 HARMONY = Format(
     signs=(CHANNEL, MESSAGE),
@@ -147,14 +202,17 @@ HARMONY = Format(
     markers=(),
     has_channels=True,
     has_one_system=True,
-    thought=(f"{CHANNEL}analysis{MESSAGE}", f"{END}{START}assistant"),
+    reasoning_tags=ReasoningTags(start=f"{CHANNEL}analysis{MESSAGE}", end=f"{END}{START}assistant"),
     answer_start=f"{CHANNEL}final{MESSAGE}",
-    variables={False: {"reasoning_effort": "low"}},  # It cannot be switched off.
+    thinking_variables={False: {"reasoning_effort": "low"}},  # Reasoning cannot be switched off.
 )
 
-# The more telling signs come first.
+# A template may hold the signs of several formats, so those with the more telling signs come first.
 FORMATS = (HARMONY, GLM, QWEN_XML, KIMI, DEEPSEEK_V3, DEEPSEEK_V31, MISTRAL_ARGS, MISTRAL, LLAMA, HERMES, GRANITE)
 
 
 def format_of(template: str) -> Format:
-    return next((each for each in FORMATS if all(sign in template for sign in each.signs)), HERMES)
+    for candidate in FORMATS:
+        if all(sign in template for sign in candidate.signs):
+            return candidate
+    return HERMES

@@ -9,49 +9,68 @@ from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 16 << 20
 
-Schema = Mapping[str, Any]
+Schema = Mapping[str, Any]  # This is a JSON Schema.
 
-# Fixed spacing: given the choice, a small model can write spaces for ever.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Spacing is fixed or bounded everywhere, because a small model that has the choice can write spaces for ever.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+OPTIONAL_SPACE = r"(/[ \t\n]{1,16}/)?"
+
+_ANY_TEXT = "/(?s:.*)/"
 
 
 class Lark:
-    """Each method gives an expression, and may add rules that it needs."""
+    """Builds one grammar. Its methods return expressions, and add the rules that those expressions refer to."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._rules, self._characters = tokenizer, list[str](), 0
+        self._tokenizer = tokenizer
+        self._rules: list[str] = []
+        self._characters = 0
 
     def grammar(self, start: str) -> str:
+        """Returns the finished grammar, which matches the expression `start`."""
         return "\n".join([f"start: {start}", *self._rules])
 
-    def rule(self, body: str, kind: str = "rule") -> str:
-        """A kind in capitals makes it a terminal."""
+    def rule(self, body: str, prefix: str = "rule") -> str:
+        """Adds a rule, and returns its name. A prefix in capitals makes the rule a terminal."""
         self._characters += len(body)
         if self._characters > MAX_GRAMMAR_CHARACTERS:
             raise InputError(f"The schemas make a grammar of more than {MAX_GRAMMAR_CHARACTERS} characters.")
-        name = f"{kind}{len(self._rules)}"
+        name = f"{prefix}{len(self._rules)}"
         self._rules.append(f"{name}: {body}")
         return name
 
     def markup(self, text: str) -> str:
-        """A control token that it spells is that token."""
-        pieces = self._tokenizer.control_pattern.split(text)
-        return " ".join(
-            f"<[{self._tokenizer.token_of(p)}]>" if i % 2 else self.text(p) for i, p in enumerate(pieces) if p
-        )
+        """Matches the text. Where the text spells a control token, only that token matches."""
+        expressions = []
+        for index, span in enumerate(self._tokenizer.control_pattern.split(text)):
+            is_control = index % 2 == 1
+            if is_control:
+                expressions.append(f"<[{self._tokenizer.token_of(span)}]>")
+            elif span:
+                expressions.append(self.text(span))
+        return " ".join(expressions)
 
     def text(self, text: str) -> str:
-        return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+        """Matches the text, written in ordinary tokens."""
+        if not text:
+            return ""
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
     def json(self, schema: Schema, **options: bool) -> str:
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": _STYLE | options}))
+        styled_schema = {**schema, "x-guidance": _JSON_STYLE | options}
+        return self.rule(f"%json {json.dumps(styled_schema)}")
 
     def text_until(self, end: str, least: int = 0, most: int | None = None) -> str:
-        """Any text that lacks `end`, and then `end`."""
-        plain, *rest = self._tokenizer.control_pattern.split(end, 1)
-        body, anything = f"/(?s:.{{{least},{'' if most is None else most}}})/", "/(?s:.*)/"
-        if not rest:
-            body = f"({body} & ~({anything} {self.text(end.strip())} {anything}))"
-        # One terminal, or the lexer would take the end for more of the text.
-        terminal = self.rule(f"{body} {self.text(plain)}", "TEXT")
-        return f"{terminal} {self.markup(''.join(rest))}"
+        """Matches from `least` to `most` characters that do not hold `end`, and then `end`."""
+        upper_bound = "" if most is None else most
+        body = f"/(?s:.{{{least},{upper_bound}}})/"
+        first_control = self._tokenizer.control_pattern.search(end)
+        if first_control:
+            # No regular expression matches a control token, so the body cannot run past the end.
+            plain_length = first_control.start()
+        else:
+            plain_length = len(end)
+            body = f"({body} & ~({_ANY_TEXT} {self.text(end.strip())} {_ANY_TEXT}))"
+        # The body and the plain start of the end are one terminal, or the lexer would take the end for more body.
+        terminal = self.rule(f"{body} {self.text(end[:plain_length])}", prefix="TEXT")
+        return f"{terminal} {self.markup(end[plain_length:])}"

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from numoe_orchestrator.text.tokenizer.stream import find_first, undecided_from
@@ -12,6 +12,7 @@ from numoe_orchestrator.text.tool_calls.calls import (
     NO_CALL,
     Call,
     OpenCall,
+    Syntax,
     Tools,
     read_json_calls,
 )
@@ -21,216 +22,305 @@ from numoe_orchestrator.text.tool_calls.formats import (
     END,
     MESSAGE,
     START,
-    THINKING,
-    THOUGHT,
+    THINK_END,
+    THINK_START,
     Format,
 )
+from numoe_orchestrator.text.tool_calls.values import JSON_OPENERS
 
-Part = tuple[Literal["reasoning", "text"], str] | tuple[Literal["call"], Call]
+ReplyPart = tuple[Literal["reasoning", "text"], str] | tuple[Literal["call"], Call]
+
+# A state takes from the held text what it can decide. Its argument says whether no more text will come.
+_State = Callable[[bool], list[ReplyPart]]
 
 
 class Splitter(ABC):
-    """A state machine: `_read` is the state, and takes what it can decide from `_held`."""
+    """A state machine, whose states are its methods that start with `_in`."""
 
-    markup: str  # It must be shown the control tokens that this spells.
-    _read: Callable[[bool], Iterator[Part]]
-    _held = ""
+    def __init__(self, markup: str, first_state: _State) -> None:
+        self.markup = markup  # The caller must show the splitter those control tokens that this text spells.
+        self._state = first_state
+        self._held = ""
 
     @property
-    def is_thinking(self) -> bool:
-        return self._read == self._thought
-
-    def feed(self, text: str, is_last: bool = False) -> Iterator[Part]:
-        self._held += text
-        while self._held or is_last:
-            state = self._read, self._held
-            yield from self._read(is_last)
-            if (self._read, self._held) == state:
-                return
+    @abstractmethod
+    def is_thinking(self) -> bool: ...
 
     @abstractmethod
     def open_call(self) -> OpenCall | None:
-        """The call that is being written, once it has named its tool."""
+        """Returns the call that is being written, once that call has named its tool."""
 
-    @abstractmethod
-    def _thought(self, is_last: bool) -> Iterator[Part]: ...
+    def feed(self, text: str, is_last: bool = False) -> list[ReplyPart]:
+        """Returns the parts that are now certain, and holds back the rest of the text."""
+        self._held += text
+        parts = []
+        while self._held or is_last:
+            state_before = self._state
+            held_before = self._held
+            parts.extend(self._state(is_last))
+            if self._state == state_before and self._held == held_before:
+                break
+        return parts
 
-    def _cut(self, markers: Sequence[str], is_last: bool) -> tuple[str, str]:
-        """Takes the text up to the first marker, and the marker. If there is none, what cannot become one."""
-        at, marker = find_first(self._held, markers)
-        at = at if marker or is_last else undecided_from(self._held, markers)
-        text, self._held = self._held[:at], self._held[at + len(marker) :]
+    def _take_until(self, markers: Sequence[str], is_last: bool) -> tuple[str, str]:
+        """Takes the text before the first marker, and that marker. Without one, takes what cannot become a marker."""
+        end, marker = find_first(self._held, markers)
+        if not marker and not is_last:
+            end = undecided_from(self._held, markers)
+        text = self._held[:end]
+        self._held = self._held[end + len(marker) :]
         return text, marker
 
 
 def splitter_for(
-    form: Format,
+    call_format: Format,
     tools: Tools,
     prompt_end: str = "",
     is_json: bool = False,
     continues: bool = False,
     controls: re.Pattern[str] | None = None,
 ) -> Splitter:
-    """Without `tools`, nothing is a call. With `is_json`, the text is JSON, and so no call that lacks its marker.
+    """Without `tools`, nothing is a call. With `is_json`, the reply's text is JSON, so a call needs its marker.
 
-    `controls` finds control tokens, which are never text.
+    `continues` says that the prompt has begun the reply's text. `controls` finds control tokens, which are never text.
     """
-    if form.has_channels:
-        return _Channels(form, tools, continues)
-    return _Markers(form, tools, prompt_end.rstrip().endswith(THINKING), is_json, controls)
+    if call_format.has_channels:
+        return _ChannelSplitter(call_format, tools, continues)
+    starts_in_reasoning = prompt_end.rstrip().endswith(THINK_START)
+    return _MarkerSplitter(call_format, tools, starts_in_reasoning, is_json, controls)
 
 
-class _Markers(Splitter):
+class _MarkerSplitter(Splitter):
     """Reasoning comes first, between tags. Calls follow markers in the text."""
 
     def __init__(
-        self, form: Format, tools: Tools, is_thinking: bool, is_json: bool, controls: re.Pattern[str] | None
+        self,
+        call_format: Format,
+        tools: Tools,
+        starts_in_reasoning: bool,
+        is_json: bool,
+        controls: re.Pattern[str] | None,
     ) -> None:
+        markup = THINK_START + THINK_END
+        self._call_starts: list[str] = []
+        if tools:
+            call_with_every_tag = Call("", {"": ""})
+            markup += call_format.write([call_with_every_tag]) + "".join(call_format.markers)
+            self._call_starts.extend(call_format.markers)
+            if call_format.cue and not is_json:
+                self._call_starts.append(call_format.cue)
+        super().__init__(markup, self._in_turn_start)
+
+        self._format = call_format
+        self._tools = tools
         self._controls = controls
-        self._form, self._tools, self._takes_bare_calls = form, tools, bool(tools) and not is_json
-        self._markers = [*form.markers, *([form.cue] if form.cue and not is_json else [])] if tools else []
-        self.markup = THINKING + THOUGHT + (form.write([Call("", {"": ""})]) + "".join(form.markers) if tools else "")
-        self._read = self._start
-        self._starts_thinking = self._strips = is_thinking
-        self._has_called = False
-        self._marker = ""  # This began the call that is being read. If that is no call, this is text too.
+        self._takes_unmarked_json = bool(tools) and not is_json
+        self._starts_in_reasoning = starts_in_reasoning
+        self._skips_space = starts_in_reasoning  # The space after a tag or a call is only layout.
+        self._has_marked_call = False
+        self._marker = ""  # This began the call that is being read. If that is no call after all, this is text too.
 
     @property
     def is_thinking(self) -> bool:
-        return self._read == self._thought or (self._read == self._start and self._starts_thinking)
+        if self._state == self._in_turn_start:
+            return self._starts_in_reasoning
+        return self._state == self._in_reasoning
 
     def open_call(self) -> OpenCall | None:
-        if self._read != self._call:
+        if self._state != self._in_call:
             return None
-        start = self._held.lstrip()
-        return (JSON_CALL if start.startswith(("{", "[")) else self._form.syntax).opening(start)
+        text = self._held.lstrip()
+        return self._syntax_of(text).opening(text)
 
-    def _strip(self) -> None:
-        """The space after a tag or a call is layout."""
-        self._held = self._held.lstrip() if self._strips else self._held
+    def _syntax_of(self, call_text: str) -> Syntax:
+        """A model of any format may fall back on plain JSON."""
+        return JSON_CALL if call_text.startswith(JSON_OPENERS) else self._format.syntax
 
-    def _start(self, is_last: bool) -> Iterator[Part]:
+    def _skip_space(self) -> None:
+        if self._skips_space:
+            self._held = self._held.lstrip()
+
+    def _in_turn_start(self, is_last: bool) -> list[ReplyPart]:
         """A model may write a tag again that the prompt has written already."""
-        start = self._held.lstrip()
-        if start.startswith(THINKING):
-            self._held, self._read, self._strips = start.removeprefix(THINKING), self._thought, True
-        elif start.startswith(THOUGHT):
-            self._held, self._read, self._strips = start.removeprefix(THOUGHT), self._answer, True
-        elif is_last or not (THINKING.startswith(start) or THOUGHT.startswith(start)):
-            self._read = self._thought if self._starts_thinking else self._answer
-        yield from ()
+        text = self._held.lstrip()
+        may_become_tag = THINK_START.startswith(text) or THINK_END.startswith(text)
+        if text.startswith(THINK_START):
+            self._held = text.removeprefix(THINK_START)
+            self._skips_space = True
+            self._state = self._in_reasoning
+        elif text.startswith(THINK_END):
+            self._held = text.removeprefix(THINK_END)
+            self._skips_space = True
+            self._state = self._in_answer_start
+        elif is_last or not may_become_tag:
+            self._state = self._in_reasoning if self._starts_in_reasoning else self._in_answer_start
+        return []
 
-    def _thought(self, is_last: bool) -> Iterator[Part]:
-        self._strip()
-        thought, marker = self._cut([f"\n{THOUGHT}", THOUGHT], is_last)
-        if thought:
-            self._strips = False
-            yield "reasoning", thought
-        if marker:
-            self._read, self._strips = self._answer, True
+    def _in_reasoning(self, is_last: bool) -> list[ReplyPart]:
+        self._skip_space()
+        reasoning, end_tag = self._take_until([f"\n{THINK_END}", THINK_END], is_last)
+        if end_tag:
+            self._skips_space = True
+            self._state = self._in_answer_start
+        elif reasoning:
+            self._skips_space = False
+        return [("reasoning", reasoning)] if reasoning else []
 
-    def _answer(self, is_last: bool) -> Iterator[Part]:
-        self._strip()
+    def _in_answer_start(self, is_last: bool) -> list[ReplyPart]:
+        """An answer that starts with JSON may be a call that lacks its marker."""
+        self._skip_space()
         if self._held:
-            is_bare = self._takes_bare_calls and self._held.lstrip().startswith(("{", "["))
-            self._read = self._call if is_bare else self._text
-        yield from ()
+            may_be_call = self._takes_unmarked_json and self._held.lstrip().startswith(JSON_OPENERS)
+            self._state = self._in_call if may_be_call else self._in_text
+        return []
 
-    def _text(self, is_last: bool) -> Iterator[Part]:
-        self._strip()
-        text, marker = self._cut([*self._markers, *(self._form.closers if self._has_called else ())], is_last)
+    def _in_text(self, is_last: bool) -> list[ReplyPart]:
+        self._skip_space()
+        markers = list(self._call_starts)
+        if self._has_marked_call:
+            markers.extend(self._format.closers)
+        text, marker = self._take_until(markers, is_last)
         if text:
-            self._strips = False
-            yield "text", text
-        if marker and marker == self._form.cue:
-            self._read, self._held = self._call, marker + self._held
-        elif marker in self._markers:
-            self._read, self._marker = self._call, marker
+            self._skips_space = False
 
-    def _call(self, is_last: bool) -> Iterator[Part]:
-        """What turns out not to be a call is text."""
-        start, form = self._held.lstrip(), self._form
-        if inner := next((marker for marker in form.markers if start.startswith(marker)), None):
-            self._marker += self._held.removesuffix(start) + inner
-            self._held = start.removeprefix(inner)
-            return
-        if not is_last and any(marker.startswith(start) for marker in form.markers):
-            return
-        is_json = start.startswith(("{", "["))
-        reading = read_json_calls(start) if is_json else form.syntax.read(start, self._tools, is_last)
-        if reading is None and not is_last:
-            return
-        calls, length = reading or NO_CALL
-        marker, self._marker = self._marker, ""
-        is_cued = bool(form.cue) and start.startswith(form.cue)
-        if calls and (marker or (is_cued and self._has_called) or all(call.name in self._tools for call in calls)):
-            self._read, self._held, self._strips = self._after_call, start[length:], True
-            self._has_called = self._has_called or bool(marker) or is_cued
-            yield from (("call", call) for call in calls)
-            return
+        if marker and marker == self._format.cue:
+            self._held = marker + self._held  # Unlike a marker, the cue belongs to the call's own syntax.
+            self._state = self._in_call
+        elif marker in self._call_starts:
+            self._marker = marker
+            self._state = self._in_call
+        return [("text", text)] if text else []
+
+    def _in_call(self, is_last: bool) -> list[ReplyPart]:
+        text = self._held.lstrip()
+        leading_space = self._held.removesuffix(text)
+        # Some formats open a list of calls with one marker, and each call with another.
+        for marker in self._format.markers:
+            if text.startswith(marker):
+                self._marker += leading_space + marker
+                self._held = text.removeprefix(marker)
+                return []
+        if not is_last and any(marker.startswith(text) for marker in self._format.markers):
+            return []
+
+        parsed = self._syntax_of(text).read(text, self._tools, is_last)
+        if parsed is None and not is_last:
+            return []
+        calls, length = parsed or NO_CALL
+        marker = self._marker
+        self._marker = ""
+        is_cued = bool(self._format.cue) and text.startswith(self._format.cue)
+
+        # Without a marker, what looks like a call counts only if it names a tool that is on offer.
+        is_announced = bool(marker) or (is_cued and self._has_marked_call)
+        if not calls or not (is_announced or all(call.name in self._tools for call in calls)):
+            return self._take_call_as_text(marker, is_cued)
+
+        if marker or is_cued:
+            self._has_marked_call = True
+        self._held = text[length:]
+        self._skips_space = True
+        self._state = self._in_gap_after_call
+        return [("call", call) for call in calls]
+
+    def _take_call_as_text(self, marker: str, is_cued: bool) -> list[ReplyPart]:
+        """Gives up on the call that was being read. Its marker and the held text are text after all."""
         shown = self._controls.sub("", marker) if self._controls else marker
-        self._read, self._strips = self._text, bool(marker) and not shown
-        if is_cued:  # It must not be found again.
-            shown += self._held.removesuffix(start) + form.cue
-            self._held, self._strips = start.removeprefix(form.cue), False
-        if shown:
-            yield "text", shown
+        self._skips_space = bool(marker) and not shown
+        if is_cued:
+            # The cue must leave the held text, or it would be found again.
+            leading_space, cue, self._held = self._held.partition(self._format.cue)
+            shown += leading_space + cue
+            self._skips_space = False
+        self._state = self._in_text
+        return [("text", shown)] if shown else []
 
-    def _after_call(self, is_last: bool) -> Iterator[Part]:
+    def _in_gap_after_call(self, is_last: bool) -> list[ReplyPart]:
         """Another call may follow with no marker of its own."""
-        rest = self._held.lstrip().removeprefix(",").removeprefix(";").lstrip()
-        if rest.startswith(("{", "[")) and not any(rest.startswith(m) or m.startswith(rest) for m in self._markers):
-            self._read, self._held = self._call, rest
-        elif is_last or (rest and not any(m.startswith(rest) and m != rest for m in self._markers)):
-            self._read = self._text
-        yield from ()
+        text = self._held.lstrip().removeprefix(",").removeprefix(";").lstrip()
+        starts_with_marker = any(text.startswith(marker) for marker in self._call_starts)
+        may_become_marker = any(marker.startswith(text) and marker != text for marker in self._call_starts)
+        if text.startswith(JSON_OPENERS) and not starts_with_marker and not may_become_marker:
+            self._held = text
+            self._state = self._in_call
+        elif is_last or (text and not may_become_marker):
+            self._state = self._in_text
+        return []
 
 
-class _Channels(Splitter):
-    """Each message has a head, which names its channel and perhaps a recipient. The prompt has begun the first."""
+_FUNCTION_PREFIX = "functions."
+_START_OF_HEAD = re.compile(r"\s*(<\||to=)")
+_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+_ANALYSIS_CHANNEL = re.compile(rf"{re.escape(CHANNEL)}\s*analysis")
 
-    markup = START + CHANNEL + CONSTRAIN + MESSAGE + END
 
-    def __init__(self, form: Format, tools: Tools, continues: bool) -> None:
-        self._form, self._tools, self._recipient = form, tools, ""
-        self._read = self._text if continues else self._head
+class _ChannelSplitter(Splitter):
+    """Each message has a head, which names its channel and perhaps a recipient. The prompt has begun the first head."""
+
+    def __init__(self, call_format: Format, tools: Tools, continues: bool) -> None:
+        markup = START + CHANNEL + CONSTRAIN + MESSAGE + END
+        super().__init__(markup, self._in_text if continues else self._in_head)
+        self._format = call_format
+        self._tools = tools
+        self._tool_name = ""
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._state == self._in_reasoning
 
     def open_call(self) -> OpenCall | None:
-        name = self._recipient.removeprefix("functions.")
-        return OpenCall(name, self._held, self._form.syntax) if self._read == self._call else None
+        if self._state != self._in_call:
+            return None
+        return OpenCall(self._tool_name, self._held, self._format.syntax)
 
-    def _head(self, is_last: bool) -> Iterator[Part]:
-        head, found, body = self._held.partition(MESSAGE)
-        if not found:
-            if is_last and re.match(r"\s*(<\||to=)", head):
-                self._held = ""  # cut off, with nothing said
-            elif is_last or len(head) > MAX_HEAD_CHARACTERS:
-                self._read, self._held = self._text, head.replace(START, "").replace(CHANNEL, "")
-            return
-        recipient = re.search(r"\bto=([^\s<]+)", head)
-        self._held, self._recipient = body, recipient[1] if recipient else ""
-        is_analysis = bool(re.search(rf"{re.escape(CHANNEL)}\s*analysis", head))
-        is_call = self._recipient in self._tools or (self._tools and self._recipient.startswith("functions."))
-        self._read = self._call if is_call else self._thought if is_analysis else self._text
-        yield from ()
+    def _in_head(self, is_last: bool) -> list[ReplyPart]:
+        head, end_of_head, body = self._held.partition(MESSAGE)
+        if end_of_head:
+            self._held = body
+            self._begin_message(head)
+        elif is_last and _START_OF_HEAD.match(head):
+            self._held = ""  # The turn was cut off before this message said anything.
+        elif is_last or len(head) > MAX_HEAD_CHARACTERS:
+            # The model has left out the head, so this is text.
+            self._held = head.replace(START, "").replace(CHANNEL, "")
+            self._state = self._in_text
+        return []
 
-    def _thought(self, is_last: bool) -> Iterator[Part]:
-        return self._body("reasoning", is_last)
+    def _begin_message(self, head: str) -> None:
+        match = _RECIPIENT.search(head)
+        recipient = match[1] if match else ""
+        if recipient in self._tools or (self._tools and recipient.startswith(_FUNCTION_PREFIX)):
+            self._tool_name = recipient.removeprefix(_FUNCTION_PREFIX)
+            self._state = self._in_call
+        elif _ANALYSIS_CHANNEL.search(head):
+            self._state = self._in_reasoning
+        else:
+            self._state = self._in_text
 
-    def _text(self, is_last: bool) -> Iterator[Part]:
-        return self._body("text", is_last)
+    def _in_reasoning(self, is_last: bool) -> list[ReplyPart]:
+        reasoning = self._take_body(is_last)
+        return [("reasoning", reasoning)] if reasoning else []
 
-    def _body(self, kind: Literal["reasoning", "text"], is_last: bool) -> Iterator[Part]:
-        text, marker = self._cut([END, START, CHANNEL], is_last)
-        if text:
-            yield kind, text
+    def _in_text(self, is_last: bool) -> list[ReplyPart]:
+        text = self._take_body(is_last)
+        return [("text", text)] if text else []
+
+    def _take_body(self, is_last: bool) -> str:
+        body, marker = self._take_until([END, START, CHANNEL], is_last)
         if marker:
-            self._read, self._held = self._head, (marker if marker != END else "") + self._held
+            self._state = self._in_head
+        if marker in (START, CHANNEL):  # The model has begun the next head without ending this message.
+            self._held = marker + self._held
+        return body
 
-    def _call(self, is_last: bool) -> Iterator[Part]:
-        start = self._held.lstrip()
-        reading = read_json_calls(start, name=self._recipient.removeprefix("functions.")) if start else None
-        if reading is not None or is_last:
-            self._read, (calls, length) = self._text, reading or NO_CALL
-            self._held = start[length:] if calls else self._held
-            yield from (("call", call) for call in calls)
+    def _in_call(self, is_last: bool) -> list[ReplyPart]:
+        """What turns out not to be a call's arguments is text."""
+        text = self._held.lstrip()
+        parsed = read_json_calls(text, name=self._tool_name) if text else None
+        if parsed is None and not is_last:
+            return []
+        calls, length = parsed or NO_CALL
+        if calls:
+            self._held = text[length:]
+        self._state = self._in_text
+        return [("call", call) for call in calls]

@@ -2,34 +2,40 @@
 
 import re
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from numoe.errors import InputError
+from numoe_orchestrator.text.tool_calls.argument_schemas import (
+    branches_of,
+    enumerated_values,
+    properties_of,
+    required_keys,
+    typed_value,
+)
 from numoe_orchestrator.text.tool_calls.calls import (
     MAX_HEAD_CHARACTERS,
-    NAME,
+    NAME_PATTERN,
     NO_CALL,
-    SPACE_RULE,
     Call,
     OpenCall,
-    Reading,
+    ParsedCalls,
     Syntax,
     Tools,
+    loose_pattern,
 )
-from numoe_orchestrator.text.tool_calls.lark import Lark, Schema
-from numoe_orchestrator.text.tool_calls.values import as_json, value_at
-
-MAX_BRANCHES = 256  # of one argument's schema, through $ref, anyOf and the like
-
-_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_PYTHONS = {"True": "true", "False": "false", "None": "null"}  # Qwen's templates write earlier calls so.
+from numoe_orchestrator.text.tool_calls.lark import OPTIONAL_SPACE, Lark, Schema
+from numoe_orchestrator.text.tool_calls.values import as_json
 
 
 @dataclass(frozen=True)
 class Tagged:
-    """`start` name `after_name`, then for each argument `before_key` key `after_key` value `after_value`; `end`."""
+    """A call is written as:
+
+    start NAME after_name
+        before_key KEY after_key VALUE after_value      (for each argument)
+    end
+    """
 
     start: str
     after_name: str
@@ -42,169 +48,135 @@ class Tagged:
     def reads_as(self) -> Syntax:
         return self
 
-    def read(self, text: str, tools: Tools, is_last: bool) -> Reading | None:
-        head = self._head(text, rf"\s*{self._next_tag}")
-        if not head:
-            is_possible = text.startswith(self.start) or self.start.startswith(text)
-            return None if is_possible and len(text) < MAX_HEAD_CHARACTERS else NO_CALL
+    def read(self, text: str, tools: Tools, is_last: bool) -> ParsedCalls | None:
+        head = self._match_head(text, followed_by=rf"\s*{self._next_tag_pattern()}")
+        if head is None:
+            may_become_head = text.startswith(self.start) or self.start.startswith(text)
+            return None if may_become_head and len(text) < MAX_HEAD_CHARACTERS else NO_CALL
         if self.end not in text:
             return None
-        name, at = head[1].strip(), head.end()
-        texts: dict[str, str] = {}
-        # The last value may be left open. Then only what follows the call's end shows that this is the end.
-        after_call = r"\s*(?:</tool_call>\s*)?" + (r"(?:<tool_call>|\Z)" if is_last else "<tool_call>")
-        closed = rf"{_loose(self.after_value)}\s*{self._next_tag}"
-        value_end = rf"(?:{closed}|(?={re.escape(self.end)}{after_call}))"
-        pair = re.compile(f"{re.escape(self.before_key)}({NAME}){_loose(self.after_key)}(.*?){value_end}", re.DOTALL)
-        while not text.startswith(self.end, at):
-            if not (match := pair.match(text, at)):
+
+        argument_pattern = self._argument_pattern(is_last)
+        value_texts: dict[str, str] = {}
+        position = head.end()
+        while not text.startswith(self.end, position):
+            argument = argument_pattern.match(text, position)
+            if argument is None:
                 return None
-            texts[match[1].strip()], at = match[2], match.end()
-        if not texts and not self.start and name not in tools:
+            value_texts[argument["key"].strip()] = argument["value"]
+            position = argument.end()
+
+        name = head[1].strip()
+        if not value_texts and not self.start and name not in tools:
             return NO_CALL  # These are only some words between the two markers.
-        properties = _properties(schema := tools.get(name, {}))
-        arguments = {
-            key: _typed(self._without_layout(value), _branches(properties.get(key), schema))
-            for key, value in self._separated(texts, properties).items()
-        }
-        return Reading([Call(name, arguments)], at + len(self.end))
+        call = Call(name, self._typed_arguments(value_texts, tools.get(name, {})))
+        return ParsedCalls([call], position + len(self.end))
 
     def opening(self, text: str) -> OpenCall | None:
-        head = self._head(text, "" if self.after_name.strip() else r"(?=[\n<])")
-        return head and OpenCall(head[1].strip(), text[head.end() :], self)
-
-    @property
-    def _next_tag(self) -> str:
-        return f"(?={re.escape(self.before_key)}|{re.escape(self.end)})"
-
-    def _head(self, text: str, follows: str) -> re.Match[str] | None:
-        return re.match(
-            f"{re.escape(self.start)}({NAME}){_loose(self.after_name)}{follows}", text[:MAX_HEAD_CHARACTERS]
-        )
-
-    def _separated(self, texts: Mapping[str, str], declared: Collection[str]) -> dict[str, str]:
-        """A value that was left open has swallowed the next argument, which is then missing from the call."""
-        separated: dict[str, str] = {}
-        tag = re.compile(f"{re.escape(self.before_key)}({NAME}){_loose(self.after_key)}")
-        for key, value in texts.items():
-            start = 0
-            for match in tag.finditer(value):
-                inner = match[1].strip()
-                if inner in declared and inner not in (key, *texts, *separated):
-                    separated[key] = value[start : match.start()].removesuffix("" if self._has_layout else "\n")
-                    key, start = inner, match.end()
-            separated[key] = value[start:]
-        return separated
-
-    @property
-    def _has_layout(self) -> bool:
-        """Whether a value stands on lines of its own."""
-        return self.after_key.endswith("\n")
-
-    def _without_layout(self, value: str) -> str:
-        return value.removeprefix("\n").removesuffix("\n") if self._has_layout else value
+        # Where no tag closes the name, only a line end or the next tag shows that the name is whole.
+        followed_by = "" if self.after_name.strip() else r"(?=[\n<])"
+        head = self._match_head(text, followed_by)
+        if head is None:
+            return None
+        return OpenCall(head[1].strip(), text[head.end() :], self)
 
     def write(self, call: Call, index: int) -> str:
-        pairs = (
-            f"{self.before_key}{k}{self.after_key}{_spelled(v)}{self.after_value}" for k, v in call.arguments.items()
-        )
-        return self.start + call.name + self.after_name + "".join(pairs) + self.end
+        text = self.start + call.name + self.after_name
+        for key, value in call.arguments.items():
+            text += f"{self.before_key}{key}{self.after_key}{_spelled(value)}{self.after_value}"
+        return text + self.end
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
         head = f"{lark.markup(self.start)} {lark.text(name)} {lark.markup(self.after_name)}"
         return f"{head} {self._arguments_rule(lark, schema)}"
 
     def rest_rule(self, lark: Lark, schema: Schema) -> str:
-        return f"{SPACE_RULE} {self._arguments_rule(lark, schema)}"
+        return f"{OPTIONAL_SPACE} {self._arguments_rule(lark, schema)}"
+
+    @property
+    def _values_have_own_lines(self) -> bool:
+        return self.after_key.endswith("\n")
+
+    def _match_head(self, text: str, followed_by: str) -> re.Match[str] | None:
+        pattern = f"{re.escape(self.start)}({NAME_PATTERN}){loose_pattern(self.after_name)}{followed_by}"
+        return re.match(pattern, text[:MAX_HEAD_CHARACTERS])
+
+    def _next_tag_pattern(self) -> str:
+        return f"(?={re.escape(self.before_key)}|{re.escape(self.end)})"
+
+    def _key_pattern(self) -> str:
+        return f"{re.escape(self.before_key)}(?P<key>{NAME_PATTERN}){loose_pattern(self.after_key)}"
+
+    def _argument_pattern(self, is_last: bool) -> re.Pattern[str]:
+        closed = rf"{loose_pattern(self.after_value)}\s*{self._next_tag_pattern()}"
+        # The last value may be left open. Then only what follows the call's end tag shows that the tag is no text.
+        after_call = r"(?:<tool_call>|\Z)" if is_last else "<tool_call>"
+        left_open = rf"(?={re.escape(self.end)}\s*(?:</tool_call>\s*)?{after_call})"
+        return re.compile(f"{self._key_pattern()}(?P<value>.*?)(?:{closed}|{left_open})", re.DOTALL)
+
+    def _typed_arguments(self, value_texts: Mapping[str, str], schema: Schema) -> dict[str, Any]:
+        properties = properties_of(schema)
+        arguments = {}
+        for key, text in self._with_swallowed_arguments(value_texts, properties).items():
+            if self._values_have_own_lines:
+                text = text.removeprefix("\n").removesuffix("\n")
+            arguments[key] = typed_value(text, branches_of(properties.get(key), schema))
+        return arguments
+
+    def _with_swallowed_arguments(self, value_texts: Mapping[str, str], declared: Collection[str]) -> dict[str, str]:
+        """A value that was left open has swallowed the next argument. This cuts such arguments out again."""
+        key_pattern = re.compile(self._key_pattern())
+        separated: dict[str, str] = {}
+        for key, text in value_texts.items():
+            value_start = 0
+            for inner_tag in key_pattern.finditer(text):
+                inner_key = inner_tag["key"].strip()
+                is_present = inner_key == key or inner_key in value_texts or inner_key in separated
+                if is_present or inner_key not in declared:
+                    continue
+                value = text[value_start : inner_tag.start()]
+                # A value on lines of its own loses its last line end later.
+                separated[key] = value if self._values_have_own_lines else value.removesuffix("\n")
+                key = inner_key
+                value_start = inner_tag.end()
+            separated[key] = text[value_start:]
+        return separated
 
     def _arguments_rule(self, lark: Lark, schema: Schema) -> str:
-        """The arguments come in the schema's order."""
-        required = [key for part in _parts(schema) for key in _listed(part.get("required")) if isinstance(key, str)]
-        properties = _properties(schema)
-        items = []
+        """The arguments must come in the schema's order."""
+        required = required_keys(schema)
+        properties = properties_of(schema)
+        expressions = []
         for key in dict.fromkeys([*properties, *required]):
-            values = " | ".join(self._values(lark, each, schema) for each in _branches(properties.get(key), schema))
-            pair = f"{lark.markup(self.before_key)} {lark.text(key)} {lark.markup(self.after_key)} ({values})"
-            items.append(lark.rule(pair) + "?" * (key not in required))
-        return " ".join([*items, lark.markup(self.end)])
+            branches = branches_of(properties.get(key), schema)
+            values = " | ".join(self._value_rule(lark, branch, schema) for branch in branches)
+            tagged_key = f"{lark.markup(self.before_key)} {lark.text(key)} {lark.markup(self.after_key)}"
+            argument = lark.rule(f"{tagged_key} ({values})")
+            expressions.append(argument if key in required else f"{argument}?")
+        expressions.append(lark.markup(self.end))
+        return " ".join(expressions)
 
-    def _values(self, lark: Lark, branch: Schema, root: Schema) -> str:
-        end = lark.markup(self.after_value)
-        if choices := _choices(branch):
-            return " | ".join(f"{lark.text(_spelled(choice))} {end}" for choice in choices)
+    def _value_rule(self, lark: Lark, branch: Schema, root: Schema) -> str:
+        """Matches a value of the branch, and the tag that closes the value."""
+        closing_tag = lark.markup(self.after_value)
+        values = enumerated_values(branch)
+        if values:
+            return " | ".join(f"{lark.text(_spelled(value))} {closing_tag}" for value in values)
+
         if branch.get("type", "string") != "string":
             definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            return f"{lark.json({**definitions, **branch}, lenient=True)} {end}"
-        least, most = branch.get("minLength", 0), branch.get("maxLength")
-        if not all(type(each) is int and 0 <= each < 1 << 31 for each in (least, most or 0)):
+            return f"{lark.json({**definitions, **branch}, lenient=True)} {closing_tag}"
+
+        min_length = branch.get("minLength", 0)
+        max_length = branch.get("maxLength")
+        if not _is_length(min_length) or not _is_length(max_length or 0):
             raise InputError("The schema cannot be followed: minLength and maxLength must be whole numbers from 0.")
-        return lark.text_until(self.after_value, least, most)
-
-
-def _loose(tags: str) -> str:
-    """Models differ on the line ends between tags."""
-    return r"\s*".join(map(re.escape, tags.split()))
+        return lark.text_until(self.after_value, min_length, max_length)
 
 
 def _spelled(value: Any) -> str:
     return value if isinstance(value, str) else as_json(value)
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _choices(branch: Schema) -> list[Any]:
-    return [branch["const"]] if "const" in branch else _listed(branch.get("enum"))
-
-
-def _parts(schema: Schema) -> list[Schema]:
-    """A tool's schema, and what it refers to if that is one thing."""
-    branches = _branches(schema, schema)
-    return [schema, *branches] if len(branches) == 1 else [schema]
-
-
-def _properties(schema: Schema) -> dict[str, Any]:
-    found = (part.get("properties") for part in _parts(schema))
-    return {key: value for each in found if isinstance(each, dict) for key, value in each.items()}
-
-
-def _branches(schema: Any, root: Schema) -> list[Schema]:
-    """The schemas that it offers a choice of, each of one type at most. What it cannot make out allows anything."""
-    waiting, branches = [schema], list[Schema]()
-    for _ in range(MAX_BRANCHES):
-        if not waiting:
-            return branches
-        match each := waiting.pop():
-            case {"$ref": str(path)}:
-                target: Any = root
-                for key in path.split("/")[1:]:
-                    target = target.get(key) if isinstance(target, dict) else None
-                waiting.append(target)
-            case {"type": [_, *_] as types}:
-                waiting += [{**each, "type": one} for one in types]
-            case {"anyOf": [_, *_] as options} | {"oneOf": [_, *_] as options} | {"allOf": [_] as options} if (
-                "type" not in each
-            ):
-                waiting += options
-            case {"properties": _} | {"items": _} if "type" not in each:
-                branches.append({**each, "type": "object" if "properties" in each else "array"})
-            case _:
-                branches.append(each if isinstance(each, dict) else {})
-    return [{}]
-
-
-def _typed(text: str, branches: list[Schema]) -> Any:
-    """Text, unless it spells another kind of value that the schema allows, or the schema allows no text."""
-    allowed = set()
-    for branch in branches:
-        kinds = {_TYPES.get(type(choice), "string") for choice in _choices(branch)}
-        allowed |= kinds or {str(branch.get("type", "any"))}
-    allowed |= {"integer"} if "number" in allowed else set()
-    source = text.strip() if "any" in allowed else _PYTHONS.get(text.strip(), text.strip())
-    with suppress(ValueError):
-        value, end = value_at(source)
-        kind = _TYPES.get(type(value))
-        if end == len(source) and kind and ({kind, "any"} & allowed or "string" not in allowed):
-            return value
-    return text
+def _is_length(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 31

@@ -6,19 +6,23 @@ import re
 import warnings
 from typing import Any, NoReturn
 
-_QUOTED_OR_BRACKET = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|["'\[\]{}]""", re.DOTALL)
+JSON_OPENERS = ("{", "[")
+
+# This matches a whole string in either kind of quotes, or else a lone quote or a bracket.
+_STRING_OR_BRACKET = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|["'\[\]{}]""", re.DOTALL)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 class UnfinishedError(ValueError):
-    """More text may still make it a value."""
+    """The text is no value yet, but more text may still make it one."""
 
 
-def _refuse(constant: str) -> NoReturn:
+def _refuse_constant(constant: str) -> NoReturn:
+    """Python's decoder would take NaN and Infinity, which are not JSON."""
     raise ValueError(constant)
 
 
-_decode = json.JSONDecoder(strict=False, parse_constant=_refuse).raw_decode
+_DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
 
 
 def as_json(value: Any) -> str:
@@ -26,40 +30,52 @@ def as_json(value: Any) -> str:
 
 
 def value_at(text: str, start: int = 0) -> tuple[Any, int]:
-    """The value and its end. It raises a ValueError if there is none."""
+    """Returns the value that begins at `start`, and where it ends. Raises a ValueError if there is none."""
     try:
-        try:
-            value, end = _decode(text, start)
-        except json.JSONDecodeError as error:
-            if not text.startswith(("{", "["), start):
-                raise
-            if error.pos >= len(text) or error.msg.startswith("Unterminated"):
-                raise UnfinishedError from None
-            end = _end_of_brackets(text, start)
-            value = _python_literal(text[start:end])
-        return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode()), end
+        value, end = _parse(text, start)
+        # The round trip turns tuples into lists, and refuses what JSON in UTF-8 cannot hold.
+        encoded = json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+        return json.loads(encoded), end
     except (RecursionError, MemoryError, SyntaxError, TypeError) as error:
         raise ValueError(error) from None
 
 
+def _parse(text: str, start: int) -> tuple[Any, int]:
+    try:
+        return _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        if not text.startswith(JSON_OPENERS, start):
+            raise
+        if error.pos >= len(text) or error.msg.startswith("Unterminated"):
+            raise UnfinishedError from None
+    end = _end_of_brackets(text, start)
+    return _python_literal(text[start:end]), end
+
+
 def _end_of_brackets(text: str, start: int) -> int:
     depth = 0
-    for match in _QUOTED_OR_BRACKET.finditer(text, start):
-        if match[0] in ("'", '"'):
+    for match in _STRING_OR_BRACKET.finditer(text, start):
+        if match[0] in ("'", '"'):  # A string is still open.
             break
-        depth += (match[0] in ("[", "{")) - (match[0] in ("]", "}"))
-        if not depth:
+        if match[0] in ("[", "{"):
+            depth += 1
+        elif match[0] in ("]", "}"):
+            depth -= 1
+        if depth == 0:
             return match.end()
     raise UnfinishedError
 
 
 class _JsonWords(ast.NodeTransformer):
-    """Models mix the two spellings."""
+    """Lets a Python literal say true, false and null, since models mix the two spellings."""
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
+        if node.id in _JSON_WORDS:
+            return ast.Constant(_JSON_WORDS[node.id])
+        return node
 
 
 def _python_literal(source: str) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # They would put the model's words into the log.
-        return ast.literal_eval(_JsonWords().visit(ast.parse(source, mode="eval")))
+    with warnings.catch_warnings(action="ignore"):  # Warnings would put the model's words into the log.
+        tree = _JsonWords().visit(ast.parse(source, mode="eval"))
+        return ast.literal_eval(tree)

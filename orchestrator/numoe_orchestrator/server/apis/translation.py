@@ -1,0 +1,57 @@
+"""What each API does with a reply."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, Generic, TypeVar
+
+from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.server.apis.fields import Json
+from numoe_orchestrator.server.apis.request_body import RequestBody
+
+BodyT = TypeVar("BodyT", bound=RequestBody)
+
+
+def new_id(prefix: str = "") -> str:
+    return f"{prefix}{secrets.token_hex(12)}"
+
+
+class Translation(ABC, Generic[BodyT]):
+    """Translates one reply. A client that streams gets the events, and any other client gets the `result`."""
+
+    takes: ClassVar[type[RequestBody]]
+    keep_alive: ClassVar[str] = ": keep-alive\n\n"  # A stream gets this text while it has nothing else to say.
+    ending: ClassVar[str] = ""  # A stream gets this text last.
+
+    def __init__(self, body: BodyT, model: str, prompt_tokens: int) -> None:
+        self.body = body
+        self.model = model
+        self.prompt_tokens = prompt_tokens
+        self.created = int(time.time())
+
+    def start(self) -> Iterator[Json]:
+        """Yields the events that come before the first chunk."""
+        return iter(())
+
+    @abstractmethod
+    def feed(self, chunk: pb.GenerateReply) -> Iterator[Json]:
+        """Yields the chunk's events. The chunk counts towards the result only once they have all been taken."""
+
+    @abstractmethod
+    def result(self) -> Json: ...
+
+    @classmethod
+    def error(cls, status: int, message: str, code: str | None = None, param: str | None = None) -> Json:
+        """Returns the body of an error. This shape is OpenAI's."""
+        if status == 429:
+            error_type = "rate_limit_error"
+        elif status < 500:
+            error_type = "invalid_request_error"
+        else:
+            error_type = "server_error"
+        return {"error": {"message": message, "type": error_type, "param": param, "code": code}}
+
+    def failure(self, status: int, message: str) -> Json:
+        """Returns the event that ends a stream which has already begun."""
+        return self.error(status, message)

@@ -22,6 +22,7 @@ Location = tuple[str | int, ...]  # These are the keys and indices that lead fro
 
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 _TEXT_TAG = "tag:yaml.org,2002:str"
+_LIST_TAG = "tag:yaml.org,2002:seq"
 
 # Text copied from a web page has no-break spaces where YAML needs plain ones.
 _PASTED_SPACES = re.compile(r"(?m)^[ \xa0-]+|[:,][ \xa0]+")
@@ -77,7 +78,7 @@ class YamlDocument:
 
 
 class _NodeChecker:
-    """Walks a document with its aliases expanded. It enforces the limits, and tags the keys that are to be merged."""
+    """Walks a document with its aliases expanded. It enforces the limits, and prepares mappings for merging."""
 
     def __init__(self, path: Path | str) -> None:
         self._path = path
@@ -98,7 +99,9 @@ class _NodeChecker:
 
     def _check_mapping(self, node: yaml.MappingNode, depth: int) -> None:
         line_of_key: dict[str, int] = {}
-        for index, (key_node, value_node) in enumerate(node.value):
+        own_entries = []
+        merged_values = []
+        for key_node, value_node in node.value:
             line = _line(key_node)
             if not isinstance(key_node, yaml.ScalarNode):
                 raise error_at(self._path, line, "a key must be a plain word.")
@@ -110,12 +113,15 @@ class _NodeChecker:
 
             # A `<<` merges even in quotes. With nothing to merge it is an ordinary key, which no model knows.
             if key == "<<" and _can_be_merged(value_node):
-                tag = _MERGE_TAG
+                merged_values.append(value_node)
             else:
-                tag = _TEXT_TAG
                 line_of_key[key] = line
-            tagged_key = yaml.ScalarNode(tag, key_node.value, key_node.start_mark, key_node.end_mark)
-            node.value[index] = (tagged_key, value_node)
+                own_entries.append((yaml.ScalarNode(_TEXT_TAG, key_node.value, key_node.start_mark), value_node))
+
+        node.value = own_entries
+        if merged_values:
+            merge_key = yaml.ScalarNode(_MERGE_TAG, "<<", node.start_mark)
+            node.value.insert(0, (merge_key, _as_one_merge(merged_values)))
 
     def _check_text(self, node: yaml.Node) -> None:
         self._characters += len(node.value)
@@ -154,6 +160,19 @@ def _can_be_merged(node: yaml.Node) -> bool:
     if isinstance(node, yaml.SequenceNode):
         return all(isinstance(item, yaml.MappingNode) for item in node.value)
     return isinstance(node, yaml.MappingNode)
+
+
+def _as_one_merge(values: list[yaml.Node]) -> yaml.Node:
+    """PyYAML obeys only the last `<<` of a mapping, so `<<: *a, <<: *b` becomes `<<: [*b, *a]`, where b wins too."""
+    if len(values) == 1:
+        return values[0]
+    mappings = []
+    for value in reversed(values):
+        if isinstance(value, yaml.SequenceNode):
+            mappings.extend(value.value)
+        else:
+            mappings.append(value)
+    return yaml.SequenceNode(_LIST_TAG, mappings, values[0].start_mark)
 
 
 def _key(node: yaml.Node) -> str:

@@ -162,8 +162,8 @@ class JsonObject:
 
     def rest_rule(self, lark: Lark, schema: Schema) -> str:
         arguments_key = r'/[ \t\n]{0,16},[ \t\n]{0,16}"(arguments|parameters)" ?: ?/'
-        closing_brace = r"/[ \t\n]{0,16}\}/"
-        return f"{arguments_key} {lark.json(schema, lenient=True)} {closing_brace}"
+        # As in `rule`, no space may come before the closing brace, or a model could spend its last tokens there.
+        return f'{arguments_key} {lark.json(schema, lenient=True)} "}}"'
 
 
 JSON_CALL = JsonObject()

@@ -4,48 +4,53 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Explain in three sentences what a mixture-of-experts language model is.
 
 BIN := $(VENV)/bin
-LIBRARY := native/numoe_native/libnumoe.so
-INSTALLED := $(LIBRARY) $(VENV)/installed
-C_SOURCES := $(shell find native/csrc -name '*.[ch]')
-FORMATTED_C := $(C_SOURCES) $(wildcard tests/native/*)
+FORMATTED_C := $(shell find native/csrc tests/native tests/amxsim -name '*.[ch]')
 export MODEL PROMPT
 
-.PHONY: run test pytest tools lint format bench fuzz hardware-check proto schema
+# pip then compiles only this CPU's kernels when it installs the checkout. Targets that need all depend on `kernels`.
+export NUMOE_BUILD_THIS_CPU := 1
 
-run: $(INSTALLED)
+.PHONY: run kernels this-cpus-kernels test pytest tools lint format bench fuzz hardware-check proto schema
+
+run: this-cpus-kernels $(VENV)/installed
 	$(BIN)/numoe run -m "$$MODEL" -p "$$PROMPT" -n 200 $(ARGS)
 
-# In stages that keep two cores busy, with one pip at a time.
+# These two always run, because only compile.py knows what the library has and what this CPU needs.
+kernels: $(VENV)/made
+	$(BIN)/python native/compile.py
+
+this-cpus-kernels: $(VENV)/made
+	@$(BIN)/python native/compile.py --this-cpu
+
+# The stages keep two cores busy, with one pip at a time.
 test:
-	$(MAKE) -j3 --output-sync $(LIBRARY) $(VENV)/dev-installed tools
+	$(MAKE) -j3 --output-sync kernels $(VENV)/dev-installed tools
 	$(MAKE) $(VENV)/installed
 	$(MAKE) -j2 lint pytest
 
-pytest: $(VENV)/dev-installed $(INSTALLED)
+pytest: kernels $(VENV)/dev-installed $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 tools:
 	tests/install-tools.sh
 
-# Installing and the wheel's test get it too, so that the kernels are compiled once.
 test lint: export CFLAGS := -Werror
-lint: $(VENV)/dev-installed $(INSTALLED)
+lint: kernels $(VENV)/dev-installed $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED_C)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python native/compile.py
 
 format: $(VENV)/dev-installed
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(FORMATTED_C)
 
-bench: $(INSTALLED)
+bench: kernels $(VENV)/installed
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-fuzz: $(VENV)/dev-installed $(INSTALLED)
+fuzz: kernels $(VENV)/dev-installed $(VENV)/installed
 	$(BIN)/pip install --quiet --group fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
@@ -60,7 +65,7 @@ proto: $(VENV)/dev-installed
 		--mypy_out=quiet:. --mypy_grpc_out=quiet:. proto/numoe/v1/*.proto
 
 schema: $(VENV)/installed
-	$(BIN)/python -c 'from numoe_orchestrator.deployment_writer import schema_text; print(schema_text(), end="")' \
+	$(BIN)/python -c 'from numoe_orchestrator.config.deployment_writer import schema_text; print(schema_text(), end="")' \
 		> deploy/deployment.schema.json
 
 $(VENV)/made: pyproject.toml
@@ -81,6 +86,3 @@ $(VENV)/gpu-installed: $(VENV)/installed
 	$(if $(wildcard /dev/nvidia0 /dev/dxg),$(BIN)/pip install --quiet --editable '.[cuda]')
 	$(if $(wildcard /dev/nvidia0 /dev/dxg /dev/dri),$(BIN)/pip install --quiet --editable '.[webgpu]')
 	touch $@
-
-$(LIBRARY): $(VENV)/made $(C_SOURCES) native/compile.py
-	$(BIN)/python native/compile.py

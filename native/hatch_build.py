@@ -1,5 +1,6 @@
 """Has pip compile the C library when it builds the wheel."""
 
+import os
 import runpy
 import sysconfig
 from pathlib import Path
@@ -10,7 +11,12 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class NativeHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        runpy.run_path(str(Path(self.root, "native", "compile.py")), run_name="__main__")
+        script = runpy.run_path(str(Path(self.root, "native", "compile.py")))
+        # The Makefile asks for this when it installs the checkout. A real wheel always has every instruction set.
+        if version == "editable" and os.environ.get("NUMOE_BUILD_THIS_CPU"):
+            script["build_for_this_cpu"]()
+        else:
+            script["build_for_every_cpu"]()
         # The library does not link against Python, so one wheel serves every version.
         build_data["pure_python"] = False
         build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_")

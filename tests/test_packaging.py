@@ -4,35 +4,43 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support.builds import ROOT
 
+PACKAGES = {"numoe", "numoe_native", "numoe_orchestrator", "numoe_worker"}
 
-def test_the_wheel_runs_outside_the_checkout(granite, tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT],
-        check=True,
-        capture_output=True,
-    )
-    (wheel,) = tmp_path.glob("*.whl")
-    packages = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
-    assert packages == {"numoe", "numoe_native", "numoe_orchestrator", "numoe_worker"}
 
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    subprocess.run([tmp_path / "env/bin/pip", "install", "--quiet", "--no-compile", wheel], check=True)
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """The wheel takes the checkout's objects, so it compiles nothing again."""
+    folder = tmp_path_factory.mktemp("wheel")
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", folder, ROOT]
+    # The Makefile's request for fewer kernels must not reach a wheel.
+    result = subprocess.run(command, env=os.environ | {"NUMOE_BUILD_THIS_CPU": "1"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    (path,) = folder.glob("*.whl")
+    return path
+
+
+def test_the_wheel_runs_outside_the_checkout(wheel, granite, tmp_path):
+    """The new environment gets only what the wheel asks for, so a dependency that is not declared fails here."""
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == PACKAGES
+
+    programs = tmp_path / "env" / "bin"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", programs.parent], check=True)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    subprocess.run([*pip, "install", "--quiet", "--no-compile", wheel], env=env, check=True)
+
+    env["CC"] = "false"
+    code = "import numoe_native; print(len(numoe_native.left_out_isas()))"
+    assert subprocess.check_output([programs / "python", "-c", code], cwd=tmp_path, env=env) == b"0\n"
+
     (tmp_path / "numoe_worker.py").write_text("raise SystemExit('the working directory was imported from')")
-    command = [
-        tmp_path / "env/bin/numoe",
-        "run",
-        "-m",
-        granite.safetensors,
-        "-p",
-        "a",
-        "-n",
-        "3",
-        "--ignore-eos",
-        "--json",
-    ]
-    output = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"CC": "false"})
+    command = [programs / "numoe", "run", "-m", granite.safetensors, "-p", "a", "-n", "3", "--ignore-eos", "--json"]
+    output = subprocess.check_output(command, cwd=tmp_path, env=env)
     assert len(json.loads(output)["token_ids"]) == 3
 
 

@@ -1,4 +1,4 @@
-/* Everything that Python sees. cffi reads this file too, so it holds declarations only. */
+/* Everything that Python sees. cffi reads this file too, so it holds only declarations. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
@@ -7,7 +7,7 @@
 
 enum {
     NM_PANEL = 32,          /* output columns that are stored and multiplied together */
-    NM_BLOCK = 32,          /* inputs that are decoded together */
+    NM_BLOCK = 32,          /* inputs that are decoded together, as in the smallest quantisation blocks */
     NM_PAGE = 32,           /* tokens in a page of the KV cache */
     NM_MAX_ROWS = 16384,    /* rows in a step */
     NM_MAX_OUTPUTS = 128,   /* sequences in a step, and rows that need logits */
@@ -15,11 +15,11 @@ enum {
     NM_MAX_TOP = 20,        /* likeliest tokens that an output reports */
     NM_MAX_BIASES = 320,    /* tokens whose logits an output shifts */
     NM_RING = 16,           /* inputs that a recurrent state remembers */
-    NM_MAX_GROUPS = 64,     /* of a router's experts */
+    NM_MAX_GROUPS = 64,     /* groups of a router's experts */
     NM_MAX_PROJECTIONS = 8, /* matrices that one operation applies to the same rows */
     NM_MAX_STREAMS = 4,     /* places in memory that a thread reads side by side */
     NM_TYPES = 40,          /* one more than the largest NmType */
-    NM_WAIT_BUCKETS = 20,   /* bucket i counts share calls of up to 10 us * 2^i */
+    NM_WAIT_BUCKETS = 20,   /* bucket i counts calls to shards that took up to 10 us * 2^i */
 };
 
 typedef enum {
@@ -34,7 +34,7 @@ typedef enum {
 
 /* ---- The CPU ---- */
 
-/* In order of preference. */
+/* The instruction sets, in order of preference. */
 typedef enum {
     NM_AMX,
     NM_AVX512_VNNI,
@@ -47,8 +47,11 @@ typedef enum {
     NM_ISAS,
 } NmIsa;
 
-/* NULL if this process can use the instruction set, or else the reason why it cannot. */
+/* Returns NULL if this process can use the instruction set, or else the reason why it cannot. */
 const char *nm_isa_obstacle(NmIsa isa);
+
+/* Returns whether the CPU has the instruction set, but this build of the library does not. */
+bool nm_isa_is_left_out(NmIsa isa);
 
 /* Binds the future memory of this thread, and of the threads it starts. Returns 0 or an errno. */
 int nm_bind_memory(const int *nodes, int count);
@@ -69,26 +72,27 @@ size_t nm_scratch_bytes(const NmRuntime *runtime);
 
 /* How a thread reads weights for one row. No result depends on it. */
 typedef struct {
-    int32_t streams; /* from 1 to NM_MAX_STREAMS */
-    int32_t lead;    /* bytes that each is prefetched beyond what is needed next */
+    int32_t streams; /* This is from 1 to NM_MAX_STREAMS. */
+    int32_t lead;    /* Each stream is prefetched so many bytes beyond what is needed next. */
 } NmReading;
 
 void nm_set_reading(NmRuntime *runtime, NmReading reading);
 NmReading nm_reading(const NmRuntime *runtime);
 
 typedef struct {
-    double bytes_per_second, int8_ops_per_second; /* a multiply-add is two operations */
+    double bytes_per_second;
+    double int8_ops_per_second; /* A multiply-add is two operations. */
 } NmPeakRates;
 
-/* Of memory reads and of the vector unit. Takes about a second, and 1 GiB. */
-NmStatus nm_measure_peak_rates(NmRuntime *runtime, NmPeakRates *limits);
+/* Measures memory reads and the vector unit. This takes about a second, and 1 GiB. */
+NmStatus nm_measure_peak_rates(NmRuntime *runtime, NmPeakRates *peaks);
 
-/* The int8 operations a second of the tile unit, which the runtime must have. Takes about a second. */
+/* Returns the int8 operations a second of the tile unit, which the runtime must have. This takes about a second. */
 double nm_measure_tile_limit(NmRuntime *runtime);
 
 /* ---- Weights ---- */
 
-/* GGUF's numbers. */
+/* The weight types have the numbers that GGUF gives them. */
 typedef enum {
     NM_F32 = 0,
     NM_F16 = 1,
@@ -115,8 +119,8 @@ typedef enum {
     NM_MXFP4 = 39,
 } NmType;
 
-/* Maps `depth` inputs to `columns` outputs. `data` is packed as layout.h draws it, unless there is
- * a `stride`: then it has the file's layout, with that many bytes from one column to the next. */
+/* Maps `depth` inputs to `columns` outputs. `data` is packed as kernels/layout.h draws it, unless there is a
+ * `stride`. Then it has the file's layout, with that many bytes from one column to the next. */
 typedef struct {
     uint8_t *data;
     NmType type;
@@ -124,7 +128,7 @@ typedef struct {
     int64_t stride;
 } NmMatrix;
 
-/* Needed before an IQ1, IQ2 or IQ3 type is used: `count` values, entry after entry. */
+/* This must be called before an IQ1, IQ2 or IQ3 type is used. It takes `count` values, entry after entry. */
 void nm_set_codebook(NmType type, const int8_t *values, int count);
 
 /* Where a matrix lies in a file, or in memory. A float source may fill an F32, Q8_0 or Q4_0 matrix. */
@@ -132,19 +136,20 @@ typedef struct {
     NmMatrix matrix;
     NmType type;
     int32_t file;
-    int64_t offset;        /* of the first column's first weight */
-    int64_t stride;        /* bytes from one column to the next */
-    const uint8_t *memory; /* instead of the file */
+    int64_t offset;        /* The first column's first weight is at this byte. */
+    int64_t stride;        /* Columns are this many bytes apart. */
+    const uint8_t *memory; /* Unless this is NULL, it is read instead of the file. */
 } NmSource;
 
 /* From this many rows on, a quantised type's products go to the tiles, if there are any. No result depends on it. */
 void nm_set_tile_rows(NmRuntime *runtime, NmType type, int rows);
 int nm_tile_rows(const NmRuntime *runtime, NmType type);
 
-size_t nm_matrix_bytes(const NmMatrix *matrix); /* when packed */
+/* Returns the matrix's size when it is packed. */
+size_t nm_matrix_bytes(const NmMatrix *matrix);
 NmStatus nm_load(NmRuntime *runtime, const NmSource *sources, int count);
 
-/* What products with `bytes` of such weights reach: reading for one row, and arithmetic for many. */
+/* Measures what products with `bytes` of such weights reach: reading for one row, and arithmetic for many. */
 NmStatus nm_measure_products(NmRuntime *runtime, NmType type, size_t bytes, NmPeakRates *reached);
 
 /* ---- A step. It lies in shared memory, so it holds no pointers. ---- */
@@ -177,10 +182,11 @@ typedef struct {
     int32_t row, position, target, token;
     float logprob;
     NmSampling sampling;
-    int32_t mask_at; /* in NmStep.pages: a bit for each token that may be sampled. 0 if all may. */
-    bool explains;   /* a sampled token gets its `logprob`, and `top` the likeliest tokens' */
+    int32_t mask_at; /* NmStep.pages has here a bit for each token that may be sampled. With 0, all may. */
+    bool explains;   /* A sampled token then gets its `logprob`, and `top` gets the likeliest tokens. */
     int32_t top_count, bias_count, recent_count;
-    NmTokenValue top[NM_MAX_TOP], biases[NM_MAX_BIASES];
+    NmTokenValue top[NM_MAX_TOP];
+    NmTokenValue biases[NM_MAX_BIASES];
     int32_t recent[NM_MAX_RECENT];
 } NmOutput;
 
@@ -190,7 +196,7 @@ typedef struct {
     NmSequence sequences[NM_MAX_OUTPUTS];
     NmOutput outputs[NM_MAX_OUTPUTS];
     int32_t tokens[NM_MAX_ROWS];
-    int32_t pages[]; /* the page tables, and then the masks */
+    int32_t pages[]; /* The page tables come first, and then the masks. */
 } NmStep;
 
 /* `count` is read at replay. The stride is a multiple of NM_BLOCK, and the padding holds zeros. */
@@ -200,33 +206,33 @@ typedef struct {
     int32_t width, stride;
 } NmRows;
 
-/* ---- Hand-offs between the workers of one host ---- */
+/* ---- Calls between the workers of one host ---- */
 
 typedef struct NmChannel NmChannel;
 typedef struct NmProgram NmProgram;
 
 size_t nm_switchboard_bytes(int workers);
 
-/* Other workers call programs[i] by its index i. The array must outlive the port. */
+/* Other workers call programs[i] by its index i. The array must outlive the channel. */
 NmChannel *nm_channel_new(void *switchboard, int workers, int self, uint32_t epoch, double deadline_s,
                           NmProgram *const *programs, int program_count);
-void nm_channel_free(NmChannel *port);
+void nm_channel_free(NmChannel *channel);
 
 /* Answers calls until nm_channel_wake, which any thread may call. */
-void nm_channel_serve(NmChannel *port, NmRuntime *runtime);
-void nm_channel_wake(NmChannel *port);
+void nm_channel_serve(NmChannel *channel, NmRuntime *runtime);
+void nm_channel_wake(NmChannel *channel);
 
 /* ---- Operations, recorded once and replayed ---- */
 
 typedef struct {
     const NmStep *step;
-    NmMatrix table; /* a column per token, from `first_token` on. Other tokens get zeros. */
+    NmMatrix table; /* This has a column for each token from `first_token` on. Other tokens get zeros. */
     int32_t first_token;
     float scale;
     NmRows out;
 } NmEmbed;
 
-/* RMS norm of each run of `size` values in a row. */
+/* Applies an RMS norm to each `size` consecutive values of a row. */
 typedef struct {
     NmRows in, out;
     const float *weight;
@@ -234,8 +240,8 @@ typedef struct {
     float epsilon;
 } NmNorm;
 
-/* With `heads` above 1, a row is so many heads, and each meets its own part of the columns. Those
- * parts are whole panels, and the heads whole blocks. Biases are padded to whole panels. */
+/* With `heads` above 1, a row is so many heads, and each head meets its own range of the columns. Those ranges are
+ * whole panels, and a head's size is a multiple of NM_BLOCK. Biases are padded to whole panels. */
 typedef struct {
     NmRows in;
     int32_t count;
@@ -247,9 +253,9 @@ typedef struct {
 
 /* `angles` has room for 2 * size floats a row. The first layer to run in a step fills it. */
 typedef struct {
-    const float *frequencies; /* size / 2 of them */
+    const float *frequencies; /* There are size / 2 of them. */
     int32_t size;
-    bool adjacent; /* pairs are (2i, 2i + 1), not (i, i + size / 2) */
+    bool adjacent; /* Pairs are then (2i, 2i + 1) instead of (i, i + size / 2). */
     float magnitude;
     float *angles;
     uint32_t filled_in_step;
@@ -259,7 +265,7 @@ typedef struct {
 typedef struct {
     uint8_t *data;
     int32_t heads, head_size;
-    NmType key_type, value_type; /* F16, Q8_0 or Q4_0 */
+    NmType key_type, value_type; /* Each is F16, Q8_0 or Q4_0. */
     bool is_latent;
 } NmCache;
 
@@ -272,9 +278,9 @@ typedef struct {
     NmCache cache;
     float scale;
     NmRope *rope;
-    int32_t rope_at;    /* in each head */
-    int32_t window;     /* 0 for none */
-    const float *sinks; /* if any: for each query head, a score that has no value */
+    int32_t rope_at;    /* The rotated values begin here in each head. */
+    int32_t window;     /* With 0, a token sees its whole context. */
+    const float *sinks; /* Unless this is NULL, it gives each query head a score that has no value. */
     bool is_precise;    /* Tiles then keep all the bits of the cache's halves, at three times the work. */
 } NmAttend;
 
@@ -288,8 +294,8 @@ typedef struct {
     NmRows in, out;
     int32_t key_heads, value_heads, head_size, taps;
     bool is_tiled;
-    const float *filter;          /* [tap][value], the oldest tap first */
-    const float *rates, *offsets; /* a head's state decays by exp(rate * softplus(alpha + offset)) */
+    const float *filter;          /* This is [tap][value], with the oldest tap first. */
+    const float *rates, *offsets; /* A head's state decays by exp(rate * softplus(alpha + offset)). */
     float *slots;
 } NmDeltaNet;
 
@@ -300,13 +306,13 @@ typedef struct {
     float weight;
 } NmRoute;
 
-/* A softmax or a sigmoid over the logits, of which the top_k go to `routes`, an NmRoute each. */
+/* Applies a softmax or a sigmoid to the logits, and writes an NmRoute for each of the top_k to `routes`. */
 typedef struct {
     NmRows logits, routes;
     int32_t top_k, groups, used_groups;
     bool normalise, is_sigmoid;
     float scale;
-    const float *preferences; /* if any: added for choosing, but not to the weights */
+    const float *preferences; /* Unless this is NULL, it is added for ranking the experts, but not to the weights. */
     uint64_t *expert_tokens;
 } NmRouting;
 
@@ -316,7 +322,8 @@ typedef struct {
     const float *gate_bias, *up_bias, *down_bias;
 } NmExpert;
 
-/* With a limit: gate * sigmoid(slope * gate) * (up + 1), with the gate below it and up within it. */
+/* With a limit, the activation is gate * sigmoid(slope * gate) * (up + 1). The gate is first clamped to stay below the
+ * limit, and up to stay within it. */
 typedef struct {
     float limit, slope;
 } NmClamp;
@@ -328,7 +335,7 @@ typedef struct {
     NmClamp clamp;
 } NmExperts;
 
-/* out *= sigmoid(in), and with `is_silu` also by in */
+/* Multiplies `out` by sigmoid(in), and with `is_silu` also by `in`. */
 typedef struct {
     NmRows in, out;
     bool is_silu;
@@ -340,7 +347,7 @@ typedef struct {
     int32_t runs, size, in_at, out_at;
 } NmSplice;
 
-/* out += scale * in */
+/* Adds scale * in to `out`. */
 typedef struct {
     NmRows in, out;
     float scale;
@@ -389,7 +396,7 @@ typedef enum {
     NM_SPLICE,
     NM_COPY,
     NM_SAMPLE,
-    NM_SEND, /* both take an NmCall */
+    NM_SEND, /* This and NM_WAIT take an NmCall. */
     NM_WAIT,
     NM_BRANCH,
     NM_CALLBACK,
@@ -415,31 +422,33 @@ NmStatus nm_run(NmRuntime *runtime, const NmProgram *program);
 
 /* What a sampling output needs to go on from step to step. */
 typedef struct {
-    int32_t *tokens;       /* gets one for each step */
-    const int32_t *forced; /* if there are any, they replace the sampled tokens */
+    int32_t *tokens;       /* This gets a token for each step. */
+    const int32_t *forced; /* Unless this is NULL, its tokens replace the sampled tokens. */
     const int32_t *stop_tokens;
     int32_t stop_count;
-    int32_t window; /* how many tokens the penalties see; 0 without penalties */
+    int32_t window; /* The penalties see so many tokens. It is 0 without penalties. */
 } NmFeed;
 
+/* A step, and how many steps in all the worker may take by itself. */
 typedef struct {
     const NmProgram *program;
-    NmStep *step;        /* the first, already written */
-    const NmFeed *feeds; /* one for each output */
+    NmStep *step;        /* The caller writes the first step here. */
+    const NmFeed *feeds; /* There is one for each output. */
     int32_t steps, done;
     uint64_t number;
-    const volatile uint64_t *recalled; /* another thread ends the grant by raising it to `number` */
+    const volatile uint64_t *recalled; /* Another thread ends the multi-step by raising this to `number`. */
     bool is_over;
 } NmMultiStep;
 
-/* Runs steps until the grant is over or the time is up, and at least one. */
-NmStatus nm_run_steps(NmRuntime *runtime, NmMultiStep *grant, double seconds);
+/* Runs at least one step, and goes on until the multi-step is over or the time is up. */
+NmStatus nm_run_steps(NmRuntime *runtime, NmMultiStep *multi_step, double seconds);
 
-/* Times from send to answer. The last bucket also takes everything longer. */
+/* A histogram of the times from a call to its answer. The last bucket also takes everything longer. */
 typedef struct {
-    uint64_t counts[NM_WAIT_BUCKETS], nanoseconds;
+    uint64_t counts[NM_WAIT_BUCKETS];
+    uint64_t nanoseconds;
 } NmWaits;
 
-const NmWaits *nm_channel_waits(const NmChannel *port);
+const NmWaits *nm_channel_waits(const NmChannel *channel);
 
 #pragma GCC visibility pop

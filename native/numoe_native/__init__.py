@@ -11,7 +11,7 @@ from typing import Any
 ffi: Any = import_module("numoe_native._declarations").ffi
 lib: Any = ffi.dlopen(os.environ.get("NUMOE_NATIVE_LIBRARY") or str(Path(__file__).with_name("libnumoe.so")))
 
-# In order of preference: NM_AVX512_VNNI is "avx512-vnni".
+# The instruction sets are in order of preference. NM_AVX512_VNNI is named "avx512-vnni".
 ISAS: dict[str, int] = {
     name.removeprefix("NM_").lower().replace("_", "-"): number
     for number, name in sorted(ffi.typeof("NmIsa").elements.items())
@@ -20,11 +20,22 @@ ISAS: dict[str, int] = {
 
 
 def obstacle(isa: str) -> str | None:
-    """Why this process cannot use the instruction set, or None if it can."""
+    """Returns why this process cannot use the instruction set, or None if it can."""
     reason = lib.nm_isa_obstacle(ISAS[isa])
     return ffi.string(reason).decode() if reason else None
 
 
 def usable_isas() -> list[str]:
-    """The best comes first."""
+    """The best instruction set comes first. There may be none, if the library was built only for another CPU."""
     return [isa for isa in ISAS if obstacle(isa) is None]
+
+
+def left_out_isas() -> list[str]:
+    """Returns the instruction sets that the CPU has, but that this build of the library lacks."""
+    return [isa for isa, number in ISAS.items() if lib.nm_isa_is_left_out(number)]
+
+
+def default_isa() -> str:
+    """Returns the best usable instruction set. If none is usable, the result's obstacle says how to build it."""
+    candidates = usable_isas() or left_out_isas()
+    return candidates[0]

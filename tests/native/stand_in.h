@@ -1,4 +1,4 @@
-/* Included first in the stand-in build: AVX-512 and AVX-VNNI on an AVX2 CPU, through SIMDe. */
+/* The stand-in build includes this first. It runs AVX-512 and AVX-VNNI on an AVX2 CPU, through SIMDe. */
 #pragma once
 #include <immintrin.h>
 #include <simde/x86/avx512.h>
@@ -6,8 +6,8 @@
 #define _mm512_add_epi16 simde_mm512_add_epi16
 #define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
 #define _mm512_cvtsepi32_epi8 simde_mm512_cvtsepi32_epi8
-#define _mm256_dpwssd_avx_epi32(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
-#define _mm512_dpwssd_epi32(sum, a, b) simde_mm512_add_epi32(sum, simde_mm512_madd_epi16(a, b))
+#define _mm256_dpwssd_avx_epi32(sum, left, right) _mm256_add_epi32(sum, _mm256_madd_epi16(left, right))
+#define _mm512_dpwssd_epi32(sum, left, right) simde_mm512_add_epi32(sum, simde_mm512_madd_epi16(left, right))
 #define _mm512_castsi256_si512 simde_mm512_castsi256_si512
 #undef _mm512_inserti64x4
 #define _mm512_inserti64x4 simde_mm512_inserti64x4
@@ -47,49 +47,54 @@ STAND_IN __m512i stand_in_dpbusd_512(__m512i sums, __m512i unsigned_bytes, __m51
     return out.integers;
 }
 
-STAND_IN __m512i stand_in_cvtepu8_epi32(__m128i x) {
-    return (Halves){.integer_halves = {_mm256_cvtepu8_epi32(x), _mm256_cvtepu8_epi32(_mm_srli_si128(x, 8))}}.integers;
+STAND_IN __m512i stand_in_cvtepu8_epi32(__m128i lanes) {
+    return (Halves){.integer_halves = {_mm256_cvtepu8_epi32(lanes), _mm256_cvtepu8_epi32(_mm_srli_si128(lanes, 8))}}
+        .integers;
 }
 
-STAND_IN __m512i stand_in_cvtepu16_epi32(__m256i x) {
-    __m128i low = _mm256_castsi256_si128(x), high = _mm256_extracti128_si256(x, 1);
+STAND_IN __m512i stand_in_cvtepu16_epi32(__m256i lanes) {
+    const __m128i low = _mm256_castsi256_si128(lanes);
+    const __m128i high = _mm256_extracti128_si256(lanes, 1);
     return (Halves){.integer_halves = {_mm256_cvtepu16_epi32(low), _mm256_cvtepu16_epi32(high)}}.integers;
 }
 
-STAND_IN __m512 stand_in_cvtph_ps(__m256i x) {
-    __m128i low = _mm256_castsi256_si128(x), high = _mm256_extracti128_si256(x, 1);
+STAND_IN __m512 stand_in_cvtph_ps(__m256i lanes) {
+    const __m128i low = _mm256_castsi256_si128(lanes);
+    const __m128i high = _mm256_extracti128_si256(lanes, 1);
     return (Halves){.float_halves = {_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)}}.floats;
 }
 
-STAND_IN __m512i stand_in_cvtps_epi32(__m512 x) {
-    Halves in = {x};
+STAND_IN __m512i stand_in_cvtps_epi32(__m512 lanes) {
+    Halves in = {lanes};
     return (Halves){.integer_halves = {_mm256_cvtps_epi32(in.float_halves[0]), _mm256_cvtps_epi32(in.float_halves[1])}}
         .integers;
 }
 
-STAND_IN __m512 stand_in_fmadd_ps(__m512 a, __m512 b, __m512 c) {
-    Halves left = {a}, right = {b}, sum = {c};
+STAND_IN __m512 stand_in_fmadd_ps(__m512 left_factors, __m512 right_factors, __m512 addends) {
+    const Halves left = {left_factors};
+    const Halves right = {right_factors};
+    Halves sum = {addends};
     for (int i = 0; i < 2; i++)
         sum.float_halves[i] = _mm256_fmadd_ps(left.float_halves[i], right.float_halves[i], sum.float_halves[i]);
     return sum.floats;
 }
 
-STAND_IN float stand_in_reduce_max_ps(__m512 x) {
-    float peak = x[0];
-    for (int i = 1; i < 16; i++) peak = x[i] > peak ? x[i] : peak;
+STAND_IN float stand_in_reduce_max_ps(__m512 lanes) {
+    float peak = lanes[0];
+    for (int i = 1; i < 16; i++) peak = lanes[i] > peak ? lanes[i] : peak;
     return peak;
 }
 
-STAND_IN float stand_in_reduce_add_ps(__m512 x) {
+STAND_IN float stand_in_reduce_add_ps(__m512 lanes) {
     float sum = 0;
-    for (int i = 0; i < 16; i++) sum += x[i];
+    for (int i = 0; i < 16; i++) sum += lanes[i];
     return sum;
 }
 
 #undef _mm512_cvtps_ph
-#define _mm512_cvtps_ph(x, rounding)                                                                                   \
-    _mm256_set_m128i(_mm256_cvtps_ph((Halves){x}.float_halves[1], rounding),                                           \
-                     _mm256_cvtps_ph((Halves){x}.float_halves[0], rounding))
+#define _mm512_cvtps_ph(lanes, rounding)                                                                               \
+    _mm256_set_m128i(_mm256_cvtps_ph((Halves){lanes}.float_halves[1], rounding),                                       \
+                     _mm256_cvtps_ph((Halves){lanes}.float_halves[0], rounding))
 #define _mm256_dpbusd_avx_epi32 stand_in_dpbusd_256
 #define _mm512_dpbusd_epi32 stand_in_dpbusd_512
 #define _mm512_cvtepu8_epi32 stand_in_cvtepu8_epi32

@@ -4,9 +4,9 @@
 #define TILES_ONLY
 #include "../amxsim/amxsim.c"
 
-#include "../../native/csrc/cpuid.h"
+#include "isa/cpuid.h"
 
-/* From Intel's manual: the leaf, the subleaf, the register (eax to edx) and the bit. */
+/* Intel's manual gives each feature's leaf, subleaf, register (0 for eax to 3 for edx) and bit. */
 static const struct {
     const char *name;
     uint32_t leaf, subleaf, reg, bit;
@@ -19,7 +19,8 @@ static const struct {
 
 static int has_feature(const char *name) {
     const char *listed = getenv("STAND_IN_CPU");
-    char padded[1024], word[32];
+    char padded[1024];
+    char word[32];
     snprintf(padded, sizeof padded, " %s ", listed ? listed : name);
     snprintf(word, sizeof word, " %s ", name);
     return strstr(padded, word) != NULL;
@@ -29,11 +30,12 @@ CpuidLeaf read_cpuid(uint32_t leaf, uint32_t subleaf) {
     if (leaf == 0) return (CpuidLeaf){.eax = 0x1E};
     if (leaf == 0x1D && hide_palette) return (CpuidLeaf){0};
     if (leaf == 0x1D) return subleaf ? (CpuidLeaf){1024 << 16 | 8192, 8 << 16 | 64, 16, 0} : (CpuidLeaf){.eax = 1};
-    uint32_t r[4] = {leaf == 7 && subleaf == 0};
+    uint32_t registers[4] = {0};
+    if (leaf == 7 && subleaf == 0) registers[0] = 1; /* This is the last subleaf. */
     for (size_t i = 0; i < sizeof features / sizeof *features; i++)
         if (features[i].leaf == leaf && features[i].subleaf == subleaf && has_feature(features[i].name))
-            r[features[i].reg] |= 1u << features[i].bit;
-    return (CpuidLeaf){r[0], r[1], r[2], r[3]};
+            registers[features[i].reg] |= 1u << features[i].bit;
+    return (CpuidLeaf){registers[0], registers[1], registers[2], registers[3]};
 }
 
 uint64_t read_xcr0(void) { return getenv("STAND_IN_XCR0") ? strtoull(getenv("STAND_IN_XCR0"), NULL, 0) : 0xE7; }

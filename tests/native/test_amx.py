@@ -62,7 +62,8 @@ def test_tiles_do_the_work_and_are_kept_busy(machine, tmp_path, workers):
     machine = machine.with_env(AMXSIM_COUNTS=str(tmp_path / "counts"))
     with serving("-m", path, "--isa", "amx", "--cpu-workers", workers, machine=machine) as server:
         server.client.generate(token_ids=random_tokens(512), max_tokens=1)
-        on_tiles, in_all = server.metric("numoe_kernel_macs_total", isa="amx"), server.metric("numoe_kernel_macs_total")
+        on_tiles = server.metric("numoe_kernel_macs_total", isa="amx")
+        in_all = server.metric("numoe_kernel_macs_total")
     lines = [json.loads(line) for line in (tmp_path / "counts").read_text().splitlines()]
     counts = {name: sum(line[name] for line in lines) for name in lines[0]}
     assert len(lines) == workers

@@ -13,42 +13,56 @@ from numoe_orchestrator.cli import flags
 from tests.support import builds
 from tests.support.processes import numoe_json
 
+# These share all their templates with instruction sets that `make test` runs.
+SLOW_ISAS = ("avx512", "avx-vnni", "sse4")
+
+every_isa = pytest.mark.parametrize(
+    "isa", [pytest.param(isa, marks=pytest.mark.slow) if isa in SLOW_ISAS else isa for isa in numoe_native.ISAS]
+)
+
 
 def run_cases(isa, machine, file="native/kernel_cases.py"):
-    command = [
-        *machine.prefix,
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-s",
-        "-p",
-        "no:cacheprovider",
-        builds.TESTS / file,
-    ]
-    env = os.environ | machine.env | {"NUMOE_TEST_ISA": isa, "OPENBLAS_NUM_THREADS": "1"}
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    """Runs a file of cases in a process of its own, which may load another library or run under a simulator."""
+    command = [*machine.prefix, sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider"]
+    env = {**os.environ, **machine.env, "NUMOE_TEST_ISA": isa, "OPENBLAS_NUM_THREADS": "1"}
+    result = subprocess.run([*command, builds.TESTS / file], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
 
 
-@pytest.mark.parametrize("isa", numoe_native.ISAS)
+@every_isa
 def test_every_kernel(isa):
     run_cases(isa, builds.machine_for(isa))
 
 
-@pytest.mark.parametrize("isa", numoe_native.ISAS)
+@every_isa
 def test_a_row_gets_the_same_bits_in_any_company(isa):
     run_cases(isa, builds.machine_for(isa), "native/same_bits_cases.py")
 
 
 def test_every_kernel_under_asan_and_ubsan():
-    run_cases(next(isa for isa in numoe_native.usable_isas() if isa != "amx"), builds.sanitized())
+    isa = builds.best_vector_isa()
+    run_cases(isa, builds.sanitized(isa))
 
 
-def test_the_pool_and_the_hand_offs_under_tsan():
-    """Some kernels' random addresses fall outside what ThreadSanitizer can map."""
-    result = subprocess.run(["setarch", "-R", builds.hand_offs()], capture_output=True, text=True, timeout=300)
+def test_the_pool_and_the_channels_under_tsan():
+    # With some Linux kernels, random addresses fall outside what ThreadSanitizer can map. setarch turns them off.
+    result = subprocess.run(["setarch", "-R", builds.worker_calls()], capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
+
+
+def test_every_kernel_built_by_clang():
+    isa = builds.best_vector_isa()
+    machine = builds.by_clang(isa)
+    run_cases(isa, machine)
+    run_cases(isa, machine, "native/same_bits_cases.py")
+
+
+@pytest.mark.parametrize("architecture", builds.compile_py.INSTRUCTION_SETS)
+@pytest.mark.parametrize(
+    "flags", [pytest.param(builds.QUICK, id="quickly"), pytest.param((), id="as shipped", marks=pytest.mark.slow)]
+)
+def test_clang_compiles_every_instruction_set(architecture, flags):
+    builds.compile_with_clang(architecture, builds.compile_py.INSTRUCTION_SETS[architecture], *flags)
 
 
 def test_doctor_checks_every_instruction_set():

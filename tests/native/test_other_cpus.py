@@ -1,5 +1,6 @@
 """One binary on every CPU: which instruction set each gets, and that none meets an illegal instruction."""
 
+import itertools
 import os
 import platform
 import subprocess
@@ -24,7 +25,7 @@ HASWELL = f"{AVX} f16c fma avx2 bmi2"
 SKYLAKE = f"{HASWELL} avx512f avx512dq avx512bw avx512vl"
 ZEN4 = f"{SKYLAKE} avx512vbmi avx512_vnni avx512_bf16"
 
-# llama.cpp's x86 builds.
+# For each of llama.cpp's x86 builds, the features of its CPU and the instruction set that such a CPU gets here.
 BUILDS = {
     "x64": ("", "portable"),
     "sse42": (SSE42, "sse4"),
@@ -45,9 +46,8 @@ BUILDS = {
 
 def best_isa(**env):
     code = "import numoe_native; print(numoe_native.usable_isas()[0])"
-    return subprocess.check_output(
-        [sys.executable, "-c", code], env=os.environ | builds.stand_in().env | env, text=True
-    ).strip()
+    env = {**os.environ, **builds.stand_in().env, **env}
+    return subprocess.check_output([sys.executable, "-c", code], env=env, text=True).strip()
 
 
 @pytest.mark.parametrize(("features", "isa"), BUILDS.values(), ids=BUILDS)
@@ -73,29 +73,30 @@ def test_registers_that_the_system_does_not_save_are_not_used():
         ("x86_64", "Opteron_G5", "sse4"),
         ("x86_64", "Haswell", "avx2"),
         ("x86_64", "EPYC", "avx2"),
-        ("aarch64", "neoverse-n1", "neon"),
-        ("aarch64", "cortex-a72", "portable"),
+        pytest.param("aarch64", "neoverse-n1", "neon", marks=pytest.mark.slow),
+        pytest.param("aarch64", "cortex-a72", "portable", marks=pytest.mark.slow),
     ],
 )
 def test_every_type_under_qemu(tmp_path, architecture, cpu, isa):
     command = [builds.tool(f"qemu-{architecture}"), "-cpu", cpu, builds.attend_once(architecture), -1]
-    rng, depth = np.random.default_rng(0), 512
-    for kind, rows in [(kind, rows) for kind in NATIVE.values() for rows in (1, 11)] + [(Q4_0, 32)]:
-        weights, x = checks.random_tensor(rng, kind, 64, depth), checks.exact_rows(rng, rows, depth)
+    rng = np.random.default_rng(0)
+    depth = 512
+    for kind, rows in [*itertools.product(NATIVE.values(), (1, 11)), (Q4_0, 32)]:
+        weights = checks.random_tensor(rng, kind, 64, depth)
+        inputs = checks.exact_rows(rng, rows, depth)
         (tmp_path / "weights").write_bytes(weights.data)
         (tmp_path / "codebook").write_bytes(codebook(kind).astype(np.int8).tobytes() if kind in CODED else b"")
         words = [*command, kind.number, rows, depth, kind.bytes_for(depth), tmp_path / "weights", tmp_path / "codebook"]
         result = subprocess.run(
-            list(map(str, words)), input=x.astype(np.float32).tobytes(), capture_output=True, check=True
+            list(map(str, words)), input=inputs.astype(np.float32).tobytes(), capture_output=True, check=True
         )
         assert f"isa {numoe_native.ISAS[isa]}\n".encode() in result.stderr
         projected, attended = np.frombuffer(result.stdout, np.float32).reshape(2, rows, 64)
-        expected = x @ checks.decode(weights).T
+        expected = inputs @ checks.decode(weights).T
         terms = np.tril(np.exp(expected @ expected.T / 64))
+        expected_attended = terms @ expected / terms.sum(axis=1, keepdims=True)
         assert checks.error_of(projected, expected) < checks.FLOAT32_ERROR, kind.name
-        assert checks.error_of(attended, terms @ expected / terms.sum(axis=1, keepdims=True)) < checks.HALF_ERROR, (
-            kind.name
-        )
+        assert checks.error_of(attended, expected_attended) < checks.HALF_ERROR, kind.name
 
 
 @pytest.mark.parametrize(("cpu", "isa"), [("qemu64", "portable"), ("Nehalem", "sse4")])

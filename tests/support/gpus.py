@@ -9,6 +9,7 @@ from numoe_orchestrator.cluster.gpus import find_gpus
 from tests.support import builds
 
 KINDS = ("webgpu", "cuda")
+_NO_ADAPTER = "WebGPU finds no adapter"
 
 
 @cache
@@ -21,13 +22,18 @@ def _obstacle(kind):
 
 
 def machine_with(kind):
-    """A real GPU is used if there is one."""
-    if not _obstacle(kind):
+    """Uses a real GPU if there is one. The test skips only if the machine has no Vulkan device at all."""
+    obstacle = _obstacle(kind)
+    if obstacle is None:
         return builds.HERE
-    return builds.HERE.with_env(TRITON_INTERPRET="1") if kind == "cuda" else pytest.skip(_obstacle(kind))
+    if kind == "cuda":
+        return builds.HERE.with_env(TRITON_INTERPRET="1")
+    if _NO_ADAPTER in obstacle:
+        pytest.skip(obstacle)
+    pytest.fail(obstacle)
 
 
 def without(folder, *packages):
-    """Importing them fails."""
+    """Returns a machine on which importing the packages fails."""
     (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({packages}))")
     return builds.HERE.with_env(PYTHONPATH=str(folder))

@@ -1,33 +1,6 @@
-/* Takes the tile unit and gives it back, and names its kernels. */
-#include "amx.h"
-#include "../cpu.h"
+/* The table of the tile unit's kernels. */
+#include "isa/amx.h"
 #include <stdalign.h>
-
-typedef struct {
-    uint8_t palette, start_row, reserved[14];
-    uint16_t bytes[16];
-    uint8_t rows[16];
-} TileConfig;
-
-static _Thread_local bool is_configured;
-
-void configure_tiles(void) {
-    if (is_configured) return;
-    alignas(CACHE_LINE) TileConfig config = {.palette = 1};
-    for (int t = 0; t < 8; t++) {
-        config.rows[t] = TILE_ROWS;
-        config.bytes[t] = TILE_BYTES;
-    }
-    __asm__ volatile("ldtilecfg %0" ::"m"(config) : "memory");
-    is_configured = true;
-}
-
-/* Every CPU calls this, so it is compiled without AVX-512. */
-__attribute__((target("no-avx"))) void release_tiles(void) {
-    if (!is_configured) return;
-    __asm__ volatile("tilerelease" ::: "memory");
-    is_configured = false;
-}
 
 static uint64_t repeat_dots(int rounds) {
     alignas(CACHE_LINE) uint8_t bytes[TILE_ROWS][TILE_BYTES];

@@ -1,24 +1,25 @@
-/* The tile registers. Every kernel uses them in one shape, 16 rows of 64 bytes, so a thread configures them once.
+/* How every kernel uses the eight tile registers:
  *
  *                     weights 6 | weights 7       A weight tile is 16 words of inputs by 16 columns.
  *        rows 4       sums 0    | sums 1          A band of up to 16 rows uses only the upper tiles. Rows beyond a
  *        rows 5       sums 2    | sums 3          band's end are multiplied too, and their sums are left unread.
  */
 #pragma once
-#include "x86_512_vnni.h"
+#include "isa/x86_512_vnni.h"
 
-#include "../kernels/kernels.h"
+#include "isa/amx_config.h"
+#include "kernels/kernels.h"
 
-enum { TILE_BYTES = 64, BAND_ROWS = 2 * TILE_ROWS, SUMS_STRIDE = NM_PANEL * 4 };
+enum { BAND_ROWS = 2 * TILE_ROWS, SUMS_STRIDE = NM_PANEL * 4 };
 
 /* The compilers' own intrinsics do not declare all the memory that they read. */
-#define TILE_ZERO(t) __asm__ volatile("tilezero %%tmm" #t::)
-#define TILE_LOAD(t, base, stride)                                                                                     \
-    __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #t::"r"(base), "r"((long)(stride)) : "memory")
-#define TILE_STREAM(t, base, stride)                                                                                   \
-    __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #t::"r"(base), "r"((long)(stride)) : "memory")
-#define TILE_STORE(t, base, stride)                                                                                    \
-    __asm__ volatile("tilestored %%tmm" #t ", (%0,%1,1)" ::"r"(base), "r"((long)(stride)) : "memory")
+#define TILE_ZERO(tile) __asm__ volatile("tilezero %%tmm" #tile::)
+#define TILE_LOAD(tile, base, stride)                                                                                  \
+    __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile::"r"(base), "r"((long)(stride)) : "memory")
+#define TILE_STREAM(tile, base, stride)                                                                                \
+    __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #tile::"r"(base), "r"((long)(stride)) : "memory")
+#define TILE_STORE(tile, base, stride)                                                                                 \
+    __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(base), "r"((long)(stride)) : "memory")
 #define TILE_DOT(instruction, sums, rows, weights)                                                                     \
     __asm__ volatile(#instruction " %%tmm" #weights ", %%tmm" #rows ", %%tmm" #sums::)
 
@@ -65,8 +66,8 @@ INLINE void store_sums(int rows, void *sums) {
     TILE_STORE(3, lower + TILE_BYTES, SUMS_STRIDE);
 }
 
-/* It does nothing if this thread has done so since it last released the tiles. */
-void configure_tiles(void);
-
-Prepare prepare_bf16, prepare_split_bf16;
-Multiply multiply_bf16_tiles, multiply_split_bf16_tiles, multiply_int8_tiles;
+Prepare prepare_bf16;
+Prepare prepare_split_bf16;
+Multiply multiply_bf16_tiles;
+Multiply multiply_split_bf16_tiles;
+Multiply multiply_int8_tiles;

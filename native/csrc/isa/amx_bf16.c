@@ -2,10 +2,10 @@
  *
  * BF16 has three bits fewer than F16. Where those matter, both sides are split into a rounded value and a remainder,
  * and three products are added. The fourth, of the two remainders, is too small to count. */
-#include "amx.h"
+#include "isa/amx.h"
 
-#include "../kernels/prefetch.h"
-#include "../kernels/unpack.h"
+#include "kernels/prefetch.h"
+#include "kernels/unpack.h"
 #include <stdalign.h>
 
 enum { SLAB_SLICES = 16 }; /* They take 32 KiB, which stays in L1. A split block takes two. */
@@ -13,19 +13,21 @@ enum { SLAB_SLICES = 16 }; /* They take 32 KiB, which stays in L1. A split block
 typedef Words Slice[TILE_ROWS][PANEL_VECTORS];
 
 /* The nearest BF16 value is in the upper half of the result. */
-INLINE Words nearest_bf16(Floats x) { return (Words)x + 0x8000; }
+INLINE Words nearest_bf16(Floats lanes) { return (Words)lanes + 0x8000; }
 
-INLINE Floats remainder_of(Floats x) { return x - (Floats)(nearest_bf16(x) & 0xFFFF0000); }
+INLINE Floats remainder_of(Floats lanes) { return lanes - (Floats)(nearest_bf16(lanes) & 0xFFFF0000); }
 
 /* Inputs i and i + 16 of a block make pair i, in rows and in weights: no lane has to move. */
 INLINE Words bf16_pairs(Floats low, Floats high) { return nearest_bf16(low) >> 16 | (nearest_bf16(high) & 0xFFFF0000); }
 
 INLINE void prepare(bool is_split, const float *in, size_t in_stride, int blocks, uint8_t *out, size_t stride) {
-    for (int b = 0; b < blocks; b++, in += in_stride, out += stride) {
+    for (int b = 0; b < blocks; b++) {
         const Floats low = load_floats(in);
         const Floats high = load_floats(in + LANES);
         store_words(out, bf16_pairs(low, high));
         if (is_split) store_words(out + TILE_BYTES, bf16_pairs(remainder_of(low), remainder_of(high)));
+        in += in_stride;
+        out += stride;
     }
 }
 
@@ -62,11 +64,14 @@ INLINE void multiply_band(bool is_split, Slice *slab, int blocks, const uint8_t 
     if (accumulate && sums == padded) memcpy(padded, tile, rows * SUMS_STRIDE);
     if (accumulate) load_sums(rows, sums);
     else zero_sums(rows);
-    for (int b = 0; b < blocks; b++, in += block_stride, slab += 1 + is_split) {
+    for (int b = 0; b < blocks; b++) {
         MULTIPLY_SLICE(tdpbf16ps, in, row_stride, rows, slab[0]);
-        if (!is_split) continue;
-        MULTIPLY_SLICE(tdpbf16ps, in, row_stride, rows, slab[1]);
-        MULTIPLY_SLICE(tdpbf16ps, in + TILE_BYTES, row_stride, rows, slab[0]);
+        if (is_split) {
+            MULTIPLY_SLICE(tdpbf16ps, in, row_stride, rows, slab[1]);
+            MULTIPLY_SLICE(tdpbf16ps, in + TILE_BYTES, row_stride, rows, slab[0]);
+        }
+        in += block_stride;
+        slab += is_split ? 2 : 1;
     }
     store_sums(rows, sums);
     if (sums == padded) memcpy(tile, padded, rows * SUMS_STRIDE);
@@ -75,7 +80,7 @@ INLINE void multiply_band(bool is_split, Slice *slab, int blocks, const uint8_t 
 INLINE void multiply(bool is_split, const Panel *panel, const uint8_t *operand, int rows, float *tile,
                      bool accumulate) {
     alignas(CACHE_LINE) Slice slab[SLAB_SLICES];
-    const int block_slices = 1 + is_split;
+    const int block_slices = is_split ? 2 : 1;
     const int slab_blocks = SLAB_SLICES / block_slices;
     const size_t row_stride = block_slices * TILE_BYTES;
     const size_t block_stride = rows * row_stride;

@@ -1,7 +1,7 @@
-/* Products add up in 16 bits for as long as they fit, which halves the multiplies of 4-bit types. */
+/* AVX2. Products add up in 16 bits for as long as they fit, which halves the multiplies of 4-bit types. */
 enum { INT8_ROWS = 4, INT8_VECTORS = 2, PARTIAL_LIMIT = 32767 };
 
-#include "x86_256.h"
+#include "isa/x86_256.h"
 
 INLINE Ints dot_add(Ints partial, Words codes, Words values) {
     return (Ints)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16((__m256i)codes, (__m256i)values));
@@ -15,4 +15,4 @@ INLINE Ints pair_add(Ints sum, Words weights, Words values) {
 }
 
 #define KERNELS avx2_kernels
-#include "../kernels/table.h"
+#include "kernels/table.h"

@@ -1,4 +1,5 @@
-#include "x86_512_vnni.h"
+/* AVX-512 with VNNI. These are also the vector kernels of a CPU with AMX. */
+#include "isa/x86_512_vnni.h"
 
 #define TAKES_RUNS
 enum { RUN_ROWS = 12 };
@@ -25,4 +26,4 @@ INLINE Ints pair_add(Ints sum, Words weights, Words values) {
 #define STREAM_LOCALITY 2
 
 #define KERNELS avx512_vnni_kernels
-#include "../kernels/table.h"
+#include "kernels/table.h"

@@ -1,6 +1,7 @@
+/* AVX-VNNI, which is the int8 dot product on 256-bit vectors. */
 enum { RUN_ROWS = 6, PARTIAL_LIMIT = 0 };
 
-#include "x86_256.h"
+#include "isa/x86_256.h"
 
 INLINE Ints dot_add(Ints partial, Words codes, Words values) {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)partial, (__m256i)codes, (__m256i)values);
@@ -23,4 +24,4 @@ INLINE Ints pair_add(Ints sum, Words weights, Words values) {
 }
 
 #define KERNELS avx_vnni_kernels
-#include "../kernels/table.h"
+#include "kernels/table.h"

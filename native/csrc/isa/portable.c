@@ -1,4 +1,5 @@
-#include "generic_128.h"
+/* Kernels for any CPU, without intrinsics. */
+#include "isa/generic_128.h"
 
 INLINE Words look_up(const uint8_t table[16], Words indices) {
     typedef uint8_t Bytes __attribute__((vector_size(16)));
@@ -16,4 +17,4 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values) {
 INLINE Ints dot_finish(Ints partial) { return ((Ints)((Words)partial << 16) >> 16) + (partial >> 16); }
 
 #define KERNELS portable_kernels
-#include "../kernels/table.h"
+#include "kernels/table.h"

@@ -1,4 +1,5 @@
-#include "generic_128.h"
+/* SSE4.1, which adds a byte shuffle and products of bytes to the portable kernels. */
+#include "isa/generic_128.h"
 #include <smmintrin.h>
 
 INLINE Words look_up(const uint8_t table[16], Words indices) {
@@ -12,4 +13,4 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values) {
 INLINE Ints dot_finish(Ints partial) { return (Ints)_mm_madd_epi16((__m128i)partial, _mm_set1_epi16(1)); }
 
 #define KERNELS sse4_kernels
-#include "../kernels/table.h"
+#include "kernels/table.h"

@@ -1,6 +1,6 @@
 /* AVX-512 with the int8 dot product. */
 #pragma once
-#include "x86_512.h"
+#include "isa/x86_512.h"
 
 enum { PARTIAL_LIMIT = 0 };
 

@@ -1,6 +1,6 @@
-/* Broadcasts and blends. On a Zen 3 they beat the gather instruction. */
+/* Gathers by broadcasts and blends, which on a Zen 3 beat the gather instruction. */
 #pragma once
-#include "../base.h"
+#include "base.h"
 #include <immintrin.h>
 
 INLINE __m256i gather_eight(const uint32_t *table, const uint32_t *numbers) {

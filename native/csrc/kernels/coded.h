@@ -1,36 +1,43 @@
-/* The IQ1, IQ2 and IQ3 types. Each eight weights have an entry of a codebook, or IQ3's two, and signs. */
+/* The IQ1, IQ2 and IQ3 types. Every eight weights have their signs, and one entry of a codebook, or two in IQ3. */
 #pragma once
-#include "../codebooks.h"
-#include "fields.h"
+#include "kernels/codebooks.h"
+#include "kernels/fields.h"
 
-/* `count` bits from bit `first` on, of the array at `offset`. They lie within one word. */
+/* Returns `count` bits of the array at `offset`, from bit `first` on. They must lie within one word. */
 INLINE Words bit_field(Place at, int offset, unsigned first, int count) {
     return word_at(at, offset + first / 32 * 4) >> first % 32 & ((1u << count) - 1);
 }
 
-/* The number of the part's entry i. */
-INLINE Words number_at(NmType type, Place at, int i) {
-    const int part = at.part;
+/* Returns the codebook number of one of the sub-block's entries. */
+INLINE Words number_at(NmType type, Place at, int index) {
+    const int sub_block = at.sub_block;
     switch (type) {
-    case NM_IQ1_S: return bit_field(at, 2 + 4 * part, 8 * i, 8) | bit_field(at, 34, 16 * part + 3 * i, 3) << 8;
-    case NM_IQ1_M: return bit_field(at, 4 * part, 8 * i, 8) | bit_field(at, 32, 16 * part + 4 * i, 3) << 8;
-    case NM_IQ2_XS: return bit_field(at, 2 + 8 * part, 16 * i, 9);
-    case NM_IQ2_S: return bit_field(at, 2 + 4 * part, 8 * i, 8) | bit_field(at, 66, 8 * part + 2 * i, 2) << 8;
-    case NM_IQ3_S: return bit_field(at, 2 + 8 * part, 8 * i, 8) | bit_field(at, 66, 8 * part + i, 1) << 8;
-    default: return bit_field(at, 2 + 8 * part, 8 * i, 8);
+    case NM_IQ1_S:
+        return bit_field(at, 2 + 4 * sub_block, 8 * index, 8) | bit_field(at, 34, 16 * sub_block + 3 * index, 3) << 8;
+    case NM_IQ1_M:
+        return bit_field(at, 4 * sub_block, 8 * index, 8) | bit_field(at, 32, 16 * sub_block + 4 * index, 3) << 8;
+    case NM_IQ2_XS: return bit_field(at, 2 + 8 * sub_block, 16 * index, 9);
+    case NM_IQ2_S:
+        return bit_field(at, 2 + 4 * sub_block, 8 * index, 8) | bit_field(at, 66, 8 * sub_block + 2 * index, 2) << 8;
+    case NM_IQ3_S:
+        return bit_field(at, 2 + 8 * sub_block, 8 * index, 8) | bit_field(at, 66, 8 * sub_block + index, 1) << 8;
+    default: return bit_field(at, 2 + 8 * sub_block, 8 * index, 8);
     }
 }
 
-/* For all of a panel's columns, well before the look-ups: one that follows its number's store at once has to wait. */
+/* Finds the numbers for all of a panel's columns, well before the look-ups. A look-up that came right after the store
+ * of its number would have to wait. */
 INLINE void find_numbers(NmType type, Place at) {
     const int count = is_iq3(type) ? 8 : 4;
-    FOR_UNROLLED (int i = 0; i < count; i++)
+    FOR_UNROLLED (int index = 0; index < count; index++)
         for (at.column = 0; at.column < NM_PANEL; at.column += LANES)
-            store_words(&at.numbers[i][at.column], number_at(type, at, i));
+            store_words(&at.numbers[index][at.column], number_at(type, at, index));
     forget_memory();
 }
 
-INLINE Words entry_at(NmType type, Place at, int i) { return gather(codebook_of(type), &at.numbers[i][at.column]); }
+INLINE Words entry_at(NmType type, Place at, int index) {
+    return gather(codebook_of(type), &at.numbers[index][at.column]);
+}
 
 /* Eight weights are handled as the nibbles of a word: weight i and weight i + 4 share byte i.
  * The product moves sign i to the top bit of its nibble. */
@@ -43,44 +50,46 @@ INLINE Words spread_with_parity(Words signs) {
     return spread_seven(signs) | (spread_seven(signs) * 0x11111111u & 0x80000000u);
 }
 
-/* 8 in the nibble of each weight that takes the second half of the levels. */
-INLINE Words flips_of(NmType type, Place at, int e) {
-    const int part = at.part;
+/* Returns 8 in the nibble of each of an octet's weights that takes the second half of the levels. */
+INLINE Words flips_of(NmType type, Place at, int octet) {
+    const int sub_block = at.sub_block;
     switch (type) {
-    case NM_IQ1_S: return -bit_field(at, 34, 16 * part + 15, 1) & 0x88888888u;
-    case NM_IQ1_M: return -bit_field(at, 32, 16 * part + 4 * e + 3, 1) & 0x88888888u;
-    case NM_IQ2_XXS: return spread_with_parity(bit_field(at, 6 + 8 * part, 7 * e, 7));
-    case NM_IQ2_XS: return spread_with_parity(bit_field(at, 2 + 8 * part, 16 * e + 9, 7));
-    case NM_IQ2_S: return spread_eight(bit_field(at, 34 + 4 * part, 8 * e, 8));
-    case NM_IQ3_XXS: return spread_with_parity(bit_field(at, 66 + 4 * part, 7 * e, 7));
-    default: return spread_eight(bit_field(at, 74 + 4 * part, 8 * e, 8));
+    case NM_IQ1_S: return -bit_field(at, 34, 16 * sub_block + 15, 1) & 0x88888888u;
+    case NM_IQ1_M: return -bit_field(at, 32, 16 * sub_block + 4 * octet + 3, 1) & 0x88888888u;
+    case NM_IQ2_XXS: return spread_with_parity(bit_field(at, 6 + 8 * sub_block, 7 * octet, 7));
+    case NM_IQ2_XS: return spread_with_parity(bit_field(at, 2 + 8 * sub_block, 16 * octet + 9, 7));
+    case NM_IQ2_S: return spread_eight(bit_field(at, 34 + 4 * sub_block, 8 * octet, 8));
+    case NM_IQ3_XXS: return spread_with_parity(bit_field(at, 66 + 4 * sub_block, 7 * octet, 7));
+    default: return spread_eight(bit_field(at, 74 + 4 * sub_block, 8 * octet, 8));
     }
 }
 
-/* Quads 2e and 2e + 1. */
-INLINE void coded_quads(NmType type, Place at, int e, Words *quads) {
-    Words places = entry_at(type, at, is_iq3(type) ? 2 * e : e) | flips_of(type, at, e);
-    if (is_iq3(type)) places |= entry_at(type, at, 2 * e + 1) << 4;
-    FOR_UNROLLED (int q = 0; q < 2; q++) quads[q] = look_up(levels_of(type), plane(places, 4 * q, 4, 0));
+/* Writes the two quads of an octet, which is eight consecutive weights. */
+INLINE void coded_quads(NmType type, Place at, int octet, Words *quads) {
+    Words level_indices = entry_at(type, at, is_iq3(type) ? 2 * octet : octet) | flips_of(type, at, octet);
+    if (is_iq3(type)) level_indices |= entry_at(type, at, 2 * octet + 1) << 4;
+    FOR_UNROLLED (int q = 0; q < 2; q++) quads[q] = look_up(levels_of(type), plane(level_indices, 4 * q, 4, 0));
 }
 
 /* IQ1_M keeps its half in the top four bits of each of its last four shorts. */
 INLINE Floats scattered_half(Place at) {
-    Words early = word_at(at, 48), late = word_at(at, 52);
+    Words early = word_at(at, 48);
+    Words late = word_at(at, 52);
     return from_half_bits((early >> 12 & 15) | (early >> 24 & 0xF0) | (late >> 4 & 0xF00) | (late >> 16 & 0xF000));
 }
 
-INLINE Floats odd(Words steps) { return to_floats(2 * steps + 1); }
+INLINE Floats odd_steps(Words steps) { return to_floats(2 * steps + 1); }
 
 INLINE Floats coded_scale(NmType type, Place at, int group) {
-    const int part = at.part, i = 2 * part + group;
+    const int sub_block = at.sub_block;
+    const int index = 2 * sub_block + group;
     switch (type) {
-    case NM_IQ1_S: return half_at(at, 0) * odd(bit_field(at, 34, 16 * part + 12, 3)) * 0.125f;
-    case NM_IQ1_M: return scattered_half(at) * odd(bit_field(at, 48, i / 4 * 16 + i % 4 * 3, 3)) * 0.125f;
-    case NM_IQ2_XXS: return half_at(at, 0) * odd(bit_field(at, 6 + 8 * part, 28, 4)) * 0.125f;
-    case NM_IQ2_XS: return half_at(at, 0) * odd(bit_field(at, 66, 4 * i, 4)) * 0.125f;
-    case NM_IQ2_S: return half_at(at, 0) * odd(bit_field(at, 74, 4 * i, 4)) * 0.125f;
-    case NM_IQ3_XXS: return half_at(at, 0) * odd(bit_field(at, 66 + 4 * part, 28, 4)) * 0.25f;
-    default: return half_at(at, 0) * odd(bit_field(at, 106, 4 * part, 4));
+    case NM_IQ1_S: return half_at(at, 0) * odd_steps(bit_field(at, 34, 16 * sub_block + 12, 3)) * 0.125f;
+    case NM_IQ1_M: return scattered_half(at) * odd_steps(bit_field(at, 48, index / 4 * 16 + index % 4 * 3, 3)) * 0.125f;
+    case NM_IQ2_XXS: return half_at(at, 0) * odd_steps(bit_field(at, 6 + 8 * sub_block, 28, 4)) * 0.125f;
+    case NM_IQ2_XS: return half_at(at, 0) * odd_steps(bit_field(at, 66, 4 * index, 4)) * 0.125f;
+    case NM_IQ2_S: return half_at(at, 0) * odd_steps(bit_field(at, 74, 4 * index, 4)) * 0.125f;
+    case NM_IQ3_XXS: return half_at(at, 0) * odd_steps(bit_field(at, 66 + 4 * sub_block, 28, 4)) * 0.25f;
+    default: return half_at(at, 0) * odd_steps(bit_field(at, 106, 4 * sub_block, 4));
     }
 }

@@ -1,6 +1,6 @@
 /* Decodes a run of up to 256 weights to bytes that share one unit for each column.
  *
- * Each block's scale and minimum are folded into its codes, so that a whole run adds up in integers:
+ * Each quantisation block's scale and minimum are folded into its codes, so that a whole run adds up in integers:
  *
  *   byte = (factor * code + addend) >> 8       weight = unit * byte
  *
@@ -8,20 +8,20 @@
  * with a negative scale has its codes inverted instead. A weight moves by less than one unit, which is about 1/127 of
  * its run's largest. Q8_0 would lose too much by that. Its codes stay as they are, with a unit for each block. */
 #pragma once
-#include "kernels.h"
-#include "unpack.h"
+#include "kernels/kernels.h"
+#include "kernels/unpack.h"
 
-/* For each signed byte of `codes`, bits 8 to 15 of factor * code + addend. Both halves of a lane of `factors` hold the
- * same number below 256, and both halves of a lane of `addends` hold the same number. Odd bytes add one less,
+/* For each signed byte of `codes`, returns bits 8 to 15 of factor * code + addend. Both halves of a lane of `factors`
+ * hold the same number below 256, and both halves of a lane of `addends` hold the same number. Odd bytes add one less,
  * so that half of all ties round down. */
 INLINE Words scale_bytes(Words codes, Words factors, Words addends);
 
 INLINE int code_bits(NmType type) { return 32 - __builtin_clz(coding_of(type).largest_code); }
 
-/* How far a code moves to reach the top of its byte. */
+/* Returns how far a code moves to reach the top of its byte. */
 INLINE int lift_of(NmType type) { return 8 - code_bits(type); }
 
-/* The factor of the block that has a run's largest scale. */
+/* Returns the factor of the block that has a run's largest scale. */
 INLINE int largest_factor(NmType type) {
     const Coding coding = coding_of(type);
     /* MXFP4's scales are powers of two. With this factor, those down to a quarter of the largest stay exact. */
@@ -33,8 +33,9 @@ INLINE int largest_factor(NmType type) {
 
 /* What the passes over a run's scales have found so far. */
 typedef struct {
-    Floats scale, weight; /* the largest magnitudes */
-    Floats spoiled;       /* NaN once a scale is not finite, and zero until then */
+    Floats scale;   /* This is the largest magnitude of a scale. */
+    Floats weight;  /* This is the largest magnitude of a weight, in a type with minimums. */
+    Floats spoiled; /* This is NaN once a scale is not finite, and zero until then. */
 } Peaks;
 
 INLINE void read_block_scales(NmType type, Place at, int block, RunScales *run, Peaks *peaks) {
@@ -54,14 +55,14 @@ INLINE void read_block_scales(NmType type, Place at, int block, RunScales *run, 
 }
 
 INLINE void find_units(NmType type, const Panel *panel, int first, RunScales *restrict run) {
-    const int parts = parts_of(type);
-    const int blocks = parts > 1 ? RUN_BLOCKS : blocks_from(panel, first);
-    const uint8_t *data = panel->data + first / parts * panel_bytes(type, parts);
+    const int sub_blocks = sub_blocks_of(type);
+    const int blocks = sub_blocks > 1 ? RUN_BLOCKS : blocks_from(panel, first);
+    const uint8_t *data = panel->data + first / sub_blocks * panel_bytes(type, sub_blocks);
     FOR_ROLLED (int column = 0; column < NM_PANEL; column += LANES) {
         Peaks peaks = {0};
         FOR_UNROLLED (int b = 0; b < RUN_BLOCKS; b++) {
             if (b == blocks) break;
-            const Place at = {data + b / parts * panel_bytes(type, parts), column, b % parts, NULL};
+            const Place at = {data + b / sub_blocks * panel_bytes(type, sub_blocks), column, b % sub_blocks, NULL};
             if (is_folded(type)) read_block_scales(type, at, b, run, &peaks);
             else store_floats(&run->units[b][column], block_scales(type, at).scale);
         }
@@ -78,7 +79,7 @@ typedef struct {
     Words flips, factors, addends;
 } Folding;
 
-INLINE Words in_both_halves(Words x) { return (x & 0xFFFF) | x << 16; }
+INLINE Words in_both_halves(Words lanes) { return (lanes & 0xFFFF) | lanes << 16; }
 
 INLINE Folding folding_of(NmType type, const RunScales *run, int group, int column, int bias) {
     const Coding coding = coding_of(type);
@@ -104,10 +105,10 @@ INLINE void find_foldings(NmType type, const RunScales *run, int block, int colu
     FOR_UNROLLED (int g = 0; g < groups; g++) foldings[g] = folding_of(type, run, block * groups + g, column, bias);
 }
 
-/* The bytes of quads 2e and 2e + 1. */
-INLINE void fold_two_quads(NmType type, Place at, int e, const Folding *foldings, Words *bytes) {
-    const Folding folding = foldings[2 * e * coding_of(type).groups / QUADS];
-    two_quads(type, at, e, lift_of(type), bytes);
+/* Writes the bytes of an octet's two quads. */
+INLINE void fold_two_quads(NmType type, Place at, int octet, const Folding *foldings, Words *bytes) {
+    const Folding folding = foldings[2 * octet * coding_of(type).groups / QUADS];
+    two_quads(type, at, octet, lift_of(type), bytes);
     FOR_UNROLLED (int q = 0; q < 2; q++)
         bytes[q] = scale_bytes(bytes[q] ^ folding.flips, folding.factors, folding.addends);
 }
@@ -115,10 +116,10 @@ INLINE void fold_two_quads(NmType type, Place at, int e, const Folding *foldings
 INLINE void fold_columns(NmType type, Place at, int block, const RunScales *run, int bias, Quads *restrict out) {
     Folding foldings[2];
     find_foldings(type, run, block, at.column, bias, foldings);
-    FOR_UNROLLED (int e = 0; e < QUADS / 2; e++) {
+    FOR_UNROLLED (int octet = 0; octet < QUADS / 2; octet++) {
         Words bytes[2];
-        fold_two_quads(type, at, e, foldings, bytes);
-        FOR_UNROLLED (int q = 0; q < 2; q++) store_words(&(*out)[2 * e + q][at.column], bytes[q]);
+        fold_two_quads(type, at, octet, foldings, bytes);
+        FOR_UNROLLED (int q = 0; q < 2; q++) store_words(&(*out)[2 * octet + q][at.column], bytes[q]);
     }
 }
 
@@ -130,12 +131,12 @@ INLINE void copy_columns(Place at, int bias, Quads *restrict out) {
 INLINE void fold_block(NmType type, const Panel *panel, unsigned block, const RunScales *run, int bias, Quads *out) {
     Numbers numbers;
     const Place place = place_of(type, panel, block, numbers);
-    /* Each part gets code of its own, in which its shifts are constants. Codebooks would gain little from that. */
-    const int variants = is_coded(type) ? 1 : parts_of(type);
-    FOR_UNROLLED (int part = 0; part < variants; part++) {
-        if (variants > 1 && part != place.part) continue;
+    /* Each sub-block gets code of its own, in which its shifts are constants. Codebooks would gain little from that. */
+    const int variants = is_coded(type) ? 1 : sub_blocks_of(type);
+    FOR_UNROLLED (int sub_block = 0; sub_block < variants; sub_block++) {
+        if (variants > 1 && sub_block != place.sub_block) continue;
         FOR_ROLLED (int column = 0; column < NM_PANEL; column += LANES) {
-            const Place at = {place.block, column, variants > 1 ? part : place.part, numbers};
+            const Place at = {place.block, column, variants > 1 ? sub_block : place.sub_block, numbers};
             if (is_folded(type)) fold_columns(type, at, block % RUN_BLOCKS, run, bias, out);
             else copy_columns(at, bias, out);
         }
@@ -144,7 +145,7 @@ INLINE void fold_block(NmType type, const Panel *panel, unsigned block, const Ru
 
 /* All kernels call one copy of find_units, so that the compiler cannot round it in two ways. */
 #define FOLDING_FUNCTIONS(TYPE)                                                                                        \
-    static __attribute__((noinline)) void find_units_##TYPE(const Panel *panel, int first, RunScales *run) {           \
+    static NOINLINE void find_units_##TYPE(const Panel *panel, int first, RunScales *run) {                            \
         find_units(TYPE, panel, first, run);                                                                           \
     }                                                                                                                  \
     static void fold_block_##TYPE(const Panel *panel, int block, const RunScales *run, int bias, Quads *out) {         \

@@ -2,17 +2,18 @@
  *
  * One or two rows are bound by memory, and their weights go from the panel straight into the dot
  * products. For more rows, each block is unpacked once into L1, and then meets them all.
- * Every path adds a block by the same formula, so a row's result does not depend on its company. */
+ * Every path adds a block by the same formula, so a row's result does not depend on the other rows of its step. */
 #pragma once
-#include "kernels.h"
-#include "prefetch.h"
-#include "unpack.h"
+#include "kernels/kernels.h"
+#include "kernels/prefetch.h"
+#include "kernels/unpack.h"
 #include <math.h>
 
 /* Where partial sums have 16 bits, two neighbours of one sign add up to this at most. Then a pair of products with
  * whole bytes cannot overflow, and twice as many pairs of smaller codes fit one partial sum. */
 enum { PAIR_RANGE = 128 };
 
+/* Returns the magnitudes that must fit the range of a byte. */
 INLINE Floats reach_of(Floats values) {
     return PARTIAL_LIMIT ? greater(magnitude(values), magnitude(values + swap_neighbours(values))) : magnitude(values);
 }
@@ -22,80 +23,88 @@ INLINE void prepare_block(bool has_one_scale, const float *in, Int8Block *block)
     Floats reaches[2] = {0};
     FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES)
         reaches[i / HALF] = greater(reaches[i / HALF], reach_of(load_floats(in + i)));
-    FOR_UNROLLED (int h = 0; h < 2; h++) {
-        const float scale = reduce_max(has_one_scale ? greater(reaches[0], reaches[1]) : reaches[h]) * (1.0f / 127);
+    FOR_UNROLLED (int half = 0; half < 2; half++) {
+        const float scale = reduce_max(has_one_scale ? greater(reaches[0], reaches[1]) : reaches[half]) * (1.0f / 127);
         const float inverse = scale > 1e-30f ? 1 / scale : 0;
         Floats totals = {0};
-        FOR_UNROLLED (int i = h * HALF; i < (h + 1) * HALF; i += LANES) {
+        FOR_UNROLLED (int i = half * HALF; i < (half + 1) * HALF; i += LANES) {
             const Ints values = nearest(load_floats(in + i) * inverse);
             store_bytes(block->values + i, values);
             totals += to_floats((Words)values);
         }
-        block->scales[h] = scale;
-        block->half_sums[h] = scale * reduce_sum(totals);
+        block->scales[half] = scale;
+        block->half_sums[half] = scale * reduce_sum(totals);
     }
     block->sum = block->half_sums[0] + block->half_sums[1];
 }
 
 static void prepare_blocks(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
-    for (int b = 0; b < blocks; b++)
-        prepare_block(true, in + b * in_stride, (Int8Block *)((uint8_t *)out + b * stride));
+    for (int block = 0; block < blocks; block++)
+        prepare_block(true, in + block * in_stride, (Int8Block *)((uint8_t *)out + block * stride));
 }
 
 static void prepare_halves(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
-    for (int b = 0; b < blocks; b++)
-        prepare_block(false, in + b * in_stride, (Int8Block *)((uint8_t *)out + b * stride));
+    for (int block = 0; block < blocks; block++)
+        prepare_block(false, in + block * in_stride, (Int8Block *)((uint8_t *)out + block * stride));
 }
 
-/* The parts of a block that are scaled apart. Bounding the pairs makes the activations a little coarser, which only
- * Q8_0 is precise enough to show. A scale for each half wins that back. */
-INLINE int groups_of(NmType type) { return type == NM_Q8_0 && PARTIAL_LIMIT ? 2 : coding_of(type).groups; }
+/* Returns how many groups of a block are scaled apart. Bounding the pairs makes the activations a little coarser, which
+ * only Q8_0 is precise enough to show. A scale for each half wins that back. */
+INLINE int groups_of(NmType type) { return type == NM_Q8_0 && PARTIAL_LIMIT > 0 ? 2 : coding_of(type).groups; }
 
-/* How many quads fit one partial sum. */
+/* Returns the largest of 1, 2, 4 and 8 that is at most `count`, or 1 if none is. */
+INLINE int power_of_two_within(int count) {
+    if (count >= 8) return 8;
+    if (count >= 4) return 4;
+    return count >= 2 ? 2 : 1;
+}
+
+/* Returns how many quads fit one partial sum. */
 INLINE int chain_of(NmType type) {
     int fits = PARTIAL_LIMIT ? PARTIAL_LIMIT / (PAIR_RANGE * coding_of(type).largest_code) : QUADS;
-    return smaller(QUADS / groups_of(type), fits >= 8 ? 8 : fits >= 4 ? 4 : fits >= 2 ? 2 : 1);
+    return smaller(QUADS / groups_of(type), power_of_two_within(fits));
 }
 
-/* A register tile: a few rows by `vectors` vectors of columns, which are `unpacked` or else `at`. */
+/* A few rows by `vectors` vectors of columns, whose sums fit the registers. The weights are `unpacked` or else `at`. */
 typedef struct {
     NmType type;
     int rows, vectors;
     bool is_unpacked;
     const Codes *unpacked;
     Place at;
-    const uint8_t *ahead; /* to prefetch, a little with each quad */
+    const uint8_t *ahead; /* A little of this is prefetched with each quad. */
     int ahead_lines;
-} Tile;
+} RegisterTile;
 
 enum { MOST_VECTORS = 4 };
 typedef Ints Sums[INT8_ROWS][MOST_VECTORS];
 
 /* Adds the products of one chain of quads to `dots`. */
-INLINE void dot_chain(Tile t, const Int8Block *in, int first, Sums dots) {
+INLINE void dot_chain(RegisterTile work, const Int8Block *in, int first, Sums dots) {
     Sums partial = {0};
-    FOR_UNROLLED (int q = first; q < first + chain_of(t.type); q++) {
-        int line = t.ahead_lines * q / QUADS;
-        prefetch_stream(t.ahead + line * CACHE_LINE, (t.ahead_lines * (q + 1) / QUADS - line) * CACHE_LINE);
+    FOR_UNROLLED (int q = first; q < first + chain_of(work.type); q++) {
+        int line = work.ahead_lines * q / QUADS;
+        prefetch_stream(work.ahead + line * CACHE_LINE, (work.ahead_lines * (q + 1) / QUADS - line) * CACHE_LINE);
         Words codes[MOST_VECTORS];
-        FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
-            codes[v] = t.is_unpacked ? t.unpacked[v].quads[q] : quad_of(t.type, further(t.at, v * LANES), q, 0);
+        FOR_UNROLLED (int v = 0; v < work.vectors; v++) {
+            codes[v] =
+                work.is_unpacked ? work.unpacked[v].quads[q] : quad_of(work.type, further(work.at, v * LANES), q, 0);
             codes[v] = (Words)pinned((Ints)codes[v]);
         }
-        FOR_UNROLLED (int r = 0; r < t.rows; r++) {
+        FOR_UNROLLED (int r = 0; r < work.rows; r++) {
             Words values = splat_word(((const Word *)in[r].values)[q]);
-            FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
+            FOR_UNROLLED (int v = 0; v < work.vectors; v++) {
                 partial[r][v] = pinned(dot_add(partial[r][v], codes[v], values));
-                if (q + 1 == first + chain_of(t.type)) dots[r][v] = pinned(dots[r][v] + dot_finish(partial[r][v]));
+                if (q + 1 == first + chain_of(work.type)) dots[r][v] = pinned(dots[r][v] + dot_finish(partial[r][v]));
             }
         }
         forget_memory();
     }
 }
 
-INLINE void dot_group(Tile t, const Int8Block *in, int group, Sums dots) {
-    const int quads = QUADS / groups_of(t.type);
-    FOR_UNROLLED (int q = 0; q < quads; q += chain_of(t.type)) dot_chain(t, in, group * quads + q, dots);
+INLINE void dot_group(RegisterTile work, const Int8Block *in, int group, Sums dots) {
+    const int quads = QUADS / groups_of(work.type);
+    FOR_UNROLLED (int q = 0; q < quads; q += chain_of(work.type)) dot_chain(work, in, group * quads + q, dots);
 }
 
 INLINE Floats sum_of(NmType type, const Int8Block *in, int group) {
@@ -112,79 +121,103 @@ INLINE Floats add_group(NmType type, Floats total, Ints dot, Floats scale, Float
     return (Floats)pinned((Ints)multiply_add(centred, weights.scale, total));
 }
 
-INLINE void add_block(Tile t, const Int8Block *in, float *tile) {
-    FOR_UNROLLED (int g = 0; g < groups_of(t.type); g++) {
+INLINE void add_block(RegisterTile work, const Int8Block *in, float *tile) {
+    FOR_UNROLLED (int g = 0; g < groups_of(work.type); g++) {
         Sums dots = {0};
         Scales scales[MOST_VECTORS];
-        dot_group(t, in, g, dots);
-        FOR_UNROLLED (int v = 0; v < t.vectors; v++)
-            scales[v] = t.is_unpacked ? t.unpacked[v].scales[g] : scales_of(t.type, further(t.at, v * LANES), g);
-        FOR_UNROLLED (int r = 0; r < t.rows; r++) {
-            Floats scale = splat(in[r].scales[g]), sum = sum_of(t.type, in + r, g);
-            FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
+        dot_group(work, in, g, dots);
+        FOR_UNROLLED (int v = 0; v < work.vectors; v++)
+            scales[v] =
+                work.is_unpacked ? work.unpacked[v].scales[g] : scales_of(work.type, further(work.at, v * LANES), g);
+        FOR_UNROLLED (int r = 0; r < work.rows; r++) {
+            Floats scale = splat(in[r].scales[g]);
+            Floats sum = sum_of(work.type, in + r, g);
+            FOR_UNROLLED (int v = 0; v < work.vectors; v++) {
                 float *out = tile + r * NM_PANEL + v * LANES;
-                store_floats(out, add_group(t.type, load_floats(out), dots[r][v], scale, sum, scales[v]));
+                store_floats(out, add_group(work.type, load_floats(out), dots[r][v], scale, sum, scales[v]));
             }
         }
     }
 }
 
-/* The same for one row, whose totals are registers. */
-INLINE void add_part(Tile t, const Int8Block *in, Floats *totals) {
-    FOR_UNROLLED (int g = 0; g < groups_of(t.type); g++) {
+/* Does what add_block does for one row, whose totals are registers. */
+INLINE void add_sub_block(RegisterTile work, const Int8Block *in, Floats *totals) {
+    FOR_UNROLLED (int g = 0; g < groups_of(work.type); g++) {
         Sums dots = {0};
-        dot_group(t, in, g, dots);
-        Floats scale = splat(in->scales[g]), sum = sum_of(t.type, in, g);
-        FOR_UNROLLED (int v = 0; v < t.vectors; v++) {
-            const Scales weights = scales_of(t.type, further(t.at, v * LANES), g);
-            totals[v] = add_group(t.type, totals[v], dots[0][v], scale, sum, weights);
+        dot_group(work, in, g, dots);
+        Floats scale = splat(in->scales[g]);
+        Floats sum = sum_of(work.type, in, g);
+        FOR_UNROLLED (int v = 0; v < work.vectors; v++) {
+            const Scales weights = scales_of(work.type, further(work.at, v * LANES), g);
+            totals[v] = add_group(work.type, totals[v], dots[0][v], scale, sum, weights);
         }
     }
 }
 
-/* As many vectors as leave each partial sum a register. */
+/* Returns the most vectors that leave each partial sum a register. */
 INLINE int vectors_for(int rows) {
-    int fit = INT8_ROWS * INT8_VECTORS / rows;
-    return smaller(PANEL_VECTORS, fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
+    const int fit = INT8_ROWS * INT8_VECTORS / rows;
+    return smaller(PANEL_VECTORS, smaller(MOST_VECTORS, power_of_two_within(fit)));
 }
 
-/* Blocks of 32 weights. The products take turns. */
+/* Multiplies by a type whose quantisation blocks have 32 weights. The products take turns. */
 INLINE void multiply_blocks(NmType type, const Product *products, int count, int rows, int lead) {
-    const int vectors = vectors_for(rows), bytes = panel_bytes(type, 1), share = bytes * vectors / PANEL_VECTORS;
-    for (int block = 0, blocks = products->panel.blocks, offset = 0; block < blocks; block++, offset += bytes)
+    const int vectors = vectors_for(rows);
+    const int bytes = panel_bytes(type, 1);
+    const int slice = bytes * vectors / PANEL_VECTORS;
+    const int blocks = products->panel.blocks;
+    int offset = 0;
+    for (int block = 0; block < blocks; block++) {
         FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors)
-            FOR_ROLLED (const Product *p = products; p < products + count; p++) {
-                Tile t = {type,
-                          rows,
-                          vectors,
-                          .at = {p->panel.data + offset, first * LANES, 0, NULL},
-                          .ahead = ahead_of(type, &p->panel, offset + first / vectors * share, lead),
-                          .ahead_lines = divide_up(share, CACHE_LINE)};
-                add_block(t, (const Int8Block *)p->operand + block * rows, p->tile + first * LANES);
+            FOR_ROLLED (const Product *product = products; product < products + count; product++) {
+                RegisterTile work = {.type = type,
+                                     .rows = rows,
+                                     .vectors = vectors,
+                                     .at = {product->panel.data + offset, first * LANES, 0, NULL},
+                                     .ahead = ahead_of(type, &product->panel, offset + first / vectors * slice, lead),
+                                     .ahead_lines = divide_up(slice, CACHE_LINE)};
+                add_block(work, (const Int8Block *)product->operand + block * rows, product->tile + first * LANES);
             }
+        offset += bytes;
+    }
 }
 
-/* Blocks of 256 weights, and one row. A block's parts add up in registers. That is too long a turn for memory, so
- * each part prefetches for the next product in the round, whichever is being multiplied. */
-INLINE void multiply_parts(NmType type, const Product *products, int count, int lead) {
-    const int parts = parts_of(type), vectors = vectors_for(1), bytes = panel_bytes(type, parts);
-    const int slice = bytes * vectors / PANEL_VECTORS / parts;
-    for (int block = 0, blocks = products->panel.blocks, offset = 0; block < blocks; block += parts, offset += bytes) {
-        int fetched = offset, turn = 0;
+/* Multiplies one row by a type whose quantisation blocks have 256 weights. The sub-blocks add up in registers. That is
+ * too long a turn for memory, so each sub-block prefetches for the next product in the round, whichever product is
+ * being multiplied. */
+INLINE void multiply_sub_blocks(NmType type, const Product *products, int count, int lead) {
+    const int sub_blocks = sub_blocks_of(type);
+    const int vectors = vectors_for(1);
+    const int bytes = panel_bytes(type, sub_blocks);
+    const int slice = bytes * vectors / PANEL_VECTORS / sub_blocks;
+    const int blocks = products->panel.blocks;
+    int offset = 0;
+    for (int block = 0; block < blocks; block += sub_blocks) {
+        int fetched = offset;
+        int turn = 0;
         FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors)
-            FOR_ROLLED (const Product *p = products; p < products + count; p++) {
-                Tile t = {type, 1, vectors, .at = {p->panel.data + offset, first * LANES, 0, NULL},
-                          .ahead_lines = divide_up(slice, CACHE_LINE)};
-                float *out = p->tile + first * LANES;
+            FOR_ROLLED (const Product *product = products; product < products + count; product++) {
+                RegisterTile work = {.type = type,
+                                     .rows = 1,
+                                     .vectors = vectors,
+                                     .at = {product->panel.data + offset, first * LANES, 0, NULL},
+                                     .ahead_lines = divide_up(slice, CACHE_LINE)};
+                float *out = product->tile + first * LANES;
                 Floats totals[MOST_VECTORS];
                 FOR_UNROLLED (int v = 0; v < vectors; v++) totals[v] = load_floats(out + v * LANES);
-                FOR_UNROLLED (int part = 0; part < parts; part++) {
-                    t.at.part = part, t.ahead = ahead_of(type, &products[turn].panel, fetched, lead);
-                    if (++turn == count) turn = 0, fetched += slice;
-                    add_part(t, (const Int8Block *)p->operand + block + part, totals);
+                FOR_UNROLLED (int sub_block = 0; sub_block < sub_blocks; sub_block++) {
+                    work.at.sub_block = sub_block;
+                    work.ahead = ahead_of(type, &products[turn].panel, fetched, lead);
+                    turn++;
+                    if (turn == count) {
+                        turn = 0;
+                        fetched += slice;
+                    }
+                    add_sub_block(work, (const Int8Block *)product->operand + block + sub_block, totals);
                 }
                 FOR_UNROLLED (int v = 0; v < vectors; v++) store_floats(out + v * LANES, totals[v]);
             }
+        offset += bytes;
     }
 }
 
@@ -193,35 +226,38 @@ INLINE int add_bands(NmType type, const Codes *unpacked, const Int8Block *in, in
                      float *tile) {
     const int vectors = vectors_for(height);
     FOR_ROLLED (; row + height <= rows; row += height)
-        FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors)
-            add_block((Tile){type, height, vectors, true, .unpacked = unpacked + first}, in + row,
-                      tile + row * NM_PANEL + first * LANES);
+        FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors) {
+            const RegisterTile work = {
+                .type = type, .rows = height, .vectors = vectors, .is_unpacked = true, .unpacked = unpacked + first};
+            add_block(work, in + row, tile + row * NM_PANEL + first * LANES);
+        }
     return row;
 }
 
 INLINE void multiply_unpacked(NmType type, const Panel *panel, const Int8Block *in, int rows, float *tile) {
-    const int bytes = panel_bytes(type, parts_of(type)) / parts_of(type);
+    const int bytes = panel_bytes(type, sub_blocks_of(type)) / sub_blocks_of(type);
     Codes unpacked[PANEL_VECTORS];
     Numbers numbers;
-    for (int b = 0; b < panel->blocks; b++, in += rows) {
-        prefetch(ahead_of(type, panel, (size_t)b * bytes, PREFETCH_BYTES), bytes);
-        const Place at = place_of(type, panel, b, numbers);
+    for (int block = 0; block < panel->blocks; block++) {
+        prefetch(ahead_of(type, panel, (size_t)block * bytes, PREFETCH_BYTES), bytes);
+        const Place at = place_of(type, panel, block, numbers);
         FOR_ROLLED (int v = 0; v < PANEL_VECTORS; v++) read_codes(type, further(at, v * LANES), &unpacked[v]);
         int row = add_bands(type, unpacked, in, rows, 0, INT8_ROWS, tile);
         add_bands(type, unpacked, in, rows, row, 1, tile);
+        in += rows;
     }
 }
 
 INLINE void multiply_quantised(NmType type, const Product *products, int count, int rows, int lead) {
     const Panel panel = products->panel;
-    if (rows == 1 && parts_of(type) == 1) multiply_blocks(type, products, count, 1, lead);
-    else if (rows == 2 && parts_of(type) == 1) multiply_blocks(type, products, 1, 2, lead);
-    else if (rows == 1 && !is_coded(type)) multiply_parts(type, products, count, lead);
+    if (rows == 1 && sub_blocks_of(type) == 1) multiply_blocks(type, products, count, 1, lead);
+    else if (rows == 2 && sub_blocks_of(type) == 1) multiply_blocks(type, products, 1, 2, lead);
+    else if (rows == 1 && !is_coded(type)) multiply_sub_blocks(type, products, count, lead);
     else multiply_unpacked(type, &panel, products->operand, rows, products->tile);
 }
 
 #define MULTIPLY_FUNCTION(TYPE)                                                                                        \
-    static __attribute__((noinline)) void multiply_##TYPE(const Product *products, int count, int rows, int lead) {    \
+    static NOINLINE void multiply_##TYPE(const Product *products, int count, int rows, int lead) {                     \
         multiply_quantised(TYPE, products, count, rows, lead);                                                         \
     }
 EACH_QUANTISED_TYPE(MULTIPLY_FUNCTION)

@@ -9,38 +9,44 @@
  *
  * An instruction set that gains from this defines pair_add, join_shorts and HAS_PAIR_ADD. */
 #pragma once
-#include "kernels.h"
-#include "prefetch.h"
-#include "unpack.h"
+#include "kernels/kernels.h"
+#include "kernels/prefetch.h"
+#include "kernels/unpack.h"
 #include <math.h>
 
-enum { PAIR_ROWS = LANES / 2 }; /* of a register tile, whose sums then take half of the registers */
+enum { PAIR_ROWS = LANES / 2 }; /* A register tile has so many rows, and its sums then take half of the registers. */
 enum { STRETCH_BLOCKS = 4, PAIRS = NM_BLOCK / 2, WEIGHT_RANGE = 4095, ROW_RANGE = 1 << 19 };
-_Static_assert((ROW_RANGE + STRETCH_BLOCKS * NM_BLOCK * 1LL) * WEIGHT_RANGE <= INT32_MAX, "with room for the rounding");
+/* Rounding may add to the magnitude of each of a row's inputs. */
+_Static_assert((ROW_RANGE + STRETCH_BLOCKS * NM_BLOCK * 1LL) * WEIGHT_RANGE <= INT32_MAX, "no sum may overflow");
 
 /* Adds each lane's two products of signed 16-bit integers to a sum. */
 INLINE Ints pair_add(Ints sum, Words weights, Words values);
 
-/* The low halves of two words, as one. */
+/* Joins the low halves of two words into one word. */
 INLINE Words join_shorts(Words low, Words high);
 
 /* Inputs i and i + 16 of a block make pair i, in rows and in weights: no lane has to move. */
 INLINE Words pairs_of(Floats low, Floats high, Floats factor) {
-    return join_shorts((Words)multiply_add(low, factor, splat(WHOLE)), (Words)multiply_add(high, factor, splat(WHOLE)));
+    return join_shorts((Words)multiply_add(low, factor, splat(ROUNDING_ADDEND)),
+                       (Words)multiply_add(high, factor, splat(ROUNDING_ADDEND)));
 }
 
 static void prepare_int16(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
     for (int first = 0; first < blocks; first += STRETCH_BLOCKS) {
         const int end = smaller(blocks, first + STRETCH_BLOCKS);
-        Floats peak = {0}, sum = {0};
+        Floats peak = {0};
+        Floats sum = {0};
         for (int b = first; b < end; b++)
             FOR_UNROLLED (int i = 0; i < PAIRS; i += LANES) {
                 const float *at = in + b * in_stride + i;
-                Floats low = magnitude(load_floats(at)), high = magnitude(load_floats(at + PAIRS));
-                peak = greater(peak, greater(low, high)), sum += low + high;
+                Floats low = magnitude(load_floats(at));
+                Floats high = magnitude(load_floats(at + PAIRS));
+                peak = greater(peak, greater(low, high));
+                sum += low + high;
             }
-        const float by_peak = reduce_max(peak) * (1.0f / INT16_MAX), by_sum = reduce_sum(sum) * (1.0f / ROW_RANGE);
-        const float scale = by_peak > by_sum ? by_peak : by_sum; /* so that a NaN is kept */
+        const float by_peak = reduce_max(peak) * (1.0f / INT16_MAX);
+        const float by_sum = reduce_sum(sum) * (1.0f / ROW_RANGE);
+        const float scale = by_peak > by_sum ? by_peak : by_sum; /* This order keeps a NaN. */
         const Floats inverse = splat(scale > 1e-30f ? 1 / scale : 0);
         for (int b = first; b < end; b++) {
             Int16Block *block = (Int16Block *)((uint8_t *)out + b * stride);
@@ -54,11 +60,13 @@ static void prepare_int16(const float *in, size_t in_stride, int blocks, void *o
 }
 
 enum { KEY_BITS = 13, KEY_MASK = (1 << KEY_BITS) - 1 };
-enum { LOWEST_KEY_EXPONENT = 127 - 40, NOT_A_NUMBER = 63 }; /* The first is as a float's bits have it. */
+enum { LOWEST_KEY_EXPONENT = 127 - 40 }; /* This has a float's bias. */
+enum { NOT_A_NUMBER = 63 };
 
 /* Returns how far the scale's exponent is above the lowest. */
 INLINE int key_exponent(const float *key, int blocks) {
-    Floats peaks = {0}, spoiled = {0};
+    Floats peaks = {0};
+    Floats spoiled = {0};
     for (int i = 0; i < blocks * NM_BLOCK; i += LANES) {
         peaks = greater(peaks, magnitude(load_floats(key + i)));
         spoiled += load_floats(key + i) * 0.0f;
@@ -70,7 +78,7 @@ INLINE int key_exponent(const float *key, int blocks) {
 
 INLINE Floats key_scales(Words exponents) {
     const Words powers = (exponents + LOWEST_KEY_EXPONENT) << 23;
-    return choose(exponents == NOT_A_NUMBER, splat(NAN), (Floats)powers);
+    return select_lanes(exponents == NOT_A_NUMBER, splat(NAN), (Floats)powers);
 }
 
 static void round_key(const float *key, int blocks, int column, uint8_t *panel) {
@@ -107,11 +115,13 @@ INLINE void find_peaks(const Panel *panel, int first, Stretch *stretch, int16_t 
     for (int b = 0; b < stretch->blocks; b++) {
         const int16_t *halves = (const int16_t *)float_block(NM_F16, panel, first + b);
         fetch_lines(&stretch->later[b], stretch->lines);
-        FOR_UNROLLED_BY_4 (int i = 0; i < NM_BLOCK; i++, halves += NM_PANEL)
-            FOR_ROLLED (int c = 0; c < NM_PANEL; c++) {
-                const int16_t bits = halves[c] & INT16_MAX;
-                peaks[c] = bits > peaks[c] ? bits : peaks[c];
+        FOR_UNROLLED_BY_4 (int i = 0; i < NM_BLOCK; i++) {
+            FOR_ROLLED (int column = 0; column < NM_PANEL; column++) {
+                const int16_t bits = halves[column] & INT16_MAX;
+                peaks[column] = bits > peaks[column] ? bits : peaks[column];
             }
+            halves += NM_PANEL;
+        }
     }
 }
 
@@ -139,7 +149,7 @@ INLINE void round_stretch(const Panel *panel, int first, Stretch *restrict stret
     }
 }
 
-/* The same for keys, which are read where they lie. Only their first pair has to be taken apart. */
+/* Keys are rounded already, and are read where they lie. Only their first pair has to be taken apart. */
 INLINE void open_keys(const Panel *panel, int first, Stretch *restrict stretch) {
     stretch->pairs = (const Word *)float_block(NM_F16, panel, first);
     FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++) {
@@ -154,10 +164,10 @@ INLINE void open_keys(const Panel *panel, int first, Stretch *restrict stretch) 
 /* Few rows leave registers for more columns. */
 INLINE int pair_vectors(int rows) { return rows <= 2 ? PANEL_VECTORS : FLOAT_VECTORS; }
 
-/* How often a register tile fetches during one block. Few rows are bound by memory, which then should never rest. */
+/* Returns how often a register tile fetches during one block. Few rows are bound by memory, which should never rest. */
 INLINE int turns_of(int rows) { return rows <= 2 ? 4 : 1; }
 
-/* A register tile of `rows` rows, from vector `first` on. */
+/* Multiplies a register tile of `rows` rows, from vector `first` on. */
 INLINE void multiply_stretch(Stretch *stretch, const Int16Block *in, int all_rows, int rows, int first, float *tile,
                              bool accumulate) {
     Ints sums[PAIR_ROWS][PANEL_VECTORS] = {0};
@@ -196,7 +206,7 @@ static void multiply_int16(const Panel *panel, const void *operand, int rows, fl
     Stretch stretch;
     const int turns = tile_turns + (panel->is_rounded ? 0 : 1 + ROUNDING_TURNS);
     stretch.lines = divide_up(panel->later_bytes, turns * CACHE_LINE);
-    for (int first = 0; first < panel->blocks; first += STRETCH_BLOCKS, accumulate = true) {
+    for (int first = 0; first < panel->blocks; first += STRETCH_BLOCKS) {
         const Int16Block *in = (const Int16Block *)operand + first * rows;
         stretch.blocks = smaller(STRETCH_BLOCKS, panel->blocks - first);
         for (int b = 0; b < stretch.blocks; b++)
@@ -207,5 +217,6 @@ static void multiply_int16(const Panel *panel, const void *operand, int rows, fl
         if (PAIR_ROWS > 4) row = multiply_stretch_bands(&stretch, in, rows, row, 4, tile, accumulate);
         row = multiply_stretch_bands(&stretch, in, rows, row, 2, tile, accumulate);
         multiply_stretch_bands(&stretch, in, rows, row, 1, tile, accumulate);
+        accumulate = true;
     }
 }

@@ -3,18 +3,18 @@
  * Each weight meets only one activation, so its byte goes from the registers in which it was folded straight into the
  * dot product. The bytes are those that many rows get, and integer sums are exact. So the result has the same bits. */
 #pragma once
-#include "fold.h"
-#include "runs.h"
+#include "kernels/fold.h"
+#include "kernels/runs.h"
 
 /* Adds the product of `in` and the run at block `first` to the tile. */
 typedef void RowKernel(const Panel *panel, int first, const Int8Run *in, float *tile, Fetcher *fetcher);
 
-/* The cache lines that one vector of columns has in a block of 32 weights. */
+/* Returns the cache lines that one vector of columns has in a block of 32 weights. */
 INLINE int lines_per_vector(NmType type) {
     return divide_up(panel_bytes(type, RUN_BLOCKS), RUN_BLOCKS * PANEL_VECTORS * CACHE_LINE);
 }
 
-/* Four activations, in every lane. */
+/* Returns four activations, in every lane. */
 INLINE Words input_quad(const Int8Run *in, int block, int q) {
     return splat_word(((const Word *)in->values)[block * QUADS + q]);
 }
@@ -23,35 +23,37 @@ INLINE Ints dot_folded_block(NmType type, Place at, int block, const RunScales *
     Folding foldings[2];
     find_foldings(type, run, block, at.column, BYTE_BIAS, foldings);
     Ints sums = {0};
-    FOR_UNROLLED (int e = 0; e < QUADS / 2; e++) {
+    FOR_UNROLLED (int octet = 0; octet < QUADS / 2; octet++) {
         Words bytes[2];
-        fold_two_quads(type, at, e, foldings, bytes);
-        FOR_UNROLLED (int q = 0; q < 2; q++) sums = pinned(dot_add(sums, bytes[q], input_quad(in, block, 2 * e + q)));
+        fold_two_quads(type, at, octet, foldings, bytes);
+        FOR_UNROLLED (int q = 0; q < 2; q++)
+            sums = pinned(dot_add(sums, bytes[q], input_quad(in, block, 2 * octet + q)));
     }
     return sums;
 }
 
 INLINE void add_folded_block(NmType type, const uint8_t *data, int block, const RunScales *run, const Int8Run *in,
                              Ints *sums, Fetcher *fetcher) {
-    const int parts = parts_of(type);
+    const int sub_blocks = sub_blocks_of(type);
     FOR_ROLLED (int v = 0; v < PANEL_VECTORS; v++) {
         fetch_in_turn(fetcher, lines_per_vector(type));
-        const Place at = {data + block / parts * panel_bytes(type, parts), v * LANES, block % parts, NULL};
+        const Place at = {data + block / sub_blocks * panel_bytes(type, sub_blocks), v * LANES, block % sub_blocks,
+                          NULL};
         sums[v] += dot_folded_block(type, at, block, run, in);
     }
 }
 
 INLINE void multiply_folded_row(NmType type, const Panel *panel, int first, const Int8Run *in, float *tile,
                                 Fetcher *fetcher) {
-    const int parts = parts_of(type);
-    const uint8_t *data = panel->data + first / parts * panel_bytes(type, parts);
+    const int sub_blocks = sub_blocks_of(type);
+    const uint8_t *data = panel->data + first / sub_blocks * panel_bytes(type, sub_blocks);
     RunScales run;
     folders[type].find_units(panel, first, &run);
 
     Ints sums[PANEL_VECTORS];
     FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++) sums[v] = (Ints)splat_word(in->scales[0].correction);
-    if (parts > 1) {
-        /* Each part gets code of its own, in which its shifts are constants. */
+    if (sub_blocks > 1) {
+        /* Each sub-block gets code of its own, in which its shifts are constants. */
         FOR_UNROLLED (int b = 0; b < RUN_BLOCKS; b++) add_folded_block(type, data, b, &run, in, sums, fetcher);
     } else {
         const int blocks = blocks_from(panel, first);
@@ -61,7 +63,7 @@ INLINE void multiply_folded_row(NmType type, const Panel *panel, int first, cons
         add_scaled_sums(sums[v], load_floats(&run.units[0][v * LANES]), in->scales[0].scale, tile + v * LANES);
 }
 
-/* For a type whose codes are bytes already, and whose blocks keep their own scales. */
+/* Multiplies by a type whose codes are bytes already, and whose quantisation blocks keep their own scales. */
 INLINE void multiply_exact_row(NmType type, const Panel *panel, int first, const Int8Run *in, float *tile,
                                Fetcher *fetcher) {
     const int blocks = blocks_from(panel, first);
@@ -83,6 +85,6 @@ INLINE void multiply_exact_row(NmType type, const Panel *panel, int first, const
     }
 EACH_PLAIN_TYPE(ROW_KERNEL)
 
-/* A type with a codebook has none, because its look-ups take most of the time either way. */
+/* A type with a codebook has no row kernel, because its look-ups take most of the time either way. */
 #define ROW_KERNEL_ENTRY(TYPE) [TYPE] = multiply_row_##TYPE,
 static RowKernel *const row_kernels[NM_TYPES] = {EACH_PLAIN_TYPE(ROW_KERNEL_ENTRY)};

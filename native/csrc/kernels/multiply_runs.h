@@ -3,9 +3,9 @@
  * A run of weights is folded into L1 once, and then meets all the rows. A single row goes to multiply_row.h, which
  * gives the same bits. The instruction set's file sets RUN_ROWS, a register tile's height. */
 #pragma once
-#include "fold.h"
-#include "multiply_row.h"
-#include "runs.h"
+#include "kernels/fold.h"
+#include "kernels/multiply_row.h"
+#include "kernels/runs.h"
 #include <math.h>
 #include <stdalign.h>
 
@@ -14,7 +14,8 @@ enum { FOLD_ROWS = 8 };   /* Folding a run takes about as long as multiplying it
 
 /* Rounds `blocks` blocks to bytes under one scale. A value that is not finite makes the scale NaN. */
 INLINE RowScale quantise_blocks(const float *in, size_t in_stride, int blocks, int8_t *out) {
-    Floats peaks = {0}, totals = {0};
+    Floats peaks = {0};
+    Floats totals = {0};
     for (int b = 0; b < blocks; b++)
         FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) {
             const Floats values = load_floats(in + b * in_stride + i);
@@ -35,15 +36,18 @@ INLINE RowScale quantise_blocks(const float *in, size_t in_stride, int blocks, i
 
 INLINE void prepare_runs(bool has_one_scale, const float *in, size_t in_stride, int blocks, uint8_t *out,
                          size_t stride) {
-    for (int first = 0; first < blocks; first += RUN_BLOCKS, out += stride) {
+    for (int first = 0; first < blocks; first += RUN_BLOCKS) {
         Int8Run *run = (Int8Run *)out;
         const int count = smaller(RUN_BLOCKS, blocks - first);
         const float *values = in + first * in_stride;
-        if (has_one_scale) run->scales[0] = quantise_blocks(values, in_stride, count, run->values);
-        else
+        if (has_one_scale) {
+            run->scales[0] = quantise_blocks(values, in_stride, count, run->values);
+        } else {
             for (int b = 0; b < count; b++)
                 run->scales[b] = quantise_blocks(values + b * in_stride, 0, 1, run->values + b * NM_BLOCK);
+        }
         if (count % 2) memset(run->values + count * NM_BLOCK, 0, NM_BLOCK);
+        out += stride;
     }
 }
 
@@ -62,18 +66,24 @@ typedef struct {
     int blocks;
 } Slab;
 
-/* A register tile of `rows` by RUN_VECTORS, over the blocks from `first` on that share their scales. */
+enum { MOST_CHAINS = 4 };
+
+/* A dot product takes several cycles, so few rows need several sums each to keep the unit busy. */
+INLINE int chains_for(bool has_one_scale, int rows) {
+    if (!has_one_scale || rows > 3) return 1;
+    return rows > 1 ? 2 : MOST_CHAINS;
+}
+
+/* Multiplies a register tile of `rows` by RUN_VECTORS, over the blocks from `first` on that share their scales. */
 INLINE void multiply_span(const Slab *slab, bool has_one_scale, int first, const Int8Run *in, int rows, int column,
                           float *tile, Fetcher *fetcher) {
     const int blocks = has_one_scale ? slab->blocks : 1;
-    /* A dot product takes several cycles, so few rows need several sums each to keep the unit busy. */
-    enum { MOST_CHAINS = 4 };
-    const int chains = !has_one_scale || rows > 3 ? 1 : rows > 1 ? 2 : MOST_CHAINS;
+    const int chains = chains_for(has_one_scale, rows);
     Ints sums[RUN_ROWS][RUN_VECTORS][MOST_CHAINS];
     FOR_UNROLLED (int r = 0; r < rows; r++)
         FOR_UNROLLED (int v = 0; v < RUN_VECTORS; v++)
-            FOR_UNROLLED (int c = 0; c < chains; c++)
-                sums[r][v][c] = (Ints)splat_word(c ? 0 : in[r].scales[first].correction);
+            FOR_UNROLLED (int chain = 0; chain < chains; chain++)
+                sums[r][v][chain] = (Ints)splat_word(chain ? 0 : in[r].scales[first].correction);
 
     int block = first;
     do {
@@ -93,7 +103,7 @@ INLINE void multiply_span(const Slab *slab, bool has_one_scale, int first, const
 
     FOR_UNROLLED (int r = 0; r < rows; r++)
         FOR_UNROLLED (int v = 0; v < RUN_VECTORS; v++) {
-            FOR_UNROLLED (int c = 1; c < chains; c++) sums[r][v][0] += sums[r][v][c];
+            FOR_UNROLLED (int chain = 1; chain < chains; chain++) sums[r][v][0] += sums[r][v][chain];
             const int at = column + v * LANES;
             add_scaled_sums(sums[r][v][0], load_floats(&slab->scales.units[first][at]), in[r].scales[first].scale,
                             tile + r * NM_PANEL + at);
@@ -106,10 +116,12 @@ static void multiply_run_band(const Slab *slab, bool has_one_scale, const Int8Ru
     FOR_UNROLLED (int height = 1; height <= RUN_ROWS; height++) {
         if (height != rows) continue;
         FOR_ROLLED (int column = 0; column < NM_PANEL; column += RUN_VECTORS * LANES)
-            if (has_one_scale) multiply_span(slab, true, 0, in, height, column, tile, fetcher);
-            else
+            if (has_one_scale) {
+                multiply_span(slab, true, 0, in, height, column, tile, fetcher);
+            } else {
                 FOR_ROLLED (int b = 0; b < slab->blocks; b++)
                     multiply_span(slab, false, b, in, height, column, tile, fetcher);
+            }
     }
 }
 

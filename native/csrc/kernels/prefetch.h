@@ -1,6 +1,6 @@
 /* Keeps memory busy while a kernel computes, also across the jump to the caller's next panel. */
 #pragma once
-#include "../layout.h"
+#include "kernels/layout.h"
 
 enum { PREFETCH_BYTES = 1024 };
 
@@ -12,24 +12,24 @@ INLINE void prefetch(const uint8_t *from, int bytes) {
 #define STREAM_LOCALITY 3
 #endif
 
-/* For pages of the cache, and products that are bound by memory. */
+/* This is for pages of the KV cache, and for products that are bound by memory. */
 INLINE void prefetch_stream(const uint8_t *from, int bytes) {
     FOR_UNROLLED (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(from + i, 0, STREAM_LOCALITY);
 }
 
-/* A block's fields are read in any order, so the distance counts from the block's end. */
+/* A quantisation block's fields are read in any order, so the distance counts from its end. */
 INLINE int prefetch_distance(NmType type, int lead) {
     return NM_PANEL * column_bytes(type, layout_of(type).weights) + lead;
 }
 
-/* What to prefetch while reading byte `offset` of a panel. */
+/* Returns what to prefetch while reading byte `offset` of a panel. */
 INLINE const uint8_t *ahead_of(NmType type, const Panel *panel, size_t offset, int lead) {
     size_t size = panel_bytes(type, panel->blocks);
     offset += prefetch_distance(type, lead);
     return offset < size ? panel->data + offset : panel->next + (offset - size);
 }
 
-/* For a panel that no earlier one has prefetched. */
+/* Fetches the start of a panel that no earlier product has prefetched. */
 INLINE void prefetch_start(const Panel *panel) {
     FOR_ROLLED (int i = 0; i < prefetch_distance(panel->type, 0); i += CACHE_LINE) __builtin_prefetch(panel->data + i);
 }

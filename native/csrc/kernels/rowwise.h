@@ -1,7 +1,7 @@
 /* The kernels around the matrix products. kernels.h says what each does. */
 #pragma once
-#include "kernels.h"
-#include "unpack.h"
+#include "kernels/kernels.h"
+#include "kernels/unpack.h"
 #include <math.h>
 
 INLINE void decode_quantised_column(NmType type, Place at, int lane, float scale, float *restrict out) {
@@ -11,18 +11,22 @@ INLINE void decode_quantised_column(NmType type, Place at, int lane, float scale
 }
 
 static void decode_column(const Panel *panel, int column, float scale, float *out) {
-    int lane = column % LANES, first = column - lane;
+    const int lane = column % LANES;
+    const int first = column - lane;
     Numbers numbers;
-    for (int b = 0; b < panel->blocks; b++, out += NM_BLOCK) switch (panel->type) {
+    for (int block = 0; block < panel->blocks; block++) {
+        switch (panel->type) {
 #define COLUMN_CASE(TYPE)                                                                                              \
     case TYPE:                                                                                                         \
-        decode_quantised_column(TYPE, further(place_of(TYPE, panel, b, numbers), first), lane, scale, out);            \
+        decode_quantised_column(TYPE, further(place_of(TYPE, panel, block, numbers), first), lane, scale, out);        \
         break;
             EACH_QUANTISED_TYPE(COLUMN_CASE)
         default:
             for (int i = 0; i < NM_BLOCK; i++)
-                out[i] = scale * float_weights(panel->type, float_block(panel->type, panel, b), i, first)[lane];
+                out[i] = scale * float_weights(panel->type, float_block(panel->type, panel, block), i, first)[lane];
         }
+        out += NM_BLOCK;
+    }
 }
 
 static void norm(const float *in, const float *weight, int size, float epsilon, float *out) {
@@ -30,8 +34,8 @@ static void norm(const float *in, const float *weight, int size, float epsilon, 
     int i = 0;
     for (; i + 2 * LANES <= size; i += 2 * LANES)
         FOR_UNROLLED (int v = 0; v < 2; v++) {
-            Floats x = load_floats(in + i + v * LANES);
-            squares[v] += x * x;
+            Floats values = load_floats(in + i + v * LANES);
+            squares[v] += values * values;
         }
     float sum = reduce_sum(squares[0] + squares[1]);
     for (; i < size; i++) sum += in[i] * in[i];
@@ -44,23 +48,32 @@ static void norm(const float *in, const float *weight, int size, float epsilon, 
 /* `angles` holds a cosine for each value, and then the signed sine that its partner is scaled by. */
 static void rotate(float *head, const float *angles, int size, bool adjacent) {
     const float *sines = angles + size;
-    int half = size / 2, pair = 0;
-    if (adjacent)
+    const int half = size / 2;
+    int pair = 0;
+    if (adjacent) {
         for (; 2 * pair + LANES <= size; pair += LANES / 2) {
-            Floats x = load_floats(head + 2 * pair), partner = swap_neighbours(x);
-            store_floats(head + 2 * pair, x * load_floats(angles + 2 * pair) + partner * load_floats(sines + 2 * pair));
+            Floats values = load_floats(head + 2 * pair);
+            Floats partners = swap_neighbours(values);
+            store_floats(head + 2 * pair,
+                         values * load_floats(angles + 2 * pair) + partners * load_floats(sines + 2 * pair));
         }
-    else
+    } else {
         for (; pair + LANES <= half; pair += LANES) {
-            Floats a = load_floats(head + pair), b = load_floats(head + half + pair);
-            Floats cosine = load_floats(angles + pair), sine = load_floats(sines + half + pair);
-            store_floats(head + pair, a * cosine - b * sine);
-            store_floats(head + half + pair, b * cosine + a * sine);
+            Floats first = load_floats(head + pair);
+            Floats second = load_floats(head + half + pair);
+            Floats cosine = load_floats(angles + pair);
+            Floats sine = load_floats(sines + half + pair);
+            store_floats(head + pair, first * cosine - second * sine);
+            store_floats(head + half + pair, second * cosine + first * sine);
         }
+    }
     for (; pair < half; pair++) {
-        int i = adjacent ? 2 * pair : pair, j = adjacent ? i + 1 : i + half;
-        float a = head[i], b = head[j];
-        head[i] = a * angles[i] + b * sines[i], head[j] = b * angles[j] + a * sines[j];
+        const int i = adjacent ? 2 * pair : pair;
+        const int j = adjacent ? i + 1 : i + half;
+        const float first = head[i];
+        const float second = head[j];
+        head[i] = first * angles[i] + second * sines[i];
+        head[j] = second * angles[j] + first * sines[j];
     }
 }
 
@@ -85,23 +98,30 @@ static float sum_exp(const float *in, int count, float scale, float shift) {
 static void swiglu(float *gate, const float *up, int count, NmClamp clamp) {
     const Floats lowest = splat(-clamp.limit);
     for (int i = 0; i < count; i += LANES) {
-        Floats x = load_floats(gate + i), y = load_floats(up + i);
-        if (clamp.limit) x = -greater(lowest, -x), y = 1.0f - greater(lowest, -greater(lowest, y));
-        store_floats(gate + i, x * y * sigmoid(clamp.limit ? x * clamp.slope : x));
+        Floats gates = load_floats(gate + i);
+        Floats ups = load_floats(up + i);
+        if (clamp.limit) {
+            /* The gate stays below the limit. Up stays within the limit, and then gains 1. */
+            gates = -greater(lowest, -gates);
+            ups = 1.0f - greater(lowest, -greater(lowest, ups));
+        }
+        store_floats(gate + i, gates * ups * sigmoid(clamp.limit ? gates * clamp.slope : gates));
     }
 }
 
 static void gate(const float *in, bool is_silu, int count, float *out) {
     for (int i = 0; i < count; i += LANES) {
-        Floats x = load_floats(in + i);
-        store_floats(out + i, load_floats(out + i) * sigmoid(x) * (is_silu ? x : splat(1)));
+        Floats gates = load_floats(in + i);
+        store_floats(out + i, load_floats(out + i) * sigmoid(gates) * (is_silu ? gates : splat(1)));
     }
 }
 
 static void add_to_rows(const float *addend, int rows, float *tile) {
-    for (int r = 0; r < rows; r++, tile += NM_PANEL)
+    for (int r = 0; r < rows; r++) {
         FOR_UNROLLED (int i = 0; i < NM_PANEL; i += LANES)
             store_floats(tile + i, load_floats(tile + i) + load_floats(addend + i));
+        tile += NM_PANEL;
+    }
 }
 
 INLINE void block_to_halves(NmType type, const uint8_t *in, uint16_t *out) {
@@ -114,9 +134,12 @@ INLINE void block_to_halves(NmType type, const uint8_t *in, uint16_t *out) {
 }
 
 static void blocks_to_halves(NmType type, const uint8_t *in, int blocks, uint16_t *out) {
-    for (int b = 0; b < blocks; b++, in += column_bytes(type, NM_BLOCK), out += NM_BLOCK)
+    for (int block = 0; block < blocks; block++) {
         if (type == NM_Q8_0) block_to_halves(NM_Q8_0, in, out);
         else block_to_halves(NM_Q4_0, in, out);
+        in += column_bytes(type, NM_BLOCK);
+        out += NM_BLOCK;
+    }
 }
 
 static void add_scaled(const float *in, float scale, int count, float *out) {
@@ -124,7 +147,7 @@ static void add_scaled(const float *in, float scale, int count, float *out) {
 }
 
 static void to_halves(const float *in, int count, uint16_t *out) {
-    const Floats lowest = splat(-65504.0f); /* an infinity in the cache would turn 0 * value into NaN */
+    const Floats lowest = splat(-65504.0f); /* An infinity in the cache would turn 0 * value into NaN. */
     for (int i = 0; i < count; i += LANES)
         store_halves(out + i, -greater(lowest, -greater(lowest, load_floats(in + i))));
 }
@@ -134,27 +157,29 @@ static void scatter(const float *tile, int rows, const int32_t *targets, const f
     for (int r = 0; r < rows; r++) add_scaled(tile + r * NM_PANEL, weights[r], NM_PANEL, out + targets[r] * stride);
 }
 
-/* Two passes over the rows, so that one row's reductions overlap the next one's work. */
-static void soften(float *scores, int rows, int pages, Softmax *states, float *shrinks) {
+/* Makes two passes over the rows, so that one row's reductions overlap the next one's work. */
+static void softmax(float *scores, int rows, int pages, Softmax *states, float *shrinks) {
     const size_t stride = rows * NM_PAGE;
     for (int r = 0; r < rows; r++) {
         Floats peaks[2] = {splat(states[r].maximum), splat(states[r].maximum)};
-        for (int p = 0; p < pages; p++)
+        for (int page = 0; page < pages; page++)
             FOR_UNROLLED (int v = 0; v < BLOCK_VECTORS; v++)
-                peaks[v % 2] = greater(peaks[v % 2], load_floats(scores + p * stride + r * NM_PAGE + v * LANES));
+                peaks[v % 2] = greater(peaks[v % 2], load_floats(scores + page * stride + r * NM_PAGE + v * LANES));
         const float peak = reduce_max(greater(peaks[0], peaks[1]));
-        shrinks[r] = states[r].maximum - peak, states[r].maximum = peak;
+        shrinks[r] = states[r].maximum - peak;
+        states[r].maximum = peak;
     }
     for (int r = 0; r < rows; r += LANES) store_floats(shrinks + r, exponential(load_floats(shrinks + r)));
-    for (int r = 0; r < rows; r++, scores += NM_PAGE) {
+    for (int r = 0; r < rows; r++) {
         const float peak = states[r].maximum;
         Floats sums = {0};
-        for (int p = 0; p < pages; p++)
+        for (int page = 0; page < pages; page++)
             FOR_UNROLLED (int i = 0; i < NM_PAGE; i += LANES) {
-                Floats terms = exponential_or_zero(load_floats(scores + p * stride + i) - peak);
-                store_floats(scores + p * stride + i, terms);
+                Floats terms = exponential_or_zero(load_floats(scores + page * stride + i) - peak);
+                store_floats(scores + page * stride + i, terms);
                 sums += terms;
             }
         states[r].sum = states[r].sum * shrinks[r] + reduce_sum(sums);
+        scores += NM_PAGE;
     }
 }

@@ -1,16 +1,16 @@
 /* What the vector unit and the tiles share when they multiply runs. Their integer sums are equal, and both scale them
  * here, in the same order. So both give the same bits. */
 #pragma once
-#include "kernels.h"
-#include "prefetch.h"
-#include "vector.h"
+#include "kernels/kernels.h"
+#include "kernels/prefetch.h"
+#include "kernels/vector.h"
 
 INLINE void add_scaled_sums(Ints sums, Floats units, float row_scale, float *out) {
     const Floats products = to_floats((Words)sums) * units;
     store_floats(out, multiply_add(products, splat(row_scale), load_floats(out)));
 }
 
-/* For the run that follows the one at block `first`. With a `lead`, it starts that many bytes further on. */
+/* Returns the lines of the run that follows the run at block `first`, moved `lead` bytes further on. */
 INLINE Lookahead lookahead_after(const Panel *panel, int first, size_t run_bytes, int lead) {
     const bool is_last = first + RUN_BLOCKS >= panel->blocks;
     const uint8_t *start = is_last ? panel->next : panel->data + (first / RUN_BLOCKS + 1) * run_bytes;
@@ -22,8 +22,10 @@ INLINE Lookahead lookahead_after(const Panel *panel, int first, size_t run_bytes
 /* Spreads the fetching of the next runs evenly over the work on this one. The streams take turns. */
 typedef struct {
     Lookahead streams[NM_MAX_STREAMS];
-    int count, turn;
-    int fold_lines, dot_lines; /* what goes with folding one block, and with one register tile's pass over it */
+    int count;
+    int turn;
+    int fold_lines; /* So many lines are fetched while one block is folded. */
+    int dot_lines;  /* So many lines are fetched during one register tile's pass over one block. */
 } Fetcher;
 
 INLINE void fetch_in_turn(Fetcher *fetcher, int lines) {

@@ -1,16 +1,16 @@
 /* Compiles every kernel for the instruction set that includes it, into the table named KERNELS. */
 #pragma once
-#include "ceilings.h"
-#include "delta.h"
-#include "multiply_float.h"
-#include "rowwise.h"
+#include "kernels/delta_net.h"
+#include "kernels/multiply_float.h"
+#include "kernels/peak_loops.h"
+#include "kernels/rowwise.h"
 #ifdef TAKES_RUNS
-#include "multiply_runs.h"
+#include "kernels/multiply_runs.h"
 #else
-#include "multiply_blocks.h"
+#include "kernels/multiply_blocks.h"
 #endif
 #ifdef HAS_PAIR_ADD
-#include "multiply_int16.h"
+#include "kernels/multiply_int16.h"
 #endif
 
 #ifndef READ_STREAMS
@@ -19,7 +19,8 @@
 
 static void multiply_int8(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate) {
     if (!accumulate) memset(tile, 0, rows * NM_PANEL * sizeof(float));
-    add_products(&(Product){*panel, operand, tile}, 1, rows, PREFETCH_BYTES);
+    const Product product = {.panel = *panel, .operand = operand, .tile = tile};
+    add_products(&product, 1, rows, PREFETCH_BYTES);
 }
 
 static void multiply_together(const Product *products, int count, int lead) {
@@ -47,7 +48,7 @@ const Kernels KERNELS = {
     .multiply[INT16] = multiply_int16,
     .round_key = round_key,
 #endif
-    .reading = {READ_STREAMS, .lead = 0},
+    .reading = {.streams = READ_STREAMS, .lead = 0},
     .multiply_together = multiply_together,
     .decode_column = decode_column,
     .norm = norm,
@@ -58,12 +59,12 @@ const Kernels KERNELS = {
     .gate = gate,
     .convolve = convolve,
     .blocks_to_halves = blocks_to_halves,
-    .learn = learn,
+    .delta_rule = delta_rule,
     .add_to_rows = add_to_rows,
     .add_scaled = add_scaled,
     .to_halves = to_halves,
     .scatter = scatter,
-    .soften = soften,
+    .softmax = softmax,
     .read_streams = read_streams,
     .repeat_dots = repeat_dots,
 };

@@ -1,5 +1,5 @@
-#include "band.h"
-#include "operand.h"
+#include "ops/band.h"
+#include "ops/operand.h"
 #include <float.h>
 #include <math.h>
 
@@ -7,13 +7,14 @@
 typedef struct {
     const Attention *attention;
     const Band *band;
-    int head, rows;
+    int head;
+    int rows;
     uint8_t *memory;
     Format key_format, value_format;
     Operand queries, weights;
     float *scores;    /* There is a tile for each page, which makes them a FLOAT32 operand too. */
     uint8_t *decoded; /* This is scratch for keys_of and values_of. */
-} Work;
+} BandWork;
 
 static Format format_for_cache(const Attention *attention, NmType type) {
     const NmRuntime *runtime = attention->runtime;
@@ -22,19 +23,19 @@ static Format format_for_cache(const Attention *attention, NmType type) {
     return format == FLOAT32 && attends_in_int16(runtime) ? INT16 : format;
 }
 
-static Work lay_out(const Attention *attention, const Band *band, int head, uint8_t *memory) {
+static BandWork lay_out(const Attention *attention, const Band *band, int head, uint8_t *memory) {
     const NmRuntime *runtime = attention->runtime;
     const NmCache *cache = &attention->op->cache;
     const int rows = rows_of(attention, band);
-    Work work = {.attention = attention,
-                 .band = band,
-                 .head = head,
-                 .rows = rows,
-                 .memory = memory,
-                 .key_format = format_for_cache(attention, cache->is_latent ? NM_F16 : cache->key_type),
-                 .value_format = format_for_cache(attention, NM_F16),
-                 .queries = {.rows = rows, .blocks = head_blocks(cache)},
-                 .weights = {.rows = rows, .blocks = attention->span_pages}};
+    BandWork work = {.attention = attention,
+                     .band = band,
+                     .head = head,
+                     .rows = rows,
+                     .memory = memory,
+                     .key_format = format_for_cache(attention, cache->is_latent ? NM_F16 : cache->key_type),
+                     .value_format = format_for_cache(attention, NM_F16),
+                     .queries = {.rows = rows, .blocks = head_blocks(cache)},
+                     .weights = {.rows = rows, .blocks = attention->span_pages}};
     size_t bytes = 0;
     operand_reserve(runtime, &work.queries, work.key_format, &bytes);
     operand_reserve(runtime, &work.weights, work.value_format, &bytes);
@@ -45,69 +46,73 @@ static Work lay_out(const Attention *attention, const Band *band, int head, uint
 
 void prepare_queries(const Attention *attention, const Band *band, int head, uint8_t *memory) {
     const NmAttend *op = attention->op;
-    const Work work = lay_out(attention, band, head, memory);
+    const BandWork work = lay_out(attention, band, head, memory);
     float scaled[work.queries.blocks * NM_BLOCK];
     memset(scaled, 0, sizeof scaled);
-    for (int r = 0; r < work.rows; r++) {
-        const float *query = head_in(attention, &op->queries, op->cache.head_size, band, head, r);
+    for (int row = 0; row < work.rows; row++) {
+        const float *query = head_in(attention, &op->queries, op->cache.head_size, band, head, row);
         for (int i = 0; i < op->cache.head_size; i++) scaled[i] = query[i] * op->scale;
-        operand_fill(attention->runtime, &work.queries, memory, r, 0, work.queries.blocks, scaled, NM_BLOCK);
+        operand_fill(attention->runtime, &work.queries, memory, row, 0, work.queries.blocks, scaled, NM_BLOCK);
     }
 }
 
 /* Some pages of the sequence, from page `first` on. While they are multiplied, the next span's are fetched: with each
  * block of halves goes a slice of one of those pages. */
 typedef struct {
-    int first, count;
-    const uint8_t **coming;
-    int key_slices, slice_bytes;
+    int first;
+    int count;
+    const uint8_t **coming; /* For each page, the page of the next span that is fetched meanwhile. */
+    int key_slices;         /* So many slices go with the keys, and the rest go with the values. */
+    int slice_bytes;
 } Span;
 
-static void score_span(const Work *work, const Span *span) {
+static void score_span(const BandWork *work, const Span *span) {
     const NmRuntime *runtime = work->attention->runtime;
     const NmCache *cache = &work->attention->op->cache;
     const uint8_t *queries = work->memory + work->queries.offsets[work->key_format];
     const uint8_t *later[work->queries.blocks];
-    for (int p = 0; p < span->count; p++) {
-        Panel keys = keys_of(runtime, cache, work->band->pages[span->first + p], work->head, work->decoded);
-        for (int b = 0; b < span->key_slices; b++) later[b] = span->coming[p] + b * span->slice_bytes;
-        keys.next = span->coming[p];
+    for (int page = 0; page < span->count; page++) {
+        Panel keys = keys_of(runtime, cache, work->band->pages[span->first + page], work->head, work->decoded);
+        for (int block = 0; block < span->key_slices; block++)
+            later[block] = span->coming[page] + block * span->slice_bytes;
+        keys.next = span->coming[page];
         keys.later = later;
         keys.later_bytes = span->slice_bytes;
         Multiply *multiply = multiply_for(runtime, work->key_format, keys.type, work->rows);
-        multiply(&keys, queries, work->rows, work->scores + p * work->rows * NM_PAGE, false);
+        multiply(&keys, queries, work->rows, work->scores + page * work->rows * NM_PAGE, false);
     }
 }
 
-/* Each row sees only its own window. */
-static void hide_unseen(const Work *work, const Span *span) {
+/* Masks the scores of the tokens that come after a row's own, or before its window. */
+static void mask_unseen(const BandWork *work, const Span *span) {
     const NmAttend *op = work->attention->op;
     const Band *band = work->band;
     const int group = work->attention->group;
-    for (int p = 0, start = span->first * NM_PAGE; p < span->count; p++, start += NM_PAGE) {
-        if (start >= first_seen(op, band->position + band->tokens - 1) && start + NM_PAGE <= band->position + 1)
-            continue;
+    const int first_seen_by_all = first_seen(op, band->position + band->tokens - 1);
+    for (int page = 0; page < span->count; page++) {
+        const int start = (span->first + page) * NM_PAGE;
+        if (start >= first_seen_by_all && start + NM_PAGE <= band->position + 1) continue;
         for (int token = 0; token < band->tokens; token++) {
             const int last = band->position + token - start;
             const int earliest = first_seen(op, start + last) - start;
-            float *row = work->scores + (p * work->rows + token * group) * NM_PAGE;
-            for (int r = 0; r < group; r++, row += NM_PAGE) {
-                for (int t = 0; t < smaller(earliest, NM_PAGE); t++) row[t] = -INFINITY;
-                for (int t = larger(last + 1, 0); t < NM_PAGE; t++) row[t] = -INFINITY;
+            for (int head = 0; head < group; head++) {
+                float *scores = work->scores + (page * work->rows + token * group + head) * NM_PAGE;
+                for (int i = 0; i < smaller(earliest, NM_PAGE); i++) scores[i] = -INFINITY;
+                for (int i = larger(last + 1, 0); i < NM_PAGE; i++) scores[i] = -INFINITY;
             }
         }
     }
 }
 
-static void shrink_sums(const Work *work, const float *shrinks, float *sums) {
-    for (int r = 0; r < work->rows; r++) {
-        if (shrinks[r] == 1) continue;
-        for (int b = 0; b < work->attention->value_blocks; b++)
-            for (int i = 0; i < NM_PANEL; i++) sums[(b * work->rows + r) * NM_PANEL + i] *= shrinks[r];
+static void shrink_sums(const BandWork *work, const float *shrinks, float *sums) {
+    for (int row = 0; row < work->rows; row++) {
+        if (shrinks[row] == 1) continue;
+        for (int block = 0; block < work->attention->value_blocks; block++)
+            for (int i = 0; i < NM_PANEL; i++) sums[(block * work->rows + row) * NM_PANEL + i] *= shrinks[row];
     }
 }
 
-static void weigh_values(const Work *work, const Span *span, float *sums, bool accumulate) {
+static void weigh_values(const BandWork *work, const Span *span, float *sums, bool accumulate) {
     const Attention *attention = work->attention;
     const NmRuntime *runtime = attention->runtime;
     /* Integers share a scale over the span's tokens. In a band's own span, that would depend on the later ones. */
@@ -120,20 +125,21 @@ static void weigh_values(const Work *work, const Span *span, float *sums, bool a
     }
     Multiply *multiply = multiply_for(runtime, format, NM_F16, work->rows);
     const uint8_t *later[span->count];
-    for (int b = 0; b < attention->value_blocks; b++) {
+    for (int block = 0; block < attention->value_blocks; block++) {
         Panel values = values_of(runtime->kernels, &attention->op->cache, work->band->pages + span->first, span->count,
-                                 work->head, b, work->decoded);
-        for (int p = 0; p < span->count; p++) later[p] = span->coming[p] + (span->key_slices + b) * span->slice_bytes;
+                                 work->head, block, work->decoded);
+        for (int page = 0; page < span->count; page++)
+            later[page] = span->coming[page] + (span->key_slices + block) * span->slice_bytes;
         values.later = later;
         values.later_bytes = span->slice_bytes;
-        multiply(&values, weights, work->rows, sums + b * work->rows * NM_PANEL, accumulate);
+        multiply(&values, weights, work->rows, sums + block * work->rows * NM_PANEL, accumulate);
     }
 }
 
 void attend_spans(const Attention *attention, const Band *band, int head, int begin, int end, Partial out,
                   uint8_t *memory) {
     const NmCache *cache = &attention->op->cache;
-    const Work work = lay_out(attention, band, head, memory);
+    const BandWork work = lay_out(attention, band, head, memory);
     const int page_count = divide_up(band->position + band->tokens, NM_PAGE);
     const uint8_t *coming[attention->span_pages];
     Span span = {.coming = coming,
@@ -142,17 +148,17 @@ void attend_spans(const Attention *attention, const Band *band, int head, int be
 
     float shrinks[round_up(work.rows, NM_BLOCK)];
     memset(shrinks, 0, sizeof shrinks);
-    for (int r = 0; r < work.rows; r++) out.states[r] = (Softmax){-FLT_MAX, 0};
+    for (int row = 0; row < work.rows; row++) out.states[row] = (Softmax){-FLT_MAX, 0};
     for (int index = begin; index < end; index++) {
         span.first = index * attention->span_pages;
         span.count = smaller(attention->span_pages, page_count - span.first);
-        for (int p = 0; p < span.count; p++) {
-            const int page = smaller(span.first + attention->span_pages + p, page_count - 1);
-            coming[p] = cached_keys(cache, band->pages[page], head);
+        for (int page = 0; page < span.count; page++) {
+            const int coming_page = smaller(span.first + attention->span_pages + page, page_count - 1);
+            coming[page] = cached_keys(cache, band->pages[coming_page], head);
         }
         score_span(&work, &span);
-        hide_unseen(&work, &span);
-        attention->runtime->kernels->soften(work.scores, work.rows, span.count, out.states, shrinks);
+        mask_unseen(&work, &span);
+        attention->runtime->kernels->softmax(work.scores, work.rows, span.count, out.states, shrinks);
         if (index > begin) shrink_sums(&work, shrinks, out.sums);
         weigh_values(&work, &span, out.sums, index > begin);
     }

@@ -1,22 +1,25 @@
-/* Attention of one band of queries over one part of its context, with an online softmax.
+/* Attention of one band of queries over one partition of its context, with an online softmax.
  *
- * Positions are cut into spans of a few pages, which are scored together, and spans are grouped into parts. A band is a
- * few tokens of one sequence that lie in one span. Both cuts follow from a token's position alone, and a hidden score
- * adds exactly nothing. So a token's result does not depend on how its sequence was divided into steps. */
+ * Positions are cut into spans of a few pages, which are scored together, and spans are grouped into partitions. A band
+ * is a few tokens of one sequence that lie in one span. Both cuts follow from a token's position alone, and a masked
+ * score adds exactly nothing. So a token's result does not depend on how its sequence was divided into steps. */
 #pragma once
-#include "cache.h"
+#include "ops/cache.h"
 
 typedef struct {
-    const int32_t *pages; /* These are the whole sequence's. */
-    int first_row, tokens, position;
+    const int32_t *pages; /* This is the whole sequence's page table. */
+    int first_row;
+    int tokens;
+    int position; /* The first token has this position. */
 } Band;
 
 /* The sizes that all the bands of one operation share. */
 typedef struct {
     const NmRuntime *runtime;
     const NmAttend *op;
-    int group; /* query heads for each KV head */
-    int value_size, value_blocks;
+    int group; /* Each KV head has this many query heads. */
+    int value_size;
+    int value_blocks;
     int span_pages;
 } Attention;
 
@@ -35,10 +38,11 @@ INLINE int first_seen(const NmAttend *op, int position) {
 
 INLINE int span_of(const Attention *attention, int position) { return position / (attention->span_pages * NM_PAGE); }
 
-/* Where row r of a band lies in the queries or the output, whose heads have `size` values. */
-INLINE float *head_in(const Attention *attention, const NmRows *rows, int size, const Band *band, int kv_head, int r) {
+/* Returns where a row of a band lies in the queries or the output, whose heads have `size` values. */
+INLINE float *head_in(const Attention *attention, const NmRows *rows, int size, const Band *band, int kv_head,
+                      int row) {
     const int group = attention->group;
-    return row_at(rows, band->first_row + r / group) + (kv_head * group + r % group) * size;
+    return row_at(rows, band->first_row + row / group) + (kv_head * group + row % group) * size;
 }
 
 /* Scales and rounds the band's queries, into a thread's `memory`. */

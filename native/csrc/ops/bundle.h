@@ -1,12 +1,12 @@
 /* Products of one row are bound by memory. They are held back until there are enough to read side by side.
  *
- * For each of those streams to be a long one, a task cuts its units into `ways` runs, and takes
- * one unit of each at a turn:
+ * For each of those streams to be a long one, a task cuts its units into `ways` ranges, and takes one unit from each
+ * range at every turn:
  *
- *   for (int turn = 0; turn < length; turn++) for (unit = begin + turn; unit < end; unit += length) */
+ *   for (int turn = 0; turn < turns; turn++) for (unit = begin + turn; unit < end; unit += turns) */
 #pragma once
-#include "../codebooks.h"
-#include "operand.h"
+#include "kernels/codebooks.h"
+#include "ops/operand.h"
 
 typedef struct {
     const NmRuntime *runtime;
@@ -14,7 +14,7 @@ typedef struct {
     Product products[NM_MAX_STREAMS];
 } Bundle;
 
-/* Whole bundles, unless that would leave threads idle. */
+/* Returns a grain of a whole bundle, unless that would leave threads idle. */
 INLINE int grain_for(const NmRuntime *runtime, int units, int ways) {
     return larger(1, smaller(ways, units / (4 * runtime->threads)));
 }
@@ -36,9 +36,10 @@ INLINE void bundle_multiply(Bundle *bundle, const Operand *operand, const uint8_
         operand_multiply(bundle->runtime, operand, memory, panel, tile);
         return;
     }
-    const Panel *first = &bundle->products->panel;
+    const Panel *first = &bundle->products[0].panel;
     if (bundle->count && (first->type != panel->type || first->blocks != panel->blocks)) bundle_finish(bundle);
     const uint8_t *in = memory + operand->offsets[format_for(bundle->runtime, panel->type)];
-    bundle->products[bundle->count++] = (Product){*panel, in, tile};
+    bundle->products[bundle->count] = (Product){.panel = *panel, .operand = in, .tile = tile};
+    bundle->count++;
     if (bundle->count == bundle->runtime->reading.streams) bundle_finish(bundle);
 }

@@ -3,22 +3,26 @@
  *   keys    [head size][32 tokens]                 a panel whose columns are tokens
  *   values  [head size / 32][32 tokens][32]        in halves, blocks of F16 panels whose inputs are tokens
  *
- * So attention runs on the same products as the weights do. Head sizes are padded to 32. Quantised
- * values are a block for each 32, and become halves a few pages at a time. A latent cache has only
- * values, and its keys are those turned round. */
+ * So attention runs on the same products as the weights do. Head sizes are padded to 32. Quantised values have a
+ * quantisation block for each 32, and become halves a few pages at a time. A latent cache has only values, and its keys
+ * are their transpose. */
 #pragma once
-#include "../runtime.h"
+#include "runtime/runtime.h"
 
 _Static_assert(NM_PAGE == NM_PANEL && NM_PAGE == NM_BLOCK, "a page is one panel wide and one block deep");
 
-enum { SQUARE_BYTES = NM_PAGE * NM_PANEL * 2 };
+enum { SQUARE_BYTES = NM_PAGE * NM_PANEL * 2 }; /* A square is 32 halves of each of a page's tokens. */
 
 INLINE int head_blocks(const NmCache *cache) { return divide_up(cache->head_size, NM_BLOCK); }
-INLINE size_t key_bytes(const NmCache *c) { return c->is_latent ? 0 : panel_bytes(c->key_type, head_blocks(c)); }
-INLINE size_t head_bytes(const NmCache *c) { return key_bytes(c) + panel_bytes(c->value_type, head_blocks(c)); }
+INLINE size_t key_bytes(const NmCache *cache) {
+    return cache->is_latent ? 0 : panel_bytes(cache->key_type, head_blocks(cache));
+}
+INLINE size_t head_bytes(const NmCache *cache) {
+    return key_bytes(cache) + panel_bytes(cache->value_type, head_blocks(cache));
+}
 INLINE size_t page_bytes(const NmCache *cache) { return cache->heads * head_bytes(cache); }
 
-/* Whether attention multiplies halves as 16-bit integers. Keys are then stored as such. */
+/* Returns whether attention multiplies halves as 16-bit integers. Keys are then stored as such. */
 INLINE bool attends_in_int16(const NmRuntime *runtime) { return runtime->kernels->multiply[INT16] && !runtime->tiles; }
 
 INLINE uint8_t *cached_keys(const NmCache *cache, int page, int head) {
@@ -32,7 +36,9 @@ INLINE uint8_t *cached_values(const NmCache *cache, int page, int head, int bloc
 /* Rotates the step's queries and keys, and stores its keys and values. */
 void update_cache(NmRuntime *runtime, const NmAttend *op);
 
-/* Both may use `scratch`: SQUARE_BYTES for each block of a head and one more, or for each page. */
+/* Returns one page's keys. `scratch` has SQUARE_BYTES for each block of a head, and for one more. */
 Panel keys_of(const NmRuntime *runtime, const NmCache *cache, int page, int head, uint8_t *scratch);
+
+/* Returns one block of the values of `count` pages. `scratch` has SQUARE_BYTES for each page. */
 Panel values_of(const Kernels *kernels, const NmCache *cache, const int32_t *pages, int count, int head, int block,
                 uint8_t *scratch);

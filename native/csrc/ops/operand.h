@@ -1,18 +1,18 @@
 /* A chunk of rows, prepared once in each format that its matrices need, and multiplied many times.
  *
  * The format follows from the instruction set and the weights' type, and never from the number of rows. So a row's
- * result is the same in any company. */
+ * result does not depend on the other rows of its step. */
 #pragma once
-#include "../kernels/prefetch.h"
-#include "../pack.h"
-#include "../runtime.h"
+#include "kernels/pack.h"
+#include "kernels/prefetch.h"
+#include "runtime/runtime.h"
 
 /* A chunk should stay in L2. The faster the products, the more rows it takes to repay the unpacking. */
 enum { BLOCK_CHUNK_ROWS = 64, RUN_CHUNK_ROWS = 128, TILE_CHUNK_ROWS = 256 };
 
 typedef struct {
     int rows, blocks;
-    unsigned formats; /* a bit for each */
+    unsigned formats; /* Each format that the operand has sets a bit. */
     size_t offsets[FORMATS];
 } Operand;
 
@@ -61,14 +61,15 @@ INLINE void operand_fill(const NmRuntime *runtime, const Operand *operand, uint8
     }
 }
 
-/* The same for all rows, from `blocks` tiles that lie one after the other. */
+/* Fills the same blocks of all rows, from `blocks` tiles that lie one after the other. */
 INLINE void operand_fill_from_tiles(const NmRuntime *runtime, const Operand *operand, uint8_t *memory, int first_block,
                                     int blocks, const float *tiles) {
-    for (int r = 0; r < operand->rows; r++)
-        operand_fill(runtime, operand, memory, r, first_block, blocks, tiles + r * NM_PANEL, operand->rows * NM_PANEL);
+    for (int row = 0; row < operand->rows; row++)
+        operand_fill(runtime, operand, memory, row, first_block, blocks, tiles + row * NM_PANEL,
+                     operand->rows * NM_PANEL);
 }
 
-/* To the tile of panel `index`, if there is a bias. */
+/* Adds the bias, if there is any, to the tile of panel `index`. */
 INLINE void add_bias(const NmRuntime *runtime, const float *bias, int index, int rows, float *tile) {
     if (bias) runtime->kernels->add_to_rows(bias + index * NM_PANEL, rows, tile);
 }
@@ -87,7 +88,8 @@ INLINE void operand_multiply(const NmRuntime *runtime, const Operand *operand, c
 }
 
 INLINE void count_macs(const NmRuntime *runtime, NmCounter *counter, NmType type, int rows, uint64_t macs) {
-    *(is_on_tiles(runtime, type, rows) ? &counter->tile_macs : &counter->vector_macs) += macs;
+    if (is_on_tiles(runtime, type, rows)) counter->tile_macs += macs;
+    else counter->vector_macs += macs;
 }
 
 INLINE void count_product(const NmRuntime *runtime, NmCounter *counter, const NmMatrix *matrix, int rows) {

@@ -1,24 +1,32 @@
-/* The operations of a program. Each runs on the leader and shares its work out through the pool. */
+/* The operations of a program. Each is called on the pool's leader, and divides its work among the threads. */
 #pragma once
-#include "../runtime.h"
+#include "runtime/runtime.h"
 
-void embed(NmRuntime *runtime, const NmEmbed *op);
-void normalise(NmRuntime *runtime, const NmNorm *op);
-void add_rows(NmRuntime *runtime, const NmAdd *op);
-void gate_rows(NmRuntime *runtime, const NmGate *op);
-void splice_rows(NmRuntime *runtime, const NmSplice *op);
-void copy_rows(NmRuntime *runtime, const NmCopy *op);
-void choose_experts(NmRuntime *runtime, const NmRouting *op);
-void pick(NmRuntime *runtime, const NmSample *op);
-NmStatus project(NmRuntime *runtime, const NmProject *op, NmCounter *counter);
-NmStatus attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter);
-NmStatus recur(NmRuntime *runtime, const NmDeltaNet *op, NmCounter *counter);
+void run_embed(NmRuntime *runtime, const NmEmbed *op);
+void run_norm(NmRuntime *runtime, const NmNorm *op);
+void run_add(NmRuntime *runtime, const NmAdd *op);
+void run_gate(NmRuntime *runtime, const NmGate *op);
+void run_splice(NmRuntime *runtime, const NmSplice *op);
+void run_copy(NmRuntime *runtime, const NmCopy *op);
+void run_route(NmRuntime *runtime, const NmRouting *op);
+void run_sample(NmRuntime *runtime, const NmSample *op);
+
+/* These need shared scratch memory, so they can fail. They add their work to the counter. */
+NmStatus run_project(NmRuntime *runtime, const NmProject *op, NmCounter *counter);
+NmStatus run_attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter);
+NmStatus run_delta_net(NmRuntime *runtime, const NmDeltaNet *op, NmCounter *counter);
 NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter);
-void send_call(const NmCall *call);
-NmStatus await_answer(NmRuntime *runtime, const NmCall *call);
 
-/* What most tasks need. */
+/* The job of an operation whose unit of work is one row. */
 typedef struct {
     const Kernels *kernels;
     const void *op;
 } RowJob;
+
+INLINE void run_on_rows(NmRuntime *runtime, Task *task, const void *op, int rows, int grain) {
+    const RowJob job = {.kernels = runtime->kernels, .op = op};
+    pool_run(runtime->pool, task, &job, rows, grain);
+}
+
+/* Fewer rows than this are done sooner than another core can fetch them. */
+enum { ROW_GRAIN = 8 };

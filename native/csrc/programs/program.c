@@ -1,0 +1,61 @@
+/* Replays a recorded list of operations. */
+#include "isa/cpu.h"
+#include "ops/ops.h"
+#include "platform/platform.h"
+#include "runtime/channel.h"
+
+static NmStatus run_ops(NmRuntime *runtime, const NmProgram *program);
+
+static NmStatus run_branch(NmRuntime *runtime, const NmBranch *op) {
+    return run_ops(runtime, op->step->rows >= op->least ? op->many : op->few);
+}
+
+static NmStatus run_callback(const NmCallback *op) {
+    release_tiles();
+    return op->function();
+}
+
+static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
+    switch (op->kind) {
+    case NM_PROJECT: return run_project(runtime, op->arguments, op->counter);
+    case NM_ATTEND: return run_attend(runtime, op->arguments, op->counter);
+    case NM_DELTA_NET: return run_delta_net(runtime, op->arguments, op->counter);
+    case NM_EXPERTS: return run_experts(runtime, op->arguments, op->counter);
+    case NM_WAIT: return channel_await(runtime, op->arguments, nm_run);
+    case NM_BRANCH: return run_branch(runtime, op->arguments);
+    case NM_CALLBACK: return run_callback(op->arguments);
+    case NM_SEND: channel_send(op->arguments); break;
+    case NM_EMBED: run_embed(runtime, op->arguments); break;
+    case NM_NORM: run_norm(runtime, op->arguments); break;
+    case NM_ROUTE: run_route(runtime, op->arguments); break;
+    case NM_ADD: run_add(runtime, op->arguments); break;
+    case NM_GATE: run_gate(runtime, op->arguments); break;
+    case NM_SPLICE: run_splice(runtime, op->arguments); break;
+    case NM_COPY: run_copy(runtime, op->arguments); break;
+    case NM_SAMPLE: run_sample(runtime, op->arguments); break;
+    }
+    return NM_OK;
+}
+
+static NmStatus run_ops(NmRuntime *runtime, const NmProgram *program) {
+    int64_t started = now_ns();
+    for (int i = 0; i < program->count; i++) {
+        const NmOp *op = &program->ops[i];
+        if (atomic_load(&runtime->stopped)) return NM_STOPPED;
+        const NmStatus status = run_op(runtime, op);
+        if (status != NM_OK) return status;
+        const int64_t finished = now_ns();
+        op->counter->calls++;
+        op->counter->nanoseconds += finished - started;
+        started = finished;
+    }
+    return NM_OK;
+}
+
+NmStatus nm_run(NmRuntime *runtime, const NmProgram *program) {
+    const NmStatus status = run_ops(runtime, program);
+    release_tiles();
+    return status;
+}
+
+void nm_channel_serve(NmChannel *channel, NmRuntime *runtime) { channel_serve(channel, runtime, nm_run); }

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -11,13 +12,23 @@ from tests.support.builds import ROOT
 PACKAGES = {"numoe", "numoe_native", "numoe_orchestrator", "numoe_worker"}
 
 
+# This stands in for cc. It preprocesses and links, but refuses to compile.
+LINKING_CC = """#!/bin/sh
+case " $* " in *" -c "*) echo "The checkout's objects should have served. Run make kernels." >&2; exit 1;; esac
+exec {cc} "$@"
+"""
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """The wheel takes the checkout's objects, so it compiles nothing again."""
+    """The wheel must take the checkout's objects, since compiling them again would cost CI minutes."""
     folder = tmp_path_factory.mktemp("wheel")
-    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", folder, ROOT]
+    (folder / "cc").write_text(LINKING_CC.format(cc=shutil.which("cc")))
+    (folder / "cc").chmod(0o755)
     # The Makefile's request for fewer kernels must not reach a wheel.
-    result = subprocess.run(command, env=os.environ | {"NUMOE_BUILD_THIS_CPU": "1"}, capture_output=True, text=True)
+    env = {**os.environ, "PATH": f"{folder}:{os.environ['PATH']}", "NUMOE_BUILD_THIS_CPU": "1"}
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", folder, ROOT]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     (path,) = folder.glob("*.whl")
     return path

@@ -49,7 +49,8 @@ def test_a_worker_uses_tiles_only_if_it_times_them_faster(machine, granite):
         on_tiles = server.metric("numoe_kernel_macs_total", isa="amx")
         assert server.metric("numoe_kernel_macs_total", isa="avx512-vnni") > 0
     config = granite.reference.config
-    attention = config.num_hidden_layers * 2 * config.hidden_size * 100 * 101 // 2  # It always runs on tiles.
+    token_pairs = 1 + 100 * 101 // 2  # The service's own first step, at start-up, has one token.
+    attention = config.num_hidden_layers * 2 * config.hidden_size * token_pairs  # Attention always runs on tiles.
     assert "Q4_0" in tile_rows
     assert (on_tiles > attention) == any(tile_rows.values())
     assert (0 in tile_rows.values()) == ("timed AMX slower" in server.log)

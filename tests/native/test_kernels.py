@@ -9,7 +9,7 @@ from numoe import plan
 from numoe.checkpoint.validity import LIMITS
 from numoe.checkpoint.weight_types import CACHE_TYPES, NATIVE
 from numoe_native import ffi, lib
-from numoe_orchestrator.cli import flags
+from numoe_orchestrator.config import choices
 from tests.support import builds
 from tests.support.processes import numoe_json
 
@@ -65,8 +65,8 @@ def test_python_and_c_agree_on_their_constants():
     assert (plan.MAX_TOP, plan.MAX_BIASES) == (lib.NM_MAX_TOP, lib.NM_MAX_BIASES)
     assert (plan.RING_ROWS, LIMITS["groups"][-1]) == (lib.NM_RING, lib.NM_MAX_GROUPS)
     assert plan.MAX_UNSETTLED + LIMITS["taps"][-1] <= plan.RING_ROWS
-    assert tuple(CACHE_TYPES) == flags.CACHE_TYPES
-    assert tuple(numoe_native.ISAS) == flags.ISAS
+    assert tuple(CACHE_TYPES) == choices.CACHE_TYPES
+    assert tuple(numoe_native.ISAS) == choices.ISAS
     assert ffi.typeof("NmType").elements == {number: f"NM_{kind.name}" for number, kind in NATIVE.items()}
 
 

@@ -10,7 +10,8 @@ from numoe.errors import InputError
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import GenerateRequest, Sampling
 from numoe_orchestrator.requests import sampling
-from numoe_orchestrator.requests.parser import Defaults, Limits, Reader
+from numoe_orchestrator.requests.limits import TokenLimits
+from numoe_orchestrator.requests.parser import Defaults, RequestParser
 from numoe_orchestrator.text.chat.chat import Chat
 from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
 from numoe_worker.checks.harness import Harness
@@ -138,8 +139,10 @@ def test_a_request_overrules_the_flags_and_they_overrule_the_files_advice(granit
         out.add_sampling_penalty_repeat(1.25), out.add_sampling_penalty_last_n(-1), out.add_sampling_min_p(np.nan)
 
     tokenizer = load_tokenizer(write_gguf(tmp_path / "m.gguf", granite.reference, granite.family, edit_keys=advise))
-    reader = Reader(Chat(tokenizer), lambda: Limits(99, 99, ""), Defaults(Sampling(top_k=8, top_p=0.5), None, {}))
-    [answer] = reader.answers_for(GenerateRequest(token_ids=[5], sampling=Sampling(top_p=0.25)))
-    used = answer.sequence.sampling
+    reader = RequestParser(
+        Chat(tokenizer), lambda: TokenLimits(99, 99, ""), Defaults(Sampling(top_k=8, top_p=0.5), None, {})
+    )
+    [answer] = reader.parse(GenerateRequest(token_ids=[5], sampling=Sampling(top_p=0.25)))
+    used = answer.policy.sampler
     assert (used.temperature, used.repeat_penalty, used.top_k, used.top_p) == (0.5, 1.25, 8, 0.25)
     assert (used.repeat_last_n, used.min_p) == (64, pytest.approx(0.05))

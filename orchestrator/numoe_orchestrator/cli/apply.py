@@ -1,4 +1,4 @@
-"""numoe apply"""
+"""`numoe apply` moves a running service to a new placement."""
 
 from argparse import Namespace
 
@@ -6,14 +6,17 @@ from numoe import rpc
 from numoe.client import Client
 from numoe.errors import InputError
 from numoe.security import Security
-from numoe_orchestrator.cli.status import show
+from numoe_orchestrator.cli.status import print_status
 from numoe_orchestrator.config.deployment import load_deployment
 from numoe_orchestrator.config.deployment_writer import deployment_text
 
 
 def main(args: Namespace) -> None:
-    text = deployment_text(load_deployment(args.file), keeps_stated=True) if args.file else ""
-    if not (token := Security.from_environment().admin_token):
+    text = ""
+    if args.file:
+        text = deployment_text(load_deployment(args.file), keeps_stated=True)
+    token = Security.from_environment().admin_token
+    if not token:
         raise InputError("Set NUMOE_ADMIN_TOKEN to the one that the service was started with.")
     with Client(str(args.grpc or rpc.DEFAULT_ADDRESS), token=token) as client:
-        show(client.apply(text, rebalance=args.rebalance), args.json)
+        print_status(client.apply(text, rebalance=args.rebalance), args.json)

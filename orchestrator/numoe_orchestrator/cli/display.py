@@ -14,6 +14,7 @@ from numoe_orchestrator.hardware.number_lists import format_list
 from numoe_orchestrator.hardware.units import size_text
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PIPE_WIDTH = 200  # A table that does not go to a terminal may have this many columns of text.
 
 log = logging.getLogger(__name__)
 
@@ -38,27 +39,28 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
         table.add_column(column, justify="left" if index < numbers_from else "right", overflow="fold")
     for row in rows:
         table.add_row(*(printable(str(cell)) for cell in row))
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    width = None if sys.stdout.isatty() else _PIPE_WIDTH
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
     console.print(f"\n{printable(title)}", style="bold")
     console.print(table)
 
 
 def print_memory(workers: Sequence[WorkerStatus]) -> None:
-    def row(worker: WorkerStatus) -> list[str]:
-        sizes = [*(worker.memory[buffer] for buffer in buffers), worker.resident_bytes]
-        nodes = (
-            f"{node}: {size / sum(worker.resident_by_node.values()):.0%}"
-            for node, size in sorted(worker.resident_by_node.items())
-        )
-        return [worker.name, worker.isa, format_list(worker.cpus), *map(size_text, sizes), ", ".join(nodes)]
-
-    buffers = [*(buffer for buffer in BUFFERS if any(w.memory[buffer] for w in workers)), "context", "compute"]
+    buffers: list[str] = [buffer for buffer in BUFFERS if any(worker.memory[buffer] for worker in workers)]
+    buffers += ["context", "compute"]
+    rows = []
+    for worker in workers:
+        row = [worker.name, worker.isa, format_list(worker.cpus)]
+        row += [size_text(worker.memory[buffer]) for buffer in buffers]
+        row += [size_text(worker.resident_bytes), _nodes_text(worker)]
+        rows.append(row)
     title = "Memory (context and compute are resident only once used)"
-    print_table(title, ("worker", "isa", "cpus", *buffers, "resident", "on nodes"), map(row, workers), numbers_from=3)
+    print_table(title, ("worker", "isa", "cpus", *buffers, "resident", "on nodes"), rows, numbers_from=3)
 
 
 @contextmanager
 def loading_bar(name: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that takes the bytes that are loaded, and the bytes in all."""
     if not sys.stderr.isatty():
         log.info("Loading %r.", name)
         yield lambda done, total: None
@@ -91,5 +93,14 @@ def tuning_text(fields: dict[str, Any]) -> str:
     streams = "1 stream" if fields["read_streams"] == 1 else f"{fields['read_streams']} streams"
     source = "timed" if fields["is_reading_timed"] else "by default"
     text = f"reads {streams} a thread, and prefetches {fields['prefetch_bytes']} bytes further ({source})"
-    uses = [f"{name} from {rows} rows" if rows else f"no {name}" for name, rows in fields["tile_rows"].items()]
-    return f"{text}; tiles take {', '.join(uses)}" if uses else text
+    uses = []
+    for name, rows in fields["tile_rows"].items():
+        uses.append(f"{name} from {rows} rows" if rows else f"no {name}")
+    if uses:
+        text += f"; tiles take {', '.join(uses)}"
+    return text
+
+
+def _nodes_text(worker: WorkerStatus) -> str:
+    total = sum(worker.resident_by_node.values())
+    return ", ".join(f"{node}: {size / total:.0%}" for node, size in sorted(worker.resident_by_node.items()))

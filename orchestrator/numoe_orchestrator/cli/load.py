@@ -1,5 +1,6 @@
-"""numoe load: each client sends its next request as soon as it has the last one's answer."""
+"""`numoe load` measures a running service. Each client sends its next request as soon as it has its last reply."""
 
+import math
 import random
 import time
 from argparse import Namespace
@@ -13,65 +14,95 @@ from numoe.errors import BusyError
 from numoe_orchestrator.cli import display
 
 PERCENTILES = (50, 90, 99)
+_RATES = ("requests", "prompt_tokens", "cached_tokens", "generated_tokens")
 
 
 @dataclass
-class _Tally:
-    first_token: list[float] = field(default_factory=list)
-    inter_token: list[float] = field(default_factory=list)  # Tokens that arrive together share their time evenly.
-    counts: Counter[str] = field(default_factory=Counter)
+class _LoadSamples:
+    first_token_seconds: list[float] = field(default_factory=list)
+    inter_token_seconds: list[float] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)  # The keys are "refused" and those of _RATES.
+
+    def add(self, other: "_LoadSamples") -> None:
+        self.first_token_seconds += other.first_token_seconds
+        self.inter_token_seconds += other.inter_token_seconds
+        self.counts.update(other.counts)
 
 
 def main(args: Namespace) -> None:
-    def be_a_client(_: int) -> _Tally:
-        tally = _Tally()
-        for _ in range(args.requests):
-            try:
-                _ask(client, shared + random.choices(vocabulary, k=args.n_prompt), args.n_gen, tally)
-            except BusyError:
-                tally.counts["refused"] += 1
-        return tally
-
+    samples = _LoadSamples()
     with ThreadPoolExecutor(args.parallel) as pool, Client(str(args.grpc or rpc.DEFAULT_ADDRESS)) as client:
         vocabulary = range(client.status().vocabulary)
-        shared, started = random.choices(vocabulary, k=args.shared), time.perf_counter()
-        tallies = list(pool.map(be_a_client, range(args.parallel)))
-    seconds, counts = time.perf_counter() - started, sum((tally.counts for tally in tallies), Counter[str]())
-    times = {
-        name: _percentiles([x for t in tallies for x in getattr(t, name)]) for name in ("first_token", "inter_token")
-    }
-    rates = {
-        f"{name}_per_s": counts[name] / seconds
-        for name in ("requests", "prompt_tokens", "cached_tokens", "generated_tokens")
-    }
+        prefix = random.choices(vocabulary, k=args.shared)
+        started = time.perf_counter()
+        for client_samples in pool.map(lambda _: _run_client(client, args, prefix, vocabulary), range(args.parallel)):
+            samples.add(client_samples)
+    seconds = time.perf_counter() - started
     if args.json:
-        display.print_json(
-            {"seconds": seconds, "refused": counts["refused"], **rates, **{f"{k}_s": v for k, v in times.items()}}
-        )
-        return
-    title = f"{args.parallel} clients: {counts['requests']} answers and {counts['refused']} refusals in {seconds:.1f} s"
-    display.print_table(
-        title, ("", "a second"), [(name[:-6].replace("_", " "), f"{x:.1f}") for name, x in rates.items()]
-    )
-    rows = [(name.replace("_", " "), *(f"{1e3 * x:.1f}" for x in each.values())) for name, each in times.items()]
-    display.print_table("Milliseconds", ("", *(f"p{p}" for p in PERCENTILES)), rows)
+        _print_json(samples, seconds)
+    else:
+        _print_tables(samples, seconds, args.parallel)
 
 
-def _ask(client: Client, prompt: list[int], count: int, tally: _Tally) -> None:
-    before = time.perf_counter()
-    for index, piece in enumerate(client.stream(token_ids=prompt, max_tokens=count, ignore_eos=True)):
-        now, tokens = time.perf_counter(), len(piece.token_ids)
-        if index:
-            tally.inter_token += [(now - before) / tokens] * tokens
+def _run_client(client: Client, args: Namespace, prefix: list[int], vocabulary: range) -> _LoadSamples:
+    samples = _LoadSamples()
+    for _ in range(args.requests):
+        prompt = prefix + random.choices(vocabulary, k=args.n_prompt)
+        try:
+            _time_request(client, prompt, args.n_gen, samples)
+        except BusyError:
+            samples.counts["refused"] += 1
+    return samples
+
+
+def _time_request(client: Client, prompt: list[int], max_tokens: int, samples: _LoadSamples) -> None:
+    previous = time.perf_counter()
+    for index, piece in enumerate(client.stream(token_ids=prompt, max_tokens=max_tokens, ignore_eos=True)):
+        now = time.perf_counter()
+        if index == 0:
+            samples.first_token_seconds.append(now - previous)
         else:
-            tally.first_token.append(now - before)
-        before = now
-    usage = piece.usage
-    tally.counts.update(requests=1, prompt_tokens=usage.prompt_tokens, cached_tokens=usage.cached_tokens)
-    tally.counts.update(generated_tokens=usage.completion_tokens)
+            # Tokens that arrive together divide their time evenly.
+            count = len(piece.token_ids)
+            samples.inter_token_seconds += [(now - previous) / count] * count
+        previous = now
+    samples.counts.update(
+        requests=1,
+        prompt_tokens=piece.usage.prompt_tokens,
+        cached_tokens=piece.usage.cached_tokens,
+        generated_tokens=piece.usage.completion_tokens,
+    )
+
+
+def _print_json(samples: _LoadSamples, seconds: float) -> None:
+    result: dict[str, object] = {"seconds": seconds, "refused": samples.counts["refused"]}
+    for name in _RATES:
+        result[f"{name}_per_s"] = samples.counts[name] / seconds
+    result["first_token_s"] = _percentiles(samples.first_token_seconds)
+    result["inter_token_s"] = _percentiles(samples.inter_token_seconds)
+    display.print_json(result)
+
+
+def _print_tables(samples: _LoadSamples, seconds: float, clients: int) -> None:
+    counts = samples.counts
+    title = f"{clients} clients: {counts['requests']} answers and {counts['refused']} refusals in {seconds:.1f} s"
+    rates = [(name.replace("_", " "), f"{counts[name] / seconds:.1f}") for name in _RATES]
+    display.print_table(title, ("", "a second"), rates)
+
+    waits = [
+        ("first token", *_milliseconds(samples.first_token_seconds)),
+        ("inter token", *_milliseconds(samples.inter_token_seconds)),
+    ]
+    display.print_table("Milliseconds", ("", *(f"p{percent}" for percent in PERCENTILES)), waits)
+
+
+def _milliseconds(seconds: list[float]) -> list[str]:
+    return [f"{1e3 * value:.1f}" for value in _percentiles(seconds).values()]
 
 
 def _percentiles(values: list[float]) -> dict[str, float]:
-    """By nearest rank."""
+    """Uses the nearest rank."""
+    if not values:
+        return {}
     ranked = sorted(values)
-    return {f"p{p}": ranked[-(-p * len(ranked) // 100) - 1] for p in PERCENTILES if ranked}
+    return {f"p{percent}": ranked[math.ceil(percent * len(ranked) / 100) - 1] for percent in PERCENTILES}

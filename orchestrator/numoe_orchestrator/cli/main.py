@@ -10,32 +10,23 @@ from types import FrameType
 from numoe.errors import InputError, NumoeError
 from numoe_orchestrator.cli.flags import parse
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNAL_STATUS = 128  # A shell adds a signal's number to this.
+
+log = logging.getLogger("numoe_orchestrator")
+
 
 class Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-def _interrupt(number: int, _: FrameType | None) -> None:
-    # The first signal starts an orderly stop. A second ends the process, and the workers follow it.
-    for kind in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(kind, signal.SIG_DFL)
-    raise Interrupted(number)
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
 
 
 def main() -> int:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Workers are started with exec.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores are the workers'.
-    log = logging.getLogger("numoe_orchestrator")
-    log.addHandler(logging.StreamHandler())
-    log.handlers[0].setFormatter(logging.Formatter("numoe: %(message)s"))
-    log.setLevel(logging.INFO)
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    _prepare_process()
     command = None
     try:
-        for kind in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(kind, _interrupt)
+        for stop_signal in _STOP_SIGNALS:
+            signal.signal(stop_signal, _interrupt)
         args = parse(sys.argv[1:])
         command = args.command
         import_module(f"{__package__}.{command}").main(args)
@@ -44,8 +35,29 @@ def main() -> int:
         log.error("error: %s", error)
         return 2 if isinstance(error, InputError) else 1
     except Interrupted as interruption:
-        return 0 if command == "serve" else 128 + interruption.number
+        if command == "serve":
+            return 0  # A signal is how a service is meant to end.
+        return _SIGNAL_STATUS + interruption.signal_number
     except BrokenPipeError:
+        # Python flushes standard output again as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return _SIGNAL_STATUS + signal.SIGPIPE
     return 0
+
+
+def _prepare_process() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Workers are started with exec.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores are the workers'.
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("numoe: %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+
+
+def _interrupt(signal_number: int, _: FrameType | None) -> None:
+    # The first signal starts an orderly stop. A second ends the process, and the workers follow it.
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, signal.SIG_DFL)
+    raise Interrupted(signal_number)

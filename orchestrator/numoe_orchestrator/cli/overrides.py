@@ -1,6 +1,7 @@
-"""From a deployment file and the flags that override it to one deployment."""
+"""Makes one deployment from a deployment file and the flags that override it."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 from numoe.errors import InputError
@@ -18,14 +19,7 @@ from numoe_orchestrator.config.file_values import PROPORTIONS
 
 
 def deployment_from(args: Namespace) -> Deployment:
-    flags = vars(args)
-    source = (flags.get("hf_repo") and f"{args.hf_repo}{'' if ':' in args.hf_repo else ':'}") or args.model
-    if not args.file and not (source or "").strip():
-        raise InputError("Name a model with -m MODEL, or a deployment file with -f FILE.")
-    deployment = load_deployment(args.file) if args.file else Deployment(model=Model(source=source))
-    deployment = deployment.changed(model=deployment.model.changed(**_given(source=source)))
-    if "threads" not in flags:
-        return deployment
+    deployment = deployment_with_source(args)
     model = _model(deployment.model, args)
     return deployment.changed(
         model=model,
@@ -35,60 +29,97 @@ def deployment_from(args: Namespace) -> Deployment:
     )
 
 
+def deployment_with_source(args: Namespace) -> Deployment:
+    """Applies only the flags that name the model."""
+    source = args.model
+    if args.hf_repo:
+        source = args.hf_repo if ":" in args.hf_repo else f"{args.hf_repo}:"  # The colon asks for a GGUF.
+    if args.file:
+        deployment = load_deployment(args.file)
+    elif source and source.strip():
+        deployment = Deployment(model=Model(source=source))
+    else:
+        raise InputError("Name a model with -m MODEL, or a deployment file with -f FILE.")
+    return deployment.changed(model=deployment.model.changed(**_given(source=source)))
+
+
+def positive(number: int | None) -> int | None:
+    """Several flags take 0 or -1 for their default, as llama.cpp's do."""
+    if number is None or number <= 0:
+        return None
+    return number
+
+
 def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
 def _model(model: Model, args: Namespace) -> Model:
-    if (args.ubatch_size or 0) > MAX_STEP_ROWS:
+    if args.ubatch_size and args.ubatch_size > MAX_STEP_ROWS:
         raise InputError(f"-ub is {args.ubatch_size}, but a step has at most {MAX_STEP_ROWS} rows.")
-    step_rows = min(args.ubatch_size or model.step_rows, args.batch_size or MAX_STEP_ROWS)
-    running = max(0, vars(args).get("parallel") or vars(args).get("sequences") or 0)
-    return model.changed(
-        **_given(quantize=args.quantize, context=args.ctx_size or None, step_rows=step_rows),
-        **_given(cache_type_k=args.cache_type_k, cache_type_v=args.cache_type_v),
-        states=model.states or 2 * running or None,
+    changes = _given(
+        quantize=args.quantize,
+        context=positive(args.ctx_size),
+        step_rows=min(args.ubatch_size or model.step_rows, args.batch_size or MAX_STEP_ROWS),
+        cache_type_k=args.cache_type_k,
+        cache_type_v=args.cache_type_v,
     )
+    # `serve` and `bench` each have a flag for the number of sequences that run together.
+    running = positive(getattr(args, "parallel", None) or getattr(args, "sequences", None))
+    states = model.states
+    if not states and running:
+        states = 2 * running  # Each sequence has its own state, and may leave a snapshot.
+    return model.changed(**changes, states=states or None)
 
 
 def _workers(workers: tuple[Worker, ...], args: Namespace) -> tuple[Worker, ...]:
-    if args.gpu:
-        kept = [w for w in workers if w.kind == "cpu" or args.gpu != "none"]
-        workers = tuple(w if w.kind == "cpu" else w.changed(kind=args.gpu) for w in kept)
+    if args.gpu == "none":
+        workers = tuple(worker for worker in workers if worker.kind == "cpu")
+    elif args.gpu:
+        workers = tuple(worker if worker.kind == "cpu" else worker.changed(kind=args.gpu) for worker in workers)
     if args.cpu_workers:
-        workers = (Worker(),) * args.cpu_workers + tuple(
-            worker for worker in workers if worker.kind != "cpu" or worker.is_remote
-        )
+        others = tuple(worker for worker in workers if worker.kind != "cpu" or worker.is_remote)
+        workers = (Worker(),) * args.cpu_workers + others
     return workers
 
 
-def _gpu_share(gpu_layers: int | str | None, cpu_moe: bool, n_cpu_moe: int | None) -> dict[str, Any]:
-    return _given(gpu_layers="auto" if gpu_layers == -1 else gpu_layers, cpu_moe=cpu_moe or n_cpu_moe)
-
-
 def _placement(placement: Placement, args: Namespace) -> Placement:
-    def read(flag: str, reader: Any, value: Any) -> Any:
-        try:
-            return reader(value) if value else None
-        except ValueError as error:
-            raise InputError(f"{flag}: {error}") from None
-
-    return placement.changed(
-        **_gpu_share(args.n_gpu_layers, args.cpu_moe, args.n_cpu_moe),
-        **_given(no_host=args.no_host, repack=args.repack, offload_rows=args.offload_rows, split=args.split),
-        **_given(threads=args.threads if (args.threads or 0) > 0 else None, isa=args.isa, profile=args.expert_profile),
-        **_given(tensor_split=read("-ts", PROPORTIONS.read, args.tensor_split)),
-        override_tensor=(*(read("-ot", read_overrides, args.override_tensor) or ()), *placement.override_tensor),
+    changes = _given(
+        no_host=args.no_host,
+        repack=args.repack,
+        offload_rows=args.offload_rows,
+        split=args.split,
+        threads=positive(args.threads),
+        isa=args.isa,
+        profile=args.expert_profile,
     )
+    changes.update(_gpu_layer_changes(args.n_gpu_layers, args.cpu_moe, args.n_cpu_moe))
+    if args.tensor_split:
+        changes["tensor_split"] = _read_flag("-ts", PROPORTIONS.read, args.tensor_split)
+    overrides = _read_flag("-ot", read_overrides, args.override_tensor) if args.override_tensor else ()
+    return placement.changed(**changes, override_tensor=(*overrides, *placement.override_tensor))
 
 
 def _draft(draft: Draft | None, model: Model, args: Namespace) -> Draft | None:
-    changes = _gpu_share(args.gpu_layers_draft, args.cpu_moe_draft, args.n_cpu_moe_draft)
+    changes = _gpu_layer_changes(args.gpu_layers_draft, args.cpu_moe_draft, args.n_cpu_moe_draft)
     if args.model_draft:
-        draft = Draft(
-            model=model.changed(source=args.model_draft, context=None),
-            placement=draft.placement if draft else Placement(),
-        )
-    if changes and not draft:
+        placement = draft.placement if draft else Placement()
+        draft = Draft(model=model.changed(source=args.model_draft, context=None), placement=placement)
+    if draft is not None:
+        return draft.changed(placement=draft.placement.changed(**changes))
+    if changes:
         raise InputError("A draft's placement needs a draft model. Name one with -md.")
-    return draft and draft.changed(placement=draft.placement.changed(**changes))
+    return None
+
+
+def _gpu_layer_changes(gpu_layers: int | str | None, cpu_moe: bool, n_cpu_moe: int | None) -> dict[str, Any]:
+    if gpu_layers == -1:
+        gpu_layers = "auto"
+    return _given(gpu_layers=gpu_layers, cpu_moe=cpu_moe or n_cpu_moe)
+
+
+def _read_flag(flag: str, read: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return read(value)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}") from None

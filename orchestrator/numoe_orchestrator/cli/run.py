@@ -1,4 +1,4 @@
-"""numoe run"""
+"""`numoe run` starts a private service, and streams its reply to a prompt or chats with it."""
 
 import logging
 import secrets
@@ -22,33 +22,55 @@ log = logging.getLogger(__name__)
 def main(args: Namespace) -> None:
     if args.prompt == "" or (args.prompt is None and args.json):
         raise InputError("Give a prompt with -p TEXT.")
-    setup, token = setup_from(args, deployment_from(args)), secrets.token_hex(16)
+    setup = setup_from(args, deployment_from(args))
+    token = secrets.token_hex(16)
     with (
-        Session(setup, Ports(Address("127.0.0.1", 0)), Security(token)) as session,
+        Session(setup, Ports(grpc=Address("127.0.0.1", 0)), Security(token)) as session,
         Client(str(session.ports.grpc), token=token, plaintext=True) as client,
     ):
         has_template = session.service.inference.tokenizer.vocabulary.chat_template is not None
         if not has_template and not args.no_conversation:
             log.info("The model has no chat template, so it continues the text.")
-        conversation = Conversation(client, args, has_template and not args.no_conversation)
+        conversation = Conversation(
+            client,
+            is_chat=has_template and not args.no_conversation,
+            system_prompt=args.system_prompt,
+            ignore_eos=args.ignore_eos,
+            prints_replies=not args.json,
+        )
         reply = conversation.ask(args.prompt) if args.prompt else conversation.chat()
         if args.save_profile:
             save_profile(client.routing(), args.save_profile)
-        if reply and args.json:
-            timings = reply.timings
-            speeds = {"pp": timings.prompt_tokens_per_second, "tg": timings.generation_tokens_per_second}
-            said = {"text": reply.text, "reasoning": reply.reasoning, "token_ids": list(reply.token_ids)}
-            display.print_json({**said, **speeds, "load_s": session.load_seconds})
-        elif reply:
+        if reply is None:
+            return
+        if args.json:
+            _print_json(reply, session.load_seconds)
+        else:
             _print_speeds(reply, session.load_seconds)
             display.print_memory(client.status().workers)
 
 
+def _print_json(reply: GenerateReply, load_seconds: float) -> None:
+    result = {
+        "text": reply.text,
+        "reasoning": reply.reasoning,
+        "token_ids": list(reply.token_ids),
+        "pp": reply.timings.prompt_tokens_per_second,
+        "tg": reply.timings.generation_tokens_per_second,
+        "load_s": load_seconds,
+    }
+    display.print_json(result)
+
+
 def _print_speeds(reply: GenerateReply, load_seconds: float) -> None:
-    usage, t = reply.usage, reply.timings
+    def row(name: str, tokens: int, seconds: float, rate: float) -> tuple[str, ...]:
+        return name, str(tokens), f"{seconds:.2f}", f"{rate:.1f}"
+
+    usage = reply.usage
+    timings = reply.timings
     rows = [
         ("load", "", f"{load_seconds:.2f}", ""),
-        ("prompt", usage.prompt_tokens, f"{t.prompt_seconds:.2f}", f"{t.prompt_tokens_per_second:.1f}"),
-        ("generation", usage.completion_tokens, f"{t.generation_seconds:.2f}", f"{t.generation_tokens_per_second:.1f}"),
+        row("prompt", usage.prompt_tokens, timings.prompt_seconds, timings.prompt_tokens_per_second),
+        row("generation", usage.completion_tokens, timings.generation_seconds, timings.generation_tokens_per_second),
     ]
     display.print_table("Speed", ("", "tokens", "seconds", "tokens/s"), rows)

@@ -15,10 +15,13 @@ from numoe_orchestrator.cluster.cluster import Progress
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.origins import Origins
 from numoe_orchestrator.server.grpc_server import start_grpc
-from numoe_orchestrator.service.service import Service, Setup
+from numoe_orchestrator.server.metrics import Metrics
+from numoe_orchestrator.service.service import Service
+from numoe_orchestrator.service.setup import Setup
 
-T = TypeVar("T")
-# Python handles a signal on the main thread, but does not wake it for one that another thread has taken.
+Result = TypeVar("Result")
+
+# Python handles a signal on the main thread, but does not wake that thread if another thread has taken the signal.
 _SIGNAL_SECONDS = 0.2
 
 
@@ -36,8 +39,11 @@ class Session:
     def __init__(
         self, setup: Setup, ports: Ports | None = None, security: Security | None = None, origins: Origins | None = None
     ) -> None:
-        self.ports, self.load_seconds = ports or Ports(), 0.0
-        self._setup, self._security, self._origins = setup, security or Security(), origins or Origins(())
+        self.ports = ports or Ports()  # Once the servers listen, this has the real ports in place of any 0.
+        self.load_seconds = 0.0
+        self._setup = setup
+        self._security = security or Security()
+        self._origins = origins or Origins(())
         self._ready: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def __enter__(self) -> Self:
@@ -45,7 +51,7 @@ class Session:
         with loading_bar(self._setup.name) as progress:
             self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
             self._loop = self._runner.get_loop()
-            self._life = self._loop.create_task(self._live(progress))
+            self._task = self._loop.create_task(self._serve(progress))
             self._thread = threading.Thread(target=self._run_loop, name="service", daemon=True)
             self._thread.start()
             try:
@@ -58,10 +64,11 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         with suppress(RuntimeError):  # The loop is closed if the service never started.
-            self._loop.call_soon_threadsafe(self._life.cancel)
+            self._loop.call_soon_threadsafe(self._task.cancel)
         self._thread.join()
 
-    def call(self, job: Coroutine[Any, Any, T]) -> T:
+    def call(self, job: Coroutine[Any, Any, Result]) -> Result:
+        """Runs the job on the service's thread, and waits for it."""
         return _result_of(asyncio.run_coroutine_threadsafe(job, self._loop))
 
     def wait_for_a_signal(self) -> NoReturn:
@@ -70,32 +77,39 @@ class Session:
 
     def _run_loop(self) -> None:
         with self._runner:
-            self._runner.run(asyncio.wait([self._life]))
+            self._runner.run(asyncio.wait([self._task]))
 
-    async def _live(self, progress: Progress) -> None:
+    async def _serve(self, progress: Progress) -> None:
         try:
-            # The fronts start first, to answer health checks, and stop first, to fail requests cleanly.
-            async with AsyncExitStack() as workers, AsyncExitStack() as fronts:
+            # The servers start first, to answer health checks, and stop first, to fail requests cleanly.
+            async with AsyncExitStack() as workers, AsyncExitStack() as servers:
                 self.service = Service(self._setup)
-                grpc, http, metrics = self.ports
-                grpc = grpc and await start_grpc(fronts, self.service, grpc, self._security)
-                if http:
-                    from numoe_orchestrator.server.http_server import start_http  # Slow to import.
-
-                    http, metrics = await start_http(fronts, self.service, http, metrics, self._security, self._origins)
-                self.ports = Ports(grpc, http, metrics)
-                await self.service.start(workers, progress)
+                metrics = Metrics(self.service)
+                self.ports = await self._start_servers(servers, metrics)
+                await self.service.start(workers, progress, metrics.requests)
                 self._ready.set_result(None)
-                await asyncio.Event().wait()
+                await asyncio.Event().wait()  # Leaving the session cancels this.
         except Exception as error:
             if self._ready.done():
                 raise
             self._ready.set_exception(error)
 
+    async def _start_servers(self, stack: AsyncExitStack, metrics: Metrics) -> Ports:
+        grpc, http, monitoring = self.ports
+        if grpc:
+            grpc = await start_grpc(stack, self.service, grpc, self._security)
+        if http:
+            from numoe_orchestrator.server.http_server import start_http  # This is slow to import.
 
-def _result_of(future: concurrent.futures.Future[T]) -> T:
-    """The queue, unlike the future's own timed wait, leaves no lock held when a signal's handler raises."""
-    ended = queue.SimpleQueue[concurrent.futures.Future[T]]()
+            http, monitoring = await start_http(
+                stack, self.service, metrics, http, monitoring, self._security, self._origins
+            )
+        return Ports(grpc, http, monitoring)
+
+
+def _result_of(future: concurrent.futures.Future[Result]) -> Result:
+    """Waits on a queue. Unlike the future's own timed wait, that leaves no lock held when a signal's handler raises."""
+    ended = queue.SimpleQueue[concurrent.futures.Future[Result]]()
     future.add_done_callback(ended.put)
     while True:
         with suppress(queue.Empty):

@@ -1,4 +1,4 @@
-"""Everything that is decided before a process starts."""
+"""Turns the flags of a command that starts a service into the service's `Setup`."""
 
 import os
 from argparse import Namespace
@@ -8,57 +8,73 @@ from typing import Any
 from numoe.errors import InputError
 from numoe.plan import MAX_OUTPUTS
 from numoe.v1.inference_pb2 import Sampling
-from numoe_orchestrator.cli.planning import Planning, this_machine
+from numoe_orchestrator.cli.overrides import positive
 from numoe_orchestrator.config.deployment import Deployment, load_deployment
 from numoe_orchestrator.config.expert_profile import check_destination
 from numoe_orchestrator.config.text_files import read_text
-from numoe_orchestrator.engine.speculative.speculation import Lengths
+from numoe_orchestrator.engine.speculative.advisor import DraftLengths
 from numoe_orchestrator.requests import sampling
 from numoe_orchestrator.requests.json_text import parse_object
 from numoe_orchestrator.requests.parser import Defaults
 from numoe_orchestrator.service.applying import keys_changed_by_flags
-from numoe_orchestrator.service.service import Setup
+from numoe_orchestrator.service.planning import Planning, PlanningOptions, this_machine
+from numoe_orchestrator.service.setup import Setup
 from numoe_orchestrator.text.tokenizer.loading import MAX_TEMPLATE_BYTES
 
 MAX_WAITING = 1024
 
 
 def setup_from(args: Namespace, deployment: Deployment) -> Setup:
-    flags, model = vars(args), deployment.model
-    variables = parse_object(flags.get("chat_template_kwargs") or "", "--chat-template-kwargs", MAX_TEMPLATE_BYTES)
-    defaults = Defaults(_sampling_from(flags), max(0, flags.get("predict") or 0) or None, variables)
-    template = read_text(file, MAX_TEMPLATE_BYTES) if (file := flags.get("chat_template_file")) else None
+    flags = vars(args)  # The flags that only some of the commands have are read from this.
+    defaults = _defaults_from(flags)
+    template_file = flags.get("chat_template_file")
+    template = read_text(template_file, MAX_TEMPLATE_BYTES) if template_file else None
     if flags.get("predict") == 0:
         raise InputError("-n must be at least 1, or -1 for no limit.")
     if args.draft_min > args.draft_max:
         raise InputError(f"--draft-min is {args.draft_min}, which is more than --draft-max, {args.draft_max}.")
     if flags.get("save_profile"):
         check_destination(args.save_profile)
-    planning = Planning(args, this_machine(args))
+
+    planning = Planning(PlanningOptions(args.gpu, asked_to_quantize=bool(args.quantize)), this_machine(args.numa))
+    # Downloads happen here, on the main thread, where Ctrl-C can end them.
     if deployment.draft:
-        planning.checkpoint(deployment.draft.model)  # Downloads happen here, where Ctrl-C can end them.
-    name = flags.get("alias") or (Path(model.source).absolute().name if os.path.exists(model.source) else model.source)
+        planning.checkpoint(deployment.draft.model)
+    checkpoint = planning.checkpoint(deployment.model)
+
+    without_flags = load_deployment(args.file) if args.file else Deployment(model=deployment.model)
     return Setup(
-        name.rstrip(":"),
-        planning.checkpoint(model),
-        deployment,
-        planning,
+        name=_model_name(flags.get("alias"), deployment.model.source),
+        checkpoint=checkpoint,
+        deployment=deployment,
+        place=planning,
         connect_seconds=args.connect_timeout,
-        max_running=max(0, flags.get("parallel") or 0) or MAX_OUTPUTS,
+        max_running=positive(flags.get("parallel")) or MAX_OUTPUTS,
         max_waiting=MAX_WAITING if flags.get("max_queue") is None else args.max_queue,
         request_seconds=flags.get("request_timeout"),
-        guesses=Lengths(args.draft_min, args.draft_max),
+        draft_lengths=DraftLengths(args.draft_min, args.draft_max),
         defaults=defaults,
         chat_template=template,
         takes_chats="chat_template_file" in flags and not flags.get("no_conversation"),
-        flag_keys=keys_changed_by_flags(
-            load_deployment(args.file) if args.file else Deployment(model=model), deployment
-        ),
+        flag_keys=keys_changed_by_flags(without_flags, deployment),
     )
 
 
-def _sampling_from(flags: dict[str, Any]) -> Sampling:
+def _model_name(alias: str | None, source: str) -> str:
+    if alias:
+        name = alias
+    elif os.path.exists(source):
+        name = Path(source).absolute().name
+    else:
+        name = source
+    return name.rstrip(":")
+
+
+def _defaults_from(flags: dict[str, Any]) -> Defaults:
+    variables = parse_object(flags.get("chat_template_kwargs") or "", "--chat-template-kwargs", MAX_TEMPLATE_BYTES)
     given = {field.name: flags.get(field.name) for field in Sampling.DESCRIPTOR.fields}
-    defaults = Sampling(**given | ({"seed": None} if given["seed"] == -1 else {}))
-    sampling.resolve(defaults)  # Refuses bad values now, and not in every request.
-    return defaults
+    if given["seed"] == -1:  # This asks for a random seed, which is the default.
+        given["seed"] = None
+    settings = Sampling(**given)
+    sampling.resolve(settings)  # This refuses bad values now, and not in every request.
+    return Defaults(settings, positive(flags.get("predict")), variables)

@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -18,16 +19,23 @@ from numoe_orchestrator.hardware.sysfs import largest_cache
 from numoe_orchestrator.planner.rates import Rates
 from numoe_orchestrator.planner.workers import Crew
 
-_SECONDS = 120
-_LEAST_BYTES, _CACHES = 128 << 20, 4
+_TIMEOUT_SECONDS = 120
+# A trial's weights must not stay in the CPU's caches.
+_MIN_WEIGHT_BYTES = 128 << 20
+_CACHE_MULTIPLE = 4
 
 
 class Probe:
-    """It starts at once, so that it is ready by the time that the question is."""
+    """Its process starts at once, so that it is ready by the time that the question is. It answers one question."""
 
     def __init__(self) -> None:
-        command, pipe = [sys.executable, "-P", "-m", "numoe_worker.probe"], subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "numoe_worker.probe"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            process_group=0,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -38,50 +46,66 @@ class Probe:
 
     def ask(self, request: pb.ProbeRequest) -> pb.ProbeReply:
         try:
-            output, errors = self._process.communicate(request.SerializeToString(), _SECONDS)
+            output, errors = self._process.communicate(request.SerializeToString(), _TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
-            raise NumoeError(f"A look at the hardware took more than {_SECONDS} s.") from None
-        if self._process.returncode:
-            cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
-            raise NumoeError(f"A look at the hardware ended with status {self._process.returncode}. {cause:.300}")
+            raise NumoeError(f"A look at the hardware took more than {_TIMEOUT_SECONDS} s.") from None
+        status = self._process.returncode
+        if status:
+            last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
+            raise NumoeError(f"A look at the hardware ended with status {status}. {last_line:.300}")
         reply = pb.ProbeReply.FromString(output)
         if reply.error:
             raise InputError(reply.error)
         return reply
 
 
-def measured_rates(probes: Sequence[Probe], crew: Crew, kind: WeightType) -> tuple[Rates, ...]:
+def measured_rates(probes: Sequence[Probe], crew: Crew, weight_type: WeightType) -> tuple[Rates, ...]:
     """Times the real kernels on all nodes at once. A node's workers divide what their threads reach together."""
-    teams: dict[int | None, list[int]] = {}
+    indices_by_node: dict[int | None, list[int]] = defaultdict(list)
     for index in crew.cpus:
-        teams.setdefault(crew.workers[index].numa_node, []).append(index)
+        indices_by_node[crew.workers[index].numa_node].append(index)
     rates = list(crew.rates)
 
-    def measure(probe: Probe, team: list[int]) -> None:
-        reached = probe.ask(_request([crew.workers[index] for index in team], kind, crew.hardware)).reached
-        bandwidth = reached.bytes_per_second / sum(crew.rates[index].bandwidth for index in team)
-        arithmetic = reached.int8_ops_per_second / sum(crew.rates[index].arithmetic for index in team)
-        for index in team:
-            old = crew.rates[index]
-            rates[index] = replace(old, bandwidth=old.bandwidth * bandwidth, arithmetic=old.arithmetic * arithmetic)
+    def measure(probe: Probe, indices: list[int]) -> None:
+        workers = [crew.workers[index] for index in indices]
+        reached = probe.ask(_trial_request(workers, weight_type, crew.hardware)).reached
+        bandwidth_scale = reached.bytes_per_second / sum(rates[index].bandwidth for index in indices)
+        arithmetic_scale = reached.int8_ops_per_second / sum(rates[index].arithmetic for index in indices)
+        for index in indices:
+            assumed = rates[index]
+            rates[index] = replace(
+                assumed, bandwidth=assumed.bandwidth * bandwidth_scale, arithmetic=assumed.arithmetic * arithmetic_scale
+            )
 
-    with ThreadPoolExecutor(len(teams)) as pool:
-        list(pool.map(measure, probes, teams.values()))
+    with ThreadPoolExecutor(len(indices_by_node)) as pool:
+        list(pool.map(measure, probes, indices_by_node.values()))
     return tuple(rates)
 
 
 def timed_choices(hardware: Hardware, isa: str | None) -> Tuning:
-    """What a worker on the first node's cores chooses, with made-up weights."""
+    """Returns the tuning that a worker on the first node's cores chooses, with made-up weights."""
     cpus = tuple(core[0] for core in hardware.nodes[0].cores)
     threads = min(len(cpus), math.ceil(hardware.cpu_quota or len(cpus)))
-    request = _request([WorkerPlan("cpu0", cpus, threads, exclusive=threads == len(cpus), isa=isa)], Q4_0, hardware)
+    worker = WorkerPlan("cpu0", cpus, threads, exclusive=threads == len(cpus), isa=isa)
+    request = _trial_request([worker], Q4_0, hardware)
     request.tunes = True
     with Probe() as probe:
         return probe.ask(request).tuning
 
 
-def _request(team: list[WorkerPlan], kind: WeightType, hardware: Hardware) -> pb.ProbeRequest:
-    cpus = tuple(dict.fromkeys(cpu for worker in team for cpu in worker.cpus))
-    together = replace(team[0], cpus=cpus, threads=min(len(cpus), sum(worker.threads for worker in team)))
-    size = min(max(_LEAST_BYTES, _CACHES * largest_cache(cpus)), hardware.memory // (4 * len(hardware.nodes)))
-    return pb.ProbeRequest(worker=pb.WorkerPlan(**asdict(together)), weight_type=kind.number, weight_bytes=size)
+def _trial_request(workers: list[WorkerPlan], weight_type: WeightType, hardware: Hardware) -> pb.ProbeRequest:
+    """Asks for a trial on one worker that has all the threads of `workers`."""
+    listed_cpus: list[int] = []
+    for worker in workers:
+        listed_cpus += worker.cpus
+    cpus = tuple(dict.fromkeys(listed_cpus))
+    threads = min(len(cpus), sum(worker.threads for worker in workers))
+    combined = replace(workers[0], cpus=cpus, threads=threads)
+
+    wanted_bytes = max(_MIN_WEIGHT_BYTES, _CACHE_MULTIPLE * largest_cache(cpus))
+    affordable_bytes = hardware.memory // (4 * len(hardware.nodes))
+    return pb.ProbeRequest(
+        worker=pb.WorkerPlan(**asdict(combined)),
+        weight_type=weight_type.number,
+        weight_bytes=min(wanted_bytes, affordable_bytes),
+    )

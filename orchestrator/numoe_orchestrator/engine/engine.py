@@ -1,20 +1,22 @@
-"""Runs the scheduler's grants on the cluster, and lets each request follow its sequences."""
+"""Runs the scheduler's batches on the cluster, and lets each request follow its sequences."""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from numoe.errors import DeadlineError, NumoeError
 from numoe_orchestrator.cluster.cluster import Cluster
-from numoe_orchestrator.engine.scheduler import SERVED, Grant, Scheduler
+from numoe_orchestrator.engine.batch import SERVED, Batch
+from numoe_orchestrator.engine.scheduler import Scheduler
 from numoe_orchestrator.engine.sequence import Sequence
-from numoe_orchestrator.engine.speculative.speculation import Lengths
+from numoe_orchestrator.engine.speculative.advisor import DraftLengths
 
 
 @dataclass
 class Timeline:
-    """A sequence's moments, on the monotonic clock. 0 means not yet."""
+    """When things happened to a sequence, on the monotonic clock. 0 means not yet."""
 
     arrived: float = field(default_factory=time.monotonic)
     scheduled: float = 0
@@ -22,49 +24,55 @@ class Timeline:
     last_token: float = 0
 
 
+class _Follower(NamedTuple):
+    advanced: asyncio.Event  # All the sequences of a request have the same event.
+    timeline: Timeline
+
+
 class Engine:
-    def __init__(self, max_running: int, guesses: Lengths) -> None:
-        self.scheduler = Scheduler(max_running, guesses)
-        self._followers: dict[Sequence, tuple[asyncio.Event, Timeline]] = {}
-        # One for each lane: the grant that it runs should end, or there may be one for it.
-        self._changes: list[asyncio.Event] = []
-        self._idle: set[asyncio.Event] = set()
+    """Keeps one batch in flight for each host, so that all hosts can work at once. Each such loop is a lane."""
+
+    def __init__(self, max_running: int, draft_lengths: DraftLengths) -> None:
+        self.scheduler = Scheduler(max_running, draft_lengths)
+        self._followers: dict[Sequence, _Follower] = {}
+        # Each lane has an event. Setting it ends the lane's multi-step, or wakes the lane if it is idle.
+        self._lane_events: list[asyncio.Event] = []
+        self._idle_lanes: set[asyncio.Event] = set()
         self._is_pausing = False
         self._failure: NumoeError | None = None
 
     @property
-    def longest(self) -> int:
+    def needed_context(self) -> int:
         """The most tokens of KV cache that any sequence may come to need."""
-        return max((max(s.max_length, len(s.tokens)) - 1 for s in self._followers if not s.finish_reason), default=0)
+        unfinished = _unfinished(self._followers)
+        return max((sequence.policy.max_input_count(sequence) for sequence in unfinished), default=0)
 
     async def follow(
         self, timelines: Mapping[Sequence, Timeline], seconds: float | None = None
     ) -> AsyncGenerator[None, None]:
-        """Yields whenever a sequence has advanced. Closing this cancels them, and so does the end of the time.
+        """Runs the sequences, and yields whenever any has advanced. Closing the generator cancels them.
 
-        A slow reader holds nothing up: it finds more tokens when it looks again.
+        They fail if they take more than `seconds`. A slow caller holds nothing up: it just finds more new tokens.
         """
-
-        def time_out() -> None:
-            for sequence in (sequence for sequence in timelines if not sequence.finish_reason):
-                sequence.fail(DeadlineError(f"The request took more than the service's limit of {seconds:g} s."))
-            advanced.set()
-            self.recall()
-
         advanced = asyncio.Event()
-        timer = asyncio.get_running_loop().call_later(seconds, time_out) if seconds else None
-        self._followers |= {sequence: (advanced, timeline) for sequence, timeline in timelines.items()}
+        timer = None
+        if seconds:
+            timer = asyncio.get_running_loop().call_later(seconds, self._time_out, timelines, seconds)
+        for sequence, timeline in timelines.items():
+            self._followers[sequence] = _Follower(advanced, timeline)
         try:
             if not self._failure:
-                self.scheduler.waiting += timelines
-                self.recall()
-            while advanced.is_set() or not all(sequence.finish_reason for sequence in timelines):
-                if self._failure and not all(sequence.finish_reason for sequence in timelines):
+                self.scheduler.add(timelines)
+                self.reschedule()
+            while advanced.is_set() or _unfinished(timelines):
+                if self._failure and _unfinished(timelines):
+                    # Each request raises an exception of its own, so that their tracebacks do not pile up.
                     raise type(self._failure)(str(self._failure))
                 await advanced.wait()
                 advanced.clear()
-                if error := next((sequence.error for sequence in timelines if sequence.error), None):
-                    raise error
+                for sequence in timelines:
+                    if sequence.error:
+                        raise sequence.error
                 yield
         finally:
             if timer:
@@ -72,65 +80,83 @@ class Engine:
             for sequence in timelines:
                 sequence.finish_reason = sequence.finish_reason or "abort"
                 del self._followers[sequence]
-            self.recall()
+            self.reschedule()
 
     async def complete(self, sequence: Sequence, seconds: float | None = None) -> None:
         async for _ in self.follow({sequence: Timeline()}, seconds):
             pass
 
-    def recall(self) -> None:
+    def reschedule(self) -> None:
         """Has the scheduler look again after the current step."""
-        for change in self._changes:
-            change.set()
+        for event in self._lane_events:
+            event.set()
 
     def pause(self) -> None:
         """Has `run` return after the current step."""
         self._is_pausing = True
-        self.recall()
+        self.reschedule()
 
     async def run(self, cluster: Cluster) -> None:
-        """Raises if the cluster fails. Each host has a lane of grants, so that all can work at once."""
-        self._changes = [asyncio.Event() for _ in range(1 + len(cluster.plan.later_hosts(SERVED)))]
-        self.scheduler.start(cluster.plan.models, len(self._changes))
+        """Runs steps until it is paused. Raises if the cluster fails."""
+        lanes = 1 + len(cluster.plan.later_hosts(SERVED))
+        self._lane_events = [asyncio.Event() for _ in range(lanes)]
+        self.scheduler.start(cluster.plan.models, lanes)
         try:
-            await cluster.unless_failed(*(self._work(cluster, change) for change in self._changes))
+            await cluster.unless_failed(*(self._run_lane(cluster, event) for event in self._lane_events))
             self._is_pausing = False
         finally:
-            self._idle.clear()
-            for sequence in self.scheduler.stop():
-                self._followers[sequence][0].set()
+            self._idle_lanes.clear()
+            for failed in self.scheduler.stop():
+                self._followers[failed].advanced.set()
 
     def fail(self, error: NumoeError) -> None:
+        """Fails every sequence, now and from now on."""
         self._failure = self._failure or error
-        self.scheduler.waiting.clear()
-        self.scheduler.running.clear()
-        for advanced, _ in self._followers.values():
-            advanced.set()
+        self.scheduler.clear()
+        for follower in self._followers.values():
+            follower.advanced.set()
 
-    async def _work(self, cluster: Cluster, change: asyncio.Event) -> None:
+    def _time_out(self, sequences: Collection[Sequence], seconds: float) -> None:
+        for sequence in sequences:
+            if not sequence.finish_reason:
+                sequence.fail(DeadlineError(f"The request took more than the service's limit of {seconds:g} s."))
+            self._followers[sequence].advanced.set()
+        self.reschedule()
+
+    async def _run_lane(self, cluster: Cluster, event: asyncio.Event) -> None:
         while not self._is_pausing:
-            change.clear()
-            if grant := self.scheduler.next_grant():
-                await self._run(cluster, grant, change)
-                self.scheduler.end(grant)
-                for other in self._idle:
-                    other.set()
-            else:
-                self._idle.add(change)
-                await change.wait()
-                self._idle.remove(change)
+            event.clear()
+            batch = self.scheduler.next_batch()
+            if batch is None:
+                self._idle_lanes.add(event)
+                await event.wait()
+                self._idle_lanes.remove(event)
+                continue
+            await self._run_batch(cluster, batch, event)
+            self.scheduler.end(batch)
+            for idle_lane in self._idle_lanes:
+                idle_lane.set()
 
-    async def _run(self, cluster: Cluster, grant: Grant, change: asyncio.Event) -> None:
-        followers, started = [self._followers[sequence] for sequence in grant.rows], time.monotonic()
-        for _, timeline in followers:
-            timeline.scheduled = timeline.scheduled or started
-        async for report in cluster.run(grant.request(), change):
+    async def _run_batch(self, cluster: Cluster, batch: Batch, interrupt: asyncio.Event) -> None:
+        followers = [self._followers[sequence] for sequence in batch.rows]
+        started = time.monotonic()
+        for follower in followers:
+            follower.timeline.scheduled = follower.timeline.scheduled or started
+
+        async for step_result in cluster.run(batch.to_step(), interrupt):
             now = time.monotonic()
-            self.scheduler.record(grant, report, now - started)
+            self.scheduler.record(batch, step_result, now - started)
             started = now
-            if grant.is_stale:
-                change.set()
-            for (advanced, timeline), result in zip(followers, report.results, strict=True):
-                if grant.model == SERVED and (result.tokens or result.logprobs):
-                    timeline.first_token, timeline.last_token = timeline.first_token or now, now
+            if batch.is_stale:
+                interrupt.set()
+            if batch.model != SERVED:
+                continue
+            for (advanced, timeline), result in zip(followers, step_result, strict=True):
+                if result.tokens or result.logprobs:
+                    timeline.first_token = timeline.first_token or now
+                    timeline.last_token = now
                     advanced.set()
+
+
+def _unfinished(sequences: Collection[Sequence]) -> list[Sequence]:
+    return [sequence for sequence in sequences if not sequence.finish_reason]

@@ -1,105 +1,104 @@
-"""One text that is being continued or scored."""
+"""One text that is being continued or scored, and what each part of the scheduler keeps about it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from numoe.v1 import worker_pb2 as pb
-from numoe.v1.inference_pb2 import Sampling
-
-NOT_NUMBERS = "The model's logits are not numbers. Its weights may be damaged."
+from numoe.step import SequenceResult, SequenceRows, StateSlots
+from numoe_orchestrator.engine.kv_cache.prefix_keys import PrefixKeys
 
 
-class Constraint(Protocol):
-    mask: bytes  # for the next token, as `Segment` has it; empty if any may come
+class DecodingPolicy(Protocol):
+    """Says which rows a sequence runs next, and what their results mean. Each sequence has a policy of its own."""
 
-    def take(self, token: int) -> bool:
-        """Says whether anything may follow. Raises a NumoeError if it cannot go on."""
+    @property
+    def outputs_every_row(self) -> bool:
+        """Whether every row needs logits. If not, only the last input does."""
+
+    @property
+    def allows_drafts(self) -> bool: ...
+
+    def input_count(self, sequence: "Sequence") -> int:
+        """Returns how many of the sequence's present tokens go through the model."""
+
+    def max_input_count(self, sequence: "Sequence") -> int:
+        """Returns the most tokens of KV cache that the sequence may come to need."""
+
+    def reusable_count(self, sequence: "Sequence") -> int:
+        """Returns how many tokens may come from the prefix cache. A row whose logits are needed must run."""
+
+    def is_decoding(self, sequence: "Sequence") -> bool:
+        """Returns whether the sequence is past its prompt, so that its next step is one row."""
+
+    def max_steps(self, sequence: "Sequence") -> int:
+        """Returns how many steps a worker may take by itself, counting the step that computes the last input."""
+
+    def next_rows(self, sequence: "Sequence", start: int, end: int, state: StateSlots, max_steps: int) -> SequenceRows:
+        """Returns the rows for the tokens from position `start` to `end`."""
+
+    def take(self, sequence: "Sequence", row_count: int, result: SequenceResult) -> int:
+        """Takes the result of a step with `row_count` rows. Returns how many tokens are now in the KV cache."""
 
 
-class Explanation(NamedTuple):
-    logprob: float
-    top: list[tuple[int, float]]
+@dataclass
+class CacheState:
+    """Where a sequence's keys and values are."""
+
+    pages: list[int] = field(default_factory=list)
+    computed: int = 0  # This many tokens have their keys and values in the pages.
+    reused: int | None = None  # The prefix cache had this many tokens when the sequence was first admitted.
+    is_pinned: bool = False  # A benchmark's pages outlive the sequence, and are never shared.
+
+
+@dataclass
+class RecurrentState:
+    """Where a sequence's recurrent state is. `StateSlots` explains the first three fields."""
+
+    source: int = 0
+    slot: int = 0
+    settled: int = 0
+    snapshot_positions: list[int] = field(default_factory=list)  # A step must end at each, to leave a snapshot.
+
+
+@dataclass
+class DraftState:
+    """A sequence's draft tokens, and how far the draft model has come."""
+
+    tokens: list[int] = field(default_factory=list)  # The next step verifies these.
+    computed: int = 0  # This is `CacheState.computed` for the draft model, which uses the same page numbers.
+    settled: int = 0  # This is `RecurrentState.settled` for the draft model.
 
 
 @dataclass(eq=False)
 class Sequence:
-    """It generates if it has `sampling`, and otherwise scores its tokens."""
-
     tokens: list[int]
-    sampling: Sampling | None = None
-    max_length: int = 0  # of the prompt and what follows it
-    stop_tokens: frozenset[int] = frozenset()
-    biases: Mapping[int, float] = field(default_factory=dict)
-    top_logprobs: int | None = None
-    constraint: Constraint | None = None
-    cache_scope: bytes = b""  # It shares pages only with sequences that have the same.
-    prompt_length: int = field(init=False)
-
-    # What comes of it, besides more tokens.
-    logprobs: list[float] = field(default_factory=list)  # of a scored text
-    explanations: list[Explanation] = field(default_factory=list)  # of generated tokens, with `top_logprobs`
+    policy: DecodingPolicy
+    prefix_keys: PrefixKeys = field(default_factory=PrefixKeys)
+    cache: CacheState = field(default_factory=CacheState)
+    recurrent: RecurrentState = field(default_factory=RecurrentState)
+    draft: DraftState = field(default_factory=DraftState)
+    worker_losses: int = 0  # Workers were lost this many times in its steps, since its last token.
     finish_reason: str | None = None
     error: Exception | None = None
-    reused: int | None = None  # tokens that the prefix cache had when it first ran
-
-    # The scheduler's.
-    pages: list[int] = field(default_factory=list)
-    cached: int = 0  # how many of the tokens have their keys and values in the pages
-    drafted: int = 0  # the same, for the draft model
-    losses: int = 0  # of a worker, in its steps, since its last token
-    guesses: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # for the prefix cache, one for each full page so far
-
-    # For recurrent blocks. `State` in worker.proto explains the first three.
-    source: int = 0
-    slot: int = 0
-    settled: int = 0
-    draft_settled: int = 0
-    marks: list[int] = field(default_factory=list)  # positions at which a step must end, for a snapshot
-
-    # For benchmarks: the token for each position, whatever is sampled, and pages that outlive it and are not shared.
-    forced: list[int] = field(default_factory=list)
-    keeps_pages: bool = False
+    prompt_length: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
     @property
-    def inputs(self) -> int:
-        """How many of its tokens go through the model. A scored text's last one is only a target."""
-        return len(self.tokens) - (self.sampling is None)
+    def input_count(self) -> int:
+        return self.policy.input_count(self)
 
     @property
-    def is_generating(self) -> bool:
-        return self.sampling is not None and self.cached == len(self.tokens) - 1
+    def is_decoding(self) -> bool:
+        return self.policy.is_decoding(self)
+
+    @property
+    def max_rows(self) -> int:
+        """The most rows that its next step may have."""
+        stops = self.recurrent.snapshot_positions
+        end = stops[0] if stops else self.input_count
+        return end - self.cache.computed
 
     def fail(self, error: Exception) -> None:
-        self.finish_reason, self.error = "error", error
-
-    @property
-    def unread(self) -> int:
-        """The most rows that its next step may have."""
-        return (self.marks[0] if self.marks else self.inputs) - self.cached
-
-    def segment(self, rows: int, steps: int, is_draft: bool) -> pb.Segment:
-        start = self.drafted if is_draft else self.cached
-        end = start + rows
-        state = pb.State(source=self.source, slot=self.slot, settled=self.settled, settles=end + steps - 1)
-        if is_draft:
-            state = pb.State(source=self.slot, slot=self.slot, settled=self.draft_settled, settles=self.inputs - 1)
-        segment = pb.Segment(tokens=self.tokens[start:end], position=start, pages=self.pages, state=state)
-        if (sampling := self.sampling) is None:
-            segment.targets.extend(self.tokens[start + 1 : end + 1])
-        elif end == self.inputs:
-            segment.sampling.CopyFrom(sampling)
-            segment.stop_tokens.extend(self.stop_tokens)
-            segment.forced.extend(self.forced[end : end + steps])
-            segment.biases.update(self.biases)
-            segment.tokens.extend(self.guesses)
-            segment.guesses, segment.mask = len(self.guesses), self.constraint.mask if self.constraint else b""
-            if self.top_logprobs is not None and not is_draft:
-                segment.top_logprobs = self.top_logprobs
-            if sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty:
-                segment.recent.extend(self.tokens[max(0, end - sampling.repeat_last_n) : end])
-        return segment
+        self.finish_reason = "error"
+        self.error = error

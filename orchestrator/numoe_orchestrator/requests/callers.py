@@ -10,14 +10,16 @@ MAX_SALT_CHARACTERS = 1024
 
 @dataclass(frozen=True)
 class Caller:
-    """It holds only what the service has checked."""
+    """Holds only the credentials that the service has checked."""
 
     key: str = field(default="", repr=False)
-    certificate: bytes = b""  # in DER
+    certificate: bytes = b""  # This is in DER.
 
     def cache_scope(self, salt: str) -> bytes:
-        """A salt divides one caller's cache further."""
+        """Returns the scope for `PrefixKeys`. A salt divides one caller's cache further."""
         if len(salt) > MAX_SALT_CHARACTERS:
             raise InputError(f"cache_salt has more than {MAX_SALT_CHARACTERS} characters.")
-        parts = (self.key.encode(), self.certificate, salt.encode())
-        return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
+        scope = hashlib.sha256()
+        for value in (self.key.encode(), self.certificate, salt.encode()):
+            scope.update(hashlib.sha256(value).digest())
+        return scope.digest()

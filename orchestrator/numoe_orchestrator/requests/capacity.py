@@ -1,4 +1,4 @@
-"""Bounds the work that the service has taken on, and lets it run out."""
+"""Bounds the number of requests that the service has taken on, and tells when it has none."""
 
 import asyncio
 from collections.abc import Iterator
@@ -6,19 +6,21 @@ from contextlib import contextmanager
 
 from numoe.errors import BusyError
 
-STALL_SECONDS = 60  # A client that takes nothing of its stream for this long loses it, and its place.
+STALL_SECONDS = 60  # A client that reads nothing of its stream for this long loses the stream, and its place.
 
 
-class Admission:
-    """A request has a place for each answer, from its arrival until its client has the last piece."""
+class Capacity:
+    """A request holds a place for each of its sequences, from its arrival until its client has the whole reply."""
 
     def __init__(self, places: int) -> None:
         self.idle = asyncio.Event()
-        self._places, self._taken = places, 0
         self.idle.set()
+        self._places = places
+        self._taken = 0
 
     @contextmanager
     def holding(self, count: int = 1) -> Iterator[None]:
+        """An idle service takes any request, even one that needs more places than there are."""
         if self._taken and self._taken + count > self._places:
             raise BusyError(f"The queue is full: the service has {self._taken} requests. Try again later.")
         self._taken += count

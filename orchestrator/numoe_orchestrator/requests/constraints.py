@@ -1,9 +1,9 @@
-"""Decides what holds a request's answers to its schema, its tools and its reasoning budget."""
+"""Makes the constraints that hold a reply to its request's schema, tools and reasoning budget."""
 
 from collections.abc import Callable
 
 from numoe.v1 import inference_pb2 as pb
-from numoe_orchestrator.engine.sequence import Constraint
+from numoe_orchestrator.engine.policies.generating import Constraint
 from numoe_orchestrator.text.grammar.grammar import Grammars
 from numoe_orchestrator.text.grammar.watcher import ReasoningBudget, StrictCalls
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
@@ -12,44 +12,63 @@ from numoe_orchestrator.text.tool_calls.formats import Format
 from numoe_orchestrator.text.tool_calls.lark import Schema
 from numoe_orchestrator.text.tool_calls.splitter import Splitter
 
-MakeConstraint = Callable[[], Constraint | None]  # Each answer needs one of its own.
+# Constraints and splitters have state, so each sequence needs its own.
+MakeConstraint = Callable[[], Constraint | None]
+MakeSplitter = Callable[[], Splitter]
 
 
-class Constraints:
-    def __init__(self, tokenizer: Tokenizer, form: Format, vocabulary: int) -> None:
-        self._tokenizer, self._form = tokenizer, form
+class ConstraintCompiler:
+    def __init__(self, tokenizer: Tokenizer, chat_format: Format, vocabulary: int) -> None:
+        self._tokenizer = tokenizer
+        self._format = chat_format
         self._grammars = Grammars(tokenizer, vocabulary)
 
-    def for_request(
-        self, request: pb.GenerateRequest, schema: Schema | None, tools: Tools, splitter: Callable[[], Splitter]
+    def compile(
+        self, request: pb.GenerateRequest, schema: Schema | None, tools: Tools, make_splitter: MakeSplitter
     ) -> MakeConstraint:
-        """It compiles the grammars, which can take seconds, and refuses a schema that cannot be followed."""
-        make_inner = self._for_content(request, schema, tools, splitter)
+        """Compiles the grammars, which can take seconds, and refuses a schema that cannot be followed."""
+        callable_tools = _callable_tools(request, tools)
+        must_call = request.tool_choice == "required" or bool(request.required_tool)
+        if must_call:
+            make_content = self._for_whole_reply(request, None, callable_tools, make_splitter)
+        elif schema is not None:
+            make_content = self._for_whole_reply(request, schema, callable_tools, make_splitter)
+        else:
+            make_content = self._for_strict_calls(request, callable_tools, make_splitter)
         if not request.HasField("reasoning_budget"):
-            return make_inner
-        size = self._grammars.size
+            return make_content
         return lambda: ReasoningBudget(
-            self._tokenizer, splitter(), self._form, request.reasoning_budget, size, make_inner()
+            self._tokenizer,
+            make_splitter(),
+            self._format,
+            request.reasoning_budget,
+            self._grammars.size,
+            make_content(),
         )
 
-    def _for_content(
-        self, request: pb.GenerateRequest, schema: Schema | None, tools: Tools, splitter: Callable[[], Splitter]
+    def _for_whole_reply(
+        self, request: pb.GenerateRequest, schema: Schema | None, tools: Tools, make_splitter: MakeSplitter
     ) -> MakeConstraint:
-        objects = {
-            name: {"type": "object", **each} for name, each in tools.items() if request.required_tool in ("", name)
-        }
-        is_forced = request.tool_choice == "required" or bool(request.required_tool)
-        if is_forced or schema is not None:
-            is_single = request.single_tool_call or bool(request.required_tool)
-            continues = request.continue_last_message or not request.messages  # A bare prompt has no channels to open.
-            text_schema = None if is_forced else schema
-            return self._grammars.guide(
-                text_schema, objects, self._form, is_single, splitter().is_thinking, continues
-            ).copy
-        guides = {
-            (tool.name, syntax): self._grammars.argument_guide(syntax, objects[tool.name])
-            for tool in request.tools
-            if tool.strict and tool.name in objects
-            for syntax in {JSON_CALL, self._form.syntax.reads_as}
-        }
-        return lambda: StrictCalls(self._tokenizer, splitter(), guides) if guides else None
+        is_single = request.single_tool_call or bool(request.required_tool)
+        continues = request.continue_last_message or not request.messages  # A bare prompt has no channels to open.
+        guide = self._grammars.guide(schema, tools, self._format, is_single, make_splitter().is_thinking, continues)
+        return guide.copy
+
+    def _for_strict_calls(
+        self, request: pb.GenerateRequest, tools: Tools, make_splitter: MakeSplitter
+    ) -> MakeConstraint:
+        guides = {}
+        for tool in request.tools:
+            if not tool.strict or tool.name not in tools:
+                continue
+            for syntax in {JSON_CALL, self._format.syntax.reads_as}:
+                guides[tool.name, syntax] = self._grammars.argument_guide(syntax, tools[tool.name])
+        if not guides:
+            return lambda: None
+        return lambda: StrictCalls(self._tokenizer, make_splitter(), guides)
+
+
+def _callable_tools(request: pb.GenerateRequest, tools: Tools) -> Tools:
+    """Returns the tools that the reply may call. Their arguments are an object, unless the schema says otherwise."""
+    names = [name for name in tools if request.required_tool in ("", name)]
+    return {name: {"type": "object", **tools[name]} for name in names}

@@ -1,4 +1,4 @@
-"""JSON that comes inside a request."""
+"""Parses JSON that comes inside a request."""
 
 import json
 from typing import Any
@@ -9,12 +9,13 @@ MAX_DEPTH = 64
 
 
 def parse_object(text: str, what: str, max_characters: int) -> dict[str, Any]:
-    """No text is an empty object."""
+    """An empty text is an empty object. `what` names the text in errors."""
     if len(text) > max_characters:
         raise InputError(f"{what} has {len(text)} characters, and the limit is {max_characters}.")
     too_deep = InputError(f"{what} is nested more than {MAX_DEPTH} deep.")
     try:
         value = json.loads(text.strip() or "{}")
+        # Python's parser takes NaN and lone surrogates. Writing the value out again refuses them.
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except RecursionError:
         raise too_deep from None
@@ -22,14 +23,18 @@ def parse_object(text: str, what: str, max_characters: int) -> dict[str, Any]:
         raise InputError(f"{what} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise InputError(f"{what} must be a JSON object.")
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        level = [
-            x
-            for each in level
-            for x in (each.values() if isinstance(each, dict) else each)
-            if isinstance(x, dict | list)
-        ]
-    if level:
+    if _depth_of(value) > MAX_DEPTH:
         raise too_deep
     return value
+
+
+def _depth_of(value: dict[str, Any]) -> int:
+    depth = 0
+    containers: list[Any] = [value]
+    while containers:
+        depth += 1
+        children: list[Any] = []
+        for container in containers:
+            children.extend(container.values() if isinstance(container, dict) else container)
+        containers = [child for child in children if isinstance(child, dict | list)]
+    return depth

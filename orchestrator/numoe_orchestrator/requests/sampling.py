@@ -3,42 +3,53 @@
 import math
 import secrets
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from numoe.errors import InputError
 from numoe.plan import MAX_RECENT
 from numoe.v1.inference_pb2 import Sampling
 
-# For each field: llama.cpp's default, and the least and most that it may be.
-_FIELDS: dict[str, tuple[float, float, float]] = {
-    "temperature": (0.8, 0, 100),
-    "top_p": (0.95, 0, 1),
-    "top_k": (40, -1, math.inf),
-    "min_p": (0.05, 0, 1),
-    "repeat_penalty": (1, 1 / 128, 100),
-    "frequency_penalty": (0, -100, 100),
-    "presence_penalty": (0, -100, 100),
-    "repeat_last_n": (64, 0, MAX_RECENT),
+_MAX_INT32 = 2**31 - 1
+
+
+class _SamplingField(NamedTuple):
+    default: float  # This is llama.cpp's.
+    least: float
+    most: float
+
+
+_FIELDS = {
+    "temperature": _SamplingField(default=0.8, least=0, most=100),
+    "top_p": _SamplingField(default=0.95, least=0, most=1),
+    "top_k": _SamplingField(default=40, least=-1, most=math.inf),
+    "min_p": _SamplingField(default=0.05, least=0, most=1),
+    "repeat_penalty": _SamplingField(default=1, least=1 / 128, most=100),
+    "frequency_penalty": _SamplingField(default=0, least=-100, most=100),
+    "presence_penalty": _SamplingField(default=0, least=-100, most=100),
+    "repeat_last_n": _SamplingField(default=64, least=0, most=MAX_RECENT),
 }
 
 
-def within_limits(values: Mapping[str, float]) -> Sampling:
-    """A file's advice that cannot be followed is no reason to refuse the model."""
+def within_limits(recommended: Mapping[str, float]) -> Sampling:
+    """Returns the valid values among those that a model's file recommends. A bad one is no reason to refuse a model."""
     sampling = Sampling()
-    for name, value in values.items():
-        _, least, most = _FIELDS[name]
-        if least <= value <= min(most, 2**31 - 1):
-            setattr(sampling, name, type(getattr(sampling, name))(value))
+    for name, value in recommended.items():
+        field = _FIELDS[name]
+        if field.least <= value <= min(field.most, _MAX_INT32):
+            field_type = type(getattr(sampling, name))
+            setattr(sampling, name, field_type(value))
     return sampling
 
 
 def resolve(*layers: Sampling) -> Sampling:
-    """Every field set: from the last layer that sets it, or else the default."""
+    """Returns settings with every field set, from the last layer that sets it or else to its default."""
     sampling = Sampling(seed=secrets.randbits(64))
-    for name, (default, _, _) in _FIELDS.items():
-        setattr(sampling, name, default)
+    for name, field in _FIELDS.items():
+        setattr(sampling, name, field.default)
     for layer in layers:
         sampling.MergeFrom(layer)
-    for name, (_, least, most) in _FIELDS.items():
-        if not least <= (value := getattr(sampling, name)) <= most:
-            raise InputError(f"{name} is {value:g}, but must be from {least:g} to {most:g}.")
+    for name, field in _FIELDS.items():
+        value = getattr(sampling, name)
+        if not field.least <= value <= field.most:
+            raise InputError(f"{name} is {value:g}, but must be from {field.least:g} to {field.most:g}.")
     return sampling

@@ -1,7 +1,8 @@
-"""The HTTP ports: /v1, /metrics, and the health checks."""
+"""Serves /v1, /metrics and the health checks over HTTP."""
 
 import logging
 from contextlib import AsyncExitStack
+from ssl import SSLContext
 
 from aiohttp import web
 
@@ -12,53 +13,75 @@ from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.origins import Origins
 from numoe_orchestrator.server.api_routes import add_api, refusal
 from numoe_orchestrator.server.browsers import guard_against_pages
+from numoe_orchestrator.server.metrics import Metrics
 from numoe_orchestrator.service.service import STOPPING, Service
 
-_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+_EXPOSITION_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 async def start_http(
     stack: AsyncExitStack,
     service: Service,
+    metrics: Metrics,
     address: Address,
-    for_metrics: Address | None,
+    metrics_address: Address | None,
     security: Security,
     origins: Origins,
 ) -> tuple[Address, Address | None]:
-    """Returns the addresses that it listens on, which differ if a port was 0."""
+    """Returns the two addresses that it listens on, which differ from those given if they have port 0.
 
+    With `metrics_address`, /metrics moves to that port, which asks for no token and no client certificate.
+    """
+    logging.getLogger("aiohttp.server").disabled = True  # It quotes malformed requests, and so tokens and prompts.
+
+    main = web.Application(client_max_size=rpc.MAX_MESSAGE_BYTES)
+    guard_against_pages(main, origins, bool(security.client_keys), is_loopback(address.host), refusal)
+    add_api(main, service, security.client_keys)
+    if not metrics_address:
+        _add_metrics(main, metrics)
+    _add_health_checks(main, service)
+    address = await _listen(stack, main, address, "--http", security.http_context(True))
+
+    if metrics_address:
+        monitoring = web.Application()
+        guard_against_pages(monitoring, origins, False, is_loopback(metrics_address.host), refusal)
+        _add_metrics(monitoring, metrics)
+        _add_health_checks(monitoring, service)
+        tls = security.http_context(False)
+        metrics_address = await _listen(stack, monitoring, metrics_address, "--metrics-listen", tls)
+
+    stack.callback(service.end, UnavailableError(STOPPING))
+    return address, metrics_address
+
+
+def _add_metrics(application: web.Application, metrics: Metrics) -> None:
+    async def get_metrics(_: web.Request) -> web.Response:
+        return web.Response(body=await metrics.exposition(), headers={"Content-Type": _EXPOSITION_TYPE})
+
+    application.add_routes([web.get("/metrics", get_metrics)])
+
+
+def _add_health_checks(application: web.Application, service: Service) -> None:
     def verdict(is_good: bool) -> web.Response:
         return web.json_response({"status": service.state}, status=200 if is_good else 503)
 
-    async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=await service.metrics(), headers={"Content-Type": _EXPOSITION})
-
-    async def live(_: web.Request) -> web.Response:
+    async def get_live(_: web.Request) -> web.Response:
         return verdict(service.state != "failed")
 
-    async def health(_: web.Request) -> web.Response:
+    async def get_health(_: web.Request) -> web.Response:
         return verdict(service.is_healthy)
 
-    async def listen(application: web.Application, at: Address, flag: str, checks_clients: bool) -> Address:
-        application.add_routes([web.get("/live", live), web.get("/health", health)])
-        runner = web.AppRunner(application, access_log=None, shutdown_timeout=1, handler_cancellation=True)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        try:
-            await web.TCPSite(runner, at.host, at.port, ssl_context=security.http_context(checks_clients)).start()
-        except OSError as error:
-            raise at.cannot_listen(flag, error.strerror) from None
-        return at._replace(port=runner.addresses[0][1])
+    application.add_routes([web.get("/live", get_live), web.get("/health", get_health)])
 
-    logging.getLogger("aiohttp.server").disabled = True  # It quotes malformed requests, and so tokens and prompts.
-    main, apart = web.Application(client_max_size=rpc.MAX_MESSAGE_BYTES), web.Application()
-    guard_against_pages(main, origins, bool(security.client_keys), is_loopback(address.host), refusal)
-    guard_against_pages(apart, origins, False, is_loopback((for_metrics or address).host), refusal)
-    add_api(main, service, security.client_keys)
-    (apart if for_metrics else main).add_routes([web.get("/metrics", metrics)])
-    opened = (
-        await listen(main, address, "--http", True),
-        for_metrics and await listen(apart, for_metrics, "--metrics-listen", False),
-    )
-    stack.callback(service.end, UnavailableError(STOPPING))
-    return opened
+
+async def _listen(
+    stack: AsyncExitStack, application: web.Application, address: Address, flag: str, tls: SSLContext | None
+) -> Address:
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1, handler_cancellation=True)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    try:
+        await web.TCPSite(runner, address.host, address.port, ssl_context=tls).start()
+    except OSError as error:
+        raise address.cannot_listen(flag, error.strerror) from None
+    return address._replace(port=runner.addresses[0][1])

@@ -1,4 +1,4 @@
-"""Prometheus metrics that are read when asked for: from the scheduler, and the workers' latest reports."""
+"""Prometheus metrics that are read when they are asked for, from the scheduler and from the workers' latest reports."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,98 +8,123 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from numoe.plan import BUFFERS
+from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.cluster.cluster import Cluster
 from numoe_orchestrator.engine.scheduler import Scheduler
 from numoe_orchestrator.service.supervisor import Supervisor
 
-_FIRST_CALL_BUCKET_SECONDS = 10e-6
+_FIRST_CALL_BUCKET_SECONDS = 10e-6  # Each further bucket's bound is twice the bound before it.
 
 
 class StateCollector(Collector):
     def __init__(self, model: str, scheduler: Scheduler, supervisor: Supervisor) -> None:
-        self._model, self._scheduler, self._supervisor = model, scheduler, supervisor
+        self._model = model
+        self._scheduler = scheduler
+        self._supervisor = supervisor
 
     def collect(self) -> Iterator[Metric]:
-        scheduler = self._scheduler
-        for name, text, value in (
-            ("num_requests_running", "Requests that hold pages.", sum(not s.finish_reason for s in scheduler.running)),
-            ("num_requests_waiting", "Requests in the queue.", sum(not s.finish_reason for s in scheduler.waiting)),
-            ("kv_cache_usage_perc", "The part of the KV cache in use, from 0 to 1.", scheduler.pages.usage),
-        ):
-            gauge = GaugeMetricFamily(f"numoe_{name}", text, labels=["model_name"])
-            gauge.add_metric([self._model], value)
-            yield gauge
-        yield from self._scheduling()
-        if cluster := self._supervisor.cluster:
-            yield from (*self._workers(cluster), *self._gpus(cluster), self._routing(cluster))
+        yield from self._admission_metrics()
+        yield from self._scheduler_totals()
+        cluster = self._supervisor.cluster
+        if cluster:
+            yield from self._liveness_metrics(cluster)
+            yield from _worker_metrics(cluster)
+            yield from _gpu_metrics(cluster)
+            yield _routing_metric(cluster)
 
-    def _scheduling(self) -> Iterator[Metric]:
-        lost = CounterMetricFamily("numoe_num_preemptions", "Requests that lost their pages.", labels=["model_name"])
-        lost.add_metric([self._model], self._scheduler.preemptions)
-        yield lost
-        computed = CounterMetricFamily(
-            "numoe_prompt_tokens_computed", "Prompt tokens that went through the model.", labels=["model_name"]
-        )
-        computed.add_metric([self._model], self._scheduler.prompt_tokens_computed)
-        yield computed
-        for name, what in (("draft", "guessed"), ("accepted", "accepted")):
-            labels = ["model_name", "source"]
-            tokens = CounterMetricFamily(f"numoe_spec_decode_num_{name}_tokens", f"Tokens {what}.", labels=labels)
-            for source in ("lookup", "draft"):
-                tokens.add_metric([self._model, source], self._scheduler.guess_totals[source, what])
-            yield tokens
+    def _admission_metrics(self) -> Iterator[Metric]:
+        admission = self._scheduler.admission
+        running = sum(not sequence.finish_reason for sequence in admission.running)
+        waiting = sum(not sequence.finish_reason for sequence in admission.waiting)
+        yield self._gauge("numoe_num_requests_running", "Requests that hold pages.", running)
+        yield self._gauge("numoe_num_requests_waiting", "Requests in the queue.", waiting)
+        usage = admission.cache.usage
+        yield self._gauge("numoe_kv_cache_usage_perc", "The part of the KV cache in use, from 0 to 1.", usage)
 
-    def _workers(self, cluster: Cluster) -> Iterator[Metric]:
+    def _scheduler_totals(self) -> Iterator[Metric]:
+        totals = self._scheduler.totals
+        yield self._counter("numoe_num_preemptions", "Requests that lost their pages.", totals.preemptions)
+        computed = totals.prompt_tokens_computed
+        yield self._counter("numoe_prompt_tokens_computed", "Prompt tokens that went through the model.", computed)
+
+        labels = ["model_name", "source"]
+        drafted = CounterMetricFamily("numoe_spec_decode_num_draft_tokens", "Tokens drafted.", labels=labels)
+        accepted = CounterMetricFamily("numoe_spec_decode_num_accepted_tokens", "Tokens accepted.", labels=labels)
+        for source in ("lookup", "draft"):
+            drafted.add_metric([self._model, source], totals.draft_tokens[source])
+            accepted.add_metric([self._model, source], totals.accepted_tokens[source])
+        yield drafted
+        yield accepted
+
+    def _liveness_metrics(self, cluster: Cluster) -> Iterator[Metric]:
         up = GaugeMetricFamily("numoe_worker_up", "1 while the worker answers.", labels=["worker"])
-        info = GaugeMetricFamily("numoe_worker_info", "What the worker is.", labels=["worker", "kind", "node", "isa"])
-        memory = GaugeMetricFamily("numoe_worker_memory_bytes", "Memory set aside.", labels=["worker", "buffer"])
-        busy = CounterMetricFamily("numoe_worker_busy_seconds", "Time spent computing.", labels=["worker"])
-        read = CounterMetricFamily(
-            "numoe_worker_weight_bytes_read", "Weights multiplied, once a step.", labels=["worker"]
-        )
-        macs = CounterMetricFamily("numoe_kernel_macs", "Multiply-adds, without padding.", labels=["worker", "isa"])
-        calls = HistogramMetricFamily("numoe_share_call_seconds", "Its calls to other workers.", labels=["worker"])
         restarts = CounterMetricFamily("numoe_worker_restarts", "Times that it was lost.", labels=["worker"])
-        for name in dict.fromkeys((*(worker.name for worker in cluster.plan.workers), *self._supervisor.absent)):
-            restarts.add_metric([name], self._supervisor.restarts[name])
+        is_up = {worker.name: cluster.is_alive(index) for index, worker in enumerate(cluster.plan.workers)}
         for name in self._supervisor.absent:
-            up.add_metric([name], 0)
-        for index, (plan, report) in enumerate(zip(cluster.plan.workers, cluster.reports, strict=True)):
-            up.add_metric([plan.name], cluster.is_alive(index))
-            if not report.isa:
-                continue
-            info.add_metric(
-                [plan.name, plan.kind, "" if plan.numa_node is None else str(plan.numa_node), report.isa], 1
-            )
-            for buffer, size in sorted((dict.fromkeys(BUFFERS, 0) | dict(report.memory)).items()):
-                memory.add_metric([plan.name, buffer], size)
-            busy.add_metric([plan.name], report.busy_seconds)
-            read.add_metric([plan.name], sum(totals.weight_bytes for totals in report.operations.values()))
-            for isa, count in sorted(report.macs.items()):
-                macs.add_metric([plan.name, isa], count)
-            bounds = [f"{_FIRST_CALL_BUCKET_SECONDS * 2**i:g}" for i in range(len(report.call_buckets) - 1)]
-            buckets = zip([*bounds, "+Inf"], itertools.accumulate(report.call_buckets), strict=True)
-            calls.add_metric([plan.name], list(buckets), report.call_seconds)
-        yield from (up, restarts, info, memory, busy, read, macs, calls)
+            is_up[name] = False
+        for name, value in is_up.items():
+            up.add_metric([name], value)
+            restarts.add_metric([name], self._supervisor.restarts[name])
+        yield up
+        yield restarts
 
-    def _gpus(self, cluster: Cluster) -> Iterator[Metric]:
-        submissions = CounterMetricFamily("numoe_gpu_submissions", "Batches of work given to a GPU.", labels=["worker"])
-        waits = CounterMetricFamily("numoe_gpu_waits", "Times that rows were fetched from a GPU.", labels=["worker"])
-        moved = CounterMetricFamily(
-            "numoe_gpu_moved_bytes", "Traffic with a GPU, once loaded.", labels=["worker", "what"]
-        )
-        for plan, report in zip(cluster.plan.workers, cluster.reports, strict=True):
-            if report.HasField("gpu"):
-                submissions.add_metric([plan.name], report.gpu.submissions)
-                waits.add_metric([plan.name], report.gpu.waits)
-                for what, size in sorted(report.gpu.moved_bytes.items()):
-                    moved.add_metric([plan.name, what], size)
-        yield from (family for family in (submissions, waits, moved) if family.samples)
+    def _gauge(self, name: str, text: str, value: float) -> Metric:
+        gauge = GaugeMetricFamily(name, text, labels=["model_name"])
+        gauge.add_metric([self._model], value)
+        return gauge
 
-    def _routing(self, cluster: Cluster) -> Metric:
-        tokens = CounterMetricFamily("numoe_expert_tokens", "Rows routed to an expert.", labels=["layer", "expert"])
-        for report in cluster.reports:
-            for layer, routing in sorted(report.routing.items()):
-                for expert, count in enumerate(routing.counts):
-                    tokens.add_metric([str(layer), str(expert)], count)
-        return tokens
+    def _counter(self, name: str, text: str, value: float) -> Metric:
+        counter = CounterMetricFamily(name, text, labels=["model_name"])
+        counter.add_metric([self._model], value)
+        return counter
+
+
+def _worker_metrics(cluster: Cluster) -> list[Metric]:
+    info = GaugeMetricFamily("numoe_worker_info", "What the worker is.", labels=["worker", "kind", "node", "isa"])
+    memory = GaugeMetricFamily("numoe_worker_memory_bytes", "Memory set aside.", labels=["worker", "buffer"])
+    busy = CounterMetricFamily("numoe_worker_busy_seconds", "Time spent computing.", labels=["worker"])
+    read = CounterMetricFamily("numoe_worker_weight_bytes_read", "Weights multiplied, once a step.", labels=["worker"])
+    macs = CounterMetricFamily("numoe_kernel_macs", "Multiply-adds, without padding.", labels=["worker", "isa"])
+    calls = HistogramMetricFamily("numoe_share_call_seconds", "Its calls to other workers.", labels=["worker"])
+    for worker, report in zip(cluster.plan.workers, cluster.reports, strict=True):
+        if not report.isa:
+            continue  # The worker has not reported yet.
+        node = "" if worker.numa_node is None else str(worker.numa_node)
+        info.add_metric([worker.name, worker.kind, node, report.isa], 1)
+        for buffer in sorted({*BUFFERS, *report.memory}):
+            memory.add_metric([worker.name, buffer], report.memory.get(buffer, 0))
+        busy.add_metric([worker.name], report.busy_seconds)
+        read.add_metric([worker.name], sum(totals.weight_bytes for totals in report.operations.values()))
+        for isa, count in sorted(report.macs.items()):
+            macs.add_metric([worker.name, isa], count)
+        calls.add_metric([worker.name], _call_buckets(report), report.call_seconds)
+    return [info, memory, busy, read, macs, calls]
+
+
+def _call_buckets(report: pb.ReportReply) -> list[tuple[str, int]]:
+    bounds = [f"{_FIRST_CALL_BUCKET_SECONDS * 2**index:g}" for index in range(len(report.call_buckets) - 1)]
+    return list(zip([*bounds, "+Inf"], itertools.accumulate(report.call_buckets), strict=True))
+
+
+def _gpu_metrics(cluster: Cluster) -> list[Metric]:
+    """Without a GPU worker, these metrics are left out."""
+    submissions = CounterMetricFamily("numoe_gpu_submissions", "Batches of work given to a GPU.", labels=["worker"])
+    waits = CounterMetricFamily("numoe_gpu_waits", "Times that rows were fetched from a GPU.", labels=["worker"])
+    moved = CounterMetricFamily("numoe_gpu_moved_bytes", "Traffic with a GPU, once loaded.", labels=["worker", "what"])
+    for worker, report in zip(cluster.plan.workers, cluster.reports, strict=True):
+        if not report.HasField("gpu"):
+            continue
+        submissions.add_metric([worker.name], report.gpu.submissions)
+        waits.add_metric([worker.name], report.gpu.waits)
+        for what, size in sorted(report.gpu.moved_bytes.items()):
+            moved.add_metric([worker.name, what], size)
+    return [family for family in (submissions, waits, moved) if family.samples]
+
+
+def _routing_metric(cluster: Cluster) -> Metric:
+    tokens = CounterMetricFamily("numoe_expert_tokens", "Rows routed to an expert.", labels=["layer", "expert"])
+    for report in cluster.reports:
+        for layer, routing in sorted(report.routing.items()):
+            for expert, count in enumerate(routing.counts):
+                tokens.add_metric([str(layer), str(expert)], count)
+    return tokens

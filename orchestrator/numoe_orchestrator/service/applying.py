@@ -1,4 +1,4 @@
-"""Makes the deployment that `apply` asks for, from the one in force and the one that it was sent."""
+"""Makes the deployment that `apply` asks for, from the deployment in force and the deployment that it was sent."""
 
 import os
 from collections.abc import Set
@@ -13,24 +13,34 @@ WORKERS = "workers"
 
 
 def keys_changed_by_flags(from_file: Deployment, with_flags: Deployment) -> frozenset[str]:
-    """They are keys of the placement, or WORKERS."""
+    """Each of the keys is a key of the placement, or WORKERS."""
     keys = {key for key, value in with_flags.placement if value != getattr(from_file.placement, key)}
-    return frozenset(keys | {WORKERS} if with_flags.workers != from_file.workers else keys)
+    if with_flags.workers != from_file.workers:
+        keys.add(WORKERS)
+    return frozenset(keys)
 
 
-def stated_keys(new: Deployment) -> Set[str]:
-    return new.placement.model_fields_set | (new.model_fields_set & {WORKERS})
+def stated_keys(deployment: Deployment) -> Set[str]:
+    """Returns the keys, of the same kinds, that a deployment's file has set."""
+    keys = set(deployment.placement.model_fields_set)
+    if WORKERS in deployment.model_fields_set:
+        keys.add(WORKERS)
+    return keys
 
 
 def merged(current: Deployment, new: Deployment, flag_keys: Set[str]) -> Deployment:
     if _resolved(new.model.source) != _resolved(current.model.source):
         raise InputError(f"The service runs {current.model.source!r}. For another model, start another service.")
-    model_keys = Model.model_fields.keys() - new.model.model_fields_set | {"source"}
+
+    kept_model_keys = Model.model_fields.keys() - new.model.model_fields_set
+    kept_model_keys.add("source")
+    kept_model = {key: getattr(current.model, key) for key in kept_model_keys}
+
     kept_keys = (flag_keys | _LASTING_KEYS) - stated_keys(new)
-    placement_keys = Placement.model_fields.keys() & kept_keys
+    kept_placement = {key: getattr(current.placement, key) for key in Placement.model_fields if key in kept_keys}
     return new.changed(
-        model=new.model.changed(**{key: getattr(current.model, key) for key in model_keys}),
-        placement=new.placement.changed(**{key: getattr(current.placement, key) for key in placement_keys}),
+        model=new.model.changed(**kept_model),
+        placement=new.placement.changed(**kept_placement),
         workers=current.workers if WORKERS in kept_keys else new.workers,
         draft=new.draft if "draft" in new.model_fields_set else current.draft,
     )

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 
 from numoe.errors import InputError
 from numoe.plan import PAGE_TOKENS, pages_for
+from numoe.step_proto import sampler_from_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
-from numoe_orchestrator.engine.sequence import Sequence
+from numoe_orchestrator.engine.policies.generating import Generating
+from numoe_orchestrator.engine.sequence import CacheState, Sequence
 from numoe_orchestrator.requests import sampling
 from numoe_orchestrator.service.service import Service
 
@@ -19,62 +21,72 @@ _TOTALS = [total.name for total in pb.OperationTotals.DESCRIPTOR.fields]
 
 @dataclass(frozen=True)
 class Workload:
-    prompts: tuple[int, ...]
+    prompts: tuple[int, ...]  # These are lengths.
     generated: int
-    depth: int  # tokens that are in the context already
+    depth: int  # This many tokens are in the context already.
     repetitions: int
-    parallel: int  # sequences that generate together
+    parallel: int  # This many sequences generate together.
 
     @property
     def pages(self) -> int:
+        """The pages of KV cache that it needs. Only the first sequence runs the prompts."""
         first = pages_for(self.depth + max((*self.prompts, self.generated)))
         return first + (self.parallel - 1) * pages_for(self.depth + self.generated)
 
 
 @dataclass
 class Measurement:
-    rates: list[float] = field(default_factory=list)  # tokens a second, for each repetition
+    rates: list[float] = field(default_factory=list)  # Each repetition has its tokens a second.
     seconds: float = 0
-    # For each worker and operation, what the repetitions added to its totals.
+    # For each worker and operation, this has what the repetitions added to its totals.
     operations: dict[tuple[str, str], dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
 
 
 class Benchmark:
     def __init__(self, service: Service, workload: Workload) -> None:
-        self._service, self._workload = service, workload
-        self._sampling = sampling.resolve(Sampling(temperature=0))
+        self._service = service
+        self._workload = workload
+        self._sampler = sampler_from_proto(sampling.resolve(Sampling(temperature=0)))
         self._vocabulary = range(service.setup.checkpoint.config.vocabulary)
-        self._prefixes = [self._random(workload.depth) for _ in range(workload.parallel)]
+        # Each of the parallel sequences keeps its prefix and its pages through all the tests.
+        self._prefixes = [self._random_tokens(workload.depth) for _ in range(workload.parallel)]
         self._pages: list[list[int]] = [[] for _ in range(workload.parallel)]
 
     async def run(self) -> dict[str, Measurement]:
         """The keys are like "pp512" and "tg128"."""
-        w = self._workload
-        if w.pages > self._service.cluster.plan.models[0].pages:
-            raise InputError(f"This benchmark needs -c {w.pages * PAGE_TOKENS}.")
-        if w.depth:
-            await self._complete([self._sequence(index, 0, 1, cached=0) for index in range(w.parallel)])
-        results = {f"pp{prompt}": await self._measure(1, prompt, 1) for prompt in w.prompts}
-        if w.generated:
-            results[f"tg{w.generated}" + f" x{w.parallel}" * (w.parallel > 1)] = await self._measure(
-                w.parallel, 1, w.generated
-            )
+        workload = self._workload
+        if workload.pages > self._service.cluster.plan.models[0].pages:
+            raise InputError(f"This benchmark needs -c {workload.pages * PAGE_TOKENS}.")
+        if workload.depth:
+            prefixes = [self._sequence(index, prompt=0, steps=1, computed=0) for index in range(workload.parallel)]
+            await self._complete(prefixes)
+
+        results = {}
+        for prompt in workload.prompts:
+            results[f"pp{prompt}"] = await self._measure(batch_size=1, prompt=prompt, steps=1)
+        if workload.generated:
+            name = f"tg{workload.generated}"
+            if workload.parallel > 1:
+                name += f" x{workload.parallel}"
+            results[name] = await self._measure(workload.parallel, prompt=1, steps=workload.generated)
         return results
 
-    async def _measure(self, sequences: int, prompt: int, steps: int) -> Measurement:
-        async def repetition() -> float:
-            batch = [self._sequence(index, prompt, steps, self._workload.depth) for index in range(sequences)]
-            started = time.perf_counter()
-            await self._complete(batch)
-            return time.perf_counter() - started
-
-        await repetition()  # The first warms up.
+    async def _measure(self, batch_size: int, prompt: int, steps: int) -> Measurement:
+        await self._time_once(batch_size, prompt, steps)  # This warms up.
         measurement = Measurement()
-        await self._add_totals(measurement, -1)
-        times = [await repetition() for _ in range(self._workload.repetitions)]
-        await self._add_totals(measurement, +1)
-        measurement.rates, measurement.seconds = [sequences * prompt * steps / taken for taken in times], sum(times)
+        await self._add_totals(measurement, sign=-1)
+        for _ in range(self._workload.repetitions):
+            seconds = await self._time_once(batch_size, prompt, steps)
+            measurement.rates.append(batch_size * prompt * steps / seconds)
+            measurement.seconds += seconds
+        await self._add_totals(measurement, sign=+1)
         return measurement
+
+    async def _time_once(self, batch_size: int, prompt: int, steps: int) -> float:
+        sequences = [self._sequence(index, prompt, steps, self._workload.depth) for index in range(batch_size)]
+        started = time.perf_counter()
+        await self._complete(sequences)
+        return time.perf_counter() - started
 
     async def _add_totals(self, measurement: Measurement, sign: int) -> None:
         cluster = self._service.cluster
@@ -82,24 +94,18 @@ class Benchmark:
         for worker, report in zip(cluster.plan.workers, cluster.reports, strict=True):
             for operation, totals in report.operations.items():
                 sums = measurement.operations[worker.name, operation]
-                sums |= {name: sums.get(name, 0) + sign * getattr(totals, name) for name in _TOTALS}
+                for name in _TOTALS:
+                    sums[name] = sums.get(name, 0) + sign * getattr(totals, name)
 
     async def _complete(self, sequences: list[Sequence]) -> None:
         await asyncio.gather(*map(self._service.engine.complete, sequences))
 
-    def _sequence(self, index: int, prompt: int, steps: int, cached: int) -> Sequence:
-        """Every repetition starts from the same cached prefix: rolling back only lowers a length."""
-        tokens = self._prefixes[index] + self._random(prompt)
-        forced = tokens + self._random(steps)
-        return Sequence(
-            tokens,
-            self._sampling,
-            len(forced),
-            cached=cached,
-            pages=self._pages[index],
-            forced=forced,
-            keeps_pages=True,
-        )
+    def _sequence(self, index: int, prompt: int, steps: int, computed: int) -> Sequence:
+        """Every repetition starts from the same cached prefix, since rolling back only lowers a length."""
+        tokens = self._prefixes[index] + self._random_tokens(prompt)
+        forced = tokens + self._random_tokens(steps)
+        policy = Generating(self._sampler, max_length=len(forced), forced=forced)
+        return Sequence(tokens, policy, cache=CacheState(self._pages[index], computed, is_pinned=True))
 
-    def _random(self, count: int) -> list[int]:
+    def _random_tokens(self, count: int) -> list[int]:
         return random.choices(self._vocabulary, k=count)

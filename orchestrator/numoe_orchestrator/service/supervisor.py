@@ -1,6 +1,6 @@
-"""Keeps a cluster under the engine: the first, one after each failure, and one for each new placement.
+"""Keeps a cluster under the engine: the first, another after each failure, and another for each new placement.
 
-Requests wait while there is none, and are then replayed from their tokens.
+Requests wait while there is no cluster, and are then computed again from their tokens.
 """
 
 import asyncio
@@ -8,66 +8,56 @@ import itertools
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 from numoe.checkpoint.stamps import ModelChangedError, check_unchanged
 from numoe.errors import NumoeError, UnavailableError
-from numoe.plan import PAGE_TOKENS
-from numoe_orchestrator.cluster.cluster import Cluster, Progress
-from numoe_orchestrator.cluster.launchers.finder import Finder
+from numoe_orchestrator.cluster.cluster import Cluster, Progress, ignore_progress
+from numoe_orchestrator.cluster.launchers.finder import HostFinder
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.config.expert_profile import Profile
 from numoe_orchestrator.engine.engine import Engine
 from numoe_orchestrator.hardware.machine import Host
-from numoe_orchestrator.hardware.sysfs import read_hardware
-from numoe_orchestrator.planner import Planned
 from numoe_orchestrator.planner.workers import remote_workers
+from numoe_orchestrator.service.arrangement import Arrangement, Placer, arrange, fits_beside
 
-RETRY_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30, 30, 30)  # before each attempt to come back
-_SPARE_BYTES = 1 << 30  # beside two placements
+RETRY_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30, 30, 30)  # These are the pauses before each attempt to recover.
 
 log = logging.getLogger(__name__)
 
 
-class Placer(Protocol):
-    def __call__(self, deployment: Deployment, hosts: tuple[Host, ...] = (), counts: Profile | None = None) -> Planned:
-        """For this machine as it was before anything was loaded."""
+class _Switch(NamedTuple):
+    """A new arrangement that waits for the engine to pause."""
 
-
-@dataclass(frozen=True)
-class Arrangement:
-    deployment: Deployment  # with its context set
-    planned: Planned
-    counts: Profile | None = None  # of experts, if it was rebalanced
-
-    @property
-    def context(self) -> int:
-        return self.deployment.model.context or self.planned.plan.models[0].pages * PAGE_TOKENS
+    arrangement: Arrangement
+    outcome: asyncio.Future[None]
 
 
 class Supervisor:
     arrangement: Arrangement
 
-    def __init__(self, engine: Engine, place: Placer, on_health: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, place: Placer, on_health_change: Callable[[], None]) -> None:
         self.cluster: Cluster | None = None
-        self.restarts: Counter[str] = Counter()
-        self._engine, self._place, self._finder = engine, place, Finder()
-        self._epochs = itertools.count(1 + secrets.randbits(30))  # A remote worker outlives its orchestrators.
-        self._switch: Callable[[], Awaitable[None]] | None = None
-        self._beside: Cluster | None = None
+        self.restarts: Counter[str] = Counter()  # The keys are the workers' names.
         self.is_down = False  # An attempt to bring the workers back has failed, and none has succeeded since.
-        self._on_health = on_health
+        self._engine = engine
+        self._place = place
+        self._on_health_change = on_health_change
+        self._finder = HostFinder()
+        self._epochs = itertools.count(1 + secrets.randbits(30))  # A remote worker outlives its orchestrators.
+        self._pending_switch: _Switch | None = None
+        self._standby: Cluster | None = None  # This has a new placement, loaded while the old placement serves.
 
     @property
     def absent(self) -> list[str]:
-        """Remote workers whose part has been planned onto the rest."""
+        """The names of the remote workers that the plan does without."""
         present = {worker.name for worker in self.cluster.plan.workers} if self.cluster else set()
         return [worker.name for worker in remote_workers(self.arrangement.deployment) if worker.name not in present]
 
-    async def start(self, deployment: Deployment, patience: float, progress: Progress) -> None:
-        hosts = await self._finder.all_of(deployment, patience)
+    async def start(self, deployment: Deployment, connect_seconds: float, progress: Progress) -> None:
+        hosts = await self._finder.all_of(deployment, connect_seconds)
         self.arrangement = await self._arrange(deployment, hosts, None)
         await self._load(self.arrangement, progress)
 
@@ -77,122 +67,120 @@ class Supervisor:
             assert self.cluster
             try:
                 await self._engine.run(self.cluster)
-                assert self._switch
-                switch, self._switch = self._switch, None
-                await switch()
+                await self._switch()
             except NumoeError as error:
                 if not has_answered():
                     raise
                 log.error("%s Requests wait while the workers are replaced.", error)
                 await self._recover(error)
 
-    async def apply(self, deployment: Deployment, counts: Profile | None, check: Callable[[Arrangement], None]) -> None:
-        """One at a time. If it raises, the old placement is in force, or is being brought back."""
+    async def apply(
+        self, deployment: Deployment, counts: Profile | None, approve: Callable[[Arrangement], None]
+    ) -> None:
+        """Moves to a new placement, unless `approve` raises. Only one call may run at a time.
+
+        After an error, the old placement is in force, or is being brought back.
+        """
         try:
-            new = await self._arrange(deployment, await self._finder.all_of(deployment), counts)
+            hosts = await self._finder.all_of(deployment)
+            new = await self._arrange(deployment, hosts, counts)
             check_unchanged(new.planned.stamps)
-            check(new)
-            if self._fits_beside(new.planned):
-                self._beside = self._cluster_for(new)
-                await _start(self._beside, new)
-            await self._switch_to(new)
+            approve(new)
+            if fits_beside(new.planned, self.arrangement.planned):
+                self._standby = self._cluster_for(new)
+                await _start(self._standby, new)
+            # `run` makes the switch, once the engine has paused.
+            outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            self._pending_switch = _Switch(new, outcome)
+            self._engine.pause()
+            await outcome
         except NumoeError:
-            self._beside = None  # It has stopped its workers.
+            self._standby = None  # A cluster that fails to start has stopped its workers.
             raise
         finally:
             await self._finder.keep_only(self.arrangement.deployment)
 
     async def close(self) -> None:
-        for cluster in filter(None, (self.cluster, self._beside)):
-            await cluster.close()
+        for cluster in (self.cluster, self._standby):
+            if cluster:
+                await cluster.close()
         self._finder.close()
 
-    async def _switch_to(self, new: Arrangement) -> None:
-        """`run` does it, once the engine has paused."""
-        outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    async def _switch(self) -> None:
+        assert self.cluster
+        assert self._pending_switch
+        new, outcome = self._pending_switch
+        self._pending_switch = None
+        try:
+            await self.cluster.close()
+            if self._standby:
+                self.cluster = self._standby
+                self.arrangement = new
+                self._standby = None
+            else:
+                await self._load(new)
+        except NumoeError as error:
+            outcome.set_exception(type(error)(f"{error} The old placement is being brought back."))
+            raise
+        outcome.set_result(None)
 
-        async def switch() -> None:
-            assert self.cluster
+    async def _recover(self, cause: NumoeError) -> None:
+        assert self.cluster
+        if self.cluster.is_loaded:
+            self._count_restarts(self.cluster)
+        await self.cluster.close()
+        old = self.arrangement
+        for seconds in RETRY_SECONDS:
+            await asyncio.sleep(seconds)
             try:
-                await self.cluster.close()
-                if self._beside:
-                    self.cluster, self.arrangement, self._beside = self._beside, new, None
-                else:
-                    await self._load(new)
+                await self._load(await self._for_hosts_that_answer(old))
+            except ModelChangedError as error:
+                raise UnavailableError(str(error)) from None
             except NumoeError as error:
-                outcome.set_exception(type(error)(f"{error} The old placement is being brought back."))
-                raise
-            outcome.set_result(None)
+                cause = error
+                log.error("%s", error)
+                self._set_down(True)
+                continue
+            self._set_down(False)
+            if self.absent:
+                log.info("The workers are back, without %s.", ", ".join(self.absent))
+            else:
+                log.info("The workers are back.")
+            return
+        raise UnavailableError(f"The workers did not come back in {len(RETRY_SECONDS)} attempts. {cause}")
 
-        self._switch = switch
-        self._engine.pause()
-        await outcome
+    async def _for_hosts_that_answer(self, old: Arrangement) -> Arrangement:
+        if not remote_workers(old.deployment):
+            return old
+        hosts = await self._finder.those_that_answer(old.deployment)
+        return await self._arrange(old.deployment, hosts, old.counts)
+
+    def _count_restarts(self, cluster: Cluster) -> None:
+        """A failure that no one worker caused counts for them all."""
+        for index, worker in enumerate(cluster.plan.workers):
+            if index in cluster.lost or not cluster.lost:
+                self.restarts[worker.name] += 1
+
+    def _set_down(self, is_down: bool) -> None:
+        self.is_down = is_down
+        self._on_health_change()
 
     async def _arrange(self, deployment: Deployment, hosts: tuple[Host, ...], counts: Profile | None) -> Arrangement:
-        """The context is then fixed, so that every request that was taken will also fit a plan without some host."""
-        arrangement = Arrangement(deployment, await asyncio.to_thread(self._place, deployment, hosts, counts), counts)
-        return replace(
-            arrangement, deployment=deployment.changed(model=deployment.model.changed(context=arrangement.context))
-        )
+        return await asyncio.to_thread(arrange, self._place, deployment, hosts, counts)
 
     def _cluster_for(self, arrangement: Arrangement) -> Cluster:
         return Cluster(replace(arrangement.planned.plan, epoch=next(self._epochs)))
 
-    async def _load(self, arrangement: Arrangement, progress: Progress = lambda done, total: None) -> None:
+    async def _load(self, arrangement: Arrangement, progress: Progress = ignore_progress) -> None:
         self.cluster = self._cluster_for(arrangement)
         await _start(self.cluster, arrangement, progress)
         self.arrangement = arrangement
 
-    async def _recover(self, error: NumoeError) -> None:
-        assert self.cluster
-        old, workers = self.arrangement, self.cluster.plan.workers
-        if self.cluster.is_loaded:
-            self.restarts.update(workers[index].name for index in self.cluster.lost or range(len(workers)))
-        await self.cluster.close()
-        for seconds in RETRY_SECONDS:
-            await asyncio.sleep(seconds)
-            try:
-                hosts = await self._finder.those_that_answer(old.deployment)
-                await self._load(
-                    await self._arrange(old.deployment, hosts, old.counts) if remote_workers(old.deployment) else old
-                )
-            except ModelChangedError as change:
-                raise UnavailableError(str(change)) from None
-            except NumoeError as again:
-                log.error("%s", error := again)
-                self._set_down(True)
-            else:
-                self._set_down(False)
-                log.info("The workers are back%s.", f", without {', '.join(self.absent)}" if self.absent else "")
-                return
-        raise UnavailableError(f"The workers did not come back in {len(RETRY_SECONDS)} attempts. {error}")
 
-    def _set_down(self, is_down: bool) -> None:
-        self.is_down = is_down
-        self._on_health()
-
-    def _fits_beside(self, planned: Planned) -> bool:
-        """A remote worker holds one plan, and GPUs are filled."""
-        workers = (*planned.plan.workers, *self.arrangement.planned.plan.workers)
-        if any(worker.address or worker.is_gpu for worker in workers):
-            return False
-        hardware, needs = read_hardware(), [usage.need(0) for usage in planned.usage]
-        needs_on = {node: sum(needs[w] for w in planned.problem.crew.on_node(node.number)) for node in hardware.nodes}
-        held = sum(
-            usage.need(self.arrangement.planned.plan.models[0].pages) for usage in self.arrangement.planned.usage
-        )
-        room = min(
-            hardware.memory, planned.problem.crew.hardware.memory - held
-        )  # A cgroup's limit does not shrink with use.
-        return sum(needs) + _SPARE_BYTES <= room and all(
-            need <= node.memory for node, need in needs_on.items() if node.memory
-        )
-
-
-async def _start(cluster: Cluster, arrangement: Arrangement, progress: Progress = lambda done, total: None) -> None:
-    """The workers open the files by name, so those must be the planned ones both before and after."""
+async def _start(cluster: Cluster, arrangement: Arrangement, progress: Progress = ignore_progress) -> None:
+    """The workers open the model's files by name, so those must be the planned files both before and after."""
     check_unchanged(arrangement.planned.stamps)
-    await cluster.start(arrangement.planned.problem.subject.checkpoint, progress)
+    await cluster.start(arrangement.checkpoint, progress)
     try:
         check_unchanged(arrangement.planned.stamps)
     except NumoeError:

@@ -79,7 +79,9 @@ def test_a_lost_worker_is_replaced_and_its_requests_go_on(granite, victim, numbe
 
 
 def test_a_worker_that_dies_while_idle_is_replaced_until_that_fails_for_good(granite, tmp_path):
-    machine = with_patch(tmp_path, "from numoe_orchestrator import supervisor; supervisor.RETRY_SECONDS = (0, 0)")
+    machine = with_patch(
+        tmp_path, "from numoe_orchestrator.service import supervisor; supervisor.RETRY_SECONDS = (0, 0)"
+    )
     model = shutil.copy(granite.gguf, tmp_path)
     with serving("-m", model, machine=machine) as server:
         os.kill(server.client.status().workers[0].pid, signal.SIGKILL)

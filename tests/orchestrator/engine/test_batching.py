@@ -1,4 +1,4 @@
-"""Requests together, from the prefix cache, computed again, and with guesses, against transformers."""
+"""Requests together, from the prefix cache, computed again, and with draft tokens, against transformers."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,7 +51,7 @@ def test_alone_together_from_the_cache_and_computed_again(tmp_path, flags, new):
         assert server.metric("numoe_num_preemptions_total") > 0
 
 
-def test_guesses_change_no_token(tiny, tmp_path):
+def test_draft_tokens_change_no_token(tiny, tmp_path):
     """The draft is the model less its last block, so it is right only at times."""
 
     def replies(*flags):
@@ -75,9 +75,9 @@ def test_guesses_change_no_token(tiny, tmp_path):
     plain, none = replies("--draft-max", 0)
     assert none == [0, 0]
     for flags in ((), ("-md", write_gguf(tmp_path / "draft.gguf", draft, "qwen3moe"))):
-        tokens, (accepted, guessed) = replies("--draft-min", 3, "--draft-max", 4, *flags)
+        tokens, (accepted, drafted) = replies("--draft-min", 3, "--draft-max", 4, *flags)
         assert tokens == plain
-        assert 0 < accepted < guessed
+        assert 0 < accepted < drafted
 
 
 def test_a_draft_has_its_own_placement_and_one_that_is_the_model_is_always_right(granite):

@@ -66,7 +66,7 @@ def raw_stream(server, window=None, **fields):
 def impatient(folder, times=1):
     return with_patch(
         folder,
-        "from numoe_orchestrator.fronts import api_routes as r; r.STALL_SECONDS, r.KEEP_ALIVE_SECONDS = 0.5, 0.1; "
+        "from numoe_orchestrator.server import api_routes as r; r.STALL_SECONDS, r.KEEP_ALIVE_SECONDS = 0.5, 0.1; "
         f"r.Translation.keep_alive *= {times}",
     )
 
@@ -98,7 +98,9 @@ def test_so_is_one_whose_keep_alives_are_not_read(granite, tmp_path):
 
 
 def test_a_fault_of_the_services_own_ends_a_stream_with_an_error(granite, tmp_path):
-    machine = with_patch(tmp_path, "from numoe_orchestrator import answer; del answer.Answer._timings")
+    machine = with_patch(
+        tmp_path, "from numoe_orchestrator.requests import output; del output.OutputProcessor._timings"
+    )
     with start("serve", "--json", *ANY_PORTS, "-m", granite.gguf, machine=machine) as process:
         server = SimpleNamespace(http=json.loads(process.stdout.readline())["http"])
         with pytest.raises(openai.APIError, match="log says why"):

@@ -11,8 +11,9 @@ import pytest
 
 from numoe.errors import InputError, NumoeError
 from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.requests.limits import TokenLimits
 from numoe_orchestrator.requests.output import joined
-from numoe_orchestrator.requests.parser import Defaults, Limits, Reader
+from numoe_orchestrator.requests.parser import Defaults, RequestParser
 from numoe_orchestrator.server.apis.completions import ChatCompletion
 from numoe_orchestrator.server.apis.responses import Response
 from numoe_orchestrator.text.chat.chat import Chat
@@ -121,8 +122,8 @@ def reader_of():
         tokenizer = Tokenizer(
             replace(vocabulary(is_sentence_piece), chat_template=f"{{# {SIGNS[family]} #}}{template}")
         )
-        limits = Limits(tokenizer.vocabulary.model.get_vocab_size(), 9999, "")
-        readers.append(Reader(Chat(tokenizer), lambda: limits, Defaults(pb.Sampling(), None, {})))
+        limits = TokenLimits(tokenizer.vocabulary.model.get_vocab_size(), 9999, "")
+        readers.append(RequestParser(Chat(tokenizer), lambda: limits, Defaults(pb.Sampling(), None, {})))
         return readers[-1]
 
     yield lambda family, template=SHOWS_ALL, is_sentence_piece=False: make(family, template, is_sentence_piece)
@@ -144,9 +145,9 @@ def allowed(guide):
 
 def reply_to(reader, asked, said):
     """Plays the model, which says a text, or tokens chosen by a function. None if a constraint forbids that."""
-    (answer,) = reader.answers_for(asked)
+    (answer,) = reader.parse(asked)
     answer.timeline.first_token = answer.timeline.last_token = 1.0
-    sequence, guide, pieces = answer.sequence, answer.sequence.constraint, []
+    sequence, guide, pieces = answer.sequence, answer.policy.constraint, []
     script = iter([*reader.tokenizer.encode(said), 0] if isinstance(said, str) else said)
     while not sequence.finish_reason:
         token = next(script)
@@ -337,7 +338,7 @@ def test_a_schema_leaves_a_choice_of_answer_and_call(reader_of, family):
 )
 def test_a_schema_that_cannot_be_followed(reader_of, schema, cause):
     with pytest.raises(InputError, match=cause):
-        reader_of("glm").answers_for(request({"f": schema}, required_tool="f"))
+        reader_of("glm").parse(request({"f": schema}, required_tool="f"))
 
 
 def test_sentence_piece_drops_the_space_before_a_message_only(reader_of):

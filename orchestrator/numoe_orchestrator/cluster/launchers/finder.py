@@ -1,4 +1,4 @@
-"""Finds out which of a deployment's remote workers can be had."""
+"""Finds out which of a deployment's remote workers can be reached."""
 
 import asyncio
 import logging
@@ -13,24 +13,21 @@ from numoe_orchestrator.planner.workers import remote_workers
 log = logging.getLogger(__name__)
 
 
-class Finder:
+class HostFinder:
     def __init__(self) -> None:
         self._ray: RayLauncher | None = None
 
-    async def all_of(self, deployment: Deployment, patience: float = 0) -> tuple[Host, ...]:
-        return tuple([await self._find(worker, patience) for worker in remote_workers(deployment)])
+    async def all_of(self, deployment: Deployment, wait_seconds: float = 0) -> tuple[Host, ...]:
+        """Raises unless every remote worker answers. Each has `wait_seconds` to start listening."""
+        hosts = [await self._find(worker, wait_seconds) for worker in remote_workers(deployment)]
+        return tuple(hosts)
 
     async def those_that_answer(self, deployment: Deployment) -> tuple[Host, ...]:
-        async def try_to_find(worker: Worker) -> Host | None:
-            try:
-                return await self._find(worker)
-            except NumoeError as error:
-                log.warning("%s", error)
-                return None
-
-        return tuple(filter(None, await asyncio.gather(*map(try_to_find, remote_workers(deployment)))))
+        hosts = await asyncio.gather(*map(self._try_to_find, remote_workers(deployment)))
+        return tuple(host for host in hosts if host is not None)
 
     async def keep_only(self, deployment: Deployment) -> None:
+        """Stops the workers that Ray has started for other deployments."""
         if self._ray:
             await asyncio.to_thread(self._ray.keep_only, remote_workers(deployment))
 
@@ -38,13 +35,27 @@ class Finder:
         if self._ray:
             self._ray.close()
 
-    async def _find(self, worker: Worker, patience: float = 0) -> Host:
-        if worker.address:
-            return await describe_host(worker.name, str(worker.address), patience)
-        ray = self._ray = self._ray or await asyncio.to_thread(RayLauncher)
+    async def _try_to_find(self, worker: Worker) -> Host | None:
         try:
-            return await describe_host(worker.name, await asyncio.to_thread(ray.address_of, worker))
+            return await self._find(worker)
+        except NumoeError as error:
+            log.warning("%s", error)
+            return None
+
+    async def _find(self, worker: Worker, wait_seconds: float = 0) -> Host:
+        if worker.address:
+            return await describe_host(worker.name, str(worker.address), wait_seconds)
+        if self._ray is None:
+            self._ray = await asyncio.to_thread(RayLauncher)
+        try:
+            return await _describe_on_ray(self._ray, worker)
         except UnavailableError:
-            if not await asyncio.to_thread(ray.drop, worker):
+            was_running = await asyncio.to_thread(self._ray.drop, worker)
+            if not was_running:
                 raise
-            return await describe_host(worker.name, await asyncio.to_thread(ray.address_of, worker))
+            return await _describe_on_ray(self._ray, worker)  # Ray starts another in its place.
+
+
+async def _describe_on_ray(ray: RayLauncher, worker: Worker) -> Host:
+    address = await asyncio.to_thread(ray.address_of, worker)
+    return await describe_host(worker.name, address)

@@ -1,4 +1,4 @@
-"""Starts a worker on this host."""
+"""Starts a worker on this host. The worker lives as long as its standard input is open."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,7 @@ import grpc
 
 from numoe import rpc
 from numoe.errors import InputError, UnavailableError
+from numoe.platform.processes import allow_cpus, new_local_address
 from numoe.v1 import worker_pb2_grpc
 from numoe_orchestrator.cluster.launchers import Connection
 
@@ -26,23 +27,47 @@ class LocalWorker(Connection):
         self.process = process
 
     async def death(self) -> UnavailableError:
-        """Waits for the process to end, and says how it did."""
-        code = await self.process.wait()
-        cause = f"with status {code}" if code >= 0 else f"of signal {-code} ({signal.strsignal(-code)})"
-        hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
-        return UnavailableError(f"Worker {self.name} died {cause}.{hint}")
+        """Waits for the process to end, and returns an error that says how it did."""
+        status = await self.process.wait()
+        if status >= 0:
+            return UnavailableError(f"Worker {self.name} died with status {status}.")
+        message = f"Worker {self.name} died of signal {-status} ({signal.strsignal(-status)})."
+        if -status == signal.SIGKILL:
+            message += " The system may have run out of memory."
+        return UnavailableError(message)
+
+
+@contextlib.asynccontextmanager
+async def local_worker(name: str, shared_memory: int, cpus: Collection[int] = ()) -> AsyncIterator[LocalWorker]:
+    """Gives a worker that is listening. It inherits the descriptor `shared_memory`."""
+    address = new_local_address()
+    token = secrets.token_hex(16)
+    process = await _spawn(address, shared_memory)
+    assert process.stdin
+    try:
+        if cpus:
+            allow_cpus(cpus, process.pid)
+        process.stdin.write(f"{token}\n".encode())
+        async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
+            worker = LocalWorker(name, process, channel, token)
+            await _wait_until_listening(worker)
+            yield worker
+    finally:
+        process.stdin.close()
+        await _wait_for_exit(process)
 
 
 async def _spawn(address: str, shared_memory: int) -> asyncio.subprocess.Process:
-    wrapper = os.environ.get("NUMOE_WORKER_WRAPPER", "")  # Such as a profiler or an emulator.
+    wrapper = os.environ.get("NUMOE_WORKER_WRAPPER", "")  # This may be a profiler or an emulator.
     try:
+        command = [*shlex.split(wrapper), sys.executable, "-P", "-m", "numoe_worker", address, str(shared_memory)]
         return await asyncio.create_subprocess_exec(
-            *(*shlex.split(wrapper), sys.executable, "-P", "-m", "numoe_worker", address, str(shared_memory)),
+            *command,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             pass_fds=[shared_memory],
             process_group=0,  # Ctrl-C is for the orchestrator alone.
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
         )
     except (OSError, ValueError) as error:
         if wrapper:
@@ -50,39 +75,22 @@ async def _spawn(address: str, shared_memory: int) -> asyncio.subprocess.Process
         raise UnavailableError(f"Cannot start a worker: {error}.") from None
 
 
-@contextlib.asynccontextmanager
-async def local_worker(name: str, shared_memory: int, cpus: Collection[int] = ()) -> AsyncIterator[LocalWorker]:
-    """The socket is abstract and the shared memory has no name, so even SIGKILL leaves nothing behind."""
-    address, token = f"unix-abstract:numoe-{secrets.token_hex(8)}", secrets.token_hex(16)
-    process = await _spawn(address, shared_memory)
-    assert process.stdin
-    assert process.stdout
+async def _wait_until_listening(worker: LocalWorker) -> None:
+    """A worker prints a line when it listens."""
+    assert worker.process.stdout
     try:
-        if cpus:
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(process.pid, cpus)
-        process.stdin.write(f"{token}\n".encode())
-        async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
-            worker = LocalWorker(name, process, channel, token)
-            try:
-                async with asyncio.timeout(_START_SECONDS):
-                    has_started = await process.stdout.readline()
-                if not has_started:
-                    raise await worker.death()
-            except TimeoutError:
-                raise UnavailableError(f"Worker {name} did not start within {_START_SECONDS} s.") from None
-            yield worker
-    finally:
-        process.stdin.close()
-        try:
-            async with asyncio.timeout(_EXIT_SECONDS):
-                await process.wait()
-        except TimeoutError:
-            process.kill()
+        async with asyncio.timeout(_START_SECONDS):
+            line = await worker.process.stdout.readline()
+    except TimeoutError:
+        raise UnavailableError(f"Worker {worker.name} did not start within {_START_SECONDS} s.") from None
+    if not line:
+        raise await worker.death()
+
+
+async def _wait_for_exit(process: asyncio.subprocess.Process) -> None:
+    try:
+        async with asyncio.timeout(_EXIT_SECONDS):
             await process.wait()
-
-
-def new_shared_memory(stack: contextlib.AsyncExitStack) -> int:
-    descriptor = os.memfd_create("numoe")
-    stack.callback(os.close, descriptor)
-    return descriptor
+    except TimeoutError:
+        process.kill()
+        await process.wait()

@@ -1,4 +1,4 @@
-"""Has a Ray cluster find room for workers. Ray only starts them: rows and health go over numoe's own gRPC."""
+"""Has a Ray cluster find machines for workers. Ray only starts them: rows and heartbeats go over numoe's own gRPC."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import secrets
 import subprocess
 import sys
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from numoe.errors import InputError, UnavailableError
 from numoe.security import Security
@@ -16,24 +16,32 @@ from numoe_orchestrator.config.deployment import Worker
 PLACING_SECONDS = 60
 
 
-class _Keeper:
-    """The actor. Ray would leave its child running, so the child lives only until its input ends."""
+class _WorkerActor:
+    """Runs a worker as its child. Ray would leave the child running, so the child lives only until its input ends."""
 
     def start(self, threads: int, token: str) -> str:
+        """Returns the worker's address."""
         import ray
 
         listen = str(Address(ray.util.get_node_ip_address(), 0))
-        flags = ("worker", "--listen", listen, "-t", str(threads), "--json", "--until-input-ends")
-        command, pipe = [sys.executable, "-P", "-m", "numoe_orchestrator", *flags], subprocess.PIPE
+        flags = ["--listen", listen, "-t", str(threads), "--json", "--until-input-ends"]
         self._process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, env=os.environ | {"NUMOE_WORKER_TOKEN": token}
+            [sys.executable, "-P", "-m", "numoe_orchestrator", "worker", *flags],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "NUMOE_WORKER_TOKEN": token},
         )
         assert self._process.stdout
         return str(json.loads(self._process.stdout.readline())["address"])
 
     def stop(self) -> None:
-        """A frozen one would not see its input end."""
+        """Kills the worker, because a frozen worker would not see its input end."""
         self._process.kill()
+
+
+class _PlacedWorker(NamedTuple):
+    actor: Any
+    address: str
 
 
 class RayLauncher:
@@ -49,42 +57,45 @@ class RayLauncher:
             ray.init(os.environ.get("RAY_ADDRESS") or "auto", log_to_driver=False, logging_level="ERROR")
         except (ConnectionError, ValueError) as error:
             raise InputError(f"Cannot join a Ray cluster. Set RAY_ADDRESS. {str(error).splitlines()[0]}") from None
-        # The first stage's worker needs it too, and inherits it.
-        self._token = os.environ["NUMOE_WORKER_TOKEN"] = Security.from_environment().worker_token or secrets.token_hex(
-            16
-        )
-        self._placed: dict[Worker, tuple[Any, str]] = {}
+        self._token = Security.from_environment().worker_token or secrets.token_hex(16)
+        os.environ["NUMOE_WORKER_TOKEN"] = self._token  # The first stage's worker needs the token too, and inherits it.
+        self._placed: dict[Worker, _PlacedWorker] = {}
 
     def address_of(self, worker: Worker) -> str:
+        """Starts the worker, unless it has been started."""
         if worker not in self._placed:
-            options = {"num_cpus": worker.ray, "memory": worker.memory, "scheduling_strategy": "SPREAD"}
-            actor = self._ray.remote(_Keeper).options(**options).remote()
-            try:
-                self._placed[worker] = (
-                    actor,
-                    self._ray.get(actor.start.remote(worker.ray, self._token), timeout=PLACING_SECONDS),
-                )
-            except self._ray.exceptions.RayError as error:
-                self._ray.kill(actor)
-                reason = (
-                    "no node has room for it"
-                    if isinstance(error, TimeoutError)
-                    else str(error).strip().splitlines()[-1]
-                )
-                raise UnavailableError(f"Ray did not start worker {worker.name}: {reason}") from None
-        return self._placed[worker][1]
+            self._placed[worker] = self._start(worker)
+        return self._placed[worker].address
 
     def keep_only(self, workers: list[Worker]) -> None:
         for worker in self._placed.keys() - workers:
             self.drop(worker)
 
     def drop(self, worker: Worker) -> bool:
-        """Says whether there was one."""
-        if actor := self._placed.pop(worker, (None,))[0]:
-            self._ray.wait([actor.stop.remote()], timeout=1)
-            self._ray.kill(actor)
-        return actor is not None
+        """Stops the worker. Returns whether it had been started."""
+        placed = self._placed.pop(worker, None)
+        if placed is None:
+            return False
+        self._ray.wait([placed.actor.stop.remote()], timeout=1)
+        self._ray.kill(placed.actor)
+        return True
 
     def close(self) -> None:
         self.keep_only([])
         self._ray.shutdown()
+
+    def _start(self, worker: Worker) -> _PlacedWorker:
+        actor_class = self._ray.remote(_WorkerActor)
+        actor = actor_class.options(num_cpus=worker.ray, memory=worker.memory, scheduling_strategy="SPREAD").remote()
+        try:
+            address = self._ray.get(actor.start.remote(worker.ray, self._token), timeout=PLACING_SECONDS)
+        except self._ray.exceptions.RayError as error:
+            self._ray.kill(actor)
+            raise UnavailableError(f"Ray did not start worker {worker.name}: {_reason_of(error)}") from None
+        return _PlacedWorker(actor, address)
+
+
+def _reason_of(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "no node has room for it"
+    return str(error).strip().splitlines()[-1]

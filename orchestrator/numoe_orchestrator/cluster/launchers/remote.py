@@ -1,4 +1,4 @@
-"""Reaches a `numoe worker`: asks what it has, times the link, and gives it its part of the checkpoint."""
+"""Reaches a `numoe worker`: asks what it has, times the link, and sends it its weights."""
 
 import asyncio
 import os
@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import grpc
 
@@ -23,9 +24,11 @@ from numoe_orchestrator.cluster.launchers import Connection
 from numoe_orchestrator.hardware.machine import Host
 
 ANSWER_SECONDS = 2
-_PROBE_BYTES, _CHUNK_BYTES = 256 << 10, 4 << 20
+_LINK_TRIAL_BYTES = 256 << 10
+_LINK_TRIALS = 3
+_CHUNK_BYTES = 4 << 20
 
-# A lost worker should not make the orchestrator read the whole model again.
+# The loss of a worker should not make the orchestrator read the whole model again.
 _known_digests: dict[tuple[Stamp, ...], dict[Piece, bytes]] = {}
 
 
@@ -37,52 +40,38 @@ async def connection_to(name: str, address: str) -> AsyncIterator[Connection]:
         yield Connection(name, worker_pb2_grpc.WorkerStub(channel), rpc.credentials(security.worker_token))
 
 
-@contextmanager
-def errors_of(name: str) -> Iterator[None]:
-    try:
-        yield
-    except grpc.aio.AioRpcError as error:
-        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-            raise UnavailableError(f"Worker {name} does not answer: {error.details()!s:.200}") from None
-        raise rpc.error_of(error.code(), f"Worker {name} refuses. {error.details()}") from None
-
-
-async def describe_host(name: str, address: str, patience: float = 0) -> Host:
-    """With `patience`, it waits so long for the worker to start listening."""
-
-    async def timed(padding: int) -> float:
-        started = time.perf_counter()
-        await worker.stub.Describe(
-            pb.DescribeRequest(padding=bytes(padding)), metadata=worker.metadata, timeout=2 * ANSWER_SECONDS
-        )
-        return time.perf_counter() - started
-
+async def describe_host(name: str, address: str, wait_seconds: float = 0) -> Host:
+    """Waits up to `wait_seconds` for the worker to start listening."""
     async with connection_to(name, address) as worker:
-        with errors_of(name):
+        with _errors_of(name):
             reply = await worker.stub.Describe(
                 pb.DescribeRequest(),
                 metadata=worker.metadata,
-                timeout=patience or ANSWER_SECONDS,
-                wait_for_ready=bool(patience),
+                timeout=wait_seconds or ANSWER_SECONDS,
+                wait_for_ready=bool(wait_seconds),
             )
             if reply.protocol != rpc.PROTOCOL:
                 raise InputError(
                     f"Worker {name} speaks protocol {reply.protocol}, and this numoe {rpc.PROTOCOL}. "
                     "Install one version on all hosts."
                 )
-            empty, full = [min([await timed(padding) for _ in range(3)]) for padding in (0, _PROBE_BYTES)]
-    own, rates = replace(worker_from_proto(reply.host.worker), name=name, address=address), reply.host.rates
-    link = _PROBE_BYTES / max(full - empty, full / 10)
-    return Host(own, reply.host.memory, rates.bytes_per_second, rates.int8_ops_per_second, link, empty)
+            empty_seconds = await _round_trip_seconds(worker, 0)
+            full_seconds = await _round_trip_seconds(worker, _LINK_TRIAL_BYTES)
+    # On a fast link, noise can make the difference 0 or less.
+    transfer_seconds = max(full_seconds - empty_seconds, full_seconds / 10)
+    return Host(
+        worker=replace(worker_from_proto(reply.host.worker), name=name, address=address),
+        memory=reply.host.memory,
+        bandwidth=reply.host.rates.bytes_per_second,
+        arithmetic=reply.host.rates.int8_ops_per_second,
+        link=_LINK_TRIAL_BYTES / transfer_seconds,
+        round_trip=empty_seconds,
+    )
 
 
 def manifest_for(checkpoint: Checkpoint, model: ModelPlan, worker: int) -> pb.Manifest:
-    shards = [shard for shard in model.shards if shard.worker == worker]
-    starts = ("rope_freqs", *(f"blk.{shard.layer}." for shard in shards if shard.kind == "attention"))
-    starts += ("output",) * any(shard.kind == "output" for shard in shards)
-    table_users = ("embeddings",) if "output.weight" in checkpoint.tensors else ("embeddings", "output")
-    starts += ("token_embd",) * any(shard.kind in table_users for shard in shards)
-    pieces = pieces_of(checkpoint, [name for name in checkpoint.tensors if name.startswith(starts)])
+    """Lists the bytes of the checkpoint that a worker needs. The first call reads them all, to hash them."""
+    pieces = pieces_of(checkpoint, _tensor_names_for(checkpoint, model, worker))
     digests = _known_digests.setdefault(checkpoint.stamps, {})
     unread = [piece for piece in pieces if piece not in digests]
     new_digests = digests_of(unread)
@@ -101,19 +90,59 @@ def manifest_for(checkpoint: Checkpoint, model: ModelPlan, worker: int) -> pb.Ma
 
 
 async def deliver(worker: Connection, checkpoint: Checkpoint, manifest: pb.Manifest) -> int:
-    """Returns the bytes that it had to send."""
-
-    async def deliveries() -> AsyncIterator[pb.Delivery]:
-        yield pb.Delivery(manifest=manifest, pieces=indices)
-        for piece in lacking:
-            with open(files[piece.file], "rb") as file:
-                for done in range(0, piece.size, _CHUNK_BYTES):
-                    size = min(_CHUNK_BYTES, piece.size - done)
-                    yield pb.Delivery(chunk=await asyncio.to_thread(os.pread, file.fileno(), size, piece.offset + done))
-
+    """Sends the worker whatever it lacks of the manifest. Returns the number of bytes that it has sent."""
     files = {file.name: file for file in files_of(checkpoint.path)}
-    with errors_of(worker.name):
-        indices = (await worker.stub.Lacks(manifest, metadata=worker.metadata)).pieces
-        if lacking := [manifest.pieces[index] for index in indices]:
-            await worker.stub.Receive(deliveries(), metadata=worker.metadata)
-    return sum(piece.size for piece in lacking)
+    with _errors_of(worker.name):
+        reply = await worker.stub.Lacks(manifest, metadata=worker.metadata)
+        lacking = list(reply.pieces)
+        if lacking:
+            await worker.stub.Receive(_deliveries(manifest, lacking, files), metadata=worker.metadata)
+    return sum(manifest.pieces[index].size for index in lacking)
+
+
+@contextmanager
+def _errors_of(name: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+            raise UnavailableError(f"Worker {name} does not answer: {error.details()!s:.200}") from None
+        raise rpc.error_of(error.code(), f"Worker {name} refuses. {error.details()}") from None
+
+
+async def _round_trip_seconds(worker: Connection, padding_bytes: int) -> float:
+    """Returns the best time of a few trials."""
+    request = pb.DescribeRequest(padding=bytes(padding_bytes))
+    times = []
+    for _ in range(_LINK_TRIALS):
+        started = time.perf_counter()
+        await worker.stub.Describe(request, metadata=worker.metadata, timeout=2 * ANSWER_SECONDS)
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def _tensor_names_for(checkpoint: Checkpoint, model: ModelPlan, worker: int) -> list[str]:
+    """A remote worker holds whole blocks, so a block's attention shard stands for all of the block."""
+    has_tied_output = "output.weight" not in checkpoint.tensors
+    prefixes = ["rope_freqs"]
+    for shard in model.shards:
+        if shard.worker != worker:
+            continue
+        if shard.kind == "attention":
+            prefixes.append(f"blk.{shard.layer}.")
+        if shard.kind == "output":
+            prefixes.append("output")
+        if shard.kind == "embeddings" or (shard.kind == "output" and has_tied_output):
+            prefixes.append("token_embd")
+    return [name for name in checkpoint.tensors if name.startswith(tuple(prefixes))]
+
+
+async def _deliveries(manifest: pb.Manifest, indices: list[int], files: dict[str, Path]) -> AsyncIterator[pb.Delivery]:
+    yield pb.Delivery(manifest=manifest, pieces=indices)
+    for index in indices:
+        piece = manifest.pieces[index]
+        with open(files[piece.file], "rb") as file:
+            for done in range(0, piece.size, _CHUNK_BYTES):
+                size = min(_CHUNK_BYTES, piece.size - done)
+                chunk = await asyncio.to_thread(os.pread, file.fileno(), size, piece.offset + done)
+                yield pb.Delivery(chunk=chunk)

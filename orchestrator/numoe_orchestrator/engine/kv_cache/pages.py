@@ -1,119 +1,158 @@
 """The KV cache's pages, and the prefix cache.
 
 A full page never changes, so all sequences that start with the same tokens can share it. It is kept after the last
-of them has gone, until its room is needed. Its key is a hash of its tokens and of the key before. The first
-page has its sequence's cache scope in place of that key, so that no client finds what another has sent.
+of those sequences has gone, until its memory is needed.
 """
 
-import hashlib
-from array import array
 from collections import OrderedDict
 
 from numoe.plan import PAGE_TOKENS, pages_for
 from numoe_orchestrator.engine.sequence import Sequence
 
 
-class Pages:
-    def __init__(self, count: int) -> None:
-        self._count, self._users = count, [0] * count
-        self._free = list(reversed(range(count)))  # Used pages come back on top: they are memory already.
-        self._idle: OrderedDict[int, None] = OrderedDict()  # kept, but in no use; the least recently used first
-        self._by_key: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
-        self._drafted: set[int] = set()  # The draft model has filled these too.
+class PagedCache:
+    def __init__(self, page_count: int) -> None:
+        self.page_count = page_count
+        self._users = [0] * page_count
+        self._free = list(reversed(range(page_count)))  # Used pages come back on top, since they are resident already.
+        self._idle: OrderedDict[int, None] = OrderedDict()  # These are kept but unused, the least recently used first.
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
+        self._filled_by_draft: set[int] = set()  # The draft model has computed these pages too.
 
     @property
     def usage(self) -> float:
-        return 1 - self._room / self._count if self._count else 0
-
-    @property
-    def _room(self) -> int:
-        return len(self._free) + len(self._idle)
+        """The fraction of the pages that sequences hold."""
+        if not self.page_count:
+            return 0
+        return 1 - self._available / self.page_count
 
     def admit(self, sequence: Sequence) -> bool:
-        """Gives it the longest prefix that is kept, and room for the rest of its inputs. Or else nothing."""
-        found = self._usable_prefix(sequence)
-        missing = pages_for(sequence.inputs) - len(found) - len(sequence.pages)
-        if missing + sum(page in self._idle for page in found) > self._room:
+        """Gives the sequence its longest cached prefix, and pages for its other inputs.
+
+        Returns False, and changes nothing, if there are too few pages.
+        """
+        prefix = self._usable_prefix(sequence)
+        missing = pages_for(sequence.input_count) - len(prefix) - len(sequence.cache.pages)
+        revived = sum(page in self._idle for page in prefix)
+        if missing + revived > self._available:
             return False
-        for page in found:
+
+        for page in prefix:
             self._users[page] += 1
             self._idle.pop(page, None)
-        drafted = next((index for index, page in enumerate(found) if page not in self._drafted), len(found))
-        sequence.pages += found
-        sequence.cached += len(found) * PAGE_TOKENS
-        sequence.drafted = drafted * PAGE_TOKENS
-        return self.grow(sequence, sequence.inputs)
+        sequence.cache.pages += prefix
+        sequence.cache.computed += len(prefix) * PAGE_TOKENS
+        if sequence.cache.reused is None:
+            sequence.cache.reused = sequence.cache.computed
+        sequence.draft.computed = self._count_filled_by_draft(prefix) * PAGE_TOKENS
+        return self.grow(sequence, sequence.input_count)
 
-    def is_about_to_keep(self, sequence: Sequence, others: list[Sequence]) -> bool:
-        """Whether one of the others is on its way to the first page that this one would have to compute."""
-        keys, index = reusable_keys(sequence), len(self._prefix_of(sequence))
-        coming = (keys_of(other, other.inputs) for other in others if other.cached // PAGE_TOKENS <= index)
-        return index < len(keys) and any(theirs[index : index + 1] == [keys[index]] for theirs in coming)
-
-    def grow(self, sequence: Sequence, tokens: int) -> bool:
-        missing = pages_for(tokens) - len(sequence.pages)
-        if missing > self._room:
+    def is_prefix_coming(self, sequence: Sequence, others: list[Sequence]) -> bool:
+        """Returns whether any of the others is on its way to the first page that the sequence would have to compute."""
+        keys = reusable_keys(sequence)
+        index = len(self._cached_prefix(sequence))
+        if index == len(keys):
             return False
-        sequence.pages += [self._take() for _ in range(missing)]
+        for other in others:
+            if other.cache.computed // PAGE_TOKENS > index:
+                continue
+            other_keys = keys_of(other, other.input_count)
+            if index < len(other_keys) and other_keys[index] == keys[index]:
+                return True
+        return False
+
+    def grow(self, sequence: Sequence, token_count: int) -> bool:
+        """Gives the sequence pages for so many tokens in all. Returns False, and gives none, if there are too few."""
+        missing = pages_for(token_count) - len(sequence.cache.pages)
+        if missing > self._available:
+            return False
+        for _ in range(missing):
+            sequence.cache.pages.append(self._take_page())
         return True
 
-    def keep(self, sequence: Sequence, since: int) -> None:
-        """Notes the pages that it has filled since it had so many tokens cached."""
-        if since // PAGE_TOKENS < sequence.cached // PAGE_TOKENS:
-            keys = keys_of(sequence, sequence.cached)
-            for index in range(since // PAGE_TOKENS, len(keys)):
-                if (
-                    twin := self._by_key.get(keys[index], -1)
-                ) in self._idle:  # It would be forgotten sooner than this one.
-                    del self._by_key[self._key_of.pop(twin)], self._idle[twin]
-                    self._free.append(twin)
-                if self._by_key.setdefault(keys[index], page := sequence.pages[index]) == page:
-                    self._key_of[page] = keys[index]
+    def commit(self, sequence: Sequence, old_computed: int, had_drafts: bool = False) -> None:
+        """Adds to the prefix cache the pages that the sequence has filled since it had `old_computed` tokens."""
+        first = old_computed // PAGE_TOKENS
+        if first >= sequence.cache.computed // PAGE_TOKENS:
+            return
+        keys = keys_of(sequence, sequence.cache.computed)
+        for index in range(first, len(keys)):
+            self._remember(keys[index], sequence.cache.pages[index])
 
     def release(self, sequence: Sequence) -> None:
-        """Its last page is the first to be forgotten, since no page is any use without those before it."""
-        if sequence.keeps_pages:
+        """The sequence's last page will be forgotten first, since a page is no use without those before it."""
+        if sequence.cache.is_pinned:
             return
-        self._drafted.update(sequence.pages[: sequence.drafted // PAGE_TOKENS])
-        for page in reversed(sequence.pages):
+        pages = sequence.cache.pages
+        self._filled_by_draft.update(pages[: sequence.draft.computed // PAGE_TOKENS])
+        for page in reversed(pages):
             self._users[page] -= 1
-            if not self._users[page] and page in self._key_of:
+            if self._users[page]:
+                continue
+            if page in self._key_by_page:
                 self._idle[page] = None
-            elif not self._users[page]:
+            else:
                 self._free.append(page)
-        sequence.pages, sequence.cached, sequence.drafted = [], 0, 0
+        sequence.cache.pages = []
+        sequence.cache.computed = 0
+        sequence.draft.computed = 0
 
-    def _take(self) -> int:
-        page = self._free.pop() if self._free else self._idle.popitem(last=False)[0]
-        if page in self._key_of:
-            del self._by_key[self._key_of.pop(page)]
-        self._drafted.discard(page)
+    @property
+    def _available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def _take_page(self) -> int:
+        if self._free:
+            page = self._free.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+        self._forget(page)
+        self._filled_by_draft.discard(page)
         self._users[page] = 1
         return page
 
-    def _usable_prefix(self, sequence: Sequence) -> list[int]:
-        return self._prefix_of(sequence)
+    def _remember(self, key: bytes, page: int) -> None:
+        twin = self._page_by_key.get(key)
+        if twin is not None and twin in self._idle:
+            # An idle page with the same contents would be forgotten sooner than this page, so it gives way.
+            self._forget(twin)
+            del self._idle[twin]
+            self._free.append(twin)
+        if key not in self._page_by_key:
+            self._page_by_key[key] = page
+            self._key_by_page[page] = key
 
-    def _prefix_of(self, sequence: Sequence) -> list[int]:
+    def _forget(self, page: int) -> None:
+        key = self._key_by_page.pop(page, None)
+        if key is not None:
+            del self._page_by_key[key]
+
+    def _count_filled_by_draft(self, pages: list[int]) -> int:
+        for index, page in enumerate(pages):
+            if page not in self._filled_by_draft:
+                return index
+        return len(pages)
+
+    def _usable_prefix(self, sequence: Sequence) -> list[int]:
+        """Returns the pages of the cached prefix that the sequence can go on from. Without states, that is all."""
+        return self._cached_prefix(sequence)
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
         pages = []
         for key in reusable_keys(sequence):
-            if key not in self._by_key:
+            if key not in self._page_by_key:
                 break
-            pages.append(self._by_key[key])
+            pages.append(self._page_by_key[key])
         return pages
 
 
+def keys_of(sequence: Sequence, token_count: int) -> list[bytes]:
+    """Returns the keys of the full pages among the sequence's first tokens. Pinned pages have no keys."""
+    if sequence.cache.is_pinned:
+        return []
+    return sequence.prefix_keys.up_to(sequence.tokens, token_count)
+
+
 def reusable_keys(sequence: Sequence) -> list[bytes]:
-    """A row that needs logits must run."""
-    return keys_of(sequence, sequence.inputs - 1 if sequence.sampling else len(sequence.logprobs))
-
-
-def keys_of(sequence: Sequence, tokens: int) -> list[bytes]:
-    keys, count = sequence.keys, 0 if sequence.keeps_pages else tokens // PAGE_TOKENS
-    for index in range(len(keys), count):
-        page = array("i", sequence.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
-        keys.append(
-            hashlib.blake2b((keys[-1] if keys else sequence.cache_scope) + page.tobytes(), digest_size=20).digest()
-        )
-    return keys[:count]
+    return keys_of(sequence, sequence.policy.reusable_count(sequence))

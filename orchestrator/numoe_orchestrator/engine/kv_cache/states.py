@@ -1,73 +1,106 @@
-"""The prefix cache of a model with recurrent blocks.
+"""The KV cache of a model with recurrent blocks, which also has slots for their states.
 
-Its pages are no use without the state that goes with them, and a state is too large to keep for every page. So a
-prompt stops at a mark or two, leaves its slot there as a snapshot, and goes on in another. A mark is near the prompt's
-end, where the next turn will go on, or where it parts from an earlier prompt, as others then may.
+A cached page is no use without the state that goes with it, and a state is too large to keep for every page. So a
+prompt stops at one or two positions, leaves its slot behind as a snapshot, and goes on in another slot. One such
+position is near the prompt's end, where the next turn will go on. The other is where the prompt parts from an earlier
+prompt, since later prompts may part there too.
 """
 
 from collections import OrderedDict
 
 from numoe.plan import PAGE_TOKENS
-from numoe_orchestrator.engine.kv_cache.pages import Pages, keys_of, reusable_keys
+from numoe_orchestrator.engine.kv_cache.pages import PagedCache, keys_of, reusable_keys
 from numoe_orchestrator.engine.sequence import Sequence
 
-_TAIL_TOKENS = 8  # Templates end a prompt with a few tokens that they leave out of the next turn's.
+_TAIL_TOKENS = 8  # Templates end a prompt with a few tokens that they leave out of the next turn's prompt.
 
 
-class PagesAndStates(Pages):
-    def __init__(self, count: int, slots: int, draft_has_states: bool) -> None:
-        super().__init__(count)
-        self._free_slots, self._draft_has_states = list(reversed(range(slots))), draft_has_states
-        self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # by their last page's key, least recently used first
-        self._holders: set[Sequence] = set()
+class RecurrentCache(PagedCache):
+    def __init__(self, page_count: int, slot_count: int, draft_has_states: bool) -> None:
+        super().__init__(page_count)
+        self._draft_has_states = draft_has_states
+        self._free_slots = list(reversed(range(slot_count)))
+        # This has each snapshot's slot, by the key of its last page. The least recently used is first.
+        self._snapshots: OrderedDict[bytes, int] = OrderedDict()
+        self._admitted: set[Sequence] = set()
 
     def admit(self, sequence: Sequence) -> bool:
-        keys, shared = reusable_keys(sequence), len(self._prefix_of(sequence))
-        resumed = len(self._usable_prefix(sequence))
-        source = self._snapshots[keys[resumed - 1]] if resumed else None
-        if not (self._free_slots or self._oldest_snapshot(source)) or not super().admit(sequence):
+        keys = reusable_keys(sequence)
+        shared_pages = len(self._cached_prefix(sequence))
+        resumed_pages = len(self._usable_prefix(sequence))
+        snapshot = self._snapshots[keys[resumed_pages - 1]] if resumed_pages else None
+        if not self._has_slot(keep=snapshot):
             return False
-        if resumed:
-            self._snapshots.move_to_end(keys[resumed - 1])
-        sequence.slot = self._take_slot(source)
-        sequence.source, sequence.settled = sequence.slot if source is None else source, sequence.cached
-        if self._draft_has_states:  # Snapshots are only of the model that is served.
-            sequence.drafted = sequence.draft_settled = 0
-        marks = {shared, min(len(keys), (sequence.inputs - _TAIL_TOKENS) // PAGE_TOKENS)}
-        sequence.marks = sorted(mark * PAGE_TOKENS for mark in marks if mark > resumed)
-        self._holders.add(sequence)
+        if not super().admit(sequence):
+            return False
+
+        if resumed_pages:
+            self._snapshots.move_to_end(keys[resumed_pages - 1])
+        state = sequence.recurrent
+        state.slot = self._take_slot(keep=snapshot)
+        state.source = state.slot if snapshot is None else snapshot
+        state.settled = sequence.cache.computed
+        if self._draft_has_states:  # There are snapshots only of the served model.
+            sequence.draft.computed = 0
+            sequence.draft.settled = 0
+
+        pages_before_tail = min(len(keys), (sequence.input_count - _TAIL_TOKENS) // PAGE_TOKENS)
+        stops = sorted({shared_pages, pages_before_tail})
+        state.snapshot_positions = [pages * PAGE_TOKENS for pages in stops if pages > resumed_pages]
+        self._admitted.add(sequence)
         return True
 
-    def is_about_to_keep(self, sequence: Sequence, others: list[Sequence]) -> bool:
-        wanted = set(reusable_keys(sequence)[len(self._usable_prefix(sequence)) :])
-        coming = (keys_of(other, mark)[-1] for other in others for mark in other.marks)
-        return not wanted.isdisjoint(coming) or super().is_about_to_keep(sequence, others)
+    def is_prefix_coming(self, sequence: Sequence, others: list[Sequence]) -> bool:
+        resumed_pages = len(self._usable_prefix(sequence))
+        wanted = set(reusable_keys(sequence)[resumed_pages:])
+        for other in others:
+            for position in other.recurrent.snapshot_positions:
+                if keys_of(other, position)[-1] in wanted:
+                    return True
+        return super().is_prefix_coming(sequence, others)
 
-    def keep(self, sequence: Sequence, since: int) -> None:
-        super().keep(sequence, since)
-        sequence.source = sequence.slot
-        if sequence.marks[:1] == [sequence.cached]:
-            key = keys_of(sequence, sequence.marks.pop(0))[-1]
-            if key not in self._snapshots and (self._free_slots or self._oldest_snapshot()):
-                sequence.slot = self._take_slot()
-                self._snapshots[key] = sequence.source
+    def commit(self, sequence: Sequence, old_computed: int, had_drafts: bool = False) -> None:
+        super().commit(sequence, old_computed, had_drafts)
+        state = sequence.recurrent
+        state.source = state.slot
+        # A state cannot be rolled back, so it stays behind the draft tokens, and catches up in the next step.
+        state.settled = old_computed + 1 if had_drafts else sequence.cache.computed
+        if state.snapshot_positions and state.snapshot_positions[0] == sequence.cache.computed:
+            self._leave_snapshot(sequence, state.snapshot_positions.pop(0))
 
     def release(self, sequence: Sequence) -> None:
-        self._holders.remove(sequence)
-        self._free_slots.append(sequence.slot)
-        sequence.marks = []
+        self._admitted.remove(sequence)
+        self._free_slots.append(sequence.recurrent.slot)
+        sequence.recurrent.snapshot_positions = []
         super().release(sequence)
 
     def _usable_prefix(self, sequence: Sequence) -> list[int]:
-        pages = self._prefix_of(sequence)
-        while pages and sequence.keys[len(pages) - 1] not in self._snapshots:
+        keys = reusable_keys(sequence)
+        pages = self._cached_prefix(sequence)
+        while pages and keys[len(pages) - 1] not in self._snapshots:
             pages.pop()
         return pages
 
-    def _oldest_snapshot(self, but: int | None = None) -> bytes | None:
-        """That no sequence has yet to read."""
-        needed = {but, *(holder.source for holder in self._holders)}
-        return next((key for key, slot in self._snapshots.items() if slot not in needed), None)
+    def _leave_snapshot(self, sequence: Sequence, position: int) -> None:
+        key = keys_of(sequence, position)[-1]
+        if key not in self._snapshots and self._has_slot():
+            sequence.recurrent.slot = self._take_slot()
+            self._snapshots[key] = sequence.recurrent.source
 
-    def _take_slot(self, but: int | None = None) -> int:
-        return self._free_slots.pop() if self._free_slots else self._snapshots.pop(self._oldest_snapshot(but) or b"")
+    def _has_slot(self, keep: int | None = None) -> bool:
+        return bool(self._free_slots) or self._spare_snapshot(keep) is not None
+
+    def _take_slot(self, keep: int | None = None) -> int:
+        if self._free_slots:
+            return self._free_slots.pop()
+        key = self._spare_snapshot(keep)
+        assert key is not None
+        return self._snapshots.pop(key)
+
+    def _spare_snapshot(self, keep: int | None) -> bytes | None:
+        """Returns the key of the oldest snapshot that no sequence has yet to read, and that is not in slot `keep`."""
+        needed = {sequence.recurrent.source for sequence in self._admitted}
+        for key, slot in self._snapshots.items():
+            if slot != keep and slot not in needed:
+                return key
+        return None

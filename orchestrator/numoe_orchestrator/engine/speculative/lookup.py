@@ -1,41 +1,62 @@
-"""Guesses that a text will go on as it did the last time that it ended this way."""
+"""Prompt lookup: drafts the tokens that followed the last time that the text ended in the same way."""
 
 from array import array
 
-_ENDINGS = (3, 8)  # tokens that must agree, and that are preferred to
+_MATCH_LENGTHS = (3, 8)  # A match needs the first number of tokens. A match of the second number is preferred.
+_TOKEN_BYTES = 4
 
 
 class Lookup:
     def __init__(self) -> None:
-        self._data = bytearray()  # Searching it is quick, and an index would take 40 times the memory.
-        self._source: int | None = None  # of the next guess
-
-    def follow(self, tokens: list[int]) -> list[bool]:
-        """For each new token that it had a guess for, whether that was right. Finding out costs no step."""
-        seen, verdicts = len(self._data) // 4 or len(tokens) - 1, []
-        self._data += array("i", tokens[len(self._data) // 4 :])
-        for at in range(seen, len(tokens)):
-            if self._source is not None:
-                verdicts.append(tokens[self._source] == tokens[at])
-                self._source = self._source + 1 if verdicts[-1] else None
-            self._source = self._source or self._search(at + 1)
-        return verdicts
+        self._text = bytearray()  # Searching the tokens' bytes is quick, and an index would take 40 times the memory.
+        self._source: int | None = None  # The next draft token is copied from this position.
 
     @property
-    def has_guess(self) -> bool:
+    def has_match(self) -> bool:
         return self._source is not None
 
-    def guess(self, tokens: list[int], count: int) -> list[int]:
-        """A source that reaches the end goes on into its own guesses."""
-        return (tokens[self._source : self._source + count] * count)[:count] if self._source else []
+    def follow(self, tokens: list[int]) -> list[bool]:
+        """Reads the new tokens. For each that it would have drafted a token for, returns whether that was right.
+
+        Finding this out costs no step.
+        """
+        known = len(self._text) // _TOKEN_BYTES
+        self._text += array("i", tokens[known:])
+        first = known or len(tokens) - 1  # Of a prompt, only the ending is looked up.
+        verdicts = []
+        for position in range(first, len(tokens)):
+            if self._source is not None:
+                is_right = tokens[self._source] == tokens[position]
+                verdicts.append(is_right)
+                self._source = self._source + 1 if is_right else None
+            if self._source is None:
+                self._source = self._search(position + 1)
+        return verdicts
+
+    def draft(self, tokens: list[int], count: int) -> list[int]:
+        """A match that reaches the end of the text goes on into its own draft tokens."""
+        if self._source is None:
+            return []
+        following = tokens[self._source : self._source + count]
+        return (following * count)[:count]
 
     def _search(self, end: int) -> int | None:
+        """Returns the position after the best earlier match of the tokens before position `end`."""
         source = None
-        for length in (length for length in _ENDINGS if length < end):
-            ending, at = self._data[4 * (end - length) : 4 * end], 4 * (end - 1)
-            while (at := self._data.rfind(ending, 0, at)) > 0 and at % 4:
-                at += len(ending) - 1  # It straddles tokens.
-            if at < 0:
+        for length in _MATCH_LENGTHS:
+            start = self._find_earlier(end, length) if length < end else None
+            if start is None:
                 break
-            source = at // 4 + length
+            source = start + length
         return source
+
+    def _find_earlier(self, end: int, length: int) -> int | None:
+        ending = self._text[_TOKEN_BYTES * (end - length) : _TOKEN_BYTES * end]
+        limit = _TOKEN_BYTES * (end - 1)
+        while True:
+            offset = self._text.rfind(ending, 0, limit)
+            if offset < 0:
+                return None
+            if offset % _TOKEN_BYTES == 0:
+                return offset // _TOKEN_BYTES
+            limit = offset + len(ending) - 1  # These bytes straddle tokens, so the search goes on before them.

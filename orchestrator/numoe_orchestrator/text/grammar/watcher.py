@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from numoe.errors import NumoeError
 from numoe.plan import mask_bytes
-from numoe_orchestrator.engine.sequence import Constraint
+from numoe_orchestrator.engine.policies.generating import Constraint
 from numoe_orchestrator.text.grammar.grammar import Guide
 from numoe_orchestrator.text.tokenizer.stream import TextStream
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer

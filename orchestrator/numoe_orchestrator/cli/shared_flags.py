@@ -1,0 +1,185 @@
+"""The groups of flags that several commands have. This imports nothing that is slow."""
+
+from argparse import SUPPRESS, ArgumentParser
+from pathlib import Path
+
+from numoe_orchestrator.cli.flag_parsing import IgnoreFlag, StoreCacheType, address, layer_count, number, text
+from numoe_orchestrator.config.choices import GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
+
+
+def add_model_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("-m", "--model", type=text, help="a GGUF file, a Hugging Face folder, or a hub name")
+    add("-hf", "-hfr", "--hf-repo", type=text, metavar="OWNER/NAME[:TYPE]", help="a GGUF on the hub (default: Q4_K_M)")
+    add("-f", "--file", type=Path, metavar="YAML", help="a deployment file; flags override it")
+
+
+def add_placement_flags(parser: ArgumentParser) -> None:
+    add_model_flags(parser)
+    add = parser.add_argument_group("placement").add_argument
+    add("-t", "--threads", type=number(-1), metavar="N", help="threads in all (default: one for each core)")
+    add(
+        "-c",
+        "--ctx-size",
+        type=number(0),
+        metavar="N",
+        help="tokens of KV cache (default: the model's length, or what fits)",
+    )
+    add("-ub", "--ubatch-size", type=number(1), metavar="N", help="rows in a step (default: 2048)")
+    add("-b", "--batch-size", type=number(1), metavar="N", help="a cap on -ub")
+    add(
+        "--cpu-workers",
+        type=number(1, 64),
+        metavar="N",
+        help="divide the cores among N workers (default: one a NUMA node)",
+    )
+    add(
+        "--numa",
+        type=str.lower,
+        choices=("distribute", "isolate", "numactl"),
+        help="all nodes, the current one, or those inherited (default)",
+    )
+    add("--quantize", type=str.lower, choices=QUANTISATIONS, help="for safetensors (default: q8_0)")
+    add(
+        "--isa",
+        type=str.lower,
+        choices=ISAS,
+        metavar="ISA",
+        help=f"{', '.join(ISAS)} (default: NUMOE_ISA, or the best)",
+    )
+
+    add("--split", type=str.lower, choices=("auto", *SPLITS), help="how CPU workers divide a layer (default: auto)")
+    add("-nr", "--no-repack", dest="repack", action="store_const", const=False, help="map the file, and do not pack it")
+    add("--expert-profile", metavar="FILE", help="from --save-profile: puts the most used experts on the GPU")
+    add(
+        "-ctk",
+        "--cache-type-k",
+        action=StoreCacheType,
+        metavar="TYPE",
+        help="of cached keys: f16 (default), q8_0, q4_0",
+    )
+    add("-ctv", "--cache-type-v", action=StoreCacheType, metavar="TYPE", help="the same for values")
+    add("--connect-timeout", type=number(0), default=0, metavar="SECONDS", help="to wait for remote workers to start")
+
+    # A command line that was written for llama.cpp may have these.
+    add("--jinja", "--no-mmap", nargs=0, action=IgnoreFlag, help=SUPPRESS)
+    add("-fa", "--flash-attn", nargs="?", action=IgnoreFlag, help=SUPPRESS)
+    add("-lm", "--load-mode", "--prio", action=IgnoreFlag, help=SUPPRESS)
+
+    _add_gpu_flags(parser)
+    _add_draft_flags(parser)
+    add_tls_flags(parser)
+
+
+def _add_gpu_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("GPU placement (default: whatever fits, attention first)").add_argument
+    add("--gpu", type=str.lower, choices=(*GPU_KINDS, "none"), help="default: the best that works")
+    add(
+        "-ngl",
+        "--n-gpu-layers",
+        "--gpu-layers",
+        type=layer_count,
+        metavar="N",
+        help="the output layer and the last N-1 blocks",
+    )
+    add("-cmoe", "--cpu-moe", action="store_true", help="keep routed experts on the CPU")
+    add("-ncmoe", "--n-cpu-moe", type=number(0), metavar="N", help="the same for blocks 0 to N-1")
+    add(
+        "-ot",
+        "--override-tensor",
+        type=text,
+        action="append",
+        metavar="REGEX=TARGET",
+        help="TARGET is CPU, CUDA0 or a worker",
+    )
+    add("-ts", "--tensor-split", metavar="N,N", help="each GPU's proportion of the blocks")
+    add("--no-host", "--amx", action="store_const", const=True, help="pack the CPU's weights")
+    add(
+        "--host-buffers",
+        dest="no_host",
+        action="store_const",
+        const=False,
+        help="stream them to the GPU for long steps",
+    )
+    add("--offload-rows", type=number(1), metavar="N", help="the shortest step that streams")
+
+
+def _add_draft_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "draft tokens (default: looked up in the text so far, where that pays)"
+    ).add_argument
+    add("-md", "--model-draft", type=text, metavar="MODEL", help="a small model that drafts tokens too")
+    add("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft", type=layer_count, metavar="N", help="its -ngl")
+    add("-cmoed", "--cpu-moe-draft", action="store_true", help="its --cpu-moe")
+    add("-ncmoed", "--n-cpu-moe-draft", type=number(0), metavar="N", help="its --n-cpu-moe")
+    add(
+        "--draft-max",
+        "--draft",
+        "--draft-n",
+        type=number(0, 63),
+        default=16,
+        metavar="N",
+        help="the most draft tokens in a step; 0 is off (default: 16)",
+    )
+    add(
+        "--draft-min",
+        "--draft-n-min",
+        type=number(0, 63),
+        default=0,
+        metavar="N",
+        help="the fewest draft tokens, whatever they cost",
+    )
+
+
+def add_tls_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("TLS, with PEM files (default: NUMOE_TLS_CERT and so on)").add_argument
+    add(
+        "--tls-cert",
+        "--ssl-cert-file",
+        metavar="FILE",
+        help="for the ports that this opens, and those that ask for one",
+    )
+    add("--tls-key", "--ssl-key-file", metavar="FILE", help="its key")
+    add("--tls-ca", metavar="FILE", help="calls to the service or to workers use TLS, and trust this")
+    add("--tls-client-ca", metavar="FILE", help="callers must have a certificate that this has signed")
+
+
+def add_opt_out_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--insecure-no-auth", action="store_true", help="listen beyond loopback with no token or mutual TLS"
+    )
+
+
+def add_client_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--grpc", type=address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
+    add_tls_flags(parser)
+
+
+def add_template_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("chat template").add_argument
+    add("--chat-template-file", type=Path, metavar="FILE", help="Jinja, instead of the model's own")
+    add("--chat-template-kwargs", type=text, metavar="JSON", help='its variables, like {"enable_thinking": false}')
+
+
+def add_save_profile_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--save-profile", type=Path, metavar="FILE", help="write how often each expert was used")
+
+
+def add_sampling_flags(parser: ArgumentParser, title: str) -> None:
+    add = parser.add_argument_group(title).add_argument
+    add(
+        "--temp",
+        "--temperature",
+        dest="temperature",
+        type=float,
+        metavar="T",
+        help="0 is greedy (default: the file's, or 0.8)",
+    )
+    add("--top-k", type=number(-1), metavar="N", help="0 is off (default: 40)")
+    add("--top-p", type=float, metavar="P", help="1 is off (default: 0.95)")
+    add("--min-p", type=float, metavar="P", help="0 is off (default: 0.05)")
+    add("--repeat-penalty", type=float, metavar="X", help="default: 1")
+    add("--frequency-penalty", type=float, metavar="X", help="default: 0")
+    add("--presence-penalty", type=float, metavar="X", help="default: 0")
+    add("--repeat-last-n", type=number(0), metavar="N", help="tokens that the penalties see (default: 64)")
+    add("-s", "--seed", type=number(-1, (1 << 64) - 1), metavar="N", help="default: random")

@@ -1,0 +1,29 @@
+"""The keys under which the prefix cache keeps a sequence's pages."""
+
+import hashlib
+from array import array
+
+from numoe.plan import PAGE_TOKENS
+
+_KEY_BYTES = 20
+
+
+class PrefixKeys:
+    """A full page's key is a hash of its tokens and of the key before it.
+
+    The first page has `scope` in place of that key. The scope stands for whatever else must be equal for two sequences
+    to share pages. It holds who the caller is, so that no client finds what another has sent.
+    """
+
+    def __init__(self, scope: bytes = b"") -> None:
+        self._scope = scope
+        self._keys: list[bytes] = []
+
+    def up_to(self, tokens: list[int], count: int) -> list[bytes]:
+        """Returns the keys of the full pages among the first `count` tokens. Between calls, `tokens` may only grow."""
+        page_count = count // PAGE_TOKENS
+        for index in range(len(self._keys), page_count):
+            previous = self._keys[-1] if self._keys else self._scope
+            page = array("i", tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
+            self._keys.append(hashlib.blake2b(previous + page.tobytes(), digest_size=_KEY_BYTES).digest())
+        return self._keys[:page_count]

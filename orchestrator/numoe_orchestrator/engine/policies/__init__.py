@@ -1,0 +1,1 @@
+"""The decoding policies. Each follows `DecodingPolicy` in sequence.py."""

@@ -1,0 +1,114 @@
+"""The policy that continues a text, one sampled token after another."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple, Protocol
+
+from numoe.errors import NumoeError
+from numoe.step import NOT_A_TOKEN, Sampler, SequenceResult, SequenceRows, StateSlots
+from numoe_orchestrator.engine.sequence import Sequence
+
+NOT_NUMBERS = "The model's logits are not numbers. Its weights may be damaged."
+
+
+class Constraint(Protocol):
+    """Limits which tokens may be sampled, as a grammar does."""
+
+    mask: bytes  # This is `SequenceRows.mask` for the next token.
+
+    def take(self, token: int) -> bool:
+        """Returns whether anything may follow the token. Raises a NumoeError if the constraint cannot go on."""
+
+
+class TokenLogprobs(NamedTuple):
+    logprob: float
+    top: list[tuple[int, float]]  # These are the likeliest tokens, with their log-probabilities.
+
+
+@dataclass
+class Generating:
+    sampler: Sampler
+    max_length: int  # This counts the prompt too.
+    stop_tokens: frozenset[int] = frozenset()
+    biases: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None
+    constraint: Constraint | None = None
+    forced: list[int] = field(default_factory=list)  # For benchmarks, this has the token for each position.
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # With `top_logprobs`, each new token has an entry.
+
+    outputs_every_row: ClassVar[bool] = False
+
+    @property
+    def allows_drafts(self) -> bool:
+        return self.constraint is None and not self.forced
+
+    def input_count(self, sequence: Sequence) -> int:
+        return len(sequence.tokens)
+
+    def max_input_count(self, sequence: Sequence) -> int:
+        return max(self.max_length, len(sequence.tokens)) - 1  # The last token is never read.
+
+    def reusable_count(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) - 1
+
+    def is_decoding(self, sequence: Sequence) -> bool:
+        return sequence.cache.computed == len(sequence.tokens) - 1
+
+    def max_steps(self, sequence: Sequence) -> int:
+        if self.constraint is not None:
+            return 1  # Each token needs a new mask.
+        return self.max_length - len(sequence.tokens)
+
+    def next_rows(self, sequence: Sequence, start: int, end: int, state: StateSlots, max_steps: int) -> SequenceRows:
+        tokens = sequence.tokens[start:end]
+        if end < len(sequence.tokens):
+            return SequenceRows(tokens, start, sequence.cache.pages, state)
+        recent = []
+        if self.sampler.has_penalties:
+            recent = sequence.tokens[max(0, end - self.sampler.repeat_last_n) : end]
+        return SequenceRows(
+            tokens + sequence.draft.tokens,
+            start,
+            sequence.cache.pages,
+            state,
+            sampler=self.sampler,
+            draft_count=len(sequence.draft.tokens),
+            recent=recent,
+            stop_tokens=list(self.stop_tokens),
+            mask=b"" if self.constraint is None else self.constraint.mask,
+            biases=self.biases,
+            top_logprobs=self.top_logprobs,
+            forced=self.forced[end : end + max_steps],
+        )
+
+    def take(self, sequence: Sequence, row_count: int, result: SequenceResult) -> int:
+        if not result.tokens:
+            return sequence.cache.computed + row_count
+        try:
+            for index in range(len(result.tokens)):
+                self._append(sequence, result, index)
+                if sequence.finish_reason:
+                    break
+        except NumoeError as error:
+            sequence.fail(error)
+            return sequence.cache.computed
+        return len(sequence.tokens) - 1
+
+    def _append(self, sequence: Sequence, result: SequenceResult, index: int) -> None:
+        token = result.tokens[index]
+        if token == NOT_A_TOKEN:
+            raise NumoeError(NOT_NUMBERS)
+        is_last = token in self.stop_tokens
+        if not is_last and self.constraint is not None:
+            is_last = not self.constraint.take(token)
+
+        sequence.tokens.append(token)
+        if self.top_logprobs is not None:
+            span = slice(index * self.top_logprobs, (index + 1) * self.top_logprobs)
+            top = list(zip(result.top_tokens[span], result.top_logprobs[span], strict=True))
+            self.logprobs.append(TokenLogprobs(result.logprobs[index], top))
+
+        if is_last:
+            sequence.finish_reason = "stop"
+        elif len(sequence.tokens) >= self.max_length:
+            sequence.finish_reason = "length"

@@ -1,0 +1,24 @@
+"""How requests report what they have done, without knowing who counts it."""
+
+from typing import NamedTuple, Protocol
+
+from numoe_orchestrator.engine.engine import Timeline
+
+
+class NewTokens(NamedTuple):
+    """The tokens in one piece of a reply."""
+
+    token_count: int
+    previous_token_time: float  # This is 0 for a sequence's first tokens.
+    timeline: Timeline
+    prompt_tokens: int
+    cached_tokens: int
+
+
+class RequestObserver(Protocol):
+    def on_tokens(self, tokens: NewTokens) -> None: ...
+
+    def on_end(self, finish_reason: str | None, timeline: Timeline) -> None:
+        """This is called for each sequence of a request that generates, however the request ends."""
+
+    def on_scored(self, token_count: int) -> None: ...

@@ -1,0 +1,72 @@
+"""Checks a request's messages and tools, and gives them the shapes that chat templates take."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numoe.errors import InputError
+from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.requests.json_text import parse_object
+from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
+from numoe_orchestrator.text.tool_calls.calls import Tools
+
+MAX_MESSAGES = 16384
+MAX_TOOLS = 512
+MAX_NAME_CHARACTERS = 256
+MAX_SCHEMA_CHARACTERS = 256 << 10
+
+
+def tool_schemas(request: pb.GenerateRequest) -> Tools:
+    """Returns the schema of each tool's arguments, by the tool's name."""
+    valid_names = {tool.name for tool in request.tools if 0 < len(tool.name) <= MAX_NAME_CHARACTERS}
+    if len(valid_names) != len(request.tools) or len(request.tools) > MAX_TOOLS:
+        raise InputError(
+            f"Give up to {MAX_TOOLS} tools, each with its own name of up to {MAX_NAME_CHARACTERS} characters."
+        )
+    schemas = {}
+    for tool in request.tools:
+        schema = parse_object(tool.parameters, f"The schema of {tool.name!r}", MAX_SCHEMA_CHARACTERS)
+        schemas[tool.name] = schema or {"type": "object", "properties": {}}
+    return schemas
+
+
+def template_tools(request: pb.GenerateRequest, schemas: Tools) -> list[dict[str, Any]]:
+    if request.tool_choice == "none":
+        return []
+    tools = []
+    for tool in request.tools:
+        function = {"name": tool.name, "description": tool.description, "parameters": schemas[tool.name]}
+        tools.append({"type": "function", "function": function})
+    return tools
+
+
+def template_messages(request: pb.GenerateRequest) -> list[dict[str, Any]]:
+    if len(request.messages) > MAX_MESSAGES or not all(message.role for message in request.messages):
+        raise InputError(f"Give up to {MAX_MESSAGES} messages, each with a role.")
+    messages = []
+    tool_by_call_id = {}  # This is filled along the way, because a client may use an id again in a later turn.
+    for message in request.messages:
+        for call in message.tool_calls:
+            tool_by_call_id[call.id] = call.name
+        messages.append(_template_message(message, tool_by_call_id))
+    return messages
+
+
+def _template_message(message: pb.Message, tool_by_call_id: Mapping[str, str]) -> dict[str, Any]:
+    """Empty fields are left out, except for the content."""
+    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.reasoning:
+        fields["reasoning_content"] = message.reasoning
+    if message.tool_calls:
+        fields["tool_calls"] = [_template_call(call) for call in message.tool_calls]
+    name = message.name
+    if message.tool_call_id:
+        fields["tool_call_id"] = message.tool_call_id
+        name = tool_by_call_id.get(message.tool_call_id, name)
+    if name:
+        fields["name"] = name
+    return fields
+
+
+def _template_call(call: pb.ToolCall) -> dict[str, Any]:
+    arguments = parse_object(call.arguments, f"The call of {call.name!r:.60}", MAX_TEXT_CHARACTERS)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

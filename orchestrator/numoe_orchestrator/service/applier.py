@@ -1,0 +1,69 @@
+"""Carries out `apply`, which moves a running service to a new placement."""
+
+import asyncio
+import logging
+
+from numoe.checkpoint.stamps import ModelChangedError, check_unchanged
+from numoe.errors import BusyError, InputError
+from numoe_orchestrator.config import yaml_file
+from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.config.expert_profile import Profile
+from numoe_orchestrator.engine.engine import Engine
+from numoe_orchestrator.service import applying
+from numoe_orchestrator.service.arrangement import Arrangement
+from numoe_orchestrator.service.setup import Setup
+from numoe_orchestrator.service.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+
+class Applier:
+    def __init__(self, setup: Setup, engine: Engine, supervisor: Supervisor) -> None:
+        self.task: asyncio.Task[None] | None = None  # This is the latest move, which may have ended.
+        self.next_context: int | None = None  # During a move, new requests must also fit this context.
+        self._stamps = setup.checkpoint.stamps
+        self._flag_keys = setup.flag_keys
+        self._engine = engine
+        self._supervisor = supervisor
+
+    async def apply(self, deployment_text: str, new_counts: Profile | None) -> None:
+        """Moves to the deployment in `deployment_text`, or without one plans the deployment in force again.
+
+        `new_counts` has how often each expert was used, to rebalance by. The move goes on even if its caller goes away.
+        """
+        check_unchanged(self._stamps)
+        deployment = self._supervisor.arrangement.deployment
+        counts = self._supervisor.arrangement.counts
+        flag_keys = self._flag_keys
+        if deployment_text:
+            asked = yaml_file.parse(deployment_text, "The deployment", Deployment)
+            deployment = applying.merged(deployment, asked, flag_keys)
+            counts = None
+            flag_keys -= applying.stated_keys(asked)
+        if new_counts is not None:
+            counts = new_counts
+        if self.task and not self.task.done():
+            raise BusyError("Another placement is being applied.")
+
+        self.task = asyncio.create_task(self._move(deployment, counts, flag_keys))
+        self.task.add_done_callback(self._on_moved)
+        await asyncio.shield(self.task)
+
+    async def _move(self, deployment: Deployment, counts: Profile | None, flag_keys: frozenset[str]) -> None:
+        await self._supervisor.apply(deployment, counts, self._approve)
+        self._flag_keys = flag_keys
+
+    def _approve(self, new: Arrangement) -> None:
+        if new.checkpoint.stamps != self._stamps:  # A hub's name may lead to newer files by now.
+            raise ModelChangedError(new.checkpoint.path)
+        needed = self._engine.needed_context
+        if needed > new.context:
+            raise InputError(
+                f"A request may grow to {needed} tokens, but the new context holds {new.context}. Try later."
+            )
+        self.next_context = new.context
+
+    def _on_moved(self, task: asyncio.Task[None]) -> None:
+        self.next_context = None
+        if not task.cancelled():
+            log.info("%s", task.exception() or "The new placement is in force.")

@@ -1,0 +1,59 @@
+"""A deployment together with its plan."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from numoe.checkpoint import Checkpoint
+from numoe.plan import PAGE_TOKENS
+from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.config.expert_profile import Profile
+from numoe_orchestrator.hardware.machine import Host
+from numoe_orchestrator.hardware.sysfs import read_hardware
+from numoe_orchestrator.planner import Planned
+
+_SPARE_BYTES = 1 << 30  # This much memory must stay free while two placements are loaded.
+
+
+class Placer(Protocol):
+    def __call__(self, deployment: Deployment, hosts: tuple[Host, ...] = (), counts: Profile | None = None) -> Planned:
+        """Plans for this machine as it was before anything was loaded."""
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    deployment: Deployment  # Its context is set.
+    planned: Planned
+    context: int
+    counts: Profile | None  # If the experts were rebalanced, this has how often each was used.
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.planned.problem.subject.checkpoint
+
+
+def arrange(place: Placer, deployment: Deployment, hosts: tuple[Host, ...], counts: Profile | None) -> Arrangement:
+    """Plans, and then fixes the context, so that every request that is taken will also fit a plan without some host."""
+    planned = place(deployment, hosts, counts)
+    context = deployment.model.context or planned.plan.models[0].pages * PAGE_TOKENS
+    with_context = deployment.changed(model=deployment.model.changed(context=context))
+    return Arrangement(with_context, planned, context, counts)
+
+
+def fits_beside(new: Planned, old: Planned) -> bool:
+    """Returns whether the new plan can be loaded while the old plan still serves."""
+    for worker in (*new.plan.workers, *old.plan.workers):
+        if worker.address or worker.is_gpu:
+            return False  # A remote worker holds one plan at a time, and a plan fills its GPUs.
+
+    hardware = read_hardware()
+    crew = new.problem.crew
+    needs = [usage.need(0) for usage in new.usage]
+    held = sum(usage.need(old.plan.models[0].pages) for usage in old.usage)
+    free = min(hardware.memory, crew.hardware.memory - held)  # A cgroup's limit does not shrink with use.
+    if sum(needs) + _SPARE_BYTES > free:
+        return False
+    for node in hardware.nodes:
+        node_need = sum(needs[index] for index in crew.on_node(node.number))
+        if node.memory and node_need > node.memory:
+            return False
+    return True

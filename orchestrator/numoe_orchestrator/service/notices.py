@@ -1,0 +1,76 @@
+"""Tells the user what was chosen, and where it differs from what was asked for."""
+
+import logging
+from collections import Counter
+
+from numoe.checkpoint import Checkpoint
+from numoe.checkpoint.weight_types import NATIVE
+from numoe.plan import PAGE_TOKENS
+from numoe_orchestrator.config.deployment import Deployment, Placement
+from numoe_orchestrator.hardware.number_lists import format_list
+from numoe_orchestrator.planner import Planned
+
+log = logging.getLogger(__name__)
+
+
+def log_checkpoint(checkpoint: Checkpoint) -> None:
+    skipped = checkpoint.skipped
+    if skipped:
+        log.info("Skipping %d tensors that generating text does not need, such as %.80r.", len(skipped), min(skipped))
+    converted = [tensor for tensor in checkpoint.tensors.values() if tensor.type.number not in NATIVE]
+    if converted:
+        counts = Counter(tensor.type.name for tensor in converted)
+        log.warning(
+            "Converting %s tensors to Q8_0: they take %d MiB instead of %d, and load and generate more slowly.",
+            " and ".join(f"{count} {name}" for name, count in counts.items()),
+            sum(tensor.held_bytes for tensor in converted) >> 20,
+            sum(tensor.file_bytes for tensor in converted) >> 20,
+        )
+
+
+def log_plan(deployment: Deployment, planned: Planned, asked_to_quantize: bool) -> None:
+    checkpoint = planned.problem.subject.checkpoint
+    model = planned.plan.models[0]
+    for notice in planned.notices:
+        log.warning("%s", notice)
+    _log_gpus_and_hosts(planned)
+    bindable_rows = planned.problem.most_bound_rows
+    if model.step_rows == bindable_rows and bindable_rows < deployment.model.step_rows:
+        log.info("A step has %d rows, which is what the GPU can bind.", bindable_rows)
+    if asked_to_quantize and not checkpoint.path.is_dir():
+        log.info("--quantize changes nothing here: a GGUF file keeps its own types.")
+    _log_unmet_placement(deployment.placement, planned)
+
+    context = model.pages * PAGE_TOKENS
+    if not deployment.model.context and context < checkpoint.config.context_length:
+        log.info("The context is %d tokens, which is what fits in memory.", context)
+    packed_mib = sum(usage.buffers["packed"] for usage in planned.usage) >> 20
+    if packed_mib and not deployment.placement.repack:
+        log.warning("%d MiB of weights change their type while loading, so they are packed and not mapped.", packed_mib)
+
+
+def _log_gpus_and_hosts(planned: Planned) -> None:
+    crew = planned.problem.crew
+    for index, gpu in crew.gpus.items():
+        if gpu.name:
+            remark = ", which is software and very slow" if gpu.is_software else ""
+            log.info("%s is %s%s.", planned.plan.workers[index].name, gpu.name, remark)
+    attention_shards = [shard for shard in planned.plan.models[0].shards if shard.kind == "attention"]
+    for index, host in crew.hosts.items():
+        blocks = format_list(shard.layer for shard in attention_shards if shard.worker == index)
+        link = f"{1e3 * host.round_trip:.1f} ms there and back, {host.link / 1e6:.0f} MB/s"
+        log.info("%s takes blocks %s (%s).", host.worker.name, blocks, link)
+
+
+def _log_unmet_placement(placement: Placement, planned: Planned) -> None:
+    workers = planned.plan.workers
+    if not any(worker.is_gpu for worker in workers):
+        if placement.gpu_layers not in (0, "auto"):
+            log.warning("There is no GPU worker, so every layer runs on the CPU.")
+        if placement.no_host is False:
+            log.warning("There is no GPU worker to stream to, so there are no host buffers.")
+    threads = sum(worker.threads for worker in workers if not worker.is_gpu and not worker.address)
+    if placement.threads and threads and placement.threads != threads:
+        log.warning(
+            "Using %d threads, not %d: each worker needs one, and each thread a CPU.", threads, placement.threads
+        )

@@ -1,0 +1,118 @@
+"""Gathers what the planner needs, which is the machine, its GPUs and the checkpoints, and runs the planner."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from numoe.checkpoint import Checkpoint, open_checkpoint
+from numoe.errors import InputError
+from numoe.platform.machine import current_cpu
+from numoe.platform.processes import allow_cpus
+from numoe_orchestrator.cluster.gpus import best_of, find_gpus, gpus_by_default, likely_kinds, with_stated_memory
+from numoe_orchestrator.config import hub
+from numoe_orchestrator.config.deployment import Deployment, Model, Placement
+from numoe_orchestrator.config.expert_profile import Profile, load_profile
+from numoe_orchestrator.hardware.machine import Gpu, Hardware, Host
+from numoe_orchestrator.hardware.number_lists import LARGEST
+from numoe_orchestrator.hardware.sysfs import read_hardware
+from numoe_orchestrator.planner import Planned, Subject, make_plan
+from numoe_orchestrator.planner.workers import default_gpu_workers
+from numoe_orchestrator.service import notices
+
+
+@dataclass(frozen=True)
+class PlanningOptions:
+    """What the user has asked for that a deployment does not hold."""
+
+    gpu: str | None = None  # This is a GPU backend or "none". Without it, the machine's cards are used.
+    hardware_file: Path | None = None  # If the hardware is from this file, no real GPU is looked for.
+    asked_to_quantize: bool = False
+
+
+class Planning:
+    """A `Placer` that fetches and reads each checkpoint once."""
+
+    def __init__(
+        self, options: PlanningOptions, hardware: Hardware, locate: Callable[[str], Path] = hub.locate
+    ) -> None:
+        self._options = options
+        self._hardware = hardware
+        self._locate = locate
+        self._checkpoints: dict[tuple[str, str], Checkpoint] = {}
+
+    def __call__(self, deployment: Deployment, hosts: tuple[Host, ...] = (), counts: Profile | None = None) -> Planned:
+        deployment, hardware = _with_gpus(self._options, deployment, replace(self._hardware, hosts=hosts))
+        draft = None
+        if deployment.draft:
+            draft = self._subject(deployment.draft.model, deployment.draft.placement)
+        subject = self._subject(deployment.model, deployment.placement, counts)
+        planned = make_plan(deployment, subject, hardware, draft)
+        notices.log_plan(deployment, planned, self._options.asked_to_quantize)
+        return planned
+
+    def checkpoint(self, model: Model) -> Checkpoint:
+        key = (model.source, model.quantize)
+        if key not in self._checkpoints:
+            self._checkpoints[key] = open_checkpoint(self._locate(model.source), model.quantize)
+            notices.log_checkpoint(self._checkpoints[key])
+        return self._checkpoints[key]
+
+    def _subject(self, model: Model, placement: Placement, counts: Profile | None = None) -> Subject:
+        checkpoint = self.checkpoint(model)
+        if not counts and placement.profile:
+            counts = load_profile(Path(placement.profile), checkpoint.config)
+        return Subject(checkpoint, counts or None)
+
+
+def this_machine(numa: str | None = None) -> Hardware:
+    """Returns all nodes for "distribute", the current node for "isolate", and otherwise the inherited nodes."""
+    if numa == "distribute":
+        allow_cpus(range(LARGEST + 1))
+        return read_hardware(obey_policy=False)
+    hardware = read_hardware(obey_policy=True)
+    if numa != "isolate":
+        return hardware
+    cpu = current_cpu()
+    nodes = [node for node in hardware.nodes if any(cpu in core for core in node.cores)]
+    return replace(hardware, nodes=tuple(nodes))
+
+
+def _with_gpus(options: PlanningOptions, deployment: Deployment, hardware: Hardware) -> tuple[Deployment, Hardware]:
+    """Gives the hardware the GPUs that may be used, and the deployment workers for them unless it lists its own."""
+    workers = deployment.workers
+    listed_kinds = {worker.kind for worker in workers if worker.kind != "cpu"}
+    gpus = _usable_gpus(options, deployment, hardware, listed_kinds)
+    if not listed_kinds:
+        gpus = best_of(gpus)
+        workers = (*workers, *default_gpu_workers(replace(hardware, gpus=gpus)))
+    gpus = tuple(with_stated_memory(gpu, workers) for gpu in gpus)
+    return deployment.changed(workers=workers), replace(hardware, gpus=gpus)
+
+
+def _usable_gpus(
+    options: PlanningOptions, deployment: Deployment, hardware: Hardware, listed_kinds: set[str]
+) -> tuple[Gpu, ...]:
+    """A file's list of workers is all there is, unless `options.gpu` asks for more."""
+    asked_kinds = sorted(listed_kinds)
+    if not asked_kinds and options.gpu and options.gpu != "none":
+        asked_kinds = [options.gpu]
+    may_choose = not options.gpu and not any(worker.model_fields_set for worker in deployment.workers)
+
+    if options.hardware_file:
+        described = tuple(gpu for gpu in hardware.gpus if may_choose or gpu.kind in asked_kinds)
+        if asked_kinds and not described:
+            raise InputError(f"{options.hardware_file} has no {' or '.join(asked_kinds)} GPU.")
+        return described
+    if not asked_kinds and may_choose and _could_use_a_gpu(deployment):
+        return gpus_by_default(likely_kinds(), hardware.memory)
+    found: list[Gpu] = []
+    for kind in asked_kinds:
+        found += find_gpus(kind, hardware.memory)
+    return tuple(found)
+
+
+def _could_use_a_gpu(deployment: Deployment) -> bool:
+    placement = deployment.placement
+    streams_weights = placement.no_host is False
+    has_rules = bool(placement.rules or placement.override_tensor)
+    return placement.gpu_layers != 0 or streams_weights or has_rules or deployment.draft is not None

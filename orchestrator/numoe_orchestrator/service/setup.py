@@ -1,0 +1,26 @@
+"""Everything that is decided before a service starts any process."""
+
+from dataclasses import dataclass
+
+from numoe.checkpoint import Checkpoint
+from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.engine.speculative.advisor import DraftLengths
+from numoe_orchestrator.requests.parser import Defaults
+from numoe_orchestrator.service.arrangement import Placer
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    checkpoint: Checkpoint
+    deployment: Deployment
+    place: Placer
+    connect_seconds: float  # Remote workers have this long to start listening.
+    max_running: int
+    max_waiting: int
+    request_seconds: float | None  # A request may take this long.
+    draft_lengths: DraftLengths
+    defaults: Defaults
+    chat_template: str | None  # This replaces the model's own.
+    takes_chats: bool  # If so, a chat template that does not work is an error at start-up.
+    flag_keys: frozenset[str]  # These come from `keys_changed_by_flags`.

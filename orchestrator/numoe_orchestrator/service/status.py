@@ -1,0 +1,54 @@
+"""Describes a cluster's workers and its routing, from the workers' latest reports."""
+
+from numoe.checkpoint import Checkpoint
+from numoe.v1.control_pb2 import WorkerStatus
+from numoe_orchestrator.cluster.cluster import Cluster
+
+
+def worker_statuses(cluster: Cluster, absent: list[str], is_started: bool, has_failed: bool) -> list[WorkerStatus]:
+    """`absent` names the deployment's remote workers that the plan does without."""
+    statuses = []
+    for index in range(len(cluster.plan.workers)):
+        if has_failed or index in cluster.lost:
+            state = "dead"
+        elif is_started and cluster.is_loaded:
+            state = "ready"
+        else:
+            state = "loading"
+        statuses.append(_worker_status(cluster, index, state))
+    for name in absent:
+        statuses.append(WorkerStatus(name=name, kind="cpu", state="dead"))
+    return statuses
+
+
+def routing_counts(cluster: Cluster, checkpoint: Checkpoint) -> list[list[int]] | None:
+    """Returns the rows that each layer has sent to each expert, or None if some router has not reported yet."""
+    counts = {}
+    for report in cluster.reports:
+        for layer, routing in report.routing.items():
+            counts[layer] = list(routing.counts)
+    config = checkpoint.config
+    if len(counts) < len(config.routed):
+        return None
+    return [counts.get(layer, [0] * config.experts) for layer in range(config.layers)]
+
+
+def _worker_status(cluster: Cluster, index: int, state: str) -> WorkerStatus:
+    plan = cluster.plan.workers[index]
+    report = cluster.reports[index]
+    connection = cluster.workers.get(index)
+    return WorkerStatus(
+        name=plan.name,
+        kind=plan.kind,
+        state=state,
+        pid=connection.pid if connection else 0,
+        address=plan.address,
+        cpus=plan.cpus,
+        threads=plan.threads,
+        numa_node=plan.numa_node,
+        isa=report.isa,
+        memory=report.memory,
+        resident_bytes=report.resident_bytes,
+        resident_by_node=report.resident_by_node,
+        tuning=report.tuning if report.HasField("tuning") else None,
+    )

@@ -56,7 +56,13 @@ def numoe(*words, machine=HERE, input="", **options):
 def with_patch(folder, code):
     """A machine on which `numoe serve` first runs this line."""
     (folder / "sitecustomize.py").write_text(f"import sys\nif 'serve' in sys.orig_argv: {code}")
-    return HERE.with_env(PYTHONPATH=str(folder))
+    return with_python_path(folder)
+
+
+def with_python_path(folder):
+    """A machine whose Python looks in the folder first, and then wherever the tests' Python does."""
+    paths = [str(folder), os.environ.get("PYTHONPATH")]
+    return HERE.with_env(PYTHONPATH=os.pathsep.join(path for path in paths if path))
 
 
 def numoe_json(*words, **options):

@@ -20,7 +20,7 @@ from tests.support import builds
 from tests.support.faults import EXACTLY, SEEDED, deployment, remote_workers
 from tests.support.gpus import machine_with
 from tests.support.plans import GIB, QWEN3, layers_on, machine, planned
-from tests.support.processes import numoe_json, refusal, serving
+from tests.support.processes import numoe_json, refusal, serving, with_python_path
 from tests.support.tiny_gguf import write_gguf
 from tests.support.tiny_models import make_model
 
@@ -79,7 +79,7 @@ def test_a_worker_reads_its_own_copy_and_refuses_another_checkpoint(granite, tmp
 
 def test_another_protocol_is_refused(granite, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("from numoe import rpc; rpc.PROTOCOL = 999")
-    with remote_workers(tmp_path, 1, machine=builds.HERE.with_env(PYTHONPATH=str(tmp_path))) as (worker,):
+    with remote_workers(tmp_path, 1, machine=with_python_path(tmp_path)) as (worker,):
         assert "protocol 999" in refusal(
             "run", "-p", "a", "-f", deployment(tmp_path, granite.gguf, [{"address": worker.address}])
         )
@@ -105,7 +105,7 @@ def test_a_manifest_cannot_lead_out_of_the_workers_folders(far, changes):
 
 
 @pytest.mark.parametrize(
-    ("share", "cause"),
+    ("shard", "cause"),
     [
         (Shard(5, 0, "attention", (range(4),)), "workers"),
         (Shard(0, 48, "attention", (range(4),)), "sublayers"),

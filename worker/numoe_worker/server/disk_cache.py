@@ -1,14 +1,13 @@
 """The folders in which a remote worker keeps what it is sent. They have a limit, and only their owner can read them.
 
-cache/FINGERPRINT/NAME...    sparse copies of a checkpoint's files
-cache/FINGERPRINT/.lock      locked by the worker that uses the folder; its time is that of the last use
+    cache/FINGERPRINT/NAME...    sparse copies of a checkpoint's files
+    cache/FINGERPRINT/.lock      locked by the worker that uses the folder; its time is that of the last use
 
-Workers may share a cache, but not a folder, since one would write to files that the other reads. A second worker with
-the same checkpoint takes FINGERPRINT-1, and so on.
+Workers may share a cache, but not a folder, since one worker would write to files that the other reads. A second worker
+with the same checkpoint takes FINGERPRINT-1, and so on.
 """
 
 import fcntl
-import itertools
 import re
 import shutil
 from collections.abc import Iterator
@@ -19,84 +18,107 @@ from typing import TextIO
 from numoe.errors import InputError
 
 _FOLDER_NAME = re.compile(r"[0-9a-f]{64}(-\d+)?")
+_LOCK_NAME = ".lock"
 _OWNER_ONLY = 0o700
 _STAT_BLOCK_BYTES = 512
 
 
 class DiskCache:
     def __init__(self, root: Path, limit: int) -> None:
-        self._root, self._limit = root, limit
-        self._own: Path | None = None
+        self._root = root
+        self._limit = limit  # In bytes.
+        self._own_folder: Path | None = None
         self._lock: TextIO | None = None
         for folder in self._folders():
-            with suppress(PermissionError):  # It is another user's.
+            with suppress(PermissionError):  # The folder is another user's.
                 folder.chmod(_OWNER_ONLY)
 
     def folder_for(self, fingerprint: str) -> Path:
-        """The worker gives up the folder that it had, if that was another checkpoint's."""
+        """Returns this worker's folder for a checkpoint. It gives up its folder for any other checkpoint."""
         with self.writing():
-            if self._own and self._own.name.startswith(fingerprint) and (self._own / ".lock").exists():
-                (self._own / ".lock").touch()
-                return self._own
-            if self._lock:
-                self._lock.close()
-            self._root.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
-            for number in itertools.count():
-                self._own = self._root / (f"{fingerprint}-{number}" if number else fingerprint)
-                self._own.mkdir(_OWNER_ONLY, exist_ok=True)
-                self._lock = _try_lock(self._own)
-                if self._lock:
-                    break
-            assert self._own
-            (self._own / ".lock").touch()
-            return self._own
+            folder = self._own_folder
+            if folder is None or not folder.name.startswith(fingerprint) or not (folder / _LOCK_NAME).exists():
+                folder = self._take_folder(fingerprint)
+            (folder / _LOCK_NAME).touch()
+            return folder
 
     def make_room(self, size: int) -> bool:
-        """Removes the folders that were used longest ago, until so many more bytes fit. Returns whether they do."""
+        """Removes the least recently used folders until `size` more bytes fit. Returns whether they do."""
         with self.writing():
             for folder in sorted(self._folders(), key=_last_use):
-                if self._has_room(size):
+                if self._fits(size):
                     break
-                if folder != self._own and (lock := _try_lock(folder)):
-                    with lock:
-                        shutil.rmtree(folder)
-            return self._has_room(size)
+                if folder != self._own_folder:
+                    _remove_unless_in_use(folder)
+            return self._fits(size)
 
     def start_again(self, size: int) -> None:
-        """Empties the worker's own folder, which may hold pieces of earlier plans, to make room for so many bytes."""
-        assert self._own
+        """Empties the worker's own folder, which may hold pieces of earlier plans, to make room for `size` bytes."""
+        assert self._own_folder
         with self.writing():
-            for file in self._own.glob("[!.]*"):
+            for file in self._own_folder.glob("[!.]*"):
                 file.unlink()
-        with self.writing(size):
-            pass
+            self._check_fits(size)
 
     @contextmanager
     def writing(self, size: int = 0) -> Iterator[None]:
-        """Refuses if so many more bytes do not fit, and explains the file system's errors."""
+        """Refuses if `size` more bytes do not fit, and explains the file system's errors."""
         try:
-            if size and not self._has_room(size):
-                raise InputError(
-                    f"Its cache, {self._root}, has no room for {size >> 20} MiB within its limit of "
-                    f"{self._limit >> 20} MiB and its disk. Raise --cache-size, or give it another --cache."
-                )
+            self._check_fits(size)
             yield
         except OSError as error:
             raise InputError(f"It cannot write to its cache, {self._root}: {error.strerror}.") from None
 
+    def _take_folder(self, fingerprint: str) -> Path:
+        """Locks the first of the checkpoint's folders that no other worker has."""
+        if self._lock:
+            self._lock.close()
+        self._own_folder = None
+        self._root.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
+        folder = self._root / fingerprint
+        number = 0
+        while True:
+            folder.mkdir(_OWNER_ONLY, exist_ok=True)
+            self._lock = _try_lock(folder)
+            if self._lock:
+                self._own_folder = folder
+                return folder
+            number += 1
+            folder = self._root / f"{fingerprint}-{number}"
+
     def _folders(self) -> list[Path]:
-        """Nothing else in the cache's folder is ever counted or removed."""
+        """Nothing else under the cache's root is ever counted or removed."""
         return [path for path in self._root.glob("*") if _FOLDER_NAME.fullmatch(path.name) and path.is_dir()]
 
-    def _has_room(self, size: int) -> bool:
-        blocks = sum(file.stat().st_blocks for folder in self._folders() for file in folder.glob("*"))
-        return size <= min(self._limit - blocks * _STAT_BLOCK_BYTES, shutil.disk_usage(self._root).free)
+    def _check_fits(self, size: int) -> None:
+        if size > 0 and not self._fits(size):
+            raise InputError(
+                f"Its cache, {self._root}, has no room for {size >> 20} MiB within its limit of "
+                f"{self._limit >> 20} MiB and its disk. Raise --cache-size, or give it another --cache."
+            )
+
+    def _fits(self, size: int) -> bool:
+        used = sum(_bytes_on_disk(folder) for folder in self._folders())
+        return size <= min(self._limit - used, shutil.disk_usage(self._root).free)
+
+
+def _bytes_on_disk(folder: Path) -> int:
+    """The files are sparse, so their lengths would say too much."""
+    return sum(file.stat().st_blocks for file in folder.glob("*")) * _STAT_BLOCK_BYTES
+
+
+def _remove_unless_in_use(folder: Path) -> None:
+    lock = _try_lock(folder)
+    if lock is not None:
+        with lock:
+            shutil.rmtree(folder)
 
 
 def _try_lock(folder: Path) -> TextIO | None:
-    """The lock lasts until the file is closed."""
-    (folder / ".lock").touch(mode=0o600)
-    lock = (folder / ".lock").open("a")
+    """Returns None if another worker has the folder. Otherwise, the lock lasts until the returned file is closed."""
+    path = folder / _LOCK_NAME
+    path.touch(mode=0o600)
+    lock = path.open("a")
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -106,4 +128,5 @@ def _try_lock(folder: Path) -> TextIO | None:
 
 
 def _last_use(folder: Path) -> float:
-    return (folder / ".lock").stat().st_mtime if (folder / ".lock").exists() else 0
+    path = folder / _LOCK_NAME
+    return path.stat().st_mtime if path.exists() else 0

@@ -1,4 +1,4 @@
-"""Compiles the CUDA kernels for real cards, without one. test_cuda.py runs this file with TRITON_INTERPRET unset.
+"""Compiles the CUDA kernels for real cards, without a card. test_cuda.py runs this file with the interpreter off.
 
 The launches are those of a real recording, at the shapes of Qwen3-30B-A3B, on tensors that have no memory.
 """
@@ -21,7 +21,8 @@ from numoe_worker.checks import plain_attention
 
 # The most shared memory that one program may have, from CUDA's table of compute capabilities.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
-POINTERS = {torch.uint8: "*u8", torch.int32: "*i32", torch.float16: "*fp16", torch.float32: "*fp32"}
+ARCHITECTURES = list(SHARED_BYTES)
+POINTER_TYPES = {torch.uint8: "*u8", torch.int32: "*i32", torch.float16: "*fp16", torch.float32: "*fp32"}
 MEMORY = torch.empty(64, dtype=torch.uint8, device="meta")
 
 
@@ -34,83 +35,106 @@ class NoDevice:
 
 
 def rows(width):
-    return ops.DeviceRows(MEMORY, width, False)
+    return ops.DeviceRows(MEMORY, width, only_outputs=False)
 
 
 def project(kind):
-    return ops.Project(rows(2048), rows(4096), ops.Slab(MEMORY, kind, 4096, 2048, 0))
+    return ops.Project(rows(2048), rows(4096), ops.Slab(MEMORY, kind, columns=4096, depth=2048, first=0))
 
 
-def attend(size, heads, group):
-    queries, keys = rows(heads * group * size), rows(heads * size)
-    return ops.Attend(
-        queries, keys, keys, queries, ops.Cache(MEMORY, MEMORY, range(heads)), plain_attention(size), MEMORY
-    )
+def attend(head_size, kv_heads, group):
+    queries = rows(kv_heads * group * head_size)
+    keys = rows(kv_heads * head_size)
+    cache = ops.Cache(MEMORY, MEMORY, range(kv_heads))
+    return ops.Attend(queries, keys, keys, queries, cache, plain_attention(head_size), MEMORY)
 
 
-def block():
-    x, gate, down = (
-        rows(2048),
-        (ops.Slab(MEMORY, Q4_0, 768, 2048, 0, 128),),
-        (ops.Slab(MEMORY, Q4_0, 2048, 768, 0, 128),),
-    )
-    yield from (ops.Norm(x, x, MEMORY, 2048, 1e-6), ops.Add(x, x, 1.0), ops.KeepOutputs(x, x), attend(128, 4, 8))
-    yield from (project(F32), ops.Choose(rows(128), rows(16), Routing(8), MEMORY))
-    yield ops.Experts(x, rows(16), x, gate, gate, down, 128, MEMORY, MEMORY)
-    yield from (ops.Gate(x, x, True), ops.Splice(x, x, 16, 64, 0, 64))
-    yield ops.Recur(rows(8256), rows(4096), Delta(16, 32, 128, 4, True), MEMORY, MEMORY, MEMORY, MEMORY)
+def every_operation():
+    hidden = rows(2048)
+    gate = (ops.Slab(MEMORY, Q4_0, columns=768, depth=2048, first=0, capacity=128),)
+    down = (ops.Slab(MEMORY, Q4_0, columns=2048, depth=768, first=0, capacity=128),)
+    return [
+        ops.Norm(hidden, hidden, MEMORY, 2048, 1e-6),
+        ops.Add(hidden, hidden, 1.0),
+        ops.KeepOutputs(hidden, hidden),
+        attend(head_size=128, kv_heads=4, group=8),
+        project(F32),
+        ops.Choose(rows(128), rows(16), Routing(8), MEMORY),
+        ops.Experts(hidden, rows(16), hidden, gate, gate, down, 128, MEMORY, MEMORY),
+        ops.Gate(hidden, hidden, is_silu=True),
+        ops.Splice(hidden, hidden, runs=16, size=64, x_at=0, out_at=64),
+        ops.Recur(rows(8256), rows(4096), Delta(16, 32, 128, 4, True), MEMORY, MEMORY, MEMORY, MEMORY),
+    ]
+
+
+def compile_launch(launch, architecture):
+    signature = {}
+    alignments = {}
+    for index, tensor in enumerate(launch.tensors):
+        signature[launch.kernel.arg_names[index]] = POINTER_TYPES[tensor.dtype]
+        alignments[(index,)] = [["tt.divisibility", 16]]
+    for name in launch.constants:
+        signature[name] = "constexpr"
+    source = ASTSource(launch.kernel, signature, launch.constants, alignments)
+    kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), OPTIONS)
+    assert kernel.asm["cubin"]
+    assert kernel.metadata.shared <= SHARED_BYTES[architecture], launch.constants
+    return kernel
 
 
 def compile_all(recorded, architecture):
     """Returns the compiled kernels, by name."""
-    launcher, compiled = Launcher(Sizes(2048, 4096, MEMORY), Scratch(NoDevice())), {}
-    for launch in (launch for op in recorded for launch in launcher.of(op)):
-        pointers = dict(zip(launch.kernel.arg_names, (POINTERS[x.dtype] for x in launch.tensors), strict=False))
-        aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
-        source = ASTSource(
-            launch.kernel, pointers | dict.fromkeys(launch.constants, "constexpr"), launch.constants, aligned
-        )
-        kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), OPTIONS)
-        assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= SHARED_BYTES[architecture], launch.constants
-        compiled[kernel.name] = kernel
+    launcher = Launcher(Sizes(2048, 4096, MEMORY), Scratch(NoDevice()))
+    compiled = {}
+    for op in recorded:
+        for launch in launcher.launches_for(op):
+            kernel = compile_launch(launch, architecture)
+            compiled[kernel.name] = kernel
     return compiled
 
 
-@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def names_of_all_kernels():
+    names = set()
+    for module in (kernels.attention, kernels.delta_net, kernels.products, kernels.routing, kernels.rows):
+        for name, value in vars(module).items():
+            if isinstance(value, triton.JITFunction) and not name.startswith("_"):
+                names.add(name)
+    return names - {"decode"}  # The products import this helper.
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_of_a_block(architecture):
-    compiled = compile_all(block(), architecture)
-    modules = (kernels.attention, kernels.delta, kernels.products, kernels.routing, kernels.rows)
-    every = {
-        name for m in modules for name, x in vars(m).items() if isinstance(x, triton.JITFunction) and name[0] != "_"
-    }
-    assert set(compiled) == every - {"decode"}
-    assert all("mma" in compiled[name].asm["ptx"] for name in ("matrix_matrix", "attend"))
+    compiled = compile_all(every_operation(), architecture)
+    assert set(compiled) == names_of_all_kernels()
+    assert "mma" in compiled["matrix_matrix"].asm["ptx"]
+    assert "mma" in compiled["attend"].asm["ptx"]
 
 
-@pytest.mark.parametrize(
-    ("turn", "kind"), list(enumerate(NATIVE.values())), ids=lambda value: getattr(value, "name", "")
-)
-def test_every_weight_type(turn, kind):
+@pytest.mark.parametrize("kind", NATIVE.values(), ids=lambda kind: kind.name)
+def test_every_weight_type(kind):
     """A type changes only the decoding, so the architectures take turns."""
-    assert len(compile_all([project(kind)], list(SHARED_BYTES)[turn % 4])) == 2
+    turn = list(NATIVE.values()).index(kind)
+    assert len(compile_all([project(kind)], ARCHITECTURES[turn % len(ARCHITECTURES)])) == 2
 
 
 @pytest.mark.parametrize("kind", [F16, Q8_0], ids=lambda kind: kind.name)
 def test_the_largest_head_fits_the_smallest_shared_memory(kind):
-    """DeepSeek-V3's."""
-    op = attend(576, 1, 128)
+    """The head is DeepSeek-V3's."""
+    op = attend(head_size=576, kv_heads=1, group=128)
     latent = replace(plain_attention(576, True, 64), rope_at=512, latent_size=512)
     cache = replace(op.cache, key_type=kind, value_type=kind)
     assert compile_all([replace(op, attention=latent, out=rows(128 * 512), cache=cache)], 120)
 
 
 def test_what_only_some_families_have():
-    op, gate = attend(64, 8, 8), (ops.Slab(MEMORY, F32, 64, 64, 0, 32),)
-    cache, x = replace(op.cache, key_type=Q4_0), rows(64)
+    op = attend(head_size=64, kv_heads=8, group=8)
+    cache = replace(op.cache, key_type=Q4_0)
+    hidden = rows(64)
+    gate = (ops.Slab(MEMORY, F32, columns=64, depth=64, first=0, capacity=32),)
+    biases = (MEMORY, MEMORY, MEMORY)
     recorded = [
         replace(op, attention=replace(op.attention, window=128), sinks=MEMORY, cache=cache),
         ops.Choose(rows(256), rows(16), Routing(8, True, True, 2.5, 8, 4), MEMORY, MEMORY),
-        ops.Experts(x, rows(8), x, gate, gate, (), 32, MEMORY, MEMORY, (MEMORY,) * 3, Clamp(7, 1.7)),
+        ops.Experts(hidden, rows(8), hidden, gate, gate, (), 32, MEMORY, MEMORY, biases, Clamp(7, 1.7)),
     ]
     assert compile_all(recorded, 89)

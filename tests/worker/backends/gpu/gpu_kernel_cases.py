@@ -23,24 +23,26 @@ GPU = os.environ["NUMOE_TEST_ISA"]
 
 @pytest.fixture
 def small_bindings():
-    """Lowers the limit for weights and caches only."""
-
-    def lower(size):
-        device.allocate = lambda size: with_limit(largest, type(device).allocate, device, size)
-        device.largest = size
-
-    def with_limit(limit, function, *arguments):
-        limit, device.largest = device.largest, limit
-        try:
-            return function(*arguments)
-        finally:
-            device.largest = limit
-
+    """Gives a function that lowers the limit by which weights and caches are cut. Allocations keep the real limit."""
     device = open_gpu(GPU)
-    largest = device.largest
+    real_limit = device.largest
+    real_allocate = device.allocate
+
+    def allocate(size):
+        lowered_limit = device.largest
+        device.largest = real_limit
+        try:
+            return real_allocate(size)
+        finally:
+            device.largest = lowered_limit
+
+    def lower(limit):
+        device.largest = limit
+
+    device.allocate = allocate
     yield lower
     del device.allocate
-    device.largest = largest
+    device.largest = real_limit
 
 
 def test_products_around_every_edge():
@@ -62,13 +64,14 @@ def test_some_experts_of_mixed_types_in_several_bindings(small_bindings):
 def test_a_kv_cache_in_several_bindings(small_bindings):
     small_bindings(2 * 64 * 32 * 96 * 2)
     steps = [(31, 1), (1, 32), (1, 0), (40, 1)]
-    assert checks.check_attention(GPU, steps, checks.plain_attention(66, adjacent=True), 3, 5) < checks.attention_error(
-        GPU
-    )
+    attention = checks.plain_attention(66, adjacent=True)
+    assert checks.check_attention(GPU, steps, attention, 3, 5) < checks.attention_error(GPU)
 
 
-def test_a_context_of_several_windows_and_parts():
-    steps = [(1000,)] * 4 + [(130,), (1,), (7,)] if GPU.startswith("webgpu") else [(520,), (1,), (7,)]
+def test_a_context_of_several_passes_and_partitions():
+    """Only WebGPU takes a context in passes, of 4,096 tokens."""
+    prompt = [(1000,), (1000,), (1000,), (1000,), (130,)] if GPU.startswith("webgpu") else [(520,)]
+    steps = [*prompt, (1,), (7,)]
     assert checks.check_attention(GPU, steps, checks.plain_attention(8), 1, 1) < checks.attention_error(GPU)
 
 
@@ -78,30 +81,34 @@ def test_a_delta_net_whose_heads_are_tiled_and_not_a_power_of_two():
 
 def test_a_tie_goes_to_the_lower_expert_and_the_choices_are_counted():
     router = checks.Stored(F32, (300, 32), np.eye(3, 32, dtype=np.float32).repeat(100, axis=0).tobytes())
-    harness = Harness(GPU, {"r.w": router}, [32], lambda b, x: b.route(x, Matrix("r.w"), Routing(3), 0))
+    harness = Harness(GPU, {"r.w": router}, [32], lambda backend, rows: backend.route(rows, Matrix("r.w"), Routing(3), 0))
     routes = harness.run(np.eye(3, 32) - 2)
-    assert routes[:, ::2].view(np.int32).tolist() == [[n, n + 1, n + 2] for n in (0, 100, 200)]
+    assert routes[:, ::2].view(np.int32).tolist() == [[0, 1, 2], [100, 101, 102], [200, 201, 202]]
     np.testing.assert_allclose(routes[:, 1::2], 1 / 3, rtol=1e-6)
-    harness.backend.add_counters(report := ReportReply())
+    report = ReportReply()
+    harness.backend.add_counters(report)
     assert list(report.routing[0].counts) == ([1] * 3 + [0] * 97) * 3
 
 
 @pytest.mark.skipif(not GPU.startswith("webgpu"), reason="CUDA launches each kernel by itself")
-def test_a_long_step_is_submitted_in_pieces_and_a_short_one_whole(monkeypatch):
-    def add_five_times(b, x, y):
+def test_a_long_step_takes_several_command_buffers_and_a_short_step_one(monkeypatch):
+    def add_five_times(backend, total, addend):
         for _ in range(5):
-            b.add(x, y, 1.0)
-        return x
+            backend.add(total, addend, 1.0)
+        return total
 
-    harness, queue, submitted = Harness(GPU, {}, [32, 32], add_five_times), open_gpu(GPU)._queue, []
-    submit = queue.submit
-    monkeypatch.setattr(queue, "submit", lambda work: submitted.append(submit(work)))
-    counts = []
-    for rows in (1, 1024):
+    def submits_for(rows):
         submitted.clear()
         assert (harness.run(np.ones((rows, 32)), np.ones((rows, 32))) == 6).all()
-        counts.append(len(submitted))
-    assert counts[1] == counts[0] + 2
+        return len(submitted)
+
+    harness = Harness(GPU, {}, [32, 32], add_five_times)
+    queue = open_gpu(GPU)._queue
+    real_submit = queue.submit
+    submitted = []
+    monkeypatch.setattr(queue, "submit", lambda work: submitted.append(real_submit(work)))
+    for_one_row = submits_for(1)
+    assert submits_for(1024) == for_one_row + 2
 
 
 def test_what_no_binding_can_hold_is_refused(small_bindings):

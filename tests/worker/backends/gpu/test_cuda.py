@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from numoe_worker.backends.gpu.cuda.device import whole_pages
-from numoe_worker.backends.gpu.cuda.graphs import MOST_ROWS, Graphs
+from numoe_worker.backends.gpu.cuda.graphs import MAX_GRAPH_ROWS, Graphs
 from numoe_worker.backends.gpu.step_table import Shape
 from tests.native.test_kernels import run_cases
 from tests.support import builds
 from tests.support.processes import numoe, numoe_json, refusal
 
-TOKEN = Shape(1, 1, 1, 256, True)
+ONE_TOKEN = Shape(rows=1, outputs=1, partitions=1, context=256, is_generation=True)
 
 
 def test_every_kernel_compiles_for_real_cards():
@@ -22,16 +22,17 @@ def test_every_kernel_compiles_for_real_cards():
 
 @pytest.fixture
 def machine(tmp_path):
-    """Has a driver that lists cards, and a torch that says what it was built for. Neither can do more."""
+    """Makes machines whose driver can only list cards, and whose torch can only say what it was built for."""
 
     def make(cards="120:31", driver=13000, built="13.0", **env):
         (tmp_path / "torch").mkdir(exist_ok=True)
         (tmp_path / "torch/__init__.py").write_text("raise SystemExit('torch takes too long to import')")
         (tmp_path / "torch/version.py").write_text(f"__version__, cuda = '2.13.0', {built!r}")
-        paths = dict.fromkeys(("PYTHONPATH", "LD_LIBRARY_PATH"), str(tmp_path))
+        paths = {"PYTHONPATH": str(tmp_path), "LD_LIBRARY_PATH": str(tmp_path)}
         return builds.HERE.with_env(FAKE_CARDS=cards, FAKE_CUDA=str(driver), **paths, **env)
 
-    source, flags = builds.TESTS / "native/fake_cuda.c", ("-Wall", "-Wextra", "-Werror", "-shared", "-fPIC")
+    source = builds.TESTS / "native/fake_cuda.c"
+    flags = ("-Wall", "-Wextra", "-Werror", "-shared", "-fPIC")
     subprocess.run(["cc", *flags, source, "-o", tmp_path / "libcuda.so.1"], check=True)
     return make
 
@@ -57,49 +58,55 @@ def test_why_there_is_no_card(granite, machine, state, cause):
 def test_several_cards_are_budgeted_by_what_is_free(granite, machine):
     several = machine("120:31,75:8,89:5,90:70", CUDA_VISIBLE_DEVICES="0,1,2")
     gpus = numoe_json("doctor", "--gpu", "cuda", machine=several)["gpus"]
-    assert [(g["device"], g["name"], g["memory"]) for g in gpus] == [(0, "Card 0", 31 << 30), (2, "Card 2", 5 << 30)]
+    found = [(gpu["device"], gpu["name"], gpu["memory"]) for gpu in gpus]
+    assert found == [(0, "Card 0", 31 << 30), (2, "Card 2", 5 << 30)]
     result = numoe("plan", "-m", granite.gguf, "--gpu", "cuda", machine=several)
     assert all(words in result.stderr for words in ("gpu0 is Card 0", "gpu1 is Card 2", "Card 1 cannot be used"))
 
 
-def counting(capture):
-    """A step that adds 1, and what ran it."""
+class CountingStep:
+    """A step whose plain launch adds 1 to a total. Its graph adds `graph_adds`, or with None cannot be captured."""
 
-    def launch(shape):
-        ran.append("plain")
-        total.add_(1)
+    def __init__(self, graph_adds):
+        self.total = torch.zeros(1)
+        self.ways = []  # How the step has been run.
+        self.run = Graphs(self._capture).around(self._launch, lambda shape: [self.total])
+        self._graph_adds = graph_adds
 
-    def replay(amount):
-        return lambda: (ran.append("graph"), total.add_(amount))
+    def _launch(self, shape):
+        self.ways.append("plain")
+        self.total.add_(1)
 
-    total, ran = torch.zeros(1), []
-    return Graphs(lambda work: capture(replay)).around(launch, lambda shape: [total]), total, ran
+    def _capture(self, work):
+        if self._graph_adds is None:
+            raise RuntimeError("capture is\nnot permitted")
+        return self._replay
+
+    def _replay(self):
+        self.ways.append("graph")
+        self.total.add_(self._graph_adds)
 
 
 def test_a_graph_that_agrees_is_replayed_for_generation_only():
-    run, total, ran = counting(lambda replay: replay(1))
-    for shape in (
-        TOKEN,
-        TOKEN._replace(context=512),
-        TOKEN._replace(is_generation=False),
-        TOKEN._replace(rows=MOST_ROWS + 1),
-    ):
-        run(shape)
-    assert (total.item(), ran) == (4, ["plain", "graph", "graph", "plain", "plain"])
+    step = CountingStep(graph_adds=1)
+    step.run(ONE_TOKEN)
+    step.run(ONE_TOKEN._replace(context=512))
+    step.run(ONE_TOKEN._replace(is_generation=False))
+    step.run(ONE_TOKEN._replace(rows=MAX_GRAPH_ROWS + 1))
+    assert step.total.item() == 4
+    assert step.ways == ["plain", "graph", "graph", "plain", "plain"]
 
 
-def refuse(replay):
-    raise RuntimeError("capture is\nnot permitted")
-
-
-@pytest.mark.parametrize(("capture", "reason"), [(lambda replay: replay(2), "differed"), (refuse, "is not permitted")])
-def test_without_a_faithful_graph_it_goes_on_and_says_so(caplog, capture, reason):
-    run, total, ran = counting(capture)
+@pytest.mark.parametrize(("graph_adds", "reason"), [(2, "differed"), (None, "is not permitted")])
+def test_without_a_faithful_graph_it_goes_on_and_says_so(caplog, graph_adds, reason):
+    step = CountingStep(graph_adds)
     with caplog.at_level(logging.WARNING):
         for _ in range(3):
-            run(TOKEN)
-    assert (total.item(), ran[-3:]) == (3, ["plain"] * 3)
-    assert [reason in message for message in caplog.messages] == [True]
+            step.run(ONE_TOKEN)
+    assert step.total.item() == 3
+    assert step.ways[-3:] == ["plain", "plain", "plain"]
+    assert len(caplog.messages) == 1
+    assert reason in caplog.messages[0]
 
 
 def test_no_page_is_pinned_twice():

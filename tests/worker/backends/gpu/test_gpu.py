@@ -20,21 +20,28 @@ from tests.support.tiny_models import logprobs_of, random_tokens, scores_of
 
 TOKENS = random_tokens(60)
 SMALL = ("-c", 128, "--isa", "portable")
-LAYERS, HIDDEN, TOP_K, WIDTH = 3, 128, 3, 96  # of the tiny Granite
+
+# The sizes of the tiny Granite.
+LAYERS = 3
+HIDDEN = 128
+TOP_K = 3
+WIDTH = 96
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def assert_matches(client, model, allowed=EXACT):
+    """Compares a prompt's scores, and then four greedy tokens, with those of transformers."""
     assert np.abs(np.array(client.score(TOKENS)) - scores_of(model, TOKENS)).mean() < allowed
-    new = list(client.generate(token_ids=TOKENS[:31], max_tokens=4, temperature=0, ignore_eos=True).token_ids)
-    logprobs = logprobs_of(model, TOKENS[:31] + new)[30:-1]
-    assert (logprobs.max(axis=1) - logprobs[range(4), new]).mean() < allowed / 2
+    prompt = TOKENS[:31]
+    generated = list(client.generate(token_ids=prompt, max_tokens=4, temperature=0, ignore_eos=True).token_ids)
+    logprobs = logprobs_of(model, prompt + generated)[len(prompt) - 1 : -1]
+    below_the_best = logprobs.max(axis=1) - logprobs[range(4), generated]
+    assert below_the_best.mean() < allowed / 2
 
 
-def buffers_of(server):
-    weights = ("packed", "host", "mapped", "device")
-    return [{name for name in weights if worker.memory[name]} for worker in server.client.status().workers]
+def weight_buffers_of(worker):
+    return {name for name in ("packed", "host", "mapped", "device") if worker.memory[name]}
 
 
 @every_kind
@@ -67,13 +74,15 @@ PLACEMENTS = [
 
 @pytest.mark.parametrize(
     ("kind", "family", "flags", "buffer"),
-    [*(("webgpu", *each) for each in PLACEMENTS), *(("cuda", *each) for each in PLACEMENTS[:4])],
+    [("webgpu", *placement) for placement in PLACEMENTS] + [("cuda", *placement) for placement in PLACEMENTS[:4]],
 )
 def test_every_placement_gives_the_same_results(tiny, kind, family, flags, buffer):
     flags = ("-m", tiny[family].gguf, "--gpu", kind, *SMALL, "--offload-rows", 40, *flags.split())
     with serving(*flags, machine=machine_with(kind)) as server:
         assert_matches(server.client, tiny[family].reference)
-        assert buffers_of(server)[::-1][:2] == [{"device"}, {buffer}]
+        *_, cpu_worker, gpu_worker = server.client.status().workers
+        assert weight_buffers_of(gpu_worker) == {"device"}
+        assert weight_buffers_of(cpu_worker) == {buffer}
 
 
 def test_safetensors_are_quantised_on_their_way_to_the_gpu_and_to_host_buffers(tmp_path):
@@ -87,16 +96,16 @@ def test_two_gpu_workers_with_hot_experts(granite, tmp_path):
     workers = [{"name": name, "kind": "webgpu", "device": 0} for name in "ab"]
     rules = [{"layers": 0, "experts": "1,4", "workers": ["a", "b"]}, {"layers": 2, "experts": "0-2", "workers": "a"}]
     placement = {"gpu_layers": "all", "tensor_split": [1, 1], "cpu_moe": True, "rules": rules}
-    (tmp_path / "d.yaml").write_text(
-        json.dumps({"model": str(granite.gguf), "workers": workers, "placement": placement})
-    )
+    deployment = {"model": str(granite.gguf), "workers": workers, "placement": placement}
+    (tmp_path / "d.yaml").write_text(json.dumps(deployment))
     plan = numoe_json("plan", "-f", tmp_path / "d.yaml", *SMALL, machine=machine_with("webgpu"))
     assert [layer["attention"] for layer in plan["layers"]] == [["a"], ["a"], ["b"]]
     with serving("-f", tmp_path / "d.yaml", *SMALL, machine=machine_with("webgpu")) as server:
         assert_matches(server.client, granite.reference)
         assert [sum(layer) for layer in server.client.routing()[:2]] == [TOP_K * (1 + 59 + 31 + 3)] * 2
         for planned, worker in zip(plan["workers"][1:], server.client.status().workers[1:], strict=True):
-            assert (worker.memory["device"], worker.memory["context"]) == (planned["weights"], planned["context"])
+            assert worker.memory["device"] == planned["weights"]
+            assert worker.memory["context"] == planned["context"]
             assert worker.memory["compute"] <= planned["compute"]
 
 
@@ -107,13 +116,14 @@ def test_with_cpu_moe_a_token_is_one_round_trip_a_block_and_moves_only_rows(gran
         moved = [server.metric("numoe_gpu_moved_bytes_total", what=what) for what in ("rows", "weights")]
         return np.array([server.metric(f"numoe_{name}", worker="gpu0") for name in names] + moved)
 
-    with serving(
-        "-m", granite.gguf, "--gpu", kind, *SMALL, "--cpu-moe", "--no-host", machine=machine_with(kind)
-    ) as server:
+    flags = ("-m", granite.gguf, "--gpu", kind, *SMALL, "--cpu-moe", "--no-host")
+    with serving(*flags, machine=machine_with(kind)) as server:
         before = totals()
         server.client.generate(token_ids=[5], max_tokens=4, ignore_eos=True)
         calls, waits, submissions, rows, weights = (totals() - before) / 4
-    assert (calls, waits, submissions, weights) == (LAYERS, LAYERS + 1, LAYERS + 1, 0)  # The one more fetches logits.
+    assert calls == LAYERS
+    assert waits == submissions == LAYERS + 1  # The last submission fetches the logits.
+    assert weights == 0
     assert rows == 4 * (HIDDEN + LAYERS * (2 * HIDDEN + 32) + 416)  # Routes and logits are padded to 32.
 
 
@@ -131,13 +141,16 @@ def test_neither_no_host_value_turns_amx_off(tmp_path, simulator, flag):
     experts = LAYERS * 7 * 3 * HIDDEN * WIDTH
     flags = ("--gpu", "webgpu", "-c", 128, "--isa", "amx", "--cpu-moe", flag, "--offload-rows", 40)
     with serving("-m", path, *flags, machine=simulator()) as server:
-        (short_amx, short_gpu), (long_amx, long_gpu) = macs_for(39), macs_for(40)
+        short_amx, short_gpu = macs_for(39)
+        long_amx, long_gpu = macs_for(40)
         packed = server.metric("numoe_worker_memory_bytes", buffer="packed")
     assert short_amx == experts
     if flag == "--no-host":
-        assert (long_amx, long_gpu, packed > 0) == (experts, short_gpu, True)
+        assert (long_amx, long_gpu) == (experts, short_gpu)
+        assert packed > 0
     else:
-        assert (long_amx, long_gpu, packed) == (0, short_gpu + experts, 0)
+        assert (long_amx, long_gpu) == (0, short_gpu + experts)
+        assert packed == 0
 
 
 def test_a_sweep(granite):
@@ -160,7 +173,8 @@ def test_no_adapter_and_too_little_memory(granite, tmp_path):
 
 @every_kind
 def test_a_missing_extra_is_named_and_without_a_gpu_is_not_missed(granite, tmp_path, kind):
-    machine, run = without(tmp_path, "wgpu", "torch", "triton"), ("run", "-m", granite.gguf, "-p", "a", "-n", 1)
+    machine = without(tmp_path, "wgpu", "torch", "triton")
+    run = ("run", "-m", granite.gguf, "-p", "a", "-n", 1)
     assert f"pip install 'numoe[{kind}]'" in refusal(*run, "--gpu", kind, machine=machine)
     result = numoe(*run, machine=machine)
     assert result.returncode == 0
@@ -172,14 +186,13 @@ def test_only_cards_are_used_unasked(monkeypatch, tmp_path, caplog):
     (tmp_path / "dri").mkdir()
     (tmp_path / "dri/renderD128").touch()
     assert gpus.likely_kinds(tmp_path) == ["webgpu"]
-    card, software = (
-        Gpu("webgpu", 0, 1 << 30),
-        Gpu("webgpu", 1, 1 << 30, "llvmpipe", is_software=True, shares_memory=True),
-    )
+    card = Gpu("webgpu", 0, 1 << 30)
+    software = Gpu("webgpu", 1, 1 << 30, "llvmpipe", is_software=True, shares_memory=True)
     caplog.set_level("INFO")
-    for found, used in (((card, software), (card,)), ((software,), ())):
-        monkeypatch.setattr(gpus, "find_gpus", lambda *_, found=found: found)
-        assert gpus.gpus_by_default(["webgpu"], 1 << 30) == used
+    monkeypatch.setattr(gpus, "find_gpus", lambda *_: (card, software))
+    assert gpus.gpus_by_default(["webgpu"], 1 << 30) == (card,)
+    monkeypatch.setattr(gpus, "find_gpus", lambda *_: (software,))
+    assert gpus.gpus_by_default(["webgpu"], 1 << 30) == ()
     assert "Not using llvmpipe" in caplog.text
 
 
@@ -188,11 +201,12 @@ def test_doctor_reports_a_gpu_that_fails_in_its_checks(tmp_path):
         "import sys\n"
         "if 'numoe_worker' in sys.orig_argv:\n"
         "    from numoe_worker import checks\n"
-        "    from numoe_worker.cpu.runtime import check, lib\n"
+        "    from numoe_worker.backends.host.runtime import check, lib\n"
         "    checks.check_kernels = lambda isa: check(lib.NM_DEVICE_FAILED)"
     )
     result = numoe("doctor", "--kernels", machine=builds.HERE.with_env(PYTHONPATH=str(tmp_path)))
-    assert (result.returncode, "A GPU was lost" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "A GPU was lost" in result.stderr
 
 
 def test_a_lost_device_is_named_and_opened_again(granite, tmp_path):

@@ -1,4 +1,7 @@
-"""What a GPU backend provides: memory, and replays of operations. Its package has `open_device` and `find_gpus`."""
+"""What a GPU backend provides: memory, and replays of operations.
+
+A backend is a package beside this file, with the functions `find_gpus` and `open_device`.
+"""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -14,10 +17,17 @@ from numoe_worker.backends.gpu.ops import DeviceRows, Memory, Op
 from numoe_worker.backends.gpu.step_table import Shape
 from numoe_worker.backends.host.codebooks import codebook
 
-_NEEDS = {"cuda": ("torch", "triton"), "webgpu": ("wgpu",)}
+_REQUIRED_PACKAGES = {"cuda": ("torch", "triton"), "webgpu": ("wgpu",)}
 
-Transfer = tuple[DeviceRows, memoryview]  # and their place in the host's memory
-Copy = tuple[Memory, int, memoryview]  # to that offset
+Transfer = tuple[DeviceRows, memoryview]  # Rows on the GPU, and the same rows in the host's memory.
+
+
+class WeightCopy(NamedTuple):
+    """Bytes in the host's memory, and where on the GPU they go."""
+
+    memory: Memory
+    offset: int
+    data: memoryview
 
 
 class Found(NamedTuple):
@@ -33,66 +43,78 @@ class Found(NamedTuple):
 
 
 @dataclass
-class Segment:
-    """What runs between two hand-offs. It is waited for only if it has downloads."""
+class Submission:
+    """What a GPU runs between two hand-offs to the host. The host waits for it only if it has downloads."""
 
     uploads: list[Transfer] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
     downloads: list[Transfer] = field(default_factory=list)
-    slot: int | None = None  # of the streamed weights that it reads
+    stream_buffer: int | None = None  # The buffer of streamed weights that the operations read.
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.uploads or self.ops or self.downloads)
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The largest step that a submission must be able to run, and the memory of the step table."""
+
     step_rows: int
-    tokens: int  # of KV cache
+    cache_tokens: int
     table: Memory
-    slots: int = 0
+    slots: int = 0  # How many recurrent states each layer has.
 
 
 class Device(Protocol):
-    largest: int  # bytes that one binding may hold
-    allocated: int
+    largest: int  # How many bytes one binding may hold.
+    allocated: int  # In bytes.
 
     def allocate(self, size: int) -> Memory:
-        """Zeroed. Running out is an InputError."""
+        """Returns zeroed memory. Raises InputError if the GPU has too little."""
 
     def write(self, memory: Memory, offset: int, data: memoryview) -> None:
-        """In order with the segments. Offset and size are multiples of 4, and `data` may change once this returns."""
+        """Writes in order with the submissions. Offset and size are multiples of 4. `data` may change afterwards."""
 
     def read(self, memories: Sequence[Memory]) -> list[bytes]: ...
 
     def finish(self) -> None:
-        """Waits for everything so far."""
+        """Waits for all the work so far."""
 
     def pin(self, host: memoryview) -> None:
         """Says that transfers will use this memory again and again."""
 
-    def stream(self, slot: int, copies: Sequence[Copy]) -> None:
-        """Starts filling a slot once the segments that read it are over. Later segments that read it wait for this."""
+    def stream(self, buffer: int, copies: Sequence[WeightCopy]) -> None:
+        """Starts to fill a stream buffer once the submissions that read it are over. Later readers wait for it."""
 
-    def prepare(self, segment: Segment, sizes: Sizes) -> Callable[[Shape], None]:
-        """Everything that the segment needs is allocated here, and nothing when it runs."""
+    def prepare(self, submission: Submission, sizes: Sizes) -> Callable[[Shape], None]:
+        """Allocates all that the submission needs, and returns a function that runs it without allocating."""
 
 
 class Scratch:
-    """Memory that operations use for their own length, so that all of one purpose can share it."""
+    """Memory that an operation needs only while it runs, so that all operations of one kind can share it."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._made = device, dict[tuple[str, int], Memory]()
+        self._device = device
+        self._memories: dict[tuple[str, int], Memory] = {}
+        self._codebooks: dict[WeightType, Memory] = {}
 
     def get(self, purpose: str, size: int) -> Memory:
-        if (purpose, size) not in self._made:
-            self._made[purpose, size] = self._device.allocate(size)
-        return self._made[purpose, size]
+        if (purpose, size) not in self._memories:
+            self._memories[purpose, size] = self._device.allocate(size)
+        return self._memories[purpose, size]
 
     def codebook(self, kind: WeightType) -> Memory | None:
-        if kind in CODED and (kind.name, 0) not in self._made:
-            self._made[kind.name, 0] = filled(self._device, memoryview(codebook(kind)))
-        return self._made.get((kind.name, 0))
+        """Returns None for a weight type that has no codebook."""
+        if kind not in CODED:
+            return None
+        if kind not in self._codebooks:
+            self._codebooks[kind] = filled(self._device, memoryview(codebook(kind)))
+        return self._codebooks[kind]
 
 
 def filled(device: Device, data: "memoryview | array[int] | array[float]") -> Memory:
+    """Returns new memory on the GPU that holds a copy of the data."""
     data = memoryview(data).cast("B")
     memory = device.allocate(len(data))
     device.write(memory, 0, data)
@@ -100,7 +122,8 @@ def filled(device: Device, data: "memoryview | array[int] | array[float]") -> Me
 
 
 def backend_named(kind: str) -> ModuleType:
-    if missing := [package for package in _NEEDS[kind] if not find_spec(package)]:
+    missing = [package for package in _REQUIRED_PACKAGES[kind] if not find_spec(package)]
+    if missing:
         raise InputError(f"The {kind} backend needs {' and '.join(missing)}. Run: pip install 'numoe[{kind}]'")
     return import_module(f"numoe_worker.backends.gpu.{kind}")
 

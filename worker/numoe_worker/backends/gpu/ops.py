@@ -1,4 +1,4 @@
-"""The operations that a GPU runs, as plain data. A `Memory` is whatever its device's `allocate` returned."""
+"""The operations that a GPU runs, as plain data. Each names its input rows `x` and its output rows `out`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,23 +7,29 @@ from typing import Any
 from numoe.checkpoint.config import Clamp, Delta, Routing
 from numoe.checkpoint.weight_types import F16, WeightType
 from numoe.plan import RING_ROWS
-from numoe_worker.backends.gpu.step_table import OUTPUTS_AT, PLACES_AT, ROWS_AT, SEGMENT_INTS, SEGMENTS_AT, Grid, Shape
+from numoe_worker.backends.gpu import step_table
+from numoe_worker.backends.gpu.step_table import Grid, Shape
 from numoe_worker.backends.host.recorder import stride_of
 from numoe_worker.backends.protocol import Attention
 
-Memory = Any
-Constants = Mapping[str, int | float | bool | str]  # that a kernel is compiled for
-FEW_ROWS = 4  # Up to this many, each row reads the weights for itself.
-RUN_COLUMNS = 64  # Where each run of a row has its own columns, they are a multiple of this. So is no tile wider.
+Memory = Any  # Whatever a device's `allocate` returns.
+Constants = Mapping[str, int | float | bool | str]  # The values that a kernel is compiled for.
+
+FEW_ROWS = 4  # Up to this many rows, each reads the weights for itself.
+UNLIMITED = 1 << 30  # Stands for "no limit" in a kernel's constants.
+
+# In a batched product, each run of a row's inputs has its own columns. Their number is a multiple of this, and no
+# tile is wider, so a tile never spans two runs.
+RUN_COLUMNS = 64
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceRows:
-    """Float32, laid out as on the host. The padding stays zero."""
+    """Rows of float32, laid out as on the host. The padding after each row stays zero."""
 
     memory: Memory
     width: int
-    only_outputs: bool  # There is one for each row that needs logits, not for each of the step's.
+    only_outputs: bool  # Whether these are only the rows that need logits, and not all of the step's.
 
     @property
     def stride(self) -> int:
@@ -31,7 +37,11 @@ class DeviceRows:
 
     @property
     def count_at(self) -> int:
-        return OUTPUTS_AT if self.only_outputs else ROWS_AT
+        """Where the step table says how many of these rows there are."""
+        return step_table.OUTPUTS_AT if self.only_outputs else step_table.ROWS_AT
+
+    def used_bytes(self, shape: Shape) -> int:
+        return 4 * self.stride * shape.count(self.only_outputs)
 
     def grid(self, per_row: int) -> Callable[[Shape], Grid]:
         return lambda shape: (per_row, shape.count(self.only_outputs))
@@ -41,7 +51,8 @@ class DeviceRows:
 class Slab:
     """As much of a tensor as one binding may hold, in the file's layout.
 
-    Of a dense matrix: `columns` columns, from `first` on. Of experts: up to `room` matrices, from place `first` on.
+    A dense matrix's slab holds `columns` columns, from column `first` on. A slab of experts holds up to `capacity`
+    whole matrices, from place `first` on. An expert's place is its index among the matrices of all the slabs.
     """
 
     memory: Memory
@@ -49,7 +60,7 @@ class Slab:
     columns: int
     depth: int
     first: int
-    room: int = 1
+    capacity: int = 1
 
     @property
     def column_bytes(self) -> int:
@@ -58,9 +69,11 @@ class Slab:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """Some KV heads of one layer: [page * 32 + token][head][head size / 32] blocks. A latent's values are its keys.
+    """The KV cache of some of one layer's KV heads, as quantisation blocks: [page * 32 + token][head][head size / 32].
 
-    A block is 32 halves, or a float32 scale and then 32 codes: bytes less 128, or nibbles less 8, the low one first.
+    A quantisation block is either 32 float16 values, or a float32 scale and then 32 codes. The codes are bytes that
+    are offset by 128, or nibbles that are offset by 8, with the low nibble first. In latent attention, the values
+    are the keys.
     """
 
     keys: Memory
@@ -71,11 +84,16 @@ class Cache:
 
 
 def cached_block_bytes(kind: WeightType) -> int:
-    return kind.bytes_for(32) + 2 * (kind != F16)
+    """Returns the size of 32 cached values. Their scale is a float32, where a file's is a float16."""
+    if kind == F16:
+        return kind.bytes_for(32)
+    return kind.bytes_for(32) + 2
 
 
 @dataclass(frozen=True)
 class Norm:
+    """RMS norm over each run of `size` values in a row."""
+
     x: DeviceRows
     out: DeviceRows
     weight: Memory
@@ -93,13 +111,15 @@ class Project:
 
 @dataclass(frozen=True)
 class Attend:
+    """Stores the step's keys and values, and attends with the query heads that belong to the cache's KV heads."""
+
     queries: DeviceRows
     keys: DeviceRows
     values: DeviceRows
     out: DeviceRows
     cache: Cache
     attention: Attention
-    turns: Memory  # for each rotary pair, its angle per position, in 2^-32 of a turn
+    turns: Memory  # Each rotary pair's angle per position, in units of 2^-32 of a turn.
     sinks: Memory = None
 
     @property
@@ -108,28 +128,28 @@ class Attend:
 
     @property
     def group(self) -> int:
-        """Query heads for each KV head."""
+        """How many query heads share a KV head."""
         return self.queries.width // self.keys.width
 
     @property
     def constants(self) -> Constants:
-        attention, cache, heads = self.attention, self.cache, self.cache.heads
+        attention = self.attention
         return {
-            "SIZE": attention.head_size,
-            "PADDED": stride_of(attention.head_size),
+            "HEAD_SIZE": attention.head_size,
+            "PADDED_SIZE": stride_of(attention.head_size),
             "VALUE_SIZE": self.value_size,
-            "KEY_BYTES": cached_block_bytes(cache.key_type),
-            "VALUE_BYTES": cached_block_bytes(cache.value_type),
+            "KEY_BYTES": cached_block_bytes(self.cache.key_type),
+            "VALUE_BYTES": cached_block_bytes(self.cache.value_type),
             "ROPE_AT": attention.rope_at,
             "ROPE_SIZE": attention.rope.size,
             "IS_ADJACENT": attention.rope.adjacent,
             "MAGNITUDE": float(attention.rope.magnitude),
             "SCALE": float(attention.scale),
-            "SEEN": attention.window or 1 << 30,
+            "SLIDING_WINDOW": attention.window or UNLIMITED,
             "HAS_SINKS": self.sinks is not None,
             "OUT_STRIDE": self.out.stride,
-            "HEADS": len(heads),
-            "FIRST_HEAD": heads.start,
+            "KV_HEADS": len(self.cache.heads),
+            "FIRST_HEAD": self.cache.heads.start,
             "GROUP": self.group,
             "STRIDE": self.queries.stride,
         }
@@ -137,7 +157,11 @@ class Attend:
 
 @dataclass(frozen=True)
 class Recur:
-    """A slot is each value head's state, [key's value][value's value], and then a ring of inputs, as on the CPU."""
+    """A gated delta-net.
+
+    As on the CPU, a sequence's slot holds each value head's state, [key dimension][value dimension], and then a ring
+    of its last input rows. A state is settled up to some position, and catches up from there by way of the ring.
+    """
 
     x: DeviceRows
     out: DeviceRows
@@ -148,26 +172,36 @@ class Recur:
     slots: Memory
 
     @property
+    def convolved_heads(self) -> int:
+        """How many heads of queries, keys and values a row has. The alphas and betas follow them."""
+        return 2 * self.delta.key_heads + self.delta.value_heads
+
+    @property
     def constants(self) -> Constants:
         delta = self.delta
         return {
             "KEY_HEADS": delta.key_heads,
             "VALUE_HEADS": delta.value_heads,
-            "SIZE": delta.head_size,
+            "HEAD_SIZE": delta.head_size,
             "TAPS": delta.taps,
             "IS_TILED": delta.is_tiled,
             "CONVOLVED": self.x.width - 2 * delta.value_heads,
             "STRIDE": self.x.stride,
-            "RING": RING_ROWS,
-            "SLOT": slot_floats(delta, self.x),
-            "PLACES_AT": PLACES_AT,
-            "SEGMENTS_AT": SEGMENTS_AT,
-            "SEGMENT_INTS": SEGMENT_INTS,
+            "RING_ROWS": RING_ROWS,
+            "SLOT_FLOATS": slot_floats(delta, self.x),
+            "ROWS_AT": step_table.ROWS_AT,
+            "POSITIONS_AT": step_table.POSITIONS_AT,
+            "SEQUENCES_AT": step_table.SEQUENCES_AT,
+            "SEQUENCE_INTS": step_table.SEQUENCE_INTS,
         }
 
     def tokens(self, shape: Shape) -> int:
-        """The step's rows, and then for each segment a ring's worth of those before them."""
-        return shape.rows + RING_ROWS * shape.segments
+        """Returns how many tokens are convolved: the step's rows, and a ring's worth before each sequence's rows."""
+        return shape.rows + RING_ROWS * shape.sequences
+
+    def tokens_bytes(self, step_rows: int, slots: int) -> int:
+        """Returns the size of the largest step's convolved tokens."""
+        return 4 * self.x.stride * (step_rows + RING_ROWS * slots)
 
 
 def slot_floats(delta: Delta, x: DeviceRows) -> int:
@@ -176,11 +210,13 @@ def slot_floats(delta: Delta, x: DeviceRows) -> int:
 
 @dataclass(frozen=True)
 class Choose:
+    """Routes each row to its top experts."""
+
     logits: DeviceRows
-    routes: DeviceRows  # pairs of an expert, as int32, and its weight
+    routes: DeviceRows  # Pairs of an expert, as int32, and its weight.
     routing: Routing
-    counts: Memory  # int32 for each expert
-    preferences: Memory = None
+    counts: Memory  # An int32 for each expert: how often it has been chosen.
+    preferences: Memory = None  # A bias on the scores, which changes the choice but not the weights.
 
     @property
     def constants(self) -> Constants:
@@ -194,7 +230,7 @@ class Choose:
             "SCALE": float(routing.scale),
             "GROUPS": routing.groups,
             "USED_GROUPS": routing.used_groups,
-            "HAS_PREFERENCES": self.preferences is not None,
+            "HAS_SCORE_BIAS": self.preferences is not None,
             "LOGITS_STRIDE": self.logits.stride,
             "ROUTES_STRIDE": self.routes.stride,
         }
@@ -202,16 +238,18 @@ class Choose:
 
 @dataclass(frozen=True)
 class Experts:
+    """Runs the experts that this GPU holds. An assignment is one row together with one of its chosen experts."""
+
     x: DeviceRows
     routes: DeviceRows
     out: DeviceRows
     gate: tuple[Slab, ...]
     up: tuple[Slab, ...]
     down: tuple[Slab, ...]
-    count: int  # that the router chooses from
-    places: Memory  # int32 for each expert: its place in the slabs, or -1 if it is not here
-    visits: Memory  # two int32: rows that have met an expert here, and times that an expert's weights were read
-    biases: tuple[Memory, ...] = (None,) * 3  # of gate, up and down: [place][column]
+    count: int  # How many experts the router chooses from.
+    places: Memory  # An int32 for each expert: its place in the slabs, or -1 if it is not here.
+    visits: Memory  # Two int32 counters: the assignments that were run here, and the reads of an expert's weights.
+    biases: tuple[Memory, ...] = (None, None, None)  # Those of gate, up and down, each as [place][column].
     clamp: Clamp | None = None
 
     @property
@@ -219,13 +257,15 @@ class Experts:
         return self.routes.width // 2
 
     @property
-    def sparse_slots(self) -> int:
-        """Up to this many visits, too few share an expert for grouping them to pay."""
+    def max_unsorted(self) -> int:
+        """Up to this many assignments, too few share an expert for sorting them to pay."""
         return max(2 * self.count, FEW_ROWS * self.top_k)
 
 
 @dataclass(frozen=True)
 class Add:
+    """Adds `scale * addend` to `x`, in place."""
+
     x: DeviceRows
     addend: DeviceRows
     scale: float
@@ -233,6 +273,8 @@ class Add:
 
 @dataclass(frozen=True)
 class Gate:
+    """Multiplies `x` by the sigmoid or the SiLU of `by`, in place."""
+
     x: DeviceRows
     by: DeviceRows
     is_silu: bool
@@ -240,7 +282,7 @@ class Gate:
 
 @dataclass(frozen=True)
 class Splice:
-    """From each of a row's runs, `size` values at `x_at` go to `out_at` of that run of `out`."""
+    """Cuts each row into `runs` equal runs. In each, `size` values at `x_at` go to `out_at` in that run of `out`."""
 
     x: DeviceRows
     out: DeviceRows
@@ -251,14 +293,23 @@ class Splice:
 
     @property
     def constants(self) -> Constants:
-        own = {"RUNS": self.runs, "SIZE": self.size, "COUNT_AT": self.x.count_at}
-        for name, rows, at in (("X", self.x, self.x_at), ("OUT", self.out, self.out_at)):
-            own |= {f"{name}_STRIDE": rows.stride, f"{name}_RUN": rows.width // self.runs, f"{name}_AT": at}
-        return own
+        return {
+            "RUNS": self.runs,
+            "SIZE": self.size,
+            "COUNT_AT": self.x.count_at,
+            "X_STRIDE": self.x.stride,
+            "X_RUN": self.x.width // self.runs,
+            "X_AT": self.x_at,
+            "OUT_STRIDE": self.out.stride,
+            "OUT_RUN": self.out.width // self.runs,
+            "OUT_AT": self.out_at,
+        }
 
 
 @dataclass(frozen=True)
 class KeepOutputs:
+    """Gathers the rows that need logits."""
+
     x: DeviceRows
     out: DeviceRows
 

@@ -1,96 +1,125 @@
-"""Puts a GPU's segments into the C library's programs, as callbacks between its hand-offs, and plays them."""
+"""Puts a GPU's submissions into the C library's programs, as callbacks between the hand-offs, and replays them."""
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from numoe.plan import PAGE_TOKENS
 from numoe_native import ffi, lib
-from numoe_worker.backends.gpu.device import Device, Segment, Sizes
+from numoe_worker.backends.gpu.device import Device, Sizes, Submission
 from numoe_worker.backends.gpu.ops import Project
 from numoe_worker.backends.gpu.step_table import Shape, flatten, table_bytes
-from numoe_worker.backends.gpu.streaming import SLOTS, Streamer
+from numoe_worker.backends.gpu.streaming import Streamer, buffer_of
 from numoe_worker.backends.gpu.tally import Tally
 from numoe_worker.backends.host.recorder import Recorder
 from numoe_worker.backends.protocol import Room
 
-_IDLE_SECONDS = 0.3  # How long a report waits for a segment to end, before it makes do with older counts.
+_REPORT_WAIT_SECONDS = 0.3  # How long a report waits for a submission to end, before it makes do with older counts.
 
 log = logging.getLogger(__name__)
 
 
 class Player:
     def __init__(self, device: Device, recorder: Recorder, room: Room, streamer: Streamer) -> None:
-        self.segment, self.tally = Segment(), Tally(device)
-        self._device, self._recorder, self._streamer = device, recorder, streamer
+        self.segment = Submission()  # The submission that is being recorded.
+        self.tally = Tally(device)
+        self._device = device
+        self._recorder = recorder
+        self._streamer = streamer
         table = device.allocate(table_bytes(recorder.step_rows, room.pages))
         self._sizes = Sizes(recorder.step_rows, room.pages * PAGE_TOKENS, table, room.slots)
-        self._step_number, self._shape = 0, Shape(0, 0, 0, 0, False)
-        self._busy, self._has_failed = threading.Lock(), False
+        self._step_number = 0
+        self._shape = Shape(rows=0, outputs=0, partitions=0, context=0, is_generation=False)
+        self._device_lock = threading.Lock()
+        self._has_failed = False
         recorder.before_op = self.end_segment
 
     def end_segment(self, turn: int | None = None) -> None:
-        """`turn` is that of the streamed experts that the segment ends with."""
-        segment, self.segment = self.segment, Segment()
-        if segment == Segment():
+        """Adds what has been recorded to the program. If that ends with streamed experts, `turn` is their turn."""
+        submission = self.segment
+        self.segment = Submission()
+        if submission.is_empty:
             return
-        segment.slot = None if turn is None else turn % SLOTS
-        replay, count = self._device.prepare(segment, self._sizes), self._counter_for(segment)
+        if turn is not None:
+            submission.stream_buffer = buffer_of(turn)
+        replay = self._device.prepare(submission, self._sizes)
+        cost = _Cost(submission)
 
         def play() -> None:
-            self._follow_step()
-            if turn is not None:
+            self._upload_new_step()
+            if turn is None:
+                replay(self._shape)
+            else:
                 self._streamer.fetch(turn)
-            replay(self._shape)
-            if turn is not None:
+                replay(self._shape)
                 self._streamer.fetch(turn + 1)
-            count(self._shape)
+            cost.add_to(self.tally.events, self._shape)
 
-        self._recorder.emit("gpu", lib.NM_CALLBACK, "NmCallback", function=self._callback(play))
+        self._recorder.emit("gpu", lib.NM_CALLBACK, "NmCallback", function=self._c_callback(play))
 
     def refresh_tally(self) -> None:
-        if not self._has_failed and self._busy.acquire(timeout=_IDLE_SECONDS):
+        if self._has_failed:
+            return
+        if self._device_lock.acquire(timeout=_REPORT_WAIT_SECONDS):
             try:
                 self.tally.refresh()
             finally:
-                self._busy.release()
+                self._device_lock.release()
 
-    def _callback(self, play: Callable[[], None]) -> Any:
+    def _c_callback(self, play: Callable[[], None]) -> Any:
         def guarded() -> Any:
             try:
-                with self._busy:
+                with self._device_lock:
                     play()
             except Exception as error:  # Each backend has errors of its own, and none may cross the C library.
                 self._has_failed = True
-                log.error("numoe: the GPU has failed: %s", " ".join(str(error).split())[:1000] or repr(error))
+                message = " ".join(str(error).split())[:1000]
+                log.error("numoe: the GPU has failed: %s", message or repr(error))
                 return lib.NM_DEVICE_FAILED
             return lib.NM_OK
 
         return self._recorder.keep(ffi.callback("NmStatus(void)", guarded, lib.NM_DEVICE_FAILED))
 
-    def _follow_step(self) -> None:
+    def _upload_new_step(self) -> None:
+        """Writes the step table, unless an earlier submission of the same step has done so."""
         step = self._recorder.step
-        if step.number != self._step_number:
-            self._step_number, (self._shape, table) = step.number, flatten(step, bool(self._sizes.slots))
-            self._device.write(self._sizes.table, 0, table)
-            self.tally.events["steps_bytes"] += len(table)
+        if step.number == self._step_number:
+            return
+        self._shape, table = flatten(step, is_recurrent=self._sizes.slots > 0)
+        self._step_number = step.number
+        self._device.write(self._sizes.table, 0, table)
+        self.tally.events["steps_bytes"] += len(table)
 
-    def _counter_for(self, segment: Segment) -> Callable[[Shape], None]:
-        """Sums what it can now. Index 1 of each pair is for each output row, and index 0 for each row."""
-        macs, moved, events = [0, 0], [0, 0], self.tally.events
-        products = [op for op in segment.ops if isinstance(op, Project)]
-        dense_bytes = sum(op.slab.columns * op.slab.column_bytes for op in products)
-        for op in products:
-            macs[op.x.only_outputs] += op.slab.columns * op.slab.depth
-        for rows, _ in (*segment.uploads, *segment.downloads):
-            moved[rows.only_outputs] += 4 * rows.stride
 
-        def count(shape: Shape) -> None:
-            events["submissions"] += 1
-            events["waits"] += bool(segment.downloads)
-            events["rows_bytes"] += moved[0] * shape.rows + moved[1] * shape.outputs
-            events["macs"] += macs[0] * shape.rows + macs[1] * shape.outputs
-            events["weight_bytes"] += dense_bytes
+class _Cost:
+    """What a run of a submission adds to the counters. It is summed beforehand, so that a step has little to do."""
 
-        return count
+    def __init__(self, submission: Submission) -> None:
+        self._waits = 1 if submission.downloads else 0
+        self._weight_bytes = 0
+        self._macs_per_row = 0
+        self._macs_per_output = 0
+        self._bytes_per_row = 0
+        self._bytes_per_output = 0
+        for op in submission.ops:
+            if not isinstance(op, Project):
+                continue
+            self._weight_bytes += op.slab.columns * op.slab.column_bytes
+            if op.x.only_outputs:
+                self._macs_per_output += op.slab.columns * op.slab.depth
+            else:
+                self._macs_per_row += op.slab.columns * op.slab.depth
+        for rows, _ in submission.uploads + submission.downloads:
+            if rows.only_outputs:
+                self._bytes_per_output += 4 * rows.stride
+            else:
+                self._bytes_per_row += 4 * rows.stride
+
+    def add_to(self, events: Counter[str], shape: Shape) -> None:
+        events["submissions"] += 1
+        events["waits"] += self._waits
+        events["rows_bytes"] += self._bytes_per_row * shape.rows + self._bytes_per_output * shape.outputs
+        events["macs"] += self._macs_per_row * shape.rows + self._macs_per_output * shape.outputs
+        events["weight_bytes"] += self._weight_bytes

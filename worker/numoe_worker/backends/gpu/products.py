@@ -1,9 +1,13 @@
-"""Products as every GPU runs them. A slot is a row of the output: one of the step's, or one's visit to an expert.
+"""Matrix products as every GPU runs them.
 
-Few slots each read the weights for themselves. Many are cut into tiles, which share each decoded weight. For experts,
-a kernel first sorts the slots, so that the host never has to see the routes:
+A row of a dense product's output is a row of the step. A row of an expert product's output is an assignment: one of
+the step's rows together with one of its chosen experts.
 
-    order: slots, by their expert's place ... | at TILES_AT: how many tiles | place, first and end of each
+When there are few rows, each reads the weights for itself, in a matrix-vector kernel. Many rows are cut into tiles,
+whose rows share each decoded weight. For experts, a kernel first sorts the assignments by their expert's place, so
+that the host never has to see the routes. It writes an array of int32:
+
+    order: the sorted assignments ... | at TILES_AT, the number of tiles | each tile's place, start and end
 """
 
 from collections.abc import Iterator
@@ -11,94 +15,118 @@ from dataclasses import dataclass
 
 from numoe.checkpoint.weight_types import CODED
 from numoe_worker.backends.gpu.device import Scratch, Sizes
-from numoe_worker.backends.gpu.ops import FEW_ROWS, Constants, DeviceRows, Experts, Memory, Slab
+from numoe_worker.backends.gpu.ops import FEW_ROWS, UNLIMITED, Constants, DeviceRows, Experts, Memory, Slab
 from numoe_worker.backends.gpu.step_table import Shape
 from numoe_worker.backends.host.recorder import stride_of
 
-TILE_SLOTS = 32
+TILE_ROWS = 32
+
+_DENSE_CONSTANTS: Constants = {"TOP_K": 1, "ROUTES_STRIDE": 0, "TILES_AT": 0}
 
 
 def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
+    return (count + size - 1) // size
 
 
-class Routing:
-    """What the three products of one `Experts` share."""
+class ExpertProducts:
+    """The gate, up and down products of one `Experts`, and the scratch memory that they share."""
 
     def __init__(self, op: Experts, scratch: Scratch, sizes: Sizes) -> None:
-        def rows(purpose: str, width: int) -> DeviceRows:
-            memory = scratch.get(f"{purpose} of {width}", 4 * most * stride_of(width))
+        max_assignments = op.top_k * sizes.step_rows
+        max_tiles = max_assignments // TILE_ROWS + op.count
+
+        def scratch_rows(purpose: str, width: int) -> DeviceRows:
+            memory = scratch.get(f"{purpose} of {width}", 4 * max_assignments * stride_of(width))
             return DeviceRows(memory, width, op.x.only_outputs)
 
-        self.op, most = op, op.top_k * sizes.step_rows
-        self.hidden, self.results = rows("hidden", op.gate[0].columns), rows("results", op.out.width)
-        self.order = scratch.get("order", 4 * (most + 1 + 3 * (most // TILE_SLOTS + op.count)))
+        self.op = op
+        self.hidden = scratch_rows("hidden", op.gate[0].columns)
+        self.results = scratch_rows("results", op.out.width)
+        self.order = scratch.get("order", 4 * (max_assignments + 1 + 3 * max_tiles))
         self.constants: Constants = {
             "TOP_K": op.top_k,
             "ROUTES_STRIDE": op.routes.stride,
-            "TILES_AT": most,
+            "TILES_AT": max_assignments,
             "COUNT_AT": op.x.count_at,
             "EXPERTS": op.count,
-            "SPARSE_SLOTS": op.sparse_slots,
+            "MAX_UNSORTED": op.max_unsorted,
             "WIDTH": op.out.width,
             "STRIDE": op.out.stride,
         }
 
-    def slots(self, shape: Shape) -> int:
+    def assignments(self, shape: Shape) -> int:
         return shape.count(self.op.x.only_outputs) * self.op.top_k
 
-    def tiles(self, shape: Shape) -> int:
-        """At most. With none, the slots are not sorted."""
-        return self.slots(shape) // TILE_SLOTS + self.op.count if self.slots(shape) > self.op.sparse_slots else 0
+    def is_sorted(self, shape: Shape) -> bool:
+        return self.assignments(shape) > self.op.max_unsorted
+
+    def max_tiles(self, shape: Shape) -> int:
+        if not self.is_sorted(shape):
+            return 0
+        return self.assignments(shape) // TILE_ROWS + self.op.count
 
     def products(self) -> Iterator["Product"]:
-        op, (gate, up, down) = self.op, self.op.biases
-        yield from (Product(slab, op.x, self.hidden, gate, self, op.top_k) for slab in op.gate)
-        yield from (Product(slab, op.x, self.hidden, up, self, op.top_k, is_gated=True) for slab in op.up)
-        yield from (Product(slab, self.hidden, self.results, down, self) for slab in op.down)
+        op = self.op
+        gate_bias, up_bias, down_bias = op.biases
+        for slab in op.gate:
+            yield Product(slab, op.x, self.hidden, gate_bias, self, rows_per_input=op.top_k)
+        for slab in op.up:
+            yield Product(slab, op.x, self.hidden, up_bias, self, rows_per_input=op.top_k, is_gated=True)
+        for slab in op.down:
+            yield Product(slab, self.hidden, self.results, down_bias, self)
 
 
 @dataclass(frozen=True)
 class Product:
+    """One slab times some rows."""
+
     slab: Slab
     x: DeviceRows
     out: DeviceRows
     bias: Memory = None
-    routing: Routing | None = None
-    visits: int = 1  # slots for each row of x
-    is_gated: bool = False  # The output holds the gate's result, and gets SwiGLU of the two.
+    experts: ExpertProducts | None = None  # A dense product has none.
+    rows_per_input: int = 1  # How many rows of the output read each row of `x`.
+    is_gated: bool = False  # Whether the output holds the gate's result, and gets the SwiGLU of the two.
 
     @property
     def constants(self) -> Constants:
-        slab, kind = self.slab, self.slab.type
-        clamp, runs = self.routing and self.routing.op.clamp, self.x.width // slab.depth
+        slab = self.slab
+        routing = self.experts.constants if self.experts else _DENSE_CONSTANTS
+        clamp = self.experts.op.clamp if self.experts else None
+        runs = self.x.width // slab.depth
         return {
-            **(self.routing.constants if self.routing else {"TOP_K": 1, "ROUTES_STRIDE": 0, "TILES_AT": 0}),
-            "IS_CODED": kind in CODED,
-            "BLOCK_WEIGHTS": kind.block_weights,
-            "BLOCK_BYTES": kind.block_bytes,
+            **routing,
+            "IS_CODED": slab.type in CODED,
+            "BLOCK_WEIGHTS": slab.type.block_weights,
+            "BLOCK_BYTES": slab.type.block_bytes,
             "DEPTH": slab.depth,
             "COLUMNS": slab.columns,
             "COLUMN_BYTES": slab.column_bytes,
             "FIRST": slab.first,
-            "ROOM": slab.room,
+            "CAPACITY": slab.capacity,
             "X_STRIDE": self.x.stride,
             "OUT_STRIDE": self.out.stride,
             "COUNT_AT": self.x.count_at,
-            "VISITS_PER_X": self.visits,
+            "ROWS_PER_INPUT": self.rows_per_input,
             "IS_GATED": self.is_gated,
-            "LIMIT": float(clamp.limit if clamp else 0),
-            "SLOPE": float(clamp.slope if clamp else 1),
+            "LIMIT": float(clamp.limit) if clamp else 0.0,
+            "SLOPE": float(clamp.slope) if clamp else 1.0,
             "HAS_BIAS": self.bias is not None,
-            "RUN_COLUMNS": self.out.width // runs if runs > 1 else 1 << 30,
-            "IS_ROUTED": self.routing is not None,
+            "RUN_COLUMNS": self.out.width // runs if runs > 1 else UNLIMITED,
+            "IS_ROUTED": self.experts is not None,
         }
 
     def tiles(self, shape: Shape) -> int:
+        """Returns how many tiles the matrix-matrix kernel is launched for."""
+        if self.experts:
+            return self.experts.max_tiles(shape)
         rows = shape.count(self.x.only_outputs)
-        return self.routing.tiles(shape) if self.routing else divide_up(rows, TILE_SLOTS) * (rows > FEW_ROWS)
+        return divide_up(rows, TILE_ROWS) if rows > FEW_ROWS else 0
 
-    def lone_slots(self, shape: Shape) -> int:
+    def untiled_rows(self, shape: Shape) -> int:
+        """Returns how many rows the matrix-vector kernel is launched for."""
         if self.tiles(shape):
             return 0
-        return self.routing.slots(shape) if self.routing else shape.count(self.x.only_outputs)
+        if self.experts:
+            return self.experts.assignments(shape)
+        return shape.count(self.x.only_outputs)

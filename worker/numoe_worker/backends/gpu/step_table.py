@@ -1,9 +1,10 @@
-"""A step as a GPU's kernels read it, in int32:
+"""A step as a GPU's kernels read it. The step table is one array of int32:
 
-    rows, outputs, context parts, segments | the rows that need logits | position and page table of each row
-        | for a recurrent model, each segment's first row, rows, position, and NmState | page tables
-
-A row's page table is given as an index into this same array.
+header        the numbers of rows, of outputs, of context partitions and of sequences
+output rows   the index of each row that needs logits
+positions     for each row, its position and where its page table starts in this same array
+sequences     only for a recurrent model: each sequence's first row, rows, position and NmState
+page tables
 """
 
 from array import array
@@ -11,50 +12,84 @@ from typing import Any, NamedTuple
 
 from numoe.plan import MAX_OUTPUTS, pages_for, table_room
 
-ROWS_AT, OUTPUTS_AT, PARTS_AT, SEGMENTS_AT, OUTPUT_ROWS_AT = range(5)
-SEGMENT_INTS = 7
-PLACES_AT = OUTPUT_ROWS_AT + MAX_OUTPUTS
+ROWS_AT = 0
+OUTPUTS_AT = 1
+PARTITIONS_AT = 2
+SEQUENCES_AT = 3
+OUTPUT_ROWS_AT = 4
+POSITIONS_AT = OUTPUT_ROWS_AT + MAX_OUTPUTS
+SEQUENCE_INTS = 7
 
-# With few rows, attention cuts the context into parts, so that the GPU has enough to do at once.
-MOST_PARTS, MOST_ROW_PARTS, _LEAST_PART_TOKENS = 16, 64, 256
+# With few rows, attention cuts the context into partitions, so that the GPU has enough to do at once.
+MAX_ROW_PARTITIONS = 64  # Bounds rows times partitions, in a step that has several partitions.
+_MAX_PARTITIONS = 16
+_MIN_PARTITION_TOKENS = 256
 
-
-Grid = tuple[int, ...]  # of a launch. With a 0 in it, there is none.
+Grid = tuple[int, ...]  # A launch whose grid has a 0 in it is skipped.
 
 
 class Shape(NamedTuple):
-    """What launches depend on. Everything else, kernels read from the table."""
+    """What a step's launches depend on. Kernels read everything else from the step table."""
 
     rows: int
     outputs: int
-    parts: int
-    context: int  # of the longest sequence, rounded up to a power of two
-    is_generation: bool  # Each row is a sequence of its own.
-    segments: int = 0  # of a recurrent model
+    partitions: int
+    context: int  # The longest sequence's length, rounded up to a power of two.
+    is_generation: bool  # Whether each row is a sequence of its own.
+    sequences: int = 0  # Counted only for a recurrent model.
 
     def count(self, only_outputs: bool) -> int:
         return self.outputs if only_outputs else self.rows
 
 
+def next_power_of_two(size: int) -> int:
+    """Returns the least power of two that is at least `size`."""
+    return 1 << (size - 1).bit_length()
+
+
 def table_bytes(step_rows: int, pages: int) -> int:
-    return 4 * (PLACES_AT + 2 * step_rows + SEGMENT_INTS * MAX_OUTPUTS + table_room(pages))
+    return 4 * (POSITIONS_AT + 2 * step_rows + SEQUENCE_INTS * MAX_OUTPUTS + table_room(pages))
 
 
 def flatten(step: Any, is_recurrent: bool) -> tuple[Shape, memoryview]:
-    rows, outputs, context, pages = step.rows, step.output_count, 1, 0
-    table = array("i", bytes(4 * (PLACES_AT + 2 * rows)))
-    for index in range(outputs):
+    """Turns the C library's step into its shape and the bytes of its step table."""
+    rows = step.rows
+    sequences = step.sequences[0 : step.sequence_count]
+    table = array("i", bytes(4 * (POSITIONS_AT + 2 * rows)))
+    for index in range(step.output_count):
         table[OUTPUT_ROWS_AT + index] = step.outputs[index].row
-    segments = table[SEGMENTS_AT] = step.sequence_count * is_recurrent
-    for s in step.sequences[0:segments]:
-        table.extend((s.first_row, s.rows, s.position, s.state.source, s.state.slot, s.state.settled, s.state.settles))
-    for segment in step.sequences[0 : step.sequence_count]:
-        first, end = PLACES_AT + 2 * segment.first_row, segment.position + segment.rows
-        table[first : first + 2 * segment.rows : 2] = array("i", range(segment.position, end))
-        table[first + 1 : first + 2 * segment.rows : 2] = array("i", [len(table) + segment.first_page]) * segment.rows
-        context, pages = max(context, end), segment.first_page + pages_for(end)
-    table.extend(step.pages[0:pages])
-    context = max(_LEAST_PART_TOKENS, 1 << (context - 1).bit_length())
-    parts = max(1, min(MOST_PARTS, MOST_ROW_PARTS // rows, context // _LEAST_PART_TOKENS))
-    table[ROWS_AT], table[OUTPUTS_AT], table[PARTS_AT] = rows, outputs, parts
-    return Shape(rows, outputs, parts, context, rows == step.sequence_count, segments), memoryview(table).cast("B")
+
+    if is_recurrent:
+        table[SEQUENCES_AT] = step.sequence_count
+        for sequence in sequences:
+            state = sequence.state
+            table.extend((sequence.first_row, sequence.rows, sequence.position))
+            table.extend((state.source, state.slot, state.settled, state.settles))
+
+    page_tables_at = len(table)
+    longest = 1
+    page_count = 0
+    for sequence in sequences:
+        length = sequence.position + sequence.rows
+        start = POSITIONS_AT + 2 * sequence.first_row
+        end = start + 2 * sequence.rows
+        table[start:end:2] = array("i", range(sequence.position, length))
+        table[start + 1 : end : 2] = array("i", [page_tables_at + sequence.first_page]) * sequence.rows
+        longest = max(longest, length)
+        page_count = sequence.first_page + pages_for(length)
+    table.extend(step.pages[0:page_count])
+
+    context = max(_MIN_PARTITION_TOKENS, next_power_of_two(longest))
+    partitions = max(1, min(_MAX_PARTITIONS, MAX_ROW_PARTITIONS // rows, context // _MIN_PARTITION_TOKENS))
+    table[ROWS_AT] = rows
+    table[OUTPUTS_AT] = step.output_count
+    table[PARTITIONS_AT] = partitions
+    shape = Shape(
+        rows=rows,
+        outputs=step.output_count,
+        partitions=partitions,
+        context=context,
+        is_generation=rows == step.sequence_count,
+        sequences=table[SEQUENCES_AT],
+    )
+    return shape, memoryview(table).cast("B")

@@ -1,68 +1,104 @@
-"""`no_host: false`: experts stay in the host's memory, and pass through two slots on the GPU, a block ahead."""
+"""Streams experts to the GPU, for `no_host: false`.
 
-import itertools
+The experts stay in the host's memory. The GPU has two buffers, so that it can run one block's experts while the next
+block's arrive. A block's turn is its index among the streamed blocks.
+"""
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numoe.checkpoint import Checkpoint
 from numoe_native import ffi
-from numoe_worker.backends.gpu.device import Copy, Device
+from numoe_worker.backends.gpu.device import Device, WeightCopy
 from numoe_worker.backends.gpu.ops import Memory, Slab
 from numoe_worker.backends.gpu.weights import room_for
 from numoe_worker.backends.host.memory import round_up
 
-SLOTS = 2
+_BUFFERS = 2
+
+
+def buffer_of(turn: int) -> int:
+    return turn % _BUFFERS
 
 
 class Streamer:
-    """`host` has each tensor's place. A slot has the same layout, so an expert's place is its number."""
+    """`host` has each tensor's address. A buffer has the same layout, so an expert's place is its number."""
 
     def __init__(self, device: Device, checkpoint: Checkpoint, host: Mapping[str, Any]) -> None:
         self.sent_bytes = 0
-        self._device, self._tensors, self._host = device, checkpoint.tensors, host
+        self._device = device
+        self._tensors = checkpoint.tensors
+        self._host = host
         self._turns: dict[tuple[str, ...], int] = {}
-        self._copies: list[list[Copy]] = []
-        self._memories: dict[tuple[int, str, int], Memory] = {}
-        self._holding: list[int | None] = [None] * SLOTS
+        self._copies_by_turn: list[list[WeightCopy]] = []
+        self._memories: dict[tuple[int, str, int], Memory] = {}  # By buffer, projection and first expert.
+        self._turn_in_buffer: dict[int, int] = {}
 
     def add(self, names: tuple[str, ...], experts: Sequence[int]) -> tuple[int, list[tuple[Slab, ...]]]:
-        """Blocks must be added in the order in which they run. Returns this one's turn, and each tensor's slabs."""
+        """Returns a block's turn, and each tensor's slabs. Blocks must be added in the order in which they run."""
         turn = self._turns.setdefault(names, len(self._turns))
-        slabs = [self._slabs(name, turn % SLOTS) for name in names]
-        if turn == len(self._copies):
-            pairs = [(name, slab) for name, own in zip(names, slabs, strict=True) for slab in own]
-            self._copies.append([copy for name, slab in pairs for copy in self._copies_for(name, slab, experts)])
-            for *_, data in self._copies[turn]:
-                self._device.pin(data)
-        return turn, slabs
+        slabs_by_tensor = [self._slabs(name, buffer_of(turn)) for name in names]
+        is_new = turn == len(self._copies_by_turn)
+        if is_new:
+            copies = []
+            for name, slabs in zip(names, slabs_by_tensor, strict=True):
+                for slab in slabs:
+                    copies += self._copies_into(slab, name, experts)
+            for copy in copies:
+                self._device.pin(copy.data)
+            self._copies_by_turn.append(copies)
+        return turn, slabs_by_tensor
 
     def fetch(self, turn: int) -> None:
-        """Does nothing if there is no such turn, or if its slot holds it already."""
-        if turn < len(self._copies) and self._holding[turn % SLOTS] != turn:
-            self._holding[turn % SLOTS] = turn
-            self._device.stream(turn % SLOTS, self._copies[turn])
-            self.sent_bytes += sum(len(data) for *_, data in self._copies[turn])
+        """Starts to send a turn's experts, unless there is no such turn or its buffer holds them already."""
+        buffer = buffer_of(turn)
+        if turn >= len(self._copies_by_turn) or self._turn_in_buffer.get(buffer) == turn:
+            return
+        self._turn_in_buffer[buffer] = turn
+        copies = self._copies_by_turn[turn]
+        self._device.stream(buffer, copies)
+        self.sent_bytes += sum(len(copy.data) for copy in copies)
 
-    def _slabs(self, name: str, slot: int) -> tuple[Slab, ...]:
-        """Gate, up and down each have room for the largest of any block."""
-        tensor, role = self._tensors[name], name.split(".")[-2]
+    def _slabs(self, name: str, buffer: int) -> tuple[Slab, ...]:
+        """Gate, up and down each have memory of their own, which is large enough for any block."""
+        tensor = self._tensors[name]
+        projection = _projection_of(name)
         count, columns, depth = tensor.shape
-        size = max(self._tensors[other].held_bytes for other in self._host if other.split(".")[-2] == role) // count
-        room, slabs = min(count, room_for(self._device, name, size)), []
-        for first in range(0, count, room):
-            if (slot, role, first) not in self._memories:
-                self._memories[slot, role, first] = self._device.allocate(min(room, count - first) * size)
-            slabs.append(Slab(self._memories[slot, role, first], tensor.held_as, columns, depth, first, room))
+        same_projection = [other for other in self._host if _projection_of(other) == projection]
+        expert_bytes = max(self._tensors[other].held_bytes for other in same_projection) // count
+        capacity = min(count, room_for(self._device, name, expert_bytes))
+        slabs = []
+        for first in range(0, count, capacity):
+            key = (buffer, projection, first)
+            if key not in self._memories:
+                self._memories[key] = self._device.allocate(min(capacity, count - first) * expert_bytes)
+            slabs.append(Slab(self._memories[key], tensor.held_as, columns, depth, first, capacity))
         return tuple(slabs)
 
-    def _copies_for(self, name: str, slab: Slab, experts: Sequence[int]) -> list[Copy]:
-        """One for each run of experts, widened to whole words."""
-        size, copies = slab.columns * slab.column_bytes, []
-        places = [expert - slab.first for expert in experts if 0 <= expert - slab.first < slab.room]
-        for _, pairs in itertools.groupby(enumerate(places), lambda pair: pair[1] - pair[0]):
-            run = [place for _, place in pairs]
-            start, end = run[0] * size // 4 * 4, round_up((run[-1] + 1) * size, 4)
-            copies.append(
-                (slab.memory, start, memoryview(ffi.buffer(self._host[name] + slab.first * size + start, end - start)))
-            )
+    def _copies_into(self, slab: Slab, name: str, experts: Sequence[int]) -> list[WeightCopy]:
+        """Returns a copy for each run of consecutive experts, widened to whole 4-byte words."""
+        expert_bytes = slab.columns * slab.column_bytes
+        source = self._host[name] + slab.first * expert_bytes
+        indices = [expert - slab.first for expert in experts if slab.first <= expert < slab.first + slab.capacity]
+        copies = []
+        for run in _consecutive_runs(indices):
+            start = run.start * expert_bytes // 4 * 4
+            end = round_up(run.stop * expert_bytes, 4)
+            data = memoryview(ffi.buffer(source + start, end - start))
+            copies.append(WeightCopy(slab.memory, start, data))
         return copies
+
+
+def _projection_of(name: str) -> str:
+    """Returns "ffn_up_exps" for "blk.3.ffn_up_exps.weight"."""
+    return name.split(".")[-2]
+
+
+def _consecutive_runs(numbers: Sequence[int]) -> list[range]:
+    runs: list[range] = []
+    for number in numbers:
+        if runs and runs[-1].stop == number:
+            runs[-1] = range(runs[-1].start, number + 1)
+        else:
+            runs.append(range(number, number + 1))
+    return runs

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from numoe.checkpoint import Checkpoint, Tensor
 from numoe.errors import InputError
@@ -13,92 +14,125 @@ from numoe_worker.backends.host.memory import round_up
 from numoe_worker.backends.host.runtime import Runtime
 from numoe_worker.backends.protocol import Matrix, Vector
 
-_MOST_COLUMNS = 1 << 19  # of a slab, for the limit on a dispatch
+_MAX_SLAB_COLUMNS = 1 << 19  # A wider slab would exceed the limit on a dispatch's size.
 
 
 @dataclass(frozen=True)
-class _Load:
-    """Matrices that lie one after another in a slab: some columns of each of some of a tensor's."""
+class _Upload:
+    """The same columns and inputs of some of a tensor's matrices. They lie one after another in the slab."""
 
     slab: Slab
-    offset: int
+    offset: int  # In bytes, within the slab.
     tensor: Tensor
-    indices: Sequence[int]
+    matrices: Sequence[int]
     columns: range
     inputs: range
 
     @property
+    def matrix_bytes(self) -> int:
+        return len(self.columns) * self.slab.column_bytes
+
+    @property
     def size(self) -> int:
-        return len(self.indices) * len(self.columns) * self.slab.column_bytes
+        return len(self.matrices) * self.matrix_bytes
+
+    def slices_into(self, staging: Any) -> list[Piece]:
+        slab = self.slab
+        slices = []
+        for index, matrix in enumerate(self.matrices):
+            data = staging + index * self.matrix_bytes
+            fields = (data, slab.type.number, len(self.columns), slab.depth, slab.column_bytes)
+            target = ffi.new("NmMatrix *", fields)[0]
+            slices.append(Piece(self.tensor, matrix, self.columns, self.inputs, target, self.matrix_bytes))
+        return slices
 
 
 class DeviceWeights:
+    """Asking for a matrix reserves its memory, and `load` fills that later. Vectors are small, and go at once."""
+
     def __init__(self, device: Device, checkpoint: Checkpoint) -> None:
-        self.held = 0  # bytes
-        self._device, self._tensors = device, checkpoint.tensors
-        self._loads: list[_Load] = []
-        self._slabs: dict[object, tuple[Slab, ...]] = {}
-        self._reader, self._vectors = Vectors(checkpoint.tensors), dict[Vector, Memory]()
+        self.held = 0  # In bytes.
+        self._device = device
+        self._tensors = checkpoint.tensors
+        self._vector_reader = Vectors(checkpoint.tensors)
+        self._vectors: dict[Vector, Memory] = {}
+        self._matrices: dict[Matrix, tuple[Slab, ...]] = {}
+        self._experts: dict[tuple[str, tuple[int, ...]], tuple[Slab, ...]] = {}
+        self._uploads: list[_Upload] = []
 
     @property
     def bytes_to_load(self) -> int:
-        return sum(load.size for load in self._loads)
+        return sum(upload.size for upload in self._uploads)
 
     def vector(self, vector: Vector | None) -> Memory:
-        if vector and vector not in self._vectors:
-            values = self._reader.read(vector)
+        if vector is None:
+            return None
+        if vector not in self._vectors:
+            values = self._vector_reader.read(vector)
             self._vectors[vector] = filled(self._device, values)
             self.held += 4 * len(values)
-        return vector and self._vectors[vector]
+        return self._vectors[vector]
 
     def biases(self, name: str, experts: Sequence[int]) -> Memory:
+        """Returns those experts' biases, one after another."""
         size = self._tensors[name].shape[1]
-        return self.vector(Vector(name, tuple(range(expert * size, (expert + 1) * size) for expert in experts)))
+        spans = tuple(range(expert * size, (expert + 1) * size) for expert in experts)
+        return self.vector(Vector(name, spans))
 
     def matrix(self, matrix: Matrix) -> tuple[Slab, ...]:
-        if matrix not in self._slabs:
-            tensor, slabs = self._tensors[matrix.name], []
-            columns, inputs = matrix.columns or range(tensor.shape[0]), matrix.inputs or range(tensor.shape[1])
-            size = tensor.held_as.bytes_for(len(inputs))
-            room = min(_MOST_COLUMNS, room_for(self._device, matrix.name, size))
-            for first, part in _cut(columns, room // RUN_COLUMNS * RUN_COLUMNS or room):
-                slabs.append(Slab(self._allocate(len(part) * size), tensor.held_as, len(part), len(inputs), first))
-                self._loads += [
-                    _Load(slabs[-1], start * size, tensor, (0,), range(some[0], some[-1] + 1), inputs)
-                    for start, some in _cut(part, _batch(size))
-                ]
-            self._slabs[matrix] = tuple(slabs)
-        return self._slabs[matrix]
+        if matrix not in self._matrices:
+            self._matrices[matrix] = self._reserve_matrix(matrix)
+        return self._matrices[matrix]
 
     def experts(self, name: str, held: tuple[int, ...]) -> tuple[Slab, ...]:
-        """Their places are their order in `held`."""
-        if (name, held) not in self._slabs:
-            tensor, slabs = self._tensors[name], []
-            count, (columns, depth) = tensor.matrices, tensor.shape[-2:]
-            size = tensor.held_bytes // count
-            room = min(count, room_for(self._device, name, size))
-            for first, part in _cut(held, room):
-                slabs.append(Slab(self._allocate(len(part) * size), tensor.held_as, columns, depth, first, room))
-                self._loads += [
-                    _Load(slabs[-1], start * size, tensor, some, range(columns), range(depth))
-                    for start, some in _cut(part, _batch(size))
-                ]
-            self._slabs[name, held] = tuple(slabs)
-        return self._slabs[name, held]
+        """An expert's place in the slabs is its index in `held`."""
+        if (name, held) not in self._experts:
+            self._experts[name, held] = self._reserve_experts(name, held)
+        return self._experts[name, held]
 
     def load(self, runtime: Runtime) -> Iterator[int]:
-        staging = ffi.new("uint8_t[]", max((load.size for load in self._loads), default=0) + 4)
-        for load in self._loads:
-            pieces, size, slab = [], load.size // len(load.indices), load.slab
-            for place, index in enumerate(load.indices):
-                fields = (staging + place * size, slab.type.number, len(load.columns), slab.depth, slab.column_bytes)
-                target = ffi.new("NmMatrix *", fields)[0]
-                pieces.append(Piece(load.tensor, index, load.columns, load.inputs, target, size))
-            done = sum(load_pieces(runtime, pieces))
-            self._device.write(slab.memory, load.offset, memoryview(ffi.buffer(staging, round_up(done, 4))))
+        """Fills all that has been reserved, and yields the size of each upload when it is done."""
+        largest = max((upload.size for upload in self._uploads), default=0)
+        staging = ffi.new("uint8_t[]", largest + 4)  # A write is rounded up to whole words.
+        for upload in self._uploads:
+            size = sum(load_pieces(runtime, upload.slices_into(staging)))
+            data = memoryview(ffi.buffer(staging, round_up(size, 4)))
+            self._device.write(upload.slab.memory, upload.offset, data)
             self._device.finish()
-            yield done
-        self._loads.clear()
+            yield size
+        self._uploads.clear()
+
+    def _reserve_matrix(self, matrix: Matrix) -> tuple[Slab, ...]:
+        tensor = self._tensors[matrix.name]
+        columns = matrix.columns or range(tensor.shape[0])
+        inputs = matrix.inputs or range(tensor.shape[1])
+        column_bytes = tensor.held_as.bytes_for(len(inputs))
+        capacity = min(_MAX_SLAB_COLUMNS, room_for(self._device, matrix.name, column_bytes))
+        if capacity >= RUN_COLUMNS:
+            capacity -= capacity % RUN_COLUMNS
+        slabs = []
+        for first, slab_columns in _chunks(columns, capacity):
+            memory = self._allocate(len(slab_columns) * column_bytes)
+            slab = Slab(memory, tensor.held_as, len(slab_columns), len(inputs), first)
+            slabs.append(slab)
+            for start, batch in _chunks(slab_columns, _items_per_upload(column_bytes)):
+                batch_columns = range(batch[0], batch[-1] + 1)
+                self._uploads.append(_Upload(slab, start * column_bytes, tensor, (0,), batch_columns, inputs))
+        return tuple(slabs)
+
+    def _reserve_experts(self, name: str, held: tuple[int, ...]) -> tuple[Slab, ...]:
+        tensor = self._tensors[name]
+        columns, depth = tensor.shape[-2:]
+        expert_bytes = tensor.held_bytes // tensor.matrices
+        capacity = min(tensor.matrices, room_for(self._device, name, expert_bytes))
+        slabs = []
+        for first, slab_experts in _chunks(held, capacity):
+            memory = self._allocate(len(slab_experts) * expert_bytes)
+            slab = Slab(memory, tensor.held_as, columns, depth, first, capacity)
+            slabs.append(slab)
+            for start, batch in _chunks(slab_experts, _items_per_upload(expert_bytes)):
+                self._uploads.append(_Upload(slab, start * expert_bytes, tensor, batch, range(columns), range(depth)))
+        return tuple(slabs)
 
     def _allocate(self, size: int) -> Memory:
         self.held += size
@@ -106,7 +140,7 @@ class DeviceWeights:
 
 
 def room_for(device: Device, name: str, size: int) -> int:
-    """How many things of this size one binding holds."""
+    """Returns how many items of `size` bytes one binding holds, and refuses if it holds none."""
     if size > device.largest:
         raise InputError(
             f"A part of {name} takes {size >> 20} MiB, but the GPU binds at most {device.largest >> 20} MiB at once. "
@@ -115,10 +149,12 @@ def room_for(device: Device, name: str, size: int) -> int:
     return device.largest // size
 
 
-def _batch(size: int) -> int:
-    """A multiple of 4, so that each batch starts on a word."""
-    return max(1, BATCH_BYTES // (4 * size)) * 4
+def _items_per_upload(item_bytes: int) -> int:
+    """Returns a multiple of 4, so that each upload starts on a word."""
+    return max(1, BATCH_BYTES // (4 * item_bytes)) * 4
 
 
-def _cut(items: Sequence[int], most: int) -> list[tuple[int, Sequence[int]]]:
-    return [(first, items[first : first + most]) for first in range(0, len(items), most)]
+def _chunks(items: Sequence[int], size: int) -> Iterator[tuple[int, Sequence[int]]]:
+    """Yields up to `size` items at a time, each time with the index of the first."""
+    for first in range(0, len(items), size):
+        yield first, items[first : first + size]

@@ -12,27 +12,41 @@ from numoe_worker.backends.gpu.cuda import driver
 from numoe_worker.backends.gpu.device import Device, Found
 
 
-def _is_interpreted() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-
-
 def find_gpus() -> list[Found]:
     if _is_interpreted():
-        return [Found(driver.INTERPRETER, 0, driver.LARGEST, is_software=True, shares_memory=True)]
-    spec = find_spec("torch")
-    build = runpy.run_path(str(Path((spec and spec.origin) or "").with_name("version.py")))
-    if not build["cuda"]:
-        raise InputError(f"torch {build['__version__']} was built without CUDA. Install one for CUDA from pytorch.org.")
-    cards = driver.list_cards(tuple(map(int, build["cuda"].split(".")[:2])))
-    if not any(map(shutil.which, filter(None, (os.environ.get("CC"), "gcc", "clang")))):
+        return [Found(driver.INTERPRETER, 0, driver.LARGEST_BINDING, is_software=True, shares_memory=True)]
+    cards = driver.list_cards(_torch_cuda_version())
+    if not _has_c_compiler():
         raise InputError("Triton needs a C compiler at run time. Install GCC, or name one in CC.")
     return cards
 
 
 def open_device(number: int) -> Device:
-    from numoe_worker.backends.gpu.cuda.card import Card, Interpreter  # They import torch.
+    # These modules import torch, which takes seconds.
+    from numoe_worker.backends.gpu.cuda.card import Card, Interpreter
     from numoe_worker.backends.gpu.cuda.device import CudaDevice
 
-    if _is_interpreted():
-        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")  # of lanes that are masked
-    return CudaDevice(Interpreter() if _is_interpreted() else Card(number))
+    if not _is_interpreted():
+        return CudaDevice(Card(number))
+    # The interpreter computes masked lanes too, and warns about what they hold.
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
+    return CudaDevice(Interpreter())
+
+
+def _is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _torch_cuda_version() -> tuple[int, ...]:
+    """Returns the major and minor version of CUDA that torch was built for, without importing torch."""
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise InputError("The cuda backend needs torch. Run: pip install 'numoe[cuda]'")
+    build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    if not build["cuda"]:
+        raise InputError(f"torch {build['__version__']} was built without CUDA. Install one for CUDA from pytorch.org.")
+    return tuple(int(number) for number in build["cuda"].split(".")[:2])
+
+
+def _has_c_compiler() -> bool:
+    return any(shutil.which(name) for name in (os.environ.get("CC"), "gcc", "clang") if name)

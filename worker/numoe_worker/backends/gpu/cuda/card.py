@@ -1,9 +1,9 @@
-"""All that only a real card can run: its streams, pinned memory and graphs. `Interpreter` stands in without one."""
+"""All that only a real card can run: its streams, pinned memory and graphs. `Interpreter` stands in for a card."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from numoe.errors import InputError
 from numoe_worker.backends.gpu.cuda import driver
 
 Work = Callable[[], None]
-Capture = Callable[[Work], Work]
+Capture = Callable[[Work], Work]  # Captures some launches in a CUDA graph, and returns the graph's replay.
 
 cuda: Any = torch.cuda  # Its streams have no type annotations.
 log = logging.getLogger(__name__)
@@ -21,52 +21,63 @@ log = logging.getLogger(__name__)
 class Interpreter:
     """Triton's interpreter runs each kernel at once, on the host's memory."""
 
-    name, place = driver.INTERPRETER, torch.device("cpu")
+    name = driver.INTERPRETER
+    torch_device = torch.device("cpu")
     capture: Capture | None = None
 
     def wait(self) -> None: ...
 
     def pin(self, spans: list[range]) -> None: ...
 
-    @contextmanager
-    def turn_at(self, slot: int, fills: bool) -> Iterator[None]:
-        yield
+    def filling(self, buffer: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def reading(self, buffer: int) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 class Card:
     def __init__(self, number: int) -> None:
-        self.place = torch.device("cuda", number)
+        self.torch_device = torch.device("cuda", number)
         try:
             cuda.set_device(number)
             self.name = cuda.get_device_name(number)
-            self._computing, self._copying, self._capturing = cuda.current_stream(), cuda.Stream(), cuda.Stream()
+            self._compute_stream = cuda.current_stream()
+            self._copy_stream = cuda.Stream()
+            self._capture_stream = cuda.Stream()
         except RuntimeError as error:
             raise InputError(f"CUDA cannot open device {number}: {str(error).splitlines()[0]}") from None
-        self._last_turns: dict[int, Any] = defaultdict(cuda.Event)
+        self._last_uses: dict[int, Any] = defaultdict(cuda.Event)  # By stream buffer.
 
     def wait(self) -> None:
-        """For the kernels. Streamed weights may still be on their way."""
-        self._computing.synchronize()
+        """Waits for the kernels. Streamed weights may still be on their way."""
+        self._compute_stream.synchronize()
 
     def pin(self, spans: list[range]) -> None:
-        if refused := [(span, reason) for span in spans if (reason := driver.pin(span))]:
+        refused_bytes = 0
+        reasons = []
+        for span in spans:
+            reason = driver.pin(span)
+            if reason:
+                refused_bytes += len(span)
+                reasons.append(reason)
+        if reasons:
             log.warning(
                 "numoe: CUDA refused to pin %d MiB (%s), so copies of it are slower. WSL limits pinned memory.",
-                *(sum(len(span) for span, _ in refused) >> 20, refused[0][1]),
+                refused_bytes >> 20,
+                reasons[0],
             )
 
-    @contextmanager
-    def turn_at(self, slot: int, fills: bool) -> Iterator[None]:
-        """Filling a slot, on the second stream, and reading it take turns. The host waits for neither."""
-        stream = self._copying if fills else self._computing
-        stream.wait_event(self._last_turns[slot])
-        with cuda.stream(stream):
-            yield
-        self._last_turns[slot].record(stream)
+    def filling(self, buffer: int) -> AbstractContextManager[None]:
+        """Copies into a stream buffer go on a second CUDA stream, so that they overlap with kernels."""
+        return self._after_last_use(buffer, self._copy_stream)
+
+    def reading(self, buffer: int) -> AbstractContextManager[None]:
+        return self._after_last_use(buffer, self._compute_stream)
 
     def capture(self, work: Work) -> Work:
         graph = cuda.CUDAGraph()
-        with cuda.stream(self._capturing):
+        with cuda.stream(self._capture_stream):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 work()
@@ -74,3 +85,11 @@ class Card:
                 graph.capture_end()
         replay: Work = graph.replay
         return replay
+
+    @contextmanager
+    def _after_last_use(self, buffer: int, stream: Any) -> Iterator[None]:
+        """Makes the filling and the reading of a stream buffer take turns. The host waits for neither."""
+        stream.wait_event(self._last_uses[buffer])
+        with cuda.stream(stream):
+            yield
+        self._last_uses[buffer].record(stream)

@@ -2,60 +2,43 @@
 
 import mmap
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from functools import lru_cache, partial
 
 import torch
 
 from numoe_worker.backends.gpu import ops
 from numoe_worker.backends.gpu.cuda.card import Card, Interpreter, Work
-from numoe_worker.backends.gpu.cuda.driver import LARGEST
+from numoe_worker.backends.gpu.cuda.driver import LARGEST_BINDING
 from numoe_worker.backends.gpu.cuda.graphs import Graphs
-from numoe_worker.backends.gpu.cuda.launches import OPTIONS, Launcher
-from numoe_worker.backends.gpu.device import Copy, Scratch, Segment, Sizes, out_of_memory
+from numoe_worker.backends.gpu.cuda.launches import OPTIONS, Launch, Launcher
+from numoe_worker.backends.gpu.device import Scratch, Sizes, Submission, WeightCopy, out_of_memory
 from numoe_worker.backends.gpu.ops import DeviceRows, Memory
 from numoe_worker.backends.gpu.step_table import Shape
 from numoe_worker.backends.host.memory import round_up
 
-_SHAPES = 64  # whose launches a segment remembers
-
-
-def _on_host(data: memoryview) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data) if data.readonly else data, dtype=torch.uint8)
-
-
-def _used(rows: DeviceRows, tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
-    return tensor[: 4 * rows.stride * shape.count(rows.only_outputs)]
-
-
-def whole_pages(spans: Iterable[range]) -> list[range]:
-    """Those that touch are joined: no page may be pinned twice, and no copy may cross from one span into another."""
-    joined: list[range] = []
-    for span in sorted(spans, key=lambda span: span.start):
-        start, stop = span.start // mmap.PAGESIZE * mmap.PAGESIZE, round_up(span.stop, mmap.PAGESIZE)
-        if joined and start < joined[-1].stop:
-            start, stop = joined[-1].start, max(stop, joined.pop().stop)
-        joined.append(range(start, stop))
-    return joined
+_CACHED_SHAPES = 64  # A submission remembers its launches for this many shapes.
 
 
 class CudaDevice:
     def __init__(self, card: Card | Interpreter) -> None:
-        torch.set_num_threads(1)  # The cores are the CPU workers'.
-        self.largest, self.allocated = LARGEST, 0
-        self._card, self._scratch, self._graphs = card, Scratch(self), Graphs(card.capture)
-        self._to_pin: list[range] = []
+        torch.set_num_threads(1)  # The cores belong to the CPU workers.
+        self.largest = LARGEST_BINDING
+        self.allocated = 0
+        self._card = card
+        self._scratch = Scratch(self)
+        self._graphs = Graphs(card.capture)
+        self._spans_to_pin: list[range] = []
 
     def allocate(self, size: int) -> Memory:
         try:
-            memory = torch.zeros(round_up(max(size, 1), 64), dtype=torch.uint8, device=self._card.place)
+            memory = torch.zeros(round_up(max(size, 1), 64), dtype=torch.uint8, device=self._card.torch_device)
         except RuntimeError:
             raise out_of_memory(self._card.name, size, self.allocated) from None
         self.allocated += len(memory)
         return memory
 
     def write(self, memory: Memory, offset: int, data: memoryview) -> None:
-        memory[offset : offset + len(data)].copy_(_on_host(data))
+        memory[offset : offset + len(data)].copy_(_host_tensor(data))
 
     def read(self, memories: Sequence[Memory]) -> list[bytes]:
         return [memory.cpu().numpy().tobytes() for memory in memories]
@@ -64,64 +47,102 @@ class CudaDevice:
         self._card.wait()
 
     def pin(self, host: memoryview) -> None:
-        """Put off until the first step, when every span is known and the CPU workers have filled theirs."""
-        start = _on_host(host).data_ptr()
-        self._to_pin.append(range(start, start + len(host)))
+        """Pinning is put off until the first step, when every span is known and the CPU workers have filled theirs."""
+        start = _host_tensor(host).data_ptr()
+        self._spans_to_pin.append(range(start, start + len(host)))
 
-    def stream(self, slot: int, copies: Sequence[Copy]) -> None:
-        self._pin_now()
-        with self._card.turn_at(slot, fills=True):
+    def stream(self, buffer: int, copies: Sequence[WeightCopy]) -> None:
+        self._pin_pending()
+        with self._card.filling(buffer):
             for memory, offset, data in copies:
-                memory[offset : offset + len(data)].copy_(_on_host(data), non_blocking=True)
+                memory[offset : offset + len(data)].copy_(_host_tensor(data), non_blocking=True)
 
-    def prepare(self, segment: Segment, sizes: Sizes) -> Callable[[Shape], None]:
-        uploads, downloads = (
-            [(r, _on_host(host)) for r, host in part] for part in (segment.uploads, segment.downloads)
-        )
-        compute = self._graphs.around(self._launches(segment.ops, sizes), partial(_touched, segment.ops))
+    def prepare(self, submission: Submission, sizes: Sizes) -> Callable[[Shape], None]:
+        uploads = [(rows, _host_tensor(host)) for rows, host in submission.uploads]
+        downloads = [(rows, _host_tensor(host)) for rows, host in submission.downloads]
+        launch_all = self._prepare_launches(submission.ops, sizes)
+        compute = self._graphs.around(launch_all, partial(_touched_tensors, submission.ops))
 
         def replay(shape: Shape) -> None:
-            self._pin_now()
+            self._pin_pending()
             for rows, host in uploads:
-                _used(rows, rows.memory, shape).copy_(_used(rows, host, shape), non_blocking=True)
-            if segment.ops:
-                with nullcontext() if segment.slot is None else self._card.turn_at(segment.slot, fills=False):
+                size = rows.used_bytes(shape)
+                rows.memory[:size].copy_(host[:size], non_blocking=True)
+            if submission.stream_buffer is not None:
+                with self._card.reading(submission.stream_buffer):
                     compute(shape)
+            elif submission.ops:
+                compute(shape)
             for rows, host in downloads:
-                _used(rows, host, shape).copy_(_used(rows, rows.memory, shape), non_blocking=True)
+                size = rows.used_bytes(shape)
+                host[:size].copy_(rows.memory[:size], non_blocking=True)
             if downloads:
                 self._card.wait()
 
         return replay
 
-    def _launches(self, recorded: list[ops.Op], sizes: Sizes) -> Callable[[Shape], None]:
+    def _prepare_launches(self, recorded: list[ops.Op], sizes: Sizes) -> Callable[[Shape], None]:
         launcher = Launcher(sizes, self._scratch)
-        launches = [launch for op in recorded for launch in launcher.of(op)]
+        launches: list[Launch] = []
+        for op in recorded:
+            launches += launcher.launches_for(op)
 
-        @lru_cache(_SHAPES)
-        def calls(shape: Shape) -> list[Work]:
-            due = [launch for launch in launches if all(launch.grid(shape))]
-            return [partial(x.kernel[x.grid(shape)], *x.tensors, **x.constants, **OPTIONS) for x in due]
+        @lru_cache(_CACHED_SHAPES)
+        def calls_for(shape: Shape) -> list[Work]:
+            calls: list[Work] = []
+            for launch in launches:
+                grid = launch.grid(shape)
+                if 0 not in grid:
+                    calls.append(partial(launch.kernel[grid], *launch.tensors, **launch.constants, **OPTIONS))
+            return calls
 
-        def launch(shape: Shape) -> None:
-            for call in calls(shape):
+        def launch_all(shape: Shape) -> None:
+            for call in calls_for(shape):
                 call()
 
-        return launch
+        return launch_all
 
-    def _pin_now(self) -> None:
-        if self._to_pin:
-            self._card.pin(whole_pages(self._to_pin))
-            self._to_pin.clear()
+    def _pin_pending(self) -> None:
+        if self._spans_to_pin:
+            self._card.pin(whole_pages(self._spans_to_pin))
+            self._spans_to_pin.clear()
 
 
-def _touched(recorded: list[ops.Op], shape: Shape) -> list[torch.Tensor]:
-    """The KV cache is left out: a step that is run again stores the same there."""
-    rows = dict.fromkeys(value for op in recorded for value in vars(op).values() if isinstance(value, DeviceRows))
-    counters = [op.counts for op in recorded if isinstance(op, ops.Choose)]
-    counters += [op.visits for op in recorded if isinstance(op, ops.Experts)]
-    return [
-        *(_used(x, x.memory, shape) for x in rows),
-        *counters,
-        *(op.slots for op in recorded if isinstance(op, ops.Recur)),
-    ]
+def whole_pages(spans: Iterable[range]) -> list[range]:
+    """Widens spans of addresses to whole pages, and joins those that then overlap.
+
+    No page may be pinned twice, and no copy may cross from one pinned span into another.
+    """
+    joined: list[range] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        start = span.start // mmap.PAGESIZE * mmap.PAGESIZE
+        stop = round_up(span.stop, mmap.PAGESIZE)
+        if joined and start < joined[-1].stop:
+            previous = joined.pop()
+            start = previous.start
+            stop = max(stop, previous.stop)
+        joined.append(range(start, stop))
+    return joined
+
+
+def _host_tensor(data: memoryview) -> torch.Tensor:
+    """Shares the memory, unless it is read-only, which a tensor cannot be."""
+    return torch.frombuffer(bytearray(data) if data.readonly else data, dtype=torch.uint8)
+
+
+def _touched_tensors(recorded: list[ops.Op], shape: Shape) -> list[torch.Tensor]:
+    """Returns what must be restored to run the operations again. The KV cache would only get the same values again."""
+    tensors = []
+    seen_rows = set()
+    for op in recorded:
+        for value in vars(op).values():
+            if isinstance(value, DeviceRows) and value not in seen_rows:
+                seen_rows.add(value)
+                tensors.append(value.memory[: value.used_bytes(shape)])
+        if isinstance(op, ops.Choose):
+            tensors.append(op.counts)
+        elif isinstance(op, ops.Experts):
+            tensors.append(op.visits)
+        elif isinstance(op, ops.Recur):
+            tensors.append(op.slots)
+    return tensors

@@ -10,7 +10,7 @@ from numoe.errors import InputError
 from numoe_worker.backends.gpu.device import Found
 
 INTERPRETER = "Triton's interpreter"
-LARGEST = 2**31 - 256  # Kernels count bytes in 32 bits.
+LARGEST_BINDING = 2**31 - 256  # Kernels count bytes in 32 bits.
 
 _DECLARATIONS = """
 int cuInit(unsigned flags);
@@ -26,13 +26,49 @@ int cuCtxSetCurrent(void *context);
 int cuMemGetInfo_v2(size_t *free, size_t *total);
 int cuMemHostRegister_v2(uintptr_t start, size_t size, unsigned flags);
 """
-_NO_DEVICE = 100
-_INTEGRATED, _MEMORY_KHZ, _BUS_BITS, _MAJOR, _MINOR = 18, 36, 37, 75, 76  # the driver's numbers for attributes
-_LEAST_CAPABILITY = (8, 0)  # Triton's
-_BLACKWELL, _CUDA_FOR_BLACKWELL = (10, 0), (12, 8)
+_ERROR_NO_DEVICE = 100
+
+# The driver's numbers for a device's attributes.
+_INTEGRATED = 18
+_MEMORY_CLOCK_KHZ = 36
+_MEMORY_BUS_BITS = 37
+_CAPABILITY_MAJOR = 75
+_CAPABILITY_MINOR = 76
+
+_MIN_CAPABILITY = (8, 0)  # Triton supports no older card.
+_BLACKWELL_CAPABILITY = (10, 0)
+_CUDA_FOR_BLACKWELL = (12, 8)
 
 _ffi: Any = cffi.FFI()
 _ffi.cdef(_DECLARATIONS)
+
+
+def list_cards(torch_cuda: tuple[int, ...]) -> list[Found]:
+    """`torch_cuda` is the version of CUDA that torch was built for. The driver obeys CUDA_VISIBLE_DEVICES."""
+    cuda = _library()
+    error = cuda.cuInit(0)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if error == _ERROR_NO_DEVICE and visible is not None:
+        raise InputError(f"CUDA_VISIBLE_DEVICES is {visible!r:.80}, which leaves no card.")
+    if error:
+        raise InputError(f"NVIDIA's driver does not start: {_error_text(error)}.")
+    major, minor = divmod(_query(cuda.cuDriverGetVersion) // 10, 100)
+    if major < torch_cuda[0]:
+        raise InputError(
+            f"NVIDIA's driver is too old: it runs CUDA {major}.{minor}, and torch needs {torch_cuda[0]}. "
+            f"Update the driver, or install a torch for CUDA {major}."
+        )
+    count = _query(cuda.cuDeviceGetCount)
+    return [_describe_card(_query(cuda.cuDeviceGet, number), torch_cuda) for number in range(count)]
+
+
+def pin(span: range) -> str | None:
+    """Pins host memory for this thread's card. If the driver refuses, returns the reason.
+
+    This does not go through torch, where a refusal would make the next kernel fail.
+    """
+    error = _library().cuMemHostRegister_v2(span.start, len(span), 0)
+    return _error_text(error) if error else None
 
 
 @cache
@@ -43,72 +79,63 @@ def _library() -> Any:
         raise InputError("There is no NVIDIA driver: libcuda.so.1 was not found. A container needs --gpus.") from None
 
 
-def _reason(error: int) -> str:
+def _error_text(error: int) -> str:
     text = _ffi.new("char **")
-    return f"error {error}" if _library().cuGetErrorString(error, text) else str(_ffi.string(text[0]), "ascii")
+    is_unknown = _library().cuGetErrorString(error, text)
+    if is_unknown:
+        return f"error {error}"
+    return str(_ffi.string(text[0]), "ascii")
 
 
-def _ask(function: Any, *arguments: int) -> int:
-    answer = _ffi.new("int *")
-    if error := function(answer, *arguments):
-        raise InputError(f"NVIDIA's driver says: {_reason(error)}.")
-    return int(answer[0])
-
-
-def list_cards(wanted: tuple[int, ...]) -> list[Found]:
-    """`wanted` is the version of CUDA that torch was built for. The driver obeys CUDA_VISIBLE_DEVICES."""
-    cuda = _library()
-    if (error := cuda.cuInit(0)) == _NO_DEVICE and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        raise InputError(f"CUDA_VISIBLE_DEVICES is {visible!r:.80}, which leaves no card.")
+def _query(function: Any, *arguments: int) -> int:
+    """Calls a function of the driver that returns an integer through its first argument."""
+    result = _ffi.new("int *")
+    error = function(result, *arguments)
     if error:
-        raise InputError(f"NVIDIA's driver does not start: {_reason(error)}.")
-    major, minor = divmod(_ask(cuda.cuDriverGetVersion) // 10, 100)
-    if major < wanted[0]:
-        raise InputError(
-            f"NVIDIA's driver is too old: it runs CUDA {major}.{minor}, and torch needs {wanted[0]}. "
-            f"Update the driver, or install a torch for CUDA {major}."
-        )
-    return [_card(_ask(cuda.cuDeviceGet, number), wanted) for number in range(_ask(cuda.cuDeviceGetCount))]
+        raise InputError(f"NVIDIA's driver says: {_error_text(error)}.")
+    return int(result[0])
 
 
-def _card(device: int, wanted: tuple[int, ...]) -> Found:
-    cuda, name = _library(), _ffi.new("char[]", 256)
-    cuda.cuDeviceGetName(name, len(name) - 1, device)
-    integrated, kilohertz, bits, *capability = (
-        _ask(cuda.cuDeviceGetAttribute, key, device) for key in (_INTEGRATED, _MEMORY_KHZ, _BUS_BITS, _MAJOR, _MINOR)
-    )
-    if tuple(capability) < _LEAST_CAPABILITY:
-        free, obstacle = (
-            0,
-            f"its compute capability is {capability[0]}.{capability[1]}, not 8.0 or more. Try --gpu webgpu",
-        )
-    elif tuple(capability) >= _BLACKWELL and wanted < _CUDA_FOR_BLACKWELL:
-        free, obstacle = 0, "it needs a torch for CUDA 12.8 or later"
+def _attribute(device: int, attribute: int) -> int:
+    return _query(_library().cuDeviceGetAttribute, attribute, device)
+
+
+def _describe_card(device: int, torch_cuda: tuple[int, ...]) -> Found:
+    name = _ffi.new("char[]", 256)
+    _library().cuDeviceGetName(name, len(name) - 1, device)
+    major = _attribute(device, _CAPABILITY_MAJOR)
+    minor = _attribute(device, _CAPABILITY_MINOR)
+    transfers_per_second = 2 * _attribute(device, _MEMORY_CLOCK_KHZ) * 1e3
+    free = 0
+    if (major, minor) < _MIN_CAPABILITY:
+        obstacle = f"its compute capability is {major}.{minor}, not 8.0 or more. Try --gpu webgpu"
+    elif (major, minor) >= _BLACKWELL_CAPABILITY and torch_cuda < _CUDA_FOR_BLACKWELL:
+        obstacle = "it needs a torch for CUDA 12.8 or later"
     else:
         free, obstacle = _free_bytes(device)
-    bandwidth = 2 * kilohertz * 1e3 * bits / 8
     return Found(
-        _ffi.buffer(name)[:].rstrip(b"\0").decode(errors="replace"),
-        free,
-        LARGEST,
-        False,
-        bool(integrated),
-        bandwidth,
-        obstacle,
+        name=_ffi.string(name).decode(errors="replace"),
+        free_bytes=free,
+        largest_binding=LARGEST_BINDING,
+        shares_memory=bool(_attribute(device, _INTEGRATED)),
+        bandwidth=transfers_per_second * _attribute(device, _MEMORY_BUS_BITS) / 8,
+        obstacle=obstacle,
     )
 
 
 def _free_bytes(device: int) -> tuple[int, str]:
-    """What is left beside other programs and a context, such as the worker will have. Or why there is none."""
-    cuda, context, sizes = _library(), _ffi.new("void **"), _ffi.new("size_t[2]")
-    if error := cuda.cuDevicePrimaryCtxRetain(context, device):
-        return 0, _reason(error)
-    error = cuda.cuCtxSetCurrent(context[0]) or cuda.cuMemGetInfo_v2(sizes, sizes + 1)
+    """Returns what is left beside other programs and a context such as the worker's, or else 0 and the reason."""
+    cuda = _library()
+    context = _ffi.new("void **")
+    free = _ffi.new("size_t *")
+    total = _ffi.new("size_t *")
+    error = cuda.cuDevicePrimaryCtxRetain(context, device)
+    if error:
+        return 0, _error_text(error)
+    error = cuda.cuCtxSetCurrent(context[0])
+    if not error:
+        error = cuda.cuMemGetInfo_v2(free, total)
     cuda.cuDevicePrimaryCtxRelease_v2(device)
-    return (0, _reason(error)) if error else (sizes[0], "")
-
-
-def pin(span: range) -> str | None:
-    """For the thread's card. Returns why not, if the driver refuses. Through torch, a refusal fails the next kernel."""
-    error = _library().cuMemHostRegister_v2(span.start, len(span), 0)
-    return _reason(error) if error else None
+    if error:
+        return 0, _error_text(error)
+    return free[0], ""

@@ -1,6 +1,5 @@
 """How much memory each GPU has free. WebGPU does not say, so this asks Vulkan."""
 
-from collections import defaultdict
 from typing import Any
 
 import cffi
@@ -19,32 +18,55 @@ int vkEnumeratePhysicalDevices(void *instance, uint32_t *count, void **devices);
 void vkGetPhysicalDeviceProperties(void *device, Properties *properties);
 void vkGetPhysicalDeviceMemoryProperties2(void *device, Memory *memory);
 """
-_APP, _REQUEST, _MEMORY, _BUDGET = 0, 1, 1000059006, 1000237000  # Vulkan's numbers for those structures
-_VERSION_1_1, _DEVICE_LOCAL, _MOST_DEVICES = 1 << 22 | 1 << 12, 1, 64
+
+# Vulkan's numbers for the types of those structures.
+_APP_TYPE = 0
+_REQUEST_TYPE = 1
+_MEMORY_TYPE = 1000059006
+_BUDGET_TYPE = 1000237000
+
+_VERSION_1_1 = 1 << 22 | 1 << 12
+_DEVICE_LOCAL = 1  # A flag of a heap.
+_MAX_DEVICES = 64
 
 
 def free_bytes() -> dict[tuple[int, int], list[int]]:
-    """For each vendor and model, its cards in Vulkan's order. A driver that keeps no budget gives the whole size."""
+    """Returns, for each vendor and model, the free bytes of its cards, in Vulkan's order."""
     ffi: Any = cffi.FFI()
-    found = defaultdict[tuple[int, int], list[int]](list)
     ffi.cdef(_DECLARATIONS)
     try:
         vulkan = ffi.dlopen("libvulkan.so.1")
     except OSError:
         return {}
-    app, instance = ffi.new("App *", {"type": _APP, "api": _VERSION_1_1}), ffi.new("void **")
-    if vulkan.vkCreateInstance(ffi.new("Request *", {"type": _REQUEST, "app": app}), ffi.NULL, instance):
+    app = ffi.new("App *", {"type": _APP_TYPE, "api": _VERSION_1_1})
+    request = ffi.new("Request *", {"type": _REQUEST_TYPE, "app": app})
+    instance = ffi.new("void **")
+    if vulkan.vkCreateInstance(request, ffi.NULL, instance) != 0:
         return {}
-    count, devices = ffi.new("uint32_t *", _MOST_DEVICES), ffi.new("void *[]", _MOST_DEVICES)
+
+    count = ffi.new("uint32_t *", _MAX_DEVICES)
+    devices = ffi.new("void *[]", _MAX_DEVICES)
     if vulkan.vkEnumeratePhysicalDevices(instance[0], count, devices) < 0:
         count[0] = 0
+    free_by_model: dict[tuple[int, int], list[int]] = {}
     for device in devices[0 : count[0]]:
-        properties, budget = ffi.new("Properties *"), ffi.new("Budget *", {"type": _BUDGET})
-        memory = ffi.new("Memory *", {"type": _MEMORY, "next": budget})
+        properties = ffi.new("Properties *")
         vulkan.vkGetPhysicalDeviceProperties(device, properties)
-        vulkan.vkGetPhysicalDeviceMemoryProperties2(device, memory)
-        local = [heap for heap in range(memory.heap_count) if memory.heaps[heap].flags & _DEVICE_LOCAL]
-        free = [(budget.budgets[heap] or memory.heaps[heap].size) - budget.usages[heap] for heap in local]
-        found[properties.vendor, properties.device].append(max([0, *free]))
+        cards = free_by_model.setdefault((properties.vendor, properties.device), [])
+        cards.append(_free_in_best_heap(ffi, vulkan, device))
     vulkan.vkDestroyInstance(instance[0], ffi.NULL)
-    return found
+    return free_by_model
+
+
+def _free_in_best_heap(ffi: Any, vulkan: Any, device: Any) -> int:
+    """If the driver keeps no budget, the whole of a heap counts as free."""
+    budget = ffi.new("Budget *", {"type": _BUDGET_TYPE})
+    memory = ffi.new("Memory *", {"type": _MEMORY_TYPE, "next": budget})
+    vulkan.vkGetPhysicalDeviceMemoryProperties2(device, memory)
+    most_free = 0
+    for index in range(memory.heap_count):
+        heap = memory.heaps[index]
+        if heap.flags & _DEVICE_LOCAL:
+            usable = budget.budgets[index] or heap.size
+            most_free = max(most_free, usable - budget.usages[index])
+    return most_free

@@ -1,12 +1,14 @@
-"""Causal attention with an online softmax, on the KV cache where it lies.
+"""Causal attention with an online softmax, straight from the paged KV cache. `Cache` in gpu/ops.py has its layout.
 
-A program takes a BUNCH of one KV head's query heads, and TOKENS rows. Each of its LANES is one query head of one
-row. With few rows the context is cut into parts, which `merge` joins:
+A program takes TILE_HEADS of one KV head's query heads, for TOKENS rows. Each of its LANES is one query head of one
+row. With few rows, the context is cut into partitions. Each gives a partial result, and `merge` joins them:
 
-    state: [row][part][query head] of VALUE_SIZE sums, then the maximum and the total
+    partials: [row][partition][query head] of VALUE_SIZE sums, then the highest score, then the softmax's total
 
-A head is taken as DIM values, and a latent's key has a TAIL of more. Cache, in gpu/ops.py, has the layout.
+A program holds DIM values of a head. In latent attention a key is longer than that, and the rest is its TAIL.
 """
+
+import math
 
 import triton
 import triton.language as tl
@@ -14,119 +16,145 @@ import triton.language as tl
 from numoe.plan import PAGE_TOKENS
 from numoe_worker.backends.gpu import step_table
 
-_ROWS_AT, _PARTS_AT = tl.constexpr(step_table.ROWS_AT), tl.constexpr(step_table.PARTS_AT)
-_PLACES_AT, _PAGE, _LOWEST = tl.constexpr(step_table.PLACES_AT), tl.constexpr(PAGE_TOKENS), tl.constexpr(-1e30)
-_HALF_BYTES, _Q8_BYTES = tl.constexpr(64), tl.constexpr(36)  # of a block of 32
+_ROWS_AT = tl.constexpr(step_table.ROWS_AT)
+_PARTITIONS_AT = tl.constexpr(step_table.PARTITIONS_AT)
+_POSITIONS_AT = tl.constexpr(step_table.POSITIONS_AT)
+_PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
+_LOWEST = tl.constexpr(-1e30)
+_RADIANS_PER_UNIT = tl.constexpr(math.tau / 2**32)
+
+# The sizes of a quantisation block of 32 values, which tell the cache's types apart.
+_F16_BYTES = tl.constexpr(64)
+_Q8_BYTES = tl.constexpr(36)
 
 
 @triton.jit
-def _rotated(
+def _load_rotated(
     heads: tl.tensor,
-    i: tl.tensor,
+    dims: tl.tensor,
     position: tl.tensor,
     turns: tl.tensor,
-    SIZE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
     ROPE_AT: tl.constexpr,
     ROPE_SIZE: tl.constexpr,
     IS_ADJACENT: tl.constexpr,
     MAGNITUDE: tl.constexpr,
 ) -> tl.tensor:
-    """[head, i], padded with zeros. Whole turns fall off the integer product: sine is accurate only near 0."""
-    values = tl.load(heads[:, None] + i[None, :], (i < SIZE)[None, :], other=0.0)
+    """Returns [head, dimension] values after rope, padded with zeros."""
+    values = tl.load(heads[:, None] + dims[None, :], (dims < HEAD_SIZE)[None, :], other=0.0)
     if ROPE_SIZE > 0:
-        own = i[None, :] - ROPE_AT
-        turning = (own >= 0) & (own < ROPE_SIZE)
+        rope_dim = dims[None, :] - ROPE_AT
+        is_rotary = (rope_dim >= 0) & (rope_dim < ROPE_SIZE)
         if IS_ADJACENT:
-            pair, partner = own // 2, own ^ 1
+            pair = rope_dim // 2
+            partner = rope_dim ^ 1
         else:
-            pair, partner = own % (ROPE_SIZE // 2), (own + ROPE_SIZE // 2) % ROPE_SIZE
-        angle = (position[:, None] * tl.load(turns + pair, turning, other=0)).to(tl.float32) * (
-            6.283185307179586 / 2**32
-        )
-        other = tl.load(heads[:, None] + (ROPE_AT + partner), turning, other=0.0)
-        turned = values * tl.cos(angle) + other * tl.sin(tl.where(own < partner, -angle, angle))
-        values = tl.where(turning, MAGNITUDE * turned, values)
+            pair = rope_dim % (ROPE_SIZE // 2)
+            partner = (rope_dim + ROPE_SIZE // 2) % ROPE_SIZE
+        # Whole turns overflow out of the integer product. That matters, because sine is accurate only near 0.
+        fraction = position[:, None] * tl.load(turns + pair, is_rotary, other=0)
+        angle = fraction.to(tl.float32) * _RADIANS_PER_UNIT
+        partners = tl.load(heads[:, None] + (ROPE_AT + partner), is_rotary, other=0.0)
+        rotated = values * tl.cos(angle) + partners * tl.sin(tl.where(rope_dim < partner, -angle, angle))
+        values = tl.where(is_rotary, MAGNITUDE * rotated, values)
     return values
 
 
 @triton.jit
-def _cached_at(
+def _first_block(
     step: tl.tensor,
-    table: tl.tensor,
+    page_table: tl.tensor,
     position: tl.tensor,
     head: tl.tensor,
-    HEADS: tl.constexpr,
-    PADDED: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """In blocks."""
-    token = tl.load(step + (table + position // _PAGE)) * _PAGE + position % _PAGE
-    return (token * HEADS + head) * (PADDED // 32)
+    """Returns the index in the cache of the first quantisation block of a token's head."""
+    page = tl.load(step + (page_table + position // _PAGE_TOKENS))
+    token = page * _PAGE_TOKENS + position % _PAGE_TOKENS
+    return (token * KV_HEADS + head) * (PADDED_SIZE // 32)
 
 
 @triton.jit
-def _cached(
+def _load_cached(
     cache: tl.tensor,
-    first: tl.tensor,
-    i: tl.tensor,
-    PADDED: tl.constexpr,
+    first_block: tl.tensor,
+    dims: tl.tensor,
+    PADDED_SIZE: tl.constexpr,
     BYTES: tl.constexpr,
 ) -> tl.tensor:
-    """[token, i], as halves."""
-    i, mask = i[None, :], (i < PADDED)[None, :]
-    if BYTES == _HALF_BYTES:
-        values = tl.load(cache.to(tl.pointer_type(tl.float16)) + (first[:, None] * 32 + i), mask, other=0.0)
+    """Returns [token, dimension] values as float16."""
+    dim = dims[None, :]
+    mask = (dims < PADDED_SIZE)[None, :]
+    if BYTES == _F16_BYTES:
+        values = tl.load(cache.to(tl.pointer_type(tl.float16)) + (first_block[:, None] * 32 + dim), mask, other=0.0)
     else:
-        block = cache + (first[:, None] + i // 32) * BYTES
+        block = cache + (first_block[:, None] + dim // 32) * BYTES
         if BYTES == _Q8_BYTES:
-            codes = tl.load(block + (4 + i % 32), mask, other=0).to(tl.int32) - 128
+            codes = tl.load(block + (4 + dim % 32), mask, other=0).to(tl.int32) - 128
         else:
-            codes = (tl.load(block + (4 + i % 32 // 2), mask, other=0).to(tl.int32) >> (i % 2 * 4) & 15) - 8
-        values = (codes * tl.load(block.to(tl.pointer_type(tl.float32)), mask, other=0.0)).to(tl.float16)
+            nibbles = tl.load(block + (4 + dim % 32 // 2), mask, other=0).to(tl.int32)
+            codes = ((nibbles >> (dim % 2 * 4)) & 15) - 8
+        scale = tl.load(block.to(tl.pointer_type(tl.float32)), mask, other=0.0)
+        values = (codes * scale).to(tl.float16)
     return values
 
 
 @triton.jit
-def store(
+def store_kv(
     step: tl.tensor,
     turns: tl.tensor,
     rows: tl.tensor,
     cache: tl.tensor,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
     DIM: tl.constexpr,
     BYTES: tl.constexpr,
     ROPE_AT: tl.constexpr,
     ROPE_SIZE: tl.constexpr,
     IS_ADJACENT: tl.constexpr,
     MAGNITUDE: tl.constexpr,
-    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     FIRST_HEAD: tl.constexpr,
     STRIDE: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Of keys, or of values, which have no rope."""
-    index, count, i = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS), tl.load(step + _ROWS_AT), tl.arange(0, DIM)
-    row = tl.minimum(index, count - 1)
-    position, table = tl.load(step + _PLACES_AT + 2 * row), tl.load(step + _PLACES_AT + 2 * row + 1)
-    heads = rows + (row * STRIDE + (FIRST_HEAD + tl.program_id(0)) * SIZE)
-    values = _rotated(heads, i, position, turns, SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
-    first = _cached_at(step, table, position, tl.program_id(0), HEADS, PADDED)[:, None]
-    if BYTES == _HALF_BYTES:
-        halves = cache.to(tl.pointer_type(tl.float16)) + (first * 32 + i[None, :])
-        tl.store(halves, values.to(tl.float16), (index < count)[:, None] & (i < PADDED)[None, :])
+    """Caches one head of TOKENS rows: either their keys, or their values, for which ROPE_SIZE is 0."""
+    head = tl.program_id(0)
+    index = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    row_count = tl.load(step + _ROWS_AT)
+    dims = tl.arange(0, DIM)
+    row = tl.minimum(index, row_count - 1)
+    is_real = (index < row_count)[:, None]
+    position = tl.load(step + _POSITIONS_AT + 2 * row)
+    page_table = tl.load(step + _POSITIONS_AT + 2 * row + 1)
+    heads = rows + (row * STRIDE + (FIRST_HEAD + head) * HEAD_SIZE)
+    values = _load_rotated(heads, dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
+    first_block = _first_block(step, page_table, position, head, KV_HEADS, PADDED_SIZE)[:, None]
+    if BYTES == _F16_BYTES:
+        target = cache.to(tl.pointer_type(tl.float16)) + (first_block * 32 + dims[None, :])
+        tl.store(target, values.to(tl.float16), is_real & (dims < PADDED_SIZE)[None, :])
     else:
-        blocks, b = tl.reshape(values, (TOKENS, DIM // 32, 32)), tl.arange(0, DIM // 32)[None, :]
-        block, mask = cache + (first + b) * BYTES, (index < count)[:, None] & (b < PADDED // 32)
-        peak = tl.max(tl.abs(blocks), 2)
-        scale = peak / 127 if BYTES == _Q8_BYTES else tl.where(tl.max(blocks, 2) == peak, peak, -peak) / -8
-        steps = blocks / tl.where(scale == 0, 1.0, scale)[:, :, None]
-        tl.store(block.to(tl.pointer_type(tl.float32)), scale, mask)
+        blocks = tl.reshape(values, (TOKENS, DIM // 32, 32))
+        block_index = tl.arange(0, DIM // 32)[None, :]
+        target = cache + (first_block + block_index) * BYTES
+        mask = is_real & (block_index < PADDED_SIZE // 32)
+        magnitude = tl.max(tl.abs(blocks), 2)
         if BYTES == _Q8_BYTES:
-            codes = (steps + 128.5).to(tl.int32)
+            scale = magnitude / 127
+        else:  # The value of the largest magnitude gets the code -8, whichever its sign.
+            extreme = tl.where(tl.max(blocks, 2) == magnitude, magnitude, -magnitude)
+            scale = extreme / -8
+        scaled = blocks / tl.where(scale == 0, 1.0, scale)[:, :, None]
+        tl.store(target.to(tl.pointer_type(tl.float32)), scale, mask)
+        if BYTES == _Q8_BYTES:
+            codes = (scaled + 128.5).to(tl.int32)
         else:
-            low, high = tl.split(tl.reshape(tl.minimum((steps + 8.5).to(tl.int32), 15), (TOKENS, DIM // 32, 16, 2)))
-            codes = low | high << 4
-        tl.store(block[:, :, None] + (4 + tl.arange(0, BYTES - 4)[None, None, :]), codes.to(tl.uint8), mask[:, :, None])
+            nibbles = tl.minimum((scaled + 8.5).to(tl.int32), 15)
+            low, high = tl.split(tl.reshape(nibbles, (TOKENS, DIM // 32, 16, 2)))
+            codes = low | (high << 4)
+        code_offsets = 4 + tl.arange(0, BYTES - 4)[None, None, :]
+        tl.store(target[:, :, None] + code_offsets, codes.to(tl.uint8), mask[:, :, None])
 
 
 @triton.jit
@@ -136,9 +164,9 @@ def attend(
     queries: tl.tensor,
     cached_keys: tl.tensor,
     cached_values: tl.tensor,
-    state: tl.tensor,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
+    partials: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     DIM: tl.constexpr,
     TAIL: tl.constexpr,
@@ -148,89 +176,114 @@ def attend(
     ROPE_SIZE: tl.constexpr,
     IS_ADJACENT: tl.constexpr,
     MAGNITUDE: tl.constexpr,
-    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     FIRST_HEAD: tl.constexpr,
     STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
-    BUNCH: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     SCALE: tl.constexpr,
-    SEEN: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr,
     IS_LATENT: tl.constexpr,
     TOKENS: tl.constexpr,
     LANES: tl.constexpr,
-    SPAN: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
 ) -> None:
-    first, parts, lane, i = tl.program_id(1) * TOKENS, tl.load(step + _PARTS_AT), tl.arange(0, LANES), tl.arange(0, DIM)
-    end, kv_head = tl.minimum(first + TOKENS, tl.load(step + _ROWS_AT)), tl.program_id(0) % HEADS
-    member = tl.program_id(0) // HEADS * BUNCH + lane % BUNCH
-    is_real, row = (first + lane // BUNCH < end) & (member < GROUP), tl.minimum(first + lane // BUNCH, end - 1)
-    head = kv_head * GROUP + tl.minimum(member, GROUP - 1)
-    position, tables = tl.load(step + _PLACES_AT + 2 * row), tl.load(step + _PLACES_AT + 2 * row + 1)
-    heads = queries + (row * STRIDE + (FIRST_HEAD * GROUP + head) * SIZE)
-    rotated = (_rotated(heads, i, position, turns, SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE) * SCALE).to(
-        tl.float16
-    )
+    """The partitions are interleaved: they take turns at the context's tiles of TILE_KEYS tokens."""
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_row = tl.program_id(1) * TOKENS
+    end_row = tl.minimum(first_row + TOKENS, tl.load(step + _ROWS_AT))
+    partition = tl.program_id(2)
+    partitions = tl.load(step + _PARTITIONS_AT)
+    lane = tl.arange(0, LANES)
+    dims = tl.arange(0, DIM)
+
+    # A lane past the last row or head repeats the last, and stores nothing.
+    head_in_group = tl.program_id(0) // KV_HEADS * TILE_HEADS + lane % TILE_HEADS
+    lane_row = first_row + lane // TILE_HEADS
+    is_real = (lane_row < end_row) & (head_in_group < GROUP)
+    row = tl.minimum(lane_row, end_row - 1)
+    head = kv_head * GROUP + tl.minimum(head_in_group, GROUP - 1)
+    position = tl.load(step + _POSITIONS_AT + 2 * row)
+    lane_page_table = tl.load(step + _POSITIONS_AT + 2 * row + 1)
+    partial = partials + ((row * partitions + partition) * (KV_HEADS * GROUP) + head) * (VALUE_SIZE + 2)
+
+    heads = queries + (row * STRIDE + (FIRST_HEAD * GROUP + head) * HEAD_SIZE)
+    query = _load_rotated(heads, dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
+    query = (query * SCALE).to(tl.float16)
     if TAIL > 0:
-        rest = DIM + tl.arange(0, TAIL)
-        tail = (_rotated(heads, rest, position, turns, SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE) * SCALE).to(
-            tl.float16
-        )
-    own = state + ((row * parts + tl.program_id(2)) * (HEADS * GROUP) + head) * (VALUE_SIZE + 2)
-    while first < end:  # once for each sequence among the rows
-        table = tl.load(step + _PLACES_AT + 2 * first + 1)
-        is_own = is_real & (tables == table)
-        oldest = tl.maximum(0, tl.load(step + _PLACES_AT + 2 * first) + 1 - SEEN)
-        last = tl.max(tl.where(is_own, position, 0))
-        peak, total = tl.full((LANES,), _LOWEST, tl.float32), tl.full((LANES,), 0, tl.float32)
+        tail_dims = DIM + tl.arange(0, TAIL)
+        tail = _load_rotated(heads, tail_dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
+        tail = (tail * SCALE).to(tl.float16)
+
+    # This loop runs once for each sequence among the rows. A sequence is known by its page table.
+    while first_row < end_row:
+        page_table = tl.load(step + _POSITIONS_AT + 2 * first_row + 1)
+        in_sequence = is_real & (lane_page_table == page_table)
+        oldest = tl.maximum(0, tl.load(step + _POSITIONS_AT + 2 * first_row) + 1 - SLIDING_WINDOW)
+        newest = tl.max(tl.where(in_sequence, position, 0))
+        highest = tl.full((LANES,), _LOWEST, tl.float32)
+        total = tl.full((LANES,), 0, tl.float32)
         sums = tl.full((LANES, DIM), 0, tl.float32)
-        for start in range(oldest + tl.program_id(2) * SPAN, last + 1, parts * SPAN):
-            token = start + tl.arange(0, SPAN)
-            at = _cached_at(step, table, tl.minimum(token, last), kv_head, HEADS, PADDED)
-            is_seen = (token[None, :] <= position[:, None]) & (token[None, :] > position[:, None] - SEEN)
-            keys = _cached(cached_keys, at, i, PADDED, KEY_BYTES)
-            scores = tl.dot(rotated, tl.trans(keys))
+        for start in range(oldest + partition * TILE_KEYS, newest + 1, partitions * TILE_KEYS):
+            token = start + tl.arange(0, TILE_KEYS)
+            first_block = _first_block(step, page_table, tl.minimum(token, newest), kv_head, KV_HEADS, PADDED_SIZE)
+            is_visible = (token[None, :] <= position[:, None]) & (token[None, :] > position[:, None] - SLIDING_WINDOW)
+            keys = _load_cached(cached_keys, first_block, dims, PADDED_SIZE, KEY_BYTES)
+            scores = tl.dot(query, tl.trans(keys))
             if TAIL > 0:
-                scores = tl.dot(tail, tl.trans(_cached(cached_keys, at, rest, PADDED, KEY_BYTES)), scores)
-            scores = tl.where(is_seen, scores, _LOWEST)
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            terms, shrink = tl.where(is_seen, tl.exp(scores - higher[:, None]), 0.0), tl.exp(peak - higher)
-            values = keys if IS_LATENT else _cached(cached_values, at, i, PADDED, VALUE_BYTES)
-            sums = tl.dot(terms.to(tl.float16), values, sums * shrink[:, None])
-            peak, total = higher, total * shrink + tl.sum(terms, 1)
-        tl.store(own[:, None] + i[None, :], sums, is_own[:, None] & (i < VALUE_SIZE)[None, :])
-        tl.store(own + VALUE_SIZE, peak, is_own)
-        tl.store(own + VALUE_SIZE + 1, total, is_own)
-        first = tl.max(tl.where(is_own, row, 0)) + 1
+                key_tails = _load_cached(cached_keys, first_block, tail_dims, PADDED_SIZE, KEY_BYTES)
+                scores = tl.dot(tail, tl.trans(key_tails), scores)
+            scores = tl.where(is_visible, scores, _LOWEST)
+            new_highest = tl.maximum(highest, tl.max(scores, 1))
+            terms = tl.where(is_visible, tl.exp(scores - new_highest[:, None]), 0.0)
+            rescale = tl.exp(highest - new_highest)
+            values = keys if IS_LATENT else _load_cached(cached_values, first_block, dims, PADDED_SIZE, VALUE_BYTES)
+            sums = tl.dot(terms.to(tl.float16), values, sums * rescale[:, None])
+            total = total * rescale + tl.sum(terms, 1)
+            highest = new_highest
+        tl.store(partial[:, None] + dims[None, :], sums, in_sequence[:, None] & (dims < VALUE_SIZE)[None, :])
+        tl.store(partial + VALUE_SIZE, highest, in_sequence)
+        tl.store(partial + VALUE_SIZE + 1, total, in_sequence)
+        first_row = tl.max(tl.where(in_sequence, row, 0)) + 1
 
 
 @triton.jit
 def merge(
     step: tl.tensor,
-    state: tl.tensor,
+    partials: tl.tensor,
     out: tl.tensor,
     sinks: tl.tensor,
     VALUE_SIZE: tl.constexpr,
     DIM: tl.constexpr,
-    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     FIRST_HEAD: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     HAS_SINKS: tl.constexpr,
-    RUNS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
 ) -> None:
-    """A program takes RUNS query heads."""
-    run, i = (tl.program_id(0) * RUNS + tl.arange(0, RUNS))[:, None], tl.arange(0, DIM)[None, :]
-    row, head, parts = run // (HEADS * GROUP), run % (HEADS * GROUP), tl.load(step + _PARTS_AT)
+    """A program takes TILE_HEADS query heads, which are counted through all the rows."""
+    index = (tl.program_id(0) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    dim = tl.arange(0, DIM)[None, :]
+    row = index // (KV_HEADS * GROUP)
+    head = index % (KV_HEADS * GROUP)
+    partitions = tl.load(step + _PARTITIONS_AT)
     is_real = row < tl.load(step + _ROWS_AT)
-    peak, total = tl.full((RUNS, 1), _LOWEST, tl.float32), tl.full((RUNS, 1), 0, tl.float32)
-    if HAS_SINKS:
-        peak, total = tl.load(sinks + (FIRST_HEAD * GROUP + head)), total + 1
-    sums, mask = tl.full((RUNS, DIM), 0, tl.float32), is_real & (i < VALUE_SIZE)
-    for part in range(parts):
-        own = state + ((row * parts + part) * (HEADS * GROUP) + head) * (VALUE_SIZE + 2)
-        theirs = tl.load(own + VALUE_SIZE, is_real, other=0.0)
-        higher = tl.maximum(peak, theirs)
-        shrink, weight = tl.exp(peak - higher), tl.exp(theirs - higher)
-        sums = sums * shrink + weight * tl.load(own + i, mask, other=0.0)
-        peak, total = higher, total * shrink + weight * tl.load(own + VALUE_SIZE + 1, is_real, other=1.0)
-    tl.store(out + (row * OUT_STRIDE + (FIRST_HEAD * GROUP + head) * VALUE_SIZE + i), sums / total, mask)
+    mask = is_real & (dim < VALUE_SIZE)
+    if HAS_SINKS:  # A sink is one more score, whose value is zero.
+        highest = tl.load(sinks + (FIRST_HEAD * GROUP + head))
+        total = tl.full((TILE_HEADS, 1), 1, tl.float32)
+    else:
+        highest = tl.full((TILE_HEADS, 1), _LOWEST, tl.float32)
+        total = tl.full((TILE_HEADS, 1), 0, tl.float32)
+    sums = tl.full((TILE_HEADS, DIM), 0, tl.float32)
+    for partition in range(partitions):
+        partial = partials + ((row * partitions + partition) * (KV_HEADS * GROUP) + head) * (VALUE_SIZE + 2)
+        partial_highest = tl.load(partial + VALUE_SIZE, is_real, other=0.0)
+        new_highest = tl.maximum(highest, partial_highest)
+        rescale = tl.exp(highest - new_highest)
+        weight = tl.exp(partial_highest - new_highest)
+        sums = sums * rescale + weight * tl.load(partial + dim, mask, other=0.0)
+        total = total * rescale + weight * tl.load(partial + VALUE_SIZE + 1, is_real, other=1.0)
+        highest = new_highest
+    tl.store(out + (row * OUT_STRIDE + (FIRST_HEAD * GROUP + head) * VALUE_SIZE + dim), sums / total, mask)

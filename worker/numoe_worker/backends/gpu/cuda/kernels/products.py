@@ -1,23 +1,33 @@
-"""Weights times rows. gpu/products.py explains slots, tiles and the constants. A program takes WIDE columns."""
+"""Weights times rows. gpu/products.py explains the rows, the tiles and the constants.
+
+A program takes TILE_COLUMNS columns, and walks along them TILE_DEPTH weights at a time.
+"""
 
 import triton
 import triton.language as tl
 
 from numoe_worker.backends.gpu.cuda.kernels.weights import decode
-from numoe_worker.backends.gpu.products import TILE_SLOTS
+from numoe_worker.backends.gpu.products import TILE_ROWS
 
-_TILE_SLOTS = tl.constexpr(TILE_SLOTS)
+_TILE_ROWS = tl.constexpr(TILE_ROWS)
 
 
 @triton.jit
-def _put(
-    out: tl.tensor, values: tl.tensor, mask: tl.tensor, IS_GATED: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr
+def _store_result(
+    out: tl.tensor,
+    values: tl.tensor,
+    mask: tl.tensor,
+    IS_GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
 ) -> None:
+    """With IS_GATED, the output holds the gate's result, and this is SwiGLU. A LIMIT of 0 means no clamp."""
     if IS_GATED:
         gate = tl.load(out, mask, other=0.0)
-        if LIMIT > 0:
+        if LIMIT > 0:  # Unlike `minimum` and `maximum`, `where` lets a NaN through.
             gate = tl.where(gate > LIMIT, LIMIT, gate)
-            values = tl.where(values > LIMIT, LIMIT, tl.where(values < -LIMIT, -LIMIT, values)) + 1
+            values = tl.where(values < -LIMIT, -LIMIT, values)
+            values = tl.where(values > LIMIT, LIMIT, values) + 1
         values *= gate / (1 + tl.exp(tl.minimum(-SLOPE * gate, 80.0)))
     tl.store(out, values, mask)
 
@@ -39,10 +49,10 @@ def matrix_vector(
     COLUMNS: tl.constexpr,
     COLUMN_BYTES: tl.constexpr,
     FIRST: tl.constexpr,
-    ROOM: tl.constexpr,
+    CAPACITY: tl.constexpr,
     X_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
-    VISITS_PER_X: tl.constexpr,
+    ROWS_PER_INPUT: tl.constexpr,
     RUN_COLUMNS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     IS_GATED: tl.constexpr,
@@ -51,33 +61,35 @@ def matrix_vector(
     IS_ROUTED: tl.constexpr,
     TOP_K: tl.constexpr,
     ROUTES_STRIDE: tl.constexpr,
-    WIDE: tl.constexpr,
-    DEEP: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
 ) -> None:
-    """For one slot. The weights are decoded in registers."""
-    slot, column = tl.program_id(1), tl.program_id(0) * WIDE + tl.arange(0, WIDE)
+    """A program takes one row. The weights are decoded in registers."""
+    first_column = tl.program_id(0) * TILE_COLUMNS
+    column = first_column + tl.arange(0, TILE_COLUMNS)
+    row = tl.program_id(1)
     if IS_ROUTED:
-        matrix = tl.load(places + tl.load(routes + (slot // TOP_K * ROUTES_STRIDE + slot % TOP_K * 2))) - FIRST
-        if (matrix < 0) | (matrix >= ROOM):
+        expert = tl.load(routes + (row // TOP_K * ROUTES_STRIDE + row % TOP_K * 2))
+        matrix = tl.load(places + expert) - FIRST
+        if (matrix < 0) | (matrix >= CAPACITY):
             return
         weights += matrix * (COLUMNS * COLUMN_BYTES)
         bias += (FIRST + matrix) * COLUMNS
     else:
         out += FIRST
         bias += FIRST
-        x += (FIRST + tl.program_id(0) * WIDE) // RUN_COLUMNS * DEPTH
+        x += (FIRST + first_column) // RUN_COLUMNS * DEPTH
     columns = weights + tl.minimum(column, COLUMNS - 1) * COLUMN_BYTES
-    sums = tl.full((WIDE, DEEP), 0, tl.float32)
-    for first in range(0, DEPTH, DEEP):
-        inputs = first + tl.arange(0, DEEP)
-        values = tl.load(x + (slot // VISITS_PER_X * X_STRIDE + inputs), inputs < DEPTH, other=0.0)
-        sums += (
-            decode(columns, codebook, first, TYPE, IS_CODED, BLOCK_WEIGHTS, BLOCK_BYTES, DEPTH, DEEP) * values[None, :]
-        )
+    sums = tl.full((TILE_COLUMNS, TILE_DEPTH), 0, tl.float32)
+    for first in range(0, DEPTH, TILE_DEPTH):
+        inputs = first + tl.arange(0, TILE_DEPTH)
+        values = tl.load(x + (row // ROWS_PER_INPUT * X_STRIDE + inputs), inputs < DEPTH, other=0.0)
+        decoded = decode(columns, codebook, first, TYPE, IS_CODED, BLOCK_WEIGHTS, BLOCK_BYTES, DEPTH, TILE_DEPTH)
+        sums += decoded * values[None, :]
     totals = tl.sum(sums, 1)
     if HAS_BIAS:
         totals += tl.load(bias + column, column < COLUMNS, other=0.0)
-    _put(out + (slot * OUT_STRIDE + column), totals, column < COLUMNS, IS_GATED, LIMIT, SLOPE)
+    _store_result(out + (row * OUT_STRIDE + column), totals, column < COLUMNS, IS_GATED, LIMIT, SLOPE)
 
 
 @triton.jit
@@ -97,10 +109,10 @@ def matrix_matrix(
     COLUMNS: tl.constexpr,
     COLUMN_BYTES: tl.constexpr,
     FIRST: tl.constexpr,
-    ROOM: tl.constexpr,
+    CAPACITY: tl.constexpr,
     X_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
-    VISITS_PER_X: tl.constexpr,
+    ROWS_PER_INPUT: tl.constexpr,
     RUN_COLUMNS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     IS_GATED: tl.constexpr,
@@ -109,34 +121,43 @@ def matrix_matrix(
     IS_ROUTED: tl.constexpr,
     COUNT_AT: tl.constexpr,
     TILES_AT: tl.constexpr,
-    WIDE: tl.constexpr,
-    DEEP: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
 ) -> None:
-    """For one tile, on tensor cores. TF32 has the range that activations need, and routers get float32's precision."""
-    column = tl.program_id(0) * WIDE + tl.arange(0, WIDE)
+    """A program takes one tile of rows, on tensor cores.
+
+    TF32 has the range that activations need. F32 weights, which routers have, get float32's precision.
+    """
+    first_column = tl.program_id(0) * TILE_COLUMNS
+    column = first_column + tl.arange(0, TILE_COLUMNS)
+    tile_index = tl.program_id(1)
     if IS_ROUTED:
-        tile = order + (TILES_AT + 1 + 3 * tl.program_id(1))
-        matrix, start, end = tl.load(tile) - FIRST, tl.load(tile + 1), tl.load(tile + 2)
-        if (tl.program_id(1) >= tl.load(order + TILES_AT)) | (start >= end) | (matrix < 0) | (matrix >= ROOM):
+        tile = order + (TILES_AT + 1 + 3 * tile_index)
+        matrix = tl.load(tile) - FIRST
+        start = tl.load(tile + 1)
+        end = tl.load(tile + 2)
+        is_empty = (tile_index >= tl.load(order + TILES_AT)) | (start >= end)
+        if is_empty | (matrix < 0) | (matrix >= CAPACITY):
             return
         weights += matrix * (COLUMNS * COLUMN_BYTES)
         bias += (FIRST + matrix) * COLUMNS
-        index = start + tl.arange(0, _TILE_SLOTS)
-        slot = tl.load(order + tl.minimum(index, end - 1))
+        index = start + tl.arange(0, _TILE_ROWS)
+        row = tl.load(order + tl.minimum(index, end - 1))
     else:
         out += FIRST
         bias += FIRST
-        x += (FIRST + tl.program_id(0) * WIDE) // RUN_COLUMNS * DEPTH
-        index, end = tl.program_id(1) * _TILE_SLOTS + tl.arange(0, _TILE_SLOTS), tl.load(step + COUNT_AT)
-        slot = tl.minimum(index, end - 1)
+        x += (FIRST + first_column) // RUN_COLUMNS * DEPTH
+        end = tl.load(step + COUNT_AT)
+        index = tile_index * _TILE_ROWS + tl.arange(0, _TILE_ROWS)
+        row = tl.minimum(index, end - 1)
     columns = weights + tl.minimum(column, COLUMNS - 1) * COLUMN_BYTES
-    sums = tl.full((WIDE, _TILE_SLOTS), 0, tl.float32)
-    for first in range(0, DEPTH, DEEP):
-        inputs = (first + tl.arange(0, DEEP))[:, None]
-        values = tl.load(x + ((slot // VISITS_PER_X * X_STRIDE)[None, :] + inputs), inputs < DEPTH, other=0.0)
-        decoded = decode(columns, codebook, first, TYPE, IS_CODED, BLOCK_WEIGHTS, BLOCK_BYTES, DEPTH, DEEP)
+    sums = tl.full((TILE_COLUMNS, _TILE_ROWS), 0, tl.float32)
+    for first in range(0, DEPTH, TILE_DEPTH):
+        inputs = (first + tl.arange(0, TILE_DEPTH))[:, None]
+        values = tl.load(x + ((row // ROWS_PER_INPUT * X_STRIDE)[None, :] + inputs), inputs < DEPTH, other=0.0)
+        decoded = decode(columns, codebook, first, TYPE, IS_CODED, BLOCK_WEIGHTS, BLOCK_BYTES, DEPTH, TILE_DEPTH)
         sums = tl.dot(decoded, values, sums, input_precision="tf32x3" if TYPE == "F32" else "tf32")
     if HAS_BIAS:
         sums += tl.load(bias + column, column < COLUMNS, other=0.0)[:, None]
     mask = (column < COLUMNS)[:, None] & (index < end)[None, :]
-    _put(out + ((slot * OUT_STRIDE)[None, :] + column[:, None]), sums, mask, IS_GATED, LIMIT, SLOPE)
+    _store_result(out + ((row * OUT_STRIDE)[None, :] + column[:, None]), sums, mask, IS_GATED, LIMIT, SLOPE)

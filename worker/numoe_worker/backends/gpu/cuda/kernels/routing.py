@@ -1,37 +1,40 @@
-"""Before and after the experts' products. None of it is read back to the host."""
+"""What comes before and after the experts' products. None of it is read back to the host."""
 
 import triton
 import triton.language as tl
 
-from numoe_worker.backends.gpu.products import TILE_SLOTS
+from numoe_worker.backends.gpu.products import TILE_ROWS
 
-_TILE_SLOTS, _TAKEN = tl.constexpr(TILE_SLOTS), tl.constexpr(1 - 2**31)
+_TILE_ROWS = tl.constexpr(TILE_ROWS)
+_EXCLUDED = tl.constexpr(1 - 2**31)  # A sort key below every score's.
 
 
 @triton.jit
-def _ordered(values: tl.tensor) -> tl.tensor:
-    """As integers, so that even NaNs have an order."""
-    bits = values.to(tl.int32, bitcast=True)
-    return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _TAKEN + 1)
+def _sort_keys(scores: tl.tensor) -> tl.tensor:
+    """Returns integers that sort as the scores do, so that even NaNs have an order."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _EXCLUDED + 1)
 
 
 @triton.jit
 def _ranks(keys: tl.tensor, owner: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Of each lane's owner, among the best COUNT, or else COUNT. A tie goes to the lower number."""
+    """Returns the rank of each lane's owner if that is below COUNT, and else COUNT. A tie goes to the lower owner."""
     rank = owner * 0 + COUNT
     for k in range(COUNT):
-        is_best = owner == tl.min(tl.where(keys == tl.max(keys, 1)[:, None], owner, 1 << 30), 1)[:, None]
-        rank, keys = tl.where(is_best, k, rank), tl.where(is_best, _TAKEN, keys)
+        has_best_key = keys == tl.max(keys, 1)[:, None]
+        is_best = owner == tl.min(tl.where(has_best_key, owner, 1 << 30), 1)[:, None]
+        rank = tl.where(is_best, k, rank)
+        keys = tl.where(is_best, _EXCLUDED, keys)
     return rank
 
 
 @triton.jit
-def choose(
+def route(
     step: tl.tensor,
     logits: tl.tensor,
     routes: tl.tensor,
     counts: tl.tensor,
-    preferences: tl.tensor,
+    score_bias: tl.tensor,
     COUNT_AT: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -40,14 +43,15 @@ def choose(
     SCALE: tl.constexpr,
     GROUPS: tl.constexpr,
     USED_GROUPS: tl.constexpr,
-    HAS_PREFERENCES: tl.constexpr,
+    HAS_SCORE_BIAS: tl.constexpr,
     LOGITS_STRIDE: tl.constexpr,
     ROUTES_STRIDE: tl.constexpr,
-    RUNS: tl.constexpr,
+    ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) * RUNS + tl.arange(0, RUNS))[:, None]
-    expert = tl.broadcast_to(tl.arange(0, LANES)[None, :], (RUNS, LANES))
+    """A program takes ROWS rows, with a lane for each expert."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    expert = tl.broadcast_to(tl.arange(0, LANES)[None, :], (ROWS, LANES))
     is_real = (row < tl.load(step + COUNT_AT)) & (expert < EXPERTS)
     scores = tl.load(logits + (row * LOGITS_STRIDE + expert), is_real, other=-1e30)
     if IS_SIGMOID:
@@ -56,40 +60,53 @@ def choose(
     else:
         weights = tl.exp(scores - tl.max(scores, 1)[:, None])
         weights /= tl.sum(weights, 1)[:, None]
-    if HAS_PREFERENCES:
-        scores = weights + tl.load(preferences + expert, expert < EXPERTS, other=0.0)
-    keys = tl.where(is_real, _ordered(scores), _TAKEN)
-    if GROUPS > 1:
-        group, worth = expert // (EXPERTS // GROUPS), tl.full((RUNS, LANES), _TAKEN, tl.int32)
+    if HAS_SCORE_BIAS:
+        scores = weights + tl.load(score_bias + expert, expert < EXPERTS, other=0.0)
+    keys = tl.where(is_real, _sort_keys(scores), _EXCLUDED)
+
+    if GROUPS > 1:  # A group's score is that of its best expert, or with a sigmoid the sum of its best two.
+        group = expert // (EXPERTS // GROUPS)
+        group_keys = tl.full((ROWS, LANES), _EXCLUDED, tl.int32)
         for index in range(GROUPS):
-            is_best = _ranks(tl.where(group == index, keys, _TAKEN), expert, 2) < (2 if IS_SIGMOID else 1)
-            worth = tl.where(group == index, _ordered(tl.sum(tl.where(is_best, scores, 0.0), 1))[:, None], worth)
-        keys = tl.where(_ranks(worth, group, USED_GROUPS) < USED_GROUPS, keys, _TAKEN)
+            in_group = group == index
+            rank_in_group = _ranks(tl.where(in_group, keys, _EXCLUDED), expert, 2)
+            is_counted = rank_in_group < (2 if IS_SIGMOID else 1)
+            group_score = tl.sum(tl.where(is_counted, scores, 0.0), 1)
+            group_keys = tl.where(in_group, _sort_keys(group_score)[:, None], group_keys)
+        keys = tl.where(_ranks(group_keys, group, USED_GROUPS) < USED_GROUPS, keys, _EXCLUDED)
+
     rank = _ranks(keys, expert, TOP_K)
     is_chosen = is_real & (rank < TOP_K)
     if NORMALISE:
         weights /= tl.sum(tl.where(rank < TOP_K, weights, 0.0), 1)[:, None] + 1e-20
-    route = routes + (row * ROUTES_STRIDE + 2 * rank)
-    tl.store(route, expert, is_chosen)
-    tl.store(route + 1, (weights * SCALE).to(tl.int32, bitcast=True), is_chosen)
+    pair = routes + (row * ROUTES_STRIDE + 2 * rank)
+    tl.store(pair, expert, is_chosen)
+    tl.store(pair + 1, (weights * SCALE).to(tl.int32, bitcast=True), is_chosen)
     tl.atomic_add(counts + expert, rank * 0 + 1, is_chosen, sem="relaxed")
 
 
 @triton.jit
 def _places_of(
-    slot: tl.tensor, slots: tl.tensor, routes: tl.tensor, places: tl.tensor, TOP_K: tl.constexpr, STRIDE: tl.constexpr
+    assignment: tl.tensor,
+    count: tl.tensor,
+    routes: tl.tensor,
+    places: tl.tensor,
+    TOP_K: tl.constexpr,
+    ROUTES_STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    expert = tl.load(routes + (slot // TOP_K * STRIDE + slot % TOP_K * 2), slot < slots, other=0)
-    return tl.load(places + expert, slot < slots, other=-1)
+    """Returns the place of each assignment's expert, or -1 if the expert is not here or the assignment is not real."""
+    is_real = assignment < count
+    expert = tl.load(routes + (assignment // TOP_K * ROUTES_STRIDE + assignment % TOP_K * 2), is_real, other=0)
+    return tl.load(places + expert, is_real, other=-1)
 
 
 @triton.jit
-def group(
+def sort_by_expert(
     step: tl.tensor,
     routes: tl.tensor,
     places: tl.tensor,
     order: tl.tensor,
-    visits: tl.tensor,
+    counters: tl.tensor,
     COUNT_AT: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -97,25 +114,28 @@ def group(
     TILES_AT: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """A program takes one place. Its tiles have numbers that need no word from the others, and one may be empty."""
-    place, slots = tl.program_id(0), tl.load(step + COUNT_AT) * TOP_K
-    first = place * 0
-    for start in range(0, slots, CHUNK):
-        theirs = _places_of(start + tl.arange(0, CHUNK), slots, routes, places, TOP_K, ROUTES_STRIDE)
-        first += tl.sum(((theirs >= 0) & (theirs < place)).to(tl.int32))
-    end = first
-    for start in range(0, slots, CHUNK):
-        slot = start + tl.arange(0, CHUNK)
-        is_own = _places_of(slot, slots, routes, places, TOP_K, ROUTES_STRIDE) == place
-        tl.store(order + (end - 1 + tl.cumsum(is_own.to(tl.int32))), slot, is_own)
-        end += tl.sum(is_own.to(tl.int32))
-    for index in range(end // _TILE_SLOTS - first // _TILE_SLOTS + 1):
-        tile = order + (TILES_AT + 1 + 3 * (first // _TILE_SLOTS + place + index))
+    """A program takes one place. It numbers its tiles without hearing from the others, so its last may be empty."""
+    place = tl.program_id(0)
+    count = tl.load(step + COUNT_AT) * TOP_K
+    start = place * 0
+    for first in range(0, count, CHUNK):
+        found = _places_of(first + tl.arange(0, CHUNK), count, routes, places, TOP_K, ROUTES_STRIDE)
+        start += tl.sum(((found >= 0) & (found < place)).to(tl.int32))
+
+    end = start
+    for first in range(0, count, CHUNK):
+        assignment = first + tl.arange(0, CHUNK)
+        is_here = _places_of(assignment, count, routes, places, TOP_K, ROUTES_STRIDE) == place
+        tl.store(order + (end - 1 + tl.cumsum(is_here.to(tl.int32))), assignment, is_here)
+        end += tl.sum(is_here.to(tl.int32))
+
+    for index in range(end // _TILE_ROWS - start // _TILE_ROWS + 1):
+        tile = order + (TILES_AT + 1 + 3 * (start // _TILE_ROWS + place + index))
         tl.store(tile, place)
-        tl.store(tile + 1, first + index * _TILE_SLOTS)
-        tl.store(tile + 2, tl.minimum(first + (index + 1) * _TILE_SLOTS, end))
-    tl.store(order + TILES_AT, end // _TILE_SLOTS + EXPERTS, place == EXPERTS - 1)
-    tl.atomic_add(visits + 1, (end > first).to(tl.int32), sem="relaxed")
+        tl.store(tile + 1, start + index * _TILE_ROWS)
+        tl.store(tile + 2, tl.minimum(start + (index + 1) * _TILE_ROWS, end))
+    tl.store(order + TILES_AT, end // _TILE_ROWS + EXPERTS, place == EXPERTS - 1)
+    tl.atomic_add(counters + 1, (end > start).to(tl.int32), sem="relaxed")
 
 
 @triton.jit
@@ -125,27 +145,33 @@ def combine(
     routes: tl.tensor,
     places: tl.tensor,
     out: tl.tensor,
-    visits: tl.tensor,
+    counters: tl.tensor,
     COUNT_AT: tl.constexpr,
     TOP_K: tl.constexpr,
     ROUTES_STRIDE: tl.constexpr,
-    SPARSE_SLOTS: tl.constexpr,
+    MAX_UNSORTED: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Adds up each row's visits to the experts that are here, in the router's order."""
-    at, rows = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK), tl.load(step + COUNT_AT)
-    row, i = at // STRIDE, at % STRIDE
-    mask = (row < rows) & (i < WIDTH)
-    sums, met = tl.full((CHUNK,), 0, tl.float32), tl.full((CHUNK,), 0, tl.int32)
+    """Adds up each row's weighted results from the experts that are here, in the router's order."""
+    offset = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    rows = tl.load(step + COUNT_AT)
+    row = offset // STRIDE
+    column = offset % STRIDE
+    mask = (row < rows) & (column < WIDTH)
+    sums = tl.full((CHUNK,), 0, tl.float32)
+    assignments = tl.full((CHUNK,), 0, tl.int32)
     for k in range(TOP_K):
-        route = routes + (row * ROUTES_STRIDE + 2 * k)
-        is_here = tl.load(places + tl.load(route, mask, other=0), mask, other=-1) >= 0
-        weight = tl.load(route + 1, is_here, other=0).to(tl.float32, bitcast=True)
-        sums += weight * tl.load(results + ((row * TOP_K + k) * STRIDE + i), is_here, other=0.0)
-        met += (is_here & (i == 0)).to(tl.int32)
-    tl.store(out + at, sums, mask)
-    total = tl.sum(met)
-    tl.atomic_add(visits, total, total > 0, sem="relaxed")
-    tl.atomic_add(visits + 1, total, (total > 0) & (rows * TOP_K <= SPARSE_SLOTS), sem="relaxed")  # or `group` counts
+        pair = routes + (row * ROUTES_STRIDE + 2 * k)
+        expert = tl.load(pair, mask, other=0)
+        is_here = tl.load(places + expert, mask, other=-1) >= 0
+        weight = tl.load(pair + 1, is_here, other=0).to(tl.float32, bitcast=True)
+        sums += weight * tl.load(results + ((row * TOP_K + k) * STRIDE + column), is_here, other=0.0)
+        assignments += (is_here & (column == 0)).to(tl.int32)
+    tl.store(out + offset, sums, mask)
+
+    total = tl.sum(assignments)
+    tl.atomic_add(counters, total, total > 0, sem="relaxed")
+    # Each unsorted assignment reads its expert's weights. For sorted ones, `sort_by_expert` has counted the reads.
+    tl.atomic_add(counters + 1, total, (total > 0) & (rows * TOP_K <= MAX_UNSORTED), sem="relaxed")

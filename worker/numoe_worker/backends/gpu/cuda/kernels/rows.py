@@ -1,11 +1,12 @@
-"""Operations on rows. A program takes CHUNK values, or RUNS runs of them."""
+"""Operations on rows. gpu/ops.py says what each does. Except in `norm`, a program takes CHUNK values."""
 
 import triton
 import triton.language as tl
 
 from numoe_worker.backends.gpu import step_table
 
-_OUTPUTS_AT, _OUTPUT_ROWS_AT = tl.constexpr(step_table.OUTPUTS_AT), tl.constexpr(step_table.OUTPUT_ROWS_AT)
+_OUTPUTS_AT = tl.constexpr(step_table.OUTPUTS_AT)
+_OUTPUT_ROWS_AT = tl.constexpr(step_table.OUTPUT_ROWS_AT)
 
 
 @triton.jit
@@ -22,12 +23,14 @@ def norm(
     RUNS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    run, i = (tl.program_id(0) * RUNS + tl.arange(0, RUNS))[:, None], tl.arange(0, LANES)[None, :]
-    at = run // RUNS_IN_ROW * STRIDE + run % RUNS_IN_ROW * SIZE + i
-    mask = (run < tl.load(step + COUNT_AT) * RUNS_IN_ROW) & (i < SIZE)
-    values = tl.load(x + at, mask, other=0.0)
+    """A program takes RUNS runs of SIZE values."""
+    run = (tl.program_id(0) * RUNS + tl.arange(0, RUNS))[:, None]
+    lane = tl.arange(0, LANES)[None, :]
+    offset = run // RUNS_IN_ROW * STRIDE + run % RUNS_IN_ROW * SIZE + lane
+    mask = (run < tl.load(step + COUNT_AT) * RUNS_IN_ROW) & (lane < SIZE)
+    values = tl.load(x + offset, mask, other=0.0)
     factor = 1 / tl.sqrt(tl.sum(values * values, 1) / SIZE + EPSILON)
-    tl.store(out + at, values * factor[:, None] * tl.load(weight + i, i < SIZE), mask)
+    tl.store(out + offset, values * factor[:, None] * tl.load(weight + lane, lane < SIZE), mask)
 
 
 @triton.jit
@@ -40,9 +43,10 @@ def add(
     SCALE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
-    mask = at < tl.load(step + COUNT_AT) * STRIDE
-    tl.store(x + at, tl.load(x + at, mask) + tl.load(addend + at, mask) * SCALE, mask)
+    offset = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    mask = offset < tl.load(step + COUNT_AT) * STRIDE
+    sums = tl.load(x + offset, mask) + tl.load(addend + offset, mask) * SCALE
+    tl.store(x + offset, sums, mask)
 
 
 @triton.jit
@@ -55,11 +59,13 @@ def gate(
     IS_SILU: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
-    mask = at < tl.load(step + COUNT_AT) * STRIDE
-    gates = tl.load(by + at, mask, other=0.0)
-    values = tl.load(x + at, mask, other=0.0) / (1 + tl.exp(tl.minimum(-gates, 80.0)))
-    tl.store(x + at, values * gates if IS_SILU else values, mask)
+    offset = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    mask = offset < tl.load(step + COUNT_AT) * STRIDE
+    gates = tl.load(by + offset, mask, other=0.0)
+    values = tl.load(x + offset, mask, other=0.0) / (1 + tl.exp(tl.minimum(-gates, 80.0)))
+    if IS_SILU:
+        values *= gates
+    tl.store(x + offset, values, mask)
 
 
 @triton.jit
@@ -78,16 +84,19 @@ def splice(
     OUT_AT: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
-    row, run, i = at // (RUNS * SIZE), at // SIZE % RUNS, at % SIZE
+    index = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    row = index // (RUNS * SIZE)
+    run = index // SIZE % RUNS
+    in_run = index % SIZE
     mask = row < tl.load(step + COUNT_AT)
-    values = tl.load(x + (row * X_STRIDE + run * X_RUN + X_AT + i), mask)
-    tl.store(out + (row * OUT_STRIDE + run * OUT_RUN + OUT_AT + i), values, mask)
+    values = tl.load(x + (row * X_STRIDE + run * X_RUN + X_AT + in_run), mask)
+    tl.store(out + (row * OUT_STRIDE + run * OUT_RUN + OUT_AT + in_run), values, mask)
 
 
 @triton.jit
 def keep_outputs(step: tl.tensor, x: tl.tensor, out: tl.tensor, STRIDE: tl.constexpr, CHUNK: tl.constexpr) -> None:
-    at = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
-    mask = at < tl.load(step + _OUTPUTS_AT) * STRIDE
-    row = tl.load(step + _OUTPUT_ROWS_AT + at // STRIDE, mask, other=0)
-    tl.store(out + at, tl.load(x + (row * STRIDE + at % STRIDE), mask), mask)
+    offset = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    mask = offset < tl.load(step + _OUTPUTS_AT) * STRIDE
+    row = tl.load(step + _OUTPUT_ROWS_AT + offset // STRIDE, mask, other=0)
+    values = tl.load(x + (row * STRIDE + offset % STRIDE), mask)
+    tl.store(out + offset, values, mask)

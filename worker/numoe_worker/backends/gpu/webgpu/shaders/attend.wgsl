@@ -1,116 +1,136 @@
-// Causal attention with an online softmax. A workgroup takes one row's four query heads of one KV head, in the
-// lanes of its vectors, and one part of the context, 64 tokens at a time. A dispatch covers only a window of the
-// context, since drivers end long loops, and the next one goes on from its state:
+// Causal attention with an online softmax. It follows rope.wgsl, and `Attend` in gpu/ops.py has most of its constants.
 //
-//   state: [row][part][four heads] of SUMS sums, then the maximum and the total
+// A workgroup takes one quad of one row: four query heads of one KV head, in the lanes of its vectors. A KV head has
+// QUADS quads. The workgroup also takes only one partition of the context, 64 tokens at a time. Drivers end long loops,
+// so a dispatch is one pass over PASS_TOKENS tokens of each partition, and the next pass goes on from its results:
 //
-// Constants: FIRST_HEAD, GROUP, QUADS of heads for a KV head, STRIDE, SCALE, WINDOW tokens for each part, PARTS_AT,
-// SEEN tokens at most, KEY_BYTES and VALUE_BYTES of a block.
+//   partials: [row][partition][quad] of SUMS sums, then the highest score, then the softmax's total
 
 @group(0) @binding(3) var<storage> cached_keys: array<u32>;
 @group(0) @binding(4) var<storage> cached_values: array<u32>;
-@group(0) @binding(5) var<storage> window: u32;
-@group(0) @binding(6) var<storage, read_write> state: array<vec4f>;
+@group(0) @binding(5) var<storage> pass_index: u32;
+@group(0) @binding(6) var<storage, read_write> partials: array<vec4f>;
 
-const OWN = (SUMS + 63u) / 64u; // sums that a thread keeps
+const THREAD_SUMS = (SUMS + 63u) / 64u;
 const LOWEST = vec4f(-1e30);
 
-var<workgroup> queries: array<vec4f, PADDED>;
+var<workgroup> queries: array<vec4f, PADDED_SIZE>;
 var<workgroup> scores: array<vec4f, 64>;
-var<workgroup> peaks: array<vec4f, 8>;
-var<workgroup> tokens: array<u32, 64>;
+var<workgroup> highest_of_eight: array<vec4f, 8>;
+var<workgroup> first_blocks: array<u32, 64>; // Where each of the 64 tokens lies in the cache.
 
-// Four values of a block, from 4 * `quad` on.
-fn four_keys(block: u32, quad: u32) -> vec4f {
-    let at = block * (KEY_BYTES / 4u);
-    if KEY_BYTES == HALF_BYTES {
-        return vec4f(unpack2x16float(cached_keys[at + 2u * quad]), unpack2x16float(cached_keys[at + 2u * quad + 1u]));
+// Returns four values of a quantisation block of keys, from value 4 * `index` on.
+fn four_keys(block: u32, index: u32) -> vec4f {
+    let start = block * (KEY_BYTES / 4u);
+    if KEY_BYTES == F16_BYTES {
+        let word = start + 2u * index;
+        return vec4f(unpack2x16float(cached_keys[word]), unpack2x16float(cached_keys[word + 1u]));
     }
     let bits = select(4u, 8u, KEY_BYTES == Q8_BYTES);
-    let codes = vec4u(cached_keys[at + 1u + quad * bits / 8u]) >> ((4u * quad + vec4u(0u, 1u, 2u, 3u)) * bits % 32u);
-    return (vec4f(codes & vec4u((1u << bits) - 1u)) - f32(1u << (bits - 1u))) * bitcast<f32>(cached_keys[at]);
+    let shifts = (4u * index + vec4u(0u, 1u, 2u, 3u)) * bits % 32u;
+    let codes = (vec4u(cached_keys[start + 1u + index * bits / 8u]) >> shifts) & vec4u((1u << bits) - 1u);
+    return (vec4f(codes) - f32(1u << (bits - 1u))) * bitcast<f32>(cached_keys[start]);
 }
 
-fn value_of(block: u32, i: u32) -> f32 {
-    let at = block * (VALUE_BYTES / 4u);
-    if VALUE_BYTES == HALF_BYTES { return unpack2x16float(cached_values[at + i / 2u] >> (i % 2u * 16u)).x; }
+fn cached_value(block: u32, index: u32) -> f32 {
+    let start = block * (VALUE_BYTES / 4u);
+    if VALUE_BYTES == F16_BYTES {
+        return unpack2x16float(cached_values[start + index / 2u] >> (index % 2u * 16u)).x;
+    }
     let bits = select(4u, 8u, VALUE_BYTES == Q8_BYTES);
-    let code = extractBits(cached_values[at + 1u + i * bits / 32u], i * bits % 32u, bits);
-    return (f32(code) - f32(1u << (bits - 1u))) * bitcast<f32>(cached_values[at]);
+    let code = extractBits(cached_values[start + 1u + index * bits / 32u], index * bits % 32u, bits);
+    return (f32(code) - f32(1u << (bits - 1u))) * bitcast<f32>(cached_values[start]);
 }
 
-fn four_terms(first: u32, i: u32) -> vec4f {
-    return mat4x4f(queries[i], queries[i + 1u], queries[i + 2u], queries[i + 3u]) * four_keys(first + i / 32u, i % 32u / 4u);
+// Returns what four dimensions, from `dim` on, add to each head's score.
+fn four_terms(first_block: u32, dim: u32) -> vec4f {
+    let four_queries = mat4x4f(queries[dim], queries[dim + 1u], queries[dim + 2u], queries[dim + 3u]);
+    return four_queries * four_keys(first_block + dim / 32u, dim % 32u / 4u);
 }
 
-fn score_of(first: u32) -> vec4f {
+fn score_of(first_block: u32) -> vec4f {
     var score = vec4f(0.0);
-    for (var i = 0u; i < PADDED; i += 8u) { score += four_terms(first, i) + four_terms(first, i + 4u); }
+    for (var dim = 0u; dim < PADDED_SIZE; dim += 8u) {
+        score += four_terms(first_block, dim) + four_terms(first_block, dim + 4u);
+    }
     return score;
 }
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let quad = id.x;
     let row = id.y;
-    let head = id.x / QUADS;
-    let parts = step[PARTS_AT];
+    let partition_index = id.z;
+    let kv_head = quad / QUADS;
+    let partitions = step[PARTITIONS_AT];
     let position = position_of(row);
-    let start = window * WINDOW * parts;
-    if start > position { return; }
+    let pass_start = pass_index * PASS_TOKENS * partitions;
+    if pass_start > position { return; }
 
-    let firsts = row * STRIDE + ((FIRST_HEAD + head) * GROUP + min(id.x % QUADS * 4u + vec4u(0u, 1u, 2u, 3u), vec4u(GROUP - 1u))) * SIZE;
-    for (var i = thread; i < PADDED; i += 64u) {
-        queries[i] = SCALE * vec4f(rotated(firsts.x, i, position), rotated(firsts.y, i, position),
-                                   rotated(firsts.z, i, position), rotated(firsts.w, i, position));
+    // A lane past the group's last head repeats that head.
+    let heads_in_group = min(quad % QUADS * 4u + vec4u(0u, 1u, 2u, 3u), vec4u(GROUP - 1u));
+    let heads = row * STRIDE + ((FIRST_HEAD + kv_head) * GROUP + heads_in_group) * HEAD_SIZE;
+    for (var dim = thread; dim < PADDED_SIZE; dim += 64u) {
+        queries[dim] = SCALE * vec4f(rotated(heads.x, dim, position), rotated(heads.y, dim, position),
+                                     rotated(heads.z, dim, position), rotated(heads.w, dim, position));
     }
-    let own = ((row * parts + id.z) * HEADS * QUADS + id.x) * (SUMS + 2u);
-    var sums = array<vec4f, OWN>();
-    var peak = LOWEST;
+
+    let partial = ((row * partitions + partition_index) * KV_HEADS * QUADS + quad) * (SUMS + 2u);
+    var sums = array<vec4f, THREAD_SUMS>();
+    var highest = LOWEST;
     var total = vec4f(0.0);
-    if window > 0u {
-        for (var j = 0u; j < OWN; j++) { sums[j] = state[own + min(thread + 64u * j, SUMS - 1u)]; }
-        peak = state[own + SUMS];
-        total = state[own + SUMS + 1u];
+    if pass_index > 0u {
+        for (var j = 0u; j < THREAD_SUMS; j++) {
+            sums[j] = partials[partial + min(thread + 64u * j, SUMS - 1u)];
+        }
+        highest = partials[partial + SUMS];
+        total = partials[partial + SUMS + 1u];
     }
     storageBarrier();
 
-    let end = min(position + 1u, start + WINDOW * parts);
-    let oldest = max(position + 1u, SEEN) - SEEN;
-    for (var first = max(start, oldest) + 64u * id.z; first < end; first += 64u * parts) {
+    let end = min(position + 1u, pass_start + PASS_TOKENS * partitions);
+    let oldest = max(position + 1u, SLIDING_WINDOW) - SLIDING_WINDOW;
+    for (var first = max(pass_start, oldest) + 64u * partition_index; first < end; first += 64u * partitions) {
+        // Each thread scores one token.
         workgroupBarrier();
         var score = LOWEST;
         if first + thread < end {
-            tokens[thread] = cached_at(row, first + thread, head);
-            score = score_of(tokens[thread]);
+            first_blocks[thread] = first_block_of(row, first + thread, kv_head);
+            score = score_of(first_blocks[thread]);
         }
         scores[thread] = score;
         workgroupBarrier();
+
+        // The highest score is found in two rounds of eight.
         if thread < 8u {
-            var most = LOWEST;
-            for (var i = 0u; i < 8u; i++) { most = max(most, scores[thread * 8u + i]); }
-            peaks[thread] = most;
+            var best = LOWEST;
+            for (var i = 0u; i < 8u; i++) { best = max(best, scores[thread * 8u + i]); }
+            highest_of_eight[thread] = best;
         }
         workgroupBarrier();
-        let before = peak;
-        for (var i = 0u; i < 8u; i++) { peak = max(peak, peaks[i]); }
-        scores[thread] = exp(score - peak);
+        let old_highest = highest;
+        for (var i = 0u; i < 8u; i++) { highest = max(highest, highest_of_eight[i]); }
+        scores[thread] = exp(score - highest);
         workgroupBarrier();
-        let shrink = exp(max(before - peak, vec4f(-100.0)));
-        total *= shrink;
-        for (var j = 0u; j < OWN; j++) { sums[j] *= shrink; }
-        for (var t = 0u; t < min(64u, end - first); t++) {
-            total += scores[t];
-            for (var j = 0u; j < OWN; j++) {
-                let i = min(thread + 64u * j, SUMS - 1u);
-                sums[j] += scores[t] * value_of(tokens[t] + i / 32u, i % 32u);
+
+        // Each thread adds up its own dimensions of all the tokens' values.
+        let rescale = exp(max(old_highest - highest, vec4f(-100.0)));
+        total *= rescale;
+        for (var j = 0u; j < THREAD_SUMS; j++) { sums[j] *= rescale; }
+        for (var token = 0u; token < min(64u, end - first); token++) {
+            total += scores[token];
+            for (var j = 0u; j < THREAD_SUMS; j++) {
+                let dim = min(thread + 64u * j, SUMS - 1u);
+                sums[j] += scores[token] * cached_value(first_blocks[token] + dim / 32u, dim % 32u);
             }
         }
     }
-    for (var j = 0u; j < OWN; j++) {
-        if thread + 64u * j < SUMS { state[own + thread + 64u * j] = sums[j]; }
+
+    for (var j = 0u; j < THREAD_SUMS; j++) {
+        if thread + 64u * j < SUMS { partials[partial + thread + 64u * j] = sums[j]; }
     }
     if thread == 0u {
-        state[own + SUMS] = peak;
-        state[own + SUMS + 1u] = total;
+        partials[partial + SUMS] = highest;
+        partials[partial + SUMS + 1u] = total;
     }
 }

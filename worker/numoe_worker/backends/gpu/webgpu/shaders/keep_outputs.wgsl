@@ -1,4 +1,4 @@
-// Copies the rows that need logits. Constants: QUADS in a row, OUTPUT_ROWS_AT.
+// Gathers the rows that need logits. A row has QUADS vectors of four values.
 
 @group(0) @binding(0) var<storage> step: array<u32>;
 @group(0) @binding(1) var<storage> x: array<vec4u>;
@@ -6,5 +6,7 @@
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3u) {
-    if id.x < QUADS { out[id.y * QUADS + id.x] = x[step[OUTPUT_ROWS_AT + id.y] * QUADS + id.x]; }
+    if id.x >= QUADS { return; }
+    let row = step[OUTPUT_ROWS_AT + id.y];
+    out[id.y * QUADS + id.x] = x[row * QUADS + id.x];
 }

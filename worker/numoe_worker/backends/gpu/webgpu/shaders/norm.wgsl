@@ -1,4 +1,4 @@
-// RMS norm. A workgroup takes one run of SIZE values. Constants: SIZE, STRIDE, EPSILON.
+// RMS norm. A workgroup takes one run of SIZE values, in a row of STRIDE values.
 
 @group(0) @binding(0) var<storage> x: array<f32>;
 @group(0) @binding(1) var<storage> weight: array<f32>;
@@ -13,8 +13,9 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     for (var i = thread; i < SIZE; i += 64u) { sum += x[first + i] * x[first + i]; }
     squares[thread] = sum;
     workgroupBarrier();
-    sum = 0.0;
-    for (var i = 0u; i < 64u; i++) { sum += squares[i]; }
-    let factor = inverseSqrt(sum / f32(SIZE) + EPSILON);
+
+    var total = 0.0;
+    for (var i = 0u; i < 64u; i++) { total += squares[i]; }
+    let factor = inverseSqrt(total / f32(SIZE) + EPSILON);
     for (var i = thread; i < SIZE; i += 64u) { out[first + i] = x[first + i] * factor * weight[i]; }
 }

@@ -1,4 +1,4 @@
-// Copies SIZE values of each of a row's RUNS runs. Constants: the STRIDE, RUN and AT of X and of OUT.
+// Copies SIZE values from each of a row's RUNS runs. `Splice` in gpu/ops.py has the constants.
 
 @group(0) @binding(0) var<storage> x: array<u32>;
 @group(0) @binding(1) var<storage, read_write> out: array<u32>;
@@ -6,6 +6,8 @@
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3u) {
     let run = id.x / SIZE;
-    let i = id.x % SIZE;
-    if run < RUNS { out[id.y * OUT_STRIDE + run * OUT_RUN + OUT_AT + i] = x[id.y * X_STRIDE + run * X_RUN + X_AT + i]; }
+    let in_run = id.x % SIZE;
+    let row = id.y;
+    if run >= RUNS { return; }
+    out[row * OUT_STRIDE + run * OUT_RUN + OUT_AT + in_run] = x[row * X_STRIDE + run * X_RUN + X_AT + in_run];
 }

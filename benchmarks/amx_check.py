@@ -1,4 +1,4 @@
-"""The part of `make hardware-check` that only a CPU with AMX gets."""
+"""The part of `make hardware-check` that runs only on a CPU with AMX."""
 
 import subprocess
 import sys
@@ -8,13 +8,9 @@ from benchmarks.report import Report
 _MODELS = ("granite-Q4_0", "granite-Q4_K_M", "granite-Q8_0", "qwen3-8")
 
 
-def _run(*words: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True, errors="replace")
-
-
 def show_products(report: Report) -> None:
     report.heading("AMX: the tiles' limit, and each type's rate")
-    result = _run("benchmarks.products")
+    result = _run_module("benchmarks.products")
     report.say(result.stdout.strip())
     if result.returncode:
         report.failures += 1
@@ -22,11 +18,15 @@ def show_products(report: Report) -> None:
 
 
 def show_peer(report: Report) -> None:
-    """A machine that cannot build llama.cpp or fetch Granite has no comparison, which is no fault of numoe's."""
+    """A machine that cannot build llama.cpp or fetch Granite gets no comparison. That does not count as a failure."""
     report.heading("AMX: beside llama.cpp")
-    only_speed = ("--depths", "0", "--start", "--split", "--batch", "--serving")
-    result = _run("benchmarks.compare", "--models", *_MODELS, *only_speed)
+    only_speed = ("--depths", "0", "--start", "--split", "--batch", "--serving")  # A flag with no models skips a table.
+    result = _run_module("benchmarks.compare", "--models", *_MODELS, *only_speed)
     report.say(result.stdout.strip())
     if result.returncode:
         report.say("The comparison did not finish:")
         report.verbatim(result.stderr[-2000:])
+
+
+def _run_module(name: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([sys.executable, "-m", name, *arguments], capture_output=True, text=True, errors="replace")

@@ -1,32 +1,20 @@
-"""Builds what a comparison needs, once, in one folder: the peer, the model files and the limits."""
+"""Builds what a comparison needs, once, in one folder: the peer, which is llama.cpp, and the model files."""
 
 import hashlib
 import json
-import os
 import re
-import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.commands import output_of, print_progress
+
 HERE = Path(__file__).resolve().parent
+DEFAULT_FOLDER = HERE.parent / "build" / "bench"
 PEER = "llama-cpp-python==0.3.38"
 PEER_FLAGS = {
     "native": "-DGGML_NATIVE=ON",
     "avx2": "-DGGML_NATIVE=OFF -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON",
 }
-
-
-def output_of(*command: object, **env: str) -> str:
-    words = [str(word) for word in command]
-    result = subprocess.run(words, env=os.environ | env, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        sys.exit(f"{' '.join(words)} failed:\n{result.stderr[-2000:]}")
-    return result.stdout
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def cpu_tag() -> str:
@@ -35,42 +23,48 @@ def cpu_tag() -> str:
     return hashlib.sha256(str(features).encode()).hexdigest()[:8]
 
 
-class Workshop:
+class Artifacts:
     def __init__(self, folder: Path, peer_build: str, peer_python: Path | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self.peer_python = peer_python or self._build_peer(peer_build)
 
     def model(self, name: str) -> Path:
-        """granite-TYPE, SHAPE-LAYERS, or SHAPE-LAYERS-TYPE."""
-        path, (family, _, variant) = self._folder / f"{name}.gguf", name.partition("-")
+        """Writes the model if it is not there yet. Its name is granite-TYPE, SHAPE-LAYERS or SHAPE-LAYERS-TYPE."""
+        path = self._folder / f"{name}.gguf"
         if path.exists():
             return path
         partial = path.with_suffix(".partial")
-        command: Sequence[object]
-        if "-" in variant:
-            source, _, kind = name.rpartition("-")
-            command = (self.peer_python, HERE / "quantize.py", self.model(source), partial, kind)
-        elif family != "granite":
-            command = (sys.executable, "-m", "benchmarks.make_models", family, partial, variant)
-        elif variant == "bf16":
-            command = (sys.executable, "-m", "benchmarks.make_models", "granite", partial)
-        else:
-            command = (self.peer_python, HERE / "quantize.py", self.model("granite-bf16"), partial, variant)
-        say(f"Writing {path}")
+        command = self._command_to_write(name, partial)
+        print_progress(f"Writing {path}")
         output_of(*command)
         return partial.rename(path)
 
     def limits(self, threads: int) -> dict[str, float]:
+        """Measures the machine's memory bandwidth and int8 rate afresh, with limits.c."""
         program = self._folder / "limits"
         output_of("cc", "-O2", "-march=native", "-fopenmp", HERE / "limits.c", "-o", program)
         limits: dict[str, float] = json.loads(output_of(program, OMP_PROC_BIND="true", OMP_NUM_THREADS=str(threads)))
         return limits
 
+    def _command_to_write(self, name: str, target: Path) -> tuple[object, ...]:
+        """A quantised model needs its source, which is written first."""
+        make = (sys.executable, "-m", "benchmarks.make_models")
+        quantize = (self.peer_python, HERE / "quantize.py")
+        family, _, variant = name.partition("-")
+        if "-" in variant:
+            source, _, kind = name.rpartition("-")
+            return (*quantize, self.model(source), target, kind)
+        if family != "granite":
+            return (*make, family, target, variant)
+        if variant == "bf16":
+            return (*make, "granite", target)
+        return (*quantize, self.model("granite-bf16"), target, variant)
+
     def _build_peer(self, build: str) -> Path:
         folder = self._folder / f"peer-{build}-{cpu_tag()}"
         if not (folder / "built").exists():
-            say(f"Compiling llama.cpp in {folder}, which takes some minutes")
+            print_progress(f"Compiling llama.cpp in {folder}, which takes some minutes")
             output_of(sys.executable, "-m", "venv", folder)
             install = (folder / "bin/pip", "install", "--no-cache-dir", "--no-binary", "llama-cpp-python", PEER)
             output_of(*install, CMAKE_ARGS=f"{PEER_FLAGS[build]} -DLLAVA_BUILD=OFF", CPATH=str(HERE / "include"))

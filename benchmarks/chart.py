@@ -4,27 +4,48 @@ import re
 from pathlib import Path
 
 _FIGURES = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
-_ROW = re.compile(r"(?m)^\| (\S+) \| 0 \|.*?\*\*([\d.]+)x\*\*.*?\*\*([\d.]+)x\*\*")
-_LEFT, _TOP, _UNIT, _BAR = 130, 34, 100, 14  # pixels; _UNIT is llama.cpp's speed
-_SERIES = (("Prompt", "#2f6fb5"), ("Generation", "#d9822b"))
+_ROW = re.compile(r"(?m)^\| (\S+) \| 0 \|.*?\*\*([\d.]+)x\*\*.*?\*\*([\d.]+)x\*\*")  # A model, with no context.
+_PROMPT_COLOUR = "#2f6fb5"
+_GENERATION_COLOUR = "#d9822b"
+
+# Sizes are in pixels.
+_LEFT = 130
+_TOP = 34
+_PEER_LENGTH = 100  # The length of a bar that is as fast as llama.cpp.
+_BAR_HEIGHT = 14
+_ROW_HEIGHT = 3 * _BAR_HEIGHT
 
 
 def chart() -> str:
-    rows = [(name, float(prompt), float(tokens)) for name, prompt, tokens in _ROW.findall(_FIGURES.read_text())]
-    width, height = round(_LEFT + _UNIT * max(row[1] for row in rows) + 60), _TOP + 3 * _BAR * len(rows) + 16
-    parts = [f'<rect width="{width}" height="{height}" fill="white"/>']
-    for index, (title, colour) in enumerate(_SERIES):
-        parts.append(f'<text x="{_LEFT + 70 * index}" y="20" fill="{colour}" font-weight="bold">{title}</text>')
-    for number, (name, *ratios) in enumerate(rows):
-        top = _TOP + 3 * _BAR * number
-        parts.append(f'<text x="{_LEFT - 8}" y="{top + _BAR + 4}" text-anchor="end">{name}</text>')
-        for y, ratio, (_, colour) in zip((top, top + _BAR), ratios, _SERIES, strict=True):
-            parts.append(f'<rect x="{_LEFT}" y="{y}" width="{_UNIT * ratio:.0f}" height="{_BAR - 1}" fill="{colour}"/>')
-            parts.append(f'<text x="{_LEFT + _UNIT * ratio + 5:.0f}" y="{y + _BAR - 3}">{ratio:.2f}x</text>')
-    parts.append(f'<path d="M{_LEFT + _UNIT} {_TOP - 4}V{height - 22}" stroke="black" stroke-dasharray="3"/>')
-    parts.append(f'<text x="{_LEFT + _UNIT}" y="{height - 8}" text-anchor="middle">llama.cpp</text>')
-    size = f'width="{width}" height="{height}" font-family="sans-serif" font-size="12"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
+    rows = _ROW.findall(_FIGURES.read_text())
+    best_prompt = max(float(prompt) for _, prompt, _ in rows)
+    width = round(_LEFT + _PEER_LENGTH * best_prompt + 60)
+    height = _TOP + _ROW_HEIGHT * len(rows) + 16
+    attributes = f'width="{width}" height="{height}" font-family="sans-serif" font-size="12"'
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" {attributes}>',
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+        f'<text x="{_LEFT}" y="20" fill="{_PROMPT_COLOUR}" font-weight="bold">Prompt</text>',
+        f'<text x="{_LEFT + 70}" y="20" fill="{_GENERATION_COLOUR}" font-weight="bold">Generation</text>',
+    ]
+    for index, (name, prompt, generation) in enumerate(rows):
+        top = _TOP + _ROW_HEIGHT * index
+        lines.append(f'<text x="{_LEFT - 8}" y="{top + _BAR_HEIGHT + 4}" text-anchor="end">{name}</text>')
+        lines += _bar(top, float(prompt), _PROMPT_COLOUR)
+        lines += _bar(top + _BAR_HEIGHT, float(generation), _GENERATION_COLOUR)
+    peer_x = _LEFT + _PEER_LENGTH
+    lines.append(f'<path d="M{peer_x} {_TOP - 4}V{height - 22}" stroke="black" stroke-dasharray="3"/>')
+    lines.append(f'<text x="{peer_x}" y="{height - 8}" text-anchor="middle">llama.cpp</text>')
+    lines.append("</svg>\n")
+    return "\n".join(lines)
+
+
+def _bar(top: int, ratio: float, colour: str) -> list[str]:
+    length = _PEER_LENGTH * ratio
+    return [
+        f'<rect x="{_LEFT}" y="{top}" width="{length:.0f}" height="{_BAR_HEIGHT - 1}" fill="{colour}"/>',
+        f'<text x="{_LEFT + length + 5:.0f}" y="{top + _BAR_HEIGHT - 3}">{ratio:.2f}x</text>',
+    ]
 
 
 if __name__ == "__main__":

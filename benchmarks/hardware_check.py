@@ -15,11 +15,11 @@ from benchmarks import amx_check, gpu_check
 from benchmarks.report import Report
 from numoe_orchestrator.config.choices import GPU_KINDS
 
-_LAYERS = 4  # of the random model: 1.7 GB
+_RANDOM_MODEL_LAYERS = 4  # They make a file of 1.7 GB.
 
 
-def _missing() -> str | None:
-    """A package that the service needs, and that the GPU part does not."""
+def _missing_package() -> str | None:
+    """Names a package that is not installed, and that the service needs but the checks of a GPU do not."""
     try:
         for module in ("numoe_orchestrator.cli.serve", "benchmarks.shapes"):
             import_module(module)
@@ -28,23 +28,47 @@ def _missing() -> str | None:
     return None
 
 
-def _check_service(model: str | None, kinds: list[str], report: Report, has_peer: bool) -> None:
-    from benchmarks import service_check, shapes
+def _show_versions(report: Report) -> None:
+    installed = {package.name.lower(): package.version for package in metadata.distributions() if package.name}
+    versions = [f"Python {platform.python_version()}"]
+    for name in ("torch", "triton", "wgpu"):
+        if name in installed:
+            versions.append(f"{name} {installed[name]}")
+    report.say(f"# numoe {numoe.__version__} on {platform.platform()}")
+    report.say(", ".join(versions))
+
+
+def _check_gpus(only_kind: str | None, report: Report, output: Path) -> list[str]:
+    """Returns the backends that have a GPU."""
+    kinds = set()
+    for kind in GPU_KINDS:
+        if only_kind not in (None, kind):
+            continue
+        for name, gpu in gpu_check.gpus_of(kind, report, software=only_kind is not None):
+            kinds.add(kind)
+            # A process of its own gives the GPU back when it ends.
+            with report.section(), ProcessPoolExecutor(1, get_context("spawn")) as process:
+                report.failures += process.submit(gpu_check.check_gpu, name, gpu, Report(output)).result()
+    return sorted(kinds)
+
+
+def _check_service(model: str | None, gpu_kinds: list[str], report: Report, with_peer: bool) -> None:
+    from benchmarks import service_check, shapes  # They need packages that may be missing.
 
     report.heading("The CPU and its kernels")
     service_check.show(report, "doctor", "--kernels", "--gpu", "none")
     with tempfile.TemporaryDirectory() as folder:
         if not model:
-            model = f"{folder}/qwen3-{_LAYERS}.gguf"
-            shapes.write_shape(Path(model), "qwen3", _LAYERS, lambda *_: None)
+            model = f"{folder}/qwen3-{_RANDOM_MODEL_LAYERS}.gguf"
+            shapes.write_shape(Path(model), "qwen3", _RANDOM_MODEL_LAYERS, add_tokenizer=lambda *_: None)
         report.heading("Each placement, against one CPU worker")
-        with report.part():
-            service_check.check_placements(model, kinds, report)
+        with report.section():
+            service_check.check_placements(model, gpu_kinds, report)
         report.heading("Speed")
-        service_check.sweep(model, kinds, report)
+        service_check.sweep(model, gpu_kinds, report)
     if numoe_native.obstacle("amx") is None:
         amx_check.show_products(report)
-        if has_peer:
+        if with_peer:
             amx_check.show_peer(report)
 
 
@@ -62,24 +86,19 @@ def main() -> int:
     args = parser.parse_args()
 
     args.output.write_text("")
-    report, kinds = Report(args.output), set()
-    versions = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
-    packages = (f"{name} {versions[name]}" for name in ("torch", "triton", "wgpu") if name in versions)
-    report.say(f"# numoe {numoe.__version__} on {platform.platform()}")
-    report.say(", ".join([f"Python {platform.python_version()}", *packages]))
-    for kind in (kind for kind in GPU_KINDS if args.gpu in (None, kind)):
-        for name, gpu in gpu_check.gpus_of(kind, report, software=bool(args.gpu)):
-            kinds.add(kind)
-            with report.part(), ProcessPoolExecutor(1, get_context("spawn")) as process:  # It gives the GPU back.
-                report.failures += process.submit(gpu_check.check_gpu, name, gpu, Report(args.output)).result()
-    if missing := _missing():
-        report.say(f"Only GPUs were checked: the service needs {missing}, which is not installed.")
-        report.failures += not kinds
+    report = Report(args.output)
+    _show_versions(report)
+    gpu_kinds = _check_gpus(args.gpu, report, args.output)
+    missing = _missing_package()
+    if missing is None:
+        _check_service(args.model, gpu_kinds, report, args.peer)
     else:
-        _check_service(args.model, sorted(kinds), report, args.peer)
+        report.say(f"Only GPUs were checked: the service needs {missing}, which is not installed.")
+        if not gpu_kinds:  # Nothing at all has been checked.
+            report.failures += 1
     report.say(f"**{report.failures} checks failed.**" if report.failures else "**Every check passed.**")
     print(f"The report is {args.output.absolute()}", file=sys.stderr)
-    return bool(report.failures)
+    return 1 if report.failures else 0
 
 
 if __name__ == "__main__":

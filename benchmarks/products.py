@@ -19,21 +19,30 @@ _DEPTH = 2048
 _GIGA = 1e9
 
 
-def _rate_rows(runtime: Runtime, kind: WeightType, args: argparse.Namespace) -> Iterator[list[str]]:
-    """One row of the table for each unit that can multiply this type."""
+def _rate_rows(runtime: Runtime, args: argparse.Namespace) -> Iterator[list[str]]:
+    for name in args.types:
+        yield from _rows_of_type(runtime, _TYPES[name], args)
+
+
+def _rows_of_type(runtime: Runtime, kind: WeightType, args: argparse.Namespace) -> Iterator[list[str]]:
+    """Yields a row of the table for each unit that can multiply this type."""
     arena = Arena()
     columns = args.columns * runtime.threads
-    count = max(1, (args.megabytes << 20) // kind.bytes_for(columns * _DEPTH))
-    timer = ProductTimer(runtime, made_up_matrices(arena, kind, count, columns, _DEPTH), columns, max(args.rows))
-    has_choice = runtime.isa == "amx" and kind not in FLOATS
-    units = {" on tiles": 1, " on vectors": NEVER} if has_choice else {"": NEVER}
-    best = {(unit, rows): 0.0 for rows in args.rows for unit in units}
+    matrix_count = max(1, (args.megabytes << 20) // kind.bytes_for(columns * _DEPTH))
+    matrices = made_up_matrices(arena, kind, matrix_count, columns, _DEPTH)
+    timer = ProductTimer(runtime, matrices, columns, max(args.rows))
+    can_use_tiles = runtime.isa == "amx" and kind not in FLOATS
+    tile_rows_by_unit = {" on tiles": 1, " on vectors": NEVER} if can_use_tiles else {"": NEVER}
+
+    best_rates = {unit: dict.fromkeys(args.rows, 0.0) for unit in tile_rows_by_unit}  # In multiply-adds a second.
     for _ in range(args.rounds):
-        for unit, rows in best:
-            lib.nm_set_tile_rows(runtime.handle, kind.number, units[unit])
-            best[unit, rows] = max(best[unit, rows], timer.rate(rows, min(count, lib.NM_MAX_PROJECTIONS)))
-    for unit in units:
-        yield [kind.name + unit, *(f"{2 * best[unit, rows] / _GIGA:.1f}" for rows in args.rows)]
+        for rows in args.rows:
+            for unit, tile_rows in tile_rows_by_unit.items():
+                lib.nm_set_tile_rows(runtime.handle, kind.number, tile_rows)
+                rate = timer.rate(rows, min(matrix_count, lib.NM_MAX_PROJECTIONS))
+                best_rates[unit][rows] = max(best_rates[unit][rows], rate)
+    for unit, rates in best_rates.items():
+        yield [kind.name + unit, *(f"{2 * rates[rows] / _GIGA:.1f}" for rows in args.rows)]
 
 
 def _limits_line(runtime: Runtime) -> str:
@@ -61,8 +70,7 @@ def main() -> None:
     cpus = tuple(core[0] for core in read_hardware().nodes[0].cores)
     runtime = Runtime(WorkerPlan("cpu0", cpus, len(cpus), exclusive=True, isa=args.isa))
     print(_limits_line(runtime), end="\n\n")
-    rows = (row for name in args.types for row in _rate_rows(runtime, _TYPES[name], args))
-    for line in table_lines(["GOP/s, by rows", *map(str, args.rows)], rows):
+    for line in table_lines(["GOP/s, by rows", *map(str, args.rows)], _rate_rows(runtime, args)):
         print(line, flush=True)
 
 

@@ -1,5 +1,6 @@
-"""Markdown that goes to the terminal and to a file as it comes, so that a crash loses none of it."""
+"""Markdown tables, and a report that goes to the terminal and to a file as it comes, so that a crash loses nothing."""
 
+import itertools
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,8 +8,22 @@ from pathlib import Path
 
 
 def table_lines(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    yield f"| {' | '.join(columns)} |\n|---|{'---:|' * (len(columns) - 1)}"
-    yield from (f"| {' | '.join(row)} |" for row in rows)
+    """Yields the header, and then each row as soon as it has been measured."""
+    alignments = "|---|" + "---:|" * (len(columns) - 1)
+    yield f"| {' | '.join(columns)} |\n{alignments}"
+    for row in rows:
+        yield f"| {' | '.join(row)} |"
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Prints nothing if there are no rows."""
+    rows = iter(rows)
+    first = next(rows, None)
+    if first is None:
+        return
+    print(f"\n{title}\n")
+    for line in table_lines(columns, itertools.chain([first], rows)):
+        print(line, flush=True)
 
 
 class Report:
@@ -28,22 +43,24 @@ class Report:
         self.say("\n".join(f"    {line}" for line in text.strip("\n").splitlines()))
 
     def errors(self, checks: Iterable[tuple[str, float, float]]) -> None:
-        """Each is a name, an error, and the error that is allowed."""
-
-        def row(name: str, error: float, allowed: float) -> list[str]:
-            self.failures += not error <= allowed
-            return [name, f"{error:.1e}", f"{allowed:.1e}", "ok" if error <= allowed else "WRONG"]
-
-        for line in table_lines(["Check", "Error", "Allowed", ""], (row(*check) for check in checks)):
+        """Writes a table of checks. Each is a name, an error, and the error that is allowed."""
+        rows = (self._judge(*check) for check in checks)
+        for line in table_lines(["Check", "Error", "Allowed", ""], rows):
             self.say(line, "\n")
         self.say("", "\n")
 
     @contextmanager
-    def part(self) -> Iterator[None]:
-        """A part that fails leaves the others to run."""
+    def section(self) -> Iterator[None]:
+        """Reports an exception as a failure, so that the later sections still run."""
         try:
             yield
         except Exception:
             self.failures += 1
             self.say("\nFAILED:")
             self.verbatim(traceback.format_exc(limit=-4)[-4000:])
+
+    def _judge(self, name: str, error: float, allowed: float) -> list[str]:
+        has_passed = error <= allowed  # A NaN fails.
+        if not has_passed:
+            self.failures += 1
+        return [name, f"{error:.1e}", f"{allowed:.1e}", "ok" if has_passed else "WRONG"]

@@ -19,7 +19,10 @@ from benchmarks.footprint import proportional_size
 from benchmarks.services import serving
 from numoe import BusyError, Client, InputError, NumoeError
 
-_PATIENCE = 300  # seconds, after which a request counts as hung
+_HUNG_SECONDS = 300  # A request that takes longer counts as hung.
+_PATHS = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+_END_OF_STREAM = re.compile(rb"\[DONE\]|message_stop|response\.(in)?complete")
+_BUSY_GAUGE = re.compile(r"(?m)^numoe_(kv_cache_usage_perc|num_requests_\w+)\S* (?!0\.0$)")
 _WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "and", "experts", "mix", "weights"]
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"], "additionalProperties": False}
 _OPTIONS: list[dict[str, Any]] = [
@@ -29,7 +32,7 @@ _OPTIONS: list[dict[str, Any]] = [
     {"logprobs": 2},
     {"json_schema": _SCHEMA},
     {"stop": "e"},
-    {"top_p": 7},
+    {"top_p": 7},  # It must be refused.
 ]
 _NONSENSE: list[Any] = [
     None,
@@ -61,8 +64,6 @@ _FIELDS = [
     "temperature",
     "seed",
     "top_k",
-]
-_FIELDS += [
     "logit_bias",
     "logprobs",
     "top_logprobs",
@@ -75,72 +76,96 @@ _FIELDS += [
 
 
 @dataclass
-class Outcome:
-    endings: Counter[str] = field(default_factory=Counter)
+class SoakResult:
+    endings: Counter[str] = field(default_factory=Counter)  # How many requests ended in each way.
     faults: list[str] = field(default_factory=list)
-    memory: list[int] = field(default_factory=list)  # of all the service's processes, as time went on
-    slowest_probe: float = 0
+    memory: list[int] = field(default_factory=list)  # The bytes of all the service's processes, as time went on.
+    slowest_probe: float = 0  # In seconds.
 
 
-def _text(rng: random.Random) -> str:
-    """Many start alike."""
-    return " ".join(random.Random(rng.randrange(4)).choices(_WORDS, k=rng.randrange(60)) + rng.choices(_WORDS, k=4))
+def _prompt(rng: random.Random) -> str:
+    """Prompts start with one of four texts, so that many share a prefix."""
+    prefix_rng = random.Random(rng.randrange(4))
+    prefix = prefix_rng.choices(_WORDS, k=rng.randrange(60))
+    return " ".join(prefix + rng.choices(_WORDS, k=4))
 
 
-def _over_grpc(address: str, rng: random.Random) -> str:
+def _timeout(rng: random.Random, chance_of_short: float) -> float:
+    return rng.uniform(0.01, 2) if rng.random() < chance_of_short else _HUNG_SECONDS
+
+
+def _grpc_request(address: str, rng: random.Random) -> str:
+    """Returns how the request ended, or raises if that was not fitting."""
     options = rng.choice(_OPTIONS)
-    timeout = rng.choice([_PATIENCE, _PATIENCE, _PATIENCE, rng.uniform(0.01, 2)])
+    timeout = _timeout(rng, 1 / 4)
     try:
         with Client(address, timeout=timeout) as client:
-            for piece in client.stream(_text(rng), max_tokens=rng.randint(1, 40), **options):
-                if not piece.finish_reason and rng.random() < 0.1:
+            for chunk in client.stream(_prompt(rng), max_tokens=rng.randint(1, 40), **options):
+                if not chunk.finish_reason and rng.random() < 0.1:
                     return "cancelled"
-            assert piece.usage.completion_tokens, "a stream ended without its last piece"
+            assert chunk.usage.completion_tokens, "a stream ended without its last piece"
     except InputError:
         assert "top_p" in options, "a good request was refused"
         return "refused as bad"
     except BusyError:
         return "queue full"
     except NumoeError as error:
-        if timeout == _PATIENCE or "Deadline" not in str(error):
+        if timeout == _HUNG_SECONDS or "Deadline" not in str(error):
             raise
         return "timed out"
     return "answer"
 
 
-def _over_http(address: str, rng: random.Random) -> str:
-    text, most, streams, is_spoiled = _text(rng), rng.randint(1, 40), rng.random() < 0.6, rng.random() < 0.3
-    body = {"messages": [{"role": "user", "content": text}], "input": text, "prompt": text, "stream": streams}
-    body |= {"max_tokens": most, "max_output_tokens": most} | {
-        rng.choice(_FIELDS): rng.choice(_NONSENSE) for _ in range(2 * is_spoiled)
+def _http_body(rng: random.Random, streams: bool, is_spoiled: bool) -> bytes:
+    """The body has the fields of every API, so that it suits any path."""
+    prompt = _prompt(rng)
+    max_tokens = rng.randint(1, 40)
+    body = {
+        "messages": [{"role": "user", "content": prompt}],
+        "input": prompt,
+        "prompt": prompt,
+        "stream": streams,
+        "max_tokens": max_tokens,
+        "max_output_tokens": max_tokens,
     }
-    data = json.dumps(body).encode()[: rng.choice([None, None, rng.randrange(99)]) if is_spoiled else None]
-    connection = http.client.HTTPConnection(address, timeout=rng.choice([_PATIENCE] * 4 + [rng.uniform(0.01, 2)]))
+    if not is_spoiled:
+        return json.dumps(body).encode()
+    for _ in range(2):
+        body[rng.choice(_FIELDS)] = rng.choice(_NONSENSE)
+    data = json.dumps(body).encode()
+    is_cut_short = rng.random() < 1 / 3
+    return data[: rng.randrange(99)] if is_cut_short else data
+
+
+def _http_request(address: str, rng: random.Random) -> str:
+    """Returns how the request ended, or raises if that was not fitting."""
+    streams = rng.random() < 0.6
+    is_spoiled = rng.random() < 0.3
+    body = _http_body(rng, streams, is_spoiled)
+    connection = http.client.HTTPConnection(address, timeout=_timeout(rng, 1 / 5))
     try:
-        connection.request(
-            "POST", f"/v1/{rng.choice(['chat/completions', 'completions', 'responses', 'messages'])}", data
-        )
+        connection.request("POST", rng.choice(_PATHS), body)
         reply = connection.getresponse()
-        if reply.status != 200:
-            assert reply.status == 429 or (reply.status == 400 and is_spoiled), (
-                f"{reply.status} {reply.read()!r} {data!r:.300}"
-            )
-            return "queue full" if reply.status == 429 and json.load(reply)["error"] else "refused as bad"
+        if reply.status == 429:
+            assert json.load(reply)["error"], "a full queue was not explained"
+            return "queue full"
+        if reply.status == 400 and is_spoiled:
+            return "refused as bad"
+        assert reply.status == 200, f"{reply.status} {reply.read()!r} {body!r:.300}"
         if streams and (is_spoiled or rng.random() < 0.2):
             return "cancelled"
-        said = reply.read()
-        assert re.search(rb"\[DONE\]|message_stop|response\.(in)?complete" if streams else rb'"usage"', said), said[
-            -300:
-        ]
+        content = reply.read()
+        is_whole = _END_OF_STREAM.search(content) if streams else b'"usage"' in content
+        assert is_whole, content[-300:]
         return "answer"
     except TimeoutError:
-        assert connection.timeout != _PATIENCE, "a request hung"
+        assert connection.timeout != _HUNG_SECONDS, "a request hung"
         return "timed out"
     finally:
         connection.close()
 
 
-def _probe(address: str, path: str) -> str:
+def _get(address: str, path: str) -> str:
     connection = http.client.HTTPConnection(address, timeout=10)
     connection.request("GET", path)
     with connection.getresponse() as reply:
@@ -148,46 +173,65 @@ def _probe(address: str, path: str) -> str:
         return reply.read().decode()
 
 
-def run(grpc: str, web: str, pid: int, clients: int, seconds: float) -> Outcome:
-    def be_a_client(seed: int) -> Counter[str]:
-        rng, endings = random.Random(seed), Counter[str]()
-        while time.monotonic() < end:
+def _probe_and_pause(address: str, result: SoakResult) -> list[str]:
+    """Times /health and /metrics, and returns the gauges of work in progress that are not at 0."""
+    started = time.monotonic()
+    _get(address, "/health")
+    metrics = _get(address, "/metrics")
+    result.slowest_probe = max(result.slowest_probe, time.monotonic() - started)
+    time.sleep(1)
+    return _BUSY_GAUGE.findall(metrics)
+
+
+def run(grpc_address: str, http_address: str, pid: int, clients: int, seconds: float) -> SoakResult:
+    result = SoakResult()
+    deadline = time.monotonic() + seconds
+
+    def run_client(seed: int) -> Counter[str]:
+        rng = random.Random(seed)
+        endings: Counter[str] = Counter()
+        while time.monotonic() < deadline:
             try:
-                endings[ending := _over_grpc(grpc, rng) if rng.random() < 0.5 else _over_http(web, rng)] += 1
-                time.sleep(0.3 * (ending != "answer"))
+                ending = _grpc_request(grpc_address, rng) if rng.random() < 0.5 else _http_request(http_address, rng)
             except Exception as error:
-                outcome.faults.append(repr(error))
+                result.faults.append(repr(error))
+                continue
+            endings[ending] += 1
+            if ending != "answer":
+                time.sleep(0.3)
         return endings
 
-    def busy() -> list[str]:
-        started, _, metrics = time.monotonic(), _probe(web, "/health"), _probe(web, "/metrics")
-        outcome.slowest_probe = max(outcome.slowest_probe, time.monotonic() - started)
-        time.sleep(1)
-        return re.findall(r"(?m)^numoe_(kv_cache_usage_perc|num_requests_\w+)\S* (?!0\.0$)", metrics)
-
-    outcome, end = Outcome(), time.monotonic() + seconds
     with ThreadPoolExecutor(clients) as pool:
-        results = pool.map(be_a_client, range(clients))
-        while time.monotonic() < end:
-            busy()
-            outcome.memory.append(proportional_size(str(pid)))
-        outcome.endings = sum(results, Counter[str]())
-    if all(left := busy() for _ in range(10)):
-        outcome.faults.append(f"{left} did not return to 0")
-    return outcome
+        endings_by_client = pool.map(run_client, range(clients))
+        while time.monotonic() < deadline:
+            _probe_and_pause(http_address, result)
+            result.memory.append(proportional_size(pid))
+        for endings in endings_by_client:
+            result.endings.update(endings)
+
+    for _ in range(10):
+        busy_gauges = _probe_and_pause(http_address, result)
+        if not busy_gauges:
+            return result
+    result.faults.append(f"{busy_gauges} did not return to 0")
+    return result
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--clients", type=int, default=64)
-    args, flags = parser.parse_known_args()
-    with serving(*flags) as service:
-        outcome = run(service.grpc, service.http, service.pid, args.clients, args.seconds)
-    tenths = [outcome.memory[(len(outcome.memory) - 1) * tenth // 10] >> 20 for tenth in range(11)]
-    print(f"Endings: {dict(outcome.endings)}\nMiB, at each tenth of the time: {tenths}")
-    print(f"/health and /metrics together took at most {outcome.slowest_probe:.2f} s.", *outcome.faults[:20], sep="\n")
-    return bool(outcome.faults)
+    args, serve_flags = parser.parse_known_args()
+    with serving(*serve_flags) as service:
+        result = run(service.grpc, service.http, service.pid, args.clients, args.seconds)
+    last = len(result.memory) - 1
+    mebibytes = [result.memory[last * tenth // 10] >> 20 for tenth in range(11)]
+    print(f"Endings: {dict(result.endings)}")
+    print(f"MiB, at each tenth of the time: {mebibytes}")
+    print(f"/health and /metrics together took at most {result.slowest_probe:.2f} s.")
+    for fault in result.faults[:20]:
+        print(fault)
+    return 1 if result.faults else 0
 
 
 if __name__ == "__main__":

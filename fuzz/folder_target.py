@@ -1,90 +1,111 @@
 """A Hugging Face folder: its settings, safetensors header and tokenizer, and then planning and running it."""
 
+import itertools
 import json
 import marshal
 import math
 import random
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fuzz import edits
 from fuzz.models import tiny_models
-from fuzz.tensors import edit_tensors, resize
+from fuzz.tensors import Tensors, edit_tensors, resize
 from fuzz.using import SCRATCH, is_new, use_checkpoint, use_tokenizer, write_sparse
 from numoe.errors import InputError
 
-MOST_BYTES = edits.MOST_BYTES
+MAX_BYTES = edits.MAX_BYTES
 _WORDS = edits.words_in("numoe/checkpoint/**/*.py")
 _KEYS = edits.words_in("numoe/checkpoint/huggingface.py", "numoe/checkpoint/rope.py", "numoe/checkpoint/families/*.py")
-_TEXT_WORDS = edits.words_in("orchestrator/*/text/folder_vocabulary.py", "orchestrator/*/text/loading.py")
-_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1, "I32": 4}
-_WEIGHTS, _CONFIG, _RANKS = "model.safetensors", "config.json", "tiktoken.model"
+_TEXT_WORDS = edits.words_in("orchestrator/*/text/**/folder_vocabulary.py", "orchestrator/*/text/**/loading.py")
+_DTYPE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1, "I32": 4}
+_WEIGHTS = "model.safetensors"
+_CONFIG = "config.json"
+_RANKS = "tiktoken.model"
 
 
-def _described(folder: Path) -> bytes:
+def _parse_folder(folder: Path) -> bytes:
+    """Returns each file's parsed contents, by name. They are marshalled, since that is the fastest way to a copy."""
     files = {file.name: json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))}
     if (folder / _RANKS).exists():
         files[_RANKS] = (folder / _RANKS).read_text().splitlines()
     with open(folder / _WEIGHTS, "rb") as file:
-        files[_WEIGHTS] = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header_size = int.from_bytes(file.read(8), "little")
+        files[_WEIGHTS] = json.loads(file.read(header_size))
     files[_WEIGHTS].pop("__metadata__", None)
     return marshal.dumps(files)
 
 
-_FOLDERS = [_described(path.parent) for path in sorted(tiny_models().glob(f"*/{_CONFIG}"))]
-_MODELS = [(files, quantize) for files in _FOLDERS for quantize in ("none", "q4_0")]
+_FOLDERS = [_parse_folder(path.parent) for path in sorted(tiny_models().glob(f"*/{_CONFIG}"))]
+_CASES = list(itertools.product(_FOLDERS, ("none", "q4_0")))
 
 
 def seeds() -> list[bytes]:
-    return edits.unedited(_MODELS)
+    return edits.unedited(_CASES)
 
 
 def try_input(data: bytes) -> None:
-    (model, quantize), rolls = edits.split(data, _MODELS)
-    files = marshal.loads(model)
-    damage, size = list(_edit(files, rolls)), 0
-    for tensor in files[_WEIGHTS].values():  # Every tensor starts at the same zeros.
-        tensor["data_offsets"] = [0, min(math.prod(tensor["shape"]) * _BYTES[tensor["dtype"]], 1 << 70)]
-        size = max(size, tensor["data_offsets"][1])
-    for dice in damage[::2]:
-        edits.edit_tree(files[_WEIGHTS], dice, _WORDS)
-    contents = {name: _content(name, value) for name, value in files.items()}
-    for dice in damage[1::2]:
-        name = dice.choice(list(contents))
-        contents[name] = edits.edit_bytes(contents[name], dice)
+    (folder, quantize), rngs = edits.seed_and_edits(data, _CASES)
+    files = marshal.loads(folder)
+    late_edits = _edit_files(files, rngs)
+    data_size = _set_offsets(files[_WEIGHTS])
+    for rng in late_edits[::2]:
+        edits.edit_tree(files[_WEIGHTS], rng, _WORDS)
+    contents = {name: _serialise(name, value) for name, value in files.items()}
+    for rng in late_edits[1::2]:
+        name = rng.choice(list(contents))
+        contents[name] = edits.edit_bytes(contents[name], rng)
+
     for file in SCRATCH.iterdir():
         file.unlink()
     for name, content in contents.items():
-        write_sparse(SCRATCH / name, content, len(content) + size * (name == _WEIGHTS))
+        hole = data_size if name == _WEIGHTS else 0
+        write_sparse(SCRATCH / name, content, len(content) + hole)
     with suppress(InputError):
         use_checkpoint(SCRATCH, quantize)
-    text = (content for name, content in contents.items() if name not in (_WEIGHTS, _CONFIG))
-    if is_new(*text, repr(files[_CONFIG].get("eos_token_id"))):
+    tokenizer_files = [content for name, content in contents.items() if name not in (_WEIGHTS, _CONFIG)]
+    if is_new(*tokenizer_files, repr(files[_CONFIG].get("eos_token_id"))):
         use_tokenizer(SCRATCH)
 
 
-def _edit(files: dict[str, Any], rolls: Iterator[random.Random]) -> Iterator[random.Random]:
-    """Yields the edits that come after the offsets are set."""
+def _edit_files(files: dict[str, Any], rngs: list[random.Random]) -> list[random.Random]:
+    """Makes most edits, and returns those that are to come after the tensors' offsets are set."""
     config = files[_CONFIG]
-    for dice in rolls:
-        match dice.randrange(11):
+    late_edits = []
+    for rng in rngs:
+        match rng.randrange(11):
             case 0 | 1:
-                edits.edit_tree(config, dice, _KEYS)
+                edits.edit_tree(config, rng, _KEYS)
             case 2:
-                home = dice.choice([config, *(value for value in config.values() if isinstance(value, dict))])
-                home[dice.choice(_KEYS)] = edits.other_value(dice.choice([1, 1.0]), dice, _KEYS)
+                nested = [value for value in config.values() if isinstance(value, dict)]
+                section = rng.choice([config, *nested])
+                section[rng.choice(_KEYS)] = edits.other_value(rng.choice([1, 1.0]), rng, _KEYS)
             case 3 | 4 | 5:
-                edits.edit_tree(files[dice.choice(sorted(files.keys() - {_WEIGHTS, _CONFIG}))], dice, _TEXT_WORDS)
+                name = rng.choice(sorted(files.keys() - {_WEIGHTS, _CONFIG}))
+                edits.edit_tree(files[name], rng, _TEXT_WORDS)
             case 6 | 7:
-                edit_tensors(files[_WEIGHTS], dice, _WORDS, list(_BYTES))
+                edit_tensors(files[_WEIGHTS], rng, _WORDS, list(_DTYPE_BYTES))
             case 8:
-                resize(config, files[_WEIGHTS], dice)
+                resize(config, files[_WEIGHTS], rng)
             case _:
-                yield dice
+                late_edits.append(rng)
+    return late_edits
 
 
-def _content(name: str, value: Any) -> bytes:
-    data = ("\n".join(map(str, value)) if name == _RANKS else json.dumps(value)).encode(errors="surrogatepass")
-    return len(data).to_bytes(8, "little") + data if name == _WEIGHTS else data
+def _set_offsets(tensors: Tensors) -> int:
+    """Makes every tensor start at the same zeros, and returns the largest tensor's size."""
+    largest = 0
+    for tensor in tensors.values():
+        size = min(math.prod(tensor["shape"]) * _DTYPE_BYTES[tensor["dtype"]], 1 << 70)
+        tensor["data_offsets"] = [0, size]
+        largest = max(largest, size)
+    return largest
+
+
+def _serialise(name: str, value: Any) -> bytes:
+    text = "\n".join(map(str, value)) if name == _RANKS else json.dumps(value)
+    data = text.encode(errors="surrogatepass")
+    if name == _WEIGHTS:
+        return len(data).to_bytes(8, "little") + data
+    return data

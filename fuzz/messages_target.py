@@ -1,13 +1,14 @@
-"""What a worker is sent: plans, grants and manifests. What the checks accept is recorded and run, in this process."""
+"""What a worker is sent: plans, steps and manifests. What the checks accept is recorded and run, in this process."""
 
 import hashlib
 import random
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 from google.protobuf.message import DecodeError, Message
@@ -28,12 +29,13 @@ from numoe_worker.executor.plan_checks import check_model, check_workers
 from numoe_worker.server.disk_cache import DiskCache
 from numoe_worker.server.store import Store
 
-MOST_BYTES = edits.MOST_BYTES
+MAX_BYTES = edits.MAX_BYTES
 _FAMILIES = ("granitemoe", "qwen3next", "deepseek-v3", "gpt-oss")
 _CHECKPOINTS = {family: open_checkpoint(tiny_models() / f"{family}.gguf") for family in _FAMILIES}
-_WORDS = [*edits.words_in("numoe/plan.py", "orchestrator/*/choices.py"), "m.gguf", "b:1"]
-_MOST_RUN_PAGES, _MOST_RUN_THREADS = 4096, 2
-_KEPT = ExitStack()
+_WORDS = [*edits.words_in("numoe/plan.py", "orchestrator/*/config/choices.py"), "m.gguf", "b:1"]
+_MAX_RUN_PAGES = 4096
+_MAX_RUN_THREADS = 2
+_LOADED_WORKERS = ExitStack()  # They stay loaded for as long as the process lives.
 
 
 def _plan(family: str, hardware: Hardware, workers: Iterable[Any] = (), **placement: object) -> Plan:
@@ -52,83 +54,113 @@ def _plans(family: str) -> Iterator[Plan]:
     yield _plan(family, replace(ONE_CORE, hosts=(host,)), [{}, {"name": "far", "address": "b:1", "blocks": 1}])
 
 
-def _tree(value: Any) -> Any:
-    """With the fields that are not set, so that they are edited too."""
-    if not isinstance(value, Message):
-        return value if isinstance(value, str | bytes | int | float) else [_tree(item) for item in value]
-    fields = {field.name: getattr(value, field.name) for field in value.DESCRIPTOR.fields}
-    return {name: dict(each) if hasattr(each, "items") else _tree(each) for name, each in fields.items()}
+def _as_tree(value: Any) -> Any:
+    """Turns a message into lists and dicts. It keeps the fields that are not set, so that they are edited too."""
+    if isinstance(value, str | bytes | int | float):
+        return value
+    if isinstance(value, Message):
+        return {field.name: _as_tree(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+    if hasattr(value, "items"):
+        return dict(value)
+    return [_as_tree(item) for item in value]
 
 
-def _message(kind: Any, seed: Any, rolls: Iterable[random.Random]) -> Any:
-    """Edits that no message can carry are left out."""
-    message = kind(**seed)
-    for dice in rolls:
+def _edited_message(kind: Any, tree: Any, rngs: Iterable[random.Random]) -> Any:
+    """An edit that no message can carry is left out."""
+    message = kind(**tree)
+    for rng in rngs:
         with suppress(TypeError, ValueError, OverflowError, SystemError, DecodeError):
-            if dice.random() < 0.1:
-                message = kind.FromString(edits.edit_bytes(message.SerializeToString(), dice))
+            if rng.random() < 0.1:
+                message = kind.FromString(edits.edit_bytes(message.SerializeToString(), rng))
             else:
-                edits.edit_tree(tree := deepcopy(seed), dice, _WORDS)
-                message, seed = kind(**tree), tree
+                edited = deepcopy(tree)
+                edits.edit_tree(edited, rng, _WORDS)
+                message = kind(**edited)
+                tree = edited
     return message
 
 
-_SAMPLING = _tree(pb.Segment().sampling) | {"temperature": 0.8, "top_p": 0.9, "top_k": 5, "repeat_penalty": 1.1}
-_SAMPLED = {"tokens": [1, 2, 3], "position": 0, "pages": [0, 1], "sampling": _SAMPLING | {"repeat_last_n": 4}}
+def _multi_step(steps: int, *segments: dict[str, Any]) -> dict[str, Any]:
+    return {"epoch": 1, "model": 0, "number": 1, "steps": steps, "segments": list(segments)}
+
+
+_SAMPLING = {
+    **_as_tree(pb.Segment().sampling),
+    "temperature": 0.8,
+    "top_p": 0.9,
+    "top_k": 5,
+    "repeat_penalty": 1.1,
+    "repeat_last_n": 4,
+}
 _STATE = {"source": 0, "slot": 0, "settled": 0, "settles": 99}
-_PENALISED = {"recent": [5, 6], "stop_tokens": [9], "forced": [1, 2, 3], "biases": {4: 1.0}, "top_logprobs": 2}
-_GUESSED = {"position": 30, "guesses": 2, "mask": b"\x0f" * mask_bytes(403)}
-_SCORED = {"tokens": [4, 5], "targets": [5, 6], "position": 0, "pages": [2], "state": _STATE | {"slot": 1}}
-_GRANTS: list[dict[str, Any]] = [
-    {"epoch": 1, "model": 0, "number": 1, "steps": steps, "segments": segments}
-    for steps, segments in (
-        (3, [_SAMPLED | _PENALISED | {"state": _STATE}]),
-        (1, [_SAMPLED | _GUESSED | {"state": {"source": 2, "slot": 3, "settled": 28, "settles": 31}}, _SCORED]),
-    )
-]
+_SAMPLED = {"tokens": [1, 2, 3], "position": 0, "pages": [0, 1], "sampling": _SAMPLING}
+_PENALISED = {
+    **_SAMPLED,
+    "recent": [5, 6],
+    "stop_tokens": [9],
+    "forced": [1, 2, 3],
+    "biases": {4: 1.0},
+    "top_logprobs": 2,
+    "state": _STATE,
+}
+_WITH_DRAFT_TOKENS = {
+    **_SAMPLED,
+    "position": 30,
+    "guesses": 2,
+    "mask": b"\x0f" * mask_bytes(403),
+    "state": {"source": 2, "slot": 3, "settled": 28, "settles": 31},
+}
+_SCORED = {"tokens": [4, 5], "targets": [5, 6], "position": 0, "pages": [2], "state": {**_STATE, "slot": 1}}
+_MULTI_STEPS = [_multi_step(3, _PENALISED), _multi_step(1, _WITH_DRAFT_TOKENS, _SCORED)]
 
 
-def _try_plan(family: str, seed: Any, rolls: Iterable[random.Random]) -> None:
-    request, checkpoint = _message(pb.LoadRequest, seed, rolls), _CHECKPOINTS[family]
+def _try_plan(family: str, seed: Any, rngs: Iterable[random.Random]) -> None:
+    request = _edited_message(pb.LoadRequest, seed, rngs)
+    checkpoint = _CHECKPOINTS[family]
     for message in request.plan.models:  # Files are the other targets' business.
         message.path = str(checkpoint.path)
-    plan, worker = plan_from_proto(request.plan), request.worker
+    plan = plan_from_proto(request.plan)
+    worker = request.worker
     check_workers(plan, worker)
     for model in plan.models:
         check_model(model, checkpoint, plan)
     own = plan.workers[worker]
-    if own.is_gpu or own.exclusive or own.memory_nodes or own.threads > _MOST_RUN_THREADS:
+    if own.is_gpu or own.exclusive or own.memory_nodes or own.threads > _MAX_RUN_THREADS:
         return  # It would take a GPU, or bind this process.
-    if max(model.pages for model in plan.models) > _MOST_RUN_PAGES or not is_new(plan, worker):
+    if max(model.pages for model in plan.models) > _MAX_RUN_PAGES or not is_new(plan, worker):
         return
     with recorded(plan, worker) as part:
         list(part.load())
-        helpers = ({s.worker for s in plan.models[0].stages} | {s.worker for s in plan.models[0].shards}) - {worker}
-        if all(plan.workers[helper].address != own.address for helper in helpers):  # Nobody would answer a call.
-            grant = _message(pb.RunRequest, _GRANTS[0] | {"steps": 1, "segments": [_SAMPLED | {"state": _STATE}]}, ())
+        others = {stage.worker for stage in plan.models[0].stages}
+        others.update(shard.worker for shard in plan.models[0].shards)
+        others.discard(worker)
+        # A call to another worker on the same host would get no answer.
+        if all(plan.workers[other].address != own.address for other in others):
+            step = pb.RunRequest(**_multi_step(1, {**_SAMPLED, "state": _STATE}))
             with suppress(InputError):
-                part.later_hosts(grant)
-            part.run_leg(pb.Leg(step=grant, rows=bytes(3 * 4 * checkpoint.config.hidden)))
+                part.later_hosts(step)
+            part.run_leg(pb.Leg(step=step, rows=bytes(3 * 4 * checkpoint.config.hidden)))
 
 
 @cache
 def _loaded(family: str) -> Part:
-    part = _KEPT.enter_context(recorded(_plan(family, ONE_CORE), 0))
+    part = _LOADED_WORKERS.enter_context(recorded(_plan(family, ONE_CORE), 0))
     list(part.load())
     return part
 
 
-def _try_grant(family: str, seed: Any, rolls: Iterable[random.Random]) -> None:
-    grant, part = _message(pb.RunRequest, seed, rolls), _loaded(family)
-    part.later_hosts(grant)
-    for _ in zip(range(3), part.run(grant), strict=False):
-        pass
+def _try_multi_step(family: str, seed: Any, rngs: Iterable[random.Random]) -> None:
+    request = _edited_message(pb.RunRequest, seed, rngs)
+    part = _loaded(family)
+    part.later_hosts(request)
+    list(islice(part.run(request), 3))
 
 
-def _try_manifest(rolls: Iterable[random.Random]) -> None:
+def _try_manifest(rngs: Iterable[random.Random]) -> None:
     pieces = [{"file": "m.gguf", "offset": 0, "size": 8}, {"file": "b", "offset": 32, "size": 64}]
     manifest = {"name": "m.gguf", "is_folder": False, "fingerprint": "0" * 64, "files": {"m.gguf": 99, "b": 99}}
-    delivery = _message(pb.Delivery, {"manifest": manifest | {"pieces": pieces}, "pieces": [0, 1]}, rolls)
+    manifest["pieces"] = pieces
+    delivery = _edited_message(pb.Delivery, {"manifest": manifest, "pieces": [0, 1]}, rngs)
     shutil.rmtree(SCRATCH / "cache", ignore_errors=True)
     store = Store(tiny_models(), DiskCache(SCRATCH / "cache", GIB))
     sizes = [piece.size for piece in delivery.manifest.pieces]
@@ -141,16 +173,21 @@ def _try_manifest(rolls: Iterable[random.Random]) -> None:
     open_checkpoint(store.verified_path(delivery.manifest))
 
 
-_CASES: list[Any] = [
-    *(
-        partial(_try_plan, family, {"plan": _tree(plan_to_proto(plan)), "worker": worker})
-        for family in _FAMILIES
-        for plan in _plans(family)
-        for worker in range(min(2, len(plan.workers)))
-    ),
-    *(partial(_try_grant, family, grant) for family in _FAMILIES for grant in _GRANTS * 2),
-    *[_try_manifest] * 6,
-]
+def _all_cases() -> list[Callable[[Iterable[random.Random]], None]]:
+    """Steps and manifests are listed several times, so that the many plans do not crowd them out."""
+    cases: list[Callable[[Iterable[random.Random]], None]] = []
+    for family in _FAMILIES:
+        for plan in _plans(family):
+            for worker in range(min(2, len(plan.workers))):
+                cases.append(partial(_try_plan, family, {"plan": _as_tree(plan_to_proto(plan)), "worker": worker}))
+    for family in _FAMILIES:
+        for multi_step in _MULTI_STEPS * 2:
+            cases.append(partial(_try_multi_step, family, multi_step))
+    cases += [_try_manifest] * 6
+    return cases
+
+
+_CASES = _all_cases()
 
 
 def seeds() -> list[bytes]:
@@ -158,5 +195,5 @@ def seeds() -> list[bytes]:
 
 
 def try_input(data: bytes) -> None:
-    case, rolls = edits.split(data, _CASES)
-    case(rolls)
+    case, rngs = edits.seed_and_edits(data, _CASES)
+    case(rngs)

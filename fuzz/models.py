@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import math
 import shutil
 import subprocess
 import sys
@@ -16,23 +17,29 @@ MODELS = WORK / "models"
 
 
 def tiny_models() -> Path:
+    """Returns the models' folder, and first makes them if they are not there."""
     if not (MODELS / "made").exists():
         subprocess.run([sys.executable, "-m", __name__], check=True)
     return MODELS
 
 
 def _variant(family: str, name: str, edit: Callable[[dict[str, Any]], None], **settings: Any) -> Path:
-    files, folder = import_module("safetensors.torch"), shutil.copytree(MODELS / family, MODELS / name)
-    edit(tensors := files.load_file(folder / "model.safetensors"))
-    files.save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+    """Copies a family's folder, edits its tensors, and adds the settings to its config."""
+    safetensors = import_module("safetensors.torch")
+    folder = shutil.copytree(MODELS / family, MODELS / name)
+    tensors = safetensors.load_file(folder / "model.safetensors")
+    edit(tensors)
+    safetensors.save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config.update(settings)
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
 def _to_fp8(tensors: dict[str, Any]) -> None:
     torch = import_module("torch")
     for name in [name for name in tensors if "_proj" in name]:
-        tensors[f"{name}_scale_inv"] = torch.ones([-(-size // 32) for size in tensors[name].shape])
+        tensors[f"{name}_scale_inv"] = torch.ones([math.ceil(size / 32) for size in tensors[name].shape])
         tensors[name] = tensors[name].to(torch.float8_e4m3fn)
 
 
@@ -47,20 +54,19 @@ def _to_mxfp4(tensors: dict[str, Any]) -> None:
 def _with_tiktoken(folder: Path) -> None:
     tokens = [*(bytes([byte]) for byte in range(256)), b"th", b"the", b" the"]
     (folder / "tokenizer.json").unlink()
-    (folder / "tiktoken.model").write_text(
-        "".join(f"{base64.b64encode(t).decode()} {r}\n" for r, t in enumerate(tokens))
-    )
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
+    (folder / "tiktoken.model").write_text("".join(lines))
     added = {"259": {"content": "[EOS]"}, "260": {"content": "<think>"}}
     config = {"tokenizer_class": "TikTokenTokenizer", "eos_token": "[EOS]", "added_tokens_decoder": added}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def _as_sentence_piece(out: Any) -> None:
+def _as_sentence_piece(writer: Any) -> None:
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581", "a", "\u2581a"]
-    out.add_tokenizer_model("llama")
-    out.add_token_list(tokens)
-    out.add_token_types([2, 3, 3, *[6] * 256, 1, 1, 1])
-    out.add_token_scores([-float(rank) for rank in range(len(tokens))])
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_types([2, 3, 3] + [6] * 256 + [1, 1, 1])  # These are unknown, control, byte and normal tokens.
+    writer.add_token_scores([-float(rank) for rank in range(len(tokens))])
 
 
 def _make() -> None:

@@ -10,44 +10,79 @@ from fuzz.edits import other_value
 
 Tensors = dict[str, dict[str, Any]]
 
+_NEW_SIZES = [1, 2, 3, 8, 31, 33, 48, 64, 65, 256, 257, 512, 4096, 65536]
 
-def edit_tensors(tensors: Tensors, dice: random.Random, words: Sequence[str], dtypes: Sequence[object]) -> None:
-    """One tensor, or it and its like in every block and expert, since a lone change is soon refused."""
+
+def edit_tensors(tensors: Tensors, rng: random.Random, words: Sequence[str], dtypes: Sequence[object]) -> None:
+    """Edits one tensor. Since a lone change is soon refused, it may edit its like in every block and expert too."""
     if not tensors:
         return
-    chosen, seed = dice.choice(list(tensors)), dice.random()
-    pattern = re.compile(re.sub(r"\d+", r"\\d+", re.escape(chosen)))
-    for name in list(filter(pattern.fullmatch, tensors)) if dice.random() < 0.5 else [chosen]:
+    chosen = rng.choice(list(tensors))
+    seed = rng.random()
+    names = [chosen]
+    if rng.random() < 0.5:
+        with_any_numbers = re.compile(re.sub(r"\d+", r"\\d+", re.escape(chosen)))
+        names = [name for name in tensors if with_any_numbers.fullmatch(name)]
+    for name in names:
         _edit_tensor(tensors, name, random.Random(seed), words, dtypes)
 
 
+def resize(settings: dict[str, Any], tensors: Tensors, rng: random.Random) -> None:
+    """Changes a size wherever it is, so that a model of odd sizes may come out whole."""
+    sizes = set()
+    for tensor in tensors.values():
+        sizes.update(tensor["shape"])
+    old = rng.choice(sorted(sizes) or [1])
+    new = rng.choice(_NEW_SIZES)
+    for key, value in settings.items():
+        if type(value) is int and value == old:
+            settings[key] = new
+    for tensor in tensors.values():
+        tensor["shape"] = [new if size == old else size for size in tensor["shape"]]
+
+
 def _edit_tensor(
-    tensors: Tensors, name: str, dice: random.Random, words: Sequence[str], dtypes: Sequence[object]
+    tensors: Tensors, name: str, rng: random.Random, words: Sequence[str], dtypes: Sequence[object]
 ) -> None:
     tensor = tensors[name]
-    shape, at = tensor["shape"], dice.randint(0, max(0, len(tensor["shape"]) - 1))
-    match dice.randrange(8):
+    shape = tensor["shape"]
+    axis = rng.randint(0, max(0, len(shape) - 1))
+    match rng.randrange(8):
         case 0:
             del tensors[name]
         case 1 | 2:
-            parts, word = name.split("."), dice.choice(words)
-            start = dice.randrange(len(parts))
-            parts[start : start + dice.choice([1, 1, 9])] = [dice.choice([word, word, str(dice.randrange(5))])]
-            tensors[".".join(parts)] = tensors.pop(name) if dice.random() < 0.5 else tensor | {"shape": [*shape]}
+            new_name = _other_name(name, rng, words)
+            if rng.random() < 0.5:
+                del tensors[name]
+            tensors[new_name] = {**tensor, "shape": list(shape)}
         case 3 | 4:
-            tensor["dtype"] = dice.choice(dtypes)
+            tensor["dtype"] = rng.choice(dtypes)
         case 5 if shape:
-            shape[at] = size if type(size := other_value(shape[at], dice, words)) is int else 1
+            size = other_value(shape[axis], rng, words)
+            shape[axis] = size if type(size) is int else 1
         case _:
-            split = [*shape[:at], 2, *(size // 2 for size in shape[at : at + 1]), *shape[at + 1 :]]
-            others = [[*shape[:at], 1, *shape[at:]], [*shape, 1], shape[1:], shape[::-1], [math.prod(shape)], []]
-            tensor["shape"] = dice.choice([split, *others])
+            tensor["shape"] = rng.choice(_other_shapes(shape, axis))
 
 
-def resize(keys: dict[str, Any], tensors: Tensors, dice: random.Random) -> None:
-    """Changes a size wherever it is, so that a model of odd sizes may come out whole."""
-    sizes = sorted({size for tensor in tensors.values() for size in tensor["shape"]})
-    old, new = dice.choice(sizes or [1]), dice.choice([1, 2, 3, 8, 31, 33, 48, 64, 65, 256, 257, 512, 4096, 65536])
-    keys |= {key: new for key, value in keys.items() if type(value) is int and value == old}
-    for tensor in tensors.values():
-        tensor["shape"] = [new if size == old else size for size in tensor["shape"]]
+def _other_name(name: str, rng: random.Random, words: Sequence[str]) -> str:
+    """Replaces one of the name's components, or all from one on, by a word or a number."""
+    components = name.split(".")
+    word = rng.choice(words)
+    start = rng.randrange(len(components))
+    replacement = rng.choice([word, word, str(rng.randrange(5))])
+    end = start + rng.choice([1, 1, 9])
+    components[start:end] = [replacement]
+    return ".".join(components)
+
+
+def _other_shapes(shape: list[int], axis: int) -> list[list[int]]:
+    halved = [size // 2 for size in shape[axis : axis + 1]]  # A scalar has no axis to halve.
+    return [
+        [*shape[:axis], 2, *halved, *shape[axis + 1 :]],
+        [*shape[:axis], 1, *shape[axis:]],
+        [*shape, 1],
+        shape[1:],
+        shape[::-1],
+        [math.prod(shape)],
+        [],
+    ]

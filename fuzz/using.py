@@ -2,7 +2,6 @@
 
 import atexit
 import math
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from numoe.checkpoint.pieces import fingerprint, pieces_of
 from numoe.errors import InputError
 from numoe.plan import Plan
 from numoe.plan_proto import plan_to_proto
+from numoe.platform.memory import shared_memory
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
 from numoe_orchestrator.config.deployment import Deployment
@@ -28,17 +28,19 @@ atexit.register(shutil.rmtree, SCRATCH)
 
 GIB = 1 << 30
 ONE_CORE = Hardware((Node(0, ((0,),), GIB),), GIB)
-_NODES = tuple(Node(n, tuple((cpu,) for cpu in range(4 * n, 4 * n + 4)), GIB) for n in range(2))
+_NODES = (Node(0, ((0,), (1,), (2,), (3,)), GIB), Node(1, ((4,), (5,), (6,), (7,)), GIB))
 SERVER = Hardware(_NODES, 2 * GIB, gpus=(Gpu("cuda", 0, 2 * GIB), Gpu("cuda", 1, GIB), Gpu("webgpu", 0, GIB)))
-_MOST_RUN_WEIGHTS = 1 << 24
+_MAX_RUN_WEIGHTS = 1 << 24
 _tried: set[int] = set()
 
 
-def is_new(*parts: object) -> bool:
-    """Many edits change nothing that matters, and what follows them is slow."""
-    count = len(_tried)
-    _tried.add(hash(parts))
-    return len(_tried) > count
+def is_new(*values: object) -> bool:
+    """Returns False for values that were seen before. Many edits change nothing, and what follows them is slow."""
+    key = hash(values)
+    if key in _tried:
+        return False
+    _tried.add(key)
+    return True
 
 
 def write_sparse(path: Path, header: bytes, size: int) -> None:
@@ -62,21 +64,23 @@ def checked_plan(deployment: Deployment, subject: Subject, hardware: Hardware) -
 
 @contextmanager
 def recorded(plan: Plan, worker: int) -> Iterator[Part]:
-    with open(os.memfd_create("fuzz")) as shared_memory:
-        yield Part(plan, worker, shared_memory.fileno())
+    with shared_memory() as descriptor:
+        yield Part(plan, worker, descriptor)
 
 
 def use_checkpoint(path: Path, quantize: str) -> None:
     checkpoint = open_checkpoint(path, quantize)
-    if not is_new(checkpoint.config, *((name, t.shape, t.type, t.held_as) for name, t in checkpoint.tensors.items())):
+    layout = [(name, tensor.shape, tensor.type, tensor.held_as) for name, tensor in checkpoint.tensors.items()]
+    if not is_new(checkpoint.config, *layout):
         return
-    subject, model = Subject(checkpoint), {"source": str(path), "quantize": quantize}
+    subject = Subject(checkpoint)
+    model = {"source": str(path), "quantize": quantize}
     pieces_of(checkpoint, checkpoint.tensors)
     fingerprint(checkpoint)
     with suppress(InputError):
         checked_plan(Deployment.model_validate({"model": model}), subject, SERVER)
     if _is_small(checkpoint):
-        brief = Deployment.model_validate({"model": model | {"context": 64, "step_rows": 16}})
+        brief = Deployment.model_validate({"model": {**model, "context": 64, "step_rows": 16}})
         segment = pb.Segment(tokens=[0, 0, 0], pages=[0], sampling=Sampling(), state=pb.State(settles=9))
         with recorded(checked_plan(brief, subject, ONE_CORE), 0) as part:
             list(part.load())
@@ -84,10 +88,11 @@ def use_checkpoint(path: Path, quantize: str) -> None:
 
 
 def _is_small(checkpoint: Checkpoint) -> bool:
-    return sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()) <= _MOST_RUN_WEIGHTS
+    return sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()) <= _MAX_RUN_WEIGHTS
 
 
 def use_tokenizer(path: Path) -> None:
     tokenizer = load_tokenizer(path)
-    tokenizer.decode([*tokenizer.with_bos(tokenizer.encode("<|im_start|>the fox \u4f60\0")), 0, 1, 300, 402])
+    tokens = tokenizer.with_bos(tokenizer.encode("<|im_start|>the fox \u4f60\0"))
+    tokenizer.decode([*tokens, 0, 1, 300, 402])
     tokenizer.spelling(tokenizer.vocabulary.eos)

@@ -3,7 +3,6 @@
 import json
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
 
 import yaml
 
@@ -18,7 +17,7 @@ from numoe_orchestrator.hardware.machine import Hardware, Host
 from numoe_orchestrator.planner import Subject
 from numoe_orchestrator.planner.workers import remote_workers
 
-MOST_BYTES = 1024
+MAX_BYTES = 1024
 _DEPLOYMENTS = [
     "model: &m {source: m, context: 64, step_rows: 8, cache_type_k: q8_0, states: 2}\ndraft: {model: {<<: *m}}",
     "model: m\nworkers: [{name: a, cpus: 0-2, memory: 1GiB}, {numa_node: 1}, {kind: cuda, device: 1, memory: 900MB}]\n"
@@ -34,30 +33,31 @@ _MACHINES = [
     *(path.read_text() for path in sorted(edits.ROOT.glob("deploy/hardware/*.yaml"))),
 ]
 _TREES = [yaml.safe_load(text) for text in (*_DEPLOYMENTS, *_MACHINES)]
-_AS_DEPLOYMENT, _AS_MACHINE = b"\xfe", b"\xff"  # The other bytes are the text itself.
+
+# After one of these first bytes, an input is the text of the file itself.
+_AS_DEPLOYMENT = b"\xfe"
+_AS_MACHINE = b"\xff"
+
 _WORDS = [
-    *edits.words_in("orchestrator/*/deployment.py", "orchestrator/*/choices.py"),
+    *edits.words_in("orchestrator/*/config/deployment.py", "orchestrator/*/config/choices.py"),
     *("CPU", "CUDA0", "CUDA1", "a", "cpu0", "gpu0", "1MiB", "999999TiB", "1MB/s", "9999TB/s", "0-1", "7-9", ".=CPU"),
 ]
 _SUBJECTS = [Subject(open_checkpoint(tiny_models() / f"{name}.gguf")) for name in ("qwen3next", "deepseek-v3", "llama")]
 
 
 def seeds() -> list[bytes]:
-    texts = [*(_AS_DEPLOYMENT + t.encode() for t in _DEPLOYMENTS), *(_AS_MACHINE + t.encode() for t in _MACHINES)]
-    return [*edits.unedited(_TREES), *texts]
+    deployments = [_AS_DEPLOYMENT + text.encode() for text in _DEPLOYMENTS]
+    machines = [_AS_MACHINE + text.encode() for text in _MACHINES]
+    return edits.unedited(_TREES) + deployments + machines
 
 
 def try_input(data: bytes) -> None:
-    path, text, is_machine = SCRATCH / "file.yaml", data[1:], data[:1] == _AS_MACHINE
-    if data[:1] not in (_AS_DEPLOYMENT, _AS_MACHINE):
-        seed, rolls = edits.split(data[: edits.MOST_BYTES], _TREES)
-        tree: Any = deepcopy(seed)
-        for dice in rolls:
-            edits.edit_tree(tree, dice, _WORDS)
-        text, is_machine = json.dumps(tree).encode(), "nodes" in seed
+    text, is_machine = _file_from(data)
+    path = SCRATCH / "file.yaml"
     path.write_bytes(text)
     if is_machine:
-        deployment, hardware = Deployment.model_validate({"model": "m"}), load_hardware(path)
+        deployment = Deployment.model_validate({"model": "m"})
+        hardware = load_hardware(path)
     else:
         deployment = load_deployment(path)
         hardware = _with_hosts(deployment)
@@ -66,8 +66,21 @@ def try_input(data: bytes) -> None:
         checked_plan(deployment, _SUBJECTS[subject], hardware)
 
 
+def _file_from(data: bytes) -> tuple[bytes, bool]:
+    """Returns the file's text, and whether it is a hardware file."""
+    if data.startswith((_AS_DEPLOYMENT, _AS_MACHINE)):
+        return data[1:], data.startswith(_AS_MACHINE)
+    seed, rngs = edits.seed_and_edits(data[: edits.MAX_BYTES], _TREES)
+    tree = deepcopy(seed)
+    for rng in rngs:
+        edits.edit_tree(tree, rng, _WORDS)
+    return json.dumps(tree).encode(), "nodes" in seed
+
+
 def _with_hosts(deployment: Deployment) -> Hardware:
-    """Every remote worker answers. Nothing is contacted."""
-    listed = enumerate(remote_workers(deployment))
-    workers = (WorkerPlan(worker.name, (0,), 1, False, address=f"host{n}:1") for n, worker in listed)
-    return replace(SERVER, hosts=tuple(Host(worker, GIB, 1e10, 1e11, 1e9, 1e-3) for worker in workers))
+    """Pretends that every remote worker has answered. Nothing is contacted."""
+    hosts = []
+    for index, worker in enumerate(remote_workers(deployment)):
+        plan = WorkerPlan(worker.name, (0,), 1, False, address=f"host{index}:1")
+        hosts.append(Host(plan, GIB, 1e10, 1e11, 1e9, 1e-3))
+    return replace(SERVER, hosts=tuple(hosts))

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.workshop import cpu_tag
+from benchmarks.artifacts import cpu_tag
 from tests.support.builds import BUILD
 
 

@@ -81,7 +81,9 @@ def test_a_delta_net_whose_heads_are_tiled_and_not_a_power_of_two():
 
 def test_a_tie_goes_to_the_lower_expert_and_the_choices_are_counted():
     router = checks.Stored(F32, (300, 32), np.eye(3, 32, dtype=np.float32).repeat(100, axis=0).tobytes())
-    harness = Harness(GPU, {"r.w": router}, [32], lambda backend, rows: backend.route(rows, Matrix("r.w"), Routing(3), 0))
+    harness = Harness(
+        GPU, {"r.w": router}, [32], lambda backend, rows: backend.route(rows, Matrix("r.w"), Routing(3), 0)
+    )
     routes = harness.run(np.eye(3, 32) - 2)
     assert routes[:, ::2].view(np.int32).tolist() == [[0, 1, 2], [100, 101, 102], [200, 201, 202]]
     np.testing.assert_allclose(routes[:, 1::2], 1 / 3, rtol=1e-6)

@@ -14,7 +14,11 @@ from benchmarks import footprint, serving
 from benchmarks.artifacts import DEFAULT_FOLDER, HERE, Artifacts
 from benchmarks.commands import NUMOE_SCRIPT, output_of, print_progress
 from benchmarks.report import print_table
-from numoe.checkpoint import Checkpoint, open_checkpoint
+from numoe.graph.costs import costs_of
+from numoe.models.model import LanguageModel
+from numoe.models.reading import open_model
+from numoe.partition import whole_graph
+from numoe_orchestrator.planner.profiled_model import ProfiledModel
 
 MODELS = ["granite-Q4_0", "granite-Q4_K_M", "granite-Q8_0", "qwen3-8", "qwen35-8", "gptoss-4", "deepseek2-6"]
 SPLIT_MODELS = ["granite-Q4_K_M", "qwen3-8", "qwen3-8-Q4_K_M"]
@@ -39,27 +43,28 @@ class _Round(NamedTuple):
     limit: Speeds  # What the machine's limits allow.
 
 
-def active_weights_and_bytes(checkpoint: Checkpoint) -> tuple[float, float]:
+def active_weights_and_bytes(model: LanguageModel) -> tuple[float, float]:
     """Returns how many weights a prompt's token is multiplied by, and how many bytes a generated token reads."""
-    config = checkpoint.config
-    tensors = checkpoint.tensors
+    tensors = model.checkpoint.tensors
+    top_k = max(ProfiledModel(model).stage_work(layer).top_k for layer in range(model.layers))
     output_layer = tensors.get("output.weight") or tensors["token_embd.weight"]
     weights = 0.0
     size = float(output_layer.file_bytes)
     for name, tensor in tensors.items():
         if name.startswith("blk."):
-            fraction = config.top_k / config.experts if "_exps" in name else 1
+            fraction = top_k / model.experts if "_exps" in name else 1
             weights += fraction * math.prod(tensor.shape)
             size += fraction * tensor.file_bytes
     return weights, size
 
 
-def cache_bytes(checkpoint: Checkpoint, tokens: int) -> int:
+def cache_bytes(model: LanguageModel, tokens: int) -> int:
     """Returns how much of the KV cache a token reads, in a context of this many tokens."""
-    config = checkpoint.config
-    visible = sum(min(tokens, config.window) if layer in config.windowed else tokens for layer in range(config.layers))
-    bytes_per_dimension = 2 if config.latent else 4  # A float16 key and value, or one latent that is both.
-    return visible * config.kv_heads * config.cached_size * bytes_per_dimension
+    size = 0
+    for cache in costs_of(whole_graph(model, range(model.layers)), model.checkpoint.tensors).kv_caches:
+        bytes_per_dimension = 4 if cache.has_values else 2  # A float16 key and value, or one latent that is both.
+        size += min(tokens, cache.window or tokens) * cache.kv_heads * cache.key_size * bytes_per_dimension
+    return size
 
 
 @dataclass
@@ -84,7 +89,7 @@ class Comparison:
         command = (*self._numoe_run(model), "--ignore-eos", "-c", MEMORY_CONTEXT, "-p", prompt)
         peak, _ = footprint.peak_and_output(*command)
         file = model.stat().st_size
-        cache = cache_bytes(open_checkpoint(model), MEMORY_CONTEXT)
+        cache = cache_bytes(open_model(model), MEMORY_CONTEXT)
         return [name, *(f"{size / 1e6:.0f}" for size in (file, cache, peak, peak - file - cache))]
 
     def start_row(self, name: str) -> list[str]:
@@ -151,10 +156,10 @@ class Comparison:
         return cells
 
     def _round(self, model: Path, depth: int, settings: set[PeerSetting]) -> _Round:
-        checkpoint = open_checkpoint(model)
+        opened = open_model(model)
         limits = self.artifacts.limits(self.threads)
-        weights, size = active_weights_and_bytes(checkpoint)
-        size += cache_bytes(checkpoint, depth + 64)  # This is the context half way through generating.
+        weights, size = active_weights_and_bytes(opened)
+        size += cache_bytes(opened, depth + 64)  # This is the context half way through generating.
         limit = {"pp": limits["int8_gop_s"] * 1e9 / (2 * weights), "tg": limits["read_gb_s"] * 1e9 / size}
         ours = self._speeds(self._numoe_bench(model), depth, repetitions=3)
         trials = [self._speeds(self._peer(model, setting), depth, repetitions=1) for setting in settings]

@@ -1,43 +1,61 @@
 """The GPU part of `make hardware-check`. It needs only numpy, and torch and triton or wgpu.
 
-There are no workers here: a backend runs the model's own code directly.
+There are no workers here, so a backend runs the model's graph directly.
 """
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, cast
 
 import numpy as np
 
 from benchmarks.report import Report
-from numoe.checkpoint import Checkpoint, Config
-from numoe.checkpoint.config import Rope, Routing
-from numoe.checkpoint.families.qwen3moe import FAMILY
-from numoe.checkpoint.shapes import expected_shapes
-from numoe.checkpoint.weight_types import F32, Q4_0
+from numoe.checkpoint.tensor import Checkpoint, Tensor
+from numoe.checkpoint.weight_types import Q4_0
 from numoe.errors import InputError
-from numoe.plan import Shard, ShardKind
+from numoe.graph.builder import GraphBuilder
+from numoe.graph.parameters import Rope, Routing
+from numoe.graph.rows import Rows
+from numoe.models.model import LanguageModel
+from numoe.models.sublayers.attention import GroupedQueryAttention, HeadNorms
+from numoe.models.sublayers.base import Module, RmsNorm
+from numoe.models.sublayers.feed_forward import RoutedExperts, Router
+from numoe.models.sublayers.residual import MixtureOfExperts, PreNorm
+from numoe.models.sublayers.vocabulary import OutputLayer, OutputProjection, TokenEmbedding
+from numoe.plan import OUTPUT
+from numoe.step import Sampler, SequenceRows
 from numoe_worker.backends.gpu.device import Found, backend_named
-from numoe_worker.backends.host.step import Segment
-from numoe_worker.backends.protocol import Backend, R
-from numoe_worker.checks import INT8_ERROR, check_kernels
-from numoe_worker.checks.harness import ROOM, Array, Harness, Stored
+from numoe_worker.checks.harness import CACHE, Array, Harness, Stored, stored_floats
 from numoe_worker.checks.reference import error_of
-from numoe_worker.models.decoder import Decoder
+from numoe_worker.checks.suite import check_kernels
+from numoe_worker.checks.tolerances import INT8_ERROR
 
+PROMPT = 512
+GENERATED = 128
+_EPSILON = 1e-6
 _ROPE = Rope(tuple(1e6 ** (-i / 64) for i in range(64)))
-QWEN3 = Config("qwen3moe", 48, 2048, 32, 4, 128, 151936, 40960, 1e-6, 128**-0.5, _ROPE)
-QWEN3 = replace(QWEN3, experts=128, expert_width=768, routing=Routing(8))
-# Every row uses every expert, so that rounding flips no router.
-SMALL = replace(
-    QWEN3, layers=2, hidden=128, heads=4, kv_heads=2, experts=3, routing=Routing(3), expert_width=64, vocabulary=403
-)
-PROMPT, GENERATED = 512, 128
-_BLOCK_BYTES = 360 << 20  # of QWEN3, with its KV cache
+_BLOCK_BYTES = 360 << 20  # A block of Qwen3-30B-A3B takes this much, with its KV cache.
 _SPARE_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    """The defaults are Qwen3-30B-A3B's."""
+
+    layers: int = 48
+    hidden: int = 2048
+    heads: int = 32
+    kv_heads: int = 4
+    experts: int = 128
+    top_k: int = 8
+    width: int = 768
+    vocabulary: int = 151936
+
+
+# Every row uses every expert, so that rounding flips no router.
+SMALL = ModelSizes(layers=2, hidden=128, heads=4, kv_heads=2, experts=3, top_k=3, width=64, vocabulary=403)
 
 
 def gpus_of(kind: str, report: Report, software: bool) -> Iterator[tuple[str, Found]]:
@@ -58,80 +76,104 @@ def check_gpu(name: str, gpu: Found, report: Report) -> int:
     report.heading(f"{name}: {gpu.name}")
     checks = [(check.operation, check.error, check.allowed) for check in check_kernels(name)]
     report.errors([*checks, ("two blocks and the output layer, against the CPU", _model_error(name), 2 * INT8_ERROR)])
-    layers = min(QWEN3.layers, (gpu.free_bytes - _SPARE_BYTES) // _BLOCK_BYTES)
+    layers = min(ModelSizes.layers, (gpu.free_bytes - _SPARE_BYTES) // _BLOCK_BYTES)
     if layers > 0 and not gpu.is_software:
-        _time(name, replace(QWEN3, layers=layers), gpu.bandwidth, report)
+        _time(name, ModelSizes(layers), gpu.bandwidth, report)
     return report.failures
 
 
-class _WholeShares(Generic[R]):
-    def __init__(self, model: Decoder[R]) -> None:
-        self._model = model
-
-    def send(self, kind: ShardKind, layer: int, *inputs: R) -> Callable[[], list[R]]:
-        c = self._model.config
-        sizes = {"attention": [c.kv_heads], "experts": [c.expert_width] * c.experts, "output": [c.vocabulary]}[kind]
-        shard = Shard(0, layer, kind, tuple(map(range, sizes)))
-        return lambda: [getattr(self._model, f"{kind}_share")(shard, *inputs)]
-
-
-def _random_weights(config: Config) -> dict[str, Stored]:
-    """All blocks have the same values, each in memory of its own."""
-    rng, made = np.random.default_rng(0), dict[str, Stored]()
-
-    def make(role: str, shape: tuple[int, ...]) -> Stored:
-        if len(shape) == 1 or role == "ffn_gate_inp":
-            values = np.ones(shape) if len(shape) == 1 else rng.normal(0, shape[-1] ** -0.5, shape)
-            return Stored(F32, shape, values.astype(np.float32).tobytes())
-        blocks = rng.integers(0, 256, (int(np.prod(shape)) // Q4_0.block_weights, Q4_0.block_bytes), np.uint8)
-        blocks.view(np.float16)[:, 0] = rng.choice([-0.2, 0.2], len(blocks)) * shape[-1] ** -0.5
-        return Stored(Q4_0, shape, blocks.tobytes())
-
-    shapes = expected_shapes(config, FAMILY)  # The output layer is tied to the embeddings.
-    for name, shape in shapes.items():
-        if (role := name.split(".")[-2]) not in made:
-            made[role] = make(role, shape)
-    return {name: made[name.split(".")[-2]] for name in shapes}
+def _model_of(sizes: ModelSizes) -> LanguageModel:
+    """Its checkpoint has no tensors. The output layer is tied to the embeddings."""
+    hidden = sizes.hidden
+    attention = GroupedQueryAttention(
+        hidden, sizes.heads, sizes.kv_heads, _ROPE.size, _ROPE, _ROPE.size**-0.5, norms=HeadNorms(_EPSILON)
+    )
+    router = Router(hidden, sizes.experts, Routing(sizes.top_k))
+    block = (
+        PreNorm(RmsNorm("attn_norm", hidden, _EPSILON), attention),
+        MixtureOfExperts(
+            RmsNorm("ffn_norm", hidden, _EPSILON), router, RoutedExperts(hidden, sizes.experts, sizes.width)
+        ),
+    )
+    embedding = TokenEmbedding(hidden, sizes.vocabulary)
+    output = OutputLayer(RmsNorm("output_norm", hidden, _EPSILON), OutputProjection(hidden, sizes.vocabulary, True))
+    return LanguageModel("qwen3moe", Checkpoint(Path(), {}), 40960, embedding, (block,) * sizes.layers, output)
 
 
-def _harness(name: str, config: Config, weights: dict[str, Stored]) -> Harness:
-    """From embedded rows to the last one's logits."""
+def _random_weights(sizes: ModelSizes) -> dict[str, Stored]:
+    """All blocks have the same values. A backend gives each block memory of its own."""
+    rng = np.random.default_rng(0)
+    by_stem: dict[str, Stored] = {}
+    weights = {}
+    for name, shape in _model_of(sizes).shapes().items():
+        stem = name.split(".")[-2]
+        if stem not in by_stem:
+            by_stem[stem] = _random_tensor(rng, stem, shape)
+        weights[name] = by_stem[stem]
+    return weights
 
-    def blocks(b: Backend[R], x: R) -> R:
-        shards = _WholeShares(model := Decoder(Checkpoint(Path(), config, cast(Any, weights)), b))
-        for layer in range(config.layers):
-            x = model.feed_forward(shards, model.attention(shards, x, layer), layer)
-        return shards.send("output", config.layers, b.norm(b.keep_outputs(x), "output_norm.weight", 1e-6))()[0]
 
-    return Harness(name, weights, [config.hidden], blocks, only_outputs=True)
+def _random_tensor(rng: np.random.Generator, stem: str, shape: tuple[int, ...]) -> Stored:
+    deviation = shape[-1] ** -0.5
+    if len(shape) == 1:
+        return stored_floats(np.ones(shape))
+    if stem == "ffn_gate_inp":
+        return stored_floats(rng.normal(0, deviation, shape))
+    blocks = rng.integers(0, 256, (int(np.prod(shape)) // Q4_0.block_weights, Q4_0.block_bytes), np.uint8)
+    blocks.view(np.float16)[:, 0] = rng.choice([-0.2, 0.2], len(blocks)) * deviation
+    return Stored(Q4_0, shape, blocks.tobytes())
+
+
+def _harness(name: str, sizes: ModelSizes, weights: dict[str, Stored]) -> Harness:
+    """It goes from embedded rows to the last row's logits."""
+    tensors = {key: Tensor(stored.shape, stored.type, stored.type, ()) for key, stored in weights.items()}
+    model = replace(_model_of(sizes), checkpoint=Checkpoint(Path(), tensors))
+
+    def build(graph: GraphBuilder, x: Rows) -> Rows:
+        def run_whole(layer: int, modules: Sequence[Module], inputs: Sequence[Rows]) -> list[Rows]:
+            return [model.build_shard(graph, model.whole_shard(module.kind, layer), inputs) for module in modules]
+
+        residual = model.build_layers(graph, range(model.layers), x, run_whole)
+        assert residual
+        normed = graph.norm(residual, "output_norm.weight", _EPSILON)
+        return model.build_shard(graph, model.whole_shard(OUTPUT, model.layers), [normed])
+
+    return Harness(name, weights, [sizes.hidden], build)
 
 
 def _step(harness: Harness, rows: Array, position: int) -> Array:
-    return harness.run(rows, segments=[Segment([0] * len(rows), position, range(ROOM.pages), sampling={})])
+    sequence = SequenceRows([0] * len(rows), position, range(CACHE.pages), sampler=Sampler())
+    return harness.run(rows, sequences=[sequence])
 
 
 def _model_error(name: str) -> float:
-    """A prompt, and then tokens: the first of them is captured as a graph, and the others replay it."""
-    rows, weights = np.random.default_rng(1).normal(size=(43, SMALL.hidden)), _random_weights(SMALL)
-    gpu, cpu = _harness(name, SMALL, weights), _harness("portable", SMALL, weights)
+    """It runs a prompt, and then tokens. CUDA captures the first token as a graph, and the others replay it."""
+    rows = np.random.default_rng(1).normal(size=(43, SMALL.hidden))
+    weights = _random_weights(SMALL)
+    gpu = _harness(name, SMALL, weights)
+    cpu = _harness("portable", SMALL, weights)
     steps = [(rows[:40], 0), *((rows[at : at + 1], at) for at in range(40, 43))]
     return max(error_of(_step(gpu, *step), _step(cpu, *step)) for step in steps)
 
 
-def _time(name: str, config: Config, bandwidth: float, report: Report) -> None:
-    weights, rows = _random_weights(config), np.random.default_rng(2).normal(size=(PROMPT, config.hidden))
-    harness = _harness(name, config, weights)
+def _time(name: str, sizes: ModelSizes, bandwidth: float, report: Report) -> None:
+    weights = _random_weights(sizes)
+    rows = np.random.default_rng(2).normal(size=(PROMPT, sizes.hidden))
+    harness = _harness(name, sizes, weights)
 
     def seconds(rows: Array, position: int) -> float:
         started = time.perf_counter()
         _step(harness, rows, position)
         return time.perf_counter() - started
 
-    prompt = statistics.median(seconds(rows, 0) for _ in range(4))
-    token = statistics.median(seconds(rows[at : at + 1], at) for at in range(GENERATED))
-    read = sum(len(t.data) * (config.top_k / config.experts if len(t.shape) == 3 else 1) for t in weights.values())
-    part = f", {read / token / bandwidth:.0%} of its memory's bandwidth" if bandwidth else ""
+    prompt_seconds = statistics.median(seconds(rows, 0) for _ in range(4))
+    token_seconds = statistics.median(seconds(rows[at : at + 1], at) for at in range(GENERATED))
+    read_bytes = 0.0
+    for stored in weights.values():
+        read_bytes += len(stored.data) * (sizes.top_k / sizes.experts if len(stored.shape) == 3 else 1)
+    rate = read_bytes / token_seconds
+    fraction = f", {rate / bandwidth:.0%} of its memory's bandwidth" if bandwidth else ""
     report.say(
-        f"{config.layers} blocks of Qwen3-30B-A3B's shape in Q4_0: {PROMPT / prompt:.0f} tokens/s for a prompt of "
-        f"{PROMPT}, and {1 / token:.1f} generated. That reads {read / token / 1e9:.0f} GB/s{part}."
+        f"{sizes.layers} blocks of Qwen3-30B-A3B's shape in Q4_0: {PROMPT / prompt_seconds:.0f} tokens/s for a prompt "
+        f"of {PROMPT}, and {1 / token_seconds:.1f} generated. That reads {rate / 1e9:.0f} GB/s{fraction}."
     )

@@ -8,7 +8,7 @@ from benchmarks.report import table_lines
 from numoe.checkpoint.weight_types import FLOATS, NATIVE, WeightType
 from numoe.plan import WorkerPlan
 from numoe_native import ffi, lib
-from numoe_orchestrator.hardware.sysfs import read_hardware
+from numoe_orchestrator.hardware.this_machine import read_hardware
 from numoe_worker.backends.cpu.timing import ProductTimer, made_up_matrices
 from numoe_worker.backends.cpu.tuning import NEVER
 from numoe_worker.backends.host.memory import Arena

@@ -16,8 +16,8 @@ from fuzz.using import SCRATCH, is_new, use_checkpoint, use_tokenizer, write_spa
 from numoe.errors import InputError
 
 MAX_BYTES = edits.MAX_BYTES
-_WORDS = edits.words_in("numoe/checkpoint/**/*.py")
-_KEYS = edits.words_in("numoe/checkpoint/huggingface.py", "numoe/checkpoint/rope.py", "numoe/checkpoint/families/*.py")
+_WORDS = edits.words_in("numoe/checkpoint/*.py", "numoe/models/**/*.py")
+_KEYS = edits.words_in("numoe/models/hyperparameters.py", "numoe/models/rope.py", "numoe/models/families/*.py")
 _TEXT_WORDS = edits.words_in("orchestrator/*/text/**/folder_vocabulary.py", "orchestrator/*/text/**/loading.py")
 _DTYPE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1, "I32": 4}
 _WEIGHTS = "model.safetensors"

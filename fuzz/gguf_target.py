@@ -16,9 +16,9 @@ from numoe.checkpoint.gguf_file import Array, read_header
 from numoe.errors import InputError
 
 MAX_BYTES = edits.MAX_BYTES
-_WORDS = edits.words_in("numoe/checkpoint/**/*.py")
+_WORDS = edits.words_in("numoe/checkpoint/*.py", "numoe/models/**/*.py")
 _TEXT_WORDS = edits.words_in("orchestrator/*/text/**/gguf_vocabulary.py", "orchestrator/*/text/**/pre_tokenizers.py")
-_KEYS = edits.words_in("numoe/checkpoint/gguf_model.py", "numoe/checkpoint/rope.py", "numoe/checkpoint/families/*.py")
+_KEYS = edits.words_in("numoe/models/hyperparameters.py", "numoe/models/rope.py", "numoe/models/families/*.py")
 _TENSOR_TYPES = range(42)
 
 # GGUF's numbers for the types of metadata values.

@@ -16,22 +16,24 @@ from google.protobuf.message import DecodeError, Message
 from fuzz import edits
 from fuzz.models import tiny_models
 from fuzz.using import GIB, ONE_CORE, SCRATCH, SERVER, checked_plan, is_new, recorded
-from numoe.checkpoint import open_checkpoint
 from numoe.errors import InputError
-from numoe.plan import Plan, WorkerPlan, mask_bytes
+from numoe.limits import mask_bytes
+from numoe.models.reading import open_model
+from numoe.plan import Plan, WorkerPlan
 from numoe.plan_proto import plan_from_proto, plan_to_proto
+from numoe.step_proto import step_from_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.hardware.machine import Hardware, Host
-from numoe_orchestrator.planner import Subject
-from numoe_worker.executor.executor import Part
-from numoe_worker.executor.plan_checks import check_model, check_workers
+from numoe_orchestrator.planner.profiled_model import ProfiledModel
+from numoe_worker.executor.executor import Executor
+from numoe_worker.executor.plan_checks import check_model_plan, check_workers
 from numoe_worker.server.disk_cache import DiskCache
 from numoe_worker.server.store import Store
 
 MAX_BYTES = edits.MAX_BYTES
 _FAMILIES = ("granitemoe", "qwen3next", "deepseek-v3", "gpt-oss")
-_CHECKPOINTS = {family: open_checkpoint(tiny_models() / f"{family}.gguf") for family in _FAMILIES}
+_MODELS = {family: open_model(tiny_models() / f"{family}.gguf") for family in _FAMILIES}
 _WORDS = [*edits.words_in("numoe/plan.py", "orchestrator/*/config/choices.py"), "m.gguf", "b:1"]
 _MAX_RUN_PAGES = 4096
 _MAX_RUN_THREADS = 2
@@ -39,9 +41,9 @@ _LOADED_WORKERS = ExitStack()  # They stay loaded for as long as the process liv
 
 
 def _plan(family: str, hardware: Hardware, workers: Iterable[Any] = (), **placement: object) -> Plan:
-    model = {"source": str(_CHECKPOINTS[family].path), "context": 256, "step_rows": 160}
+    model = {"source": str(_MODELS[family].checkpoint.path), "context": 256, "step_rows": 160}
     deployment = Deployment.model_validate({"model": model, "workers": workers, "placement": placement})
-    plan = checked_plan(deployment, Subject(_CHECKPOINTS[family]), hardware)
+    plan = checked_plan(deployment, ProfiledModel(_MODELS[family]), hardware)
     unpinned = (replace(worker, threads=1, exclusive=False, memory_nodes=()) for worker in plan.workers)
     return replace(plan, workers=tuple(unpinned))
 
@@ -80,12 +82,12 @@ def _edited_message(kind: Any, tree: Any, rngs: Iterable[random.Random]) -> Any:
     return message
 
 
-def _multi_step(steps: int, *segments: dict[str, Any]) -> dict[str, Any]:
-    return {"epoch": 1, "model": 0, "number": 1, "steps": steps, "segments": list(segments)}
+def _multi_step(steps: int, *sequences: dict[str, Any]) -> dict[str, Any]:
+    return {"epoch": 1, "model": 0, "number": 1, "max_steps": steps, "sequences": list(sequences)}
 
 
 _SAMPLING = {
-    **_as_tree(pb.Segment().sampling),
+    **_as_tree(pb.SequenceRows().sampler),
     "temperature": 0.8,
     "top_p": 0.9,
     "top_k": 5,
@@ -93,7 +95,7 @@ _SAMPLING = {
     "repeat_last_n": 4,
 }
 _STATE = {"source": 0, "slot": 0, "settled": 0, "settles": 99}
-_SAMPLED = {"tokens": [1, 2, 3], "position": 0, "pages": [0, 1], "sampling": _SAMPLING}
+_SAMPLED = {"tokens": [1, 2, 3], "position": 0, "pages": [0, 1], "sampler": _SAMPLING}
 _PENALISED = {
     **_SAMPLED,
     "recent": [5, 6],
@@ -106,7 +108,7 @@ _PENALISED = {
 _WITH_DRAFT_TOKENS = {
     **_SAMPLED,
     "position": 30,
-    "guesses": 2,
+    "draft_count": 2,
     "mask": b"\x0f" * mask_bytes(403),
     "state": {"source": 2, "slot": 3, "settled": 28, "settles": 31},
 }
@@ -116,61 +118,61 @@ _MULTI_STEPS = [_multi_step(3, _PENALISED), _multi_step(1, _WITH_DRAFT_TOKENS, _
 
 def _try_plan(family: str, seed: Any, rngs: Iterable[random.Random]) -> None:
     request = _edited_message(pb.LoadRequest, seed, rngs)
-    checkpoint = _CHECKPOINTS[family]
+    opened = _MODELS[family]
     for message in request.plan.models:  # Files are the other targets' business.
-        message.path = str(checkpoint.path)
+        message.path = str(opened.checkpoint.path)
     plan = plan_from_proto(request.plan)
     worker = request.worker
     check_workers(plan, worker)
     for model in plan.models:
-        check_model(model, checkpoint, plan)
+        check_model_plan(model, opened, plan)
     own = plan.workers[worker]
     if own.is_gpu or own.exclusive or own.memory_nodes or own.threads > _MAX_RUN_THREADS:
         return  # It would take a GPU, or bind this process.
     if max(model.pages for model in plan.models) > _MAX_RUN_PAGES or not is_new(plan, worker):
         return
-    with recorded(plan, worker) as part:
-        list(part.load())
+    with recorded(plan, worker) as executor:
+        list(executor.load())
         others = {stage.worker for stage in plan.models[0].stages}
         others.update(shard.worker for shard in plan.models[0].shards)
         others.discard(worker)
         # A call to another worker on the same host would get no answer.
         if all(plan.workers[other].address != own.address for other in others):
-            step = pb.RunRequest(**_multi_step(1, {**_SAMPLED, "state": _STATE}))
+            step = step_from_proto(pb.Step(**_multi_step(1, {**_SAMPLED, "state": _STATE})))
             with suppress(InputError):
-                part.later_hosts(step)
-            part.run_leg(pb.Leg(step=step, rows=bytes(3 * 4 * checkpoint.config.hidden)))
+                executor.later_hosts(step)
+            executor.run_stages(step, bytes(3 * 4 * opened.embedding.hidden))
 
 
 @cache
-def _loaded(family: str) -> Part:
-    part = _LOADED_WORKERS.enter_context(recorded(_plan(family, ONE_CORE), 0))
-    list(part.load())
-    return part
+def _loaded(family: str) -> Executor:
+    executor = _LOADED_WORKERS.enter_context(recorded(_plan(family, ONE_CORE), 0))
+    list(executor.load())
+    return executor
 
 
 def _try_multi_step(family: str, seed: Any, rngs: Iterable[random.Random]) -> None:
-    request = _edited_message(pb.RunRequest, seed, rngs)
-    part = _loaded(family)
-    part.later_hosts(request)
-    list(islice(part.run(request), 3))
+    step = step_from_proto(_edited_message(pb.Step, seed, rngs))
+    executor = _loaded(family)
+    executor.later_hosts(step)
+    list(islice(executor.run(step), 3))
 
 
 def _try_manifest(rngs: Iterable[random.Random]) -> None:
-    pieces = [{"file": "m.gguf", "offset": 0, "size": 8}, {"file": "b", "offset": 32, "size": 64}]
+    ranges = [{"file": "m.gguf", "offset": 0, "size": 8}, {"file": "b", "offset": 32, "size": 64}]
     manifest = {"name": "m.gguf", "is_folder": False, "fingerprint": "0" * 64, "files": {"m.gguf": 99, "b": 99}}
-    manifest["pieces"] = pieces
-    delivery = _edited_message(pb.Delivery, {"manifest": manifest, "pieces": [0, 1]}, rngs)
+    manifest["ranges"] = ranges
+    delivery = _edited_message(pb.Delivery, {"manifest": manifest, "ranges": [0, 1]}, rngs)
     shutil.rmtree(SCRATCH / "cache", ignore_errors=True)
     store = Store(tiny_models(), DiskCache(SCRATCH / "cache", GIB))
-    sizes = [piece.size for piece in delivery.manifest.pieces]
-    for piece in delivery.manifest.pieces:
-        piece.digest = hashlib.sha256(bytes(min(piece.size, 4096))).digest()
+    sizes = [byte_range.size for byte_range in delivery.manifest.ranges]
+    for byte_range in delivery.manifest.ranges:
+        byte_range.digest = hashlib.sha256(bytes(min(byte_range.size, 4096))).digest()
     store.missing(delivery.manifest)
-    chunks = (bytes(min(sizes[index], 4096)) for index in delivery.pieces[:4])
-    store.receive(delivery.manifest, delivery.pieces, chunks)
+    chunks = (bytes(min(sizes[index], 4096)) for index in delivery.ranges[:4])
+    store.receive(delivery.manifest, delivery.ranges, chunks)
     store.missing(delivery.manifest)
-    open_checkpoint(store.verified_path(delivery.manifest))
+    open_model(store.verified_path(delivery.manifest))
 
 
 def _all_cases() -> list[Callable[[Iterable[random.Random]], None]]:

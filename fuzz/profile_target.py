@@ -10,16 +10,17 @@ from typing import Any
 from fuzz import edits
 from fuzz.models import tiny_models
 from fuzz.using import SCRATCH, SERVER, checked_plan
-from numoe.checkpoint import open_checkpoint
 from numoe.errors import InputError
+from numoe.models.reading import open_model
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.config.expert_profile import check_destination, load_profile
 from numoe_orchestrator.hardware.machine import Hardware
-from numoe_orchestrator.planner import Subject, make_plan
+from numoe_orchestrator.planner import make_plan
+from numoe_orchestrator.planner.profiled_model import ProfiledModel
 
 MAX_BYTES = 512
 _AS_TEXT = b"\xff"  # After this first byte, an input is the text of the profile itself.
-_MODELS = [open_checkpoint(tiny_models() / f"{name}.gguf") for name in ("granitemoe", "deepseek-v3", "llama")]
+_MODELS = [open_model(tiny_models() / f"{name}.gguf") for name in ("granitemoe", "deepseek-v3", "llama")]
 _NO_GPU = replace(SERVER, gpus=())
 _ONE_GPU = replace(SERVER, gpus=SERVER.gpus[:1])
 
@@ -28,7 +29,7 @@ def _deployment(**placement: object) -> Deployment:
     return Deployment.model_validate({"model": {"source": "m", "context": 64}, "placement": placement})
 
 
-_NEED = make_plan(_deployment(gpu_layers="all", cpu_moe=True), Subject(_MODELS[0]), _ONE_GPU).usage[-1].need(2)
+_NEED = make_plan(_deployment(gpu_layers="all", cpu_moe=True), ProfiledModel(_MODELS[0]), _ONE_GPU).usage[-1].need(2)
 
 
 def _small_gpu(spare_mib: int) -> Hardware:
@@ -60,11 +61,11 @@ def try_input(data: bytes) -> None:
     if is_text:
         path.write_bytes(data[1:])
     else:
-        counts = [[count] * model.config.experts for _ in range(model.config.layers)]
+        counts = [[count] * model.experts for _ in range(model.layers)]
         path.write_text(json.dumps(_edited_profile(counts, rngs)))
     with suppress(InputError):
         check_destination(path)
-    checked_plan(deployment, Subject(model, load_profile(path, model.config)), hardware)
+    checked_plan(deployment, ProfiledModel(model, load_profile(path, model)), hardware)
 
 
 def _edited_profile(counts: list[list[int]], rngs: list[random.Random]) -> Any:

@@ -8,20 +8,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from numoe.checkpoint import Checkpoint, open_checkpoint
-from numoe.checkpoint.pieces import fingerprint, pieces_of
+from numoe.checkpoint.byte_ranges import fingerprint, ranges_of
+from numoe.checkpoint.tensor import Checkpoint
 from numoe.errors import InputError
+from numoe.models.reading import open_model
 from numoe.plan import Plan
 from numoe.plan_proto import plan_to_proto
 from numoe.platform.memory import shared_memory
-from numoe.v1 import worker_pb2 as pb
-from numoe.v1.inference_pb2 import Sampling
+from numoe.step import Sampler, SequenceRows, StateSlots, Step
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.hardware.machine import Gpu, Hardware, Node
-from numoe_orchestrator.planner import Subject, make_plan
+from numoe_orchestrator.planner import make_plan
+from numoe_orchestrator.planner.profiled_model import ProfiledModel
 from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
-from numoe_worker.executor.executor import Part
-from numoe_worker.executor.plan_checks import check_model, check_workers
+from numoe_worker.executor.executor import Executor
+from numoe_worker.executor.plan_checks import check_model_plan, check_workers
 
 SCRATCH = Path(tempfile.mkdtemp(prefix="numoe-fuzz-"))
 atexit.register(shutil.rmtree, SCRATCH)
@@ -49,13 +50,13 @@ def write_sparse(path: Path, header: bytes, size: int) -> None:
         file.truncate(min(max(size, len(header)), 1 << 40))
 
 
-def checked_plan(deployment: Deployment, subject: Subject, hardware: Hardware) -> Plan:
+def checked_plan(deployment: Deployment, profiled: ProfiledModel, hardware: Hardware) -> Plan:
     """The planner may refuse, but a worker may not refuse its plan."""
-    plan = make_plan(deployment, subject, hardware, subject).plan
+    plan = make_plan(deployment, profiled, hardware, profiled).plan
     try:
         check_workers(plan, 0)
         for model in plan.models:
-            check_model(model, subject.checkpoint, plan)
+            check_model_plan(model, profiled.model, plan)
     except InputError as error:
         raise AssertionError(f"A worker would refuse what the planner made: {error}") from error
     plan_to_proto(plan)
@@ -63,28 +64,29 @@ def checked_plan(deployment: Deployment, subject: Subject, hardware: Hardware) -
 
 
 @contextmanager
-def recorded(plan: Plan, worker: int) -> Iterator[Part]:
+def recorded(plan: Plan, worker: int) -> Iterator[Executor]:
     with shared_memory() as descriptor:
-        yield Part(plan, worker, descriptor)
+        yield Executor(plan, worker, descriptor)
 
 
 def use_checkpoint(path: Path, quantize: str) -> None:
-    checkpoint = open_checkpoint(path, quantize)
+    opened = open_model(path, quantize)
+    checkpoint = opened.checkpoint
     layout = [(name, tensor.shape, tensor.type, tensor.held_as) for name, tensor in checkpoint.tensors.items()]
-    if not is_new(checkpoint.config, *layout):
+    if not is_new(opened.embedding, opened.blocks, opened.output, opened.context_length, *layout):
         return
-    subject = Subject(checkpoint)
+    profiled = ProfiledModel(opened)
     model = {"source": str(path), "quantize": quantize}
-    pieces_of(checkpoint, checkpoint.tensors)
+    ranges_of(checkpoint, checkpoint.tensors)
     fingerprint(checkpoint)
     with suppress(InputError):
-        checked_plan(Deployment.model_validate({"model": model}), subject, SERVER)
+        checked_plan(Deployment.model_validate({"model": model}), profiled, SERVER)
     if _is_small(checkpoint):
         brief = Deployment.model_validate({"model": {**model, "context": 64, "step_rows": 16}})
-        segment = pb.Segment(tokens=[0, 0, 0], pages=[0], sampling=Sampling(), state=pb.State(settles=9))
-        with recorded(checked_plan(brief, subject, ONE_CORE), 0) as part:
-            list(part.load())
-            list(part.run(pb.RunRequest(epoch=1, segments=[segment], steps=2, number=1)))
+        rows = SequenceRows([0, 0, 0], pages=[0], sampler=Sampler(), state=StateSlots(settles=9))
+        with recorded(checked_plan(brief, profiled, ONE_CORE), 0) as executor:
+            list(executor.load())
+            list(executor.run(Step([rows], max_steps=2, epoch=1, number=1)))
 
 
 def _is_small(checkpoint: Checkpoint) -> bool:

@@ -9,12 +9,12 @@ import yaml
 from fuzz import edits
 from fuzz.models import tiny_models
 from fuzz.using import GIB, SCRATCH, SERVER, checked_plan, is_new
-from numoe.checkpoint import open_checkpoint
+from numoe.models.reading import open_model
 from numoe.plan import WorkerPlan
 from numoe_orchestrator.config.deployment import Deployment, load_deployment
 from numoe_orchestrator.config.hardware_file import load_hardware
 from numoe_orchestrator.hardware.machine import Hardware, Host
-from numoe_orchestrator.planner import Subject
+from numoe_orchestrator.planner.profiled_model import ProfiledModel
 from numoe_orchestrator.planner.workers import remote_workers
 
 MAX_BYTES = 1024
@@ -42,7 +42,9 @@ _WORDS = [
     *edits.words_in("orchestrator/*/config/deployment.py", "orchestrator/*/config/choices.py"),
     *("CPU", "CUDA0", "CUDA1", "a", "cpu0", "gpu0", "1MiB", "999999TiB", "1MB/s", "9999TB/s", "0-1", "7-9", ".=CPU"),
 ]
-_SUBJECTS = [Subject(open_checkpoint(tiny_models() / f"{name}.gguf")) for name in ("qwen3next", "deepseek-v3", "llama")]
+_SUBJECTS = [
+    ProfiledModel(open_model(tiny_models() / f"{name}.gguf")) for name in ("qwen3next", "deepseek-v3", "llama")
+]
 
 
 def seeds() -> list[bytes]:

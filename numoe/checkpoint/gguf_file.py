@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from numoe.checkpoint import weight_types
 from numoe.checkpoint.files import check_matrices, foreign, map_file, truncated
-from numoe.checkpoint.tensor import Extent, Tensor
 from numoe.checkpoint.settings import unsupported
+from numoe.checkpoint.tensor import Extent, Tensor
 from numoe.errors import InputError
 from numoe.limits import round_up
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from numoe.checkpoint import recipes
 from numoe.checkpoint.files import MAX_JSON_BYTES, check_matrices, foreign, map_file, parse_json, read_json, truncated
-from numoe.checkpoint.tensor import Extent, Tensor
 from numoe.checkpoint.settings import Settings
+from numoe.checkpoint.tensor import Extent, Tensor
 from numoe.checkpoint.weight_types import FLOATS, WeightType
 from numoe.errors import InputError
 from numoe.limits import divide_up

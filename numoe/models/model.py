@@ -41,7 +41,7 @@ class LanguageModel:
     @cached_property
     def experts(self) -> int:
         """The number of experts that a router chooses from, which is 0 in a dense model."""
-        return max((self.division(EXPERTS, layer).count for layer in self.routed_layers), default=0)
+        return max((self.division(EXPERTS, layer).experts for layer in self.routed_layers), default=0)
 
     @cached_property
     def is_recurrent(self) -> bool:
@@ -71,7 +71,7 @@ class LanguageModel:
 
     def whole_shard(self, kind: str, layer: int, worker: int = 0) -> Shard:
         division = self.division(kind, layer)
-        return Shard(worker, layer, kind, (range(division.size),) * division.count)
+        return Shard(worker, layer, kind, (range(division.size),) * division.experts)
 
     def residual_shape(self, layer: int) -> RowsShape:
         """Returns the shape of the residual stream as it enters a layer."""

@@ -3,6 +3,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import builds
 from tests.support.gpus import machine_with, without
 
@@ -16,6 +18,7 @@ def report_of(tmp_path, machine, *words):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_the_gpu_part_needs_few_packages(tmp_path):
     machine_with("webgpu")
     absent = ("google.protobuf", "gguf", "pydantic", "yaml", "rich", "aiohttp", "tokenizers", "huggingface_hub")
@@ -23,11 +26,13 @@ def test_the_gpu_part_needs_few_packages(tmp_path):
     assert all(words in report for words in ("| project Q4_K |", "against the CPU", "Only GPUs were checked"))
 
 
+@pytest.mark.slow
 def test_the_cpu_part(granite, tmp_path):
     report = report_of(tmp_path, builds.HERE, "--gpu", "none", "-m", granite.gguf, "--no-peer")
     assert all(words in report for words in ("project Q4_K", "--split experts", "pp4096"))
 
 
+@pytest.mark.slow
 def test_the_tiles_limit_and_each_types_rate():
     machine = builds.machine_for("amx")
     sizes = ["--rows", "1", "20", "--columns", "32", "--megabytes", "0", "--rounds", "1"]

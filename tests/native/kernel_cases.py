@@ -11,14 +11,19 @@ import numpy as np
 import pytest
 
 from numoe.checkpoint import weight_types
-from numoe.checkpoint.config import Clamp, Delta, Routing
 from numoe.checkpoint.weight_types import BF16, F16, F32, FLOATS, NATIVE, Q4_0, Q8_0
-from numoe.plan import Shard
-from numoe_worker import checks
-from numoe_worker.backends.host.step import Segment
-from numoe_worker.backends.protocol import Matrix, Vector
+from numoe.graph.parameters import ClampedSwiglu, Delta, Routing
+from numoe.graph.weights import Matrix, Vector
+from numoe.step import SequenceRows
 from numoe_worker.checks import folding
-from numoe_worker.checks.harness import ROOM, Harness, Stored
+from numoe_worker.checks.experts import check_experts, check_routing
+from numoe_worker.checks.folding import expected_weights, inputs_per_scale
+from numoe_worker.checks.harness import CACHE, Harness, Stored
+from numoe_worker.checks.outputs import check_greedy, check_score
+from numoe_worker.checks.products import check_embed, check_heads, check_norm_and_add, check_project
+from numoe_worker.checks.reference import decode, error_of, exact_rows, random_tensor
+from numoe_worker.checks.sequences import check_attention, check_delta_net, plain_attention
+from numoe_worker.checks.tolerances import FLOAT32_ERROR, HALF_ERROR, INT8_ERROR, attention_error, product_error
 
 ISA = os.environ["NUMOE_TEST_ISA"]
 TYPES = {kind.name: kind for kind in NATIVE.values()}
@@ -41,18 +46,18 @@ def projector(stored, buffer="packed", **part):
 def test_products_around_every_edge(kind):
     block = max(32, kind.block_weights)
     depths = (1, 31, 32, 33, 511, 513) if kind in FLOATS else sorted({block, 3 * block, 256, 512, 512 + block})
-    allowed = checks.product_error(ISA, kind)
-    assert checks.check_project(ISA, kind, ROWS, 33, 2 * block) < allowed
+    allowed = product_error(ISA, kind)
+    assert check_project(ISA, kind, ROWS, 33, 2 * block) < allowed
     for columns in (7, 31, 32, 65):
-        assert checks.check_project(ISA, kind, (1, 6), columns, block) < allowed
+        assert check_project(ISA, kind, (1, 6), columns, block) < allowed
     for depth in depths:
-        assert checks.check_project(ISA, kind, (1, 6), 40, depth) < allowed
+        assert check_project(ISA, kind, (1, 6), 40, depth) < allowed
 
 
 @pytest.mark.parametrize("kind", [k for k in TYPES.values() if folding.is_folded(ISA, k)], ids=lambda kind: kind.name)
 def test_folding_rounds_to_nearest(kind):
-    stored = checks.random_tensor(np.random.default_rng(0), kind, 64, 768)
-    exact = checks.decode(stored)
+    stored = random_tensor(np.random.default_rng(0), kind, 64, 768)
+    exact = decode(stored)
     errors = (folding.multiplied_weights(ISA, stored) - exact) / folding.run_peaks(exact)
     assert abs(errors.mean()) < 2e-4
     assert abs(np.mean(errors * np.sign(exact))) < 2e-3
@@ -60,7 +65,7 @@ def test_folding_rounds_to_nearest(kind):
 
 
 def test_products_of_several_chunks():
-    assert checks.check_project(ISA, Q4_0, (127, 129, 255, 256, 257, 1000), 40, 64) < checks.product_error(ISA, Q4_0)
+    assert check_project(ISA, Q4_0, (127, 129, 255, 256, 257, 1000), 40, 64) < product_error(ISA, Q4_0)
 
 
 @pytest.mark.parametrize("kind", [k for k in TYPES.values() if k not in FLOATS], ids=lambda kind: kind.name)
@@ -78,24 +83,24 @@ def test_the_largest_products_do_not_overflow(kind, byte):
     stored = Stored(kind, (32, 256), bytes(block) * (32 * 256 // kind.block_weights))
     harness = projector(stored)
     # Codes near zero are only a few units, so folding moves them by a larger part of their size.
-    weights = checks.expected_weights(ISA, stored, error=1 / 16)
+    weights = expected_weights(ISA, stored, error=1 / 16)
     for x in (np.full((1, 256), 127.0), np.full((5, 256), -127.0)):
         # Where sums start in 16 bits, the scale is 2, and each value rounds up to 64 of that. No pair is larger.
         rounded = x * 128 / 127 if ISA in SHORT_SUM_ISAS else x
         expected = rounded @ weights.T
-        np.testing.assert_allclose(harness.run(x), expected, rtol=checks.product_error(ISA, kind), atol=0.1)
+        np.testing.assert_allclose(harness.run(x), expected, rtol=product_error(ISA, kind), atol=0.1)
 
 
 @every_type
 def test_embedding(kind):
-    assert checks.check_embed(ISA, kind) < checks.FLOAT32_ERROR
+    assert check_embed(ISA, kind) < FLOAT32_ERROR
 
 
 def test_every_finite_half_is_read_exactly():
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     halves = halves[np.isfinite(halves)].reshape(-1, 64)
     harness = Harness(ISA, {"t": Stored(F16, halves.shape, halves.tobytes())}, [], lambda b: b.embed(Matrix("t"), 1))
-    assert np.array_equal(harness.run(segments=[Segment(tokens=range(len(halves)))]), halves)
+    assert np.array_equal(harness.run(sequences=[SequenceRows(tokens=range(len(halves)))]), halves)
 
 
 @every_type
@@ -103,14 +108,14 @@ def test_every_finite_half_is_read_exactly():
 def test_a_part_of_a_matrix_in_each_buffer(kind, buffer):
     """It is deeper than a slab, and ends with the file."""
     rng, depth = np.random.default_rng(0), 3859 if kind in FLOATS else 3840
-    stored = checks.random_tensor(rng, kind, 70, depth)
-    harness, weights = projector(stored, buffer, columns=range(11, 70), inputs=range(256, depth)), checks.decode(stored)
-    multiplied = checks.expected_weights(ISA, stored)[11:, 256:]
-    for x in (checks.exact_rows(rng, rows, depth - 256, checks.inputs_per_scale(ISA, kind)) for rows in (1, 7)):
-        assert checks.error_of(harness.run(x), x @ multiplied.T) < checks.product_error(ISA, kind)
+    stored = random_tensor(rng, kind, 70, depth)
+    harness, weights = projector(stored, buffer, columns=range(11, 70), inputs=range(256, depth)), decode(stored)
+    multiplied = expected_weights(ISA, stored)[11:, 256:]
+    for x in (exact_rows(rng, rows, depth - 256, inputs_per_scale(ISA, kind)) for rows in (1, 7)):
+        assert error_of(harness.run(x), x @ multiplied.T) < product_error(ISA, kind)
     harness = Harness(ISA, {"t": stored}, [], lambda b: b.embed(Matrix("t", range(32, 70)), 1), buffer)
     weights[:32] = 0
-    assert checks.error_of(harness.run(segments=[Segment(tokens=range(70))]), weights) < checks.FLOAT32_ERROR
+    assert error_of(harness.run(sequences=[SequenceRows(tokens=range(70))]), weights) < FLOAT32_ERROR
 
 
 @pytest.mark.parametrize("source", FLOATS, ids=lambda kind: kind.name)
@@ -120,10 +125,10 @@ def test_quantising_while_loading_matches_the_gguf_package(source, target):
     values[3] = 0
     data = gguf.quantize(values, gguf.GGMLQuantizationType(source.number)).tobytes()
     stored, kind = Stored(source, values.shape, data, target), gguf.GGMLQuantizationType(target.number)
-    exact = checks.decode(stored).astype(np.float32)
+    exact = decode(stored).astype(np.float32)
     expected = gguf.dequantize(gguf.quantize(exact, kind), kind)
     harness = Harness(ISA, {"t": stored}, [], lambda b: b.embed(Matrix("t"), 1))
-    actual = harness.run(segments=[Segment(tokens=range(45))])
+    actual = harness.run(sequences=[SequenceRows(tokens=range(45))])
     assert np.mean(actual == expected) > 0.99  # The two may break a tie differently.
     assert np.abs(actual - exact).sum() <= 1.001 * np.abs(expected - exact).sum()
 
@@ -132,37 +137,37 @@ def test_quantising_while_loading_matches_the_gguf_package(source, target):
 @pytest.mark.parametrize("buffer", ["mapped", "host"])
 def test_other_types_are_converted(name, buffer):
     rng, kind = np.random.default_rng(0), weight_types.find(gguf.GGMLQuantizationType[name].value)
-    stored, x = checks.random_tensor(rng, kind, 1100, 512), checks.exact_rows(rng, 2, 256)
+    stored, x = random_tensor(rng, kind, 1100, 512), exact_rows(rng, 2, 256)
     actual = projector(Stored(kind, stored.shape, stored.data, Q8_0), buffer, inputs=range(256, 512)).run(x)
-    assert checks.error_of(actual, x @ checks.decode(stored)[:, 256:].T) < checks.INT8_ERROR
+    assert error_of(actual, x @ decode(stored)[:, 256:].T) < INT8_ERROR
 
 
 @pytest.mark.parametrize("size", [3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 1024])
 def test_norm(size):
-    assert checks.check_norm_and_add(ISA, size) < checks.FLOAT32_ERROR
+    assert check_norm_and_add(ISA, size) < FLOAT32_ERROR
 
 
 @pytest.mark.parametrize("names", ["Q4_0 Q4_0 Q4_1", "Q4_K Q3_K Q6_K", "F16 Q8_0 BF16", "MXFP4 F32 IQ4_NL"])
 def test_experts_with_mixed_types(names):
     kinds = [TYPES[name] for name in names.split()]
-    assert checks.check_experts(ISA, kinds, (1, 2, 13, 170), width=256) < checks.INT8_ERROR
+    assert check_experts(ISA, kinds, (1, 2, 13, 170), width=256) < INT8_ERROR
 
 
 @pytest.mark.parametrize("rows", [1, 40, 400])
 def test_experts_whose_last_run_is_short(rows):
     """Threads share the runs of a few rows, and take whole runs of many."""
-    assert checks.check_experts(ISA, (Q4_0, Q4_0, Q4_0), (rows,), width=3 * 256 + 96) < checks.INT8_ERROR
+    assert check_experts(ISA, (Q4_0, Q4_0, Q4_0), (rows,), width=3 * 256 + 96) < INT8_ERROR
 
 
 def test_float_experts_of_an_odd_width_and_several_chunks():
-    assert checks.check_experts(ISA, [F32] * 3, (1, 700), width=45) < checks.FLOAT32_ERROR
+    assert check_experts(ISA, [F32] * 3, (1, 700), width=45) < FLOAT32_ERROR
 
 
 @pytest.mark.parametrize("bounds", [(0, 0, 0, 96, 0, 96, 0, 96, 0, 0), (0, 32, 32, 96, 0, 0, 64, 96, 32, 64)])
 def test_a_share_of_the_experts(bounds):
-    shard = Shard(0, 0, "experts", tuple(map(range, bounds[::2], bounds[1::2])))
-    assert checks.check_experts(ISA, (BF16, BF16, Q8_0), (30,), shard=shard) < checks.INT8_ERROR
-    assert checks.check_experts(ISA, [F32] * 3, (1, 200), shard=shard, clamp=Clamp(2, 1.7)) < checks.FLOAT32_ERROR
+    slices = tuple(map(range, bounds[::2], bounds[1::2]))
+    assert check_experts(ISA, (BF16, BF16, Q8_0), (30,), slices=slices) < INT8_ERROR
+    assert check_experts(ISA, [F32] * 3, (1, 200), slices=slices, activation=ClampedSwiglu(2, 1.7)) < FLOAT32_ERROR
 
 
 @pytest.mark.parametrize(
@@ -170,32 +175,30 @@ def test_a_share_of_the_experts(bounds):
 )
 def test_attention_for_each_head_size(size, adjacent):
     steps = [(31, 1), (1, 32), (1, 0), (40, 1)]
-    assert checks.check_attention(ISA, steps, checks.plain_attention(size, adjacent=adjacent)) < checks.attention_error(
-        ISA
-    )
+    assert check_attention(ISA, steps, plain_attention(size, adjacent=adjacent)) < attention_error(ISA)
 
 
 @pytest.mark.parametrize(("kv_heads", "group"), [(1, 1), (1, 8), (3, 2), (1, 50)])
 def test_attention_over_a_context_of_several_parts(kv_heads, group):
     steps = [(255,), (1,), (1,), (300 if group < 50 else 3,), (1,), (2,), (7,)]
-    assert checks.check_attention(ISA, steps, checks.plain_attention(32), kv_heads, group) < checks.attention_error(ISA)
+    assert check_attention(ISA, steps, plain_attention(32), kv_heads, group) < attention_error(ISA)
 
 
 @pytest.mark.parametrize("size", [96, 160, 288])
 def test_attention_around_the_rows_and_inputs_of_a_16_bit_run(size):
     steps = [(127,), (11,), (12,), (13,), (15,), (96,), (97,)]
-    assert checks.check_attention(ISA, steps, checks.plain_attention(size), 1, 1) < checks.attention_error(ISA)
+    assert check_attention(ISA, steps, plain_attention(size), 1, 1) < attention_error(ISA)
 
 
 def test_an_unquantised_models_attention_keeps_the_bits_of_halves():
-    room, steps = replace(ROOM, is_precise=True), [(300, 1), (1, 40), (1, 1)]
-    assert checks.check_attention(ISA, steps, checks.plain_attention(96), room=room) < checks.HALF_ERROR
+    cache, steps = replace(CACHE, is_precise=True), [(300, 1), (1, 40), (1, 1)]
+    assert check_attention(ISA, steps, plain_attention(96), cache=cache) < HALF_ERROR
 
 
 def test_f16_weights_keep_the_bits_of_their_rows():
     rng = np.random.default_rng(0)
-    stored, x = checks.random_tensor(rng, F16, 40, 600), rng.normal(size=(20, 600))
-    assert checks.error_of(projector(stored).run(x), x @ checks.decode(stored).T) < checks.FLOAT32_ERROR
+    stored, x = random_tensor(rng, F16, 40, 600), rng.normal(size=(20, 600))
+    assert error_of(projector(stored).run(x), x @ decode(stored).T) < FLOAT32_ERROR
 
 
 def extreme_heads(case):
@@ -219,56 +222,56 @@ def extreme_heads(case):
     "case", ["the largest sums", "zeros", "tiny and huge columns", "a long thin tail", "outlier keys"]
 )
 def test_attention_on_extreme_heads(case):
-    attention = checks.plain_attention(128)
+    attention = plain_attention(128)
     attention = replace(attention, scale=128**-0.5, rope=replace(attention.rope, frequencies=(0.0,) * 64))
     queries, keys, values = (x.astype(np.float16).astype(float) for x in extreme_heads(case))
-    harness = Harness(ISA, {}, [128] * 3, lambda b, *qkv: b.attend(*qkv, attention, 0))
-    actual = harness.run(queries, keys, values, segments=[Segment(tokens=[0] * 300, pages=range(10))])
+    harness = Harness(ISA, {}, [128] * 3, lambda b, *qkv: b.attend(*qkv, attention, "cache"))
+    actual = harness.run(queries, keys, values, sequences=[SequenceRows(tokens=[0] * 300, pages=range(10))])
     terms = np.tril(np.exp(queries @ keys.T * attention.scale))
     expected, sizes = terms @ values / terms.sum(axis=1, keepdims=True), np.abs(values).max(axis=0) + 1e-9
-    assert np.abs((actual - expected) / sizes).max() < checks.attention_error(ISA)
+    assert np.abs((actual - expected) / sizes).max() < attention_error(ISA)
 
 
 @pytest.mark.parametrize("window", [1, 31, 32, 33, 290])
 def test_a_window_with_sinks_and_rope_on_a_part(window):
-    attention = replace(checks.plain_attention(48, rotated=20), window=window, sinks=Vector("sinks"))
+    attention = replace(plain_attention(48, rotated=20), window=window, sinks=Vector("sinks"))
     attention = replace(attention, rope=replace(attention.rope, magnitude=1.2))
-    assert checks.check_attention(ISA, [(300, 1), (1, 40), (70, 1), (1, 0)], attention, 1) < checks.attention_error(ISA)
+    assert check_attention(ISA, [(300, 1), (1, 40), (70, 1), (1, 0)], attention, 1) < attention_error(ISA)
 
 
 @pytest.mark.parametrize("kind", [F16, Q8_0, Q4_0], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("is_latent", [False, True])
 def test_each_type_of_cache(kind, is_latent):
-    attention = replace(checks.plain_attention(80, True, 16), rope_at=64, latent_size=64 * is_latent)
-    room, steps = replace(ROOM, key_type=kind, value_type=kind), [(270, 1), (1, 33), (1, 1)]
-    allowed = checks.attention_error(ISA) if kind == F16 else checks.INT8_ERROR
-    assert checks.check_attention(ISA, steps, attention, 2 - is_latent, 5, room) < allowed
+    attention = replace(plain_attention(80, True, 16), rope_at=64, latent_size=64 * is_latent)
+    cache, steps = replace(CACHE, key_type=kind, value_type=kind), [(270, 1), (1, 33), (1, 1)]
+    allowed = attention_error(ISA) if kind == F16 else INT8_ERROR
+    assert check_attention(ISA, steps, attention, 2 - is_latent, 5, cache) < allowed
 
 
 @pytest.mark.parametrize("delta", [Delta(1, 1, 128, 4), Delta(2, 6, 32, 4, is_tiled=True), Delta(3, 6, 96, 2)], ids=str)
 def test_a_delta_net(delta):
-    assert checks.check_delta_net(ISA, delta) < checks.FLOAT32_ERROR
+    assert check_delta_net(ISA, delta) < FLOAT32_ERROR
 
 
 @pytest.mark.parametrize("is_sigmoid", [False, True])
 @pytest.mark.parametrize(("normalise", "groups"), [(False, 1), (True, 1), (False, 6)])
 def test_routing(is_sigmoid, normalise, groups):
     routing = Routing(4, normalise, is_sigmoid, 1.5, groups, min(groups, 2))
-    assert checks.check_routing(ISA, routing) < checks.FLOAT32_ERROR
+    assert check_routing(ISA, routing) < FLOAT32_ERROR
 
 
 def test_a_matrix_for_each_head():
-    assert checks.check_heads(ISA) < checks.product_error(ISA, Q8_0)
+    assert check_heads(ISA) < product_error(ISA, Q8_0)
 
 
 def test_a_page_forgets_its_last_owner():
-    harness = Harness(ISA, {}, [32] * 3, lambda b, *qkv: b.attend(*qkv, checks.plain_attention(32), 0))
-    harness.run(*[np.full((20, 32), np.nan)] * 3, segments=[Segment(tokens=[0] * 20, pages=[0])])
-    actual = harness.run(*[np.ones((6, 32))] * 3, segments=[Segment(tokens=[0] * 6, pages=[0])])
-    assert checks.error_of(actual, np.ones((6, 32))) < checks.attention_error(ISA)
+    harness = Harness(ISA, {}, [32] * 3, lambda b, *qkv: b.attend(*qkv, plain_attention(32), "cache"))
+    harness.run(*[np.full((20, 32), np.nan)] * 3, sequences=[SequenceRows(tokens=[0] * 20, pages=[0])])
+    actual = harness.run(*[np.ones((6, 32))] * 3, sequences=[SequenceRows(tokens=[0] * 6, pages=[0])])
+    assert error_of(actual, np.ones((6, 32))) < attention_error(ISA)
 
 
 @pytest.mark.parametrize("vocabulary", [2, 15, 16, 17, 49155])
 def test_score_and_greedy_sampling(vocabulary):
-    assert checks.check_greedy(ISA, vocabulary) == 0
-    assert checks.check_score(ISA, vocabulary) < checks.FLOAT32_ERROR
+    assert check_greedy(ISA, vocabulary) == 0
+    assert check_score(ISA, vocabulary) < FLOAT32_ERROR

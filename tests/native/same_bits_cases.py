@@ -10,15 +10,16 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from numoe.checkpoint.config import Routing
 from numoe.checkpoint.weight_types import F16, F32, FLOATS, NATIVE, Q4_0, Q8_0
-from numoe.plan import Shard, pages_for
+from numoe.graph.parameters import Routing
+from numoe.graph.weights import ExpertWeights, Matrix, Vector
+from numoe.limits import pages_for
+from numoe.step import SequenceRows
 from numoe_native import lib
-from numoe_worker import checks
 from numoe_worker.backends.cpu.tuning import NEVER
-from numoe_worker.backends.host.step import Segment
-from numoe_worker.backends.protocol import Experts, Matrix, Vector
-from numoe_worker.checks.harness import ROOM, Harness
+from numoe_worker.checks.harness import CACHE, Harness
+from numoe_worker.checks.reference import random_tensor
+from numoe_worker.checks.sequences import plain_attention
 
 ISA = os.environ["NUMOE_TEST_ISA"]
 TYPES = {kind.name: kind for kind in NATIVE.values()}
@@ -39,7 +40,7 @@ def in_steps(harness, rows, lengths):
 def projector(kind, isa=ISA, buffer="packed"):
     """Returns a harness and rows for it. Where the type allows, the last run is short."""
     rng, depth = np.random.default_rng(0), 512 + max(96, kind.block_weights)
-    tensors = {"a.b": checks.random_tensor(rng, kind, 170, depth)}
+    tensors = {"a.b": random_tensor(rng, kind, 170, depth)}
     harness = Harness(isa, tensors, [depth], lambda b, x: b.project(x, Matrix("a.b"))[0], buffer, threads=1)
     return harness, rng.normal(size=(70, depth))
 
@@ -48,12 +49,12 @@ def experts(names, threads):
     rng, hidden, width, count = np.random.default_rng(1), 256, 512, 6
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     kinds = dict(zip(shapes, names.split(), strict=True))
-    tensors = {name: checks.random_tensor(rng, TYPES[kinds[name]], count, *shape) for name, shape in shapes.items()}
-    tensors["r.w"] = checks.random_tensor(rng, F32, count, hidden)
+    tensors = {name: random_tensor(rng, TYPES[kinds[name]], count, *shape) for name, shape in shapes.items()}
+    tensors["r.w"] = random_tensor(rng, F32, count, hidden)
 
     def operation(b, x):
         routes = b.route(x, Matrix("r.w"), Routing(top_k=3, normalise=True), 0)
-        return b.experts(x, routes, Experts(tuple(shapes)), Shard(0, 0, "experts", (range(width),) * count))
+        return b.experts(x, routes, ExpertWeights(tuple(shapes), (range(width),) * count))
 
     return Harness(ISA, tensors, [hidden], operation, threads=threads), rng.normal(size=(150, hidden))
 
@@ -96,12 +97,12 @@ def test_any_way_of_reading(streams):
         assert_same_bits(in_steps(harness, rows[:3], [1, 1]), expected)
 
 
-PLAIN = checks.plain_attention(32)
+PLAIN = plain_attention(32)
 ATTENTIONS = {
     "plain": (PLAIN, F16),
     "a window and sinks": (replace(PLAIN, window=150, sinks=Vector("sinks")), F16),
     "a window over parts": (replace(PLAIN, window=530), F16),
-    "latent": (replace(checks.plain_attention(48, True, 16), rope_at=32, latent_size=32), F16),
+    "latent": (replace(plain_attention(48, True, 16), rope_at=32, latent_size=32), F16),
     "a Q8_0 cache": (PLAIN, Q8_0),
     "a Q4_0 cache": (PLAIN, Q4_0),
 }
@@ -111,7 +112,7 @@ ATTENTIONS = {
 def test_attention_in_steps_of_any_length(attention, kind):
     """Short steps share a context's parts among the threads, and long ones do not."""
     rng, length, group = np.random.default_rng(2), 1100, 3
-    tensors = {"sinks": checks.random_tensor(rng, F32, group)}
+    tensors = {"sinks": random_tensor(rng, F32, group)}
     widths = [heads * attention.head_size for heads in (group, 1, 1)]
     inputs = [2 * rng.normal(size=(length, width)) for width in widths]
 
@@ -121,15 +122,15 @@ def test_attention_in_steps_of_any_length(attention, kind):
             tensors,
             widths,
             lambda b, queries, keys, values: b.attend(
-                queries, keys, None if attention.latent_size else values, attention, 0
+                queries, keys, None if attention.latent_size else values, attention, "cache"
             ),
-            room=replace(ROOM, key_type=kind, value_type=kind),
+            cache=replace(CACHE, key_type=kind, value_type=kind),
             threads=threads,
         )
         outputs = []
         for start, end in pairwise([0, *cuts, length]):
-            segment = Segment(tokens=[0] * (end - start), position=start, pages=range(pages_for(length)))
-            outputs.append(harness.run(*(rows[start:end] for rows in inputs), segments=[segment]))
+            sequence = SequenceRows(tokens=[0] * (end - start), position=start, pages=range(pages_for(length)))
+            outputs.append(harness.run(*(rows[start:end] for rows in inputs), sequences=[sequence]))
         return np.concatenate(outputs)
 
     cuts = [1, 2, 31, 33, 127, 128, 129, 300, 511, 512, 513, 650, 651, 680, 1023, 1024, 1025, 1040, 1041, 1099]

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import numoe_native
-from numoe import plan
-from numoe.checkpoint.validity import LIMITS
+from numoe import limits
 from numoe.checkpoint.weight_types import CACHE_TYPES, NATIVE
+from numoe.models.bounds import BOUNDS
 from numoe_native import ffi, lib
 from numoe_orchestrator.config import choices
 from tests.support import builds
@@ -74,11 +74,11 @@ def test_doctor_checks_every_instruction_set():
 
 
 def test_python_and_c_agree_on_their_constants():
-    assert (plan.PAGE_TOKENS, plan.MAX_STEP_ROWS) == (lib.NM_PAGE, lib.NM_MAX_ROWS)
-    assert (plan.MAX_OUTPUTS, plan.MAX_RECENT) == (lib.NM_MAX_OUTPUTS, lib.NM_MAX_RECENT)
-    assert (plan.MAX_TOP, plan.MAX_BIASES) == (lib.NM_MAX_TOP, lib.NM_MAX_BIASES)
-    assert (plan.RING_ROWS, LIMITS["groups"][-1]) == (lib.NM_RING, lib.NM_MAX_GROUPS)
-    assert plan.MAX_UNSETTLED + LIMITS["taps"][-1] <= plan.RING_ROWS
+    assert (limits.PAGE_TOKENS, limits.MAX_STEP_ROWS) == (lib.NM_PAGE, lib.NM_MAX_ROWS)
+    assert (limits.MAX_OUTPUTS, limits.MAX_RECENT) == (lib.NM_MAX_OUTPUTS, lib.NM_MAX_RECENT)
+    assert (limits.MAX_TOP, limits.MAX_BIASES) == (lib.NM_MAX_TOP, lib.NM_MAX_BIASES)
+    assert (limits.RING_ROWS, BOUNDS["groups"][-1]) == (lib.NM_RING, lib.NM_MAX_GROUPS)
+    assert limits.MAX_UNSETTLED + BOUNDS["taps"][-1] <= limits.RING_ROWS
     assert tuple(CACHE_TYPES) == choices.CACHE_TYPES
     assert tuple(numoe_native.ISAS) == choices.ISAS
     assert ffi.typeof("NmType").elements == {number: f"NM_{kind.name}" for number, kind in NATIVE.items()}

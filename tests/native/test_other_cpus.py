@@ -11,8 +11,9 @@ import pytest
 
 import numoe_native
 from numoe.checkpoint.weight_types import CODED, NATIVE, Q4_0
-from numoe_worker import checks
 from numoe_worker.backends.host.codebooks import codebook
+from numoe_worker.checks.reference import decode, error_of, exact_rows, random_tensor
+from numoe_worker.checks.tolerances import FLOAT32_ERROR, HALF_ERROR
 from tests.support import builds
 from tests.support.processes import serving
 from tests.support.tiny_models import random_tokens, scores_of
@@ -82,8 +83,8 @@ def test_every_type_under_qemu(tmp_path, architecture, cpu, isa):
     rng = np.random.default_rng(0)
     depth = 512
     for kind, rows in [*itertools.product(NATIVE.values(), (1, 11)), (Q4_0, 32)]:
-        weights = checks.random_tensor(rng, kind, 64, depth)
-        inputs = checks.exact_rows(rng, rows, depth)
+        weights = random_tensor(rng, kind, 64, depth)
+        inputs = exact_rows(rng, rows, depth)
         (tmp_path / "weights").write_bytes(weights.data)
         (tmp_path / "codebook").write_bytes(codebook(kind).astype(np.int8).tobytes() if kind in CODED else b"")
         words = [*command, kind.number, rows, depth, kind.bytes_for(depth), tmp_path / "weights", tmp_path / "codebook"]
@@ -92,11 +93,11 @@ def test_every_type_under_qemu(tmp_path, architecture, cpu, isa):
         )
         assert f"isa {numoe_native.ISAS[isa]}\n".encode() in result.stderr
         projected, attended = np.frombuffer(result.stdout, np.float32).reshape(2, rows, 64)
-        expected = inputs @ checks.decode(weights).T
+        expected = inputs @ decode(weights).T
         terms = np.tril(np.exp(expected @ expected.T / 64))
         expected_attended = terms @ expected / terms.sum(axis=1, keepdims=True)
-        assert checks.error_of(projected, expected) < checks.FLOAT32_ERROR, kind.name
-        assert checks.error_of(attended, expected_attended) < checks.HALF_ERROR, kind.name
+        assert error_of(projected, expected) < FLOAT32_ERROR, kind.name
+        assert error_of(attended, expected_attended) < HALF_ERROR, kind.name
 
 
 @pytest.mark.parametrize(("cpu", "isa"), [("qemu64", "portable"), ("Nehalem", "sse4")])

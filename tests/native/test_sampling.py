@@ -7,7 +7,8 @@ import transformers as hf
 
 import numoe_native
 from numoe.errors import InputError
-from numoe.v1 import worker_pb2 as pb
+from numoe.step import SequenceRows
+from numoe.step_proto import sampler_from_proto
 from numoe.v1.inference_pb2 import GenerateRequest, Sampling
 from numoe_orchestrator.requests import sampling
 from numoe_orchestrator.requests.limits import TokenLimits
@@ -15,7 +16,6 @@ from numoe_orchestrator.requests.parser import Defaults, RequestParser
 from numoe_orchestrator.text.chat.chat import Chat
 from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
 from numoe_worker.checks.harness import Harness
-from numoe_worker.executor.steps import segment_from
 from tests.support.tiny_gguf import write_gguf
 
 VOCABULARY, SCALE = 3001, 0.5
@@ -25,23 +25,23 @@ OFF = Sampling(temperature=1, top_k=0, top_p=1, min_p=0)
 
 @pytest.fixture(scope="module")
 def draw():
-    harness = Harness(numoe_native.usable_isas()[0], {}, [VOCABULARY], lambda b, x: b.pick(x, SCALE))
+    harness = Harness(numoe_native.usable_isas()[0], {}, [VOCABULARY], lambda b, x: b.sample(x, SCALE))
 
     def draw(cases, logits=LOGITS, recent=(), **settings):
         """A token for each (seed, position)."""
         tokens = []
         for first in range(0, len(cases), 128):
             batch = cases[first : first + 128]
-            segments = [
-                pb.Segment(
+            sequences = [
+                SequenceRows(
                     tokens=[0],
                     position=at,
                     recent=recent,
-                    sampling=sampling.resolve(OFF, Sampling(seed=seed, **settings)),
+                    sampler=sampler_from_proto(sampling.resolve(OFF, Sampling(seed=seed, **settings))),
                 )
                 for seed, at in batch
             ]
-            harness.run(np.tile(logits, (len(batch), 1)), segments=list(map(segment_from, segments)))
+            harness.run(np.tile(logits, (len(batch), 1)), sequences=sequences)
             tokens += [harness.step.outputs[i].token for i in range(len(batch))]
         return tokens
 

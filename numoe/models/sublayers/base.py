@@ -50,7 +50,7 @@ class Division(NamedTuple):
 
     size: int  # It has this many heads, columns or tokens.
     granule: int  # A cut must be at a multiple of this.
-    count: int = 1  # It has this many experts, each of which is cut by itself.
+    experts: int = 1  # It has this many experts, each of which is cut by itself.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from argparse import Namespace
 from typing import Any
 
 from numoe.errors import InputError
-from numoe.plan import BUFFERS, PAGE_TOKENS
+from numoe.limits import PAGE_TOKENS
+from numoe.plan import BUFFERS
 from numoe_orchestrator.cli import bench_profile, display, sweep
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session

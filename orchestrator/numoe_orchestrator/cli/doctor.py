@@ -18,7 +18,7 @@ from numoe_orchestrator.cluster.launchers.local import LocalWorker, local_worker
 from numoe_orchestrator.cluster.probes import timed_choices
 from numoe_orchestrator.hardware.machine import Gpu, Node
 from numoe_orchestrator.hardware.number_lists import format_list
-from numoe_orchestrator.hardware.sysfs import read_hardware
+from numoe_orchestrator.hardware.this_machine import read_hardware
 from numoe_orchestrator.hardware.units import size_text
 
 _DYING_SECONDS = 1

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numoe.errors import InputError
-from numoe.plan import MAX_STEP_ROWS
+from numoe.limits import MAX_STEP_ROWS
 from numoe_orchestrator.config.deployment import (
     Deployment,
     Draft,

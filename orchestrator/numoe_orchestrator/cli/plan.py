@@ -66,10 +66,10 @@ def _trial_rates(probes: list[Probe], planned: Planned) -> tuple[Rates, ...] | N
     """Times this machine's CPU workers, on the weight type of the largest tensor in the model's blocks."""
     if not probes or planned.plan.workers[0].address:
         return None
-    tensors = planned.problem.subject.checkpoint.tensors
+    tensors = planned.problem.model.checkpoint.tensors
     block_tensors = [tensor for name, tensor in tensors.items() if name.startswith("blk.")]
     largest = max(block_tensors, key=lambda tensor: tensor.held_bytes)
-    return measured_rates(probes, planned.problem.crew, largest.held_as)
+    return measured_rates(probes, planned.problem.workers, largest.held_as)
 
 
 def _basis(planned: Planned, rates: tuple[Rates, ...] | None) -> str:

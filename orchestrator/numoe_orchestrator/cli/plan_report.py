@@ -3,7 +3,8 @@
 import itertools
 from typing import Any
 
-from numoe.plan import BUFFERS, PAGE_TOKENS, ModelPlan, Shard, ShardKind
+from numoe.limits import PAGE_TOKENS
+from numoe.plan import BUFFERS, ModelPlan, Shard
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.hardware.number_lists import format_list
 from numoe_orchestrator.hardware.units import size_text
@@ -35,14 +36,14 @@ def print_tables(planned: Planned) -> None:
 def _settings(planned: Planned) -> dict[str, Any]:
     """Returns those of the chosen settings that make a difference to this plan."""
     model = planned.plan.models[0]
-    crew = planned.problem.crew
+    worker_set = planned.problem.workers
     placement = planned.settings.placement
     settings: dict[str, Any] = {"context": model.pages * PAGE_TOKENS, "step_rows": model.step_rows}
     if model.slots:
         settings["states"] = model.slots
-    if len(crew.cpus) > 1:
+    if len(worker_set.cpus) > 1:
         settings["split"] = placement.split
-    if crew.gpus:
+    if worker_set.gpus:
         settings.update(gpu_layers=placement.gpu_layers, cpu_moe=placement.cpu_moe, no_host=placement.no_host)
     if model.offload_rows:
         settings["offload_rows"] = placement.offload_rows
@@ -71,7 +72,7 @@ def _workers_json(planned: Planned) -> list[dict[str, Any]]:
 
 
 def _placement_json(model: ModelPlan, names: list[str]) -> dict[str, Any]:
-    def holders(kind: ShardKind, layer: int, streamed: bool = False) -> list[str]:
+    def holders(kind: str, layer: int, streamed: bool = False) -> list[str]:
         return [names[shard.worker] for shard in model.shards_of(kind, layer) if shard.streamed == streamed]
 
     block_count = _block_count(model)

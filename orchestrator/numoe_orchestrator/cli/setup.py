@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from numoe.errors import InputError
-from numoe.plan import MAX_OUTPUTS
+from numoe.limits import MAX_OUTPUTS
 from numoe.v1.inference_pb2 import Sampling
 from numoe_orchestrator.cli.overrides import positive
 from numoe_orchestrator.config.deployment import Deployment, load_deployment
@@ -19,7 +19,7 @@ from numoe_orchestrator.requests.parser import Defaults
 from numoe_orchestrator.service.applying import keys_changed_by_flags
 from numoe_orchestrator.service.planning import Planning, PlanningOptions, this_machine
 from numoe_orchestrator.service.setup import Setup
-from numoe_orchestrator.text.tokenizer.loading import MAX_TEMPLATE_BYTES
+from numoe_orchestrator.text.tokenizer.folder_vocabulary import MAX_TEMPLATE_BYTES
 
 MAX_WAITING = 1024
 
@@ -39,13 +39,13 @@ def setup_from(args: Namespace, deployment: Deployment) -> Setup:
     planning = Planning(PlanningOptions(args.gpu, asked_to_quantize=bool(args.quantize)), this_machine(args.numa))
     # Downloads happen here, on the main thread, where Ctrl-C can end them.
     if deployment.draft:
-        planning.checkpoint(deployment.draft.model)
-    checkpoint = planning.checkpoint(deployment.model)
+        planning.model(deployment.draft.model)
+    model = planning.model(deployment.model)
 
     without_flags = load_deployment(args.file) if args.file else Deployment(model=deployment.model)
     return Setup(
         name=_model_name(flags.get("alias"), deployment.model.source),
-        checkpoint=checkpoint,
+        model=model,
         deployment=deployment,
         place=planning,
         connect_seconds=args.connect_timeout,

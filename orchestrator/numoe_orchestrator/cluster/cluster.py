@@ -11,8 +11,8 @@ from typing import Any
 import grpc
 
 from numoe import rpc
-from numoe.checkpoint import Checkpoint
 from numoe.errors import UnavailableError
+from numoe.models.model import LanguageModel
 from numoe.plan import Plan
 from numoe.plan_proto import plan_to_proto
 from numoe.platform.memory import shared_memory
@@ -50,14 +50,14 @@ class Cluster:
         self._step_numbers = itertools.count(1)
         self._stack = AsyncExitStack()
 
-    async def start(self, checkpoint: Checkpoint, progress: Progress = ignore_progress) -> None:
+    async def start(self, model: LanguageModel, progress: Progress = ignore_progress) -> None:
         """Returns once every worker has loaded. If it raises, the workers have been stopped."""
         descriptor = self._stack.enter_context(shared_memory())
         latest = [pb.LoadProgress() for _ in self.plan.workers]
 
         async def start_worker(index: int) -> None:
             worker = await self._connect(index, descriptor)
-            request = await self._load_request(index, worker, checkpoint)
+            request = await self._load_request(index, worker, model)
             async with self._errors():
                 async for update in worker.stub.Load(request, metadata=worker.metadata):
                     for notice in update.notices:
@@ -90,9 +90,9 @@ class Cluster:
 
         async def pass_on_interrupt() -> None:
             await interrupt.wait()
-            recall = pb.RecallRequest(number=request.number, epoch=request.epoch)
+            recall = pb.InterruptRequest(number=request.number, epoch=request.epoch)
             with suppress(grpc.RpcError):  # The step's own call reports a lost worker.
-                await worker.stub.Recall(recall, metadata=worker.metadata)
+                await worker.stub.Interrupt(recall, metadata=worker.metadata)
 
         interrupter = asyncio.create_task(pass_on_interrupt())
         try:
@@ -114,7 +114,7 @@ class Cluster:
         # Closing a channel cancels its calls, which must not cancel the caller.
         await asyncio.gather(*itertools.starmap(refresh, self.workers.items()), return_exceptions=True)
 
-    async def measure_limits(self) -> dict[str, pb.Limits]:
+    async def measure_limits(self) -> dict[str, pb.PeakRates]:
         """Measures all CPU workers at once, since they may share the memory's bandwidth."""
         calls = {}
         async with self._errors():
@@ -164,13 +164,13 @@ class Cluster:
         self.workers[index] = worker
         return worker
 
-    async def _load_request(self, index: int, worker: Connection, checkpoint: Checkpoint) -> pb.LoadRequest:
+    async def _load_request(self, index: int, worker: Connection, model: LanguageModel) -> pb.LoadRequest:
         """For a remote worker, this first sends the weights that the worker lacks."""
         request = pb.LoadRequest(plan=plan_to_proto(self.plan), worker=index, protocol=rpc.PROTOCOL)
         if self.plan.workers[index].address:
-            manifest = await asyncio.to_thread(remote.manifest_for, checkpoint, self.plan.models[0], index)
+            manifest = await asyncio.to_thread(remote.manifest_for, model, self.plan.models[0], index)
             request.manifest.CopyFrom(manifest)
-            sent_bytes = await remote.deliver(worker, checkpoint, manifest)
+            sent_bytes = await remote.deliver(worker, model.checkpoint, manifest)
             if sent_bytes:
                 log.info("Sent %s of the model to %s, which keeps it.", size_text(sent_bytes), worker.name)
         return request

@@ -15,9 +15,9 @@ from numoe.plan import WorkerPlan
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.control_pb2 import Tuning
 from numoe_orchestrator.hardware.machine import Hardware
-from numoe_orchestrator.hardware.sysfs import largest_cache
+from numoe_orchestrator.hardware.this_machine import largest_cache
 from numoe_orchestrator.planner.rates import Rates
-from numoe_orchestrator.planner.workers import Crew
+from numoe_orchestrator.planner.workers import WorkerSet
 
 _TIMEOUT_SECONDS = 120
 # A trial's weights must not stay in the CPU's caches.
@@ -59,16 +59,16 @@ class Probe:
         return reply
 
 
-def measured_rates(probes: Sequence[Probe], crew: Crew, weight_type: WeightType) -> tuple[Rates, ...]:
+def measured_rates(probes: Sequence[Probe], worker_set: WorkerSet, weight_type: WeightType) -> tuple[Rates, ...]:
     """Times the real kernels on all nodes at once. A node's workers divide what their threads reach together."""
     indices_by_node: dict[int | None, list[int]] = defaultdict(list)
-    for index in crew.cpus:
-        indices_by_node[crew.workers[index].numa_node].append(index)
-    rates = list(crew.rates)
+    for index in worker_set.cpus:
+        indices_by_node[worker_set.plans[index].numa_node].append(index)
+    rates = list(worker_set.rates)
 
     def measure(probe: Probe, indices: list[int]) -> None:
-        workers = [crew.workers[index] for index in indices]
-        reached = probe.ask(_trial_request(workers, weight_type, crew.hardware)).reached
+        workers = [worker_set.plans[index] for index in indices]
+        reached = probe.ask(_trial_request(workers, weight_type, worker_set.hardware)).reached
         bandwidth_scale = reached.bytes_per_second / sum(rates[index].bandwidth for index in indices)
         arithmetic_scale = reached.int8_ops_per_second / sum(rates[index].arithmetic for index in indices)
         for index in indices:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from numoe.plan import MAX_SLOTS, MAX_STEP_ROWS, MAX_WORKERS
+from numoe.limits import MAX_SLOTS, MAX_STEP_ROWS, MAX_WORKERS
 from numoe_orchestrator.config import yaml_file
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIONS, SPLITS

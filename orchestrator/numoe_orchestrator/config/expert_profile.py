@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from numoe.checkpoint import Config
 from numoe.checkpoint.files import parse_json
 from numoe.errors import InputError
+from numoe.models.model import LanguageModel
 from numoe_orchestrator.config.text_files import read_text
 
 VERSION = 1
@@ -20,11 +20,11 @@ MAX_BYTES = 64 << 20
 Profile = tuple[tuple[int, ...], ...]  # The shape is [block][expert].
 
 
-def load_profile(path: Path, config: Config) -> Profile:
+def load_profile(path: Path, model: LanguageModel) -> Profile:
     counts = _read(path)
-    if len(counts) != config.layers or any(len(layer) != config.experts for layer in counts):
+    if len(counts) != model.layers or any(len(layer) != model.experts for layer in counts):
         raise InputError(
-            f"{path} is the profile of another model. This one has {config.layers} blocks of {config.experts} experts."
+            f"{path} is the profile of another model. This one has {model.layers} blocks of {model.experts} experts."
         )
     return counts
 

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from numoe.checkpoint import huggingface
 from numoe.checkpoint.files import MAX_JSON_BYTES
-from numoe.checkpoint.gguf_model import splits_of
+from numoe.checkpoint.gguf_splits import splits_of
 from numoe.checkpoint.safetensors_file import weight_files
 from numoe.errors import InputError, NumoeError
+from numoe.models.reading.folder import read_config
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]{0,64}))?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
@@ -165,7 +165,7 @@ def _download_small_files(repository: str, weights: bool) -> Path:
     if not (folder / "config.json").exists():
         raise InputError(f"{repository} has no config.json. If it holds GGUF files, name it with -hf.")
     if weights:
-        huggingface.read_config(folder / "config.json")  # This refuses a model before we fetch gigabytes of it.
+        read_config(folder / "config.json")  # This refuses a model before we fetch gigabytes of it.
     return folder
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Set
 
-from numoe.plan import PAGE_TOKENS, table_room
+from numoe.limits import PAGE_TOKENS, max_page_table_entries
 from numoe_orchestrator.engine.kv_cache.pages import PagedCache
 from numoe_orchestrator.engine.sequence import Sequence
 
@@ -69,7 +69,7 @@ class Admission:
         """Tries to find each sequence pages for `extra` tokens after its inputs. Returns how many all have room for."""
         table_entries = sum(len(sequence.cache.pages) for sequence in self.running)
         table_entries += len(sequences) * (extra // PAGE_TOKENS + 1)
-        if table_entries <= table_room(self.cache.page_count):
+        if table_entries <= max_page_table_entries(self.cache.page_count):
             for sequence in sequences:
                 self.cache.grow(sequence, sequence.input_count + extra)
         spare = min(len(sequence.cache.pages) * PAGE_TOKENS - sequence.input_count for sequence in sequences)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from numoe.plan import MAX_OUTPUTS, ModelPlan, table_room
+from numoe.limits import MAX_OUTPUTS, max_page_table_entries
+from numoe.plan import ModelPlan
 from numoe_orchestrator.engine.sequence import Sequence
 
 MAX_STEPS = 256  # A multi-step is never longer than this.
@@ -24,7 +25,7 @@ def fill_step(sequences: list[Sequence], model: ModelPlan) -> dict[Sequence, int
 
     Decoding sequences go first. Prompts divide the remaining rows evenly, and the oldest takes any that are left.
     """
-    budget = _StepBudget(model.step_rows, MAX_OUTPUTS, table_room(model.pages))
+    budget = _StepBudget(model.step_rows, MAX_OUTPUTS, max_page_table_entries(model.pages))
     rows: dict[Sequence, int] = {}
     prompts = []
     for sequence in sequences:
@@ -47,7 +48,7 @@ def fill_step(sequences: list[Sequence], model: ModelPlan) -> dict[Sequence, int
 
 def fill_draft_step(sequences: list[Sequence], model: ModelPlan) -> dict[Sequence, int]:
     """Returns the rows with which the draft model catches up with each sequence, as far as they fit."""
-    budget = _StepBudget(model.step_rows, MAX_OUTPUTS, table_room(model.pages))
+    budget = _StepBudget(model.step_rows, MAX_OUTPUTS, max_page_table_entries(model.pages))
     rows = {}
     for sequence in sequences:
         count = min(budget.rows, len(sequence.tokens) - sequence.draft.computed)

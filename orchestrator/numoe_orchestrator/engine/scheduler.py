@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from numoe.plan import MAX_OUTPUTS, ModelPlan
+from numoe.limits import MAX_OUTPUTS
+from numoe.plan import ModelPlan
 from numoe.step import SequenceResult, StepResult
 from numoe_orchestrator.engine import batching, recovery
 from numoe_orchestrator.engine.admission import Admission

@@ -35,7 +35,7 @@ def spans(counts: Iterable[int], unit: int, total: int) -> list[range]:
 
 
 def runs_within(costs: Sequence[float], capacities: Sequence[float]) -> list[int]:
-    """Gives each taker a run of the items, so that the fullest is as little full as can be. Returns each item's taker."""
+    """Returns each item's taker. Each taker gets a run of items, and the fullest is as little full as can be."""
     if len(capacities) == 1:
         return [0] * len(costs)
 

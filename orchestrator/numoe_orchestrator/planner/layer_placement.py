@@ -198,7 +198,7 @@ class GpuFiller:
         return tuple(groups)
 
     def _as_settings(self, gpu_layers: int, owners: _Owners, experts: _Experts) -> Placement:
-        """`cpu_moe` covers the blocks up to the last that leaves experts on the CPU. Rules place their other experts."""
+        """`cpu_moe` covers the blocks up to the last that leaves experts on the CPU. Rules place the others."""
         if not self._gpus:
             return self._placement
         blocks = owners.keys() - {self._blocks}

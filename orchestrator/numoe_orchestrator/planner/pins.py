@@ -102,7 +102,7 @@ def _matches(patterns: list[str], names: list[str]) -> dict[str, set[str]]:
 
 
 class _Overrides:
-    """Patterns name tensors, but a module's tensors work together. Each pattern is honoured as nearly as that allows."""
+    """Patterns name tensors, but a module's tensors work together. Each is honoured as nearly as that allows."""
 
     def __init__(self, problem: Problem, pins: Pins) -> None:
         self._problem = problem
@@ -127,13 +127,15 @@ class _Overrides:
         for layer in self._model.routed_layers:
             self._pin_experts(layer)
         if overruled:
-            self._pins.notices.append(f"-ot: {overruled[0]} and the like stay with the rest of their block's attention.")
+            self._pins.notices.append(
+                f"-ot: {overruled[0]} and the like stay with the rest of their block's attention."
+            )
         cpus = self._problem.workers.cpus
         if any(self._targets.get(name, cpus) != cpus for name in self._tensor_bytes(EMBEDDINGS, 0)):
             self._pins.notices.append("-ot: the embeddings stay with the CPU workers.")
 
     def _pin_layer(self, layer: int) -> list[str]:
-        """The layer goes where most bytes of its first module are sent. Returns the tensors that were sent elsewhere."""
+        """The layer goes where most bytes of its first module are sent. Returns the tensors sent elsewhere."""
         kinds = [module.kind for module in self._model.modules_of(layer) if module.kind != EXPERTS]
         group = None
         if kinds:

@@ -14,7 +14,7 @@ _GPU_HEAD_PADDING = 3  # WebGPU takes a KV head's query heads in fours.
 def cpu_rows_bytes(graphs: Sequence[GraphCosts], step_rows: int) -> int:
     """These graphs run on one CPU worker, and so share their buffers and scratch."""
     buffers: Counter[RowsShape] = Counter()
-    rope_sizes = set()
+    rope_sizes: set[int] = set()
     expert_values = 0.0
     for costs in graphs:
         buffers |= costs.buffers

@@ -1,7 +1,7 @@
 """Checks a request's options, which are all its fields besides the prompt and the sampling."""
 
 from numoe.errors import InputError
-from numoe.plan import MAX_BIASES, MAX_TOP
+from numoe.limits import MAX_BIASES, MAX_TOP
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.requests.limits import TokenLimits
 

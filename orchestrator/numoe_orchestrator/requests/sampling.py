@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from numoe.errors import InputError
-from numoe.plan import MAX_RECENT
+from numoe.limits import MAX_RECENT
 from numoe.v1.inference_pb2 import Sampling
 
 _MAX_INT32 = 2**31 - 1

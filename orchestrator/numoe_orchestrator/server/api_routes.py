@@ -19,7 +19,7 @@ from numoe.errors import BusyError, DeadlineError, InputError, NumoeError, Unava
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.requests.callers import Caller
 from numoe_orchestrator.requests.capacity import STALL_SECONDS
-from numoe_orchestrator.requests.parser import TooLongError
+from numoe_orchestrator.requests.limits import TooLongError
 from numoe_orchestrator.server.apis.completions import ChatCompletion, TextCompletion
 from numoe_orchestrator.server.apis.fields import Json
 from numoe_orchestrator.server.apis.messages import Message

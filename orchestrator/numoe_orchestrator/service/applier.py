@@ -21,7 +21,7 @@ class Applier:
     def __init__(self, setup: Setup, engine: Engine, supervisor: Supervisor) -> None:
         self.task: asyncio.Task[None] | None = None  # This is the latest move, which may have ended.
         self.next_context: int | None = None  # During a move, new requests must also fit this context.
-        self._stamps = setup.checkpoint.stamps
+        self._stamps = setup.model.checkpoint.stamps
         self._flag_keys = setup.flag_keys
         self._engine = engine
         self._supervisor = supervisor
@@ -54,8 +54,8 @@ class Applier:
         self._flag_keys = flag_keys
 
     def _approve(self, new: Arrangement) -> None:
-        if new.checkpoint.stamps != self._stamps:  # A hub's name may lead to newer files by now.
-            raise ModelChangedError(new.checkpoint.path)
+        if new.model.checkpoint.stamps != self._stamps:  # A hub's name may lead to newer files by now.
+            raise ModelChangedError(new.model.checkpoint.path)
         needed = self._engine.needed_context
         if needed > new.context:
             raise InputError(

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from numoe.checkpoint import Checkpoint
-from numoe.plan import PAGE_TOKENS
+from numoe.limits import PAGE_TOKENS
+from numoe.models.model import LanguageModel
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.config.expert_profile import Profile
 from numoe_orchestrator.hardware.machine import Host
-from numoe_orchestrator.hardware.sysfs import read_hardware
+from numoe_orchestrator.hardware.this_machine import read_hardware
 from numoe_orchestrator.planner import Planned
 
 _SPARE_BYTES = 1 << 30  # This much memory must stay free while two placements are loaded.
@@ -27,8 +27,8 @@ class Arrangement:
     counts: Profile | None  # If the experts were rebalanced, this has how often each was used.
 
     @property
-    def checkpoint(self) -> Checkpoint:
-        return self.planned.problem.subject.checkpoint
+    def model(self) -> LanguageModel:
+        return self.planned.problem.model
 
 
 def arrange(place: Placer, deployment: Deployment, hosts: tuple[Host, ...], counts: Profile | None) -> Arrangement:
@@ -46,14 +46,14 @@ def fits_beside(new: Planned, old: Planned) -> bool:
             return False  # A remote worker holds one plan at a time, and a plan fills its GPUs.
 
     hardware = read_hardware()
-    crew = new.problem.crew
+    worker_set = new.problem.workers
     needs = [usage.need(0) for usage in new.usage]
     held = sum(usage.need(old.plan.models[0].pages) for usage in old.usage)
-    free = min(hardware.memory, crew.hardware.memory - held)  # A cgroup's limit does not shrink with use.
+    free = min(hardware.memory, worker_set.hardware.memory - held)  # A cgroup's limit does not shrink with use.
     if sum(needs) + _SPARE_BYTES > free:
         return False
     for node in hardware.nodes:
-        node_need = sum(needs[index] for index in crew.on_node(node.number))
+        node_need = sum(needs[index] for index in worker_set.on_node(node.number))
         if node.memory and node_need > node.memory:
             return False
     return True

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from numoe.errors import InputError
-from numoe.plan import PAGE_TOKENS, pages_for
+from numoe.limits import PAGE_TOKENS, pages_for
 from numoe.step_proto import sampler_from_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
@@ -47,7 +47,7 @@ class Benchmark:
         self._service = service
         self._workload = workload
         self._sampler = sampler_from_proto(sampling.resolve(Sampling(temperature=0)))
-        self._vocabulary = range(service.setup.checkpoint.config.vocabulary)
+        self._vocabulary = range(service.setup.model.vocabulary)
         # Each of the parallel sequences keeps its prefix and its pages through all the tests.
         self._prefixes = [self._random_tokens(workload.depth) for _ in range(workload.parallel)]
         self._pages: list[list[int]] = [[] for _ in range(workload.parallel)]

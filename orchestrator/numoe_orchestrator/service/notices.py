@@ -3,9 +3,9 @@
 import logging
 from collections import Counter
 
-from numoe.checkpoint import Checkpoint
+from numoe.checkpoint.tensor import Checkpoint
 from numoe.checkpoint.weight_types import NATIVE
-from numoe.plan import PAGE_TOKENS
+from numoe.limits import PAGE_TOKENS
 from numoe_orchestrator.config.deployment import Deployment, Placement
 from numoe_orchestrator.hardware.number_lists import format_list
 from numoe_orchestrator.planner import Planned
@@ -29,20 +29,20 @@ def log_checkpoint(checkpoint: Checkpoint) -> None:
 
 
 def log_plan(deployment: Deployment, planned: Planned, asked_to_quantize: bool) -> None:
-    checkpoint = planned.problem.subject.checkpoint
+    model = planned.problem.model
     model = planned.plan.models[0]
     for notice in planned.notices:
         log.warning("%s", notice)
     _log_gpus_and_hosts(planned)
-    bindable_rows = planned.problem.most_bound_rows
+    bindable_rows = planned.problem.max_bound_rows
     if model.step_rows == bindable_rows and bindable_rows < deployment.model.step_rows:
         log.info("A step has %d rows, which is what the GPU can bind.", bindable_rows)
-    if asked_to_quantize and not checkpoint.path.is_dir():
+    if asked_to_quantize and not model.checkpoint.path.is_dir():
         log.info("--quantize changes nothing here: a GGUF file keeps its own types.")
     _log_unmet_placement(deployment.placement, planned)
 
     context = model.pages * PAGE_TOKENS
-    if not deployment.model.context and context < checkpoint.config.context_length:
+    if not deployment.model.context and context < model.context_length:
         log.info("The context is %d tokens, which is what fits in memory.", context)
     packed_mib = sum(usage.buffers["packed"] for usage in planned.usage) >> 20
     if packed_mib and not deployment.placement.repack:
@@ -50,13 +50,13 @@ def log_plan(deployment: Deployment, planned: Planned, asked_to_quantize: bool) 
 
 
 def _log_gpus_and_hosts(planned: Planned) -> None:
-    crew = planned.problem.crew
-    for index, gpu in crew.gpus.items():
+    worker_set = planned.problem.workers
+    for index, gpu in worker_set.gpus.items():
         if gpu.name:
             remark = ", which is software and very slow" if gpu.is_software else ""
             log.info("%s is %s%s.", planned.plan.workers[index].name, gpu.name, remark)
     attention_shards = [shard for shard in planned.plan.models[0].shards if shard.kind == "attention"]
-    for index, host in crew.hosts.items():
+    for index, host in worker_set.hosts.items():
         blocks = format_list(shard.layer for shard in attention_shards if shard.worker == index)
         link = f"{1e3 * host.round_trip:.1f} ms there and back, {host.link / 1e6:.0f} MB/s"
         log.info("%s takes blocks %s (%s).", host.worker.name, blocks, link)

@@ -1,11 +1,12 @@
-"""Gathers what the planner needs, which is the machine, its GPUs and the checkpoints, and runs the planner."""
+"""Gathers what the planner needs, which is the machine, its GPUs and the models, and runs the planner."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from numoe.checkpoint import Checkpoint, open_checkpoint
 from numoe.errors import InputError
+from numoe.models.model import LanguageModel
+from numoe.models.reading import open_model
 from numoe.platform.machine import current_cpu
 from numoe.platform.processes import allow_cpus
 from numoe_orchestrator.cluster.gpus import best_of, find_gpus, gpus_by_default, likely_kinds, with_stated_memory
@@ -14,8 +15,9 @@ from numoe_orchestrator.config.deployment import Deployment, Model, Placement
 from numoe_orchestrator.config.expert_profile import Profile, load_profile
 from numoe_orchestrator.hardware.machine import Gpu, Hardware, Host
 from numoe_orchestrator.hardware.number_lists import LARGEST
-from numoe_orchestrator.hardware.sysfs import read_hardware
-from numoe_orchestrator.planner import Planned, Subject, make_plan
+from numoe_orchestrator.hardware.this_machine import read_hardware
+from numoe_orchestrator.planner import Planned, make_plan
+from numoe_orchestrator.planner.profiled_model import ProfiledModel
 from numoe_orchestrator.planner.workers import default_gpu_workers
 from numoe_orchestrator.service import notices
 
@@ -38,30 +40,30 @@ class Planning:
         self._options = options
         self._hardware = hardware
         self._locate = locate
-        self._checkpoints: dict[tuple[str, str], Checkpoint] = {}
+        self._models: dict[tuple[str, str], LanguageModel] = {}
 
     def __call__(self, deployment: Deployment, hosts: tuple[Host, ...] = (), counts: Profile | None = None) -> Planned:
         deployment, hardware = _with_gpus(self._options, deployment, replace(self._hardware, hosts=hosts))
         draft = None
         if deployment.draft:
-            draft = self._subject(deployment.draft.model, deployment.draft.placement)
-        subject = self._subject(deployment.model, deployment.placement, counts)
-        planned = make_plan(deployment, subject, hardware, draft)
+            draft = self._profiled(deployment.draft.model, deployment.draft.placement)
+        served = self._profiled(deployment.model, deployment.placement, counts)
+        planned = make_plan(deployment, served, hardware, draft)
         notices.log_plan(deployment, planned, self._options.asked_to_quantize)
         return planned
 
-    def checkpoint(self, model: Model) -> Checkpoint:
-        key = (model.source, model.quantize)
-        if key not in self._checkpoints:
-            self._checkpoints[key] = open_checkpoint(self._locate(model.source), model.quantize)
-            notices.log_checkpoint(self._checkpoints[key])
-        return self._checkpoints[key]
+    def model(self, settings: Model) -> LanguageModel:
+        key = (settings.source, settings.quantize)
+        if key not in self._models:
+            self._models[key] = open_model(self._locate(settings.source), settings.quantize)
+            notices.log_checkpoint(self._models[key].checkpoint)
+        return self._models[key]
 
-    def _subject(self, model: Model, placement: Placement, counts: Profile | None = None) -> Subject:
-        checkpoint = self.checkpoint(model)
+    def _profiled(self, settings: Model, placement: Placement, counts: Profile | None = None) -> ProfiledModel:
+        model = self.model(settings)
         if not counts and placement.profile:
-            counts = load_profile(Path(placement.profile), checkpoint.config)
-        return Subject(checkpoint, counts or None)
+            counts = load_profile(Path(placement.profile), model)
+        return ProfiledModel(model, counts or None)
 
 
 def this_machine(numa: str | None = None) -> Hardware:

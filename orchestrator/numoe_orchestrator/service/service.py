@@ -37,8 +37,8 @@ class Service:
         self.supervisor = Supervisor(self.engine, setup.place, self.health_changed.set)
         self._applier = Applier(setup, self.engine, self.supervisor)
         self._capacity = Capacity(setup.max_running + setup.max_waiting)
-        self._vocabulary = setup.checkpoint.config.vocabulary
-        self._trained_context = setup.checkpoint.config.context_length
+        self._vocabulary = setup.model.vocabulary
+        self._trained_context = setup.model.context_length
         self._inference: Inference | None = None  # This is set once the model has answered.
         self._is_closed = False  # A closed service takes no new requests.
         self._failure: NumoeError | None = None
@@ -113,7 +113,7 @@ class Service:
         """Returns the rows that each layer has sent to each expert."""
         cluster = self.cluster
         await cluster.refresh_reports()
-        counts = routing_counts(cluster, self.setup.checkpoint)
+        counts = routing_counts(cluster, self.setup.model)
         if counts is None:
             raise UnavailableError(str(self._failure or LOADING))
         return counts
@@ -148,7 +148,7 @@ class Service:
         return chat
 
     def _load_chat(self, stack: AsyncExitStack) -> Chat:
-        chat = Chat(load_tokenizer(self.setup.checkpoint.path, self.setup.chat_template))
+        chat = Chat(load_tokenizer(self.setup.model.checkpoint.path, self.setup.chat_template))
         stack.callback(chat.close)
         if self.setup.takes_chats:
             chat.try_templates(self.setup.defaults.template_variables)

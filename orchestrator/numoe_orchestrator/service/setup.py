@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from numoe.checkpoint import Checkpoint
+from numoe.models.model import LanguageModel
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.engine.speculative.advisor import DraftLengths
 from numoe_orchestrator.requests.parser import Defaults
@@ -12,7 +12,7 @@ from numoe_orchestrator.service.arrangement import Placer
 @dataclass(frozen=True)
 class Setup:
     name: str
-    checkpoint: Checkpoint
+    model: LanguageModel
     deployment: Deployment
     place: Placer
     connect_seconds: float  # Remote workers have this long to start listening.

@@ -1,6 +1,6 @@
 """Describes a cluster's workers and its routing, from the workers' latest reports."""
 
-from numoe.checkpoint import Checkpoint
+from numoe.models.model import LanguageModel
 from numoe.v1.control_pb2 import WorkerStatus
 from numoe_orchestrator.cluster.cluster import Cluster
 
@@ -21,16 +21,15 @@ def worker_statuses(cluster: Cluster, absent: list[str], is_started: bool, has_f
     return statuses
 
 
-def routing_counts(cluster: Cluster, checkpoint: Checkpoint) -> list[list[int]] | None:
+def routing_counts(cluster: Cluster, model: LanguageModel) -> list[list[int]] | None:
     """Returns the rows that each layer has sent to each expert, or None if some router has not reported yet."""
     counts = {}
     for report in cluster.reports:
         for layer, routing in report.routing.items():
             counts[layer] = list(routing.counts)
-    config = checkpoint.config
-    if len(counts) < len(config.routed):
+    if len(counts) < len(model.routed_layers):
         return None
-    return [counts.get(layer, [0] * config.experts) for layer in range(config.layers)]
+    return [counts.get(layer, [0] * model.experts) for layer in range(model.layers)]
 
 
 def _worker_status(cluster: Cluster, index: int, state: str) -> WorkerStatus:

@@ -180,7 +180,7 @@ class Supervisor:
 async def _start(cluster: Cluster, arrangement: Arrangement, progress: Progress = ignore_progress) -> None:
     """The workers open the model's files by name, so those must be the planned files both before and after."""
     check_unchanged(arrangement.planned.stamps)
-    await cluster.start(arrangement.checkpoint, progress)
+    await cluster.start(arrangement.model, progress)
     try:
         check_unchanged(arrangement.planned.stamps)
     except NumoeError:

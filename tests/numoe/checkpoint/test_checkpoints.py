@@ -3,6 +3,7 @@
 import json
 import shutil
 import struct
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -10,16 +11,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from numoe.checkpoint import open_checkpoint
 from numoe.checkpoint.gguf_file import read_header
 from numoe.errors import InputError
+from numoe.models.reading import open_model
 from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
 from tests.support.tiny_gguf import write_gguf
 
 
 def refused(path, cause):
     with pytest.raises(InputError, match=cause):
-        load_tokenizer(open_checkpoint(path).path)
+        load_tokenizer(open_model(path).checkpoint.path)
 
 
 def test_the_header_agrees_with_the_gguf_package(granite):
@@ -68,7 +69,7 @@ def test_a_damaged_header_opens_or_is_refused(granite, scratch, damage):
         data[at] = byte
     scratch.write_bytes(data)
     try:
-        checkpoint = open_checkpoint(scratch)
+        checkpoint = open_model(scratch).checkpoint
         load_tokenizer(scratch)
     except InputError as error:
         message = str(error)
@@ -95,7 +96,7 @@ def test_a_damaged_header_opens_or_is_refused(granite, scratch, damage):
         (lambda out: out.add_token_merges([f"{'a' * 99} b"]), "merge .* makes no token"),
         (lambda out: out.add_block_count(1 << 30), "layers is 1073741824"),
         (lambda out: out.add_string("granitemoe.block_count", "3"), "should be a whole number"),
-        (lambda out: out.add_uint16("split.count", 3), "one of 3 shards"),
+        (lambda out: out.add_uint16("split.count", 3), "one of 3 splits"),
     ],
 )
 def test_gguf_metadata_that_cannot_run(granite, tmp_path, edit, cause):
@@ -114,11 +115,11 @@ def test_gguf_tensors_that_do_not_fit(granite, tmp_path, edit, cause):
     refused(write_gguf(tmp_path / "m.gguf", granite.reference, granite.family, edit_tensors=edit), cause)
 
 
-def test_shards_that_have_swapped_names(granite, tmp_path):
+def test_splits_that_have_swapped_names(granite, tmp_path):
     write_gguf(tmp_path / "m.gguf", granite.reference, granite.family, split_max_tensors=12)
     first, second, third = sorted(tmp_path.iterdir())
     second.rename(spare := tmp_path / "spare"), third.rename(second), spare.rename(third)
-    refused(first, "00002-of-00003.gguf is another shard")
+    refused(first, "00002-of-00003.gguf is another split")
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_a_header_that_says_something_twice_or_nests(granite, tmp_path, old, new
     refused(tmp_path / "m.gguf", cause)
 
 
-def test_a_missing_shard(granite, tmp_path):
+def test_a_missing_split(granite, tmp_path):
     write_gguf(tmp_path / "m.gguf", granite.reference, granite.family, split_max_tensors=12)
     (tmp_path / "m-00003-of-00003.gguf").unlink()
     refused(tmp_path / "m-00001-of-00003.gguf", "m-00003-of-00003.gguf is missing")
@@ -231,5 +232,5 @@ def test_a_folder_of_gguf_files_suggests_one(granite):
 def test_json_saved_on_windows_reads_the_same(granite, folder):
     for file in folder.glob("*.json"):
         file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert open_checkpoint(folder).config == open_checkpoint(granite.safetensors).config
+    assert replace(open_model(folder), checkpoint=None) == replace(open_model(granite.safetensors), checkpoint=None)
     assert load_tokenizer(folder).encode("the fox") == load_tokenizer(granite.safetensors).encode("the fox")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from numoe.checkpoint import open_checkpoint
+from numoe.models.reading import open_model
 from tests.numoe.models.test_models import EXACT, ROUNDED, TOKENS, assert_matches, distance, without_a_choice
 from tests.orchestrator.engine.test_batching import ENDLESS
 from tests.orchestrator.engine.test_batching import distance as reply_distance
@@ -45,6 +45,7 @@ def test_on_cpu_workers(tiny, family, form, workers):
         assert_matches(server.client, tiny[family].reference, EXACT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", OTHERS)
 @pytest.mark.parametrize("kind", ["webgpu", "cuda"])
 def test_with_a_gpu_worker(tiny, family, kind):
@@ -54,8 +55,14 @@ def test_with_a_gpu_worker(tiny, family, kind):
         assert_matches_briefly(server.client, tiny[family].reference)
 
 
-@pytest.mark.parametrize("family", PUBLISHED)
-@pytest.mark.parametrize("kind", ["cpu", "webgpu"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if name in ("deepseek-v3", "qwen3next") else name
+        for name in PUBLISHED
+    ],
+)
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("webgpu", marks=pytest.mark.slow)])
 def test_at_the_published_sizes_of_heads_and_routing(tmp_path, kind, family):
     model = make_model(family, **PUBLISHED[family])
     path = write_gguf(tmp_path / "m.gguf", model, family)
@@ -99,9 +106,11 @@ def test_the_tolerance_would_catch_a_wrong_setting(tiny, family, change):
 def test_gpt_oss_does_not_round_its_ramp(tmp_path, form):
     model = make_model("gpt-oss", head_dim=64, rope_parameters=None, max_position_embeddings=131072)  # the real one's
     model.save_pretrained(tmp_path)
-    rope = open_checkpoint(
-        write_gguf(tmp_path / "m.gguf", model, "gpt-oss") if form == "gguf" else tmp_path
-    ).config.rope
+    rope = (
+        open_model(write_gguf(tmp_path / "m.gguf", model, "gpt-oss") if form == "gguf" else tmp_path)
+        .module("attention", 0)
+        .rope
+    )
     np.testing.assert_allclose(rope.frequencies, model.model.rotary_emb.inv_freq, rtol=1e-5)
     assert rope.magnitude == pytest.approx(model.model.rotary_emb.attention_scaling)
 
@@ -194,7 +203,7 @@ def test_a_file_that_does_not_name_its_gating(tmp_path, family, is_sigmoid):
         out.kv_data[0].pop(f"{FAMILIES[family][1]}.expert_gating_func", None)
 
     path = write_gguf(tmp_path / "m.gguf", make_model(family), family, edit_keys=forget)
-    assert open_checkpoint(path).config.routing.is_sigmoid == is_sigmoid
+    assert open_model(path).blocks[-1][1].router.routing.is_sigmoid == is_sigmoid
 
 
 def test_mxfp4_safetensors(tmp_path):
@@ -209,7 +218,7 @@ def test_mxfp4_safetensors(tmp_path):
             model.get_parameter(name).data = torch.tensor(rounded).transpose(1, 2).contiguous()
 
     resave(model := without_a_choice("gpt-oss"), tmp_path, encode, quantization_config={"quant_method": "mxfp4"})
-    assert open_checkpoint(tmp_path, "q8_0").tensors["blk.0.ffn_up_exps.weight"].held_as.name == "MXFP4"
+    assert open_model(tmp_path, "q8_0").checkpoint.tensors["blk.0.ffn_up_exps.weight"].held_as.name == "MXFP4"
     with serving("-m", tmp_path, "--quantize", "none", "--cpu-workers", 2) as server:
         assert_matches(server.client, model, ROUNDED)
 
@@ -228,7 +237,10 @@ def test_a_language_model_beside_a_vision_tower(tiny, tmp_path):
     assert server.log.count("Skipping 2 tensors") == 1
 
 
-@pytest.mark.parametrize(("flags", "new"), [("--cpu-workers 2 -md DRAFT", 60), ("--gpu webgpu --cpu-moe", 24)])
+@pytest.mark.parametrize(
+    ("flags", "new"),
+    [("--cpu-workers 2 -md DRAFT", 60), pytest.param("--gpu webgpu --cpu-moe", 24, marks=pytest.mark.slow)],
+)
 def test_recurrent_states_in_batches_from_snapshots_with_guesses_and_computed_again(tmp_path, flags, new):
     def ask(prompt, **options):
         reply = server.client.generate(token_ids=prompt, max_tokens=new, seed=len(prompt), **ENDLESS, **options)

@@ -8,15 +8,16 @@ import pytest
 import yaml
 
 from benchmarks.shapes import write_shape
-from numoe.checkpoint import open_checkpoint
 from numoe.errors import InputError
-from numoe.plan import MAX_STEP_ROWS
+from numoe.limits import MAX_STEP_ROWS
+from numoe.models.reading import open_model
 from numoe.plan_proto import plan_to_proto
 from numoe_orchestrator.config.deployment import load_deployment
 from numoe_orchestrator.config.deployment_writer import schema_text
 from numoe_orchestrator.config.expert_profile import load_profile
 from numoe_orchestrator.config.hardware_file import load_hardware
-from numoe_orchestrator.planner import Subject, make_plan
+from numoe_orchestrator.planner import make_plan
+from numoe_orchestrator.planner.profiled_model import ProfiledModel
 from tests.support import builds, plans
 from tests.support.builds import ROOT
 from tests.support.plans import GIB, QWEN3
@@ -31,7 +32,7 @@ SCHEMA = ROOT / "deploy/deployment.schema.json"
 @pytest.mark.parametrize("file", sorted((ROOT / "deploy").glob("*.yaml")), ids=lambda file: file.name)
 def test_the_examples_fit_the_schema_and_plan(file):
     jsonschema.validate(yaml.safe_load(file.read_text()), json.loads(SCHEMA.read_text()))
-    result = make_plan(load_deployment(file), Subject(QWEN3), load_hardware(SERVER))
+    result = make_plan(load_deployment(file), ProfiledModel(QWEN3), load_hardware(SERVER))
     assert all(usage.buffers.total() for usage in result.usage)
 
 
@@ -115,16 +116,16 @@ def test_planned_memory_is_what_the_workers_use(tmp_path_factory, flags):
 
 
 def test_a_profile_is_saved_and_used(granite, tmp_path):
-    path, config = tmp_path / "profile.json", open_checkpoint(granite.gguf).config
+    path, model = tmp_path / "profile.json", open_model(granite.gguf)
     numoe_json("run", "-m", granite.gguf, "-p", "a", "-n", 1, "--save-profile", path)
     with serving("-m", granite.gguf, "--cpu-workers", 2, "--split", "layers", "--expert-profile", path) as server:
         server.client.score(random_tokens(100))
         numoe_json("status", "--grpc", server.grpc, "--save-profile", path)
-        assert server.metric("numoe_expert_tokens_total", layer="2", expert="4") == load_profile(path, config)[2][4]
-    counts = load_profile(path, config)
-    assert [sum(layer) for layer in counts] == [100 * config.top_k] * 3
+        assert server.metric("numoe_expert_tokens_total", layer="2", expert="4") == load_profile(path, model)[2][4]
+    counts = load_profile(path, model)
+    assert [sum(layer) for layer in counts] == [100 * granite.reference.config.num_experts_per_tok] * 3
     path.write_text(path.read_text(), encoding="utf-16", newline="\r\n")
-    assert load_profile(path, config) == counts
+    assert load_profile(path, model) == counts
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_a_profile_is_saved_and_used(granite, tmp_path):
 def test_a_bad_profile(granite, tmp_path, text, cause):
     (tmp_path / "p.json").write_text(text)
     with pytest.raises(InputError, match=cause):
-        load_profile(tmp_path / "p.json", open_checkpoint(granite.gguf).config)
+        load_profile(tmp_path / "p.json", open_model(granite.gguf))
 
 
 def test_saving_a_profile_replaces_nothing_else(granite):

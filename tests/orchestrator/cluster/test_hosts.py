@@ -12,7 +12,7 @@ from numoe.plan import Shard, WorkerPlan
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.worker_pb2_grpc import WorkerStub
 from numoe_orchestrator.hardware.machine import Host
-from numoe_worker.executor.plan_checks import check_model, check_workers
+from numoe_worker.executor.plan_checks import check_model_plan, check_workers
 from numoe_worker.server.disk_cache import DiskCache
 from numoe_worker.server.store import Store
 from tests.numoe.models.test_models import EXACT, assert_matches
@@ -33,7 +33,11 @@ def far(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("family", "form", "own"),
-    [("granitemoe", "gguf", [{}, {}]), ("qwen3moe", "safetensors", []), ("qwen3moe", "gguf", [{"kind": "webgpu"}])],
+    [
+        ("granitemoe", "gguf", [{}, {}]),
+        ("qwen3moe", "safetensors", []),
+        pytest.param("qwen3moe", "gguf", [{"kind": "webgpu"}], marks=pytest.mark.slow),
+    ],
     ids=["two here", "none here", "a GPU here"],
 )
 def test_hosts_in_a_pipeline_match_transformers(tiny, tmp_path, far, family, form, own):
@@ -99,7 +103,7 @@ def test_another_protocol_is_refused(granite, tmp_path):
 def test_a_manifest_cannot_lead_out_of_the_workers_folders(far, changes):
     with grpc.insecure_channel(far[0]["address"], rpc.CHANNEL_OPTIONS) as channel:
         manifest = {"name": "m", "fingerprint": "0" * 64, "files": {"m": 9}}
-        assert not WorkerStub(channel).Lacks(pb.Manifest(**manifest)).pieces
+        assert not WorkerStub(channel).FindMissing(pb.Manifest(**manifest)).pieces
         with pytest.raises(grpc.RpcError, match="not a plain one"):
             WorkerStub(channel).Receive(iter([pb.Delivery(manifest=manifest | changes)]))
 
@@ -109,23 +113,23 @@ def test_a_manifest_cannot_lead_out_of_the_workers_folders(far, changes):
     [
         (Shard(5, 0, "attention", (range(4),)), "workers"),
         (Shard(0, 48, "attention", (range(4),)), "sublayers"),
-        (Shard(0, 0, "attention", (range(5),)), "shares"),
-        (Shard(0, 0, "experts", (range(768),) * 129), "shares"),
-        (Shard(0, 0, "experts", (range(-32, 32),) * 128), "shares"),
-        (Shard(0, 0, "experts", (range(7, 768),) * 128), "shares"),
-        (Shard(0, 0, "experts", (range(768), *[range(64, 32)] * 127)), "shares"),
-        (Shard(0, 48, "output", (range(32),)), "output shares"),
+        (Shard(0, 0, "attention", (range(5),)), "shards"),
+        (Shard(0, 0, "experts", (range(768),) * 129), "shards"),
+        (Shard(0, 0, "experts", (range(-32, 32),) * 128), "shards"),
+        (Shard(0, 0, "experts", (range(7, 768),) * 128), "shards"),
+        (Shard(0, 0, "experts", (range(768), *[range(64, 32)] * 127)), "shards"),
+        (Shard(0, 48, "output", (range(32),)), "output shards"),
     ],
     ids=lambda value: str(value)[:70],
 )
 def test_a_worker_checks_a_plan_before_the_kernels_see_it(shard, cause):
     plan = planned(machine()).plan
-    check_model(plan.models[0], QWEN3, plan)
+    check_model_plan(plan.models[0], QWEN3, plan)
     others = [s for s in plan.models[0].shards if (s.kind, s.layer) != (shard.kind, shard.layer)]
     with pytest.raises(InputError, match=cause):
-        check_model(replace(plan.models[0], shards=(*others, shard)), QWEN3, plan)
-    with pytest.raises(InputError, match="shares"):
-        check_model(replace(plan.models[0], shards=plan.models[0].shards * 2), QWEN3, plan)
+        check_model_plan(replace(plan.models[0], shards=(*others, shard)), QWEN3, plan)
+    with pytest.raises(InputError, match="shards"):
+        check_model_plan(replace(plan.models[0], shards=plan.models[0].shards * 2), QWEN3, plan)
 
 
 def across(*hosts, own=((16, 128),)):

@@ -12,6 +12,7 @@ from tests.support import builds
 ALONE = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
 
 
+@pytest.mark.slow
 def test_a_ray_cluster_runs_a_deployment_and_replaces_a_killed_worker(granite):
     if subprocess.run([*ALONE, "true"], capture_output=True).returncode:
         pytest.skip("Ray runs only in a network namespace, which needs unshare, ip and the kernel's leave")

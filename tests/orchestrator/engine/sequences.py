@@ -1,6 +1,7 @@
 """Small plans and sequences for the scheduler's tests."""
 
-from numoe.plan import ModelPlan, pages_for
+from numoe.limits import pages_for
+from numoe.plan import ModelPlan
 from numoe.step import Sampler
 from numoe_orchestrator.engine.policies.generating import Generating
 from numoe_orchestrator.engine.policies.scoring import Scoring

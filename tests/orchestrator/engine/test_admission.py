@@ -1,7 +1,7 @@
 """Admission and recovery, with no steps."""
 
 from numoe.errors import UnavailableError
-from numoe.plan import PAGE_TOKENS
+from numoe.limits import PAGE_TOKENS
 from numoe_orchestrator.engine.admission import Admission
 from numoe_orchestrator.engine.kv_cache.pages import PagedCache
 from numoe_orchestrator.engine.recovery import MAX_WORKER_LOSSES, requeue_running

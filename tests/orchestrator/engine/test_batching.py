@@ -30,8 +30,8 @@ def distance(model, prompt, reply):
     [
         ("--cpu-workers 2 --split width", 60),
         ("--cpu-workers 2 --split layers", 60),
-        ("--gpu webgpu --n-cpu-moe 1 --host-buffers --offload-rows 40", 30),
-        ("--gpu cuda -ngl 2 --cpu-moe --no-host", 7),
+        pytest.param("--gpu webgpu --n-cpu-moe 1 --host-buffers --offload-rows 40", 30, marks=pytest.mark.slow),
+        pytest.param("--gpu cuda -ngl 2 --cpu-moe --no-host", 7, marks=pytest.mark.slow),
     ],
 )
 def test_alone_together_from_the_cache_and_computed_again(tmp_path, flags, new):
@@ -80,6 +80,7 @@ def test_draft_tokens_change_no_token(tiny, tmp_path):
         assert 0 < accepted < drafted
 
 
+@pytest.mark.slow
 def test_a_draft_has_its_own_placement_and_one_that_is_the_model_is_always_right(granite):
     flags = ("--gpu", "webgpu", "-ngl", 0, "-md", granite.gguf, "-ngld", 99, "--n-cpu-moe-draft", 1, "--draft-min", 4)
     with serving("-m", granite.gguf, "-c", 128, "--isa", "portable", *flags, machine=machine_with("webgpu")) as server:

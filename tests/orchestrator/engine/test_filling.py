@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from numoe.plan import MAX_OUTPUTS
+from numoe.limits import MAX_OUTPUTS
 from numoe.step import StateSlots
 from numoe_orchestrator.engine.batch import DRAFT, Batch
 from numoe_orchestrator.engine.batching import MAX_STEPS, allowed_steps, fill_draft_step, fill_step

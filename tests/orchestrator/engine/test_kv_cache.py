@@ -1,6 +1,6 @@
 """Pages, the prefix cache and recurrent states, with no scheduler."""
 
-from numoe.plan import PAGE_TOKENS
+from numoe.limits import PAGE_TOKENS
 from numoe_orchestrator.engine.kv_cache.pages import PagedCache
 from numoe_orchestrator.engine.kv_cache.prefix_keys import PrefixKeys
 from numoe_orchestrator.engine.kv_cache.states import RecurrentCache

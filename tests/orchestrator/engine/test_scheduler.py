@@ -8,16 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numoe.errors import InputError
-from numoe.plan import PAGE_TOKENS, RING_ROWS
+from numoe.limits import PAGE_TOKENS, RING_ROWS
 from numoe.step import SequenceResult
-from numoe.step_proto import step_to_proto
+from numoe.step_proto import step_from_proto, step_to_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.engine.batch import DRAFT, SERVED
 from numoe_orchestrator.engine.batching import CHUNK_ROWS
 from numoe_orchestrator.engine.policies.scoring import Scoring
 from numoe_orchestrator.engine.scheduler import Scheduler
 from numoe_orchestrator.engine.speculative.advisor import DraftLengths
-from numoe_worker.executor.steps import check_grant
+from numoe_worker.executor.step_checks import check_step
 from tests.orchestrator.engine.sequences import PAGES, generation, plan, scoring
 
 VOCABULARY = 50
@@ -99,7 +99,7 @@ class Workers:
 
     def _run(self, batch, most_steps):
         step = batch.to_step()
-        check_grant(step_to_proto(step), self.plan, VOCABULARY)
+        check_step(step_from_proto(step_to_proto(step)), self.plan, VOCABULARY)
         sequences = step.sequences
         for _ in range(min(most_steps, step.max_steps)):
             row_count = sum(len(rows.tokens) for rows in sequences)
@@ -309,6 +309,8 @@ def test_speculation_goes_only_as_far_as_it_pays(models, costs, least, most):
 )
 def test_a_worker_checks_a_step_before_the_kernels_see_it(changes, steps, cause):
     with pytest.raises(InputError, match=cause):
-        check_grant(
-            pb.RunRequest(segments=[{"tokens": [1], "pages": [0]} | changes], steps=steps), plan(slots=2), VOCABULARY
+        check_step(
+            step_from_proto(pb.Step(sequences=[{"tokens": [1], "pages": [0]} | changes], max_steps=steps)),
+            plan(slots=2),
+            VOCABULARY,
         )

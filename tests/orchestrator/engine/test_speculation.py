@@ -2,7 +2,7 @@
 
 import pytest
 
-from numoe.plan import MAX_UNSETTLED
+from numoe.limits import MAX_UNSETTLED
 from numoe.step import NOT_A_TOKEN, SequenceResult
 from numoe_orchestrator.engine.batch import DRAFT
 from numoe_orchestrator.engine.speculative.advisor import DraftAdvisor, DraftLengths, DraftRequest

@@ -7,7 +7,7 @@ import pytest
 from numoe.errors import InputError
 from numoe.platform.memory import resident_by_node
 from numoe_orchestrator.hardware.machine import Gpu
-from numoe_orchestrator.hardware.sysfs import largest_cache, read_hardware
+from numoe_orchestrator.hardware.this_machine import largest_cache, read_hardware
 from tests.support.plans import GIB, header, planned, weights_of
 
 SMALL = header(layers=2)
@@ -39,7 +39,7 @@ def two_sockets(sysfs):
     return lambda **options: sysfs(nodes, lambda cpu: f"{cpu % 8},{cpu % 8 + 8}", **options)
 
 
-def layout(hardware, *fields, checkpoint=SMALL, **options):
+def layout(hardware, *fields, model=SMALL, **options):
     workers = planned(hardware, checkpoint, **options).plan.workers
     return [tuple(getattr(worker, field) for field in fields or ("cpus", "memory_nodes")) for worker in workers]
 
@@ -124,7 +124,7 @@ def test_a_node_without_memory_has_an_unbound_worker(sysfs):
 def test_a_node_without_cpus_takes_only_what_does_not_fit_its_nearest(sysfs):
     hardware = sysfs({0: ("0-1", 4, "10 21 24"), 1: ("2-3", 4, "21 10 14"), 4: ("", 64, "24 14 10")})
     assert layout(hardware, "memory_nodes") == [((0,),), ((1,),)]
-    assert layout(hardware, "memory_nodes", checkpoint=header()) == [((0,),), ((1, 4),)]
+    assert layout(hardware, "memory_nodes", model=header()) == [((0,),), ((1, 4),)]
 
 
 def test_memory_that_others_hold_is_not_planned(sysfs):

@@ -7,7 +7,8 @@ import pytest
 
 from numoe.errors import InputError
 from numoe_orchestrator.config.deployment import Deployment
-from numoe_orchestrator.planner import Subject, make_plan
+from numoe_orchestrator.planner import make_plan
+from numoe_orchestrator.planner.profiled_model import ProfiledModel
 from numoe_orchestrator.planner.speed import CostModel
 from tests.support.plans import GIB, MIB, QWEN3, header, holders, layers_on, machine, planned, weights_of
 
@@ -20,7 +21,7 @@ SKEWED = tuple(tuple(int(1e6 / (e + 1) ** (1.5 * (layer % 2))) for e in range(12
 
 def experts_on(result, worker, layer):
     (shard,) = (s for s in result.plan.models[0].shards_of("experts", layer) if s.worker == worker and not s.streamed)
-    return [expert for expert, part in enumerate(shard.parts) if part]
+    return [expert for expert, part in enumerate(shard.slices) if part]
 
 
 def estimate(result):
@@ -81,7 +82,10 @@ def test_tensor_split_has_llama_cpps_rounding():
 
 def test_workers_on_one_gpu_divide_its_memory():
     workers = [{"kind": "cuda", "device": 0, "memory": "8GiB"}, {"kind": "cuda", "device": 0}]
-    assert [gpu.memory for gpu in planned(BIG_GPU, workers=workers).problem.crew.gpus.values()] == [8 * GIB, 24 * GIB]
+    assert [gpu.memory for gpu in planned(BIG_GPU, workers=workers).problem.workers.gpus.values()] == [
+        8 * GIB,
+        24 * GIB,
+    ]
     with pytest.raises(InputError, match=r"'gpu1' asks for cuda device 1\. There is only 0"):
         planned(BIG_GPU, workers=[{"kind": "cuda"}] * 2)
 
@@ -181,7 +185,7 @@ def test_a_profile_evens_the_load_among_cpu_workers(split):
 
     def first_workers_part(result):
         loads = [
-            sum(n * len(p) for n, p in zip(counts[0], s.parts, strict=True))
+            sum(n * len(p) for n, p in zip(counts[0], s.slices, strict=True))
             for s in result.plan.models[0].shards_of("experts", 0)
         ]
         return loads[0] / sum(loads)
@@ -221,7 +225,7 @@ def test_the_context_that_is_offered_is_the_one_that_a_default_shrinks_to():
 def test_a_draft_has_its_own_placement_and_takes_room_from_the_model():
     keys = {"model": {"source": "m", "context": 4096}, "placement": {"no_host": True}}
     deployment = Deployment(**keys, draft={"model": "d", "placement": {"cpu_moe": 2, "no_host": True}})
-    result = make_plan(deployment, Subject(QWEN3), SMALL_GPU, Subject(header(layers=6)))
+    result = make_plan(deployment, ProfiledModel(QWEN3), SMALL_GPU, ProfiledModel(header(layers=6)))
     assert [shard.worker for shard in result.plan.models[1].shards if shard.kind == "experts"] == [0, 0, 1, 1, 1, 1]
     assert result.settings.placement.cpu_moe > planned(SMALL_GPU, no_host=True).settings.placement.cpu_moe + 4
     assert result.usage[1].need(result.plan.models[0].pages) <= 8 * GIB

@@ -7,37 +7,35 @@ from dataclasses import replace
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from numoe.checkpoint.config import Delta, Latent
 from numoe.errors import InputError
+from numoe.models.sublayers.attention import GroupedQueryAttention
+from numoe.models.sublayers.latent_attention import LatentAttention
 from numoe.plan_proto import plan_from_proto, plan_to_proto
 from numoe_orchestrator.config.deployment import Deployment, load_deployment
 from numoe_orchestrator.config.deployment_writer import write_deployment
-from numoe_orchestrator.planner import Subject, make_plan
-from numoe_worker.executor.plan_checks import check_model
+from numoe_orchestrator.planner import make_plan
+from numoe_orchestrator.planner.profiled_model import ProfiledModel
+from numoe_worker.executor.plan_checks import check_model_plan
 from tests.support.plans import header, machine
 
 any_of = st.sampled_from
+IN_EVERY_SHARD = ("_norm.weight", ".attn_q_a.weight", ".attn_kv_a_mqa.weight", "_inp_shexp.weight")
 
 kinds_of_block = any_of(
     [
         {},
-        {"family": "glm4moe", "shared_width": 512, "dense": frozenset({0}), "dense_width": 1280},
-        {"family": "qwen3", "dense": frozenset(range(9)), "dense_width": 768},
-        {
-            "family": "qwen35moe",
-            "shared_width": 256,
-            "recurrent": frozenset({0, 2}),
-            "delta": Delta(4, 8, 128, 4, True),
-        },
-        {"family": "deepseek2", "shared_width": 256, "latent": Latent(512, 128, 256)},
+        {"shared_width": 512, "dense": {0}, "dense_width": 1280},
+        {"dense": range(9), "dense_width": 768},
+        {"shared_width": 256, "recurrent": {0, 2}},
+        {"shared_width": 256, "has_latent": True},
     ]
 )
 
 
 @st.composite
-def subjects(draw):
+def profiled_models(draw):
     kv_heads, experts = draw(st.integers(1, 8)), draw(st.integers(1, 24))
-    checkpoint = header(
+    model = header(
         draw(any_of(["F16", "Q4_0", "Q8_0", "Q4_K"])),
         draw(st.booleans()),
         layers=draw(st.integers(1, 9)),
@@ -53,8 +51,8 @@ def subjects(draw):
         **draw(kinds_of_block),
     )
     rng = random.Random(draw(st.integers()))
-    counts = tuple(tuple(rng.choice([0, 1, 5, 900]) for _ in range(experts)) for _ in range(checkpoint.config.layers))
-    return Subject(checkpoint, counts if draw(st.booleans()) else None)
+    counts = tuple(tuple(rng.choice([0, 1, 5, 900]) for _ in range(experts)) for _ in range(model.layers))
+    return ProfiledModel(model, counts if draw(st.booleans()) else None)
 
 
 nodes = st.tuples(st.integers(1, 20), any_of([32, 8, 2, 1, 0.3]))
@@ -90,86 +88,105 @@ deployments = st.builds(
 )
 
 
-def assert_every_weight_has_one_home(model, checkpoint, workers):
-    c = checkpoint.config
+def assert_tiled(slices, total, granule):
+    slices = sorted(filter(None, slices), key=lambda each: each.start)
+    assert [0, *(each.stop for each in slices)] == [*(each.start for each in slices), total]
+    assert all(each.start % granule == 0 for each in slices)
 
-    def assert_tiled(parts, total, granule):
-        parts = sorted(filter(None, parts), key=lambda part: part.start)
-        assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), total]
-        assert all(part.start % granule == 0 for part in parts)
 
-    assert [layer for stage in model.stages for layer in range(stage.first, stage.end)] == list(range(c.layers + 1))
-    assert not any(workers[part.worker].is_gpu for part in (model.stages[0], *model.shards_of("embeddings", 0)))
-    for kind, layer in (("embeddings", 0), ("output", c.layers)):
-        assert_tiled([shard.parts[0] for shard in model.shards_of(kind, layer)], c.vocabulary, 32)
-    for layer in range(c.layers):
-        heads = [shard.parts[0] for shard in model.shards_of("attention", layer)]
-        assert_tiled(heads, c.head_groups(layer), checkpoint.head_granule(layer))
-        assert_tiled(
-            [shard.parts[0] for shard in model.shards_of("dense", layer)],
-            c.unrouted_width(layer),
-            256 if checkpoint.tensors["token_embd.weight"].type.name == "Q4_K" else 32,
-        )
-        if layer in c.dense:
-            continue
-        shards, granule = model.shards_of("experts", layer), checkpoint.granule(f"blk.{layer}.ffn_down_exps.weight")
+def assert_every_weight_has_one_holder(plan, model, workers):
+    """Cuts must fall between the quantisation blocks of the matrix whose inputs they divide."""
+    tensors = model.checkpoint.tensors
+    assert [layer for stage in plan.stages for layer in stage.layers] == list(range(model.layers + 1))
+    assert not any(workers[each.worker].is_gpu for each in (plan.stages[0], *plan.shards_of("embeddings", 0)))
+    assert {(shard.kind, shard.layer) for shard in plan.shards} == model.all_modules.keys()
+    for (kind, layer), module in model.all_modules.items():
+        shards = plan.shards_of(kind, layer)
+        if kind in ("embeddings", "output"):
+            size, granule = model.vocabulary, 32
+        elif kind == "attention":
+            size, granule, _ = model.division(kind, layer)
+        else:
+            down = next(name for name in model.module_shapes(kind, layer) if "down" in name)
+            size, granule = module.width, max(32, tensors[down].type.block_weights)
         variants = [[shard for shard in shards if not shard.streamed]]
-        variants += [[s for s in shards if workers[s.worker].is_gpu]] * any(shard.streamed for shard in shards)
+        if any(shard.streamed for shard in shards):
+            variants.append([shard for shard in shards if workers[shard.worker].is_gpu])
         for variant in variants:
-            for parts in zip(*(shard.parts for shard in variant), strict=True):
-                assert_tiled(parts, c.expert_width, granule)
+            for slices in zip(*(shard.slices for shard in variant), strict=True):
+                assert_tiled(slices, size, granule)
 
 
-def assert_within_budgets(result, checkpoint, hardware):
-    model, workers, tensors = result.plan.models[0], result.plan.workers, checkpoint.tensors
-    copy = "output.weight" not in tensors and workers[model.stages[-1].worker].is_gpu
-    weights = sum(tensor.held_bytes for tensor in tensors.values()) + copy * tensors["token_embd.weight"].held_bytes
-    c, held = checkpoint.config, sum(usage.buffers.total() for usage in result.usage)
-    repeated = sum(result.problem.subject.groups[s.kind, s.layer].repeated_bytes for s in model.shards)
-    assert -repeated <= weights - held <= 2 * len(model.shards)
-    latents = sum(shard.kind == "attention" for shard in model.shards) * (512 + 32) * 32 * 2
-    halves = len(set(range(c.layers)) - c.recurrent) * c.kv_heads * c.head_size * 32 * 2 * 2
-    assert sum(usage.page for usage in result.usage) == (latents if c.latent else halves)
-    needs = [(worker, usage.need(model.pages)) for worker, usage in zip(workers, result.usage, strict=True)]
+def expected_weight_bytes(plan, model, workers):
+    """Every shard of a module holds the whole of a few of its tensors."""
+    tensors = model.checkpoint.tensors
+    size = sum(tensor.held_bytes for tensor in tensors.values())
+    if "output.weight" not in tensors and workers[plan.stages[-1].worker].is_gpu:
+        size += tensors["token_embd.weight"].held_bytes
+    for kind, layer in model.all_modules:
+        repeated = [name for name in model.module_shapes(kind, layer) if name.endswith(IN_EVERY_SHARD)]
+        size += (len(plan.shards_of(kind, layer)) - 1) * sum(tensors[name].held_bytes for name in repeated)
+    return size
+
+
+def expected_page_bytes(plan, model):
+    size = 0
+    for (kind, layer), module in model.all_modules.items():
+        if isinstance(module, LatentAttention):
+            size += len(plan.shards_of(kind, layer)) * (512 + 32) * 32 * 2
+        elif isinstance(module, GroupedQueryAttention):
+            size += module.kv_heads * module.head_size * 32 * 2 * 2
+    return size
+
+
+def assert_within_budgets(result, model, hardware):
+    plan, workers = result.plan.models[0], result.plan.workers
+    assert sum(usage.buffers.total() for usage in result.usage) == expected_weight_bytes(plan, model, workers)
+    assert sum(usage.page for usage in result.usage) == expected_page_bytes(plan, model)
+    needs = [(worker, usage.need(plan.pages)) for worker, usage in zip(workers, result.usage, strict=True)]
     for node in hardware.nodes:
         assert sum(need for worker, need in needs if worker.numa_node == node.number) <= node.memory
     assert sum(need for worker, need in needs if not worker.is_gpu) <= hardware.memory
     assert all(need <= hardware.gpus[worker.device].memory for worker, need in needs if worker.is_gpu)
 
 
-def assert_advice_works(message, deployment, subject, hardware):
+def assert_advice_works(message, deployment, profiled, hardware):
     if match := re.search(r"(-c|-ngl|--n-cpu-moe) (\d+) fits", message):
         key = {"-c": "context", "-ngl": "gpu_layers", "--n-cpu-moe": "cpu_moe"}[match[1]]
         section = "model" if key == "context" else "placement"
         changed = getattr(deployment, section).changed(**{key: int(match[2])})
-        make_plan(deployment.changed(**{section: changed}), subject, hardware)
+        make_plan(deployment.changed(**{section: changed}), profiled, hardware)
 
 
 @settings(max_examples=400)
-@given(deployments, subjects(), machines)
-def test_a_plan_is_whole_and_fits_or_is_clearly_refused(deployment, subject, hardware):
+@given(deployments, profiled_models(), machines)
+def test_a_plan_is_whole_and_fits_or_is_clearly_refused(deployment, profiled, hardware):
     try:
-        result = make_plan(deployment, subject, hardware)
+        result = make_plan(deployment, profiled, hardware)
     except InputError as error:
         message = str(error)
     else:
         event("planned")
-        assert result.plan == make_plan(deployment, replace(subject), hardware).plan
-        check_model(result.plan.models[0], result.problem.subject.checkpoint, result.plan)
+        assert result.plan == make_plan(deployment, replace(profiled), hardware).plan
+        check_model_plan(result.plan.models[0], profiled.model, result.plan)
         assert plan_from_proto(plan_to_proto(result.plan)) == result.plan
-        assert_every_weight_has_one_home(result.plan.models[0], subject.checkpoint, result.plan.workers)
-        assert_within_budgets(result, subject.checkpoint, hardware)
+        assert_every_weight_has_one_holder(result.plan.models[0], profiled.model, result.plan.workers)
+        assert_within_budgets(result, profiled.model, hardware)
         assert result.plan.models[0].pages * 32 >= (deployment.model.context or 1)
         return
     assert re.fullmatch(r"The model needs .* too little\. .*(fits|quantisation)\.|(Rule \d|-ot) names .*\.", message)
-    assert_advice_works(message, deployment, subject, hardware)
+    assert_advice_works(message, deployment, profiled, hardware)
 
 
-@given(deployments, subjects(), st.builds(machine, st.just([(8, 512)] * 2), st.lists(any_of([24, 4, 2]), max_size=3)))
-def test_written_settings_give_the_same_plan(tmp_path_factory, deployment, subject, hardware):
+@given(
+    deployments,
+    profiled_models(),
+    st.builds(machine, st.just([(8, 512)] * 2), st.lists(any_of([24, 4, 2]), max_size=3)),
+)
+def test_written_settings_give_the_same_plan(tmp_path_factory, deployment, profiled, hardware):
     try:
-        result = make_plan(deployment, subject, hardware)
+        result = make_plan(deployment, profiled, hardware)
     except InputError:
         return
     write_deployment(result.settings, path := tmp_path_factory.mktemp("written") / "d.yaml")
-    assert make_plan(load_deployment(path), subject, hardware).plan == result.plan
+    assert make_plan(load_deployment(path), profiled, hardware).plan == result.plan

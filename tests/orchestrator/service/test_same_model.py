@@ -10,7 +10,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from numoe import Client, InputError, NumoeError, rpc
-from numoe.checkpoint import open_checkpoint
+from numoe.models.reading import open_model
 from numoe.security import Security
 from tests.support.faults import ADMIN, deployment, remote_workers
 from tests.support.processes import http_get, numoe_json, refusal, serving, wait_until
@@ -27,7 +27,7 @@ def files(tmp_path):
     """The model, and another of the same size that would give its pieces in the other order."""
     model = write_scripted(tmp_path / "model.gguf")
     other = shutil.copy(model, tmp_path / "other.gguf")
-    output = open_checkpoint(model).tensors["output.weight"]
+    output = open_model(model).tensors["output.weight"]
     weights = np.memmap(other, np.float32, offset=output.extents[0].offset, shape=output.shape)
     weights[-3:] = weights[-3:][::-1].copy()
     weights.flush()
@@ -97,10 +97,10 @@ def test_a_remote_workers_cache_is_mended(granite, tmp_path):
         file = deployment(tmp_path, model, [{"address": worker.address}])
         right, _ = run()
         (copy,) = tmp_path.glob("cache0/*/model.gguf")
-        damage(copy, open_checkpoint(model))
+        damage(copy, open_model(model).checkpoint)
         assert run() == (right, True)
         assert run() == (right, False)
-        damage(model, open_checkpoint(model))  # A bad download, which is then mended.
+        damage(model, open_model(model).checkpoint)  # A bad download, which is then mended.
         assert run()[0] != right
         shutil.copy(granite.gguf, model)
         assert run() == (right, True)
@@ -110,7 +110,7 @@ def test_a_remote_workers_cache_is_mended(granite, tmp_path):
 
 def test_a_remote_workers_own_damaged_copy_is_refused(granite, tmp_path):
     (models := tmp_path / "models").mkdir()
-    damage(shutil.copy(granite.gguf, models / granite.gguf.name), open_checkpoint(granite.gguf))
+    damage(shutil.copy(granite.gguf, models / granite.gguf.name), open_model(granite.gguf).checkpoint)
     with remote_workers(tmp_path, 1, "--models", models) as (worker,):
         assert "is damaged" in refusal(
             "run", "-p", "a", "-f", deployment(tmp_path, granite.gguf, [{"address": worker.address}])
@@ -152,7 +152,7 @@ def test_the_cache_keeps_to_its_size_and_removes_only_its_own(tiny, tmp_path):
 )
 def test_a_file_that_is_not_fully_understood_is_refused(tmp_path, edit, cause):
     with pytest.raises(InputError, match=cause):
-        open_checkpoint(write_scripted(tmp_path / "m.gguf", edit_keys=edit))
+        open_model(write_scripted(tmp_path / "m.gguf", edit_keys=edit))
 
 
 def test_notes_and_keys_that_change_nothing_are_no_obstacle(tmp_path):
@@ -164,4 +164,4 @@ def test_notes_and_keys_that_change_nothing_are_no_obstacle(tmp_path):
         out.add_bool("llama.attention.causal", True)
         out.add_float32("llama.attn_logit_softcapping", 0)
 
-    assert open_checkpoint(write_scripted(tmp_path / "m.gguf", edit_keys=edit)).config.layers == 1
+    assert open_model(write_scripted(tmp_path / "m.gguf", edit_keys=edit)).layers == 1

@@ -64,7 +64,9 @@ def check_experts(
     rng = np.random.default_rng(4)
     held = slices or (range(width),) * _EXPERTS
     shapes = {"gate": (width, _HIDDEN), "up": (width, _HIDDEN), "down": (_HIDDEN, width)}
-    tensors = {name: random_tensor(rng, kind, _EXPERTS, *shapes[name]) for name, kind in zip(shapes, kinds, strict=True)}
+    tensors = {
+        name: random_tensor(rng, kind, _EXPERTS, *shapes[name]) for name, kind in zip(shapes, kinds, strict=True)
+    }
     tensors["router.weight"] = random_tensor(rng, F32, _EXPERTS, _HIDDEN)
     gate, up, down, router = (expected_weights(isa, tensor) for tensor in tensors.values())
 
@@ -78,7 +80,9 @@ def check_experts(
 
     def build(graph: GraphBuilder, x: Rows) -> Rows:
         routes = graph.route(x, Matrix("router.weight"), TOP_TWO, 0)
-        return graph.experts(x, routes, ExpertWeights(PROJECTIONS, held, tuple(biases) if has_biases else ()), activation)
+        return graph.experts(
+            x, routes, ExpertWeights(PROJECTIONS, held, tuple(biases) if has_biases else ()), activation
+        )
 
     def expected(x: Array) -> Array:
         weights = _expected_routes(x @ router.T, np.zeros(_EXPERTS), TOP_TWO)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from numoe.checkpoint.weight_types import FLOATS, MXFP4, Q8_0, WeightType
-from numoe_worker.backends.protocol import Matrix
+from numoe.graph.weights import Matrix
 from numoe_worker.checks.harness import STEP_ROWS, Array, Harness, Stored
 from numoe_worker.checks.reference import decode
 

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import numpy as np
 
 from numoe.checkpoint.weight_types import WeightType
+from numoe.graph.weights import Matrix
 from numoe.step import SequenceRows
-from numoe_worker.backends.protocol import Matrix
 from numoe_worker.checks.harness import STEP_ROWS, Array, Harness, Stored
 
 
@@ -35,7 +35,7 @@ def decode(stored: Stored) -> Array:
 
 @cache
 def _ordinary_blocks(kind: WeightType) -> Array:
-    """Returns quantisation blocks of random bytes, in which every bit counts. Those whose scales are wild are left out."""
+    """Returns quantisation blocks of random bytes, in which every bit counts. None has a wild scale."""
     raw = np.random.default_rng(0).integers(0, 256, (8192, kind.block_bytes), np.uint8)
     with np.errstate(all="ignore"):
         peaks = np.abs(decode(Stored(kind, (len(raw), kind.block_weights), raw.tobytes()))).max(axis=1)

@@ -14,12 +14,16 @@ from numoe_worker.transport.streams import HostResult
 RunOnHost = Callable[[Step, bytes], HostResult]  # It takes a single step, and the residual stream so far.
 
 
-def run_across_hosts(step: Step, hosts: Sequence[RunOnHost], is_interrupted: Callable[[], bool]) -> Iterator[StepResult]:
+def run_across_hosts(
+    step: Step, hosts: Sequence[RunOnHost], is_interrupted: Callable[[], bool]
+) -> Iterator[StepResult]:
     sequences = list(step.sequences)
     unreported = [SequenceResult() for _ in sequences]
     reported_at = 0.0
     for done in range(1, step.max_steps + 1):
-        single_step = replace(step, max_steps=1, sequences=[replace(rows, forced=rows.forced[:1]) for rows in sequences])
+        single_step = replace(
+            step, max_steps=1, sequences=[replace(rows, forced=rows.forced[:1]) for rows in sequences]
+        )
         result = _run_one_step(single_step, hosts)
         for total, new in zip(unreported, result, strict=True):
             total.extend(new)

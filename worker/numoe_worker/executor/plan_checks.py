@@ -68,7 +68,7 @@ def _fits(shard: Shard, model: LanguageModel) -> bool:
     def is_cut(position: int) -> bool:
         return position == division.size or position in range(0, division.size, division.granule)
 
-    if len(shard.slices) != division.count or shard.size == 0:
+    if len(shard.slices) != division.experts or shard.size == 0:
         return False
     if shard.streamed and shard.kind != EXPERTS:
         return False

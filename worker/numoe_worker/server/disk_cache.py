@@ -53,7 +53,7 @@ class DiskCache:
             return self._fits(size)
 
     def start_again(self, size: int) -> None:
-        """Empties the worker's own folder, which may hold pieces of earlier plans, to make room for `size` bytes."""
+        """Empties the worker's own folder, which may hold ranges of earlier plans, to make room for `size` bytes."""
         assert self._own_folder
         with self.writing():
             for file in self._own_folder.glob("[!.]*"):

@@ -31,7 +31,9 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.DescribeReply:
         with self._call(context):
             executor = self._runner.current
-            reply = pb.DescribeReply(protocol=rpc.PROTOCOL, pid=os.getpid(), epoch=executor.plan.epoch if executor else 0)
+            reply = pb.DescribeReply(
+                protocol=rpc.PROTOCOL, pid=os.getpid(), epoch=executor.plan.epoch if executor else 0
+            )
             for isa in numoe_native.ISAS:
                 obstacle = numoe_native.obstacle(isa)
                 if obstacle:

@@ -11,10 +11,11 @@ from pathlib import Path
 import grpc
 
 from numoe import rpc
-from numoe.checkpoint import Checkpoint
-from numoe.checkpoint.pieces import Piece, digests_of, files_of, fingerprint, pieces_of
+from numoe.checkpoint.byte_ranges import ByteRange, digests_of, files_of, fingerprint, ranges_of
 from numoe.checkpoint.stamps import Stamp, check_unchanged
+from numoe.checkpoint.tensor import Checkpoint
 from numoe.errors import InputError, UnavailableError
+from numoe.models.model import LanguageModel
 from numoe.plan import ModelPlan
 from numoe.plan_proto import worker_from_proto
 from numoe.security import Security
@@ -29,7 +30,7 @@ _LINK_TRIALS = 3
 _CHUNK_BYTES = 4 << 20
 
 # The loss of a worker should not make the orchestrator read the whole model again.
-_known_digests: dict[tuple[Stamp, ...], dict[Piece, bytes]] = {}
+_known_digests: dict[tuple[Stamp, ...], dict[ByteRange, bytes]] = {}
 
 
 @asynccontextmanager
@@ -69,11 +70,12 @@ async def describe_host(name: str, address: str, wait_seconds: float = 0) -> Hos
     )
 
 
-def manifest_for(checkpoint: Checkpoint, model: ModelPlan, worker: int) -> pb.Manifest:
+def manifest_for(model: LanguageModel, plan: ModelPlan, worker: int) -> pb.Manifest:
     """Lists the bytes of the checkpoint that a worker needs. The first call reads them all, to hash them."""
-    pieces = pieces_of(checkpoint, _tensor_names_for(checkpoint, model, worker))
+    checkpoint = model.checkpoint
+    ranges = ranges_of(checkpoint, _tensor_names_for(model, plan, worker))
     digests = _known_digests.setdefault(checkpoint.stamps, {})
-    unread = [piece for piece in pieces if piece not in digests]
+    unread = [byte_range for byte_range in ranges if byte_range not in digests]
     new_digests = digests_of(unread)
     check_unchanged(checkpoint.stamps)
     digests.update(zip(unread, new_digests, strict=True))
@@ -82,9 +84,11 @@ def manifest_for(checkpoint: Checkpoint, model: ModelPlan, worker: int) -> pb.Ma
         is_folder=checkpoint.path.is_dir(),
         fingerprint=fingerprint(checkpoint),
         files={file.name: file.stat().st_size for file in files_of(checkpoint.path)},
-        pieces=[
-            pb.Piece(file=piece.file.name, offset=piece.offset, size=piece.size, digest=digests[piece])
-            for piece in pieces
+        ranges=[
+            pb.ByteRange(
+                file=byte_range.file.name, offset=byte_range.offset, size=byte_range.size, digest=digests[byte_range]
+            )
+            for byte_range in ranges
         ],
     )
 
@@ -93,11 +97,11 @@ async def deliver(worker: Connection, checkpoint: Checkpoint, manifest: pb.Manif
     """Sends the worker whatever it lacks of the manifest. Returns the number of bytes that it has sent."""
     files = {file.name: file for file in files_of(checkpoint.path)}
     with _errors_of(worker.name):
-        reply = await worker.stub.Lacks(manifest, metadata=worker.metadata)
-        lacking = list(reply.pieces)
-        if lacking:
-            await worker.stub.Receive(_deliveries(manifest, lacking, files), metadata=worker.metadata)
-    return sum(manifest.pieces[index].size for index in lacking)
+        reply = await worker.stub.FindMissing(manifest, metadata=worker.metadata)
+        missing = list(reply.ranges)
+        if missing:
+            await worker.stub.Receive(_deliveries(manifest, missing, files), metadata=worker.metadata)
+    return sum(manifest.ranges[index].size for index in missing)
 
 
 @contextmanager
@@ -121,28 +125,25 @@ async def _round_trip_seconds(worker: Connection, padding_bytes: int) -> float:
     return min(times)
 
 
-def _tensor_names_for(checkpoint: Checkpoint, model: ModelPlan, worker: int) -> list[str]:
-    """A remote worker holds whole blocks, so a block's attention shard stands for all of the block."""
-    has_tied_output = "output.weight" not in checkpoint.tensors
-    prefixes = ["rope_freqs"]
-    for shard in model.shards:
-        if shard.worker != worker:
-            continue
-        if shard.kind == "attention":
-            prefixes.append(f"blk.{shard.layer}.")
-        if shard.kind == "output":
-            prefixes.append("output")
-        if shard.kind == "embeddings" or (shard.kind == "output" and has_tied_output):
-            prefixes.append("token_embd")
-    return [name for name in checkpoint.tensors if name.startswith(tuple(prefixes))]
+def _tensor_names_for(model: LanguageModel, plan: ModelPlan, worker: int) -> list[str]:
+    names: set[str] = set()
+    for stage in plan.stages:
+        if stage.worker == worker:
+            for layer in stage.layers:
+                names.update(model.stage_shapes(layer))
+    for shard in plan.shards:
+        if shard.worker == worker:
+            names.update(model.module_shapes(shard.kind, shard.layer))
+            names.update(model.module(shard.kind, shard.layer).global_shapes())
+    return [name for name in model.checkpoint.tensors if name in names]
 
 
 async def _deliveries(manifest: pb.Manifest, indices: list[int], files: dict[str, Path]) -> AsyncIterator[pb.Delivery]:
-    yield pb.Delivery(manifest=manifest, pieces=indices)
+    yield pb.Delivery(manifest=manifest, ranges=indices)
     for index in indices:
-        piece = manifest.pieces[index]
-        with open(files[piece.file], "rb") as file:
-            for done in range(0, piece.size, _CHUNK_BYTES):
-                size = min(_CHUNK_BYTES, piece.size - done)
-                chunk = await asyncio.to_thread(os.pread, file.fileno(), size, piece.offset + done)
+        byte_range = manifest.ranges[index]
+        with open(files[byte_range.file], "rb") as file:
+            for done in range(0, byte_range.size, _CHUNK_BYTES):
+                size = min(_CHUNK_BYTES, byte_range.size - done)
+                chunk = await asyncio.to_thread(os.pread, file.fileno(), size, byte_range.offset + done)
                 yield pb.Delivery(chunk=chunk)

@@ -6,7 +6,7 @@ of those sequences has gone, until its memory is needed.
 
 from collections import OrderedDict
 
-from numoe.plan import PAGE_TOKENS, pages_for
+from numoe.limits import PAGE_TOKENS, pages_for
 from numoe_orchestrator.engine.sequence import Sequence
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 
-from numoe.plan import PAGE_TOKENS
+from numoe.limits import PAGE_TOKENS
 
 _KEY_BYTES = 20
 

@@ -8,7 +8,7 @@ prompt, since later prompts may part there too.
 
 from collections import OrderedDict
 
-from numoe.plan import PAGE_TOKENS
+from numoe.limits import PAGE_TOKENS
 from numoe_orchestrator.engine.kv_cache.pages import PagedCache, keys_of, reusable_keys
 from numoe_orchestrator.engine.sequence import Sequence
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-from numoe.plan import MAX_OUTPUTS, MAX_UNSETTLED, ModelPlan
+from numoe.limits import MAX_OUTPUTS, MAX_UNSETTLED
+from numoe.plan import ModelPlan
 from numoe.step import SequenceResult
 from numoe_orchestrator.engine.batch import DRAFT, Batch
 from numoe_orchestrator.engine.batching import fill_draft_step

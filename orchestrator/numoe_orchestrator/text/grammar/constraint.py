@@ -6,7 +6,7 @@ A mask has a bit for each token, from the lowest bit of its first byte on. A tok
 from collections.abc import Iterable
 from typing import Protocol
 
-from numoe.plan import mask_bytes
+from numoe.limits import mask_bytes
 
 
 class Constraint(Protocol):

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import llguidance
 
 from numoe.errors import InputError
-from numoe.plan import mask_bytes
+from numoe.limits import mask_bytes
 from numoe_orchestrator.text.grammar.constraint import mask_allowing_all_but, mask_allows, mask_also_allowing
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 from numoe_orchestrator.text.tool_calls.calls import Syntax, Tools

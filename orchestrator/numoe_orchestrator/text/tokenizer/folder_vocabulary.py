@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from numoe.checkpoint.files import read_json
-from numoe.checkpoint.validity import unsupported
+from numoe.checkpoint.settings import unsupported
 from numoe.errors import InputError
 from numoe_orchestrator.config.text_files import read_text
 from numoe_orchestrator.text.tokenizer import byte_pairs

@@ -5,8 +5,7 @@ from pathlib import Path
 import tokenizers
 
 from numoe.checkpoint.gguf_file import Array, read_header
-from numoe.checkpoint.settings import Settings
-from numoe.checkpoint.validity import unsupported
+from numoe.checkpoint.settings import Settings, unsupported
 from numoe.errors import InputError
 from numoe_orchestrator.text.tokenizer import byte_pairs
 from numoe_orchestrator.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from numoe.checkpoint.gguf_model import splits_of
+from numoe.checkpoint.gguf_splits import splits_of
 from numoe_orchestrator.text.tokenizer.byte_pairs import blaming
 from numoe_orchestrator.text.tokenizer.folder_vocabulary import MAX_TEMPLATE_BYTES, read_folder
 from numoe_orchestrator.text.tokenizer.gguf_vocabulary import read_gguf

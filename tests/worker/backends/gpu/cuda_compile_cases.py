@@ -11,13 +11,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from numoe.checkpoint.config import Clamp, Delta, Routing
 from numoe.checkpoint.weight_types import F16, F32, NATIVE, Q4_0, Q8_0
+from numoe.graph.parameters import ClampedSwiglu, Delta, Routing
 from numoe_worker.backends.gpu import ops
 from numoe_worker.backends.gpu.cuda import kernels
 from numoe_worker.backends.gpu.cuda.launches import OPTIONS, Launcher
 from numoe_worker.backends.gpu.device import Scratch, Sizes
-from numoe_worker.checks import plain_attention
+from numoe_worker.checks.sequences import plain_attention
 
 # The most shared memory that one program may have, from CUDA's table of compute capabilities.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -135,6 +135,6 @@ def test_what_only_some_families_have():
     recorded = [
         replace(op, attention=replace(op.attention, window=128), sinks=MEMORY, cache=cache),
         ops.Choose(rows(256), rows(16), Routing(8, True, True, 2.5, 8, 4), MEMORY, MEMORY),
-        ops.Experts(hidden, rows(8), hidden, gate, gate, (), 32, MEMORY, MEMORY, biases, Clamp(7, 1.7)),
+        ops.Experts(hidden, rows(8), hidden, gate, gate, (), 32, MEMORY, MEMORY, biases, ClampedSwiglu(7, 1.7)),
     ]
     assert compile_all(recorded, 89)

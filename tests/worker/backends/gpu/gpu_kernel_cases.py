@@ -8,14 +8,16 @@ import os
 import numpy as np
 import pytest
 
-from numoe.checkpoint.config import Delta, Routing
 from numoe.checkpoint.weight_types import BF16, F16, F32, Q4_0, Q8_0
 from numoe.errors import InputError
-from numoe.plan import Shard
+from numoe.graph.parameters import Delta, Routing
+from numoe.graph.weights import Matrix
 from numoe.v1.worker_pb2 import ReportReply
-from numoe_worker import checks
-from numoe_worker.backends.protocol import Matrix
-from numoe_worker.checks.harness import Harness, open_gpu
+from numoe_worker.checks.experts import check_experts
+from numoe_worker.checks.harness import Harness, Stored, open_gpu
+from numoe_worker.checks.products import check_project
+from numoe_worker.checks.sequences import check_attention, check_delta_net, plain_attention
+from numoe_worker.checks.tolerances import FLOAT32_ERROR, attention_error, product_error
 from tests.support.plans import TYPES
 
 GPU = os.environ["NUMOE_TEST_ISA"]
@@ -46,41 +48,41 @@ def small_bindings():
 
 
 def test_products_around_every_edge():
-    assert checks.check_project(GPU, Q4_0, (1, 4, 5, 31, 32, 33, 70), 65, 288) < checks.product_error(GPU, Q4_0)
-    assert checks.check_project(GPU, F16, (1, 9), 7, 33) < checks.product_error(GPU, F16)
+    assert check_project(GPU, Q4_0, (1, 4, 5, 31, 32, 33, 70), 65, 288) < product_error(GPU, Q4_0)
+    assert check_project(GPU, F16, (1, 9), 7, 33) < product_error(GPU, F16)
 
 
 def test_a_matrix_in_several_bindings_whose_columns_are_not_whole_words(small_bindings):
     small_bindings(21 * 17 * 3)
-    assert checks.check_project(GPU, TYPES["MXFP4"], (1, 9), 40, 96) < checks.product_error(GPU, Q4_0)
+    assert check_project(GPU, TYPES["MXFP4"], (1, 9), 40, 96) < product_error(GPU, Q4_0)
 
 
 def test_some_experts_of_mixed_types_in_several_bindings(small_bindings):
     small_bindings(2 * 45 * 256 * 2)
-    shard = Shard(0, 0, "experts", tuple(map(range, (45, 0, 45, 45, 0))))
-    assert checks.check_experts(GPU, (Q8_0, BF16, F16), (3, 90), 45, shard) < checks.product_error(GPU, Q8_0)
+    slices = tuple(map(range, (45, 0, 45, 45, 0)))
+    assert check_experts(GPU, (Q8_0, BF16, F16), (3, 90), 45, slices) < product_error(GPU, Q8_0)
 
 
 def test_a_kv_cache_in_several_bindings(small_bindings):
     small_bindings(2 * 64 * 32 * 96 * 2)
     steps = [(31, 1), (1, 32), (1, 0), (40, 1)]
-    attention = checks.plain_attention(66, adjacent=True)
-    assert checks.check_attention(GPU, steps, attention, 3, 5) < checks.attention_error(GPU)
+    attention = plain_attention(66, adjacent=True)
+    assert check_attention(GPU, steps, attention, 3, 5) < attention_error(GPU)
 
 
 def test_a_context_of_several_passes_and_partitions():
     """Only WebGPU takes a context in passes, of 4,096 tokens."""
     prompt = [(1000,), (1000,), (1000,), (1000,), (130,)] if GPU.startswith("webgpu") else [(520,)]
     steps = [*prompt, (1,), (7,)]
-    assert checks.check_attention(GPU, steps, checks.plain_attention(8), 1, 1) < checks.attention_error(GPU)
+    assert check_attention(GPU, steps, plain_attention(8), 1, 1) < attention_error(GPU)
 
 
 def test_a_delta_net_whose_heads_are_tiled_and_not_a_power_of_two():
-    assert checks.check_delta_net(GPU, Delta(2, 4, 96, 4, is_tiled=True)) < checks.FLOAT32_ERROR
+    assert check_delta_net(GPU, Delta(2, 4, 96, 4, is_tiled=True)) < FLOAT32_ERROR
 
 
 def test_a_tie_goes_to_the_lower_expert_and_the_choices_are_counted():
-    router = checks.Stored(F32, (300, 32), np.eye(3, 32, dtype=np.float32).repeat(100, axis=0).tobytes())
+    router = Stored(F32, (300, 32), np.eye(3, 32, dtype=np.float32).repeat(100, axis=0).tobytes())
     harness = Harness(
         GPU, {"r.w": router}, [32], lambda backend, rows: backend.route(rows, Matrix("r.w"), Routing(3), 0)
     )
@@ -116,4 +118,4 @@ def test_a_long_step_takes_several_command_buffers_and_a_short_step_one(monkeypa
 def test_what_no_binding_can_hold_is_refused(small_bindings):
     small_bindings(1000)
     with pytest.raises(InputError, match="A part of the KV cache"):
-        checks.check_attention(GPU, [(1,)], checks.plain_attention(32))
+        check_attention(GPU, [(1,)], plain_attention(32))

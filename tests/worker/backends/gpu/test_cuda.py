@@ -16,6 +16,7 @@ from tests.support.processes import numoe, numoe_json, refusal
 ONE_TOKEN = Shape(rows=1, outputs=1, partitions=1, context=256, is_generation=True)
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_real_cards():
     run_cases("", builds.HERE.with_env(TRITON_INTERPRET="0"), "worker/backends/gpu/cuda_compile_cases.py")
 

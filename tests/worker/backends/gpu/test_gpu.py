@@ -44,7 +44,7 @@ def weight_buffers_of(worker):
     return {name for name in ("packed", "host", "mapped", "device") if worker.memory[name]}
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ["webgpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_doctor_checks_every_kernel(kind):
     report = numoe_json("doctor", "--kernels", "--gpu", kind, machine=machine_with(kind))
     checked = {check["operation"] for check in report["kernels"] if check["isa"] == f"{kind}:0" and check["passed"]}
@@ -52,30 +52,33 @@ def test_doctor_checks_every_kernel(kind):
     assert report["gpus"][0]["kind"] == kind
 
 
-@every_kind
+@pytest.mark.parametrize("kind", [pytest.param("webgpu", marks=pytest.mark.slow), "cuda"])
 def test_kernels_around_their_edges(kind):
     run_cases(f"{kind}:0", machine_with(kind), "worker/backends/gpu/gpu_kernel_cases.py")
 
 
-# Placing is the same code for every backend, and Triton's interpreter is slow. So cuda runs only the first four.
+# Placing is the same code for every backend, and Triton's interpreter is slow. So cuda runs only four of these.
 PLACEMENTS = [
-    ("granitemoe", "-ngl 99 --no-host", "packed"),
-    ("qwen3moe", "-ngl 99 --host-buffers", "host"),
-    ("qwen3moe", "--cpu-moe --no-host --cpu-workers 2", "packed"),
-    ("granitemoe", "--cpu-moe --host-buffers --cpu-workers 2", "host"),
-    ("granitemoe", "-ngl 2 --no-host --cpu-workers 2", "packed"),
-    ("qwen3moe", "-ngl 2 --host-buffers", "host"),
-    ("granitemoe", "-ngl 1 --no-repack", "mapped"),
-    ("granitemoe", "--n-cpu-moe 1 --no-host", "packed"),
-    ("qwen3moe", "--n-cpu-moe 2 --host-buffers", "host"),
-    ("granitemoe", "-ngl 2 -ot up_exps=CPU,exps=CUDA0 --host-buffers", "host"),
+    ("webgpu", "granitemoe", "-ngl 99 --no-host", "packed"),
+    pytest.param("webgpu", "qwen3moe", "-ngl 99 --host-buffers", "host", marks=pytest.mark.slow),
+    pytest.param("webgpu", "qwen3moe", "--cpu-moe --no-host --cpu-workers 2", "packed", marks=pytest.mark.slow),
+    ("webgpu", "granitemoe", "--cpu-moe --host-buffers --cpu-workers 2", "host"),
+    pytest.param("webgpu", "granitemoe", "-ngl 2 --no-host --cpu-workers 2", "packed", marks=pytest.mark.slow),
+    pytest.param("webgpu", "qwen3moe", "-ngl 2 --host-buffers", "host", marks=pytest.mark.slow),
+    pytest.param("webgpu", "granitemoe", "-ngl 1 --no-repack", "mapped", marks=pytest.mark.slow),
+    ("webgpu", "granitemoe", "--n-cpu-moe 1 --no-host", "packed"),
+    pytest.param("webgpu", "qwen3moe", "--n-cpu-moe 2 --host-buffers", "host", marks=pytest.mark.slow),
+    pytest.param(
+        "webgpu", "granitemoe", "-ngl 2 -ot up_exps=CPU,exps=CUDA0 --host-buffers", "host", marks=pytest.mark.slow
+    ),
+    pytest.param("cuda", "granitemoe", "-ngl 99 --no-host", "packed", marks=pytest.mark.slow),
+    pytest.param("cuda", "qwen3moe", "-ngl 99 --host-buffers", "host", marks=pytest.mark.slow),
+    ("cuda", "qwen3moe", "--cpu-moe --no-host --cpu-workers 2", "packed"),
+    pytest.param("cuda", "granitemoe", "--cpu-moe --host-buffers --cpu-workers 2", "host", marks=pytest.mark.slow),
 ]
 
 
-@pytest.mark.parametrize(
-    ("kind", "family", "flags", "buffer"),
-    [("webgpu", *placement) for placement in PLACEMENTS] + [("cuda", *placement) for placement in PLACEMENTS[:4]],
-)
+@pytest.mark.parametrize(("kind", "family", "flags", "buffer"), PLACEMENTS)
 def test_every_placement_gives_the_same_results(tiny, kind, family, flags, buffer):
     flags = ("-m", tiny[family].gguf, "--gpu", kind, *SMALL, "--offload-rows", 40, *flags.split())
     with serving(*flags, machine=machine_with(kind)) as server:
@@ -85,6 +88,7 @@ def test_every_placement_gives_the_same_results(tiny, kind, family, flags, buffe
         assert weight_buffers_of(cpu_worker) == {buffer}
 
 
+@pytest.mark.slow
 def test_safetensors_are_quantised_on_their_way_to_the_gpu_and_to_host_buffers(tmp_path):
     without_a_choice("granitemoe").save_pretrained(tmp_path)
     flags = ("--gpu", "webgpu", "-c", 128, "--n-cpu-moe", 2, "--host-buffers", "--offload-rows", 40)
@@ -92,6 +96,7 @@ def test_safetensors_are_quantised_on_their_way_to_the_gpu_and_to_host_buffers(t
         assert_matches(server.client, round_weights(without_a_choice("granitemoe"), "Q8_0"), ROUNDED)
 
 
+@pytest.mark.slow
 def test_two_gpu_workers_with_hot_experts(granite, tmp_path):
     workers = [{"name": name, "kind": "webgpu", "device": 0} for name in "ab"]
     rules = [{"layers": 0, "experts": "1,4", "workers": ["a", "b"]}, {"layers": 2, "experts": "0-2", "workers": "a"}]
@@ -109,7 +114,7 @@ def test_two_gpu_workers_with_hot_experts(granite, tmp_path):
             assert worker.memory["compute"] <= planned["compute"]
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ["webgpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_with_cpu_moe_a_token_is_one_round_trip_a_block_and_moves_only_rows(granite, kind):
     def totals():
         names = ("share_call_seconds_count", "gpu_waits_total", "gpu_submissions_total")
@@ -128,7 +133,7 @@ def test_with_cpu_moe_a_token_is_one_round_trip_a_block_and_moves_only_rows(gran
 
 
 @pytest.mark.parametrize("simulator", [builds.amxsim, builds.stand_in], ids=lambda machine: machine.__name__)
-@pytest.mark.parametrize("flag", ["--no-host", "--host-buffers"])
+@pytest.mark.parametrize("flag", ["--no-host", pytest.param("--host-buffers", marks=pytest.mark.slow)])
 def test_neither_no_host_value_turns_amx_off(tmp_path, simulator, flag):
     def macs_for(rows):
         before = [server.metric("numoe_kernel_macs_total", isa=isa) for isa in ("amx", "webgpu")]
@@ -153,6 +158,7 @@ def test_neither_no_host_value_turns_amx_off(tmp_path, simulator, flag):
         assert packed == 0
 
 
+@pytest.mark.slow
 def test_a_sweep(granite):
     machine_with("webgpu")
     flags = ("bench", "-m", granite.gguf, "--gpu", "webgpu", "-n", 2, "-r", 1, "--sweep", "no-host=true,false")

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from numoe.checkpoint.weight_types import WeightType
+from numoe.graph.rows import stride_of
 from numoe_native import ffi, lib
 from numoe_worker.backends.host.codebooks import give_to_kernels
 from numoe_worker.backends.host.memory import Arena
-from numoe_worker.backends.host.recorder import stride_of
 from numoe_worker.backends.host.runtime import Runtime, check
 
 _ORDINARY_BYTE = b"\x3c"  # Bytes like this make an ordinary number in every type.

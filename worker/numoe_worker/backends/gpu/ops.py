@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from numoe.checkpoint.config import Clamp, Delta, Routing
 from numoe.checkpoint.weight_types import F16, WeightType
-from numoe.plan import RING_ROWS
+from numoe.graph.parameters import Attention, ClampedSwiglu, Delta, Routing
+from numoe.graph.rows import stride_of
+from numoe.limits import RING_ROWS
 from numoe_worker.backends.gpu import step_table
 from numoe_worker.backends.gpu.step_table import Grid, Shape
-from numoe_worker.backends.host.recorder import stride_of
-from numoe_worker.backends.protocol import Attention
 
 Memory = Any  # Whatever a device's `allocate` returns.
 Constants = Mapping[str, int | float | bool | str]  # The values that a kernel is compiled for.
@@ -250,7 +249,7 @@ class Experts:
     places: Memory  # An int32 for each expert: its place in the slabs, or -1 if it is not here.
     visits: Memory  # Two int32 counters: the assignments that were run here, and the reads of an expert's weights.
     biases: tuple[Memory, ...] = (None, None, None)  # Those of gate, up and down, each as [place][column].
-    clamp: Clamp | None = None
+    clamp: ClampedSwiglu | None = None
 
     @property
     def top_k(self) -> int:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from numoe.plan import PAGE_TOKENS
+from numoe.limits import PAGE_TOKENS
 from numoe_native import ffi, lib
 from numoe_worker.backends.gpu.device import Device, Sizes, Submission
 from numoe_worker.backends.gpu.ops import Project
@@ -14,7 +14,7 @@ from numoe_worker.backends.gpu.step_table import Shape, flatten, table_bytes
 from numoe_worker.backends.gpu.streaming import Streamer, buffer_of
 from numoe_worker.backends.gpu.tally import Tally
 from numoe_worker.backends.host.recorder import Recorder
-from numoe_worker.backends.protocol import Room
+from numoe_worker.backends.protocol import CacheSettings
 
 _REPORT_WAIT_SECONDS = 0.3  # How long a report waits for a submission to end, before it makes do with older counts.
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Player:
-    def __init__(self, device: Device, recorder: Recorder, room: Room, streamer: Streamer) -> None:
+    def __init__(self, device: Device, recorder: Recorder, room: CacheSettings, streamer: Streamer) -> None:
         self.segment = Submission()  # The submission that is being recorded.
         self.tally = Tally(device)
         self._device = device

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from numoe.checkpoint.weight_types import CODED
+from numoe.graph.rows import stride_of
 from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import FEW_ROWS, UNLIMITED, Constants, DeviceRows, Experts, Memory, Slab
 from numoe_worker.backends.gpu.step_table import Shape
-from numoe_worker.backends.host.recorder import stride_of
 
 TILE_ROWS = 32
 

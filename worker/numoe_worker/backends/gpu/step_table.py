@@ -10,7 +10,7 @@ page tables
 from array import array
 from typing import Any, NamedTuple
 
-from numoe.plan import MAX_OUTPUTS, pages_for, table_room
+from numoe.limits import MAX_OUTPUTS, max_page_table_entries, pages_for
 
 ROWS_AT = 0
 OUTPUTS_AT = 1
@@ -48,7 +48,7 @@ def next_power_of_two(size: int) -> int:
 
 
 def table_bytes(step_rows: int, pages: int) -> int:
-    return 4 * (POSITIONS_AT + 2 * step_rows + SEQUENCE_INTS * MAX_OUTPUTS + table_room(pages))
+    return 4 * (POSITIONS_AT + 2 * step_rows + SEQUENCE_INTS * MAX_OUTPUTS + max_page_table_entries(pages))
 
 
 def flatten(step: Any, is_recurrent: bool) -> tuple[Shape, memoryview]:

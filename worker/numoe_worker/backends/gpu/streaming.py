@@ -7,12 +7,12 @@ block's arrive. A block's turn is its index among the streamed blocks.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from numoe.checkpoint import Checkpoint
+from numoe.checkpoint.tensor import Checkpoint
+from numoe.limits import round_up
 from numoe_native import ffi
 from numoe_worker.backends.gpu.device import Device, WeightCopy
 from numoe_worker.backends.gpu.ops import Memory, Slab
 from numoe_worker.backends.gpu.weights import room_for
-from numoe_worker.backends.host.memory import round_up
 
 _BUFFERS = 2
 

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numoe.checkpoint import Checkpoint, Tensor
+from numoe.checkpoint.tensor import Checkpoint, Tensor
 from numoe.errors import InputError
+from numoe.graph.weights import Matrix, Vector
+from numoe.limits import round_up
 from numoe_native import ffi
 from numoe_worker.backends.gpu.device import Device, filled
 from numoe_worker.backends.gpu.ops import RUN_COLUMNS, Memory, Slab
-from numoe_worker.backends.host.loading import BATCH_BYTES, Piece, Vectors, load_pieces
-from numoe_worker.backends.host.memory import round_up
+from numoe_worker.backends.host.loading import BATCH_BYTES, TensorSlice, load_slices
 from numoe_worker.backends.host.runtime import Runtime
-from numoe_worker.backends.protocol import Matrix, Vector
+from numoe_worker.backends.host.vectors import VectorReader
 
 _MAX_SLAB_COLUMNS = 1 << 19  # A wider slab would exceed the limit on a dispatch's size.
 
@@ -36,14 +37,14 @@ class _Upload:
     def size(self) -> int:
         return len(self.matrices) * self.matrix_bytes
 
-    def slices_into(self, staging: Any) -> list[Piece]:
+    def slices_into(self, staging: Any) -> list[TensorSlice]:
         slab = self.slab
         slices = []
         for index, matrix in enumerate(self.matrices):
             data = staging + index * self.matrix_bytes
             fields = (data, slab.type.number, len(self.columns), slab.depth, slab.column_bytes)
             target = ffi.new("NmMatrix *", fields)[0]
-            slices.append(Piece(self.tensor, matrix, self.columns, self.inputs, target, self.matrix_bytes))
+            slices.append(TensorSlice(self.tensor, matrix, self.columns, self.inputs, target, self.matrix_bytes))
         return slices
 
 
@@ -54,7 +55,7 @@ class DeviceWeights:
         self.held = 0  # In bytes.
         self._device = device
         self._tensors = checkpoint.tensors
-        self._vector_reader = Vectors(checkpoint.tensors)
+        self._vector_reader = VectorReader(checkpoint)
         self._vectors: dict[Vector, Memory] = {}
         self._matrices: dict[Matrix, tuple[Slab, ...]] = {}
         self._experts: dict[tuple[str, tuple[int, ...]], tuple[Slab, ...]] = {}
@@ -95,7 +96,7 @@ class DeviceWeights:
         largest = max((upload.size for upload in self._uploads), default=0)
         staging = ffi.new("uint8_t[]", largest + 4)  # A write is rounded up to whole words.
         for upload in self._uploads:
-            size = sum(load_pieces(runtime, upload.slices_into(staging)))
+            size = sum(load_slices(runtime, upload.slices_into(staging)))
             data = memoryview(ffi.buffer(staging, round_up(size, 4)))
             self._device.write(upload.slab.memory, upload.offset, data)
             self._device.finish()

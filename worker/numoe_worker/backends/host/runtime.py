@@ -31,7 +31,7 @@ class Runtime:
         self.notices: list[str] = []
         self.threads = plan.threads
         self.cpus = plan.cpus
-        self.isa = plan.isa or numoe_native.usable_isas()[0]
+        self.isa = plan.isa or numoe_native.default_isa()
         self.is_isa_forced = plan.isa is not None
         _check_usable(self.isa)
         if plan.memory_nodes:

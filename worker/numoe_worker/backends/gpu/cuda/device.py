@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 
 import torch
 
+from numoe.limits import round_up
 from numoe_worker.backends.gpu import ops
 from numoe_worker.backends.gpu.cuda.card import Card, Interpreter, Work
 from numoe_worker.backends.gpu.cuda.driver import LARGEST_BINDING
@@ -14,7 +15,6 @@ from numoe_worker.backends.gpu.cuda.launches import OPTIONS, Launch, Launcher
 from numoe_worker.backends.gpu.device import Scratch, Sizes, Submission, WeightCopy, out_of_memory
 from numoe_worker.backends.gpu.ops import DeviceRows, Memory
 from numoe_worker.backends.gpu.step_table import Shape
-from numoe_worker.backends.host.memory import round_up
 
 _CACHED_SHAPES = 64  # A submission remembers its launches for this many shapes.
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from numoe.plan import RING_ROWS
+from numoe.graph.rows import stride_of
+from numoe.limits import RING_ROWS
 from numoe_worker.backends.gpu import ops
 from numoe_worker.backends.gpu.cuda.kernels import attention, delta_net, products, routing, rows
 from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import Constants
 from numoe_worker.backends.gpu.products import ExpertProducts, Product, divide_up
 from numoe_worker.backends.gpu.step_table import MAX_ROW_PARTITIONS, Grid, Shape, next_power_of_two
-from numoe_worker.backends.host.recorder import stride_of
 
 OPTIONS = {"num_warps": 4, "num_stages": 2}
 _CHUNK = 1024  # How many values a program of an elementwise kernel takes.

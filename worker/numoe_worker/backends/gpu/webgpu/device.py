@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import wgpu
 
 from numoe.errors import InputError
+from numoe.limits import round_up
 from numoe_worker.backends.gpu.device import Scratch, Sizes, Submission, WeightCopy, filled, out_of_memory
 from numoe_worker.backends.gpu.ops import Memory
 from numoe_worker.backends.gpu.step_table import Grid, Shape
 from numoe_worker.backends.gpu.webgpu.launches import Launcher
 from numoe_worker.backends.gpu.webgpu.pipelines import Pipelines
-from numoe_worker.backends.host.memory import round_up
 
 _STORAGE_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _STAGING_USAGE = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST

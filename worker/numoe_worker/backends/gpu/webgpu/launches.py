@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import partial, singledispatchmethod
 
 from numoe.checkpoint.weight_types import NATIVE
-from numoe.plan import RING_ROWS
+from numoe.graph.rows import stride_of
+from numoe.limits import RING_ROWS
 from numoe_worker.backends.gpu import ops, step_table
 from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import Constants
 from numoe_worker.backends.gpu.products import ExpertProducts, Product, divide_up
 from numoe_worker.backends.gpu.step_table import Grid, Shape
-from numoe_worker.backends.host.recorder import stride_of
 
 _PASS_TOKENS = 4096  # How many tokens a workgroup of attention takes in one dispatch.
 _THREADS = 64  # The workgroup size of the elementwise shaders.

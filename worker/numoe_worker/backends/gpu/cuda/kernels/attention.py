@@ -13,7 +13,7 @@ import math
 import triton
 import triton.language as tl
 
-from numoe.plan import PAGE_TOKENS
+from numoe.limits import PAGE_TOKENS
 from numoe_worker.backends.gpu import step_table
 
 _ROWS_AT = tl.constexpr(step_table.ROWS_AT)

@@ -7,7 +7,7 @@ worth of the tokens before its rows, through which a state catches up.
 import triton
 import triton.language as tl
 
-from numoe.plan import MAX_OUTPUTS, RING_ROWS
+from numoe.limits import MAX_OUTPUTS, RING_ROWS
 from numoe_worker.backends.gpu import step_table
 
 _ROWS_AT = tl.constexpr(step_table.ROWS_AT)

@@ -59,7 +59,8 @@ def raw_stream(server, window=None, **fields):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
     client.settimeout(30)
     client.connect(("127.0.0.1", int(server.http.rpartition(":")[2])))
-    client.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: {server.http}\r\nContent-Length: {len(body)}"
+    client.sendall(f"{head}\r\n\r\n{body}".encode())
     return client
 
 

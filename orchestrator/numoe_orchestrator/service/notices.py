@@ -30,18 +30,18 @@ def log_checkpoint(checkpoint: Checkpoint) -> None:
 
 def log_plan(deployment: Deployment, planned: Planned, asked_to_quantize: bool) -> None:
     model = planned.problem.model
-    model = planned.plan.models[0]
+    model_plan = planned.plan.models[0]
     for notice in planned.notices:
         log.warning("%s", notice)
     _log_gpus_and_hosts(planned)
     bindable_rows = planned.problem.max_bound_rows
-    if model.step_rows == bindable_rows and bindable_rows < deployment.model.step_rows:
+    if model_plan.step_rows == bindable_rows and bindable_rows < deployment.model.step_rows:
         log.info("A step has %d rows, which is what the GPU can bind.", bindable_rows)
     if asked_to_quantize and not model.checkpoint.path.is_dir():
         log.info("--quantize changes nothing here: a GGUF file keeps its own types.")
     _log_unmet_placement(deployment.placement, planned)
 
-    context = model.pages * PAGE_TOKENS
+    context = model_plan.pages * PAGE_TOKENS
     if not deployment.model.context and context < model.context_length:
         log.info("The context is %d tokens, which is what fits in memory.", context)
     packed_mib = sum(usage.buffers["packed"] for usage in planned.usage) >> 20

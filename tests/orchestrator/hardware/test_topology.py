@@ -40,7 +40,7 @@ def two_sockets(sysfs):
 
 
 def layout(hardware, *fields, model=SMALL, **options):
-    workers = planned(hardware, checkpoint, **options).plan.workers
+    workers = planned(hardware, model, **options).plan.workers
     return [tuple(getattr(worker, field) for field in fields or ("cpus", "memory_nodes")) for worker in workers]
 
 

@@ -182,8 +182,8 @@ typedef struct {
     int32_t row, position, target, token;
     float logprob;
     NmSampling sampling;
-    int32_t mask_at; /* NmStep.pages has here a bit for each token that may be sampled. With 0, all may. */
-    bool explains;   /* A sampled token then gets its `logprob`, and `top` gets the likeliest tokens. */
+    int32_t mask_at;     /* NmStep.pages has here a bit for each token that may be sampled. With 0, all may. */
+    bool wants_logprobs; /* A sampled token then gets its `logprob`, and `top` gets the likeliest tokens. */
     int32_t top_count, bias_count, recent_count;
     NmTokenValue top[NM_MAX_TOP];
     NmTokenValue biases[NM_MAX_BIASES];
@@ -366,7 +366,7 @@ typedef struct {
 } NmSample;
 
 typedef struct {
-    NmChannel *port;
+    NmChannel *channel;
     const NmStep *step;
     int32_t worker, program;
 } NmCall;
@@ -436,7 +436,7 @@ typedef struct {
     const NmFeed *feeds; /* There is one for each output. */
     int32_t steps, done;
     uint64_t number;
-    const volatile uint64_t *recalled; /* Another thread ends the multi-step by raising this to `number`. */
+    const volatile uint64_t *interrupted; /* Another thread ends the multi-step by raising this to `number`. */
     bool is_over;
 } NmMultiStep;
 

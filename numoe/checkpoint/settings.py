@@ -23,9 +23,12 @@ class Settings:
         self._prefix = prefix
         self._read: set[str] = set()
 
-    def optional(self, key: str, kind: type[T]) -> T | None:
+    def unchecked(self, key: str) -> Any:
         self._read.add(key)
-        value = self._values.get(self._prefix + key)
+        return self._values.get(self._prefix + key)
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        value = self.unchecked(key)
         if type(value) is int and abs(value) >= 1 << 64:
             raise InputError(f"{self.where}: {self._prefix}{key} does not fit in 64 bits.")
         if kind is float and type(value) is int:

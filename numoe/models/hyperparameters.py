@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from numoe.checkpoint.files import read_json
+from numoe.checkpoint.gguf_file import Array
 from numoe.checkpoint.settings import Settings, unsupported
 from numoe.errors import InputError
 from numoe.graph.parameters import Routing
@@ -82,6 +83,16 @@ class GgufHyperparameters(Hyperparameters):
 
     def expert_width(self) -> int | None:
         return None  # Files often leave it out of their keys.
+
+    def of_block(self, key: str, layer: int) -> int:
+        """Reads a key that has either one whole number for all blocks, or a list with a number or a flag for each."""
+        value = self.keys.unchecked(key)
+        if not isinstance(value, Array):
+            return self.keys.get(key, int)
+        numbers = value.numbers()
+        if len(numbers) < self.layers or not isinstance(numbers[layer], int):
+            raise InputError(f"{self.where}: {key} should have a whole number for each of the {self.layers} blocks.")
+        return int(numbers[layer])
 
     def _read_attention(self) -> GroupedQueryAttention:
         keys = self.keys

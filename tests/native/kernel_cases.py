@@ -164,7 +164,7 @@ def test_float_experts_of_an_odd_width_and_several_chunks():
 
 
 @pytest.mark.parametrize("bounds", [(0, 0, 0, 96, 0, 96, 0, 96, 0, 0), (0, 32, 32, 96, 0, 0, 64, 96, 32, 64)])
-def test_a_share_of_the_experts(bounds):
+def test_a_shard_of_the_experts(bounds):
     slices = tuple(map(range, bounds[::2], bounds[1::2]))
     assert check_experts(ISA, (BF16, BF16, Q8_0), (30,), slices=slices) < INT8_ERROR
     assert check_experts(ISA, [F32] * 3, (1, 200), slices=slices, activation=ClampedSwiglu(2, 1.7)) < FLOAT32_ERROR

@@ -89,7 +89,7 @@ def _add_settings(out, c, architecture):
             adders[type(value)](f"{architecture}.{key}", value)
 
 
-def _add_tokenizer(out):
+def add_tokenizer(out):
     spec = json.loads(make_tokenizer().backend_tokenizer.to_str())["model"]
     tokens = sorted(spec["vocab"], key=spec["vocab"].get)
     kinds = [gguf.TokenType.CONTROL if token in CONTROL_TOKENS else gguf.TokenType.NORMAL for token in tokens]
@@ -176,7 +176,7 @@ def write_gguf(path, model, family, kind="F32", edit_keys=None, edit_tensors=Non
     architecture = FAMILIES[family][1]
     out, tensors = gguf.GGUFWriter(path, architecture, **writer_options), _tensors(model, architecture)
     _add_settings(out, model.config, architecture)
-    _add_tokenizer(out)
+    add_tokenizer(out)
     if edit_keys:
         edit_keys(out)
     if edit_tensors:

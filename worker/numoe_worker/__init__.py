@@ -1,1 +1,1 @@
-"""A worker: one process that runs its stages and shares of a plan. The orchestrator starts it."""
+"""A worker: one process that runs its stages and shards of a plan. The orchestrator starts it."""

@@ -160,9 +160,9 @@ INLINE Scales scales_of(NmType type, Place at, int group) {
 INLINE int sub_blocks_of(NmType type) { return layout_of(type).weights / NM_BLOCK; }
 
 /* Returns the place of a block's first column. */
-INLINE Place place_of(NmType type, const Panel *panel, unsigned block, Numbers room) {
+INLINE Place place_of(NmType type, const Panel *panel, unsigned block, Numbers numbers) {
     unsigned sub_blocks = sub_blocks_of(type);
-    Place at = {panel->data + block / sub_blocks * panel_bytes(type, sub_blocks), 0, block % sub_blocks, room};
+    Place at = {panel->data + block / sub_blocks * panel_bytes(type, sub_blocks), 0, block % sub_blocks, numbers};
     if (is_coded(type)) find_numbers(type, at);
     return at;
 }

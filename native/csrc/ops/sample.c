@@ -227,7 +227,7 @@ static void sample_task(const void *argument, int begin, int end, void *scratch)
         NmOutput *output = &op->step->outputs[row];
         const Logits logits = {job->kernels, row_at(&op->logits, row), op->logits.width, op->scale};
         if (output->target >= 0) output->logprob = logits.scale * logits.values[output->target] - log_sum_exp(logits);
-        else if (output->explains) sample_with_logprobs(logits, output, op->step, scratch);
+        else if (output->wants_logprobs) sample_with_logprobs(logits, output, op->step, scratch);
         else output->token = sample(logits, output, op->step, scratch);
     }
 }

@@ -64,8 +64,8 @@ NmStatus nm_run_steps(NmRuntime *runtime, NmMultiStep *multi_step, double second
 
         const bool all_go_on = record_tokens(multi_step);
         multi_step->done++;
-        const bool is_cancelled = *multi_step->recalled >= multi_step->number;
-        if (!all_go_on || is_cancelled || multi_step->done == multi_step->steps) multi_step->is_over = true;
+        const bool is_interrupted = *multi_step->interrupted >= multi_step->number;
+        if (!all_go_on || is_interrupted || multi_step->done == multi_step->steps) multi_step->is_over = true;
     } while (!multi_step->is_over && now_ns() < deadline);
     return NM_OK;
 }

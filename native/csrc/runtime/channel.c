@@ -116,7 +116,7 @@ void nm_channel_wake(NmChannel *channel) {
 }
 
 void channel_send(const NmCall *call) {
-    NmChannel *channel = call->port;
+    NmChannel *channel = call->channel;
     Mailbox *mailbox = mailbox_of(channel, call->worker, channel->self);
     mailbox->epoch = call->step->epoch;
     mailbox->step = call->step->number;
@@ -134,7 +134,7 @@ static void count_wait(NmWaits *waits, int64_t nanoseconds) {
 }
 
 NmStatus channel_await(NmRuntime *runtime, const NmCall *call, RunProgram *run) {
-    NmChannel *channel = call->port;
+    NmChannel *channel = call->channel;
     Mailbox *mailbox = mailbox_of(channel, call->worker, channel->self);
     Signal *signal = signal_of(channel, channel->self);
     while (true) {

@@ -58,7 +58,9 @@ _BLOCK_NAMES = {
 }
 _EXPERT_NAMES = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _IN_BLOCK = re.compile(r"model\.layers\.(\d{1,9})\.(?:mlp\.experts\.(\d{1,9})\.)?(.+)")
-_UNUSED = re.compile(r"(model\.)?(visual|vision_\w+|multi_modal_projector|mm_projector|mtp)\.|.*rotary_emb\.inv_freq$")
+_UNUSED = re.compile(
+    r"(model\.)?(visual|vision_\w+|embed_vision|multi_modal_projector|mm_projector|mtp)\.|.*rotary_emb\.inv_freq$"
+)
 
 
 def with_gguf_names(stored: dict[str, Tensor], folder: Path, family_names: Mapping[str, str]) -> Checkpoint:

@@ -31,6 +31,8 @@ def main(args: Namespace) -> None:
     description = asyncio.run(_describe(args.kernels, real_gpus or gpus))
     if args.isa and args.isa in description.obstacles:
         raise InputError(f"Cannot use --isa {args.isa}: {description.obstacles[args.isa]}.")
+    if not description.isas:
+        raise NumoeError(f"This CPU can run none of the kernels: {description.obstacles['portable']}.")
     isa = args.isa or description.isas[0]
 
     report: dict[str, Any] = {
@@ -123,7 +125,7 @@ def _check_fields(check: pb.KernelCheck) -> dict[str, Any]:
 def _print_report(report: dict[str, Any]) -> None:
     amx = report["amx"]
     print(f"CPU         {report['cpu']}")
-    print(f"Kernels     {report['isa']} (this machine runs {', '.join(report['isas'])})")
+    print(f"Kernels     {report['isa']} (this build and CPU run {', '.join(report['isas'])})")
     print(f"AMX         {'active' if amx['active'] else 'off'}: {amx['reason']}")
     print(f"Tuning      {display.tuning_text(report['tuning'])}")
     for node in report["nodes"]:

@@ -12,10 +12,10 @@ from typing import Self
 from numoe.checkpoint.weight_types import Q4_0, WeightType
 from numoe.errors import InputError, NumoeError
 from numoe.plan import WorkerPlan
+from numoe.platform.topology import last_level_cache_bytes
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.control_pb2 import Tuning
 from numoe_orchestrator.hardware.machine import Hardware
-from numoe_orchestrator.hardware.this_machine import largest_cache
 from numoe_orchestrator.planner.rates import Rates
 from numoe_orchestrator.planner.workers import WorkerSet
 
@@ -102,7 +102,7 @@ def _trial_request(workers: list[WorkerPlan], weight_type: WeightType, hardware:
     threads = min(len(cpus), sum(worker.threads for worker in workers))
     combined = replace(workers[0], cpus=cpus, threads=threads)
 
-    wanted_bytes = max(_MIN_WEIGHT_BYTES, _CACHE_MULTIPLE * largest_cache(cpus))
+    wanted_bytes = max(_MIN_WEIGHT_BYTES, _CACHE_MULTIPLE * last_level_cache_bytes(cpus))
     affordable_bytes = hardware.memory // (4 * len(hardware.nodes))
     return pb.ProbeRequest(
         worker=pb.WorkerPlan(**asdict(combined)),

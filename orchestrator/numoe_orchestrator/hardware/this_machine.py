@@ -51,11 +51,6 @@ def read_hardware(root: Path = ROOT, allowed: set[int] | None = None, obey_polic
     )
 
 
-def largest_cache(cpus: tuple[int, ...], root: Path = ROOT) -> int:
-    """Returns the bytes of last-level cache that these CPUs have between them."""
-    return topology.last_level_cache_bytes(cpus, root)
-
-
 def _best_isa(root: Path) -> str:
     flags = topology.cpu_flags(root)
     for flag, isa in _ISA_OF_FLAG.items():

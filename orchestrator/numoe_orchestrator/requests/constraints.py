@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from numoe.v1 import inference_pb2 as pb
-from numoe_orchestrator.engine.policies.generating import Constraint
+from numoe_orchestrator.text.grammar.constraint import Constraint
 from numoe_orchestrator.text.grammar.grammar import Grammars
 from numoe_orchestrator.text.grammar.watcher import ReasoningBudget, StrictCalls
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer

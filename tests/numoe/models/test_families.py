@@ -241,7 +241,7 @@ def test_a_language_model_beside_a_vision_tower(tiny, tmp_path):
     ("flags", "new"),
     [("--cpu-workers 2 -md DRAFT", 60), pytest.param("--gpu webgpu --cpu-moe", 24, marks=pytest.mark.slow)],
 )
-def test_recurrent_states_in_batches_from_snapshots_with_guesses_and_computed_again(tmp_path, flags, new):
+def test_recurrent_states_in_batches_from_snapshots_with_drafts_and_computed_again(tmp_path, flags, new):
     def ask(prompt, **options):
         reply = server.client.generate(token_ids=prompt, max_tokens=new, seed=len(prompt), **ENDLESS, **options)
         assert reply_distance(model, prompt, reply) < EXACT

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from benchmarks.make_models import GRANITE
 from numoe import Client
@@ -37,12 +38,16 @@ ASKING = [{"role": "user", "content": "What is the current weather in Boston?"}]
 RESULT = '{"temperature": "23 C", "sky": "sunny"}'
 
 
+def downloaded(name):
+    try:
+        return snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+    except LocalEntryNotFoundError:
+        pytest.skip(f"{name} is not in the hub's cache, and the hub cannot be reached")
+
+
 @pytest.fixture(scope="module")
 def folder():
-    try:
-        return snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])
-    except Exception as error:
-        pytest.skip(f"{GRANITE} cannot be downloaded: {type(error).__name__}")
+    return downloaded(GRANITE)
 
 
 @pytest.fixture(scope="module")
@@ -102,10 +107,7 @@ def test_granite_answers_and_agrees_with_transformers(server, folder):
 
 
 def test_smollm2_chats_and_agrees_with_transformers():
-    try:
-        folder = snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"])
-    except Exception as error:
-        pytest.skip(f"{SMOL} cannot be downloaded: {type(error).__name__}")
+    folder = downloaded(SMOL)
     chat = transformers.AutoTokenizer.from_pretrained(folder)
     prompt = chat.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
     with serving("-m", SMOL, "--quantize", "none", "--isa", "portable") as server:

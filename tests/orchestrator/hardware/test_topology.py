@@ -6,8 +6,9 @@ import pytest
 
 from numoe.errors import InputError
 from numoe.platform.memory import resident_by_node
+from numoe.platform.topology import last_level_cache_bytes
 from numoe_orchestrator.hardware.machine import Gpu
-from numoe_orchestrator.hardware.this_machine import largest_cache, read_hardware
+from numoe_orchestrator.hardware.this_machine import read_hardware
 from tests.support.plans import GIB, header, planned, weights_of
 
 SMALL = header(layers=2)
@@ -195,7 +196,7 @@ def test_the_instruction_set_and_the_caches(sysfs, tmp_path):
             f"{folder}/index3/shared_cpu_list": cpu // 2,
         }
     assert sysfs({0: ("0-3", 8)}, files=files).nodes[0].isa == "avx512-vnni"
-    assert largest_cache((0, 1, 2), tmp_path) == 2 << 20
+    assert last_level_cache_bytes((0, 1, 2), tmp_path) == 2 << 20
 
 
 def test_where_pages_really_are(tmp_path):

@@ -104,7 +104,7 @@ class SharedMemoryTransport:
             label,
             kind,
             "NmCall",
-            port=self._exchange.channel,
+            channel=self._exchange.channel,
             step=self._recorder.step,
             worker=callee.worker,
             program=self._exchange.number_of(self._model, callee),

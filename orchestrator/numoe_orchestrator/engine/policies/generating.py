@@ -2,22 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 from numoe.errors import NumoeError
 from numoe.step import NOT_A_TOKEN, Sampler, SequenceResult, SequenceRows, StateSlots
 from numoe_orchestrator.engine.sequence import Sequence
+from numoe_orchestrator.text.grammar.constraint import Constraint
 
 NOT_NUMBERS = "The model's logits are not numbers. Its weights may be damaged."
-
-
-class Constraint(Protocol):
-    """Limits which tokens may be sampled, as a grammar does."""
-
-    mask: bytes  # This is `SequenceRows.mask` for the next token.
-
-    def take(self, token: int) -> bool:
-        """Returns whether anything may follow the token. Raises a NumoeError if the constraint cannot go on."""
 
 
 class TokenLogprobs(NamedTuple):

@@ -59,11 +59,11 @@ def every_operation():
         ops.KeepOutputs(hidden, hidden),
         attend(head_size=128, kv_heads=4, group=8),
         project(F32),
-        ops.Choose(rows(128), rows(16), Routing(8), MEMORY),
+        ops.Route(rows(128), rows(16), Routing(8), MEMORY),
         ops.Experts(hidden, rows(16), hidden, gate, gate, down, 128, MEMORY, MEMORY),
         ops.Gate(hidden, hidden, is_silu=True),
         ops.Splice(hidden, hidden, runs=16, size=64, x_at=0, out_at=64),
-        ops.Recur(rows(8256), rows(4096), Delta(16, 32, 128, 4, True), MEMORY, MEMORY, MEMORY, MEMORY),
+        ops.DeltaNet(rows(8256), rows(4096), Delta(16, 32, 128, 4, True), MEMORY, MEMORY, MEMORY, MEMORY),
     ]
 
 
@@ -134,7 +134,7 @@ def test_what_only_some_families_have():
     biases = (MEMORY, MEMORY, MEMORY)
     recorded = [
         replace(op, attention=replace(op.attention, window=128), sinks=MEMORY, cache=cache),
-        ops.Choose(rows(256), rows(16), Routing(8, True, True, 2.5, 8, 4), MEMORY, MEMORY),
+        ops.Route(rows(256), rows(16), Routing(8, True, True, 2.5, 8, 4), MEMORY, MEMORY),
         ops.Experts(hidden, rows(8), hidden, gate, gate, (), 32, MEMORY, MEMORY, biases, ClampedSwiglu(7, 1.7)),
     ]
     assert compile_all(recorded, 89)

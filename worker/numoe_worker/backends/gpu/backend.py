@@ -20,7 +20,7 @@ from numoe_worker.backends.gpu import ops
 from numoe_worker.backends.gpu.device import Device, Transfer, filled
 from numoe_worker.backends.gpu.player import Player
 from numoe_worker.backends.gpu.streaming import Streamer
-from numoe_worker.backends.gpu.weights import DeviceWeights, room_for
+from numoe_worker.backends.gpu.weights import DeviceWeights, items_per_binding
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.host.runtime import Runtime
 from numoe_worker.backends.host.vectors import VectorReader
@@ -91,12 +91,12 @@ class GpuBackend:
         self._recorders[type(operation)](operation)
 
     def read_from_host(self, rows: Rows, host: HostRows) -> None:
-        if self._player.segment.ops:  # Uploads come before the operations that they are submitted with.
-            self._player.end_segment()
-        self._player.segment.uploads.append(self._transfer(rows, host))
+        if self._player.submission.ops:  # Uploads come before the operations that they are submitted with.
+            self._player.end_submission()
+        self._player.submission.uploads.append(self._transfer(rows, host))
 
     def write_to_host(self, rows: Rows, host: HostRows) -> None:
-        self._player.segment.downloads.append(self._transfer(rows, host))
+        self._player.submission.downloads.append(self._transfer(rows, host))
 
     @property
     def bytes_to_load(self) -> int:
@@ -153,18 +153,20 @@ class GpuBackend:
         x = self._places[op.x]
         if op.cache not in self._states:
             size = FLOAT_BYTES * self._cache_settings.slots * ops.slot_floats(recurrence.delta, x)
-            room_for(self._device, "the states", size)
+            items_per_binding(self._device, "the states", size)
             self._states[op.cache] = self._device.allocate(size)
             self._cache_bytes += size
         taps = self._weights.vector(recurrence.filter)
         rates = self._weights.vector(recurrence.rates)
         offsets = self._weights.vector(recurrence.offsets)
-        self._emit(ops.Recur(x, self._places[op.out], recurrence.delta, taps, rates, offsets, self._states[op.cache]))
+        self._emit(
+            ops.DeltaNet(x, self._places[op.out], recurrence.delta, taps, rates, offsets, self._states[op.cache])
+        )
 
     def _route(self, op: operations.Route) -> None:
         counts = self._player.tally.counters(op.counted_layer, op.x.width)
         preferences = self._weights.vector(op.preferences)
-        self._emit(ops.Choose(self._places[op.x], self._places[op.out], op.routing, counts, preferences))
+        self._emit(ops.Route(self._places[op.x], self._places[op.out], op.routing, counts, preferences))
 
     def _experts(self, op: operations.Experts) -> None:
         names = op.experts.names
@@ -205,7 +207,7 @@ class GpuBackend:
             )
         )
         if op.streamed:  # The next block's experts are sent for while these run.
-            self._player.end_segment(turn)
+            self._player.end_submission(turn)
 
     def _add(self, op: operations.Add) -> None:
         self._emit(ops.Add(self._places[op.x], self._places[op.addend], op.scale))
@@ -228,7 +230,7 @@ class GpuBackend:
         recorder.emit("sample", lib.NM_SAMPLE, "NmSample", step=recorder.step, logits=self._host_logits, scale=op.scale)
 
     def _emit(self, op: ops.Op) -> None:
-        self._player.segment.ops.append(op)
+        self._player.submission.ops.append(op)
 
     def _transfer(self, rows: Rows, host: HostRows) -> Transfer:
         view = memoryview(ffi.buffer(host.data, host.shape.buffer_bytes(self._recorder.step_rows)))
@@ -257,7 +259,7 @@ class GpuBackend:
         blocks_per_head = settings.pages * PAGE_TOKENS * stride_of(op.attention.head_size) // PANEL_COLUMNS
         key_bytes = blocks_per_head * ops.cached_block_bytes(settings.key_type)
         value_bytes = blocks_per_head * ops.cached_block_bytes(settings.value_type) if op.values else 0
-        heads_per_binding = room_for(self._device, "the KV cache", max(key_bytes, value_bytes))
+        heads_per_binding = items_per_binding(self._device, "the KV cache", max(key_bytes, value_bytes))
 
         caches = []
         for first in range(0, op.kv_heads, heads_per_binding):

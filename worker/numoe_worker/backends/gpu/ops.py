@@ -155,7 +155,7 @@ class Attend:
 
 
 @dataclass(frozen=True)
-class Recur:
+class DeltaNet:
     """A gated delta-net.
 
     As on the CPU, a sequence's slot holds each value head's state, [key dimension][value dimension], and then a ring
@@ -208,7 +208,7 @@ def slot_floats(delta: Delta, x: DeviceRows) -> int:
 
 
 @dataclass(frozen=True)
-class Choose:
+class Route:
     """Routes each row to its top experts."""
 
     logits: DeviceRows
@@ -313,4 +313,4 @@ class KeepOutputs:
     out: DeviceRows
 
 
-Op = Norm | Project | Attend | Recur | Choose | Experts | Add | Gate | Splice | KeepOutputs
+Op = Norm | Project | Attend | DeltaNet | Route | Experts | Add | Gate | Splice | KeepOutputs

@@ -22,24 +22,24 @@ log = logging.getLogger(__name__)
 
 
 class Player:
-    def __init__(self, device: Device, recorder: Recorder, room: CacheSettings, streamer: Streamer) -> None:
-        self.segment = Submission()  # The submission that is being recorded.
+    def __init__(self, device: Device, recorder: Recorder, settings: CacheSettings, streamer: Streamer) -> None:
+        self.submission = Submission()  # The submission that is being recorded.
         self.tally = Tally(device)
         self._device = device
         self._recorder = recorder
         self._streamer = streamer
-        table = device.allocate(table_bytes(recorder.step_rows, room.pages))
-        self._sizes = Sizes(recorder.step_rows, room.pages * PAGE_TOKENS, table, room.slots)
+        table = device.allocate(table_bytes(recorder.step_rows, settings.pages))
+        self._sizes = Sizes(recorder.step_rows, settings.pages * PAGE_TOKENS, table, settings.slots)
         self._step_number = 0
         self._shape = Shape(rows=0, outputs=0, partitions=0, context=0, is_generation=False)
         self._device_lock = threading.Lock()
         self._has_failed = False
-        recorder.before_op = self.end_segment
+        recorder.before_op = self.end_submission
 
-    def end_segment(self, turn: int | None = None) -> None:
+    def end_submission(self, turn: int | None = None) -> None:
         """Adds what has been recorded to the program. If that ends with streamed experts, `turn` is their turn."""
-        submission = self.segment
-        self.segment = Submission()
+        submission = self.submission
+        self.submission = Submission()
         if submission.is_empty:
             return
         if turn is not None:

@@ -12,7 +12,7 @@ from numoe.limits import round_up
 from numoe_native import ffi
 from numoe_worker.backends.gpu.device import Device, WeightCopy
 from numoe_worker.backends.gpu.ops import Memory, Slab
-from numoe_worker.backends.gpu.weights import room_for
+from numoe_worker.backends.gpu.weights import items_per_binding
 
 _BUFFERS = 2
 
@@ -66,7 +66,7 @@ class Streamer:
         count, columns, depth = tensor.shape
         same_projection = [other for other in self._host if _projection_of(other) == projection]
         expert_bytes = max(self._tensors[other].held_bytes for other in same_projection) // count
-        capacity = min(count, room_for(self._device, name, expert_bytes))
+        capacity = min(count, items_per_binding(self._device, name, expert_bytes))
         slabs = []
         for first in range(0, count, capacity):
             key = (buffer, projection, first)

@@ -108,7 +108,7 @@ class DeviceWeights:
         columns = matrix.columns or range(tensor.shape[0])
         inputs = matrix.inputs or range(tensor.shape[1])
         column_bytes = tensor.held_as.bytes_for(len(inputs))
-        capacity = min(_MAX_SLAB_COLUMNS, room_for(self._device, matrix.name, column_bytes))
+        capacity = min(_MAX_SLAB_COLUMNS, items_per_binding(self._device, matrix.name, column_bytes))
         if capacity >= RUN_COLUMNS:
             capacity -= capacity % RUN_COLUMNS
         slabs = []
@@ -125,7 +125,7 @@ class DeviceWeights:
         tensor = self._tensors[name]
         columns, depth = tensor.shape[-2:]
         expert_bytes = tensor.held_bytes // tensor.matrices
-        capacity = min(tensor.matrices, room_for(self._device, name, expert_bytes))
+        capacity = min(tensor.matrices, items_per_binding(self._device, name, expert_bytes))
         slabs = []
         for first, slab_experts in _chunks(held, capacity):
             memory = self._allocate(len(slab_experts) * expert_bytes)
@@ -140,7 +140,7 @@ class DeviceWeights:
         return self._device.allocate(size)
 
 
-def room_for(device: Device, name: str, size: int) -> int:
+def items_per_binding(device: Device, name: str, size: int) -> int:
     """Returns how many items of `size` bytes one binding holds, and refuses if it holds none."""
     if size > device.largest:
         raise InputError(

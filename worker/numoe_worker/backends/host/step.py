@@ -104,7 +104,7 @@ def _sampled_output(rows: SequenceRows, sampler: Sampler, drafts: int, first_row
         "mask_at": mask_at if rows.mask else 0,
         "bias_count": len(rows.biases),
         "biases": list(rows.biases.items()),
-        "explains": rows.top_logprobs is not None,
+        "wants_logprobs": rows.top_logprobs is not None,
         "top_count": rows.top_logprobs or 0,
     }
 

@@ -139,10 +139,10 @@ def _touched_tensors(recorded: list[ops.Op], shape: Shape) -> list[torch.Tensor]
             if isinstance(value, DeviceRows) and value not in seen_rows:
                 seen_rows.add(value)
                 tensors.append(value.memory[: value.used_bytes(shape)])
-        if isinstance(op, ops.Choose):
+        if isinstance(op, ops.Route):
             tensors.append(op.counts)
         elif isinstance(op, ops.Experts):
             tensors.append(op.visits)
-        elif isinstance(op, ops.Recur):
+        elif isinstance(op, ops.DeltaNet):
             tensors.append(op.slots)
     return tensors

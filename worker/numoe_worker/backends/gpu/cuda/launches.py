@@ -90,7 +90,7 @@ class Launcher:
         yield Launch(rows.keep_outputs, tensors, constants, _flat_grid(op.out, op.x.stride, _CHUNK))
 
     @launches_for.register
-    def _delta_net(self, op: ops.Recur) -> Iterator[Launch]:
+    def _delta_net(self, op: ops.DeltaNet) -> Iterator[Launch]:
         tokens = _floats(self._scratch.get("tokens", op.tokens_bytes(self._sizes.step_rows, self._sizes.slots)))
         slots = _floats(op.slots)
         inputs = _floats(op.x.memory)
@@ -121,7 +121,7 @@ class Launcher:
         )
 
     @launches_for.register
-    def _route(self, op: ops.Choose) -> Iterator[Launch]:
+    def _route(self, op: ops.Route) -> Iterator[Launch]:
         lanes = next_power_of_two(op.logits.width)
         rows_per_program = max(1, _CHUNK // lanes)
         constants = {**op.constants, "LANES": lanes, "ROWS": rows_per_program}

@@ -70,7 +70,7 @@ class Launcher:
         yield Launch(("keep_outputs",), constants, (self._step, op.x.memory, op.out.memory), grid)
 
     @launches_for.register
-    def _delta_net(self, op: ops.Recur) -> Iterator[Launch]:
+    def _delta_net(self, op: ops.DeltaNet) -> Iterator[Launch]:
         tokens = self._scratch.get("tokens", op.tokens_bytes(self._sizes.step_rows, self._sizes.slots))
         yield Launch(
             ("delta_net", "convolve"),
@@ -92,7 +92,7 @@ class Launcher:
         )
 
     @launches_for.register
-    def _route(self, op: ops.Choose) -> Iterator[Launch]:
+    def _route(self, op: ops.Route) -> Iterator[Launch]:
         bindings = (op.logits.memory, op.routes.memory, op.counts, self._optional(op.preferences))
         yield Launch(("route",), op.constants, bindings, lambda shape: (shape.count(op.logits.only_outputs),))
 

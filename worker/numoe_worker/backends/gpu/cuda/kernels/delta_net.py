@@ -1,4 +1,4 @@
-"""A gated delta-net. `Recur` in gpu/ops.py has the constants and the layout of a slot.
+"""A gated delta-net. `DeltaNet` in gpu/ops.py has the constants and the layout of a slot.
 
 `convolve` writes the tokens that `delta_rule` reads. They are the step's rows, and then, for each sequence, a ring's
 worth of the tokens before its rows, through which a state catches up.

@@ -1,4 +1,4 @@
-// Routes a row to its TOP_K experts. A workgroup takes one row. `Choose` in gpu/ops.py has the constants.
+// Routes a row to its TOP_K experts. A workgroup takes one row. `Route` in gpu/ops.py has the constants.
 // An expert's rank is how many others beat it, and a tie goes to the lower number.
 
 @group(0) @binding(0) var<storage> logits: array<f32>;

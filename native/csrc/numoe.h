@@ -322,17 +322,23 @@ typedef struct {
     const float *gate_bias, *up_bias, *down_bias;
 } NmExpert;
 
-/* With a limit, the activation is gate * sigmoid(slope * gate) * (up + 1). The gate is first clamped to stay below the
- * limit, and up to stay within it. */
+typedef enum {
+    NM_SWIGLU,         /* This is gate * sigmoid(gate) * up. */
+    NM_CLAMPED_SWIGLU, /* This is gate * sigmoid(slope * gate) * (up + 1), with gate below the limit and up within it.
+                        */
+    NM_GEGLU,          /* This is gelu(gate) * up, with the GELU that is approximated by tanh. */
+} NmActivationKind;
+
 typedef struct {
+    NmActivationKind kind;
     float limit, slope;
-} NmClamp;
+} NmActivation;
 
 typedef struct {
     NmRows in, routes, out;
     int32_t top_k, expert_count;
     const NmExpert *experts;
-    NmClamp clamp;
+    NmActivation activation;
 } NmExperts;
 
 /* Multiplies `out` by sigmoid(in), and with `is_silu` also by `in`. */
@@ -352,6 +358,18 @@ typedef struct {
     NmRows in, out;
     float scale;
 } NmAdd;
+
+/* NM_SCALE multiplies rows by the first factor. NM_SCALE_ROUTES multiplies each route's weight by its expert's. */
+typedef struct {
+    NmRows rows;
+    const float *factors;
+} NmScale;
+
+/* Replaces each value by limit * tanh(value / limit). */
+typedef struct {
+    NmRows rows;
+    float limit;
+} NmSoftCap;
 
 /* With a step, copies just the rows that need logits. */
 typedef struct {
@@ -390,8 +408,11 @@ typedef enum {
     NM_ATTEND,
     NM_DELTA_NET,
     NM_ROUTE,
+    NM_SCALE_ROUTES,
     NM_EXPERTS,
     NM_ADD,
+    NM_SCALE,
+    NM_SOFT_CAP,
     NM_GATE,
     NM_SPLICE,
     NM_COPY,

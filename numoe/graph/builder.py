@@ -61,6 +61,11 @@ class GraphBuilder:
         self.append(ops.Norm(x, out, Vector(weight), epsilon))
         return out
 
+    def unit_norm(self, x: Rows, size: int, epsilon: float) -> Rows:
+        out = Rows(x.shape)
+        self.append(ops.UnitNorm(x, out, size, epsilon))
+        return out
+
     def project(self, x: Rows, *matrices: Matrix) -> tuple[Rows, ...]:
         outs = tuple(_with_width(x, matrix.shape(self._tensors)[0]) for matrix in matrices)
         self.append(ops.Project(x, outs, matrices))
@@ -83,6 +88,10 @@ class GraphBuilder:
         (logits,) = self.project(x, router)
         routes = _with_width(x, ROUTE_FLOATS * routing.top_k)
         self.append(ops.Route(logits, routes, routing, preferences, counted_layer))
+        return routes
+
+    def scale_routes(self, routes: Rows, factors: Vector) -> Rows:
+        self.append(ops.ScaleRoutes(routes, factors))
         return routes
 
     def experts(
@@ -108,6 +117,14 @@ class GraphBuilder:
         for term in others:
             self.add(total, term)
         return total
+
+    def scale(self, x: Rows, factor: Vector) -> Rows:
+        self.append(ops.Scale(x, factor))
+        return x
+
+    def soft_cap(self, x: Rows, limit: float) -> Rows:
+        self.append(ops.SoftCap(x, limit))
+        return x
 
     def gate(self, x: Rows, by: Rows, is_silu: bool) -> Rows:
         self.append(ops.Gate(x, by, is_silu))

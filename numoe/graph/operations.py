@@ -90,6 +90,14 @@ class Norm(Mapped):
 
 
 @dataclass(frozen=True)
+class UnitNorm(Mapped):
+    """RMS norm without a weight, on each `size` consecutive values."""
+
+    size: int
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class Project(Operation):
     """Multiplies the same rows by each matrix.
 
@@ -169,6 +177,17 @@ class Route(Mapped):
 
 
 @dataclass(frozen=True)
+class ScaleRoutes(InPlace):
+    """Multiplies each route's weight by its expert's factor."""
+
+    factors: Vector
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (self.factors,)
+
+
+@dataclass(frozen=True)
 class Experts(Mapped):
     """Gives the weighted sum of each row's experts, as far as the slices hold them."""
 
@@ -201,6 +220,24 @@ class Add(InPlace):
     @property
     def reads(self) -> tuple[Rows, ...]:
         return (self.x, self.addend)
+
+
+@dataclass(frozen=True)
+class Scale(InPlace):
+    """Multiplies `x` by the one value of a tensor."""
+
+    factor: Vector
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (self.factor,)
+
+
+@dataclass(frozen=True)
+class SoftCap(InPlace):
+    """x = limit * tanh(x / limit)"""
+
+    limit: float
 
 
 @dataclass(frozen=True)

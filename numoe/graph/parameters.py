@@ -73,5 +73,10 @@ class ClampedSwiglu:
     slope: float
 
 
-Activation = Swiglu | ClampedSwiglu
+@dataclass(frozen=True)
+class Geglu:
+    """gelu(gate) * up, with the GELU that is approximated by tanh."""
+
+
+Activation = Swiglu | ClampedSwiglu | Geglu
 SWIGLU = Swiglu()

@@ -62,8 +62,9 @@ typedef struct {
     /* Returns the sum of exp(scale * in - shift). */
     float (*sum_exp)(const float *in, int count, float scale, float shift);
 
-    /* The next five take a multiple of NM_BLOCK values. */
-    void (*swiglu)(float *gate, const float *up, int count, NmClamp clamp);
+    /* The next six take a multiple of NM_BLOCK values. */
+    void (*activate)(float *gate, const float *up, int count, const NmActivation *activation);
+    void (*soft_cap)(float *values, int count, float limit);
     void (*gate)(const float *in, bool is_silu, int count, float *out);
     /* Computes the SiLU of the sum of each input times its row of the filter. Those rows are `stride` apart. */
     void (*convolve)(const float *const *inputs, const float *filter, int taps, int stride, int count, float *out);

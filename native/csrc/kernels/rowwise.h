@@ -95,17 +95,34 @@ static float sum_exp(const float *in, int count, float scale, float shift) {
     return sum;
 }
 
-static void swiglu(float *gate, const float *up, int count, NmClamp clamp) {
-    const Floats lowest = splat(-clamp.limit);
+INLINE Floats activated(NmActivationKind kind, NmActivation activation, Floats gates, Floats ups) {
+    if (kind == NM_SWIGLU) return gates * ups * sigmoid(gates);
+    /* (1 + tanh(z)) / 2 is sigmoid(2z), and the first factor is twice the square root of 2 / pi. */
+    if (kind == NM_GEGLU) return gates * ups * sigmoid(1.5957691216f * (gates + 0.044715f * gates * gates * gates));
+    const Floats lowest = splat(-activation.limit);
+    gates = -greater(lowest, -gates);
+    ups = 1.0f - greater(lowest, -greater(lowest, ups));
+    return gates * ups * sigmoid(gates * activation.slope);
+}
+
+INLINE void activate_as(NmActivationKind kind, float *gate, const float *up, int count, NmActivation activation) {
+    for (int i = 0; i < count; i += LANES)
+        store_floats(gate + i, activated(kind, activation, load_floats(gate + i), load_floats(up + i)));
+}
+
+static void activate(float *gate, const float *up, int count, const NmActivation *activation) {
+    switch (activation->kind) {
+    case NM_SWIGLU: activate_as(NM_SWIGLU, gate, up, count, *activation); break;
+    case NM_CLAMPED_SWIGLU: activate_as(NM_CLAMPED_SWIGLU, gate, up, count, *activation); break;
+    case NM_GEGLU: activate_as(NM_GEGLU, gate, up, count, *activation); break;
+    }
+}
+
+/* tanh(z) is sigmoid(2z) - sigmoid(-2z), which keeps the zeros of a row's padding exact. */
+static void soft_cap(float *values, int count, float limit) {
     for (int i = 0; i < count; i += LANES) {
-        Floats gates = load_floats(gate + i);
-        Floats ups = load_floats(up + i);
-        if (clamp.limit) {
-            /* The gate stays below the limit. Up stays within the limit, and then gains 1. */
-            gates = -greater(lowest, -gates);
-            ups = 1.0f - greater(lowest, -greater(lowest, ups));
-        }
-        store_floats(gate + i, gates * ups * sigmoid(clamp.limit ? gates * clamp.slope : gates));
+        const Floats doubled = load_floats(values + i) * (2 / limit);
+        store_floats(values + i, (sigmoid(doubled) - sigmoid(-doubled)) * limit);
     }
 }
 

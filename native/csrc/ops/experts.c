@@ -1,4 +1,5 @@
-/* Routed experts as one operation. The rows are grouped by expert, go through gate, up and SwiGLU, and then down.
+/* Routed experts as one operation. The rows are grouped by expert, go through gate, up and the activation, and then
+ * down.
  *
  * Each row is prepared once, and the thread that takes a chunk gathers its rows into its own cache. In the last phase
  * a thread owns whole output columns, so the experts add up in a fixed order. */
@@ -71,14 +72,14 @@ static void multiply_gate_and_up(const Dispatch *job, const Chunk *chunk, int in
     bundle_multiply(bundle, &chunk->in, scratch, &up, (float *)scratch);
 }
 
-/* Applies SwiGLU to one panel. Whoever finishes the last panel of a piece rounds that piece for down. */
+/* Applies the activation to one panel. Whoever finishes the last panel of a piece rounds that piece for down. */
 static void activate(const Dispatch *job, const Chunk *chunk, int index, uint8_t *scratch) {
     const int rows = chunk->in.rows;
     float *gates = gate_tile(job, chunk, index, scratch);
     float *ups = (float *)scratch;
     add_bias(job->runtime, chunk->expert->gate_bias, index, rows, gates);
     add_bias(job->runtime, chunk->expert->up_bias, index, rows, ups);
-    job->runtime->kernels->swiglu(gates, ups, rows * NM_PANEL, job->op->clamp);
+    job->runtime->kernels->activate(gates, ups, rows * NM_PANEL, &job->op->activation);
 
     const int piece_panels = panels_in_piece(job, chunk);
     const int first = index - index % piece_panels;

@@ -5,10 +5,13 @@
 void run_embed(NmRuntime *runtime, const NmEmbed *op);
 void run_norm(NmRuntime *runtime, const NmNorm *op);
 void run_add(NmRuntime *runtime, const NmAdd *op);
+void run_scale(NmRuntime *runtime, const NmScale *op);
+void run_soft_cap(NmRuntime *runtime, const NmSoftCap *op);
 void run_gate(NmRuntime *runtime, const NmGate *op);
 void run_splice(NmRuntime *runtime, const NmSplice *op);
 void run_copy(NmRuntime *runtime, const NmCopy *op);
 void run_route(NmRuntime *runtime, const NmRouting *op);
+void run_scale_routes(const NmScale *op);
 void run_sample(NmRuntime *runtime, const NmSample *op);
 
 /* These need shared scratch memory, so they can fail. They add their work to the counter. */

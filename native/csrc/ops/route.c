@@ -89,3 +89,11 @@ void run_route(NmRuntime *runtime, const NmRouting *op) {
         for (int k = 0; k < op->top_k; k++) op->expert_tokens[routes[k].expert]++;
     }
 }
+
+void run_scale_routes(const NmScale *op) {
+    const int top_k = op->rows.width * sizeof(float) / sizeof(NmRoute);
+    for (int row = 0; row < *op->rows.count; row++) {
+        NmRoute *routes = (NmRoute *)row_at(&op->rows, row);
+        for (int k = 0; k < top_k; k++) routes[k].weight *= op->factors[routes[k].expert];
+    }
+}

@@ -45,6 +45,32 @@ static void add_task(const void *argument, int begin, int end, void *scratch) {
 
 void run_add(NmRuntime *runtime, const NmAdd *op) { run_on_rows(runtime, add_task, op, *op->out.count, ROW_GRAIN); }
 
+static void scale_task(const void *argument, int begin, int end, void *scratch) {
+    const RowJob *job = argument;
+    const NmScale *op = job->op;
+    const float factor = op->factors[0];
+    (void)scratch;
+    for (int row = begin; row < end; row++) {
+        float *values = row_at(&op->rows, row);
+        for (int i = 0; i < op->rows.width; i++) values[i] *= factor;
+    }
+}
+
+void run_scale(NmRuntime *runtime, const NmScale *op) {
+    run_on_rows(runtime, scale_task, op, *op->rows.count, ROW_GRAIN);
+}
+
+static void soft_cap_task(const void *argument, int begin, int end, void *scratch) {
+    const RowJob *job = argument;
+    const NmSoftCap *op = job->op;
+    (void)scratch;
+    for (int row = begin; row < end; row++) job->kernels->soft_cap(row_at(&op->rows, row), op->rows.stride, op->limit);
+}
+
+void run_soft_cap(NmRuntime *runtime, const NmSoftCap *op) {
+    run_on_rows(runtime, soft_cap_task, op, *op->rows.count, 1);
+}
+
 static void gate_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;
     const NmGate *op = job->op;

@@ -29,6 +29,9 @@ static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     case NM_NORM: run_norm(runtime, op->arguments); break;
     case NM_ROUTE: run_route(runtime, op->arguments); break;
     case NM_ADD: run_add(runtime, op->arguments); break;
+    case NM_SCALE: run_scale(runtime, op->arguments); break;
+    case NM_SCALE_ROUTES: run_scale_routes(op->arguments); break;
+    case NM_SOFT_CAP: run_soft_cap(runtime, op->arguments); break;
     case NM_GATE: run_gate(runtime, op->arguments); break;
     case NM_SPLICE: run_splice(runtime, op->arguments); break;
     case NM_COPY: run_copy(runtime, op->arguments); break;

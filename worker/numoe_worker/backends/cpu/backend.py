@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from numoe.graph import operations as ops
 from numoe.graph.buffers import BufferName, assign_buffers
 from numoe.graph.builder import Graph
-from numoe.graph.parameters import Activation, ClampedSwiglu, Rope
+from numoe.graph.parameters import Activation, ClampedSwiglu, Geglu, Rope
 from numoe.graph.rows import FLOAT_BYTES, ROUTE_FLOATS, Rows
 from numoe_native import ffi, lib
 from numoe_worker.backends.cpu.weights import Weights
@@ -36,12 +36,16 @@ class CpuBackend:
         self._recorders: dict[type[ops.Operation], Callable[[Any], None]] = {
             ops.Embed: self._embed,
             ops.Norm: self._norm,
+            ops.UnitNorm: self._unit_norm,
             ops.Project: self._project,
             ops.Attend: self._attend,
             ops.DeltaNet: self._delta_net,
             ops.Route: self._route,
+            ops.ScaleRoutes: self._scale_routes,
             ops.Experts: self._experts,
             ops.Add: self._add,
+            ops.Scale: self._scale,
+            ops.SoftCap: self._soft_cap,
             ops.Gate: self._gate,
             ops.Splice: self._splice,
             ops.KeepOutputs: self._keep_outputs,
@@ -99,6 +103,10 @@ class CpuBackend:
         self._emit(
             "norm", lib.NM_NORM, "NmNorm", in_=op.x, out=op.out, weight=weight, size=len(weight), epsilon=op.epsilon
         )
+
+    def _unit_norm(self, op: ops.UnitNorm) -> None:
+        ones = self._recorder.keep(ffi.new("float[]", [1.0] * op.size))
+        self._emit("norm", lib.NM_NORM, "NmNorm", in_=op.x, out=op.out, weight=ones, size=op.size, epsilon=op.epsilon)
 
     def _project(self, op: ops.Project) -> None:
         for first in range(0, len(op.matrices), lib.NM_MAX_PROJECTIONS):
@@ -178,6 +186,9 @@ class CpuBackend:
             **vars(op.routing),
         )
 
+    def _scale_routes(self, op: ops.ScaleRoutes) -> None:
+        self._emit("top-k", lib.NM_SCALE_ROUTES, "NmScale", rows=op.x, factors=self.weights.vector(op.factors))
+
     def _experts(self, op: ops.Experts) -> None:
         if op.routes:
             routes = self._struct_of(op.routes)
@@ -194,11 +205,17 @@ class CpuBackend:
             top_k=op.top_k,
             expert_count=len(experts),
             experts=experts,
-            clamp=_activation_fields(op.activation),
+            activation=_activation_fields(op.activation),
         )
 
     def _add(self, op: ops.Add) -> None:
         self._emit("add", lib.NM_ADD, "NmAdd", in_=op.addend, out=op.x, scale=op.scale)
+
+    def _scale(self, op: ops.Scale) -> None:
+        self._emit("scale", lib.NM_SCALE, "NmScale", rows=op.x, factors=self.weights.vector(op.factor))
+
+    def _soft_cap(self, op: ops.SoftCap) -> None:
+        self._emit("soft cap", lib.NM_SOFT_CAP, "NmSoftCap", rows=op.x, limit=op.limit)
 
     def _gate(self, op: ops.Gate) -> None:
         self._emit("gate", lib.NM_GATE, "NmGate", in_=op.by, out=op.x, is_silu=op.is_silu)
@@ -248,5 +265,7 @@ class CpuBackend:
 
 def _activation_fields(activation: Activation) -> dict[str, Any]:
     if isinstance(activation, ClampedSwiglu):
-        return {"limit": activation.limit, "slope": activation.slope}
-    return {}
+        return {"kind": lib.NM_CLAMPED_SWIGLU, "limit": activation.limit, "slope": activation.slope}
+    if isinstance(activation, Geglu):
+        return {"kind": lib.NM_GEGLU}
+    return {"kind": lib.NM_SWIGLU}

@@ -11,7 +11,7 @@ from numoe.checkpoint.tensor import Checkpoint
 from numoe.graph import operations
 from numoe.graph.buffers import BufferName, assign_buffers
 from numoe.graph.builder import Graph
-from numoe.graph.parameters import ClampedSwiglu, Rope
+from numoe.graph.parameters import ClampedSwiglu, Geglu, Rope
 from numoe.graph.rows import FLOAT_BYTES, ROUTE_FLOATS, Rows, RowsShape, stride_of
 from numoe.graph.weights import ExpertWeights
 from numoe.limits import PAGE_TOKENS, PANEL_COLUMNS
@@ -77,6 +77,8 @@ class GpuBackend:
         }
 
     def supports(self, operation: operations.Operation) -> bool:
+        if isinstance(operation, operations.Experts) and isinstance(operation.activation, Geglu):
+            return False
         return type(operation) in self._recorders
 
     def start_graph(self, graph: Graph) -> None:

@@ -20,7 +20,13 @@ from benchmarks.services import serving
 from numoe import BusyError, Client, InputError, NumoeError
 
 _HUNG_SECONDS = 300  # A request that takes longer counts as hung.
-_PATHS = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+# Each path takes its prompt in this field.
+_PATHS = {
+    "/v1/chat/completions": "messages",
+    "/v1/completions": "prompt",
+    "/v1/responses": "input",
+    "/v1/messages": "messages",
+}
 _END_OF_STREAM = re.compile(rb"\[DONE\]|message_stop|response\.(in)?complete")
 _BUSY_GAUGE = re.compile(r"(?m)^numoe_(kv_cache_usage_perc|num_requests_\w+)\S* (?!0\.0$)")
 _WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "and", "experts", "mix", "weights"]
@@ -116,14 +122,12 @@ def _grpc_request(address: str, rng: random.Random) -> str:
     return "answer"
 
 
-def _http_body(rng: random.Random, streams: bool, is_spoiled: bool) -> bytes:
-    """The body has the fields of every API, so that it suits any path."""
+def _http_body(rng: random.Random, path: str, streams: bool, is_spoiled: bool) -> bytes:
+    field = _PATHS[path]
     prompt = _prompt(rng)
     max_tokens = rng.randint(1, 40)
-    body = {
-        "messages": [{"role": "user", "content": prompt}],
-        "input": prompt,
-        "prompt": prompt,
+    body: dict[str, object] = {
+        field: [{"role": "user", "content": prompt}] if field == "messages" else prompt,
         "stream": streams,
         "max_tokens": max_tokens,
         "max_output_tokens": max_tokens,
@@ -141,10 +145,11 @@ def _http_request(address: str, rng: random.Random) -> str:
     """Returns how the request ended, or raises if that was not fitting."""
     streams = rng.random() < 0.6
     is_spoiled = rng.random() < 0.3
-    body = _http_body(rng, streams, is_spoiled)
+    path = rng.choice(list(_PATHS))
+    body = _http_body(rng, path, streams, is_spoiled)
     connection = http.client.HTTPConnection(address, timeout=_timeout(rng, 1 / 5))
     try:
-        connection.request("POST", rng.choice(_PATHS), body)
+        connection.request("POST", path, body)
         reply = connection.getresponse()
         if reply.status == 429:
             assert json.load(reply)["error"], "a full queue was not explained"

@@ -27,7 +27,7 @@ class ExpertRows(NamedTuple):
     top_k: int
     width: int  # This is the widest slice of an expert.
     mean_width: float  # This is over all the experts, held or not.
-    hidden: int
+    shape: RowsShape  # This is the shape of its input.
 
 
 @dataclass
@@ -57,7 +57,7 @@ def costs_of(graph: Graph, tensors: Tensors) -> GraphCosts:
             case ops.Experts():
                 widths = [len(columns) for columns in operation.experts.slices]
                 mean_width = sum(widths) / len(widths)
-                costs.expert_rows.append(ExpertRows(operation.top_k, max(widths), mean_width, operation.x.width))
+                costs.expert_rows.append(ExpertRows(operation.top_k, max(widths), mean_width, operation.x.shape))
     return costs
 
 

@@ -20,9 +20,10 @@ def cpu_rows_bytes(graphs: Sequence[GraphCosts], step_rows: int) -> int:
         buffers |= costs.buffers
         rope_sizes.update(cache.rope_size for cache in costs.kv_caches)
         for rows in costs.expert_rows:
-            expert_values = max(expert_values, rows.hidden + rows.top_k * rows.mean_width)
+            row_values = rows.shape.width + rows.top_k * rows.mean_width
+            expert_values = max(expert_values, rows.shape.capacity(step_rows) * row_values)
     angle_bytes = FLOAT_BYTES * 2 * sum(rope_sizes)
-    return _buffer_bytes(buffers, step_rows) + int(step_rows * (angle_bytes + _INT8_BYTES * expert_values))
+    return _buffer_bytes(buffers, step_rows) + step_rows * angle_bytes + int(_INT8_BYTES * expert_values)
 
 
 def gpu_rows_bytes(graphs: Sequence[GraphCosts], step_rows: int) -> int:
@@ -55,5 +56,5 @@ def _gpu_scratch(graphs: Sequence[GraphCosts]) -> dict[object, int]:
             arrays["convolved", width] = 2 * width  # It also has each sequence's ring of earlier rows.
         for rows in costs.expert_rows:
             arrays["activated", rows.top_k, rows.width] = rows.top_k * stride_of(rows.width)
-            arrays["results", rows.top_k, rows.hidden] = rows.top_k * stride_of(rows.hidden)
+            arrays["results", rows.top_k, rows.shape.width] = rows.top_k * stride_of(rows.shape.width)
     return arrays

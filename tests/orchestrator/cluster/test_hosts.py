@@ -96,14 +96,14 @@ def test_another_protocol_is_refused(granite, tmp_path):
         {"name": ".."},
         {"files": {"/etc/x": 1}},
         {"fingerprint": "../" * 21 + "a"},
-        {"pieces": [{"file": "m", "size": 10}]},
+        {"ranges": [{"file": "m", "size": 10}]},
     ],
     ids=str,
 )
 def test_a_manifest_cannot_lead_out_of_the_workers_folders(far, changes):
     with grpc.insecure_channel(far[0]["address"], rpc.CHANNEL_OPTIONS) as channel:
         manifest = {"name": "m", "fingerprint": "0" * 64, "files": {"m": 9}}
-        assert not WorkerStub(channel).FindMissing(pb.Manifest(**manifest)).pieces
+        assert not WorkerStub(channel).FindMissing(pb.Manifest(**manifest)).ranges
         with pytest.raises(grpc.RpcError, match="not a plain one"):
             WorkerStub(channel).Receive(iter([pb.Delivery(manifest=manifest | changes)]))
 
@@ -146,7 +146,8 @@ def across(*hosts, own=((16, 128),)):
 def test_blocks_follow_each_hosts_speed_as_far_as_its_memory_goes():
     assert list(map(len, across((128, 96), (128, 192)))) == [13, 13, 22]
     own, small, _ = across((3, 960), (128, 96))
-    assert small == list(range(len(own), len(own) + 7))
+    # A block's weights take 336 MiB, so nine blocks would leave only 48 MiB for the process, its rows and its cache.
+    assert small == list(range(len(own), len(own) + 8))
     with pytest.raises(InputError, match="too little"):
         across((3, 96), own=((16, 4),))
 

@@ -27,7 +27,7 @@ def files(tmp_path):
     """The model, and another of the same size that would give its pieces in the other order."""
     model = write_scripted(tmp_path / "model.gguf")
     other = shutil.copy(model, tmp_path / "other.gguf")
-    output = open_model(model).tensors["output.weight"]
+    output = open_model(model).checkpoint.tensors["output.weight"]
     weights = np.memmap(other, np.float32, offset=output.extents[0].offset, shape=output.shape)
     weights[-3:] = weights[-3:][::-1].copy()
     weights.flush()

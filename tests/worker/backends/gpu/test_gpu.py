@@ -206,9 +206,9 @@ def test_doctor_reports_a_gpu_that_fails_in_its_checks(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "if 'numoe_worker' in sys.orig_argv:\n"
-        "    from numoe_worker import checks\n"
+        "    from numoe_worker.checks import suite\n"
         "    from numoe_worker.backends.host.runtime import check, lib\n"
-        "    checks.check_kernels = lambda isa: check(lib.NM_DEVICE_FAILED)"
+        "    suite.check_kernels = lambda isa: check(lib.NM_DEVICE_FAILED)"
     )
     result = numoe("doctor", "--kernels", machine=builds.HERE.with_env(PYTHONPATH=str(tmp_path)))
     assert result.returncode == 1

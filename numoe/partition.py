@@ -1,19 +1,23 @@
 """Cuts a model's forward pass into the graphs that each worker runs, as a plan says.
 
-A stage's graph runs its layers. At each sublayer it sends the inputs to the other workers that have shards of it, runs
-its own shards, and receives the others' partial results. Each of those workers has a graph for that call.
+A stage's graph runs its layers, and it meets the workers that have shards of them in one of two ways.
+
+- It calls them. At each sublayer it sends the inputs, runs its own shards, and receives the others' partial results.
+- CPU workers form a team. Each runs a replica of the stage's blocks with its own shards, so a sublayer costs just one
+  exchange of partial results. All add those in the same order, and so they route alike.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from numoe.graph import operations as ops
-from numoe.graph.builder import Graph, GraphBuilder
+from numoe.graph.builder import WHOLE, Graph, GraphBuilder
 from numoe.graph.rows import Rows, RowsShape
 from numoe.models.model import LanguageModel
 from numoe.models.sublayers.base import Module
-from numoe.plan import Callee, ModelPlan, Plan, ShardCall, Stage
+from numoe.plan import Callee, ModelPlan, Plan, Replica, ShardCall, Stage
 
 FindCalls = Callable[[int, Sequence[Module]], list[ShardCall]]  # It takes a layer, and modules that run side by side.
 
@@ -44,6 +48,7 @@ class Partition:
         self._worker = worker
         self.stages = [stage for stage in model_plan.stages if plan.share_host(stage.worker, worker)]
         self.signatures: dict[Callee, Signature] = {}
+        self.partials: list[tuple[int, RowsShape]] = []  # Workers exchange partial results of these shapes.
         self._stage_programs = [self._program_for(stage) for stage in self.stages if not self._is_inlined(stage)]
 
     def programs(self) -> Iterator[Program]:
@@ -54,6 +59,18 @@ class Partition:
         for callee, signature in self.signatures.items():
             if isinstance(callee, ShardCall) and callee.worker == self._worker:
                 yield Program(callee, call_graph(self._model, callee, signature.inputs))
+            elif isinstance(callee, Replica) and callee.worker == self._worker:
+                builder = _StageBuilder(self._model, callee.worker, self._call_finder(streams=False), signature.inputs)
+                yield Program(callee, builder.finish_replica(callee.stage, self._team_of(callee.stage)))
+
+    def _team_of(self, stage: Stage) -> tuple[int, ...]:
+        return self._model_plan.team_of(stage, self._gpus)
+
+    def _call_finder(self, streams: bool) -> FindCalls:
+        def find_calls(layer: int, modules: Sequence[Module]) -> list[ShardCall]:
+            return self._model_plan.calls_for([module.kind for module in modules], layer, self._gpus, streams)
+
+        return find_calls
 
     def _is_inlined(self, stage: Stage) -> bool:
         """The first stage's graph also has its worker's later stages."""
@@ -68,9 +85,7 @@ class Partition:
         return Program(stage, graph, self._stage_graph(stage, streams=True))
 
     def _stage_graph(self, stage: Stage, streams: bool) -> Graph:
-        def find_calls(layer: int, modules: Sequence[Module]) -> list[ShardCall]:
-            return self._model_plan.calls_for([module.kind for module in modules], layer, self._gpus, streams)
-
+        find_calls = self._call_finder(streams)
         if stage == self._model_plan.stages[0]:
             builder = _StageBuilder(self._model, stage.worker, find_calls, [])
             residual = builder.embed()
@@ -79,8 +94,11 @@ class Partition:
             builder = _StageBuilder(self._model, stage.worker, find_calls, [self._model.residual_shape(stage.first)])
             residual = builder.graph.inputs[0]
             later_stages = [stage]
-        graph = builder.finish(later_stages, residual)
+        graph = builder.finish({stage: self._team_of(stage) for stage in later_stages}, residual)
         self.signatures.update(builder.signatures)
+        for operation in graph.operations:
+            if isinstance(operation, ops.Exchange):
+                self.partials += [(worker, rows.shape) for worker, rows in operation.partials]
         return graph
 
 
@@ -95,15 +113,57 @@ class _StageBuilder:
     def embed(self) -> Rows:
         return self._model.build_embedding(self.graph, self._run_modules)
 
-    def finish(self, stages: Sequence[Stage], residual: Rows | None) -> Graph:
-        """Takes the residual stream through the stages. Those of other workers are called."""
-        for stage in stages:
+    def finish(self, teams: Mapping[Stage, tuple[int, ...]], residual: Rows | None) -> Graph:
+        """Takes the residual stream through the stages, which come with their teams. Other workers' are called."""
+        for stage, team in teams.items():
             assert residual
-            if stage.worker == self._worker:
-                residual = self._model.build_layers(self.graph, stage.layers, residual, self._run_modules)
-            else:
+            if stage.worker != self._worker:
                 residual = self._call_stage(stage, residual)
+            elif team:
+                residual = self._lead_team(stage, team, residual)
+            else:
+                residual = self._model.build_layers(self.graph, stage.layers, residual, self._run_modules)
         return _with_copies(self.graph.finish(residual))
+
+    def finish_replica(self, stage: Stage, team: tuple[int, ...]) -> Graph:
+        """All replicas read the same input, so each works on a copy. Only the stage's own worker counts the routes."""
+        self._build_in_team(stage, team, self.graph.splice([(self.graph.inputs[0], WHOLE)]))
+        graph = self.graph.finish(None)
+        uncounted = [replace(op, counted_layer=None) if isinstance(op, ops.Route) else op for op in graph.operations]
+        return replace(graph, operations=tuple(uncounted))
+
+    def _lead_team(self, stage: Stage, team: tuple[int, ...], residual: Rows) -> Rows | None:
+        """Only one worker samples, so the output layer's shards are called."""
+        replicas = tuple(Replica(worker, stage) for worker in team if worker != self._worker)
+        self.graph.append(ops.Send(replicas, (residual,)))
+        after_blocks = self._build_in_team(stage, team, residual)
+        for replica in replicas:
+            self.graph.append(ops.Receive(replica, None))
+            self.signatures[replica] = _signature_of([residual], None)
+        output_layer = range(self._model.layers, stage.end)
+        return self._model.build_layers(self.graph, output_layer, after_blocks, self._run_modules)
+
+    def _build_in_team(self, stage: Stage, team: tuple[int, ...], residual: Rows) -> Rows:
+        peers = tuple(worker for worker in team if worker != self._worker)
+        numbers = itertools.count()
+
+        def all_reduce(layer: int, modules: Sequence[Module], inputs: Sequence[Rows]) -> list[Rows]:
+            partials = {}
+            for call in self._find_calls(layer, modules):
+                if call.worker == self._worker:
+                    partials[call.worker] = _build_call(self._model, self.graph, call, inputs)
+                else:
+                    partials[call.worker] = self._result_of(call, inputs)
+            self.graph.append(ops.Exchange(stage, next(numbers), peers, tuple(partials.items())))
+            terms = tuple(partials.values())
+            total = Rows(terms[0].shape)
+            self.graph.append(ops.Sum(terms, total))
+            return [total]
+
+        blocks = range(stage.first, min(stage.end, self._model.layers))
+        after_blocks = self._model.build_layers(self.graph, blocks, residual, all_reduce)
+        assert after_blocks
+        return after_blocks
 
     def _call_stage(self, stage: Stage, residual: Rows) -> Rows | None:
         samples = stage.end > self._model.layers
@@ -125,10 +185,14 @@ class _StageBuilder:
             results[call.worker] = self._receive(call, inputs)
         return [results[call.worker] for call in calls]
 
-    def _receive(self, call: ShardCall, inputs: Sequence[Rows]) -> Rows:
+    def _result_of(self, call: ShardCall, inputs: Sequence[Rows]) -> Rows:
+        """Returns a value for what another worker makes."""
         shard = call.shards[0]
         width = self._model.module(shard.kind, shard.layer).result_width(shard)
-        out = Rows(RowsShape(width, any(rows.only_outputs for rows in inputs)))
+        return Rows(RowsShape(width, any(rows.only_outputs for rows in inputs)))
+
+    def _receive(self, call: ShardCall, inputs: Sequence[Rows]) -> Rows:
+        out = self._result_of(call, inputs)
         self.graph.append(ops.Receive(call, out))
         self.signatures[call] = _signature_of(inputs, out)
         return out
@@ -150,7 +214,7 @@ def whole_graph(model: LanguageModel, layers: range, calls_out: bool = False) ->
         return [ShardCall(worker, tuple(model.whole_shard(module.kind, layer, worker) for module in modules))]
 
     builder = _StageBuilder(model, 0, find_calls, [model.residual_shape(layers.start)])
-    return builder.finish([Stage(0, layers.start, layers.stop)], builder.graph.inputs[0])
+    return builder.finish({Stage(0, layers.start, layers.stop): ()}, builder.graph.inputs[0])
 
 
 def _build_call(model: LanguageModel, graph: GraphBuilder, call: ShardCall, inputs: Sequence[Rows]) -> Rows:

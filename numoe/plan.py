@@ -27,6 +27,10 @@ class WorkerPlan:
     kind: str = "cpu"  # This is "cpu", or a GPU's backend.
     device: int = 0  # This counts the GPUs of that backend.
     address: str = ""  # Only a remote worker has one. It holds one stage, and all of that stage's shards.
+    # If these are set, only so many of the threads take part in steps of one row, or of more.
+    generation_threads: int = 0
+    batch_threads: int = 0
+    spare_cpus: tuple[int, ...] = ()  # No compute thread is pinned to these, so Python need not interrupt any.
 
     @property
     def is_gpu(self) -> bool:
@@ -73,7 +77,15 @@ class ShardCall:
     shards: tuple[Shard, ...]
 
 
-Callee = Stage | ShardCall  # One worker can ask another to run either of these.
+@dataclass(frozen=True)
+class Replica:
+    """A stage's blocks on another worker of its team, with a residual stream, norms and routers of its own."""
+
+    worker: int
+    stage: Stage
+
+
+Callee = Stage | ShardCall | Replica  # One worker can ask another to run any of these.
 
 
 @dataclass(frozen=True)
@@ -101,6 +113,18 @@ class ModelPlan:
             return self.stages[0]
         return self.stage_of(shard.layer)
 
+    def team_of(self, stage: Stage, gpus: set[int]) -> tuple[int, ...]:
+        """Returns the workers that run a stage's blocks as equals, or nothing if the stage calls its shards.
+
+        A team is the stage's worker and all that have shards of its blocks, if those are several and all are CPUs.
+        """
+        workers = {stage.worker}
+        for layer in stage.layers:
+            workers |= self._workers_by_block.get(layer, set())
+        if len(workers) == 1 or not workers.isdisjoint(gpus):
+            return ()
+        return tuple(sorted(workers))
+
     def calls_for(self, kinds: Iterable[str], layer: int, gpus: set[int], streams: bool) -> list[ShardCall]:
         """Groups the shards of modules that run side by side by their workers. `gpus` has the GPU workers."""
         by_worker: dict[int, list[Shard]] = {}
@@ -115,6 +139,14 @@ class ModelPlan:
         if streams and any(shard.streamed for shard in shards):
             return [shard for shard in shards if shard.worker in gpus]
         return [shard for shard in shards if not shard.streamed]
+
+    @cached_property
+    def _workers_by_block(self) -> dict[int, set[int]]:
+        workers: dict[int, set[int]] = {}
+        for shard in self.shards:
+            if shard.kind not in (EMBEDDINGS, OUTPUT):
+                workers.setdefault(shard.layer, set()).add(shard.worker)
+        return workers
 
     @cached_property
     def _shards_by_module(self) -> dict[tuple[str, int], list[Shard]]:

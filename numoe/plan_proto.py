@@ -33,6 +33,9 @@ def worker_from_proto(message: pb.WorkerPlan) -> WorkerPlan:
         kind=message.kind,
         device=message.device,
         address=message.address,
+        generation_threads=message.generation_threads,
+        batch_threads=message.batch_threads,
+        spare_cpus=tuple(message.spare_cpus),
     )
 
 

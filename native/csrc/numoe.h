@@ -60,15 +60,38 @@ int nm_bind_memory(const int *nodes, int count);
 
 typedef struct NmRuntime NmRuntime;
 
-/* The calling thread is the first of the threads. With `cpus`, thread i is pinned to cpus[i].
+typedef struct {
+    int32_t number;
+    int32_t cache; /* CPUs that share their last-level cache have the same value here. */
+} NmCpu;
+
+/* The calling thread is the first of the threads. With `cpus`, thread i is pinned to cpus[i], and neighbours with the
+ * same cache take work from each other first.
  * `spin` says that nobody else uses those cores. Returns NULL if the system refuses. */
-NmRuntime *nm_runtime_new(NmIsa isa, int threads, const int *cpus, bool spin);
+NmRuntime *nm_runtime_new(NmIsa isa, int threads, const NmCpu *cpus, bool spin);
 void nm_runtime_free(NmRuntime *runtime);
 
 /* Any thread may call this. Running and later programs return NM_STOPPED. */
 void nm_runtime_stop(NmRuntime *runtime);
 
 size_t nm_scratch_bytes(const NmRuntime *runtime);
+
+/* Imagined threads, which bound what more cores than the machine has could gain. One real thread does every piece of
+ * work and times it, and the pieces are then dealt as the pool deals them. Barriers and memory cost nothing.
+ *
+ * A run is a series of stretches: the pieces, and the serial work between jobs. Several runs of the same step may share
+ * `best_ns`, so that each stretch counts with its best time. All the other fields start from zero in each run. */
+typedef struct {
+    int32_t threads;
+    int64_t *best_ns;
+    int64_t capacity;
+    int64_t stretches; /* If this passes the capacity, the later stretches count with their latest time. */
+    int64_t stretch_start_ns;
+    int64_t clock_ns, serial_ns;
+} NmImagination;
+
+/* From now on, the counters of a runtime that has one thread show imagined time. */
+void nm_imagine(NmRuntime *runtime, NmImagination *imagination);
 
 /* How a thread reads weights for one row. No result depends on it. */
 typedef struct {
@@ -271,7 +294,13 @@ typedef struct {
 
 size_t nm_cache_page_bytes(const NmCache *cache);
 
-/* Rotates queries and keys in place, caches keys and values, and attends. */
+/* Unless the weight is NULL, each head gets an RMS norm. */
+typedef struct {
+    const float *weight;
+    float epsilon;
+} NmHeadNorm;
+
+/* Norms and rotates the queries and the keys, caches the keys and the values, and attends. */
 typedef struct {
     const NmStep *step;
     NmRows queries, keys, values, out;
@@ -282,6 +311,7 @@ typedef struct {
     int32_t window;     /* With 0, a token sees its whole context. */
     const float *sinks; /* Unless this is NULL, it gives each query head a score that has no value. */
     bool is_precise;    /* Tiles then keep all the bits of the cache's halves, at three times the work. */
+    NmHeadNorm query_norm, key_norm;
 } NmAttend;
 
 /* A gated delta-net. A row of `in` is
@@ -297,6 +327,8 @@ typedef struct {
     const float *filter;          /* This is [tap][value], with the oldest tap first. */
     const float *rates, *offsets; /* A head's state decays by exp(rate * softplus(alpha + offset)). */
     float *slots;
+    NmHeadNorm norm; /* With this norm, each head of the output is also multiplied by the SiLU of its gates. */
+    NmRows gates;
 } NmDeltaNet;
 
 size_t nm_slot_bytes(const NmDeltaNet *op);
@@ -339,6 +371,8 @@ typedef struct {
     int32_t top_k, expert_count;
     const NmExpert *experts;
     NmActivation activation;
+    const NmExpert *shared; /* Unless this is NULL, every row also meets it, with the weight of one shared route. */
+    NmRows shared_routes;
 } NmExperts;
 
 /* Multiplies `out` by sigmoid(in), and with `is_silu` also by `in`. */
@@ -358,6 +392,13 @@ typedef struct {
     NmRows in, out;
     float scale;
 } NmAdd;
+
+/* Adds rows of the shape of `out`, in their order. */
+typedef struct {
+    const float *const *terms;
+    int32_t count;
+    NmRows out;
+} NmSum;
 
 /* NM_SCALE multiplies rows by the first factor. NM_SCALE_ROUTES multiplies each route's weight by its expert's. */
 typedef struct {
@@ -389,12 +430,29 @@ typedef struct {
     int32_t worker, program;
 } NmCall;
 
+/* The workers of a team each write a partial result, say so, and wait until all the others have. */
+typedef struct {
+    NmChannel *channel;
+    const NmStep *step;
+    const int32_t *peers;
+    int32_t peer_count;
+    uint16_t stage;  /* This tells the stage from all others, in every model. */
+    uint16_t number; /* This counts the stage's exchanges. */
+    bool is_caller;  /* This worker has called the others, so it learns of their failures. */
+} NmExchange;
+
 /* Runs `many` if the step has at least `least` rows, and otherwise `few`. */
 typedef struct {
     const NmStep *step;
     int32_t least;
     const NmProgram *few, *many;
 } NmBranch;
+
+/* Chooses how many of the runtime's threads take part, by the step's rows. */
+typedef struct {
+    const NmStep *step;
+    int32_t for_one_row, for_more_rows;
+} NmThreads;
 
 /* Work that is done elsewhere, such as on a GPU. */
 typedef struct {
@@ -411,6 +469,7 @@ typedef enum {
     NM_SCALE_ROUTES,
     NM_EXPERTS,
     NM_ADD,
+    NM_SUM,
     NM_SCALE,
     NM_SOFT_CAP,
     NM_GATE,
@@ -419,13 +478,15 @@ typedef enum {
     NM_SAMPLE,
     NM_SEND, /* This and NM_WAIT take an NmCall. */
     NM_WAIT,
+    NM_EXCHANGE,
     NM_BRANCH,
+    NM_THREADS,
     NM_CALLBACK,
 } NmKind;
 
 /* Running totals. Multiply-adds leave out padding. */
 typedef struct {
-    uint64_t calls, nanoseconds, weight_bytes, cache_bytes, vector_macs, tile_macs;
+    uint64_t calls, nanoseconds, weight_bytes, cache_bytes, vector_macs, tile_macs, barriers;
 } NmCounter;
 
 typedef struct {

@@ -21,9 +21,12 @@ class Graph:
 
     @property
     def handed_in(self) -> list[Rows]:
-        """The values that other workers make."""
-        received = [op.out for op in self.operations if isinstance(op, ops.Receive) and op.out]
-        return [*self.inputs, *received]
+        """The values that other workers make, or read where they are made."""
+        values = list(self.inputs)
+        for operation in self.operations:
+            if isinstance(operation, ops.Receive | ops.Exchange):
+                values += operation.writes
+        return values
 
     def last_uses(self) -> dict[Rows, int]:
         """Returns the index of the last operation that touches each value. The result outlives them all."""

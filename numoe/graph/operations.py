@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numoe.graph.parameters import Activation, Attention, Recurrence, Routing
 from numoe.graph.rows import ROUTE_FLOATS, Rows
 from numoe.graph.weights import ExpertWeights, Matrix, Vector, Weight
-from numoe.plan import Callee
+from numoe.plan import Callee, Stage
 
 
 class Operation(ABC):
@@ -223,6 +223,22 @@ class Add(InPlace):
 
 
 @dataclass(frozen=True)
+class Sum(Operation):
+    """Adds the terms in their order, and changes none of them."""
+
+    terms: tuple[Rows, ...]
+    out: Rows
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return self.terms
+
+    @property
+    def writes(self) -> tuple[Rows, ...]:
+        return (self.out,)
+
+
+@dataclass(frozen=True)
 class Scale(InPlace):
     """Multiplies `x` by the one value of a tensor."""
 
@@ -304,7 +320,7 @@ class Receive(Operation):
     """Waits for one of the callees of a `Send`."""
 
     callee: Callee
-    out: Rows | None  # The stage that samples returns nothing.
+    out: Rows | None  # A replica returns nothing, and neither does the stage that samples.
 
     @property
     def reads(self) -> tuple[Rows, ...]:
@@ -313,3 +329,24 @@ class Receive(Operation):
     @property
     def writes(self) -> tuple[Rows, ...]:
         return (self.out,) if self.out else ()
+
+
+@dataclass(frozen=True)
+class Exchange(Operation):
+    """Shows this worker's partial result to the rest of a stage's team, and waits for theirs.
+
+    The partial results lie in shared memory. They must be read before the next exchange, and must not be changed.
+    """
+
+    stage: Stage
+    number: int  # This counts the stage's exchanges.
+    peers: tuple[int, ...]
+    partials: tuple[tuple[int, Rows], ...]  # Each goes with its worker. A worker without a shard has none.
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return ()
+
+    @property
+    def writes(self) -> tuple[Rows, ...]:
+        return tuple(rows for _, rows in self.partials)

@@ -42,6 +42,11 @@ def path_of(descriptor: int) -> Path:
     return Path(f"/proc/self/fd/{descriptor}")
 
 
+def drop_from_cache(descriptor: int, offset: int, size: int) -> None:
+    """Lets the system free the memory in which it caches a range of a file."""
+    os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 

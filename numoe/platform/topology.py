@@ -34,6 +34,11 @@ def numa_nodes(root: Path = ROOT) -> list[NumaNode]:
     return nodes
 
 
+def unused_memory_on(node: int, root: Path = ROOT) -> int:
+    """Returns the bytes of a node that hold nothing, not even cached files."""
+    return _meminfo_bytes(read_value(root / f"sys/devices/system/node/node{node}/meminfo"), "MemFree")
+
+
 def cpuset_memory_nodes(root: Path = ROOT) -> frozenset[int] | None:
     """Returns the nodes whose memory this process's cpuset allows, or None if the kernel does not say."""
     match = re.search(r"Mems_allowed_list:\s*(\S+)", read_value(root / "proc/self/status"))
@@ -77,15 +82,16 @@ def cpu_flags(root: Path = ROOT) -> frozenset[str]:
 
 def last_level_cache_bytes(cpus: Iterable[int], root: Path = ROOT) -> int:
     """Returns how much cache these CPUs have between them. A cache that several of them share counts once."""
-    size_by_sharers = {}
+    sizes = {}
     for cpu in cpus:
-        levels = sorted(_cpu_folder(cpu, root).glob("cache/index[0-9]"))
-        if not levels:
-            continue
-        sharers = read_value(levels[-1] / "shared_cpu_list")
-        kibibytes = re.fullmatch(r"(\d+)K", read_value(levels[-1] / "size"))
-        size_by_sharers[sharers] = int(kibibytes[1]) << 10 if kibibytes else 0
-    return sum(size_by_sharers.values())
+        kibibytes = re.fullmatch(r"(\d+)K", _of_last_level_cache(cpu, "size", root))
+        sizes[last_level_cache_of(cpu, root)] = int(kibibytes[1]) << 10 if kibibytes else 0
+    return sum(sizes.values())
+
+
+def last_level_cache_of(cpu: int, root: Path = ROOT) -> int:
+    """Names a CPU's last-level cache by the lowest CPU that shares it. The result is 0 if the kernel does not say."""
+    return min(_parse_ranges(_of_last_level_cache(cpu, "shared_cpu_list", root)), default=0)
 
 
 def is_wsl(root: Path = ROOT) -> bool:
@@ -94,6 +100,11 @@ def is_wsl(root: Path = ROOT) -> bool:
 
 def _cpu_folder(cpu: int, root: Path) -> Path:
     return root / f"sys/devices/system/cpu/cpu{cpu}"
+
+
+def _of_last_level_cache(cpu: int, name: str, root: Path) -> str:
+    levels = sorted(_cpu_folder(cpu, root).glob("cache/index[0-9]"))
+    return read_value(levels[-1] / name) if levels else ""
 
 
 def _parse_ranges(text: str) -> frozenset[int]:

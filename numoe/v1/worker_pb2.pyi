@@ -85,12 +85,15 @@ class DescribeReply(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     """The version of this file's meaning. It stays field 4 in all of them."""
     epoch: _builtins.int
     """The epoch of the plan that the worker holds, or 0."""
     pid: _builtins.int
     """The worker's process on its host."""
+    worker: _builtins.int
+    """Its index in the plan that it holds."""
     @_builtins.property
     def isas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The usable instruction sets, best first."""
@@ -117,10 +120,11 @@ class DescribeReply(_message.Message):
         epoch: _builtins.int = ...,
         pid: _builtins.int = ...,
         host: Global___Host | None = ...,
+        worker: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["host", b"host"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checks", b"checks", "epoch", b"epoch", "host", b"host", "isas", b"isas", "obstacles", b"obstacles", "pid", b"pid", "protocol", b"protocol"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checks", b"checks", "epoch", b"epoch", "host", b"host", "isas", b"isas", "obstacles", b"obstacles", "pid", b"pid", "protocol", b"protocol", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -361,14 +365,17 @@ Global___PipelineStep: _TypeAlias = PipelineStep  # noqa: Y015
 
 @_typing.final
 class PipelineResult(_message.Message):
-    """What one host's turn gives."""
+    """What one host's turn gives, with the turns of the later hosts that it could reach."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RESIDUAL_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
     residual: _builtins.bytes
     """This is for the next host."""
+    hosts: _builtins.int
+    """This many hosts have had their turn."""
     @_builtins.property
     def result(self) -> Global___StepResult:
         """Only the last host gives this."""
@@ -378,10 +385,11 @@ class PipelineResult(_message.Message):
         *,
         residual: _builtins.bytes = ...,
         result: Global___StepResult | None = ...,
+        hosts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["residual", b"residual", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosts", b"hosts", "residual", b"residual", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -465,6 +473,9 @@ class WorkerPlan(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    GENERATION_THREADS_FIELD_NUMBER: _builtins.int
+    BATCH_THREADS_FIELD_NUMBER: _builtins.int
+    SPARE_CPUS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     threads: _builtins.int
     exclusive: _builtins.bool
@@ -472,10 +483,14 @@ class WorkerPlan(_message.Message):
     kind: _builtins.str
     device: _builtins.int
     address: _builtins.str
+    generation_threads: _builtins.int
+    batch_threads: _builtins.int
     @_builtins.property
     def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def memory_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def spare_cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -488,10 +503,13 @@ class WorkerPlan(_message.Message):
         kind: _builtins.str = ...,
         device: _builtins.int = ...,
         address: _builtins.str = ...,
+        generation_threads: _builtins.int = ...,
+        batch_threads: _builtins.int = ...,
+        spare_cpus: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_isa", b"_isa", "isa", b"isa"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_isa", b"_isa", "address", b"address", "cpus", b"cpus", "device", b"device", "exclusive", b"exclusive", "isa", b"isa", "kind", b"kind", "memory_nodes", b"memory_nodes", "name", b"name", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_isa", b"_isa", "address", b"address", "batch_threads", b"batch_threads", "cpus", b"cpus", "device", b"device", "exclusive", b"exclusive", "generation_threads", b"generation_threads", "isa", b"isa", "kind", b"kind", "memory_nodes", b"memory_nodes", "name", b"name", "spare_cpus", b"spare_cpus", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__isa: _TypeAlias = _typing.Literal["isa"]  # noqa: Y015
     _WhichOneofArgType__isa: _TypeAlias = _typing.Literal["_isa", b"_isa"]  # noqa: Y015

@@ -122,7 +122,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RunStage(self, request_iterator, context):
-        """A remote worker runs its stage of each step that the first stage's worker sends.
+        """A remote worker runs its stage of each step that comes from the host before, and sends the rows on to the next.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

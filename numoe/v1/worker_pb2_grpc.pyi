@@ -44,7 +44,7 @@ class WorkerStub:
     Run: _grpc.UnaryStreamMultiCallable[_worker_pb2.Step, _worker_pb2.StepResult]
     """Runs a step or a multi-step. Only the worker with a model's first stage takes this call."""
     RunStage: _grpc.StreamStreamMultiCallable[_worker_pb2.PipelineStep, _worker_pb2.PipelineResult]
-    """A remote worker runs its stage of each step that the first stage's worker sends."""
+    """A remote worker runs its stage of each step that comes from the host before, and sends the rows on to the next."""
     Interrupt: _grpc.UnaryUnaryMultiCallable[_worker_pb2.InterruptRequest, _worker_pb2.InterruptReply]
     """Ends a multi-step after its current step, because a request has come or gone."""
     Report: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ReportRequest, _worker_pb2.ReportReply]
@@ -68,7 +68,7 @@ class WorkerAsyncStub(WorkerStub):
     Run: _aio.UnaryStreamMultiCallable[_worker_pb2.Step, _worker_pb2.StepResult]  # type: ignore[assignment]
     """Runs a step or a multi-step. Only the worker with a model's first stage takes this call."""
     RunStage: _aio.StreamStreamMultiCallable[_worker_pb2.PipelineStep, _worker_pb2.PipelineResult]  # type: ignore[assignment]
-    """A remote worker runs its stage of each step that the first stage's worker sends."""
+    """A remote worker runs its stage of each step that comes from the host before, and sends the rows on to the next."""
     Interrupt: _aio.UnaryUnaryMultiCallable[_worker_pb2.InterruptRequest, _worker_pb2.InterruptReply]  # type: ignore[assignment]
     """Ends a multi-step after its current step, because a request has come or gone."""
     Report: _aio.UnaryUnaryMultiCallable[_worker_pb2.ReportRequest, _worker_pb2.ReportReply]  # type: ignore[assignment]
@@ -125,7 +125,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_worker_pb2.PipelineStep],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.PipelineResult], _abc.AsyncIterator[_worker_pb2.PipelineResult]]:
-        """A remote worker runs its stage of each step that the first stage's worker sends."""
+        """A remote worker runs its stage of each step that comes from the host before, and sends the rows on to the next."""
 
     @_abc_1.abstractmethod
     def Interrupt(

@@ -97,6 +97,16 @@ INLINE Panel panel_at(const NmMatrix *matrix, int index) {
                    .depth = matrix->depth};
 }
 
+/* Returns up to `count` of a panel's blocks, from `first` on, which begins a quantisation block. */
+INLINE Panel some_blocks_of(Panel panel, int first, int count) {
+    const bool reaches_end = first + count >= panel.blocks;
+    panel.data += panel.stride ? column_bytes(panel.type, first * NM_BLOCK) : panel_bytes(panel.type, first);
+    panel.blocks = smaller(count, panel.blocks - first);
+    panel.depth = smaller(count * NM_BLOCK, panel.depth - first * NM_BLOCK);
+    if (!reaches_end && !panel.stride) panel.next = panel.data + panel_bytes(panel.type, count);
+    return panel;
+}
+
 /* A run is up to 256 inputs, whose products add up in integers under one scale. A depth's last run may be shorter. */
 enum { RUN_BLOCKS = 8, RUN_INPUTS = RUN_BLOCKS * NM_BLOCK };
 

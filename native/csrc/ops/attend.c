@@ -1,14 +1,14 @@
 /* Causal attention. Cuts a step into bands, divides them among the threads, and joins the partitions of each context.
  * band.h explains these terms.
  *
- * A unit is a band's queries for one KV head. If there are too few of those, each partition is a unit of its own. The
- * partitions are joined in order either way, so the number of threads changes no result. */
+ * A unit is a band's queries for one group of heads. If there are too few of those, each partition is a unit of its
+ * own. The partitions are joined in order either way, so the number of threads changes no result. */
 #include "ops/band.h"
 #include "ops/operand.h"
 #include "ops/ops.h"
 #include <math.h>
 
-enum { BAND_ROWS = 128 };
+enum { BAND_ROWS = 128, LEAST_BAND_ROWS = 32 };
 enum { VECTOR_SPAN_PAGES = 4, TILE_SPAN_PAGES = 8 };
 enum { UNITS_PER_THREAD = 4 };
 
@@ -17,9 +17,12 @@ enum { LEAST_PARTITION_PAGES = 16, MOST_PARTITIONS = 32 };
 
 typedef struct {
     Attention attention;
+    StoreJob store;
+    int band_tokens; /* Bands are cut at multiples of this, which divides a span's tokens. So none crosses a span's end.
+                      */
     Band *bands;
     int band_count;
-    int units_per_band; /* Each KV head has this many for each band. */
+    int units_per_band; /* Each group of heads has this many for each band. */
     uint8_t *partials;  /* There is one for each unit, if a band has several. */
     size_t partial_bytes;
 } AttendJob;
@@ -82,7 +85,7 @@ static NOINLINE void join(const Attention *attention, int rows, Partial total, P
     }
 }
 
-/* Divides by the softmax's sum, and writes the band's output for one KV head. */
+/* Divides by the softmax's sum, and writes the band's output for one group of heads. */
 static NOINLINE void finish(const Attention *attention, const Band *band, int head, Partial total) {
     const NmAttend *op = attention->op;
     const int rows = rows_of(attention, band);
@@ -155,11 +158,19 @@ static void join_task(const void *argument, int begin, int end, void *scratch) {
     }
 }
 
-/* Bands are cut at multiples of the result, which divides a span's tokens. So no band crosses into another span. */
-static int band_tokens(const Attention *attention) {
-    int tokens = attention->span_pages * NM_PAGE;
-    while (tokens > 1 && tokens * attention->group > BAND_ROWS) tokens /= 2;
-    return tokens;
+static Needs stores_for_context(const void *argument, int band_head) {
+    const AttendJob *job = argument;
+    return stores_of_head(&job->store, band_head / job->band_count / job->attention.groups_per_kv_head);
+}
+
+static Needs stores_for_partition(const void *argument, int unit) {
+    const AttendJob *job = argument;
+    return stores_for_context(job, unit / job->units_per_band);
+}
+
+static Needs partitions_for_join(const void *argument, int band_head) {
+    const AttendJob *job = argument;
+    return (Needs){.first = band_head * job->units_per_band, .count = job->units_per_band, .stride = 1};
 }
 
 static void count_work(const Attention *attention, const Band *band, NmCounter *counter) {
@@ -186,8 +197,9 @@ static void add_band(AttendJob *job, const Band *band, NmCounter *counter) {
 static void cut_bands(AttendJob *job, NmCounter *counter) {
     const Attention *attention = &job->attention;
     const NmAttend *op = attention->op;
-    const int most_tokens = band_tokens(attention);
+    const int most_tokens = job->band_tokens;
     job->band_count = 0;
+    job->partial_bytes = 0;
     for (int i = 0; i < op->step->sequence_count; i++) {
         const NmSequence *sequence = &op->step->sequences[i];
         int done = 0;
@@ -206,18 +218,60 @@ static void cut_bands(AttendJob *job, NmCounter *counter) {
     }
 }
 
+/* Makes the bands as large as leaves enough units for the threads. */
+static void choose_bands(AttendJob *job) {
+    const Attention *attention = &job->attention;
+    const int kv_heads = attention->op->cache.heads;
+    const int rows = attention->op->step->rows;
+    const int wanted_units = UNITS_PER_THREAD * attention->runtime->threads;
+    int tokens = attention->span_pages * NM_PAGE;
+    while (tokens > 1 && tokens * attention->group > BAND_ROWS) tokens /= 2;
+    while (tokens > 1 && tokens * attention->group > LEAST_BAND_ROWS && rows / tokens * kv_heads < wanted_units)
+        tokens /= 2;
+    job->band_tokens = tokens;
+    cut_bands(job, NULL);
+}
+
+/* Where even the partitions leave threads idle, each KV head's queries are divided into smaller groups. */
+static void divide_groups(AttendJob *job) {
+    Attention *attention = &job->attention;
+    const int units = job->band_count * attention->op->cache.heads * job->units_per_band;
+    const int wanted = smaller(attention->group, divide_up(attention->runtime->threads, units));
+    if (wanted == 1) return;
+    int groups = wanted;
+    while (attention->group % groups) groups++;
+    attention->groups_per_kv_head = groups;
+    attention->group /= groups;
+    cut_bands(job, NULL);
+}
+
+static void attend(NmRuntime *runtime, AttendJob *job, int band_heads, bool divides_contexts) {
+    Phase phases[MAX_PHASES] = {store_phase(runtime, job->attention.op, &job->store)};
+    if (!divides_contexts) {
+        phases[1] = (Phase){context_task, job, band_heads, .grain = 1, .needs = stores_for_context};
+        pool_run_phases(runtime->pool, phases, 2);
+        return;
+    }
+    const int partitions = band_heads * job->units_per_band;
+    phases[1] = (Phase){partition_task, job, partitions, .grain = 1, .needs = stores_for_partition};
+    phases[2] = (Phase){join_task, job, band_heads, .grain = 1, .needs = partitions_for_join};
+    pool_run_phases(runtime->pool, phases, 3);
+}
+
 NmStatus run_attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter) {
     const int query_heads = op->queries.width / op->cache.head_size;
     const int value_size = op->out.width / query_heads;
     AttendJob job = {.attention = {.runtime = runtime,
                                    .op = op,
                                    .group = op->queries.width / op->keys.width,
+                                   .groups_per_kv_head = 1,
                                    .value_size = value_size,
                                    .value_blocks = divide_up(value_size, NM_BLOCK),
                                    .span_pages = runtime->tiles ? TILE_SPAN_PAGES : VECTOR_SPAN_PAGES}};
-    cut_bands(&job, counter);
+    choose_bands(&job);
     if (!job.band_count) return NM_OK;
-    const int band_heads = job.band_count * op->cache.heads;
+    divide_groups(&job);
+    const int band_heads = job.band_count * op->cache.heads * job.attention.groups_per_kv_head;
     const bool divides_contexts = job.units_per_band > 1 && band_heads < UNITS_PER_THREAD * runtime->threads;
 
     size_t bytes = round_up(job.band_count * sizeof(Band), CACHE_LINE);
@@ -228,12 +282,7 @@ NmStatus run_attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter) 
     job.partials = memory + partials;
     cut_bands(&job, counter);
 
-    update_cache(runtime, op);
-    if (divides_contexts) {
-        pool_run(runtime->pool, partition_task, &job, band_heads * job.units_per_band, 1);
-        pool_run(runtime->pool, join_task, &job, band_heads, 1);
-    } else {
-        pool_run(runtime->pool, context_task, &job, band_heads, 1);
-    }
+    update_angles(runtime, op);
+    attend(runtime, &job, band_heads, divides_contexts);
     return NM_OK;
 }

@@ -3,11 +3,11 @@
 #include <float.h>
 #include <math.h>
 
-/* One band's work on one KV head, and where its arrays lie in the thread's memory. */
+/* One band's work on one group of heads, and where its arrays lie in the thread's memory. */
 typedef struct {
     const Attention *attention;
     const Band *band;
-    int head;
+    int kv_head;
     int rows;
     uint8_t *memory;
     Format key_format, value_format;
@@ -29,7 +29,7 @@ static BandWork lay_out(const Attention *attention, const Band *band, int head, 
     const int rows = rows_of(attention, band);
     BandWork work = {.attention = attention,
                      .band = band,
-                     .head = head,
+                     .kv_head = head / attention->groups_per_kv_head,
                      .rows = rows,
                      .memory = memory,
                      .key_format = format_for_cache(attention, cache->is_latent ? NM_F16 : cache->key_type),
@@ -51,7 +51,9 @@ void prepare_queries(const Attention *attention, const Band *band, int head, uin
     memset(scaled, 0, sizeof scaled);
     for (int row = 0; row < work.rows; row++) {
         const float *query = head_in(attention, &op->queries, op->cache.head_size, band, head, row);
-        for (int i = 0; i < op->cache.head_size; i++) scaled[i] = query[i] * op->scale;
+        const int step_row = band->first_row + row / attention->group;
+        place_head(attention->runtime->kernels, op, op->query_norm, query, step_row, scaled);
+        for (int i = 0; i < op->cache.head_size; i++) scaled[i] *= op->scale;
         operand_fill(attention->runtime, &work.queries, memory, row, 0, work.queries.blocks, scaled, NM_BLOCK);
     }
 }
@@ -72,7 +74,7 @@ static void score_span(const BandWork *work, const Span *span) {
     const uint8_t *queries = work->memory + work->queries.offsets[work->key_format];
     const uint8_t *later[work->queries.blocks];
     for (int page = 0; page < span->count; page++) {
-        Panel keys = keys_of(runtime, cache, work->band->pages[span->first + page], work->head, work->decoded);
+        Panel keys = keys_of(runtime, cache, work->band->pages[span->first + page], work->kv_head, work->decoded);
         for (int block = 0; block < span->key_slices; block++)
             later[block] = span->coming[page] + block * span->slice_bytes;
         keys.next = span->coming[page];
@@ -127,7 +129,7 @@ static void weigh_values(const BandWork *work, const Span *span, float *sums, bo
     const uint8_t *later[span->count];
     for (int block = 0; block < attention->value_blocks; block++) {
         Panel values = values_of(runtime->kernels, &attention->op->cache, work->band->pages + span->first, span->count,
-                                 work->head, block, work->decoded);
+                                 work->kv_head, block, work->decoded);
         for (int page = 0; page < span->count; page++)
             later[page] = span->coming[page] + (span->key_slices + block) * span->slice_bytes;
         values.later = later;
@@ -154,7 +156,7 @@ void attend_spans(const Attention *attention, const Band *band, int head, int be
         span.count = smaller(attention->span_pages, page_count - span.first);
         for (int page = 0; page < span.count; page++) {
             const int coming_page = smaller(span.first + attention->span_pages + page, page_count - 1);
-            coming[page] = cached_keys(cache, band->pages[coming_page], head);
+            coming[page] = cached_keys(cache, band->pages[coming_page], work.kv_head);
         }
         score_span(&work, &span);
         mask_unseen(&work, &span);

@@ -17,13 +17,16 @@ typedef struct {
 typedef struct {
     const NmRuntime *runtime;
     const NmAttend *op;
-    int group; /* Each KV head has this many query heads. */
+    /* Query heads are taken in groups that share a KV head, and `head` numbers those groups. Each KV head has one
+     * group, unless that would leave threads idle. */
+    int group; /* A group has this many query heads. */
+    int groups_per_kv_head;
     int value_size;
     int value_blocks;
     int span_pages;
 } Attention;
 
-/* What a band has summed for one KV head: [value blocks][rows][NM_PANEL] floats, and each row's softmax. A row is one
+/* What a band has summed for one group: [value blocks][rows][NM_PANEL] floats, and each row's softmax. A row is one
  * query head of one token. */
 typedef struct {
     float *sums;
@@ -39,13 +42,12 @@ INLINE int first_seen(const NmAttend *op, int position) {
 INLINE int span_of(const Attention *attention, int position) { return position / (attention->span_pages * NM_PAGE); }
 
 /* Returns where a row of a band lies in the queries or the output, whose heads have `size` values. */
-INLINE float *head_in(const Attention *attention, const NmRows *rows, int size, const Band *band, int kv_head,
-                      int row) {
+INLINE float *head_in(const Attention *attention, const NmRows *rows, int size, const Band *band, int head, int row) {
     const int group = attention->group;
-    return row_at(rows, band->first_row + row / group) + (kv_head * group + row % group) * size;
+    return row_at(rows, band->first_row + row / group) + (head * group + row % group) * size;
 }
 
-/* Scales and rounds the band's queries, into a thread's `memory`. */
+/* Norms, rotates, scales and rounds the band's queries, into a thread's `memory`. */
 void prepare_queries(const Attention *attention, const Band *band, int head, uint8_t *memory);
 
 /* Sums over spans [begin, end), with the queries that were prepared in that memory. */

@@ -14,11 +14,6 @@ typedef struct {
     Product products[NM_MAX_STREAMS];
 } Bundle;
 
-/* Returns a grain of a whole bundle, unless that would leave threads idle. */
-INLINE int grain_for(const NmRuntime *runtime, int units, int ways) {
-    return larger(1, smaller(ways, units / (4 * runtime->threads)));
-}
-
 INLINE bool is_bundled(const Operand *operand, const Panel *panel) {
     return operand->rows == 1 && !panel->stride && !is_float(panel->type) && !is_coded(panel->type);
 }

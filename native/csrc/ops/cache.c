@@ -115,15 +115,11 @@ static void store_value(const Kernels *kernels, const NmCache *cache, const floa
                block_bytes);
 }
 
-/* Rotates one KV head's key in one row, and the queries that go with it. */
-static void rotate_heads(const Kernels *kernels, const NmAttend *op, int head, int row) {
+void place_head(const Kernels *kernels, const NmAttend *op, NmHeadNorm norm, const float *head, int row, float *out) {
     const NmRope *rope = op->rope;
-    const int size = op->cache.head_size;
-    const int group = op->queries.width / op->keys.width;
-    const float *angles = angles_of(rope, row);
-    for (int query = head * group; query < (head + 1) * group; query++)
-        kernels->rotate(row_at(&op->queries, row) + query * size + op->rope_at, angles, rope->size, rope->adjacent);
-    kernels->rotate(row_at(&op->keys, row) + head * size + op->rope_at, angles, rope->size, rope->adjacent);
+    if (norm.weight) kernels->norm(head, norm.weight, op->cache.head_size, norm.epsilon, out);
+    else memcpy(out, head, op->cache.head_size * sizeof(float));
+    kernels->rotate(out + op->rope_at, angles_of(rope, row), rope->size, rope->adjacent);
 }
 
 /* Stores one KV head of one row, as token number `token` of a page. */
@@ -132,7 +128,8 @@ static void store_row(const NmRuntime *runtime, const NmAttend *op, int head, in
     const NmCache *cache = &op->cache;
     /* Products read whole pages, and a NaN left by the page's last owner would survive a weight of 0. */
     if (token == 0) memset(cached_keys(cache, page, head), 0, head_bytes(cache));
-    const float *key = row_at(&op->keys, row) + head * cache->head_size;
+    float key[cache->head_size];
+    place_head(runtime->kernels, op, op->key_norm, row_at(&op->keys, row) + head * cache->head_size, row, key);
     const float *value = cache->is_latent ? key : row_at(&op->values, row) + head * cache->head_size;
     if (!cache->is_latent) store_key(runtime, cache, key, token, cached_keys(cache, page, head), scratch);
     store_value(runtime->kernels, cache, value, head, page, token, scratch);
@@ -142,7 +139,7 @@ static int pages_touched(const NmSequence *sequence) {
     return (sequence->position + sequence->rows - 1) / NM_PAGE - sequence->position / NM_PAGE + 1;
 }
 
-/* Rotates and stores one head of a sequence's rows that fall in its page number `index`. */
+/* Stores one head of a sequence's rows that fall in its page number `index`. */
 static void store_page(const NmRuntime *runtime, const NmAttend *op, const NmSequence *sequence, int index, int head,
                        void *scratch) {
     const int page = op->step->pages[sequence->first_page + index];
@@ -154,16 +151,9 @@ static void store_page(const NmRuntime *runtime, const NmAttend *op, const NmSeq
     const int end = smaller(sequence->position + sequence->rows, (index + 1) * NM_PAGE);
     for (int position = begin; position < end; position++) {
         const int row = sequence->first_row + position - sequence->position;
-        rotate_heads(runtime->kernels, op, head, row);
         store_row(runtime, op, head, row, page, position % NM_PAGE, scratch);
     }
 }
-
-typedef struct {
-    const NmRuntime *runtime;
-    const NmAttend *op;
-    int pages; /* The step writes to this many. */
-} StoreJob;
 
 /* A unit is one head of the step's rows in one page. Attention then gives the same thread that head. */
 static void store_task(const void *argument, int begin, int end, void *scratch) {
@@ -191,12 +181,14 @@ static void angles_task(const void *argument, int begin, int end, void *scratch)
     }
 }
 
-void update_cache(NmRuntime *runtime, const NmAttend *op) {
+void update_angles(NmRuntime *runtime, const NmAttend *op) {
     const NmStep *step = op->step;
     if (op->rope->filled_in_step != step->number) pool_run(runtime->pool, angles_task, op, step->rows, 1);
     op->rope->filled_in_step = step->number;
+}
 
-    StoreJob job = {.runtime = runtime, .op = op};
-    for (int i = 0; i < step->sequence_count; i++) job.pages += pages_touched(&step->sequences[i]);
-    pool_run(runtime->pool, store_task, &job, op->cache.heads * job.pages, 1);
+Phase store_phase(const NmRuntime *runtime, const NmAttend *op, StoreJob *job) {
+    *job = (StoreJob){.runtime = runtime, .op = op};
+    for (int i = 0; i < op->step->sequence_count; i++) job->pages += pages_touched(&op->step->sequences[i]);
+    return (Phase){.task = store_task, .argument = job, .units = op->cache.heads * job->pages, .grain = 1};
 }

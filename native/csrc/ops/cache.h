@@ -33,8 +33,25 @@ INLINE uint8_t *cached_values(const NmCache *cache, int page, int head, int bloc
     return cached_keys(cache, page, head) + key_bytes(cache) + panel_bytes(cache->value_type, block);
 }
 
-/* Rotates the step's queries and keys, and stores its keys and values. */
-void update_cache(NmRuntime *runtime, const NmAttend *op);
+/* Computes the rope's angles, unless an earlier layer has done so in this step. */
+void update_angles(NmRuntime *runtime, const NmAttend *op);
+
+/* Norms one head of a query or a key, and rotates it to the position of its row. */
+void place_head(const Kernels *kernels, const NmAttend *op, NmHeadNorm norm, const float *head, int row, float *out);
+
+typedef struct {
+    const NmRuntime *runtime;
+    const NmAttend *op;
+    int pages; /* The step writes to this many. */
+} StoreJob;
+
+/* Fills the job, and returns the phase that stores the step's keys and values. */
+Phase store_phase(const NmRuntime *runtime, const NmAttend *op, StoreJob *job);
+
+/* Returns the units of that phase that store one KV head. */
+INLINE Needs stores_of_head(const StoreJob *job, int head) {
+    return (Needs){.first = head * job->pages, .count = job->pages, .stride = 1};
+}
 
 /* Returns one page's keys. `scratch` has SQUARE_BYTES for each block of a head, and for one more. */
 Panel keys_of(const NmRuntime *runtime, const NmCache *cache, int page, int head, uint8_t *scratch);

@@ -46,39 +46,72 @@ static void scale_to_length(float *head, int size, float length) {
 
 static float softplus(float value) { return value > SOFTPLUS_LINEAR_FROM ? value : log1pf(expf(value)); }
 
-/* Convolves a token, and normalises its queries and keys. Its alphas become the factors by which the states decay, and
- * its betas become the fractions of an error that are corrected. */
-static void prepare_token(const DeltaNetJob *job, const NmSequence *sequence, int position, float *out) {
-    const NmDeltaNet *op = job->op;
-    const int width = convolved_width(op);
-    const int taps = smaller(op->taps, position + 1);
-    const float *inputs[NM_RING];
-    for (int tap = 0; tap < taps; tap++) inputs[tap] = input_at(op, sequence, position + 1 - taps + tap);
-    job->kernels->convolve(inputs, op->filter + (op->taps - taps) * width, taps, width, width, out);
+static int value_heads_per_key(const NmDeltaNet *op) { return op->value_heads / op->key_heads; }
 
-    for (int head = 0; head < 2 * op->key_heads; head++) {
-        const bool is_query = head < op->key_heads;
-        scale_to_length(out + head * op->head_size, op->head_size, is_query ? 1 / sqrtf(op->head_size) : 1);
-    }
-
-    const float *alphas = input_at(op, sequence, position) + width;
-    const float *betas = alphas + op->value_heads;
-    for (int head = 0; head < op->value_heads; head++) {
-        out[width + head] = expf(op->rates[head] * softplus(alphas[head] + op->offsets[head]));
-        out[width + op->value_heads + head] = 1 / (1 + expf(-betas[head]));
-    }
+/* Returns value head number `index` of those that go with a key head. */
+static int value_head_of(const NmDeltaNet *op, int key_head, int index) {
+    return op->is_tiled ? index * op->key_heads + key_head : key_head * value_heads_per_key(op) + index;
 }
 
-/* A unit is one token. */
+static int key_head_of(const NmDeltaNet *op, int value_head) {
+    return op->is_tiled ? value_head % op->key_heads : value_head / value_heads_per_key(op);
+}
+
+/* These return where a head begins in a row of the input. */
+static int query_at(const NmDeltaNet *op, int key_head) { return key_head * op->head_size; }
+static int key_at(const NmDeltaNet *op, int key_head) { return (op->key_heads + key_head) * op->head_size; }
+static int values_at(const NmDeltaNet *op, int head) { return (2 * op->key_heads + head) * op->head_size; }
+static int alpha_at(const NmDeltaNet *op, int head) { return convolved_width(op) + head; }
+static int beta_at(const NmDeltaNet *op, int head) { return convolved_width(op) + op->value_heads + head; }
+
+/* A token's input, after those of the tokens before it that the convolution sees. */
+typedef struct {
+    const float *inputs[NM_RING];
+    int count;
+} Taps;
+
+static void convolve_head(const DeltaNetJob *job, const Taps *taps, int column, float *out) {
+    const NmDeltaNet *op = job->op;
+    const int width = convolved_width(op);
+    const float *inputs[NM_RING];
+    for (int tap = 0; tap < taps->count; tap++) inputs[tap] = taps->inputs[tap] + column;
+    const float *filter = op->filter + (op->taps - taps->count) * width + column;
+    job->kernels->convolve(inputs, filter, taps->count, width, op->head_size, out + column);
+}
+
+/* Convolves a key head and its value heads, and normalises the query and the key. The alphas become the factors by
+ * which the states decay, and the betas become the fractions of an error that are corrected. */
+static void prepare_heads(const DeltaNetJob *job, const Taps *taps, int key_head, float *out) {
+    const NmDeltaNet *op = job->op;
+    const float *in = taps->inputs[taps->count - 1];
+    convolve_head(job, taps, query_at(op, key_head), out);
+    convolve_head(job, taps, key_at(op, key_head), out);
+    for (int index = 0; index < value_heads_per_key(op); index++) {
+        const int head = value_head_of(op, key_head, index);
+        convolve_head(job, taps, values_at(op, head), out);
+        out[alpha_at(op, head)] = expf(op->rates[head] * softplus(in[alpha_at(op, head)] + op->offsets[head]));
+        out[beta_at(op, head)] = 1 / (1 + expf(-in[beta_at(op, head)]));
+    }
+    scale_to_length(out + query_at(op, key_head), op->head_size, 1 / sqrtf(op->head_size));
+    scale_to_length(out + key_at(op, key_head), op->head_size, 1);
+}
+
+/* A unit is one key head of one token. */
 static void prepare_task(const void *argument, int begin, int end, void *scratch) {
     const DeltaNetJob *job = argument;
+    const NmDeltaNet *op = job->op;
     (void)scratch;
     int index = 0;
-    for (int token = begin; token < end; token++) {
+    for (int unit = begin; unit < end; unit++) {
+        const int token = unit / op->key_heads;
         while (token >= job->first_tokens[index + 1]) index++;
-        const NmSequence *sequence = &job->op->step->sequences[index];
+        const NmSequence *sequence = &op->step->sequences[index];
         const int position = sequence->state.settled + token - job->first_tokens[index];
-        prepare_token(job, sequence, position, job->tokens + (size_t)token * job->op->in.stride);
+        Taps taps;
+        taps.count = smaller(op->taps, position + 1);
+        for (int tap = 0; tap < taps.count; tap++)
+            taps.inputs[tap] = input_at(op, sequence, position + 1 - taps.count + tap);
+        prepare_heads(job, &taps, unit % op->key_heads, job->tokens + (size_t)token * op->in.stride);
     }
 }
 
@@ -102,9 +135,8 @@ static void run_strip(const DeltaNetJob *job, int sequence_index, int strip, flo
     const NmSequence *sequence = &op->step->sequences[sequence_index];
     const NmState *slots = &sequence->state;
     const int size = op->head_size;
-    const int width = convolved_width(op);
     const int head = strip * NM_PANEL / size;
-    const int key_head = op->is_tiled ? head % op->key_heads : head / (op->value_heads / op->key_heads);
+    const int key_head = key_head_of(op, head);
 
     const int strip_floats = size * NM_PANEL;
     const size_t strip_bytes = strip_floats * sizeof(float);
@@ -121,11 +153,11 @@ static void run_strip(const DeltaNetJob *job, int sequence_index, int strip, flo
             memcpy(scratch, state, strip_bytes);
             state = scratch;
         }
-        const DeltaToken token = {.query = in + key_head * size,
-                                  .key = in + (op->key_heads + key_head) * size,
-                                  .values = in + 2 * op->key_heads * size + strip * NM_PANEL,
-                                  .decay = in[width + head],
-                                  .beta = in[width + op->value_heads + head]};
+        const DeltaToken token = {.query = in + query_at(op, key_head),
+                                  .key = in + key_at(op, key_head),
+                                  .values = in + values_at(op, 0) + strip * NM_PANEL,
+                                  .decay = in[alpha_at(op, head)],
+                                  .beta = in[beta_at(op, head)]};
         const int row = position - sequence->position;
         float *out = row < 0 ? discarded : row_at(&op->out, sequence->first_row + row) + strip * NM_PANEL;
         if (row >= 0 && row + 1 < sequence->rows) prefetch_next_token(op, &token, out);
@@ -134,26 +166,69 @@ static void run_strip(const DeltaNetJob *job, int sequence_index, int strip, flo
     }
 }
 
-static void update_ring(const NmDeltaNet *op, const NmSequence *sequence) {
+/* Copies a value head's columns of an input. The first value head of a key head also copies the query and the key. */
+static void copy_head(const NmDeltaNet *op, int head, const float *in, float *out) {
+    const size_t bytes = op->head_size * sizeof(float);
+    const int key_head = key_head_of(op, head);
+    memcpy(out + values_at(op, head), in + values_at(op, head), bytes);
+    out[alpha_at(op, head)] = in[alpha_at(op, head)];
+    out[beta_at(op, head)] = in[beta_at(op, head)];
+    if (head != value_head_of(op, key_head, 0)) return;
+    memcpy(out + query_at(op, key_head), in + query_at(op, key_head), bytes);
+    memcpy(out + key_at(op, key_head), in + key_at(op, key_head), bytes);
+}
+
+static void update_ring(const NmDeltaNet *op, const NmSequence *sequence, int head) {
     const int end = sequence->position + sequence->rows;
     const bool changes_slot = sequence->state.source != sequence->state.slot;
     for (int position = larger(0, end - NM_RING); position < end; position++) {
         if (position < sequence->position && !changes_slot) continue;
-        memcpy(ring_entry(op, sequence->state.slot, position), input_at(op, sequence, position),
-               op->in.stride * sizeof(float));
+        copy_head(op, head, input_at(op, sequence, position), ring_entry(op, sequence->state.slot, position));
     }
 }
 
-/* Each sequence has a unit for its ring, and then a unit for each strip. */
+/* A unit is one strip of one sequence. A head's first strip also brings that head's part of the ring up to date. */
 static void recurrence_task(const void *argument, int begin, int end, void *scratch) {
     const DeltaNetJob *job = argument;
-    const int units_per_sequence = 1 + strip_count(job->op);
+    const NmDeltaNet *op = job->op;
     for (int unit = begin; unit < end; unit++) {
-        const int sequence_index = unit / units_per_sequence;
-        const int strip = unit % units_per_sequence - 1;
-        if (strip < 0) update_ring(job->op, &job->op->step->sequences[sequence_index]);
-        else run_strip(job, sequence_index, strip, scratch);
+        const int sequence_index = unit / strip_count(op);
+        const int column = unit % strip_count(op) * NM_PANEL;
+        if (column % op->head_size == 0) update_ring(op, &op->step->sequences[sequence_index], column / op->head_size);
+        run_strip(job, sequence_index, column / NM_PANEL, scratch);
     }
+}
+
+static Needs tokens_for_strip(const void *argument, int unit) {
+    const DeltaNetJob *job = argument;
+    const NmDeltaNet *op = job->op;
+    const int *first_token = &job->first_tokens[unit / strip_count(op)];
+    const int key_head = key_head_of(op, unit % strip_count(op) * NM_PANEL / op->head_size);
+    return (Needs){first_token[0] * op->key_heads + key_head, first_token[1] - first_token[0], op->key_heads};
+}
+
+/* A unit is one value head of one row. */
+static void norm_and_gate_task(const void *argument, int begin, int end, void *scratch) {
+    const DeltaNetJob *job = argument;
+    const NmDeltaNet *op = job->op;
+    (void)scratch;
+    for (int unit = begin; unit < end; unit++) {
+        const int row = unit / op->value_heads;
+        const int column = unit % op->value_heads * op->head_size;
+        float *out = row_at(&op->out, row) + column;
+        job->kernels->norm(out, op->norm.weight, op->head_size, op->norm.epsilon, out);
+        job->kernels->gate(row_at(&op->gates, row) + column, true, op->head_size, out);
+    }
+}
+
+static Needs strips_for_head(const void *argument, int unit) {
+    const DeltaNetJob *job = argument;
+    const NmDeltaNet *op = job->op;
+    const int strips = op->head_size / NM_PANEL;
+    int index = 0;
+    while (index + 1 < op->step->sequence_count && op->step->sequences[index + 1].first_row <= unit / op->value_heads)
+        index++;
+    return (Needs){.first = index * strip_count(op) + unit % op->value_heads * strips, .count = strips, .stride = 1};
 }
 
 NmStatus run_delta_net(NmRuntime *runtime, const NmDeltaNet *op, NmCounter *counter) {
@@ -168,8 +243,15 @@ NmStatus run_delta_net(NmRuntime *runtime, const NmDeltaNet *op, NmCounter *coun
     job.tokens = (float *)shared_scratch(runtime, (size_t)tokens * op->in.stride * sizeof(float));
     if (!job.tokens) return NM_NO_MEMORY;
 
-    pool_run(runtime->pool, prepare_task, &job, tokens, 1);
-    pool_run(runtime->pool, recurrence_task, &job, sequences * (1 + strip_count(op)), 1);
+    const int prepared_heads = tokens * op->key_heads;
+    const int output_heads = op->step->rows * op->value_heads;
+    Phase phases[] = {
+        {prepare_task, &job, prepared_heads, .grain = grain_for(runtime, prepared_heads, op->key_heads)},
+        {recurrence_task, &job, sequences * strip_count(op), .grain = 1, .needs = tokens_for_strip},
+        {norm_and_gate_task, &job, output_heads, .grain = grain_for(runtime, output_heads, op->value_heads),
+         .needs = strips_for_head},
+    };
+    pool_run_phases(runtime->pool, phases, op->norm.weight ? 3 : 2);
     counter->cache_bytes += sequences * state_floats(op) * sizeof(float);
     counter->vector_macs += 3 * tokens * state_floats(op);
     return NM_OK;

@@ -47,7 +47,7 @@ typedef struct {
     float *hidden_floats;
     RunProgress *progress;
 
-    float *kept_tiles; /* With few visits, down's tiles wait here for the sum. With many, this is NULL. */
+    float *kept_tiles; /* Unless this is NULL, down's tiles wait here for the sum. */
 } Dispatch;
 
 /* Returns false if there is not enough memory. */

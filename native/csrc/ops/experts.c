@@ -7,7 +7,7 @@
 #include "ops/dispatch.h"
 #include "ops/ops.h"
 
-enum { SUM_GRAIN = 16 };
+enum { MOST_SUM_GRAIN = 16, GATE_PIECES_PER_THREAD = 12 };
 
 /* A unit is one row of the input. */
 static void fill_task(const void *argument, int begin, int end, void *scratch) {
@@ -92,10 +92,18 @@ static void activate(const Dispatch *job, const Chunk *chunk, int index, uint8_t
                                 gate_tile(job, chunk, first, scratch));
 }
 
+static bool has_single_rows(const Dispatch *job) { return job->visit_count < 2 * job->chunk_count; }
+
 /* Returns how many panels of gate, each with its panel of up, a thread reads side by side. */
 static int gate_and_up_ways(const Dispatch *job) {
-    const bool has_single_rows = job->visit_count < 2 * job->chunk_count;
-    return has_single_rows ? larger(1, job->runtime->reading.streams / 2) : 1;
+    return has_single_rows(job) ? larger(1, job->runtime->reading.streams / 2) : 1;
+}
+
+static const Chunk *chunk_of_panel(const Dispatch *job, int panel) {
+    const Chunk *chunk = job->chunks;
+    for (int count = job->chunk_count; count > 1; count -= count / 2)
+        if (chunk[count / 2].first_panel <= panel) chunk += count / 2;
+    return chunk;
 }
 
 /* A unit is one panel of the hidden rows. */
@@ -109,7 +117,7 @@ static void gate_and_up_panels_task(const void *argument, int begin, int end, vo
         int panels[NM_MAX_STREAMS / 2];
         int ways = 0;
         for (int unit = begin + turn; unit < end; unit += turns) {
-            const Chunk *chunk = turn == 0 ? job->chunks : chunks[ways];
+            const Chunk *chunk = turn == 0 ? chunk_of_panel(job, unit) : chunks[ways];
             while (chunk < last && unit >= chunk[1].first_panel) chunk++;
             chunks[ways] = chunk;
             panels[ways] = unit - chunk->first_panel;
@@ -165,6 +173,24 @@ static void down_task(const void *argument, int begin, int end, void *scratch) {
     }
 }
 
+static Needs hidden_rows_for_down(const void *argument, int unit) {
+    const Dispatch *job = argument;
+    const Chunk *chunk = &job->chunks[unit / (job->op->out.stride / NM_PANEL)];
+    return (Needs){.first = chunk->first_panel, .count = panel_count(&chunk->expert->gate), .stride = 1};
+}
+
+static void prefetch_down(const void *argument, int unit) {
+    const Dispatch *job = argument;
+    const int panels = job->op->out.stride / NM_PANEL;
+    const Panel down = panel_at(&job->chunks[unit / panels].expert->down, unit % panels);
+    prefetch_start(&down);
+}
+
+static Needs tiles_for_sum(const void *argument, int panel) {
+    const Dispatch *job = argument;
+    return (Needs){.first = panel, .count = job->chunk_count, .stride = job->op->out.stride / NM_PANEL};
+}
+
 /* Fetches one panel of the output rows to which a chunk is about to add. */
 INLINE void prefetch_outputs(const Dispatch *job, const Chunk *chunk, int index) {
     for (int visit = chunk->first_visit; visit < chunk->first_visit + chunk->in.rows; visit++) {
@@ -207,23 +233,49 @@ static void count_work(const Dispatch *job, NmCounter *counter) {
     }
 }
 
+static Phase gate_and_up_phase(const Dispatch *job) {
+    if (!job->divides_runs)
+        return (Phase){.task = gate_and_up_runs_task, .argument = job, .units = job->run_count, .grain = 1};
+    /* A piece gathers its chunk's rows anew, which a few panels repay. */
+    const int for_gathering = smaller(RUN_BLOCKS, job->panel_count / (GATE_PIECES_PER_THREAD * job->runtime->threads));
+    const int for_bundles = grain_for(job->runtime, job->panel_count, gate_and_up_ways(job));
+    const int grain = has_single_rows(job) ? for_bundles : larger(1, for_gathering);
+    return (Phase){.task = gate_and_up_panels_task, .argument = job, .units = job->panel_count, .grain = grain};
+}
+
+static void run_with_kept_tiles(const Dispatch *job) {
+    const NmRuntime *runtime = job->runtime;
+    const int panels = job->op->out.stride / NM_PANEL;
+    const int down_units = job->chunk_count * panels;
+    Phase phases[] = {
+        gate_and_up_phase(job),
+        {.task = down_task,
+         .argument = job,
+         .units = down_units,
+         .grain = grain_for(runtime, down_units, runtime->reading.streams),
+         .needs = hidden_rows_for_down,
+         .prefetch = prefetch_down},
+        {.task = sum_task,
+         .argument = job,
+         .units = panels,
+         .grain = larger(1, smaller(MOST_SUM_GRAIN, panels / runtime->threads)),
+         .needs = tiles_for_sum},
+    };
+    pool_run_phases(runtime->pool, phases, 3);
+}
+
 NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter) {
     Dispatch job;
     if (!group_by_expert(runtime, op, &job)) return NM_NO_MEMORY;
     if (gate_and_up_ways(&job) * job.scratch_bytes > THREAD_SCRATCH_BYTES) return NM_NO_MEMORY;
     pool_run(runtime->pool, fill_task, &job, *op->in.count, ROW_GRAIN);
-    if (job.divides_runs) {
-        const int grain = grain_for(runtime, job.panel_count, gate_and_up_ways(&job));
-        pool_run(runtime->pool, gate_and_up_panels_task, &job, job.panel_count, grain);
+    if (job.kept_tiles && job.chunk_count) {
+        run_with_kept_tiles(&job);
     } else {
-        pool_run(runtime->pool, gate_and_up_runs_task, &job, job.run_count, 1);
+        Phase gate_and_up = gate_and_up_phase(&job);
+        pool_run_phases(runtime->pool, &gate_and_up, 1);
+        pool_run(runtime->pool, sum_task, &job, op->out.stride / NM_PANEL, job.chunk_count ? 1 : MOST_SUM_GRAIN);
     }
-    const int panels = op->out.stride / NM_PANEL;
-    if (job.kept_tiles) {
-        const int units = job.chunk_count * panels;
-        pool_run(runtime->pool, down_task, &job, units, grain_for(runtime, units, runtime->reading.streams));
-    }
-    pool_run(runtime->pool, sum_task, &job, panels, job.kept_tiles ? SUM_GRAIN : 1);
     count_work(&job, counter);
     return NM_OK;
 }

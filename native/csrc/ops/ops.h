@@ -5,6 +5,7 @@
 void run_embed(NmRuntime *runtime, const NmEmbed *op);
 void run_norm(NmRuntime *runtime, const NmNorm *op);
 void run_add(NmRuntime *runtime, const NmAdd *op);
+void run_sum(NmRuntime *runtime, const NmSum *op);
 void run_scale(NmRuntime *runtime, const NmScale *op);
 void run_soft_cap(NmRuntime *runtime, const NmSoftCap *op);
 void run_gate(NmRuntime *runtime, const NmGate *op);
@@ -12,13 +13,16 @@ void run_splice(NmRuntime *runtime, const NmSplice *op);
 void run_copy(NmRuntime *runtime, const NmCopy *op);
 void run_route(NmRuntime *runtime, const NmRouting *op);
 void run_scale_routes(const NmScale *op);
-void run_sample(NmRuntime *runtime, const NmSample *op);
 
-/* These need shared scratch memory, so they can fail. They add their work to the counter. */
+/* These need shared scratch memory, so they can fail. They add their products to the counter. */
 NmStatus run_project(NmRuntime *runtime, const NmProject *op, NmCounter *counter);
 NmStatus run_attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter);
 NmStatus run_delta_net(NmRuntime *runtime, const NmDeltaNet *op, NmCounter *counter);
 NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter);
+NmStatus run_sample(NmRuntime *runtime, const NmSample *op);
+
+/* Returns the weights that threads should fetch while they wait for this operation. */
+Upcoming upcoming_weights(const NmProject *op);
 
 /* The job of an operation whose unit of work is one row. */
 typedef struct {
@@ -29,6 +33,11 @@ typedef struct {
 INLINE void run_on_rows(NmRuntime *runtime, Task *task, const void *op, int rows, int grain) {
     const RowJob job = {.kernels = runtime->kernels, .op = op};
     pool_run(runtime->pool, task, &job, rows, grain);
+}
+
+/* Returns the grain that suits a task best, unless that would leave threads idle. */
+INLINE int grain_for(const NmRuntime *runtime, int units, int best) {
+    return larger(1, smaller(best, units / (4 * runtime->threads)));
 }
 
 /* Fewer rows than this are done sooner than another core can fetch them. */

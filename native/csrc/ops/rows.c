@@ -45,6 +45,20 @@ static void add_task(const void *argument, int begin, int end, void *scratch) {
 
 void run_add(NmRuntime *runtime, const NmAdd *op) { run_on_rows(runtime, add_task, op, *op->out.count, ROW_GRAIN); }
 
+static void sum_task(const void *argument, int begin, int end, void *scratch) {
+    const RowJob *job = argument;
+    const NmSum *op = job->op;
+    (void)scratch;
+    for (int row = begin; row < end; row++) {
+        const size_t offset = (size_t)row * op->out.stride;
+        float *out = row_at(&op->out, row);
+        memcpy(out, op->terms[0] + offset, op->out.stride * sizeof(float));
+        for (int i = 1; i < op->count; i++) job->kernels->add_scaled(op->terms[i] + offset, 1, op->out.stride, out);
+    }
+}
+
+void run_sum(NmRuntime *runtime, const NmSum *op) { run_on_rows(runtime, sum_task, op, *op->out.count, ROW_GRAIN); }
+
 static void scale_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;
     const NmScale *op = job->op;

@@ -7,6 +7,7 @@ enum { STRETCH = 256 };       /* So many logits are skipped together when their 
 enum { NEGLIGIBLE_LOG = 24 }; /* A million tokens that are this far below the best have 4e-5 of the mass. */
 enum { MASK_WORD_BITS = 32 };
 enum { NO_TOKEN = -1 };
+enum { STRETCHES_IN_PIECE = 16 };
 
 typedef struct {
     float logit;
@@ -82,8 +83,9 @@ static void apply_penalties(Logits logits, const NmOutput *output, uint16_t *cou
     }
 }
 
-static void apply_mask(Logits logits, const uint32_t *mask) {
-    for (int first = 0; first < logits.count; first += MASK_WORD_BITS) {
+static void apply_mask(Logits logits, const uint32_t *mask, Range stretches) {
+    const int end = smaller(logits.count, stretches.end * STRETCH);
+    for (int first = stretches.begin * STRETCH; first < end; first += MASK_WORD_BITS) {
         const uint32_t allowed = mask[first / MASK_WORD_BITS];
         if (allowed == UINT32_MAX) continue;
         for (int bit = 0; bit < smaller(MASK_WORD_BITS, logits.count - first); bit++)
@@ -93,12 +95,10 @@ static void apply_mask(Logits logits, const uint32_t *mask) {
 
 static int stretch_count(Logits logits) { return divide_up(logits.count, STRETCH); }
 
-/* Writes each stretch's maximum to `peaks`, and returns the highest of them. */
-static float find_peaks(Logits logits, float *peaks) {
-    const int stretches = stretch_count(logits);
-    for (int i = 0; i < stretches; i++)
+/* Writes the maximum of each of these stretches to its place in `peaks`. */
+static void find_peaks(Logits logits, Range stretches, float *peaks) {
+    for (int i = stretches.begin; i < stretches.end; i++)
         peaks[i] = logits.kernels->maximum(logits.values + i * STRETCH, smaller(STRETCH, logits.count - i * STRETCH));
-    return logits.kernels->maximum(peaks, stretches);
 }
 
 /* Returns a threshold that at least `top_k` logits reach: the k-th highest of the stretches' maximums. */
@@ -161,16 +161,24 @@ static int draw(Candidate *candidates, int count, float scale, float peak, const
     return candidates[count - 1].token;
 }
 
-/* Returns NO_TOKEN if the logits are not numbers. */
-static int sample(Logits logits, const NmOutput *output, const NmStep *step, void *scratch) {
-    const NmSampling *sampling = &output->sampling;
+/* Sampling has three parts. Only the second passes over all the logits, so threads divide that. */
+
+static void adjust_logits(Logits logits, const NmOutput *output, void *scratch) {
     apply_biases(logits, output);
     apply_penalties(logits, output, scratch);
-    if (output->mask_at) apply_mask(logits, (const uint32_t *)step->pages + output->mask_at);
+}
 
+static void mask_and_find_peaks(Logits logits, const NmOutput *output, const NmStep *step, Range stretches,
+                                float *peaks) {
+    if (output->mask_at) apply_mask(logits, (const uint32_t *)step->pages + output->mask_at, stretches);
+    find_peaks(logits, stretches, peaks);
+}
+
+/* Returns NO_TOKEN if the logits are not numbers. */
+static int choose_token(Logits logits, const NmOutput *output, const float *peaks, void *scratch) {
+    const NmSampling *sampling = &output->sampling;
     const int stretches = stretch_count(logits);
-    float peaks[stretches];
-    const float peak = find_peaks(logits, peaks);
+    const float peak = logits.kernels->maximum(peaks, stretches);
     if (!isfinite(peak)) return NO_TOKEN;
 
     Candidate *candidates = scratch;
@@ -197,7 +205,7 @@ static float log_sum_exp(Logits logits) {
 static void write_top_logprobs(Logits logits, float log_total, NmOutput *output, Candidate *heap) {
     const int stretches = stretch_count(logits);
     float peaks[stretches];
-    find_peaks(logits, peaks);
+    find_peaks(logits, (Range){0, stretches}, peaks);
     const float threshold = top_k_threshold(peaks, stretches, output->top_count, heap);
     const int count = collect_candidates(logits, peaks, threshold, heap);
     make_heap(heap, count);
@@ -212,7 +220,11 @@ static void sample_with_logprobs(Logits logits, NmOutput *output, const NmStep *
     Logits copy = logits;
     copy.values = scratch;
     memcpy(copy.values, logits.values, logits.count * sizeof(float));
-    output->token = sample(copy, output, step, copy.values + logits.count);
+    void *rest = copy.values + logits.count;
+    float peaks[stretch_count(logits)];
+    adjust_logits(copy, output, rest);
+    mask_and_find_peaks(copy, output, step, (Range){0, stretch_count(logits)}, peaks);
+    output->token = choose_token(copy, output, peaks, rest);
     if (output->token == NO_TOKEN) return;
 
     const float log_total = log_sum_exp(logits);
@@ -220,16 +232,75 @@ static void sample_with_logprobs(Logits logits, NmOutput *output, const NmStep *
     if (output->top_count) write_top_logprobs(logits, log_total, output, scratch);
 }
 
-static void sample_task(const void *argument, int begin, int end, void *scratch) {
-    const RowJob *job = argument;
-    const NmSample *op = job->op;
+typedef struct {
+    const Kernels *kernels;
+    const NmSample *op;
+    int stretches; /* Each row has this many. */
+    float *peaks;  /* This is [row][stretch]. */
+} SampleJob;
+
+static Logits logits_of(const SampleJob *job, int row) {
+    return (Logits){job->kernels, row_at(&job->op->logits, row), job->op->logits.width, job->op->scale};
+}
+
+/* A row that needs log-probabilities is done whole by one thread, in the last phase. */
+static bool only_samples(const NmOutput *output) { return output->target < 0 && !output->wants_logprobs; }
+
+/* A unit is one row. */
+static void adjust_task(const void *argument, int begin, int end, void *scratch) {
+    const SampleJob *job = argument;
     for (int row = begin; row < end; row++) {
-        NmOutput *output = &op->step->outputs[row];
-        const Logits logits = {job->kernels, row_at(&op->logits, row), op->logits.width, op->scale};
-        if (output->target >= 0) output->logprob = logits.scale * logits.values[output->target] - log_sum_exp(logits);
-        else if (output->wants_logprobs) sample_with_logprobs(logits, output, op->step, scratch);
-        else output->token = sample(logits, output, op->step, scratch);
+        const NmOutput *output = &job->op->step->outputs[row];
+        if (only_samples(output)) adjust_logits(logits_of(job, row), output, scratch);
     }
 }
 
-void run_sample(NmRuntime *runtime, const NmSample *op) { run_on_rows(runtime, sample_task, op, *op->logits.count, 1); }
+/* A unit is one stretch of one row. */
+static void peaks_task(const void *argument, int begin, int end, void *scratch) {
+    const SampleJob *job = argument;
+    const NmStep *step = job->op->step;
+    (void)scratch;
+    for (int row = begin / job->stretches; row * job->stretches < end; row++) {
+        const int first = row * job->stretches;
+        const Range stretches = {larger(0, begin - first), smaller(job->stretches, end - first)};
+        if (only_samples(&step->outputs[row]))
+            mask_and_find_peaks(logits_of(job, row), &step->outputs[row], step, stretches, job->peaks + first);
+    }
+}
+
+static Needs row_for_stretch(const void *argument, int unit) {
+    const SampleJob *job = argument;
+    return (Needs){.first = unit / job->stretches, .count = 1, .stride = 1};
+}
+
+/* A unit is one row. */
+static void finish_task(const void *argument, int begin, int end, void *scratch) {
+    const SampleJob *job = argument;
+    for (int row = begin; row < end; row++) {
+        NmOutput *output = &job->op->step->outputs[row];
+        const Logits logits = logits_of(job, row);
+        if (only_samples(output))
+            output->token = choose_token(logits, output, job->peaks + row * job->stretches, scratch);
+        else if (output->target < 0) sample_with_logprobs(logits, output, job->op->step, scratch);
+        else output->logprob = logits.scale * logits.values[output->target] - log_sum_exp(logits);
+    }
+}
+
+static Needs stretches_for_row(const void *argument, int row) {
+    const SampleJob *job = argument;
+    return (Needs){.first = row * job->stretches, .count = job->stretches, .stride = 1};
+}
+
+NmStatus run_sample(NmRuntime *runtime, const NmSample *op) {
+    const int rows = *op->logits.count;
+    SampleJob job = {.kernels = runtime->kernels, .op = op, .stretches = divide_up(op->logits.width, STRETCH)};
+    job.peaks = (float *)shared_scratch(runtime, rows * job.stretches * sizeof(float));
+    if (!job.peaks) return NM_NO_MEMORY;
+    Phase phases[] = {
+        {adjust_task, &job, rows, .grain = 1},
+        {peaks_task, &job, rows * job.stretches, .grain = STRETCHES_IN_PIECE, .needs = row_for_stretch},
+        {finish_task, &job, rows, .grain = 1, .needs = stretches_for_row},
+    };
+    pool_run_phases(runtime->pool, phases, 3);
+    return NM_OK;
+}

@@ -3,6 +3,7 @@
 #include "ops/ops.h"
 #include "platform/platform.h"
 #include "runtime/channel.h"
+#include "runtime/signal.h"
 
 static NmStatus run_ops(NmRuntime *runtime, const NmProgram *program);
 
@@ -15,13 +16,20 @@ static NmStatus run_callback(const NmCallback *op) {
     return op->function();
 }
 
+static void run_threads(NmRuntime *runtime, const NmThreads *op) {
+    runtime->threads = op->step->rows == 1 ? op->for_one_row : op->for_more_rows;
+    pool_use_threads(runtime->pool, runtime->threads);
+}
+
 static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     switch (op->kind) {
     case NM_PROJECT: return run_project(runtime, op->arguments, op->counter);
     case NM_ATTEND: return run_attend(runtime, op->arguments, op->counter);
     case NM_DELTA_NET: return run_delta_net(runtime, op->arguments, op->counter);
     case NM_EXPERTS: return run_experts(runtime, op->arguments, op->counter);
+    case NM_SAMPLE: return run_sample(runtime, op->arguments);
     case NM_WAIT: return channel_await(runtime, op->arguments, nm_run);
+    case NM_EXCHANGE: return channel_exchange(runtime, op->arguments);
     case NM_BRANCH: return run_branch(runtime, op->arguments);
     case NM_CALLBACK: return run_callback(op->arguments);
     case NM_SEND: channel_send(op->arguments); break;
@@ -29,27 +37,41 @@ static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     case NM_NORM: run_norm(runtime, op->arguments); break;
     case NM_ROUTE: run_route(runtime, op->arguments); break;
     case NM_ADD: run_add(runtime, op->arguments); break;
+    case NM_SUM: run_sum(runtime, op->arguments); break;
     case NM_SCALE: run_scale(runtime, op->arguments); break;
     case NM_SCALE_ROUTES: run_scale_routes(op->arguments); break;
     case NM_SOFT_CAP: run_soft_cap(runtime, op->arguments); break;
     case NM_GATE: run_gate(runtime, op->arguments); break;
     case NM_SPLICE: run_splice(runtime, op->arguments); break;
     case NM_COPY: run_copy(runtime, op->arguments); break;
-    case NM_SAMPLE: run_sample(runtime, op->arguments); break;
+    case NM_THREADS: run_threads(runtime, op->arguments); break;
     }
     return NM_OK;
 }
 
+/* Tells the pool of the first product of weights from `op` on, and returns that product, or else `end`. */
+static const NmOp *expect_next_product(NmRuntime *runtime, const NmOp *op, const NmOp *end) {
+    while (op < end && op->kind != NM_PROJECT) op++;
+    pool_expect(runtime->pool, op < end ? upcoming_weights(op->arguments) : (Upcoming){0});
+    return op;
+}
+
 static NmStatus run_ops(NmRuntime *runtime, const NmProgram *program) {
-    int64_t started = now_ns();
-    for (int i = 0; i < program->count; i++) {
-        const NmOp *op = &program->ops[i];
+    Pool *pool = runtime->pool;
+    const NmOp *end = program->ops + program->count;
+    const NmOp *expected = program->ops;
+    int64_t started = pool_clock(pool);
+    for (const NmOp *op = program->ops; op < end; op++) {
         if (atomic_load(&runtime->stopped)) return NM_STOPPED;
+        if (op == expected) expected = expect_next_product(runtime, op + 1, end);
+        pool_stay_awake(pool, started + LONGEST_SPIN_NS);
+        const uint64_t barriers = pool_barriers(pool);
         const NmStatus status = run_op(runtime, op);
         if (status != NM_OK) return status;
-        const int64_t finished = now_ns();
+        const int64_t finished = pool_clock(pool);
         op->counter->calls++;
         op->counter->nanoseconds += finished - started;
+        op->counter->barriers += pool_barriers(pool) - barriers;
         started = finished;
     }
     return NM_OK;
@@ -57,6 +79,7 @@ static NmStatus run_ops(NmRuntime *runtime, const NmProgram *program) {
 
 NmStatus nm_run(NmRuntime *runtime, const NmProgram *program) {
     const NmStatus status = run_ops(runtime, program);
+    pool_stay_awake(runtime->pool, 0);
     release_tiles();
     return status;
 }

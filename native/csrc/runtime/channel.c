@@ -1,6 +1,6 @@
 /* The workers of one host share a switchboard:
  *
- *   a signal for each worker | a mailbox for each [callee][caller]
+ *   a signal and a mark for each worker | a mailbox for each [callee][caller]
  *
  * A mailbox carries one call at a time. The rows travel in buffers that both programs name. */
 #include "runtime/channel.h"
@@ -10,12 +10,12 @@
 #include <stdlib.h>
 
 enum { FIRST_BUCKET_NS = 10000 };
-enum { LONGEST_SPIN_NS = 30000000 };
 enum { PROGRAM_TAKEN = -1 };
 
 typedef struct {
     alignas(CACHE_LINE) Signal signal;
-} PaddedSignal;
+    alignas(CACHE_LINE) _Atomic uint64_t mark; /* This names the last exchange that the worker has come to. */
+} Presence;
 
 /* The caller fills the first cache line, and the callee fills the second. */
 typedef struct {
@@ -29,7 +29,7 @@ typedef struct {
 } Mailbox;
 
 struct NmChannel {
-    PaddedSignal *signals;
+    Presence *presences;
     Mailbox *mailboxes;
     int workers;
     int self;
@@ -42,14 +42,14 @@ struct NmChannel {
     int64_t sent_at_ns[]; /* For each worker, when it was last called. */
 };
 
-size_t nm_switchboard_bytes(int workers) { return workers * (sizeof(PaddedSignal) + workers * sizeof(Mailbox)); }
+size_t nm_switchboard_bytes(int workers) { return workers * (sizeof(Presence) + workers * sizeof(Mailbox)); }
 
 NmChannel *nm_channel_new(void *switchboard, int workers, int self, uint32_t epoch, double deadline_s,
                           NmProgram *const *programs, int program_count) {
     NmChannel *channel = calloc(1, sizeof *channel + workers * sizeof(int64_t));
     if (!channel) return NULL;
-    channel->signals = switchboard;
-    channel->mailboxes = (Mailbox *)(channel->signals + workers);
+    channel->presences = switchboard;
+    channel->mailboxes = (Mailbox *)(channel->presences + workers);
     channel->workers = workers;
     channel->self = self;
     channel->epoch = epoch;
@@ -63,7 +63,7 @@ void nm_channel_free(NmChannel *channel) { free(channel); }
 
 const NmWaits *nm_channel_waits(const NmChannel *channel) { return &channel->waits; }
 
-static Signal *signal_of(const NmChannel *channel, int worker) { return &channel->signals[worker].signal; }
+static Signal *signal_of(const NmChannel *channel, int worker) { return &channel->presences[worker].signal; }
 
 static Mailbox *mailbox_of(const NmChannel *channel, int callee, int caller) {
     return &channel->mailboxes[callee * channel->workers + caller];
@@ -89,10 +89,15 @@ static void answer_calls(NmChannel *channel, NmRuntime *runtime, RunProgram *run
     }
 }
 
-/* The gaps in a long step are long too, and waking a core that has gone to sleep can take a millisecond. */
 static int64_t spin_ns_after(const NmRuntime *runtime, int64_t worked_ns) {
     if (!runtime->spin) return 0;
     return worked_ns < LONGEST_SPIN_NS ? SPIN_NS + worked_ns : LONGEST_SPIN_NS;
+}
+
+/* The pool's helpers stay awake for as long as their leader does. */
+static void wait_for(NmRuntime *runtime, Signal *signal, unsigned seen, int64_t spin_ns, int64_t timeout_ns) {
+    pool_stay_awake(runtime->pool, now_ns() + spin_ns);
+    signal_wait(signal, seen, spin_ns, timeout_ns);
 }
 
 void channel_serve(NmChannel *channel, NmRuntime *runtime, RunProgram *run) {
@@ -105,7 +110,7 @@ void channel_serve(NmChannel *channel, NmRuntime *runtime, RunProgram *run) {
         if (atomic_exchange(&channel->woken, false)) return;
         /* Until a call comes, leave the core to the orchestrator, which is preparing the next step. */
         const int64_t spin_ns = was_called ? spin_ns_after(runtime, now_ns() - started) : 0;
-        signal_wait(signal, seen, spin_ns, 0);
+        wait_for(runtime, signal, seen, spin_ns, 0);
         was_called = true;
     }
 }
@@ -147,6 +152,56 @@ NmStatus channel_await(NmRuntime *runtime, const NmCall *call, RunProgram *run) 
         }
         if (atomic_load(&runtime->stopped)) return NM_STOPPED;
         if (waited_ns >= channel->deadline_ns) return NM_TIMED_OUT;
-        signal_wait(signal, seen, spin_ns_after(runtime, waited_ns), channel->deadline_ns - waited_ns);
+        wait_for(runtime, signal, seen, spin_ns_after(runtime, waited_ns), channel->deadline_ns - waited_ns);
     }
+}
+
+enum { EXCHANGE_NUMBER_BITS = 16 };
+
+static uint64_t mark_of(const NmExchange *exchange) {
+    return (uint64_t)exchange->step->number << 32 | (uint32_t)exchange->stage << EXCHANGE_NUMBER_BITS |
+           exchange->number;
+}
+
+/* A peer may be one exchange ahead. It is never in a later stage, since a stage ends only when all its workers have. */
+static bool has_reached(const NmChannel *channel, int peer, uint64_t mark) {
+    const uint64_t reached = atomic_load(&channel->presences[peer].mark);
+    return reached >> EXCHANGE_NUMBER_BITS == mark >> EXCHANGE_NUMBER_BITS && reached >= mark;
+}
+
+/* A peer that has failed never comes. The other peers wait until they are stopped. */
+static NmStatus first_failure(const NmExchange *exchange) {
+    for (int i = 0; i < exchange->peer_count; i++) {
+        Mailbox *mailbox = mailbox_of(exchange->channel, exchange->peers[i], exchange->channel->self);
+        if (!is_pending(mailbox) && mailbox->status != NM_OK) return mailbox->status;
+    }
+    return NM_OK;
+}
+
+static NmStatus await_peer(NmRuntime *runtime, const NmExchange *exchange, int peer, int64_t started) {
+    NmChannel *channel = exchange->channel;
+    Signal *signal = signal_of(channel, channel->self);
+    while (true) {
+        const unsigned seen = signal_count(signal);
+        const NmStatus failure = exchange->is_caller ? first_failure(exchange) : NM_OK;
+        if (has_reached(channel, peer, mark_of(exchange))) return NM_OK;
+        if (failure != NM_OK) return failure;
+        if (atomic_load(&runtime->stopped)) return NM_STOPPED;
+        const int64_t waited_ns = now_ns() - started;
+        if (waited_ns >= channel->deadline_ns) return NM_TIMED_OUT;
+        wait_for(runtime, signal, seen, runtime->spin ? LONGEST_SPIN_NS : 0, channel->deadline_ns - waited_ns);
+    }
+}
+
+NmStatus channel_exchange(NmRuntime *runtime, const NmExchange *exchange) {
+    NmChannel *channel = exchange->channel;
+    const int64_t started = now_ns();
+    atomic_store(&channel->presences[channel->self].mark, mark_of(exchange));
+    for (int i = 0; i < exchange->peer_count; i++) signal_raise(signal_of(channel, exchange->peers[i]));
+    for (int i = 0; i < exchange->peer_count; i++) {
+        const NmStatus status = await_peer(runtime, exchange, exchange->peers[i], started);
+        if (status != NM_OK) return status;
+    }
+    count_wait(&channel->waits, now_ns() - started);
+    return NM_OK;
 }

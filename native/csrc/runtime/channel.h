@@ -12,3 +12,6 @@ NmStatus channel_await(NmRuntime *runtime, const NmCall *call, RunProgram *run);
 
 /* Answers calls until nm_channel_wake. */
 void channel_serve(NmChannel *channel, NmRuntime *runtime, RunProgram *run);
+
+/* Returns once every peer has come to the same exchange. */
+NmStatus channel_exchange(NmRuntime *runtime, const NmExchange *exchange);

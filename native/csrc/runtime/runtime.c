@@ -6,7 +6,7 @@
 enum { DEFAULT_TILE_ROWS = 5 };
 enum { HUGE_PAGE_BYTES = 2 << 20 };
 
-NmRuntime *nm_runtime_new(NmIsa isa, int threads, const int *cpus, bool spin) {
+NmRuntime *nm_runtime_new(NmIsa isa, int threads, const NmCpu *cpus, bool spin) {
     if (nm_isa_obstacle(isa)) return NULL;
     NmRuntime *runtime = calloc(1, sizeof *runtime);
     if (!runtime) return NULL;
@@ -37,6 +37,11 @@ void nm_runtime_free(NmRuntime *runtime) {
 }
 
 void nm_runtime_stop(NmRuntime *runtime) { atomic_store(&runtime->stopped, true); }
+
+void nm_imagine(NmRuntime *runtime, NmImagination *imagination) {
+    runtime->threads = imagination->threads;
+    pool_imagine(runtime->pool, imagination);
+}
 
 void nm_set_reading(NmRuntime *runtime, NmReading reading) { runtime->reading = reading; }
 

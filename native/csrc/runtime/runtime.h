@@ -10,7 +10,7 @@ struct NmRuntime {
     int tile_rows[NM_TYPES];  /* For each type, the fewest rows that go to the tiles. */
     NmReading reading;
     Pool *pool;
-    int threads;
+    int threads; /* Operations cut their work for this many. */
     bool spin;
     atomic_bool stopped;
     uint8_t *scratch;

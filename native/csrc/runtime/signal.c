@@ -9,7 +9,7 @@ void signal_raise(Signal *signal) {
     if (atomic_load(&signal->sleepers)) wake_sleepers_on_word(&signal->count);
 }
 
-static bool spin_until_raised(Signal *signal, unsigned seen, int64_t spin_ns) {
+bool signal_spin(Signal *signal, unsigned seen, int64_t spin_ns) {
     const int64_t deadline = now_ns() + spin_ns;
     while (now_ns() < deadline)
         for (int i = 0; i < SPINS_PER_CLOCK_READ; i++) {
@@ -20,7 +20,7 @@ static bool spin_until_raised(Signal *signal, unsigned seen, int64_t spin_ns) {
 }
 
 void signal_wait(Signal *signal, unsigned seen, int64_t spin_ns, int64_t timeout_ns) {
-    if (spin_ns && spin_until_raised(signal, seen, spin_ns)) return;
+    if (spin_ns && signal_spin(signal, seen, spin_ns)) return;
     release_tiles();
     atomic_fetch_add(&signal->sleepers, 1);
     sleep_on_word(&signal->count, seen, timeout_ns);

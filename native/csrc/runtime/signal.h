@@ -8,6 +8,9 @@
 /* This is long enough to bridge the gap between two steps, and short enough that an idle worker sleeps. */
 enum { SPIN_NS = 2000000 };
 
+/* The gaps in a long step are long too, and waking a core that has gone to sleep can take a millisecond. */
+enum { LONGEST_SPIN_NS = 30000000 };
+
 typedef struct {
     atomic_uint count; /* This counts how often the signal was raised. */
     atomic_uint sleepers;
@@ -16,6 +19,9 @@ typedef struct {
 INLINE unsigned signal_count(Signal *signal) { return atomic_load(&signal->count); }
 
 void signal_raise(Signal *signal);
+
+/* Returns whether the count came to differ from `seen` within this time. */
+bool signal_spin(Signal *signal, unsigned seen, int64_t spin_ns);
 
 /* Returns once the count differs from `seen`, or after `timeout_ns` of sleep if that is positive. */
 void signal_wait(Signal *signal, unsigned seen, int64_t spin_ns, int64_t timeout_ns);

@@ -3,12 +3,14 @@
 import argparse
 import difflib
 import logging
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from numoe.errors import InputError
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.choices import CACHE_TYPES
+from numoe_orchestrator.hardware.number_lists import LARGEST, parse_list
 
 _LARGEST_NUMBER = 1 << 24
 # llama.cpp has these types of KV cache too.
@@ -89,6 +91,29 @@ def layer_count(word: str) -> int | str:
     if word.lower() in ("all", "auto"):
         return word.lower()
     return number(-1)(word)
+
+
+def cpu_range(word: str) -> tuple[int, ...]:
+    """As in llama.cpp, either end of a range may be left out. A list of ranges works too."""
+    word = word.strip()
+    first = "0" if word.startswith("-") else ""
+    last = str(LARGEST) if word.endswith("-") else ""
+    try:
+        cpus = parse_list(first + word + last)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if not cpus:
+        raise argparse.ArgumentTypeError("it names no CPU")
+    return cpus
+
+
+def cpu_mask(word: str) -> tuple[int, ...]:
+    """The lowest bit stands for CPU 0. As in llama.cpp, a mask of zeros is no restriction."""
+    most_digits = (LARGEST + 1) // 4
+    if not re.fullmatch(rf"(0x)?[0-9a-f]{{1,{most_digits}}}", word.strip(), re.IGNORECASE):
+        raise argparse.ArgumentTypeError(f"{word!r:.60} is not a mask of up to {most_digits} hexadecimal digits")
+    mask = int(word, 16)
+    return tuple(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1)
 
 
 def address(word: str) -> Address:

@@ -90,6 +90,8 @@ def _placement(placement: Placement, args: Namespace) -> Placement:
         offload_rows=args.offload_rows,
         split=args.split,
         threads=positive(args.threads),
+        threads_batch=positive(args.threads_batch),
+        cpus=tuple(sorted({*args.cpu_range, *args.cpu_mask})) or None,
         isa=args.isa,
         profile=args.expert_profile,
     )

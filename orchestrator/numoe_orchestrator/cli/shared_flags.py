@@ -3,7 +3,16 @@
 from argparse import SUPPRESS, ArgumentParser
 from pathlib import Path
 
-from numoe_orchestrator.cli.flag_parsing import IgnoreFlag, StoreCacheType, address, layer_count, number, text
+from numoe_orchestrator.cli.flag_parsing import (
+    IgnoreFlag,
+    StoreCacheType,
+    address,
+    cpu_mask,
+    cpu_range,
+    layer_count,
+    number,
+    text,
+)
 from numoe_orchestrator.config.choices import GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
 
 
@@ -18,6 +27,9 @@ def add_placement_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser)
     add = parser.add_argument_group("placement").add_argument
     add("-t", "--threads", type=number(-1), metavar="N", help="threads in all (default: one for each core)")
+    add("-tb", "--threads-batch", type=number(-1), metavar="N", help="threads for prompts and batches (default: -t)")
+    add("-Cr", "--cpu-range", type=cpu_range, default=(), metavar="LO-HI", help="the CPUs that the threads may use")
+    add("-C", "--cpu-mask", type=cpu_mask, default=(), metavar="HEX", help="the same as a mask; the two add up")
     add(
         "-c",
         "--ctx-size",

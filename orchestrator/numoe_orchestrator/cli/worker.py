@@ -11,7 +11,7 @@ from typing import Any
 from numoe.errors import InputError
 from numoe.security import Security, refuse_empty_variables
 from numoe_orchestrator.cli.overrides import positive
-from numoe_orchestrator.config.deployment import Worker
+from numoe_orchestrator.config.deployment import Placement, Worker
 from numoe_orchestrator.config.file_values import SIZE
 from numoe_orchestrator.hardware.machine import Hardware
 from numoe_orchestrator.planner.cores import assign_cores
@@ -52,12 +52,13 @@ def _check_security(args: Namespace) -> None:
 
 def _host_fields(hardware: Hardware, threads: int | None, isa: str | None) -> dict[str, Any]:
     """Returns the fields of worker.proto's `Host`."""
-    (worker,) = assign_cores([Worker()], {}, threads, hardware)
+    (worker,) = assign_cores([Worker()], {}, Placement(threads=threads), hardware)
     worker = replace(worker, isa=isa)
     rates = assumed_cpu_rates(worker, [worker], hardware)
 
     core_count = sum(len(node.cores) for node in hardware.nodes)
-    if worker.threads < core_count:  # Another worker may have the rest, and nothing says which cores are whose.
+    # Another worker may have the rest of the cores, and nothing says which are whose.
+    if worker.threads < core_count and not worker.spare_cpus:
         worker = replace(worker, cpus=_all_cpus(hardware), exclusive=False, memory_nodes=())
 
     memory = hardware.memory

@@ -158,7 +158,8 @@ class Cluster:
         if plan.address:
             worker = await self._stack.enter_async_context(remote.connection_to(plan.name, plan.address))
         else:
-            worker = await self._stack.enter_async_context(local_worker(plan.name, memory_descriptor, plan.cpus))
+            cpus = plan.cpus + plan.spare_cpus
+            worker = await self._stack.enter_async_context(local_worker(plan.name, memory_descriptor, cpus))
             self._run_until_closed(watchdog.watch_process(worker))
         self._run_until_closed(watchdog.watch_heartbeat(worker))
         self.workers[index] = worker

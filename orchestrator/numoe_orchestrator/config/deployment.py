@@ -196,7 +196,7 @@ class Rule(Section):
 
 
 class Placement(Section):
-    removable = frozenset({"tensor_split", "profile", "threads", "isa"})
+    removable = frozenset({"tensor_split", "profile", "threads", "threads_batch", "cpus", "isa"})
 
     gpu_layers: Annotated[int | str, one_of(int, "all", "auto")] = Field(
         default="auto",
@@ -233,6 +233,12 @@ class Placement(Section):
     )
     threads: int | None = Field(
         default=None, ge=1, le=1 << 24, description="As -t: threads in all. The default is one for each core."
+    )
+    threads_batch: int | None = Field(
+        default=None, ge=1, le=1 << 24, description="As -tb: threads in steps of several rows. The default is threads."
+    )
+    cpus: Annotated[tuple[int, ...] | None, numbers("CPUs"), WRITTEN_AS_RANGES] = Field(
+        default=None, description="As --cpu-range and --cpu-mask: the only CPUs that this host's workers may use."
     )
     isa: Annotated[str | None, one_of(*ISAS)] = Field(
         default=None, description="The kernels' instruction set. The default is the best."

@@ -6,15 +6,33 @@ from dataclasses import replace
 
 from numoe.errors import InputError
 from numoe.plan import WorkerPlan, even_slice
-from numoe_orchestrator.config.deployment import Worker
+from numoe_orchestrator.config.deployment import Placement, Worker
 from numoe_orchestrator.hardware.machine import Core, Gpu, Hardware, Node
 from numoe_orchestrator.hardware.number_lists import format_list
 
+# With so many cores, one is worth more to a GPU's worker, or to Python, than to the kernels.
 _CORES_TO_SPARE_ONE = 8
+_CORES_TO_SPARE_ONE_FOR_PYTHON = 24
+
+
+def within_cpus(hardware: Hardware, cpus: Sequence[int] | None) -> Hardware:
+    """Keeps only these CPUs, and only the nodes that have some of them."""
+    if not cpus:
+        return hardware
+    wanted = set(cpus)
+    nodes = []
+    for node in hardware.nodes:
+        cores = _cores_within(node.cores, wanted)
+        if cores:
+            nodes.append(replace(node, cores=tuple(cores)))
+    if not nodes:
+        usable = format_list(cpu for core in _cores_of(hardware.nodes) for cpu in core)
+        raise InputError(f"This process may use none of the CPUs {format_list(wanted)}. It may use {usable}.")
+    return replace(hardware, nodes=tuple(nodes))
 
 
 def assign_cores(
-    listed: Sequence[Worker], gpus: Mapping[int, Gpu], threads: int | None, hardware: Hardware
+    listed: Sequence[Worker], gpus: Mapping[int, Gpu], placement: Placement, hardware: Hardware
 ) -> tuple[WorkerPlan, ...]:
     claimed = {cpu for worker in listed for cpu in worker.cpus or ()}
     plans = {}
@@ -23,7 +41,7 @@ def assign_cores(
         cpus = _claim_for_gpu(worker, gpu, claimed, hardware)
         plans[index] = WorkerPlan(worker.name, cpus, 1, False, kind=worker.kind, device=worker.device or 0)
     cpu_indices = [index for index in range(len(listed)) if index not in gpus]
-    cpu_plans = _cpu_workers([listed[index] for index in cpu_indices], claimed, threads, hardware)
+    cpu_plans = _cpu_workers([listed[index] for index in cpu_indices], claimed, placement, hardware)
     plans.update(zip(cpu_indices, cpu_plans, strict=True))
     return _with_exclusive([plans[index] for index in range(len(listed))], gpus, hardware)
 
@@ -50,18 +68,38 @@ def _with_exclusive(plans: list[WorkerPlan], gpus: Mapping[int, Gpu], hardware: 
 
 
 def _cpu_workers(
-    listed: Sequence[Worker], claimed: set[int], total_threads: int | None, hardware: Hardware
+    listed: Sequence[Worker], claimed: set[int], placement: Placement, hardware: Hardware
 ) -> list[WorkerPlan]:
     core_groups = _core_groups(listed, claimed, hardware)
-    thread_counts = _thread_counts(core_groups, total_threads, hardware.cpu_quota)
+    for_python = _take_core_for_python(core_groups, listed, placement, hardware)
+    generation_counts = _thread_counts(core_groups, placement.threads, hardware.cpu_quota)
+    batch_counts = _thread_counts(core_groups, placement.threads_batch or placement.threads, hardware.cpu_quota)
     plans = []
-    for worker, cores, threads in zip(listed, core_groups, thread_counts, strict=True):
+    for worker, cores, for_generation, for_batches in zip(
+        listed, core_groups, generation_counts, batch_counts, strict=True
+    ):
+        threads = max(for_generation, for_batches)
         cpus = _first_threads_first(cores)
         # Under a quota, other containers may use the same cores, so the kernel chooses among them all.
         if not _is_rationed(hardware):
             cpus = cpus[:threads]
-        plans.append(WorkerPlan(worker.name, tuple(cpus), threads, False, _memory_nodes(worker, cpus, hardware)))
+        plan = WorkerPlan(worker.name, tuple(cpus), threads, False, _memory_nodes(worker, cpus, hardware))
+        if for_generation != for_batches:
+            plan = replace(plan, generation_threads=for_generation, batch_threads=for_batches)
+        plans.append(plan)
+    plans[0] = replace(plans[0], spare_cpus=for_python)
     return plans
+
+
+def _take_core_for_python(
+    core_groups: list[list[Core]], listed: Sequence[Worker], placement: Placement, hardware: Hardware
+) -> Core:
+    """Every thread waits for the one that Python interrupts. The core is the first worker's, where steps arrive."""
+    is_stated = placement.threads or placement.threads_batch or placement.cpus or listed[0].cpus
+    has_many = sum(map(len, core_groups)) >= _CORES_TO_SPARE_ONE_FOR_PYTHON and len(core_groups[0]) > 2
+    if is_stated or not has_many or _is_rationed(hardware):
+        return ()
+    return core_groups[0].pop()
 
 
 def _first_threads_first(cores: Sequence[Core]) -> list[int]:
@@ -120,7 +158,11 @@ def _named_cores(worker: Worker, hardware: Hardware) -> list[Core]:
             f"Worker {worker.name!r} asks for CPUs {format_list(wanted - usable)}, "
             f"but this process may use only {format_list(usable)}."
         )
-    return [tuple(cpu for cpu in core if cpu in wanted) for core in all_cores if not wanted.isdisjoint(core)]
+    return _cores_within(all_cores, wanted)
+
+
+def _cores_within(cores: Sequence[Core], wanted: set[int]) -> list[Core]:
+    return [tuple(cpu for cpu in core if cpu in wanted) for core in cores if not wanted.isdisjoint(core)]
 
 
 def _named_node(worker: Worker, hardware: Hardware) -> Node:

@@ -37,7 +37,12 @@ def gpu_compute_bytes(problem: Problem, worker: int, streams: bool) -> int:
 def _worker_usage(problem: Problem, plan: ModelPlan, worker: int, shards: list[Shard]) -> Usage:
     profiled = problem.profiled
     is_gpu = worker in problem.workers.gpus
-    layers = [layer for stage in plan.stages if stage.worker == worker for layer in stage.layers]
+    layers: list[int] = []
+    for stage in plan.stages:
+        if stage.worker == worker:
+            layers += stage.layers
+        elif worker in plan.team_of(stage, set(problem.workers.gpus)):
+            layers += range(stage.first, min(stage.end, problem.model.layers))
     stage_graphs = [profiled.stage_work(layer).costs for layer in layers]
     shard_graphs = [profiled.shard_costs(shard) for shard in shards]
     usage = Usage(page=problem.page_bytes(shard_graphs, is_gpu), states=problem.state_bytes(shard_graphs))
@@ -92,10 +97,15 @@ def _handed_bytes(problem: Problem, plan: ModelPlan, worker: int, layers: list[i
     if layers:
         residual = model.residual_shape(0)
         shapes += [residual, residual]  # The stream and its normed copy stay alive while the worker's own shards run.
-        if len(problem.workers.plans) > 1:
+        if len(problem.workers.plans) > 1 and any(stage.worker == worker for stage in plan.stages):
             shapes.append(residual)  # This is the input of a call.
     if model.layers in layers and len(plan.shards_of(OUTPUT, model.layers)) > 1:
         shapes.append(RowsShape(model.vocabulary, only_outputs=True))  # The shards' logits are joined here.
+
+    gpus = set(problem.workers.gpus)
+    teams = {stage: plan.team_of(stage, gpus) for stage in plan.stages}
+    if any(worker in team for team in teams.values()):
+        shapes.append(model.residual_shape(0))  # Its partial results take turns between two buffers.
 
     results = set()
     for shard in shards:

@@ -8,7 +8,7 @@ from numoe.errors import InputError
 from numoe.plan import WorkerPlan
 from numoe_orchestrator.config.deployment import Deployment, Worker
 from numoe_orchestrator.hardware.machine import Gpu, Hardware, Host
-from numoe_orchestrator.planner.cores import assign_cores
+from numoe_orchestrator.planner.cores import assign_cores, within_cpus
 from numoe_orchestrator.planner.rates import Rates, assumed_cpu_rates, assumed_gpu_rates
 from numoe_orchestrator.planner.usage import Usage
 
@@ -87,6 +87,7 @@ def default_gpu_workers(hardware: Hardware) -> list[Worker]:
 
 def _local_workers(stated: list[Worker], deployment: Deployment, hardware: Hardware) -> WorkerSet:
     """A list of workers is taken as it is, except that the embeddings always need a CPU worker."""
+    hardware = within_cpus(hardware, deployment.placement.cpus)
     threads = deployment.placement.threads
     listed = stated or default_gpu_workers(hardware)
     if all(worker.kind != "cpu" for worker in listed):
@@ -97,7 +98,7 @@ def _local_workers(stated: list[Worker], deployment: Deployment, hardware: Hardw
     gpus = {index: _gpu_for(worker, listed, hardware) for index, worker in enumerate(listed) if worker.kind != "cpu"}
     plans = tuple(
         plan if plan.is_gpu else replace(plan, isa=deployment.placement.isa)
-        for plan in assign_cores(listed, gpus, threads, hardware)
+        for plan in assign_cores(listed, gpus, deployment.placement, hardware)
     )
     rates = tuple(
         assumed_gpu_rates(gpus[index]) if plan.is_gpu else assumed_cpu_rates(plan, plans, hardware)

@@ -69,7 +69,8 @@ def _log_unmet_placement(placement: Placement, planned: Planned) -> None:
             log.warning("There is no GPU worker, so every layer runs on the CPU.")
         if placement.no_host is False:
             log.warning("There is no GPU worker to stream to, so there are no host buffers.")
-    threads = sum(worker.threads for worker in workers if not worker.is_gpu and not worker.address)
+    local = [worker for worker in workers if not worker.is_gpu and not worker.address]
+    threads = sum(worker.generation_threads or worker.threads for worker in local)
     if placement.threads and threads and placement.threads != threads:
         log.warning(
             "Using %d threads, not %d: each worker needs one, and each thread a CPU.", threads, placement.threads

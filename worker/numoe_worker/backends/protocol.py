@@ -32,8 +32,8 @@ class Backend(Protocol):
 
     def supports(self, operation: Operation) -> bool: ...
 
-    def start_graph(self, graph: Graph) -> None:
-        """Assigns buffers to the values of the graph that is recorded next."""
+    def start_graph(self, graph: Graph) -> Graph:
+        """Returns the graph in the form that is to be recorded next, and assigns buffers to its values."""
 
     def record(self, operation: Operation) -> None:
         """This also sets memory aside for the operation's weights, which `load` fills."""

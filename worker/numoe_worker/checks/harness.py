@@ -109,7 +109,7 @@ class Harness:
 
     def _record(self, graph: Graph) -> Any:
         with self.recorder.program() as program:
-            self.backend.start_graph(graph)
+            graph = self.backend.start_graph(graph)
             for rows, host in zip(graph.inputs, self._inputs, strict=True):
                 self.backend.read_from_host(rows, host)
             for operation in graph.operations:

@@ -21,7 +21,7 @@ from numoe_worker.backends.host.step import run_steps, run_without_sampling
 from numoe_worker.executor.plan_checks import check_model_plan
 from numoe_worker.executor.recorded_model import RecordedModel
 from numoe_worker.executor.step_checks import check_step
-from numoe_worker.transport.shared_memory import Exchange, bytes_of
+from numoe_worker.transport.shared_memory import SharedFile, bytes_of
 from numoe_worker.transport.streams import HostResult
 
 
@@ -36,6 +36,7 @@ class Executor:
 
     def __init__(self, plan: Plan, worker: int, shared_memory: int) -> None:
         self.plan = plan
+        self.index = worker
         self.worker = plan.workers[worker]
         self.process_bytes = resident_bytes()  # Python and its libraries take this much.
         self.runtime = Runtime(self.worker)
@@ -51,9 +52,9 @@ class Executor:
             models.append(open_model(Path(model_plan.path), model_plan.quantize))
             check_model_plan(model_plan, models[-1], plan)
             partitions.append(Partition(models[-1], model_plan, plan, worker))
-        self.exchange = Exchange(shared_memory, plan, worker, partitions)
+        self.shared = SharedFile(shared_memory, plan, worker, partitions)
         self.models = [
-            RecordedModel(index, models[index], model_plan, partitions[index], self.exchange, self.device)
+            RecordedModel(index, models[index], model_plan, partitions[index], self.shared, self.worker, self.device)
             for index, model_plan in enumerate(plan.models)
         ]
 
@@ -110,10 +111,10 @@ class Executor:
 
     def serve(self) -> None:
         """Answers other workers' calls until `wake`."""
-        lib.nm_channel_serve(self.exchange.channel, self.runtime.handle)
+        lib.nm_channel_serve(self.shared.channel, self.runtime.handle)
 
     def wake(self) -> None:
-        lib.nm_channel_wake(self.exchange.channel)
+        lib.nm_channel_wake(self.shared.channel)
 
     def stop(self) -> None:
         """Cuts whatever is running short at its next operation. Nothing can run afterwards."""

@@ -1,4 +1,4 @@
-"""Runs a multi-step whose stages are on several hosts. The first stage's worker takes each step to them in turn.
+"""Runs a multi-step whose stages are on several hosts. The first stage's worker starts each step on its way.
 
 Each multi-step has a thread of its own. So while one is at another host, this host computes the next.
 """
@@ -39,9 +39,12 @@ def run_across_hosts(
 
 
 def _run_one_step(step: Step, hosts: Sequence[RunOnHost]) -> StepResult:
+    """A host passes the step on if it can, so the next to be called is the first that has not had its turn."""
     latest = HostResult(b"", [])
-    for run in hosts:
-        latest = run(step, latest.residual)
+    turn = 0
+    while turn < len(hosts):
+        latest = hosts[turn](step, latest.residual)
+        turn += max(1, latest.hosts)
     return latest.result
 
 

@@ -40,7 +40,8 @@ def check_model_plan(model_plan: ModelPlan, model: LanguageModel, plan: Plan) ->
 
 def _can_start(worker: WorkerPlan) -> bool:
     has_cpus = 1 <= worker.threads <= _MAX_CPUS and all(0 <= cpu < _MAX_CPUS for cpu in worker.cpus)
-    return has_cpus and worker.kind in _WORKER_KINDS and worker.device >= 0
+    has_threads = all(0 <= some <= worker.threads for some in (worker.generation_threads, worker.batch_threads))
+    return has_cpus and has_threads and worker.kind in _WORKER_KINDS and worker.device >= 0
 
 
 def _check_sizes(model_plan: ModelPlan, model: LanguageModel) -> None:

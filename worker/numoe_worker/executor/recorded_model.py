@@ -10,15 +10,15 @@ from numoe.graph.builder import Graph
 from numoe.graph.rows import Rows
 from numoe.models.model import LanguageModel
 from numoe.partition import Partition, Program
-from numoe.plan import Callee, ModelPlan
-from numoe_native import ffi
+from numoe.plan import Callee, ModelPlan, WorkerPlan
+from numoe_native import ffi, lib
 from numoe_worker.backends.cpu.backend import CpuBackend
 from numoe_worker.backends.cpu.weights import Weights
 from numoe_worker.backends.gpu.backend import GpuBackend
 from numoe_worker.backends.gpu.device import Device
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.protocol import Backend, CacheSettings
-from numoe_worker.transport.shared_memory import Exchange, SharedMemoryTransport
+from numoe_worker.transport.shared_memory import SharedFile, SharedMemoryTransport
 
 _WORD_BYTES = 4  # A GPU copies whole words, and so may read this far past the last tensor.
 
@@ -32,16 +32,18 @@ class RecordedModel:
         model: LanguageModel,
         plan: ModelPlan,
         partition: Partition,
-        exchange: Exchange,
+        shared: SharedFile,
+        worker: WorkerPlan,
         device: Device | None,
     ) -> None:
+        self._worker = worker
         self.model = model
         self.plan = plan
         self.stages = partition.stages  # These are the stages of this host.
         self.mapped_files = OpenFiles(model.checkpoint.stamps if plan.buffer == "mapped" else ())
-        self.recorder = Recorder(exchange.step_region(plan.pages, model.vocabulary), plan.step_rows)
-        self.backend = self._make_backend(device, _map_host_buffers(exchange, model, plan))
-        self.transport = SharedMemoryTransport(exchange, self.recorder, index, partition.signatures)
+        self.recorder = Recorder(shared.step_region(plan.pages, model.vocabulary), plan.step_rows)
+        self.backend = self._make_backend(device, _map_host_buffers(shared, model, plan))
+        self.transport = SharedMemoryTransport(shared, self.recorder, index, partition)
         self.entry: Any = None  # If a step enters this host at this worker, this is the program that it starts.
         self._written: dict[Any, int] = {}
         for program in partition.programs():
@@ -82,7 +84,9 @@ class RecordedModel:
 
     def _record_graph(self, callee: Callee, graph: Graph) -> Any:
         with self.recorder.program() as recorded:
-            self.backend.start_graph(graph)
+            self._record_threads()
+            graph = self.backend.start_graph(graph)
+            self._place_partials(graph)
             for rows, host in zip(graph.inputs, self.transport.inputs_of(callee), strict=True):
                 self.backend.read_from_host(rows, host)
             for operation in graph.operations:
@@ -90,6 +94,29 @@ class RecordedModel:
             if graph.result:
                 self._write_shared(graph.result, self.transport.result_of(callee))
         return recorded
+
+    def _record_threads(self) -> None:
+        worker = self._worker
+        if worker.generation_threads or worker.batch_threads:
+            self.recorder.emit(
+                "threads",
+                lib.NM_THREADS,
+                "NmThreads",
+                step=self.recorder.step,
+                for_one_row=worker.generation_threads or worker.threads,
+                for_more_rows=worker.batch_threads or worker.threads,
+            )
+
+    def _place_partials(self, graph: Graph) -> None:
+        """A worker makes its partial results right where its team reads them."""
+        for operation in graph.operations:
+            if not isinstance(operation, ops.Exchange):
+                continue
+            for worker, rows in operation.partials:
+                host = self.transport.partial_of(worker, rows.shape, operation.number)
+                self.backend.read_from_host(rows, host)
+                if worker not in operation.peers:
+                    self._count_written(host)
 
     def _record_operation(self, operation: ops.Operation) -> None:
         if isinstance(operation, ops.Send):
@@ -101,6 +128,8 @@ class RecordedModel:
             self.transport.record_wait(operation.callee)
             if operation.out:
                 self.backend.read_from_host(operation.out, self.transport.result_of(operation.callee))
+        elif isinstance(operation, ops.Exchange):
+            self.transport.record_exchange(operation)
         elif self.backend.supports(operation):
             self.backend.record(operation)
         else:
@@ -110,12 +139,15 @@ class RecordedModel:
             )
 
     def _write_shared(self, rows: Rows, host: HostRows) -> None:
-        size = host.shape.buffer_bytes(self.plan.step_rows)
-        self._written[host.data] = max(size, self._written.get(host.data, 0))
+        self._count_written(host)
         self.backend.write_to_host(rows, host)
 
+    def _count_written(self, host: HostRows) -> None:
+        size = host.shape.buffer_bytes(self.plan.step_rows)
+        self._written[host.data] = max(size, self._written.get(host.data, 0))
 
-def _map_host_buffers(exchange: Exchange, model: LanguageModel, plan: ModelPlan) -> dict[str, Any]:
+
+def _map_host_buffers(shared: SharedFile, model: LanguageModel, plan: ModelPlan) -> dict[str, Any]:
     """Gives each streamed matrix a place in shared memory. Experts that stay on a GPU leave holes, at no cost."""
     sizes = {}
     for shard in plan.shards:
@@ -125,7 +157,7 @@ def _map_host_buffers(exchange: Exchange, model: LanguageModel, plan: ModelPlan)
             if len(shape) == 3:
                 sizes[name] = model.checkpoint.tensors[name].held_bytes
 
-    place = ffi.cast("uint8_t *", exchange.region(sum(sizes.values()) + _WORD_BYTES))
+    place = ffi.cast("uint8_t *", shared.region(sum(sizes.values()) + _WORD_BYTES))
     places = {}
     for name, size in sizes.items():
         places[name] = place

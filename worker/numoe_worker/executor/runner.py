@@ -1,6 +1,7 @@
 """Holds a worker's current plan, and has the compute thread run its steps, on this host or across several."""
 
 import gc
+import itertools
 from collections.abc import Callable, Iterator
 
 from numoe.errors import InputError, UnavailableError
@@ -22,6 +23,7 @@ class Runner:
     def __init__(self) -> None:
         self._thread = ComputeThread()
         self._links: dict[int, Link] = {}
+        self._next_host: int | None = None  # Only a remote worker that is neither the first nor the last has one.
 
     @property
     def current(self) -> Executor | None:
@@ -71,6 +73,15 @@ class Runner:
     def run_stages(self, step: Step, residual: bytes) -> HostResult:
         return self._thread.call(lambda: self.executor.run_stages(step, residual))
 
+    def run_and_pass_on(self, step: Step, residual: bytes) -> HostResult:
+        """Sends the rows straight to the next host. If that is out of reach, they go back the way that they came."""
+        own = self.run_stages(step, residual)
+        link = None if self._next_host is None else self._links.get(self._next_host)
+        if link is None or not link.reaches_its_worker:
+            return own
+        later = link.run(step, own.residual)
+        return later._replace(hosts=1 + later.hosts)
+
     def measure_peak_rates(self) -> tuple[float, float]:
         """Returns the bytes and the int8 operations a second that the worker's threads reach at best."""
 
@@ -92,7 +103,12 @@ class Runner:
     def _load(self, plan: Plan, worker: int, descriptor: int) -> Iterator[LoadProgress]:
         executor = Executor(plan, worker, descriptor)
         self._thread.executor = executor
-        if worker == plan.models[0].stages[0].worker:
-            for index in plan.later_hosts(0):
-                self._links[index] = Link(plan.workers[index], Security.from_environment())
+        security = Security.from_environment()
+        later_hosts = plan.later_hosts(0)
+        self._next_host = dict(itertools.pairwise(later_hosts)).get(worker)
+        if security.certificate and not security.ca:
+            self._next_host = None  # The hosts use TLS, and without an authority it would send in the clear.
+        for index in later_hosts:
+            if worker == plan.models[0].stages[0].worker or index == self._next_host:
+                self._links[index] = Link(plan, index, security)
         return executor.load()

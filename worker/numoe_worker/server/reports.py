@@ -12,7 +12,7 @@ from numoe_worker.executor.executor import Executor
 
 def report_of(executor: Executor, locate_pages: bool) -> pb.ReportReply:
     isa = executor.worker.kind if executor.device else executor.runtime.isa
-    waits = lib.nm_channel_waits(executor.exchange.channel)
+    waits = lib.nm_channel_waits(executor.shared.channel)
     report = pb.ReportReply(
         isa=isa,
         memory=_memory_of(executor),

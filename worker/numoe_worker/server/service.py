@@ -31,9 +31,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.DescribeReply:
         with self._call(context):
             executor = self._runner.current
-            reply = pb.DescribeReply(
-                protocol=rpc.PROTOCOL, pid=os.getpid(), epoch=executor.plan.epoch if executor else 0
-            )
+            reply = pb.DescribeReply(protocol=rpc.PROTOCOL, pid=os.getpid())
+            if executor:
+                reply.epoch = executor.plan.epoch
+                reply.worker = executor.index
             for isa in numoe_native.ISAS:
                 obstacle = numoe_native.obstacle(isa)
                 if obstacle:
@@ -83,8 +84,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     ) -> Iterator[pb.PipelineResult]:
         with self._call(context):
             for request in requests:
-                residual, result = self._runner.run_stages(step_from_proto(request.step), request.residual)
-                yield pb.PipelineResult(residual=residual, result=result_to_proto(result))
+                done = self._runner.run_and_pass_on(step_from_proto(request.step), request.residual)
+                yield pb.PipelineResult(residual=done.residual, result=result_to_proto(done.result), hosts=done.hosts)
 
     def Interrupt(self, request: pb.InterruptRequest, context: grpc.ServicerContext) -> pb.InterruptReply:
         with self._call(context):

@@ -9,9 +9,10 @@ import mmap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from numoe.graph import operations as ops
 from numoe.graph.rows import FLOAT_BYTES, RowsShape, stride_of
 from numoe.limits import MAX_OUTPUTS, mask_bytes, max_page_table_entries, round_up
-from numoe.partition import Partition, Signature
+from numoe.partition import Partition
 from numoe.plan import Callee, Plan, Stage
 from numoe.platform.memory import map_shared
 from numoe_native import ffi, lib
@@ -20,8 +21,12 @@ from numoe_worker.backends.host.recorder import HostRows, Recorder
 # The orchestrator notices a dead or frozen worker long before this. The deadline bounds a call that is lost.
 CALL_DEADLINE_SECONDS = 3600
 
+# A worker writes its next partial result while a peer may still be reading its last. It cannot get further ahead.
+_PARTIAL_BUFFERS = 2
+_STAGE_NUMBERS_PER_MODEL = 1 << 12
 
-class Exchange:
+
+class SharedFile:
     """The shared file, and this worker's channel on its switchboard. There is a partition for each model."""
 
     def __init__(self, descriptor: int, plan: Plan, worker: int, partitions: Sequence[Partition]) -> None:
@@ -67,20 +72,28 @@ class _Slot(NamedTuple):
     width: int
 
 
+def _partial_slot(worker: int, shape: RowsShape, exchange_number: int) -> _Slot:
+    return _Slot(f"partial result {exchange_number % _PARTIAL_BUFFERS} of {worker}", shape.width)
+
+
 class SharedMemoryTransport:
     """Records one model's calls between workers, and says where their rows lie."""
 
-    def __init__(self, exchange: Exchange, recorder: Recorder, model: int, signatures: dict[Callee, Signature]) -> None:
-        self._exchange = exchange
+    def __init__(self, shared: SharedFile, recorder: Recorder, model: int, partition: Partition) -> None:
+        self._shared = shared
         self._recorder = recorder
         self._model = model
-        self._signatures = signatures
+        self._signatures = partition.signatures
 
-        self._sizes: dict[_Slot, int] = {}
-        for callee in signatures:
-            for slot, shape in (*self._input_slots(callee), *self._result_slots(callee)):
-                self._sizes[slot] = max(self._sizes.get(slot, 0), shape.buffer_bytes(recorder.step_rows))
-        self._buffers = {slot: ffi.cast("float *", exchange.region(size)) for slot, size in self._sizes.items()}
+        uses = []
+        for callee in partition.signatures:
+            uses += self._input_slots(callee) + self._result_slots(callee)
+        for worker, shape in partition.partials:
+            uses += [(_partial_slot(worker, shape, number), shape) for number in range(_PARTIAL_BUFFERS)]
+        sizes: dict[_Slot, int] = {}
+        for slot, shape in uses:
+            sizes[slot] = max(sizes.get(slot, 0), shape.buffer_bytes(recorder.step_rows))
+        self._buffers = {slot: ffi.cast("float *", shared.region(size)) for slot, size in sizes.items()}
 
     def inputs_of(self, callee: Callee) -> list[HostRows]:
         return [HostRows(self._buffers[slot], shape) for slot, shape in self._input_slots(callee)]
@@ -89,9 +102,12 @@ class SharedMemoryTransport:
         ((slot, shape),) = self._result_slots(callee)
         return HostRows(self._buffers[slot], shape)
 
+    def partial_of(self, worker: int, shape: RowsShape, exchange_number: int) -> HostRows:
+        return HostRows(self._buffers[_partial_slot(worker, shape, exchange_number)], shape)
+
     def offer(self, callee: Callee, program: Any) -> None:
         """Lets other workers call one of this worker's programs."""
-        self._exchange.programs[self._exchange.number_of(self._model, callee)] = program
+        self._shared.programs[self._shared.number_of(self._model, callee)] = program
 
     def record_send(self, callee: Callee) -> None:
         self._record_call("send", lib.NM_SEND, callee)
@@ -99,15 +115,29 @@ class SharedMemoryTransport:
     def record_wait(self, callee: Callee) -> None:
         self._record_call("wait", lib.NM_WAIT, callee)
 
+    def record_exchange(self, exchange: ops.Exchange) -> None:
+        self._recorder.emit(
+            "wait",
+            lib.NM_EXCHANGE,
+            "NmExchange",
+            channel=self._shared.channel,
+            step=self._recorder.step,
+            peers=self._recorder.keep(ffi.new("int32_t[]", exchange.peers)),
+            peer_count=len(exchange.peers),
+            stage=self._model * _STAGE_NUMBERS_PER_MODEL + exchange.stage.first,
+            number=exchange.number,
+            is_caller=exchange.stage.worker not in exchange.peers,
+        )
+
     def _record_call(self, label: str, kind: int, callee: Callee) -> None:
         self._recorder.emit(
             label,
             kind,
             "NmCall",
-            channel=self._exchange.channel,
+            channel=self._shared.channel,
             step=self._recorder.step,
             worker=callee.worker,
-            program=self._exchange.number_of(self._model, callee),
+            program=self._shared.number_of(self._model, callee),
         )
 
     def _input_slots(self, callee: Callee) -> list[tuple[_Slot, RowsShape]]:

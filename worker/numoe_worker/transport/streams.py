@@ -1,18 +1,21 @@
-"""The transport between hosts: long-lived gRPC streams from the first stage's worker to each remote worker."""
+"""The transport between hosts: long-lived gRPC streams, on which a step's rows go from one host to the next."""
 
 import queue
+from functools import cached_property
 from typing import NamedTuple
 
 import grpc
 
 from numoe import rpc
 from numoe.errors import UnavailableError
-from numoe.plan import WorkerPlan
+from numoe.plan import Plan
 from numoe.security import Security
 from numoe.step import Step, StepResult
 from numoe.step_proto import result_from_proto, step_to_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1 import worker_pb2_grpc
+
+_PROBE_SECONDS = 2
 
 
 class HostResult(NamedTuple):
@@ -20,6 +23,7 @@ class HostResult(NamedTuple):
 
     residual: bytes
     result: StepResult
+    hosts: int = 1  # This many hosts have had their turn.
 
 
 class _Stream:
@@ -31,13 +35,24 @@ class _Stream:
 class Link:
     """The streams to one remote worker. If the worker dies or is cut off, the channel's pings end them."""
 
-    def __init__(self, worker: WorkerPlan, security: Security) -> None:
+    def __init__(self, plan: Plan, index: int, security: Security) -> None:
+        worker = plan.workers[index]
+        self._identity = (plan.epoch, index)
         self._name = worker.name
         self._metadata = rpc.credentials(security.worker_token)
         self._channel = security.channel(worker.address, options=rpc.WORKER_CHANNEL_OPTIONS)
         self._stub = worker_pb2_grpc.WorkerStub(self._channel)
         self._idle: list[_Stream] = []
         self._open: list[_Stream] = []
+
+    @cached_property
+    def reaches_its_worker(self) -> bool:
+        """The address is the one that the orchestrator uses. From another host it may lead nowhere, or elsewhere."""
+        try:
+            reply = self._stub.Describe(pb.DescribeRequest(), metadata=self._metadata, timeout=_PROBE_SECONDS)
+        except grpc.RpcError:
+            return False
+        return (reply.epoch, reply.worker) == self._identity
 
     def run(self, step: Step, residual: bytes) -> HostResult:
         """Several threads may call this at once, and each gets a stream of its own."""
@@ -51,9 +66,9 @@ class Link:
             reply = next(stream.replies)
         except (grpc.RpcError, StopIteration):
             cause = stream.replies.details()
-            raise UnavailableError(f"Worker {self._name} cannot be reached from the first: {cause}") from None
+            raise UnavailableError(f"Worker {self._name} cannot be reached from an earlier host: {cause}") from None
         self._idle.append(stream)
-        return HostResult(reply.residual, result_from_proto(reply.result))
+        return HostResult(reply.residual, result_from_proto(reply.result), reply.hosts)
 
     def close(self) -> None:
         for stream in self._open:

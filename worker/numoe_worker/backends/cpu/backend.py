@@ -10,6 +10,7 @@ from numoe.graph.builder import Graph
 from numoe.graph.parameters import Activation, ClampedSwiglu, Geglu, Rope
 from numoe.graph.rows import FLOAT_BYTES, ROUTE_FLOATS, Rows
 from numoe_native import ffi, lib
+from numoe_worker.backends.cpu import fusion
 from numoe_worker.backends.cpu.weights import Weights
 from numoe_worker.backends.host.memory import Arena
 from numoe_worker.backends.host.recorder import HostRows, Recorder
@@ -37,13 +38,17 @@ class CpuBackend:
             ops.Embed: self._embed,
             ops.Norm: self._norm,
             ops.UnitNorm: self._unit_norm,
-            ops.Project: self._project,
+            fusion.ProjectInto: self._project,
             ops.Attend: self._attend,
+            fusion.NormedAttend: self._attend,
             ops.DeltaNet: self._delta_net,
+            fusion.GatedDeltaNet: self._delta_net,
             ops.Route: self._route,
             ops.ScaleRoutes: self._scale_routes,
             ops.Experts: self._experts,
+            fusion.ExpertsWithShared: self._experts,
             ops.Add: self._add,
+            ops.Sum: self._sum,
             ops.Scale: self._scale,
             ops.SoftCap: self._soft_cap,
             ops.Gate: self._gate,
@@ -55,12 +60,14 @@ class CpuBackend:
     def supports(self, operation: ops.Operation) -> bool:
         return type(operation) in self._recorders
 
-    def start_graph(self, graph: Graph) -> None:
+    def start_graph(self, graph: Graph) -> Graph:
+        graph = fusion.fuse(graph, self.weights.tensors)
         self._places = {}
         for rows, name in assign_buffers(graph, placed=graph.handed_in).items():
             if name not in self._buffers:
                 self._buffers[name] = self._recorder.allocate_rows(name.shape)
             self._places[rows] = self._buffers[name]
+        return graph
 
     def record(self, operation: ops.Operation) -> None:
         self._recorders[type(operation)](operation)
@@ -108,7 +115,7 @@ class CpuBackend:
         ones = self._recorder.keep(ffi.new("float[]", [1.0] * op.size))
         self._emit("norm", lib.NM_NORM, "NmNorm", in_=op.x, out=op.out, weight=ones, size=op.size, epsilon=op.epsilon)
 
-    def _project(self, op: ops.Project) -> None:
+    def _project(self, op: fusion.ProjectInto) -> None:
         for first in range(0, len(op.matrices), lib.NM_MAX_PROJECTIONS):
             group = slice(first, first + lib.NM_MAX_PROJECTIONS)
             matrices = op.matrices[group]
@@ -121,7 +128,7 @@ class CpuBackend:
                 in_=op.x,
                 count=len(placed),
                 matrices=placed,
-                outs=[self._struct_of(out) for out in op.outs[group]],
+                outs=[self._struct_of_columns(out) for out in op.outs[group]],
                 biases=[self.weights.vector(matrix.bias) for matrix in matrices],
                 heads=op.x.width // placed[0].depth,
             )
@@ -133,6 +140,9 @@ class CpuBackend:
         value_type = settings.key_type if is_latent else settings.value_type
         fields = (ffi.NULL, op.kv_heads, attention.head_size, settings.key_type.number, value_type.number, is_latent)
         cache = ffi.new("NmCache *", fields)
+        norms = {}
+        if isinstance(op, fusion.NormedAttend):
+            norms = {"query_norm": self._head_norm(op.query_norm), "key_norm": self._head_norm(op.key_norm)}
         cache.data = self._cache(op.cache, settings.pages * lib.nm_cache_page_bytes(cache))
         self._emit(
             "attention",
@@ -150,6 +160,7 @@ class CpuBackend:
             window=attention.window,
             sinks=self.weights.vector(attention.sinks),
             is_precise=settings.is_precise,
+            **norms,
         )
 
     def _delta_net(self, op: ops.DeltaNet) -> None:
@@ -157,6 +168,9 @@ class CpuBackend:
         sizes = vars(recurrence.delta)
         slot_bytes = lib.nm_slot_bytes(ffi.new("NmDeltaNet *", {**sizes, "in": self._struct_of(op.x)}))
         slots = self._cache(op.cache, self._cache_settings.slots * slot_bytes)
+        gating = {}
+        if isinstance(op, fusion.GatedDeltaNet):
+            gating = {"norm": self._head_norm(op.norm), "gates": op.gates}
         self._emit(
             "delta-net",
             lib.NM_DELTA_NET,
@@ -169,6 +183,7 @@ class CpuBackend:
             offsets=self.weights.vector(recurrence.offsets),
             slots=ffi.cast("float *", slots),
             **sizes,
+            **gating,
         )
 
     def _route(self, op: ops.Route) -> None:
@@ -190,26 +205,30 @@ class CpuBackend:
         self._emit("top-k", lib.NM_SCALE_ROUTES, "NmScale", rows=op.x, factors=self.weights.vector(op.factors))
 
     def _experts(self, op: ops.Experts) -> None:
-        if op.routes:
-            routes = self._struct_of(op.routes)
-        else:
-            routes = (ffi.cast("float *", _FIRST_EXPERT), self._recorder.row_count_of(op.x.shape), ROUTE_FLOATS, 0)
+        shared = {}
+        if isinstance(op, fusion.ExpertsWithShared):
+            shared = {"shared": self.weights.experts(op.shared.experts), "shared_routes": self._routes_of(op.shared)}
         experts = self.weights.experts(op.experts)
         self._emit(
             op.label,
             lib.NM_EXPERTS,
             "NmExperts",
             in_=op.x,
-            routes=routes,
+            routes=self._routes_of(op),
             out=op.out,
             top_k=op.top_k,
             expert_count=len(experts),
             experts=experts,
             activation=_activation_fields(op.activation),
+            **shared,
         )
 
     def _add(self, op: ops.Add) -> None:
         self._emit("add", lib.NM_ADD, "NmAdd", in_=op.addend, out=op.x, scale=op.scale)
+
+    def _sum(self, op: ops.Sum) -> None:
+        terms = self._recorder.keep(ffi.new("float *[]", [self._places[term].data for term in op.terms]))
+        self._emit("add", lib.NM_SUM, "NmSum", terms=terms, count=len(terms), out=op.out)
 
     def _scale(self, op: ops.Scale) -> None:
         self._emit("scale", lib.NM_SCALE, "NmScale", rows=op.x, factors=self.weights.vector(op.factor))
@@ -246,6 +265,18 @@ class CpuBackend:
 
     def _struct_of(self, rows: Rows) -> tuple[Any, ...]:
         return self._recorder.struct_of(self._places[rows])
+
+    def _struct_of_columns(self, columns: fusion.Columns) -> tuple[Any, ...]:
+        data, *rest = self._struct_of(columns.rows)
+        return (data + columns.first, *rest)
+
+    def _routes_of(self, op: ops.Experts) -> tuple[Any, ...]:
+        if op.routes:
+            return self._struct_of(op.routes)
+        return (ffi.cast("float *", _FIRST_EXPERT), self._recorder.row_count_of(op.x.shape), ROUTE_FLOATS, 0)
+
+    def _head_norm(self, norm: ops.Norm) -> tuple[Any, float]:
+        return self.weights.vector(norm.weight), norm.epsilon
 
     def _cache(self, name: str, size: int) -> Any:
         if name not in self._caches:

@@ -25,7 +25,7 @@ class Weights:
         self.held: Counter[str] = Counter()  # These are bytes, by buffer.
         self.matrices: list[Any] = []  # This has every NmMatrix that has a place.
         self.reader = VectorReader(checkpoint)
-        self._tensors = checkpoint.tensors
+        self.tensors = checkpoint.tensors
         self._buffer = buffer
         self._streamed = streamed
         self._arena = Arena()
@@ -84,16 +84,16 @@ class Weights:
             expert.down_bias = self._expert_bias(down_bias, index, range(expert.down.columns))
 
     def _expert_bias(self, name: str, index: int, columns: range) -> Any:
-        start = index * self._tensors[name].shape[1]
+        start = index * self.tensors[name].shape[1]
         return self.vector(Vector(name, (range(start + columns.start, start + columns.stop),)))
 
     def _buffer_for(self, name: str) -> Buffer:
-        if self._buffer == "mapped" and not self._tensors[name].is_mappable:
+        if self._buffer == "mapped" and not self.tensors[name].is_mappable:
             return "packed"
         return self._buffer
 
     def _place(self, name: str, index: int, columns: range | None, inputs: range | None) -> Any:
-        tensor = self._tensors[name]
+        tensor = self.tensors[name]
         kind = tensor.held_as
         columns = columns or range(tensor.columns)
         inputs = inputs or range(tensor.shape[-1])

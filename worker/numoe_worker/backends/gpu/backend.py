@@ -81,13 +81,14 @@ class GpuBackend:
             return False
         return type(operation) in self._recorders
 
-    def start_graph(self, graph: Graph) -> None:
+    def start_graph(self, graph: Graph) -> Graph:
         self._places = {}
         for rows, name in assign_buffers(graph).items():
             if name not in self._buffers:
                 memory = self._device.allocate(name.shape.buffer_bytes(self._recorder.step_rows))
                 self._buffers[name] = ops.DeviceRows(memory, rows.width, rows.only_outputs)
             self._places[rows] = self._buffers[name]
+        return graph
 
     def record(self, operation: operations.Operation) -> None:
         self._recorders[type(operation)](operation)

@@ -11,7 +11,9 @@ from typing import Any
 from numoe.checkpoint.contents import float_columns, raw_columns
 from numoe.checkpoint.tensor import Tensor
 from numoe.checkpoint.weight_types import F32, FLOATS
+from numoe.platform.memory import drop_from_cache
 from numoe.platform.processes import allow_cpus
+from numoe.platform.topology import unused_memory_on
 from numoe_native import ffi, lib
 from numoe_worker.backends.host.runtime import Runtime, check
 
@@ -51,8 +53,9 @@ class TensorSlice:
         return self.needs_decoding or bool(self.tensor.recipe)
 
 
-def load_slices(runtime: Runtime, slices: Iterable[TensorSlice]) -> Iterator[int]:
+def load_slices(runtime: Runtime, slices: Sequence[TensorSlice]) -> Iterator[int]:
     """Yields the bytes that each batch has filled."""
+    drops_file = _is_short_of_memory(runtime, sum(each.size for each in slices))
     with ExitStack() as stack:
 
         @cache
@@ -73,7 +76,19 @@ def load_slices(runtime: Runtime, slices: Iterable[TensorSlice]) -> Iterator[int
                     chunks += _chunks_of(each)
             for first in range(0, len(chunks), runtime.threads):
                 _fill(runtime, list(pool.map(_source_in_memory, chunks[first : first + runtime.threads])))
+            for each in batch:
+                if drops_file and not each.tensor.recipe:
+                    drop_from_cache(descriptor(each.path), each.offset, len(each.columns) * each.tensor.column_bytes)
             yield sum(each.size for each in batch)
+
+
+def _is_short_of_memory(runtime: Runtime, size: int) -> bool:
+    """Says whether the worker's node cannot hold both the packed weights and the cached pages that they come from.
+
+    A node that is full of cached pages gives no huge pages, and may refuse memory that is bound to it. Elsewhere the
+    file stays cached, for the next start.
+    """
+    return runtime.numa_node is not None and unused_memory_on(runtime.numa_node) < 2 * size
 
 
 def _batches(slices: Iterable[TensorSlice]) -> Iterator[list[TensorSlice]]:

@@ -1,10 +1,14 @@
 """The C library's threads and kernels, set up as a worker's plan says."""
 
+import operator
 import os
+from pathlib import Path
 
 import numoe_native
 from numoe.errors import InputError, NumoeError, UnavailableError
 from numoe.plan import WorkerPlan
+from numoe.platform.system_files import ROOT
+from numoe.platform.topology import last_level_cache_of
 from numoe_native import ffi, lib
 
 _FAILURES: dict[int, tuple[type[NumoeError], str]] = {
@@ -31,6 +35,7 @@ class Runtime:
         self.notices: list[str] = []
         self.threads = plan.threads
         self.cpus = plan.cpus
+        self.numa_node = plan.numa_node
         self.isa = plan.isa or numoe_native.default_isa()
         self.is_isa_forced = plan.isa is not None
         _check_usable(self.isa)
@@ -38,7 +43,7 @@ class Runtime:
             self._bind_memory(plan)
 
         is_pinned = plan.exclusive and len(plan.cpus) == plan.threads
-        pinned_cpus = plan.cpus if is_pinned else ffi.NULL
+        pinned_cpus = cpus_by_cache(plan) if is_pinned else ffi.NULL
         handle = lib.nm_runtime_new(numoe_native.ISAS[self.isa], plan.threads, pinned_cpus, plan.exclusive)
         if not handle:
             raise NumoeError(f"The system refused to start {plan.threads} threads. Lower -t.")
@@ -63,6 +68,17 @@ class Runtime:
         reason = numoe_native.obstacle("amx")
         if reason and not reason.startswith(("the CPU has no AMX", "this is not")):
             self.notices.append(f"{name} falls back from AMX to {self.isa}: {reason}.")
+
+
+def cpus_by_cache(plan: WorkerPlan, root: Path = ROOT) -> list[tuple[int, int]]:
+    """Returns each thread's CPU with its cache, so that threads which share a cache are neighbours.
+
+    The threads that take part in every step come first, and keep the plan's first CPUs.
+    """
+    always_used = min(plan.generation_threads or plan.threads, plan.batch_threads or plan.threads)
+    cpus = [(cpu, last_level_cache_of(cpu, root)) for cpu in plan.cpus]
+    by_cache = operator.itemgetter(1)
+    return sorted(cpus[:always_used], key=by_cache) + sorted(cpus[always_used:], key=by_cache)
 
 
 def _check_usable(isa: str) -> None:

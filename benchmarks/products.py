@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numoe_native
 from benchmarks.report import table_lines
-from numoe.checkpoint.weight_types import FLOATS, NATIVE, WeightType
+from numoe.checkpoint.weight_types import NATIVE, WeightType
 from numoe.plan import WorkerPlan
 from numoe_native import ffi, lib
 from numoe_orchestrator.hardware.this_machine import read_hardware
 from numoe_worker.backends.cpu.timing import ProductTimer, made_up_matrices
-from numoe_worker.backends.cpu.tuning import NEVER
+from numoe_worker.backends.cpu.tuning import NEVER, has_choice_of_unit
 from numoe_worker.backends.host.memory import Arena
 from numoe_worker.backends.host.runtime import Runtime, check
 
@@ -31,7 +31,7 @@ def _rows_of_type(runtime: Runtime, kind: WeightType, args: argparse.Namespace) 
     matrix_count = max(1, (args.megabytes << 20) // kind.bytes_for(columns * _DEPTH))
     matrices = made_up_matrices(arena, kind, matrix_count, columns, _DEPTH)
     timer = ProductTimer(runtime, matrices, columns, max(args.rows))
-    can_use_tiles = runtime.isa == "amx" and kind not in FLOATS
+    can_use_tiles = runtime.isa == "amx" and has_choice_of_unit(kind)
     tile_rows_by_unit = {" on tiles": 1, " on vectors": NEVER} if can_use_tiles else {"": NEVER}
 
     best_rates = {unit: dict.fromkeys(args.rows, 0.0) for unit in tile_rows_by_unit}  # In multiply-adds a second.

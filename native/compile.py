@@ -47,6 +47,8 @@ INSTRUCTION_SETS: dict[str, dict[str, dict[str, list[str]]]] = {
             "avx512_vnni.c": AVX512_VNNI,
             "amx_int8.c": AVX512_VNNI,
             "amx_bf16.c": AVX512_VNNI,
+            "amx_bf16_row.c": AVX512_VNNI,
+            "amx_attention.c": AVX512_VNNI,
             "amx.c": AVX512_VNNI,
             "amx_trial.c": [],
         },

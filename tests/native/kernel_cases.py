@@ -64,6 +64,17 @@ def test_folding_rounds_to_nearest(kind):
     assert errors.std() < 1 / 200  # Rounding to IQ1's unit, 1/72 of the peak, gives 1/250. Others give less.
 
 
+@pytest.mark.skipif(ISA != "amx", reason="only tiles take Q8_0 as BF16")
+def test_the_cut_to_bf16_has_no_bias():
+    stored = random_tensor(np.random.default_rng(0), TYPES["Q8_0"], 64, 768)
+    exact = decode(stored)
+    multiplied = folding.multiplied_weights(ISA, stored)
+    assert not multiplied[exact == 0].any()
+    errors = multiplied[exact != 0] / exact[exact != 0] - 1
+    assert abs(errors.mean()) < 1e-4
+    assert errors.std() < 2e-3  # Rounding to the nearest gives 1.7e-3.
+
+
 def test_products_of_several_chunks():
     assert check_project(ISA, Q4_0, (127, 129, 255, 256, 257, 1000), 40, 64) < product_error(ISA, Q4_0)
 

@@ -10,20 +10,19 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from numoe.checkpoint.weight_types import F16, F32, FLOATS, NATIVE, Q4_0, Q8_0
+from numoe.checkpoint.weight_types import F16, F32, NATIVE, Q4_0, Q8_0
 from numoe.graph.parameters import Routing
 from numoe.graph.weights import ExpertWeights, Matrix, Vector
 from numoe.limits import pages_for
 from numoe.step import SequenceRows
 from numoe_native import lib
-from numoe_worker.backends.cpu.tuning import NEVER
+from numoe_worker.backends.cpu.tuning import NEVER, has_choice_of_unit
 from numoe_worker.checks.harness import CACHE, Harness
 from numoe_worker.checks.reference import random_tensor
 from numoe_worker.checks.sequences import plain_attention
 
 ISA = os.environ["NUMOE_TEST_ISA"]
 TYPES = {kind.name: kind for kind in NATIVE.values()}
-QUANTISED = {name: kind for name, kind in TYPES.items() if kind not in FLOATS}
 
 
 def assert_same_bits(actual, expected):
@@ -68,7 +67,9 @@ def test_a_product_in_steps_of_any_length(kind):
 
 
 @pytest.mark.skipif(ISA != "amx", reason="only AMX has tiles")
-@pytest.mark.parametrize("kind", QUANTISED.values(), ids=QUANTISED)
+@pytest.mark.parametrize(
+    "kind", [kind for kind in TYPES.values() if has_choice_of_unit(kind)], ids=lambda kind: kind.name
+)
 def test_tiles_and_vectors_agree(kind):
     harness, rows = projector(kind)
     on_vectors = projector(kind, "avx512-vnni")[0].run(rows)

@@ -11,6 +11,9 @@
 #define _mm512_castsi256_si512 simde_mm512_castsi256_si512
 #undef _mm512_inserti64x4
 #define _mm512_inserti64x4 simde_mm512_inserti64x4
+#define _mm512_maskz_mov_ps simde_mm512_maskz_mov_ps
+#undef _mm512_cmp_ps_mask
+#define _mm512_cmp_ps_mask simde_mm512_cmp_ps_mask
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
 #define _mm512_mask_shuffle_epi8 simde_mm512_mask_shuffle_epi8

@@ -18,7 +18,7 @@ def machine(request):
 def test_doctor_says_that_amx_is_active(machine):
     report = numoe_json("doctor", machine=machine)
     assert (report["isa"], report["amx"]["active"]) == ("amx", True)
-    assert report["tuning"]["tile_rows"].keys() == {"Q4_0", "Q4_K", "Q6_K", "Q8_0"}
+    assert report["tuning"]["tile_rows"].keys() == {"Q4_0", "Q4_K", "Q6_K"}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ It serves those who cannot wait for gRPC to start.
 
 import sys
 
-from numoe.checkpoint.weight_types import NATIVE, Q4_0, Q8_0
+from numoe.checkpoint.weight_types import NATIVE, Q4_0
 from numoe.errors import NumoeError
 from numoe.plan_proto import worker_from_proto
 from numoe.v1 import worker_pb2 as pb
@@ -41,7 +41,7 @@ def _tune_without_model(runtime: Runtime, weight_bytes: int) -> Tuning:
     arena = Arena()
     count = max(1, weight_bytes // Q4_0.bytes_for(_COLUMNS * _DEPTH))
     matrices = made_up_matrices(arena, Q4_0, count, _COLUMNS, _DEPTH)
-    for kind in (NATIVE[lib.NM_Q4_K], NATIVE[lib.NM_Q6_K], Q8_0):
+    for kind in (NATIVE[lib.NM_Q4_K], NATIVE[lib.NM_Q6_K]):
         matrices += made_up_matrices(arena, kind, 1, _COLUMNS, _DEPTH)
     return tune(runtime, matrices)
 

@@ -6,17 +6,13 @@ static uint64_t repeat_dots(int rounds) {
     alignas(CACHE_LINE) uint8_t bytes[TILE_ROWS][TILE_BYTES];
     memset(bytes, 0x3C, sizeof bytes);
     configure_tiles();
-    zero_sums(BAND_ROWS);
+    FOR_UNROLLED (int quadrant = 0; quadrant < QUADRANTS; quadrant++) zero_quadrant(quadrant);
     TILE_LOAD(4, bytes, TILE_BYTES);
     TILE_LOAD(5, bytes, TILE_BYTES);
     TILE_LOAD(6, bytes, TILE_BYTES);
     TILE_LOAD(7, bytes, TILE_BYTES);
-    for (int round = 0; round < rounds; round++) {
-        TILE_DOT(tdpbssd, 0, 4, 6);
-        TILE_DOT(tdpbssd, 1, 4, 7);
-        TILE_DOT(tdpbssd, 2, 5, 6);
-        TILE_DOT(tdpbssd, 3, 5, 7);
-    }
+    for (int round = 0; round < rounds; round++)
+        FOR_UNROLLED (int quadrant = 0; quadrant < QUADRANTS; quadrant++) add_int8_dots(quadrant);
     return (uint64_t)rounds * BAND_ROWS * NM_PANEL * TILE_BYTES;
 }
 
@@ -26,6 +22,8 @@ const TileKernels amx_kernels = {
     .multiply[BFLOAT16] = multiply_bf16_tiles,
     .multiply[SPLIT_BFLOAT16] = multiply_split_bf16_tiles,
     .multiply[LONG_RUNS] = multiply_int8_tiles,
-    .multiply[SHORT_RUNS] = multiply_int8_tiles,
+    .multiply_row = multiply_bf16_row,
+    .store_value = store_paired_value,
+    .attend = attend_paired_span,
     .repeat_dots = repeat_dots,
 };

@@ -1,7 +1,6 @@
-/* Quantised weights times int8 activations on tiles.
+/* Folded weights times int8 activations on tiles.
  *
- * The tile unit and the vector unit work at once. After each slice of 64 inputs that the tiles are given, the vector
- * unit folds a little of the next run, and scales a few of the sums that the tiles stored last:
+ * Beside each dot product, the vector unit folds a little of the next run and scales a few sums of the band before:
  *
  *   tiles     dots of run 1, band 0      | dots of run 1, band 1      | dots of run 2, band 0
  *   vectors   fold the first half of 2   | fold the second half of 2  | fold the first half of 3
@@ -14,153 +13,137 @@
 
 extern const Kernels avx512_vnni_kernels; /* Its folders serve the tiles too. */
 
-enum { SLICE_BLOCKS = TILE_BYTES / NM_BLOCK };
+enum { SLICE_BLOCKS = TILE_BYTES / NM_BLOCK, RUN_SLICES = RUN_BLOCKS / SLICE_BLOCKS };
 
-/* A run of one panel, folded to signed bytes.
- *
- * Blocks that have scales of their own cannot share a sum. Each pair of them lies around a block of zeros, so that a
- * slice holds either the first and the zeros, or the zeros and the second. */
+/* A band's sums are stored during the next band's first slice. So many of its rows are scaled with each later dot. */
+enum { ROWS_PER_DOT = 3 };
+_Static_assert(ROWS_PER_DOT *(RUN_SLICES - 1) * QUADRANTS >= BAND_ROWS, "every row is scaled");
+_Static_assert(RUN_SLICES *QUADRANTS == RUN_BLOCKS * PANEL_VECTORS, "a run has as many dots as steps of folding");
+
+/* A run of one panel, folded to signed bytes. */
 typedef struct {
-    alignas(CACHE_LINE) Quads quads[RUN_BLOCKS + RUN_BLOCKS / 2];
+    alignas(CACHE_LINE) Quads quads[RUN_BLOCKS];
     RunScales scales;
 } TileSlab;
 
-INLINE int place_in_slab(bool has_one_scale, int block) { return has_one_scale ? block : block + (block + 1) / 2; }
-
-/* The folding of one run, which is done a step at a time. The first step finds the units, and the others take a block
- * each. */
+/* The folding of one run. A step is one vector of columns of one block. */
 typedef struct {
     const Panel *panel;
     Folder folder;
+    PanelFetch fetch;
     TileSlab *slab;
     int first; /* The run begins at this block. */
-    int steps;
-    int done;
-} RunFolding;
+    unsigned steps, done;
+    int dots_per_step, dots_until_step;
+} Folding;
 
-INLINE void start_folding(RunFolding *folding, int first, TileSlab *slab) {
+INLINE void start_folding(Folding *folding, int first, TileSlab *slab) {
     folding->first = first;
     folding->slab = slab;
-    folding->steps = first < folding->panel->blocks ? 1 + blocks_from(folding->panel, first) : 0;
+    folding->steps = PANEL_VECTORS * larger(0, blocks_from(folding->panel, first));
     folding->done = 0;
+    folding->dots_until_step = 1;
+    if (folding->steps) folding->folder.find_units(folding->panel, first, &slab->scales);
 }
 
-INLINE void fold_until(bool has_one_scale, RunFolding *folding, int steps) {
+INLINE void fold_step(Folding *folding) {
     TileSlab *slab = folding->slab;
-    for (; folding->done < steps; folding->done++) {
-        const int block = folding->done - 1;
-        if (block < 0) {
-            folding->folder.find_units(folding->panel, folding->first, &slab->scales);
-        } else {
-            folding->folder.fold_block(folding->panel, folding->first + block, &slab->scales, 0,
-                                       &slab->quads[place_in_slab(has_one_scale, block)]);
-        }
-    }
+    const int block = folding->done / PANEL_VECTORS;
+    const int column = folding->done % PANEL_VECTORS * LANES;
+    fetch_step(&folding->fetch);
+    folding->folder.fold_signed(folding->panel, folding->first + block, column, &slab->scales, &slab->quads[block]);
+    folding->done++;
 }
 
-/* Sums that the tiles have stored, and that wait to be scaled and added to `tile`. */
+INLINE void fold_if_due(Folding *folding) {
+    folding->dots_until_step--;
+    if (folding->dots_until_step || folding->done == folding->steps) return;
+    folding->dots_until_step = folding->dots_per_step;
+    fold_step(folding);
+}
+
+/* One band's share of one run. */
 typedef struct {
-    Ints sums[BAND_ROWS][PANEL_VECTORS];
     Floats units[PANEL_VECTORS];
     const Int8Run *in;
+    const float *earlier; /* The sums are added to these rows, which are the tile's own or one row of zeros. */
+    size_t earlier_stride;
     float *tile;
-    int block;
     int rows;
-    int done; /* So many of the rows have been scaled. */
-} Pending;
+} Band;
 
-INLINE void scale_until(Pending *pending, int rows) {
-    for (int r = pending->done; r < rows; r++) {
-        const float row_scale = pending->in[r].scales[pending->block].scale;
-        FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
-            add_scaled_sums(pending->sums[r][v], pending->units[v], row_scale,
-                            pending->tile + r * NM_PANEL + v * LANES);
-    }
-    pending->done = rows;
-}
+typedef Ints BandSums[BAND_ROWS][PANEL_VECTORS];
 
-/* The vector unit's work during one run, which is spread over that run's slices. */
-typedef struct {
-    Pending pending;
-    RunFolding folding;
-    Lookahead lookahead;
-    int slices;
-    int slices_done;
-    int lines; /* So many lines are fetched after each slice. */
-} SideWork;
-
-/* Multiplies a band by `blocks` blocks from `first` on, which share their scales, and leaves the sums pending. */
-INLINE void multiply_span(bool has_one_scale, const TileSlab *slab, int first, int blocks, const Int8Run *in, int rows,
-                          float *tile, SideWork *side) {
-    Pending *pending = &side->pending;
-    const int slices = divide_up(blocks, SLICE_BLOCKS);
-    zero_sums(rows);
-    for (int slice = 0; slice < slices; slice++) {
-        const int block = first + slice * SLICE_BLOCKS;
-        const int8_t *values = in->values + block / SLICE_BLOCKS * TILE_BYTES;
-        const Quads *weights = &slab->quads[place_in_slab(has_one_scale, block) - block % SLICE_BLOCKS];
-        MULTIPLY_SLICE(tdpbssd, values, sizeof(Int8Run), rows, weights);
-
-        side->slices_done++;
-        fetch_lines(&side->lookahead, side->lines);
-        fold_until(has_one_scale, &side->folding, divide_up(side->folding.steps * side->slices_done, side->slices));
-        scale_until(pending, pending->rows * (slice + 1) / slices);
-    }
-    store_sums(rows, pending->sums);
+INLINE void scale_row(const Band *band, BandSums sums, int row) {
+    const float row_scale = band->in[row].scales[0].scale;
+    const float *earlier = band->earlier + row * band->earlier_stride;
+    float *out = band->tile + row * NM_PANEL;
     FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
-        pending->units[v] = load_floats(&slab->scales.units[first][v * LANES]);
-    pending->in = in;
-    pending->tile = tile;
-    pending->block = first;
-    pending->rows = rows;
-    pending->done = 0;
+        store_floats(out + v * LANES,
+                     with_scaled_sums(load_floats(earlier + v * LANES), sums[row][v], band->units[v], row_scale));
 }
 
-/* While run number `run` is multiplied, the next is folded, so the run after that is fetched. That may be the next
- * panel's first run or its second. */
-INLINE Lookahead lookahead_during(const Panel *panel, int run, int first, size_t run_bytes) {
-    const bool is_last = first + RUN_BLOCKS >= panel->blocks;
-    const uint8_t *second_run = panel->next + run_bytes;
-    if (!is_last) return lookahead_after(panel, first + RUN_BLOCKS, run_bytes, 0);
-    if (run == 0) return (Lookahead){panel->next, second_run};
-    return (Lookahead){second_run, second_run + run_bytes};
-}
+/* Leaves the band's sums in the tiles, and finishes the band before it. */
+INLINE void multiply_band(const Int8Run *in, int rows, const TileSlab *slab, int slices, const Band *before,
+                          int rows_before, Folding *folding) {
+    BandSums sums;
+    FOR_UNROLLED (int dot = 0; dot < RUN_SLICES * QUADRANTS; dot++) {
+        const int slice = dot / QUADRANTS;
+        const int quadrant = dot % QUADRANTS;
+        const bool is_needed = slice < slices && has_quadrant(rows, quadrant);
+        if (is_needed)
+            load_factors(quadrant, in->values + slice * TILE_BYTES, sizeof *in, &slab->quads[slice * SLICE_BLOCKS]);
+        if (slice == 0 && has_quadrant(rows_before, quadrant)) store_quadrant(quadrant, sums);
+        if (slice == 0 && is_needed) zero_quadrant(quadrant);
 
-INLINE void multiply_panel(bool has_one_scale, const Panel *panel, const Int8Run *in, int rows, float *tile) {
-    const size_t run_bytes = panel_bytes(panel->type, RUN_BLOCKS);
-    TileSlab slabs[2];
-    for (int b = 0; b < RUN_BLOCKS && !has_one_scale; b += SLICE_BLOCKS)
-        for (int slab = 0; slab < 2; slab++) memset(&slabs[slab].quads[place_in_slab(false, b) + 1], 0, sizeof(Quads));
-
-    SideWork side;
-    side.pending.done = 0;
-    side.pending.rows = 0;
-    side.folding = (RunFolding){.panel = panel, .folder = avx512_vnni_kernels.folders[panel->type]};
-    start_folding(&side.folding, 0, &slabs[0]);
-    fold_until(has_one_scale, &side.folding, side.folding.steps);
-
-    int run = 0;
-    for (int first = 0; first < panel->blocks; first += RUN_BLOCKS) {
-        const int blocks = blocks_from(panel, first);
-        const int span = has_one_scale ? blocks : 1;
-        start_folding(&side.folding, first + RUN_BLOCKS, &slabs[(run + 1) % 2]);
-        side.lookahead = lookahead_during(panel, run, first, run_bytes);
-        side.slices = divide_up(rows, BAND_ROWS) * (has_one_scale ? divide_up(blocks, SLICE_BLOCKS) : blocks);
-        side.slices_done = 0;
-        side.lines = divide_up(run_bytes, side.slices * CACHE_LINE);
-        for (int row = 0; row < rows; row += BAND_ROWS)
-            for (int b = 0; b < blocks; b += span)
-                multiply_span(has_one_scale, &slabs[run % 2], b, span, in + row, smaller(BAND_ROWS, rows - row),
-                              tile + row * NM_PANEL, &side);
-        run++;
-        in += rows;
+        fold_if_due(folding);
+        FOR_UNROLLED (int i = 0; i < ROWS_PER_DOT; i++) {
+            const int row = (dot - QUADRANTS) * ROWS_PER_DOT + i;
+            if (row >= 0 && row < BAND_ROWS && row < rows_before) scale_row(before, sums, row);
+        }
+        if (is_needed) add_int8_dots(quadrant);
     }
-    scale_until(&side.pending, side.pending.rows);
+}
+
+INLINE Band band_of(const TileSlab *slab, const Int8Run *in, int rows, float *tile, bool accumulate) {
+    static const alignas(CACHE_LINE) float zeros[NM_PANEL];
+    Band band = {.in = in,
+                 .earlier = accumulate ? tile : zeros,
+                 .earlier_stride = accumulate ? NM_PANEL : 0,
+                 .tile = tile,
+                 .rows = rows};
+    FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++) band.units[v] = load_floats(&slab->scales.units[0][v * LANES]);
+    return band;
 }
 
 void multiply_int8_tiles(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate) {
-    if (!accumulate) memset(tile, 0, rows * NM_PANEL * sizeof(float));
+    TileSlab slabs[2];
+    Folding folding = {.panel = panel,
+                       .folder = avx512_vnni_kernels.folders[panel->type],
+                       .fetch = fetch_of_next(panel, PANEL_VECTORS),
+                       .dots_per_step = divide_up(rows, BAND_ROWS)};
+    start_folding(&folding, 0, &slabs[0]);
+    while (folding.done < folding.steps) fold_step(&folding);
+
     configure_tiles();
-    if (is_folded(panel->type)) multiply_panel(true, panel, operand, rows, tile);
-    else multiply_panel(false, panel, operand, rows, tile);
+    const Int8Run *in = operand;
+    Band before = {.rows = 0};
+    for (int first = 0; first < panel->blocks; first += RUN_BLOCKS) {
+        const TileSlab *slab = folding.slab;
+        const int slices = divide_up(blocks_from(panel, first), SLICE_BLOCKS);
+        start_folding(&folding, first + RUN_BLOCKS, slab == &slabs[0] ? &slabs[1] : &slabs[0]);
+        for (int row = 0; row < rows; row += BAND_ROWS) {
+            const int height = smaller(BAND_ROWS, rows - row);
+            /* The usual case gets code of its own, in which nothing is checked. */
+            if (height == BAND_ROWS && before.rows == BAND_ROWS && slices == RUN_SLICES)
+                multiply_band(in + row, BAND_ROWS, slab, RUN_SLICES, &before, BAND_ROWS, &folding);
+            else multiply_band(in + row, height, slab, slices, &before, before.rows, &folding);
+            before = band_of(slab, in + row, height, tile + row * NM_PANEL, accumulate || first > 0);
+        }
+        in += rows;
+    }
+
+    BandSums sums;
+    store_band(before.rows, sums);
+    for (int row = 0; row < before.rows; row++) scale_row(&before, sums, row);
 }

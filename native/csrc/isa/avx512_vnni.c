@@ -2,11 +2,12 @@
 #include "isa/x86_512_vnni.h"
 
 #define TAKES_RUNS
+#define SERVES_TILES
 enum { RUN_ROWS = 12 };
 
 INLINE Words scale_bytes(Words codes, Words factors, Words addends) {
     static const uint8_t odd_bytes[16] = {1, 1, 3, 3, 5, 5, 7, 7, 9, 9, 11, 11, 13, 13, 15, 15};
-    const __m512i from_odd = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)odd_bytes));
+    const __m512i from_odd = in_each_quarter(odd_bytes);
     const __m512i even = _mm512_maddubs_epi16((__m512i)factors, (__m512i)codes);
     const __m512i odd = _mm512_maddubs_epi16((__m512i)(factors << 8), (__m512i)codes);
     const __m512i odd_addends = _mm512_add_epi16((__m512i)addends, _mm512_set1_epi16(-1));

@@ -30,6 +30,10 @@ INLINE Words gather(const uint32_t *table, const uint32_t numbers[LANES]) {
                                      gather_eight(table, numbers + 8), 1);
 }
 
+INLINE __m512i in_each_quarter(const uint8_t bytes[16]) {
+    return _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)bytes));
+}
+
 INLINE Words look_up(const uint8_t table[16], Words indices) {
-    return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
+    return (Words)_mm512_shuffle_epi8(in_each_quarter(table), (__m512i)indices);
 }

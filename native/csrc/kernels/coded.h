@@ -25,13 +25,15 @@ INLINE Words number_at(NmType type, Place at, int index) {
     }
 }
 
-/* Finds the numbers for all of a panel's columns, well before the look-ups. A look-up that came right after the store
+/* Finds the numbers for some vectors of columns, well before the look-ups. A look-up that came right after the store
  * of its number would have to wait. */
-INLINE void find_numbers(NmType type, Place at) {
+INLINE void find_numbers(NmType type, Place at, int vectors) {
     const int count = is_iq3(type) ? 8 : 4;
     FOR_UNROLLED (int index = 0; index < count; index++)
-        for (at.column = 0; at.column < NM_PANEL; at.column += LANES)
-            store_words(&at.numbers[index][at.column], number_at(type, at, index));
+        for (int v = 0; v < vectors; v++) {
+            const Place place = further(at, v * LANES);
+            store_words(&at.numbers[index][place.column], number_at(type, place, index));
+        }
     forget_memory();
 }
 

@@ -12,6 +12,8 @@ typedef struct {
 
 typedef uint32_t Numbers[8][NM_PANEL];
 
+INLINE Place further(Place at, int columns) { return (Place){at.block, at.column + columns, at.sub_block, at.numbers}; }
+
 /* Fields are named by their byte offset in the file's quantisation block. */
 INLINE const uint8_t *field(Place at, int offset, int size) { return at.block + offset * NM_PANEL + at.column * size; }
 

@@ -123,22 +123,23 @@ INLINE void fold_columns(NmType type, Place at, int block, const RunScales *run,
     }
 }
 
-INLINE void copy_columns(Place at, int bias, Quads *restrict out) {
-    const uint32_t flips = 0x01010101u * (bias ^ BYTE_BIAS);
-    FOR_UNROLLED (int q = 0; q < QUADS; q++) store_words(&(*out)[q][at.column], quad_of(NM_Q8_0, at, q, 0) ^ flips);
+INLINE void copy_columns(Place at, Quads *restrict out) {
+    FOR_UNROLLED (int q = 0; q < QUADS; q++) store_words(&(*out)[q][at.column], quad_of(NM_Q8_0, at, q, 0));
 }
 
-INLINE void fold_block(NmType type, const Panel *panel, unsigned block, const RunScales *run, int bias, Quads *out) {
+/* Folds `vectors` vectors of a block's columns, from column `first` on. */
+INLINE void fold_vectors(NmType type, const Panel *panel, unsigned block, int first, int vectors, const RunScales *run,
+                         int bias, Quads *out) {
     Numbers numbers;
-    const Place place = place_of(type, panel, block, numbers);
+    const Place place = place_of_vectors(type, panel, block, first, vectors, numbers);
     /* Each sub-block gets code of its own, in which its shifts are constants. Codebooks would gain little from that. */
     const int variants = is_coded(type) ? 1 : sub_blocks_of(type);
     FOR_UNROLLED (int sub_block = 0; sub_block < variants; sub_block++) {
         if (variants > 1 && sub_block != place.sub_block) continue;
-        FOR_ROLLED (int column = 0; column < NM_PANEL; column += LANES) {
-            const Place at = {place.block, column, variants > 1 ? sub_block : place.sub_block, numbers};
+        FOR_ROLLED (int v = 0; v < vectors; v++) {
+            const Place at = {place.block, first + v * LANES, variants > 1 ? sub_block : place.sub_block, numbers};
             if (is_folded(type)) fold_columns(type, at, block % RUN_BLOCKS, run, bias, out);
-            else copy_columns(at, bias, out);
+            else copy_columns(at, out);
         }
     }
 }
@@ -148,10 +149,19 @@ INLINE void fold_block(NmType type, const Panel *panel, unsigned block, const Ru
     static NOINLINE void find_units_##TYPE(const Panel *panel, int first, RunScales *run) {                            \
         find_units(TYPE, panel, first, run);                                                                           \
     }                                                                                                                  \
-    static void fold_block_##TYPE(const Panel *panel, int block, const RunScales *run, int bias, Quads *out) {         \
-        fold_block(TYPE, panel, block, run, bias, out);                                                                \
+    static void fold_block_##TYPE(const Panel *panel, int block, const RunScales *run, Quads *out) {                   \
+        fold_vectors(TYPE, panel, block, 0, PANEL_VECTORS, run, BYTE_BIAS, out);                                       \
     }
 EACH_QUANTISED_TYPE(FOLDING_FUNCTIONS)
 
-#define FOLDER_ENTRY(TYPE) [TYPE] = {find_units_##TYPE, fold_block_##TYPE},
+#ifdef SERVES_TILES
+#define SIGNED_FOLDING(TYPE)                                                                                           \
+    static void fold_signed_##TYPE(const Panel *panel, int block, int column, const RunScales *run, Quads *out) {      \
+        fold_vectors(TYPE, panel, block, column, 1, run, 0, out);                                                      \
+    }
+EACH_QUANTISED_TYPE(SIGNED_FOLDING)
+#define FOLDER_ENTRY(TYPE) [TYPE] = {find_units_##TYPE, fold_block_##TYPE, fold_signed_##TYPE},
+#else
+#define FOLDER_ENTRY(TYPE) [TYPE] = {find_units_##TYPE, fold_block_##TYPE, NULL},
+#endif
 static const Folder folders[NM_TYPES] = {EACH_QUANTISED_TYPE(FOLDER_ENTRY)};

@@ -27,11 +27,12 @@ typedef struct {
     float minimums[2 * RUN_BLOCKS][NM_PANEL];
 } RunScales;
 
-/* Decodes one type's runs: first the units of the run at block `first`, and then each block, with `bias` added to every
- * byte. */
+/* Decodes one type's runs: first the units of the run at block `first`, and then each block, as unsigned bytes. */
 typedef struct {
     void (*find_units)(const Panel *panel, int first, RunScales *run);
-    void (*fold_block)(const Panel *panel, int block, const RunScales *run, int bias, Quads *out);
+    void (*fold_block)(const Panel *panel, int block, const RunScales *run, Quads *out);
+    /* Tiles take smaller steps: this folds one vector of columns, to signed bytes. */
+    void (*fold_signed)(const Panel *panel, int block, int column, const RunScales *run, Quads *out);
 } Folder;
 
 /* The running state of one row's softmax. */
@@ -93,10 +94,31 @@ typedef struct {
 } Kernels;
 
 /* A matrix unit beside the vector unit. Its kernels read an operand's rows in whole tiles. */
-enum { TILE_ROWS = 16 };
+enum { TILE_ROWS = 16, TILE_SPAN_PAGES = 8 };
+
+/* The tokens [begin, end) of a span that a row attends to. They may reach beyond the span. */
+typedef struct {
+    int begin, end;
+} SeenTokens;
+
+/* One step of attention's online softmax, over some pages of one KV head that are in pairs of BF16. */
+typedef struct {
+    const uint8_t *pages[TILE_SPAN_PAGES];  /* Each has its blocks of keys, and then its blocks of values. */
+    const uint8_t *coming[TILE_SPAN_PAGES]; /* These are fetched meanwhile. */
+    int page_count, key_blocks, value_blocks;
+    int rows;
+    const uint8_t *queries; /* This is an operand of BFLOAT16. */
+    const SeenTokens *seen;
+    Softmax *states;
+    float *sums; /* This is [value blocks][rows][NM_PANEL]. */
+} PairedSpan;
 
 typedef struct {
     Prepare *prepare[FORMATS];   /* Only the two formats of BF16 are prepared here. */
-    Multiply *multiply[FORMATS]; /* Those take F16 and BF16 panels. The two formats of runs are here too. */
+    Multiply *multiply[FORMATS]; /* Those take F16, BF16 and Q8_0 panels. LONG_RUNS is here too. */
+    Multiply *multiply_row;      /* This takes one row of BFLOAT16, and a panel of BF16 or Q8_0. It uses no tile. */
+    /* Writes a block of one token's value into a page's square, in which tokens t and t + 16 make a pair. */
+    void (*store_value)(const float *value, int token, uint8_t *square);
+    void (*attend)(const PairedSpan *span);
     uint64_t (*repeat_dots)(int rounds);
 } TileKernels;

@@ -158,6 +158,8 @@ typedef struct {
     float scale;
 } Int16Block;
 
+INLINE bool is_bf16(Format format) { return format == BFLOAT16 || format == SPLIT_BFLOAT16; }
+
 INLINE int piece_blocks(Format format) { return format == LONG_RUNS || format == SHORT_RUNS ? RUN_BLOCKS : 1; }
 INLINE int piece_count(Format format, int blocks) { return divide_up(blocks, piece_blocks(format)); }
 

@@ -133,7 +133,7 @@ static void multiply_run(const Panel *panel, int first, const Int8Run *in, int r
     folder.find_units(panel, first, &slab.scales);
     for (int b = 0; b < slab.blocks; b++) {
         fetch_in_turn(fetcher, fetcher->fold_lines);
-        folder.fold_block(panel, first + b, &slab.scales, BYTE_BIAS, &slab.quads[b]);
+        folder.fold_block(panel, first + b, &slab.scales, &slab.quads[b]);
     }
 
     int row = 0;

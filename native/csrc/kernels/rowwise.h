@@ -164,9 +164,8 @@ static void add_scaled(const float *in, float scale, int count, float *out) {
 }
 
 static void to_halves(const float *in, int count, uint16_t *out) {
-    const Floats lowest = splat(-65504.0f); /* An infinity in the cache would turn 0 * value into NaN. */
-    for (int i = 0; i < count; i += LANES)
-        store_halves(out + i, -greater(lowest, -greater(lowest, load_floats(in + i))));
+    const float largest_half = 65504;
+    for (int i = 0; i < count; i += LANES) store_halves(out + i, kept_finite(load_floats(in + i), largest_half));
 }
 
 static void scatter(const float *tile, int rows, const int32_t *targets, const float *weights, float *out,

@@ -5,9 +5,12 @@
 #include "kernels/prefetch.h"
 #include "kernels/vector.h"
 
+INLINE Floats with_scaled_sums(Floats total, Ints sums, Floats units, float row_scale) {
+    return multiply_add(to_floats((Words)sums) * units, splat(row_scale), total);
+}
+
 INLINE void add_scaled_sums(Ints sums, Floats units, float row_scale, float *out) {
-    const Floats products = to_floats((Words)sums) * units;
-    store_floats(out, multiply_add(products, splat(row_scale), load_floats(out)));
+    store_floats(out, with_scaled_sums(load_floats(out), sums, units, row_scale));
 }
 
 /* Returns the lines of the run that follows the run at block `first`, moved `lead` bytes further on. */

@@ -159,15 +159,18 @@ INLINE Scales scales_of(NmType type, Place at, int group) {
 
 INLINE int sub_blocks_of(NmType type) { return layout_of(type).weights / NM_BLOCK; }
 
-/* Returns the place of a block's first column. */
-INLINE Place place_of(NmType type, const Panel *panel, unsigned block, Numbers numbers) {
+/* Returns the place of one column of a block, from which `vectors` vectors of columns may then be read. */
+INLINE Place place_of_vectors(NmType type, const Panel *panel, unsigned block, int column, int vectors,
+                              Numbers numbers) {
     unsigned sub_blocks = sub_blocks_of(type);
-    Place at = {panel->data + block / sub_blocks * panel_bytes(type, sub_blocks), 0, block % sub_blocks, numbers};
-    if (is_coded(type)) find_numbers(type, at);
+    Place at = {panel->data + block / sub_blocks * panel_bytes(type, sub_blocks), column, block % sub_blocks, numbers};
+    if (is_coded(type)) find_numbers(type, at, vectors);
     return at;
 }
 
-INLINE Place further(Place at, int columns) { return (Place){at.block, at.column + columns, at.sub_block, at.numbers}; }
+INLINE Place place_of(NmType type, const Panel *panel, unsigned block, Numbers numbers) {
+    return place_of_vectors(type, panel, block, 0, PANEL_VECTORS, numbers);
+}
 
 /* Float panels are plain [depth][NM_PANEL] arrays. */
 INLINE const uint8_t *float_block(NmType type, const Panel *panel, int block) {

@@ -58,6 +58,12 @@ INLINE Floats swap_neighbours(Floats lanes) {
     return (Floats)((Pairs)lanes << 32 | (Pairs)lanes >> 32);
 }
 
+/* An infinity in the KV cache would turn 0 * value into NaN. */
+INLINE Floats kept_finite(Floats lanes, float largest) {
+    const Floats lowest = splat(-largest);
+    return -greater(lowest, -greater(lowest, lanes));
+}
+
 INLINE Words load_words(const void *address) { return *(const StoredWords *)address; }
 INLINE void store_words(void *address, Words lanes) { *(StoredWords *)address = lanes; }
 INLINE Floats load_floats(const void *address) { return (Floats)load_words(address); }

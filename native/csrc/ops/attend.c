@@ -9,7 +9,7 @@
 #include <math.h>
 
 enum { BAND_ROWS = 128, LEAST_BAND_ROWS = 32 };
-enum { VECTOR_SPAN_PAGES = 4, TILE_SPAN_PAGES = 8 };
+enum { VECTOR_SPAN_PAGES = 4 };
 enum { UNITS_PER_THREAD = 4 };
 
 /* Partitions have a least size, and grow with the context so that there are about MOST_PARTITIONS at most. */

@@ -78,7 +78,7 @@ static void score_span(const BandWork *work, const Span *span) {
         for (int block = 0; block < span->key_slices; block++)
             later[block] = span->coming[page] + block * span->slice_bytes;
         keys.next = span->coming[page];
-        keys.later = later;
+        keys.later = span->key_slices ? later : NULL;
         keys.later_bytes = span->slice_bytes;
         Multiply *multiply = multiply_for(runtime, work->key_format, keys.type, work->rows);
         multiply(&keys, queries, work->rows, work->scores + page * work->rows * NM_PAGE, false);
@@ -138,10 +138,48 @@ static void weigh_values(const BandWork *work, const Span *span, float *sums, bo
     }
 }
 
+static void attend_paired_spans(const BandWork *work, int begin, int end, Partial out) {
+    const Attention *attention = work->attention;
+    const Band *band = work->band;
+    const NmCache *cache = &attention->op->cache;
+    const int page_count = divide_up(band->position + band->tokens, NM_PAGE);
+    SeenTokens seen[work->rows];
+    PairedSpan span = {.key_blocks = head_blocks(cache),
+                       .value_blocks = attention->value_blocks,
+                       .rows = work->rows,
+                       .queries = work->memory + work->queries.offsets[BFLOAT16],
+                       .seen = seen,
+                       .states = out.states,
+                       .sums = out.sums};
+    memset(out.sums, 0, attention->value_blocks * work->rows * NM_PANEL * sizeof(float));
+    for (int first = begin * TILE_SPAN_PAGES; first < end * TILE_SPAN_PAGES; first += TILE_SPAN_PAGES) {
+        span.page_count = smaller(TILE_SPAN_PAGES, page_count - first);
+        for (int i = 0; i < TILE_SPAN_PAGES; i++) {
+            const int page = smaller(first + i, page_count - 1);
+            const int coming_page = smaller(page + TILE_SPAN_PAGES, page_count - 1);
+            span.pages[i] = cached_keys(cache, band->pages[page], work->kv_head);
+            span.coming[i] = cached_keys(cache, band->pages[coming_page], work->kv_head);
+        }
+        for (int token = 0; token < band->tokens; token++) {
+            const int position = band->position + token;
+            const SeenTokens tokens = {first_seen(attention->op, position) - first * NM_PAGE,
+                                       position + 1 - first * NM_PAGE};
+            for (int head = 0; head < attention->group; head++) seen[token * attention->group + head] = tokens;
+        }
+        attention->runtime->tiles->attend(&span);
+    }
+}
+
 void attend_spans(const Attention *attention, const Band *band, int head, int begin, int end, Partial out,
                   uint8_t *memory) {
     const NmCache *cache = &attention->op->cache;
     const BandWork work = lay_out(attention, band, head, memory);
+    for (int row = 0; row < work.rows; row++) out.states[row] = (Softmax){-FLT_MAX, 0};
+    if (has_paired_pages(attention->runtime, attention->op)) {
+        attend_paired_spans(&work, begin, end, out);
+        return;
+    }
+
     const int page_count = divide_up(band->position + band->tokens, NM_PAGE);
     const uint8_t *coming[attention->span_pages];
     Span span = {.coming = coming,
@@ -150,7 +188,6 @@ void attend_spans(const Attention *attention, const Band *band, int head, int be
 
     float shrinks[round_up(work.rows, NM_BLOCK)];
     memset(shrinks, 0, sizeof shrinks);
-    for (int row = 0; row < work.rows; row++) out.states[row] = (Softmax){-FLT_MAX, 0};
     for (int index = begin; index < end; index++) {
         span.first = index * attention->span_pages;
         span.count = smaller(attention->span_pages, page_count - span.first);

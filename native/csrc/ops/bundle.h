@@ -14,8 +14,9 @@ typedef struct {
     Product products[NM_MAX_STREAMS];
 } Bundle;
 
-INLINE bool is_bundled(const Operand *operand, const Panel *panel) {
-    return operand->rows == 1 && !panel->stride && !is_float(panel->type) && !is_coded(panel->type);
+INLINE bool is_bundled(const NmRuntime *runtime, const Operand *operand, const Panel *panel) {
+    if (operand->rows > 1 || panel->stride || is_float(panel->type) || is_coded(panel->type)) return false;
+    return !is_bf16(format_for(runtime, panel->type));
 }
 
 INLINE void bundle_finish(Bundle *bundle) {
@@ -27,7 +28,7 @@ INLINE void bundle_finish(Bundle *bundle) {
 /* The tile is ready after bundle_finish. */
 INLINE void bundle_multiply(Bundle *bundle, const Operand *operand, const uint8_t *memory, const Panel *panel,
                             float *tile) {
-    if (!is_bundled(operand, panel)) {
+    if (!is_bundled(bundle->runtime, operand, panel)) {
         operand_multiply(bundle->runtime, operand, memory, panel, tile);
         return;
     }

@@ -92,14 +92,18 @@ static void encode_head(const Kernels *kernels, NmType type, const float *head, 
     encode_blocks(kernels, type, padded, NM_BLOCK, out + column_bytes(type, whole));
 }
 
+/* Returns the head with zeros up to a multiple of NM_BLOCK, which may be a copy in `scratch`. */
+static const float *padded_head(const NmCache *cache, const float *head, float *scratch) {
+    if (cache->head_size % NM_BLOCK == 0) return head;
+    memset(scratch, 0, head_blocks(cache) * NM_BLOCK * sizeof(float));
+    return memcpy(scratch, head, cache->head_size * sizeof(float));
+}
+
 static void store_key(const NmRuntime *runtime, const NmCache *cache, const float *key, int token, uint8_t *panel,
                       void *scratch) {
     const int padded_size = head_blocks(cache) * NM_BLOCK;
     if (has_rounded_keys(runtime, cache)) {
-        float *padded = scratch;
-        memcpy(padded, key, cache->head_size * sizeof(float));
-        memset(padded + cache->head_size, 0, (padded_size - cache->head_size) * sizeof(float));
-        runtime->kernels->round_key(padded, head_blocks(cache), token, panel);
+        runtime->kernels->round_key(padded_head(cache, key, scratch), head_blocks(cache), token, panel);
     } else {
         encode_head(runtime->kernels, cache->key_type, key, cache->head_size, scratch);
         pack_column(cache->key_type, scratch, padded_size, token, panel);
@@ -113,6 +117,19 @@ static void store_value(const Kernels *kernels, const NmCache *cache, const floa
     for (int block = 0; block < head_blocks(cache); block++)
         memcpy(cached_values(cache, page, head, block) + token * block_bytes, scratch + block * block_bytes,
                block_bytes);
+}
+
+static void store_pairs(const TileKernels *tiles, const NmCache *cache, const float *key, const float *value, int head,
+                        int page, int token, float *scratch) {
+    const int blocks = head_blocks(cache);
+    uint32_t pairs[blocks * NM_BLOCK / 2];
+    uint32_t (*keys)[NM_PAGE] = (void *)cached_keys(cache, page, head);
+    tiles->prepare[BFLOAT16](padded_head(cache, key, scratch), NM_BLOCK, blocks, pairs, piece_bytes(BFLOAT16));
+    for (int pair = 0; pair < blocks * NM_BLOCK / 2; pair++) keys[pair][token] = pairs[pair];
+
+    value = padded_head(cache, value, scratch);
+    for (int block = 0; block < blocks; block++)
+        tiles->store_value(value + block * NM_BLOCK, token, cached_values(cache, page, head, block));
 }
 
 void place_head(const Kernels *kernels, const NmAttend *op, NmHeadNorm norm, const float *head, int row, float *out) {
@@ -131,6 +148,10 @@ static void store_row(const NmRuntime *runtime, const NmAttend *op, int head, in
     float key[cache->head_size];
     place_head(runtime->kernels, op, op->key_norm, row_at(&op->keys, row) + head * cache->head_size, row, key);
     const float *value = cache->is_latent ? key : row_at(&op->values, row) + head * cache->head_size;
+    if (has_paired_pages(runtime, op)) {
+        store_pairs(runtime->tiles, cache, key, value, head, page, token, scratch);
+        return;
+    }
     if (!cache->is_latent) store_key(runtime, cache, key, token, cached_keys(cache, page, head), scratch);
     store_value(runtime->kernels, cache, value, head, page, token, scratch);
 }

@@ -25,6 +25,13 @@ INLINE size_t page_bytes(const NmCache *cache) { return cache->heads * head_byte
 /* Returns whether attention multiplies halves as 16-bit integers. Keys are then stored as such. */
 INLINE bool attends_in_int16(const NmRuntime *runtime) { return runtime->kernels->multiply[INT16] && !runtime->tiles; }
 
+/* Returns whether the pages hold pairs of BF16 in place of halves, which tiles can load as they are. */
+INLINE bool has_paired_pages(const NmRuntime *runtime, const NmAttend *op) {
+    const NmCache *cache = &op->cache;
+    return runtime->tiles && !op->is_precise && !cache->is_latent && cache->key_type == NM_F16 &&
+           cache->value_type == NM_F16;
+}
+
 INLINE uint8_t *cached_keys(const NmCache *cache, int page, int head) {
     return cache->data + page * page_bytes(cache) + head * head_bytes(cache);
 }

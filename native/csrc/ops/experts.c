@@ -59,7 +59,7 @@ static void multiply_gate_and_up(const Dispatch *job, const Chunk *chunk, int in
         gate.next = chunk[1].expert->gate.data;
         up.next = chunk[1].expert->up.data;
     }
-    if (!is_bundled(&chunk->in, &gate) || job->runtime->reading.streams == 1) {
+    if (!is_bundled(job->runtime, &chunk->in, &gate) || job->runtime->reading.streams == 1) {
         /* In a single stream, each panel of up comes between two panels of gate. */
         up.next = gate.next;
         gate.next = up.data;

@@ -20,7 +20,7 @@ INLINE bool takes_runs(const NmRuntime *runtime) { return runtime->kernels->fold
 
 /* Float32 weights, which routers are, never go through BF16. */
 INLINE Format format_for(const NmRuntime *runtime, NmType type) {
-    if (runtime->tiles && type == NM_BF16) return BFLOAT16;
+    if (runtime->tiles && (type == NM_BF16 || type == NM_Q8_0)) return BFLOAT16;
     if (runtime->tiles && type == NM_F16) return SPLIT_BFLOAT16;
     if (is_float(type)) return FLOAT32;
     if (!takes_runs(runtime)) return type == NM_Q8_0 ? INT8_HALVES : INT8_BLOCKS;
@@ -28,8 +28,9 @@ INLINE Format format_for(const NmRuntime *runtime, NmType type) {
 }
 
 INLINE bool is_on_tiles(const NmRuntime *runtime, NmType type, int rows) {
-    if (is_float(type)) return format_for(runtime, type) != FLOAT32;
-    return runtime->tiles && rows >= runtime->tile_rows[type];
+    const Format format = format_for(runtime, type);
+    if (is_bf16(format)) return rows > 1 || type == NM_F16;
+    return format == LONG_RUNS && runtime->tiles && rows >= runtime->tile_rows[type];
 }
 
 INLINE int chunk_rows(const NmRuntime *runtime) {
@@ -55,8 +56,7 @@ INLINE void operand_fill(const NmRuntime *runtime, const Operand *operand, uint8
         if (!has_format(operand, format)) continue;
         const size_t piece = piece_count(format, first_block) * operand->rows + row;
         uint8_t *out = memory + operand->offsets[format] + piece * piece_bytes(format);
-        const bool is_bf16 = format == BFLOAT16 || format == SPLIT_BFLOAT16;
-        Prepare *prepare = is_bf16 ? runtime->tiles->prepare[format] : runtime->kernels->prepare[format];
+        Prepare *prepare = is_bf16(format) ? runtime->tiles->prepare[format] : runtime->kernels->prepare[format];
         prepare(in, in_stride, blocks, out, operand->rows * piece_bytes(format));
     }
 }
@@ -75,7 +75,8 @@ INLINE void add_bias(const NmRuntime *runtime, const float *bias, int index, int
 }
 
 INLINE Multiply *multiply_for(const NmRuntime *runtime, Format format, NmType type, int rows) {
-    return is_on_tiles(runtime, type, rows) ? runtime->tiles->multiply[format] : runtime->kernels->multiply[format];
+    if (is_on_tiles(runtime, type, rows)) return runtime->tiles->multiply[format];
+    return format == BFLOAT16 ? runtime->tiles->multiply_row : runtime->kernels->multiply[format];
 }
 
 INLINE void operand_multiply(const NmRuntime *runtime, const Operand *operand, const uint8_t *memory,

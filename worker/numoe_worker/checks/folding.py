@@ -1,4 +1,4 @@
-"""The reference for instruction sets that take runs, and so round most types' weights to bytes."""
+"""The reference for instruction sets that take runs, and so round most types' weights to bytes or to BF16."""
 
 import math
 from dataclasses import replace
@@ -18,10 +18,15 @@ BLOCK_INPUTS = 32
 # and this allows for runs whose codes do not reach so far.
 FOLDING_ERROR = 1 / 100
 MXFP4_FOLDING_ERROR = 1 / 64  # Its unit is 1/48 of that weight, which keeps most blocks exact. It moves half a unit.
+BF16_CUT_ERROR = 1 / 190  # Tiles move a weight of Q8_0 by at most this share of itself.
 
 
 def is_folded(isa: str, kind: WeightType) -> bool:
     return isa in RUN_ISAS and kind not in (*FLOATS, Q8_0)
+
+
+def is_cut_to_bf16(isa: str, kind: WeightType) -> bool:
+    return isa == "amx" and kind == Q8_0
 
 
 def inputs_per_scale(isa: str, kind: WeightType) -> int:
@@ -52,10 +57,13 @@ def expected_weights(isa: str, stored: Stored, error: float | None = None) -> Ar
 
     A product must match these to float32's precision. So it shows a weight that moves too far, as well as a wrong sum.
     """
-    if not is_folded(isa, stored.type):
+    if not is_folded(isa, stored.type) and not is_cut_to_bf16(isa, stored.type):
         return decode(stored)
     matrix = replace(stored, shape=(math.prod(stored.shape[:-1]), stored.shape[-1]))
     exact = decode(matrix)
     usual_error = MXFP4_FOLDING_ERROR if stored.type == MXFP4 else FOLDING_ERROR
-    allowed = run_peaks(exact) * (error or usual_error)
+    if is_folded(isa, stored.type):
+        allowed = run_peaks(exact) * (error or usual_error)
+    else:
+        allowed = np.abs(exact) * BF16_CUT_ERROR
     return np.clip(multiplied_weights(isa, matrix), exact - allowed, exact + allowed).reshape(stored.shape)

@@ -53,7 +53,7 @@ def check_heads(isa: str, heads: int = 3) -> float:
 
     rng = np.random.default_rng(10)
     tensors = {"a.b": random_tensor(rng, Q8_0, heads * 64, 32), "bias": random_tensor(rng, F32, heads * 64)}
-    weights = decode(tensors["a.b"]).reshape(heads, 64, 32)
+    weights = expected_weights(isa, tensors["a.b"]).reshape(heads, 64, 32)
     bias = decode(tensors["bias"]).reshape(heads, 64)
     harness = Harness(isa, tensors, [heads * 64] * 2, build)
     errors = []

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from numoe.checkpoint.weight_types import CODED, FLOATS, NATIVE, WeightType
+from numoe.checkpoint.weight_types import CODED, FLOATS, NATIVE, Q8_0, WeightType
 from numoe.v1.control_pb2 import Tuning
 from numoe_native import lib
 from numoe_worker.backends.cpu.timing import ProductTimer
@@ -45,6 +45,11 @@ def tune(runtime: Runtime, matrices: Iterable[Any]) -> Tuning:
         tuning.tile_rows.update(_choose_tile_rows(runtime, groups))
     tuning.seconds = time.perf_counter() - started
     return tuning
+
+
+def has_choice_of_unit(kind: WeightType) -> bool:
+    """Floats and Q8_0 have no choice, because only their single rows can leave the tiles with the same bits."""
+    return kind not in FLOATS and kind != Q8_0
 
 
 def _kind_of(group: Sequence[Any]) -> WeightType:
@@ -103,7 +108,7 @@ def _choose_tile_rows(runtime: Runtime, groups: Sequence[Sequence[Any]]) -> dict
     chosen = {}
     for group in groups:
         kind = _kind_of(group)
-        if kind.name in chosen:
+        if kind.name in chosen or not has_choice_of_unit(kind):
             continue
         if not runtime.is_isa_forced and time.perf_counter() < deadline:
             lib.nm_set_tile_rows(runtime.handle, kind.number, _fewest_winning_rows(runtime, group, deadline))

@@ -8,6 +8,7 @@
  * waits for its operands soon holds up the whole core. So kernels put a little vector work between each load and its
  * dot product, and then both units stay busy. */
 #pragma once
+#define STREAM_LOCALITY 2
 #include "isa/x86_512_vnni.h"
 
 #include "isa/amx_config.h"
@@ -72,7 +73,7 @@ INLINE void store_band(int rows, void *band) {
         if (has_quadrant(rows, quadrant)) store_quadrant(quadrant, band);
 }
 
-INLINE void prefetch_to_l2(const uint8_t *line) { __builtin_prefetch(line, 0, 2); }
+INLINE void prefetch_to_l2(const uint8_t *line) { prefetch_stream(line, CACHE_LINE); }
 
 /* Fetches the next panel into L2 while this one is decoded. It goes through several parts of the panel side by side,
  * because the CPU's own prefetcher then runs ahead in as many pages. That prefetcher follows one stream in a page. */
@@ -81,6 +82,8 @@ typedef struct {
     size_t part_bytes;
     size_t step_bytes;
     bool has_four_parts; /* Otherwise it has two. */
+    Lookahead other;
+    int other_lines;
 } PanelFetch;
 
 enum { LEAST_QUARTER_BYTES = 4096 };
@@ -92,10 +95,13 @@ INLINE PanelFetch fetch_of_next(const Panel *panel, int steps_per_block) {
     const size_t run_bytes = panel_bytes(panel->type, RUN_BLOCKS);
     const bool has_four_parts = run_bytes * panel->blocks >= 4 * LEAST_QUARTER_BYTES * RUN_BLOCKS;
     const size_t run_share = has_four_parts ? run_bytes / 4 : run_bytes / 2;
-    return (PanelFetch){.next = panel->next,
-                        .part_bytes = run_share * panel->blocks / RUN_BLOCKS,
-                        .step_bytes = run_share / (RUN_BLOCKS * steps_per_block),
-                        .has_four_parts = has_four_parts};
+    return (PanelFetch){
+        .next = panel->next,
+        .part_bytes = run_share * panel->blocks / RUN_BLOCKS,
+        .step_bytes = run_share / (RUN_BLOCKS * steps_per_block),
+        .has_four_parts = has_four_parts,
+        .other = {panel->other, panel->other + panel->other_bytes},
+        .other_lines = panel->other ? divide_up(panel->other_bytes, panel->blocks * steps_per_block * CACHE_LINE) : 0};
 }
 
 INLINE void fetch_step(PanelFetch *fetch) {
@@ -103,6 +109,7 @@ INLINE void fetch_step(PanelFetch *fetch) {
         FOR_UNROLLED (int part = 0; part < 4; part++)
             if (part < 2 || fetch->has_four_parts) prefetch_to_l2(fetch->next + part * fetch->part_bytes + offset);
     fetch->next += fetch->step_bytes;
+    if (fetch->other_lines) fetch_lines(&fetch->other, fetch->other_lines);
 }
 
 Prepare prepare_bf16;

@@ -78,11 +78,14 @@ typedef struct {
     /* Applies one token's delta rule to NM_PANEL columns of a head's state: float[size][NM_PANEL]. */
     void (*delta_rule)(float *state, int size, const DeltaToken *token, float *out);
 
+    /* Copies `bytes`, a multiple of four, from each of some rows. The strides are in bytes. Wide stores let far more
+     * of them wait for memory at once than the narrow ones of code that is compiled for any CPU. */
+    void (*copy_rows)(const void *in, size_t in_stride, int rows, size_t bytes, void *out, size_t out_stride);
+
     void (*add_to_rows)(const float *addend, int rows, float *tile);
 
-    /* Adds row r of a tile, times weights[r], to row targets[r] of `out`. */
-    void (*scatter)(const float *tile, int rows, const int32_t *targets, const float *weights, float *out,
-                    size_t stride);
+    /* Adds row r of a tile, times weights[r], to row targets[r] of another tile. */
+    void (*scatter)(const float *tile, int rows, const int32_t *targets, const float *weights, float *out);
 
     /* Does one step of an online softmax. Replaces the scores, a tile for each page, by exp(score - maximum). Writes
      * the factors by which the rows' earlier terms shrink to `shrinks`, which has room for a multiple of NM_BLOCK. */

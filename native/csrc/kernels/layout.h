@@ -70,7 +70,9 @@ typedef struct {
     int blocks;
     const int32_t *pages;
     size_t page_bytes;
-    const uint8_t *next; /* The caller reads this after the panel, so the kernel prefetches it. */
+    const uint8_t *next;  /* The caller reads this after the panel, so the kernel prefetches it. */
+    const uint8_t *other; /* The caller reads these bytes soon too. Only tiles are fast enough to need them fetched. */
+    size_t other_bytes;
     /* The next three describe a panel that is still in the file's layout, which pack.h takes. */
     size_t stride;
     int columns, depth;

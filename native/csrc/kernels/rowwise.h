@@ -133,6 +133,17 @@ static void gate(const float *in, bool is_silu, int count, float *out) {
     }
 }
 
+static void copy_rows(const void *in, size_t in_stride, int rows, size_t bytes, void *out, size_t out_stride) {
+    for (int r = 0; r < rows; r++) {
+        const uint8_t *from = (const uint8_t *)in + r * in_stride;
+        uint8_t *to = (uint8_t *)out + r * out_stride;
+        size_t i = 0;
+        FOR_ROLLED (; i + sizeof(Words) <= bytes; i += sizeof(Words))
+            store_words(to + i, (Words)pinned((Ints)load_words(from + i)));
+        FOR_ROLLED (; i < bytes; i += sizeof(Word)) *(Word *)(to + i) = *(const Word *)(from + i);
+    }
+}
+
 static void add_to_rows(const float *addend, int rows, float *tile) {
     for (int r = 0; r < rows; r++) {
         FOR_UNROLLED (int i = 0; i < NM_PANEL; i += LANES)
@@ -168,9 +179,8 @@ static void to_halves(const float *in, int count, uint16_t *out) {
     for (int i = 0; i < count; i += LANES) store_halves(out + i, kept_finite(load_floats(in + i), largest_half));
 }
 
-static void scatter(const float *tile, int rows, const int32_t *targets, const float *weights, float *out,
-                    size_t stride) {
-    for (int r = 0; r < rows; r++) add_scaled(tile + r * NM_PANEL, weights[r], NM_PANEL, out + targets[r] * stride);
+static void scatter(const float *tile, int rows, const int32_t *targets, const float *weights, float *out) {
+    for (int r = 0; r < rows; r++) add_scaled(tile + r * NM_PANEL, weights[r], NM_PANEL, out + targets[r] * NM_PANEL);
 }
 
 /* Makes two passes over the rows, so that one row's reductions overlap the next one's work. */

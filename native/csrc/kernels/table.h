@@ -61,6 +61,7 @@ const Kernels KERNELS = {
     .convolve = convolve,
     .blocks_to_halves = blocks_to_halves,
     .delta_rule = delta_rule,
+    .copy_rows = copy_rows,
     .add_to_rows = add_to_rows,
     .add_scaled = add_scaled,
     .to_halves = to_halves,

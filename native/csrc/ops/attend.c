@@ -95,6 +95,9 @@ static NOINLINE void finish(const Attention *attention, const Band *band, int he
             op->sinks ? expf(op->sinks[head * attention->group + row % attention->group] - state.maximum) : 0;
         const float factor = 1 / (state.sum + sink);
         float *out = head_in(attention, &op->out, attention->value_size, band, head, row);
+        if (row + ROWS_AHEAD < rows)
+            prefetch_floats(head_in(attention, &op->out, attention->value_size, band, head, row + ROWS_AHEAD),
+                            attention->value_size);
         for (int block = 0; block < attention->value_blocks; block++) {
             const float *sums = total.sums + (block * rows + row) * NM_PANEL;
             const int count = smaller(NM_PANEL, attention->value_size - block * NM_PANEL);

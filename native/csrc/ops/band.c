@@ -51,6 +51,9 @@ void prepare_queries(const Attention *attention, const Band *band, int head, uin
     memset(scaled, 0, sizeof scaled);
     for (int row = 0; row < work.rows; row++) {
         const float *query = head_in(attention, &op->queries, op->cache.head_size, band, head, row);
+        if (row + ROWS_AHEAD < work.rows)
+            prefetch_floats(head_in(attention, &op->queries, op->cache.head_size, band, head, row + ROWS_AHEAD),
+                            op->cache.head_size);
         const int step_row = band->first_row + row / attention->group;
         place_head(attention->runtime->kernels, op, op->query_norm, query, step_row, scaled);
         for (int i = 0; i < op->cache.head_size; i++) scaled[i] *= op->scale;

@@ -156,6 +156,12 @@ static void store_row(const NmRuntime *runtime, const NmAttend *op, int head, in
     store_value(runtime->kernels, cache, value, head, page, token, scratch);
 }
 
+static void prefetch_row(const NmAttend *op, int head, int row) {
+    const int size = op->cache.head_size;
+    prefetch_floats(row_at(&op->keys, row) + head * size, size);
+    if (!op->cache.is_latent) prefetch_floats(row_at(&op->values, row) + head * size, size);
+}
+
 static int pages_touched(const NmSequence *sequence) {
     return (sequence->position + sequence->rows - 1) / NM_PAGE - sequence->position / NM_PAGE + 1;
 }
@@ -172,6 +178,7 @@ static void store_page(const NmRuntime *runtime, const NmAttend *op, const NmSeq
     const int end = smaller(sequence->position + sequence->rows, (index + 1) * NM_PAGE);
     for (int position = begin; position < end; position++) {
         const int row = sequence->first_row + position - sequence->position;
+        if (position + ROWS_AHEAD < end) prefetch_row(op, head, row + ROWS_AHEAD);
         store_row(runtime, op, head, row, page, position % NM_PAGE, scratch);
     }
 }

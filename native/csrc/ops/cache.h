@@ -13,6 +13,13 @@ _Static_assert(NM_PAGE == NM_PANEL && NM_PAGE == NM_BLOCK, "a page is one panel 
 
 enum { SQUARE_BYTES = NM_PAGE * NM_PANEL * 2 }; /* A square is 32 halves of each of a page's tokens. */
 
+/* One head's rows lie too far apart for the CPU to prefetch them. So they are fetched this many rows ahead. */
+enum { ROWS_AHEAD = 4 };
+
+INLINE void prefetch_floats(const float *floats, int count) {
+    for (int i = 0; i < count; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(floats + i);
+}
+
 INLINE int head_blocks(const NmCache *cache) { return divide_up(cache->head_size, NM_BLOCK); }
 INLINE size_t key_bytes(const NmCache *cache) {
     return cache->is_latent ? 0 : panel_bytes(cache->key_type, head_blocks(cache));

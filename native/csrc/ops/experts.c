@@ -9,6 +9,11 @@
 
 enum { MOST_SUM_GRAIN = 16, GATE_PIECES_PER_THREAD = 12 };
 
+enum { TOTALS_BYTES = 1 << 20 }; /* The sums that a thread adds to should stay in L2. */
+
+/* Each piece of the sum reads all the hidden rows, which this many panels repay. Each thread keeps a few pieces. */
+enum { LONG_SUM_GRAIN = 4, LEAST_SUM_PIECES = 4 };
+
 /* A unit is one row of the input. */
 static void fill_task(const void *argument, int begin, int end, void *scratch) {
     const Dispatch *job = argument;
@@ -25,8 +30,7 @@ INLINE void gather_format(const Dispatch *job, const Chunk *chunk, Format format
         const uint8_t *prepared = job->rows + job->visit_rows[chunk->first_visit + row] * job->row_bytes;
         const uint8_t *in = prepared + job->row.offsets[format];
         uint8_t *out = scratch + chunk->in.offsets[format] + row * size;
-        for (int piece = 0; piece < pieces; piece++)
-            memcpy(out + piece * chunk->in.rows * size, in + piece * size, size);
+        job->runtime->kernels->copy_rows(in, size, pieces, size, out, chunk->in.rows * size);
     }
 }
 
@@ -191,35 +195,49 @@ static Needs tiles_for_sum(const void *argument, int panel) {
     return (Needs){.first = panel, .count = job->chunk_count, .stride = job->op->out.stride / NM_PANEL};
 }
 
-/* Fetches one panel of the output rows to which a chunk is about to add. */
-INLINE void prefetch_outputs(const Dispatch *job, const Chunk *chunk, int index) {
-    for (int visit = chunk->first_visit; visit < chunk->first_visit + chunk->in.rows; visit++) {
-        const float *out = row_at(&job->op->out, job->visit_rows[visit]) + index * NM_PANEL;
-        for (int i = 0; i < NM_PANEL; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(out + i, 1, 2);
-    }
+/* Lets a product fetch share number `share` of a later chunk's hidden rows, which other threads may have written. */
+static void fetch_hidden_rows(const Dispatch *job, const Chunk *chunk, int share, int shares, Panel *panel) {
+    const Format format = format_for(job->runtime, chunk->expert->down.type);
+    const size_t bytes = chunk->hidden.rows * piece_count(format, chunk->hidden.blocks) * piece_bytes(format);
+    panel->other_bytes = bytes / shares;
+    panel->other = job->memory + chunk->hidden.offsets[format] + share * panel->other_bytes;
 }
 
-/* A unit is one panel of output columns, over every chunk. Down's tiles are computed here unless they were kept. */
-static void sum_task(const void *argument, int begin, int end, void *scratch) {
-    const Dispatch *job = argument;
+/* Adds up the panels [begin, end) of every chunk, in a tile for each that has all the step's rows. In the output
+ * itself, the rows of a panel would fall into a few sets of the cache. Down's tiles are computed unless they were kept.
+ */
+static void sum_panels(const Dispatch *job, int begin, int end, float *scratch) {
+    const Kernels *kernels = job->runtime->kernels;
     const NmRows *out = &job->op->out;
     const Chunk *last = job->chunks + job->chunk_count - 1;
-    for (int row = 0; row < *out->count; row++)
-        memset(row_at(out, row) + begin * NM_PANEL, 0, (end - begin) * NM_PANEL * sizeof(float));
+    float (*totals)[*out->count][NM_PANEL] = (void *)(scratch + chunk_rows(job->runtime) * NM_PANEL);
+    memset(totals, 0, (end - begin) * sizeof *totals);
     for (const Chunk *chunk = job->chunks; chunk <= last; chunk++)
         for (int index = begin; index < end; index++) {
             float *tile = job->kept_tiles ? kept_tile(job, chunk, index) : scratch;
             if (!job->kept_tiles) {
                 Panel down = panel_at(&chunk->expert->down, index);
                 if (index + 1 == end && chunk < last) down.next = panel_at(&chunk[1].expert->down, begin).data;
-                prefetch_outputs(job, chunk, index);
+                if (chunk < last) fetch_hidden_rows(job, chunk + 1, index - begin, end - begin, &down);
                 operand_multiply(job->runtime, &chunk->hidden, job->memory, &down, tile);
             }
             add_bias(job->runtime, chunk->expert->down_bias, index, chunk->in.rows, tile);
-            job->runtime->kernels->scatter(tile, chunk->in.rows, job->visit_rows + chunk->first_visit,
-                                           job->visit_weights + chunk->first_visit, out->data + index * NM_PANEL,
-                                           out->stride);
+            kernels->scatter(tile, chunk->in.rows, job->visit_rows + chunk->first_visit,
+                             job->visit_weights + chunk->first_visit, totals[index - begin][0]);
         }
+    for (int row = 0; row < *out->count; row++)
+        kernels->copy_rows(totals[0][row], sizeof *totals, end - begin, sizeof **totals,
+                           row_at(out, row) + begin * NM_PANEL, sizeof **totals);
+}
+
+/* A unit is one panel of output columns, over every chunk. */
+static void sum_task(const void *argument, int begin, int end, void *scratch) {
+    const Dispatch *job = argument;
+    const int most_panels = larger(1, TOTALS_BYTES / (larger(1, *job->op->out.count) * NM_PANEL * sizeof(float)));
+    const int passes = divide_up(end - begin, most_panels);
+    for (int pass = 0; pass < passes; pass++)
+        sum_panels(job, begin + range_start(end - begin, passes, pass),
+                   begin + range_start(end - begin, passes, pass + 1), scratch);
 }
 
 static void count_work(const Dispatch *job, NmCounter *counter) {
@@ -274,7 +292,9 @@ NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter
     } else {
         Phase gate_and_up = gate_and_up_phase(&job);
         pool_run_phases(runtime->pool, &gate_and_up, 1);
-        pool_run(runtime->pool, sum_task, &job, op->out.stride / NM_PANEL, job.chunk_count ? 1 : MOST_SUM_GRAIN);
+        const int panels = op->out.stride / NM_PANEL;
+        const int grain = larger(1, smaller(LONG_SUM_GRAIN, panels / (LEAST_SUM_PIECES * runtime->threads)));
+        pool_run(runtime->pool, sum_task, &job, panels, job.chunk_count ? grain : MOST_SUM_GRAIN);
     }
     count_work(&job, counter);
     return NM_OK;

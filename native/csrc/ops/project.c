@@ -89,11 +89,8 @@ static void store_unit(const ProjectJob *job, Unit unit, float *tile) {
     const int columns = job->op->matrices[unit.matrix].columns - unit.panel * NM_PANEL;
     float *corner = row_at(out, first_row(job, unit.chunk)) + unit.panel * NM_PANEL;
     add_bias(job->runtime, job->op->biases[unit.matrix], unit.panel, rows, tile);
-    for (int row = 0; row < rows; row++) {
-        float *place = corner + (size_t)row * out->stride;
-        if (columns >= NM_PANEL) memcpy(place, tile + row * NM_PANEL, NM_PANEL * sizeof(float));
-        else memcpy(place, tile + row * NM_PANEL, columns * sizeof(float));
-    }
+    job->runtime->kernels->copy_rows(tile, NM_PANEL * sizeof(float), rows, smaller(columns, NM_PANEL) * sizeof(float),
+                                     corner, out->stride * sizeof(float));
 }
 
 static void add_tile(const ProjectJob *job, Unit unit, const float *addend, float *total) {

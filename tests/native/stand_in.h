@@ -20,6 +20,7 @@
 #define _mm512_max_ps simde_mm512_max_ps
 #define _mm512_set1_epi16 simde_mm512_set1_epi16
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
+#define _mm512_stream_si512 simde_mm512_storeu_si512
 
 /* SIMDe 0.7 lacks the rest. Each is the AVX2 instruction on both halves. */
 typedef union {

@@ -16,6 +16,14 @@ static uint64_t repeat_dots(int rounds) {
     return (uint64_t)rounds * BAND_ROWS * NM_PANEL * TILE_BYTES;
 }
 
+static void stream_rows(const void *in, size_t in_stride, int rows, size_t bytes, void *out, size_t out_stride) {
+    for (int r = 0; r < rows; r++)
+        for (size_t i = 0; i < bytes; i += CACHE_LINE)
+            _mm512_stream_si512((void *)((uint8_t *)out + r * out_stride + i),
+                                (__m512i)load_words((const uint8_t *)in + r * in_stride + i));
+    _mm_sfence();
+}
+
 const TileKernels amx_kernels = {
     .prepare[BFLOAT16] = prepare_bf16,
     .prepare[SPLIT_BFLOAT16] = prepare_split_bf16,
@@ -25,5 +33,6 @@ const TileKernels amx_kernels = {
     .multiply_row = multiply_bf16_row,
     .store_value = store_paired_value,
     .attend = attend_paired_span,
+    .stream_rows = stream_rows,
     .repeat_dots = repeat_dots,
 };

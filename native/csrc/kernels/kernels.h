@@ -8,6 +8,9 @@ typedef void Prepare(const float *in, size_t in_stride, int blocks, void *out, s
 /* Sets the tile to operand x panel, or with `accumulate` adds that to the tile. */
 typedef void Multiply(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate);
 
+/* Copies `bytes`, a multiple of four, from each of some rows. The strides are in bytes. */
+typedef void CopyRows(const void *in, size_t in_stride, int rows, size_t bytes, void *out, size_t out_stride);
+
 typedef struct {
     Panel panel;
     const void *operand;
@@ -78,10 +81,7 @@ typedef struct {
     /* Applies one token's delta rule to NM_PANEL columns of a head's state: float[size][NM_PANEL]. */
     void (*delta_rule)(float *state, int size, const DeltaToken *token, float *out);
 
-    /* Copies `bytes`, a multiple of four, from each of some rows. The strides are in bytes. Wide stores let far more
-     * of them wait for memory at once than the narrow ones of code that is compiled for any CPU. */
-    void (*copy_rows)(const void *in, size_t in_stride, int rows, size_t bytes, void *out, size_t out_stride);
-
+    CopyRows *copy_rows;
     void (*add_to_rows)(const float *addend, int rows, float *tile);
 
     /* Adds row r of a tile, times weights[r], to row targets[r] of another tile. */
@@ -123,5 +123,6 @@ typedef struct {
     /* Writes a block of one token's value into a page's square, in which tokens t and t + 16 make a pair. */
     void (*store_value)(const float *value, int token, uint8_t *square);
     void (*attend)(const PairedSpan *span);
+    CopyRows *stream_rows; /* This writes whole cache lines straight to memory. */
     uint64_t (*repeat_dots)(int rounds);
 } TileKernels;

@@ -225,9 +225,8 @@ static void sum_panels(const Dispatch *job, int begin, int end, float *scratch) 
             kernels->scatter(tile, chunk->in.rows, job->visit_rows + chunk->first_visit,
                              job->visit_weights + chunk->first_visit, totals[index - begin][0]);
         }
-    for (int row = 0; row < *out->count; row++)
-        kernels->copy_rows(totals[0][row], sizeof *totals, end - begin, sizeof **totals,
-                           row_at(out, row) + begin * NM_PANEL, sizeof **totals);
+    for (int index = begin; index < end; index++)
+        store_tile(job->runtime, totals[index - begin][0], *out->count, NM_PANEL, out, out->data + index * NM_PANEL);
 }
 
 /* A unit is one panel of output columns, over every chunk. */

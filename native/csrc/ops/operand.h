@@ -74,6 +74,21 @@ INLINE void add_bias(const NmRuntime *runtime, const float *bias, int index, int
     if (bias) runtime->kernels->add_to_rows(bias + index * NM_PANEL, rows, tile);
 }
 
+/* Writes a tile to `columns` columns of an output, from `corner` on.
+ *
+ * A CPU with tiles takes several times as long to fetch a line that it will overwrite as to send it to memory. So a
+ * long step's output, which L2 could not hold anyway, goes around the caches. */
+INLINE void store_tile(const NmRuntime *runtime, const float *tile, int rows, int columns, const NmRows *out,
+                       float *corner) {
+    enum { LEAST_STREAMED_ROWS = 256 };
+    const size_t bytes = columns * sizeof(float);
+    const size_t stride = out->stride * sizeof(float);
+    const bool has_whole_lines = ((uintptr_t)corner | bytes | stride) % CACHE_LINE == 0;
+    const bool is_streamed = runtime->tiles && has_whole_lines && *out->count >= LEAST_STREAMED_ROWS;
+    CopyRows *copy = is_streamed ? runtime->tiles->stream_rows : runtime->kernels->copy_rows;
+    copy(tile, NM_PANEL * sizeof(float), rows, bytes, corner, stride);
+}
+
 INLINE Multiply *multiply_for(const NmRuntime *runtime, Format format, NmType type, int rows) {
     if (is_on_tiles(runtime, type, rows)) return runtime->tiles->multiply[format];
     return format == BFLOAT16 ? runtime->tiles->multiply_row : runtime->kernels->multiply[format];

@@ -89,8 +89,7 @@ static void store_unit(const ProjectJob *job, Unit unit, float *tile) {
     const int columns = job->op->matrices[unit.matrix].columns - unit.panel * NM_PANEL;
     float *corner = row_at(out, first_row(job, unit.chunk)) + unit.panel * NM_PANEL;
     add_bias(job->runtime, job->op->biases[unit.matrix], unit.panel, rows, tile);
-    job->runtime->kernels->copy_rows(tile, NM_PANEL * sizeof(float), rows, smaller(columns, NM_PANEL) * sizeof(float),
-                                     corner, out->stride * sizeof(float));
+    store_tile(job->runtime, tile, rows, smaller(columns, NM_PANEL), out, corner);
 }
 
 static void add_tile(const ProjectJob *job, Unit unit, const float *addend, float *total) {

@@ -53,7 +53,7 @@ def _check_gpus(only_kind: str | None, report: Report, output: Path) -> list[str
 
 
 def _check_service(model: str | None, gpu_kinds: list[str], report: Report, with_peer: bool) -> None:
-    from benchmarks import service_check, shapes  # They need packages that may be missing.
+    from benchmarks import growth_check, service_check, shapes  # They need packages that may be missing.
 
     report.heading("The CPU and its kernels")
     service_check.show(report, "doctor", "--kernels", "--gpu", "none")
@@ -66,6 +66,8 @@ def _check_service(model: str | None, gpu_kinds: list[str], report: Report, with
             service_check.check_placements(model, gpu_kinds, report)
         report.heading("Speed")
         service_check.sweep(model, gpu_kinds, report)
+        with report.section():
+            growth_check.show_growth(model, report)
     if numoe_native.obstacle("amx") is None:
         amx_check.show_products(report)
         if with_peer:

@@ -29,7 +29,7 @@ def test_the_gpu_part_needs_few_packages(tmp_path):
 @pytest.mark.slow
 def test_the_cpu_part(granite, tmp_path):
     report = report_of(tmp_path, builds.HERE, "--gpu", "none", "-m", granite.gguf, "--no-peer")
-    assert all(words in report for words in ("project Q4_K", "--split experts", "pp4096"))
+    assert all(words in report for words in ("project Q4_K", "--split experts", "pp4096", "| 1 thread |", "| 1 node |"))
 
 
 @pytest.mark.slow

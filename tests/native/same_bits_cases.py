@@ -87,7 +87,23 @@ def test_experts_in_steps_of_any_length_and_on_any_threads(names):
     harness, rows = experts(names, threads=2)
     together = harness.run(rows)
     assert_same_bits(in_steps(harness, rows, [1, 1, 2, 9, 40]), together)
-    assert_same_bits(experts(names, threads=7)[0].run(rows), together)
+    for threads in (1, 3, 7, 64, 200):
+        assert_same_bits(in_steps(experts(names, threads)[0], rows, [1, 9]), together)
+
+
+@pytest.mark.parametrize(("kind", "depth"), [(F32, 1000), (Q4_0, 4096 + 96), (Q8_0, 4096)], ids=["F32", "Q4_0", "Q8_0"])
+def test_a_narrow_matrix_is_cut_by_depth_on_any_threads(kind, depth):
+    """The longest step also writes its output around the caches, on a CPU with tiles."""
+    rng = np.random.default_rng(3)
+    tensors = {"a.b": random_tensor(rng, kind, 70, depth)}
+    rows = rng.normal(size=(270, depth))
+
+    def on(threads):
+        return Harness(ISA, tensors, [depth], lambda b, x: b.project(x, Matrix("a.b"))[0], threads=threads)
+
+    together = on(1).run(rows)
+    for threads in (3, 64, 200):
+        assert_same_bits(in_steps(on(threads), rows[:40], [1, 5]), together[:40])
 
 
 @pytest.mark.parametrize("streams", range(1, lib.NM_MAX_STREAMS + 1))
@@ -135,4 +151,6 @@ def test_attention_in_steps_of_any_length(attention, kind):
         return np.concatenate(outputs)
 
     cuts = [1, 2, 31, 33, 127, 128, 129, 300, 511, 512, 513, 650, 651, 680, 1023, 1024, 1025, 1040, 1041, 1099]
-    assert_same_bits(attended(cuts, threads=3), attended([1000], threads=1))
+    expected = attended([1000], threads=1)
+    assert_same_bits(attended(cuts, threads=3), expected)
+    assert_same_bits(attended([1000, 1098, 1099], threads=64), expected)

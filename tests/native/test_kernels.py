@@ -44,9 +44,10 @@ def test_every_kernel_under_asan_and_ubsan():
     run_cases(isa, builds.sanitized(isa))
 
 
-def test_the_pool_and_the_channels_under_tsan():
+@pytest.mark.parametrize("program", ["pool_phases", "worker_calls"])
+def test_the_pool_and_the_channels_under_tsan(program):
     # With some Linux kernels, random addresses fall outside what ThreadSanitizer can map. setarch turns them off.
-    result = subprocess.run(["setarch", "-R", builds.worker_calls()], capture_output=True, text=True, timeout=300)
+    result = subprocess.run(["setarch", "-R", builds.under_tsan(program)], capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
 
 

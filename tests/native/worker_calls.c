@@ -2,14 +2,16 @@
  * its own.
  *
  * Worker 0 calls worker 1's stage, which calls the shards of workers 0 and 2 while it runs its own. Every shard copies
- * the input, and the stage adds the copies up. The program prints the number of wrong values. */
+ * the input, and the stage adds the copies up. Then all three run as a team, which adds up its residual rows several
+ * times over. The program prints the number of wrong values. */
 #include "kernels/kernels.h"
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 enum { WORKERS = 3, THREADS = 3, ROWS = 70, WIDTH = 64, STEPS = 100, DEADLINE_SECONDS = 60 };
-enum { SHARD_PROGRAM, STAGE_PROGRAM, PROGRAMS };
+enum { SHARD_PROGRAM, STAGE_PROGRAM, REPLICA_PROGRAM, PROGRAMS };
+enum { EXCHANGES = 3, OPS_PER_EXCHANGE = 3, TEAM_GROWTH = WORKERS * WORKERS * WORKERS };
 enum { ENTRY_WORKER = 0, STAGE_WORKER = 1 };
 
 /* The real kernels are slow to compile under ThreadSanitizer, and only this one is needed. */
@@ -31,7 +33,21 @@ typedef struct {
     pthread_t thread;
 } Worker;
 
+/* One worker's part in the team. Its partial results take turns between two buffers. */
+typedef struct {
+    float residual[ROWS * WIDTH];
+    float partials[2][ROWS * WIDTH];
+    int32_t peers[WORKERS - 1];
+    const float *terms[2][WORKERS];
+    NmCopy start, copies[EXCHANGES];
+    NmExchange exchanges[EXCHANGES];
+    NmSum sums[EXCHANGES];
+    NmOp ops[1 + EXCHANGES * OPS_PER_EXCHANGE];
+    NmProgram program;
+} Replica;
+
 static Worker workers[WORKERS];
+static Replica replicas[WORKERS];
 static NmStep step = {.epoch = 1};
 static float input[ROWS * WIDTH];
 static float total[ROWS * WIDTH];
@@ -55,6 +71,47 @@ static void set_up_worker(int index, void *switchboard, bool spin) {
     worker->programs[SHARD_PROGRAM] = &worker->shard;
 }
 
+static void set_up_replica(int index) {
+    Replica *replica = &replicas[index];
+    NmCounter *counter = &workers[index].counter;
+    for (int i = 0; i < WORKERS - 1; i++) replica->peers[i] = (index + 1 + i) % WORKERS;
+    for (int buffer = 0; buffer < 2; buffer++)
+        for (int i = 0; i < WORKERS; i++) replica->terms[buffer][i] = replicas[i].partials[buffer];
+
+    NmOp *op = replica->ops;
+    replica->start = (NmCopy){.in = rows_of(input), .out = rows_of(replica->residual)};
+    *op++ = (NmOp){NM_COPY, &replica->start, counter};
+    for (int i = 0; i < EXCHANGES; i++) {
+        replica->copies[i] = (NmCopy){.in = rows_of(replica->residual), .out = rows_of(replica->partials[i % 2])};
+        replica->exchanges[i] = (NmExchange){workers[index].channel,
+                                             &step,
+                                             replica->peers,
+                                             WORKERS - 1,
+                                             .number = i,
+                                             .is_caller = index == ENTRY_WORKER};
+        replica->sums[i] = (NmSum){replica->terms[i % 2], WORKERS, rows_of(replica->residual)};
+        *op++ = (NmOp){NM_COPY, &replica->copies[i], counter};
+        *op++ = (NmOp){NM_EXCHANGE, &replica->exchanges[i], counter};
+        *op++ = (NmOp){NM_SUM, &replica->sums[i], counter};
+    }
+    replica->program = (NmProgram){replica->ops, op - replica->ops};
+    workers[index].programs[REPLICA_PROGRAM] = &replica->program;
+}
+
+/* The entry worker calls the other replicas, runs its own, and waits for them. */
+static int run_team(void) {
+    Worker *leader = &workers[ENTRY_WORKER];
+    const NmCall calls[] = {{leader->channel, &step, 1, REPLICA_PROGRAM}, {leader->channel, &step, 2, REPLICA_PROGRAM}};
+    const NmOp sends[] = {{NM_SEND, &calls[0], &leader->counter}, {NM_SEND, &calls[1], &leader->counter}};
+    const NmOp waits[] = {{NM_WAIT, &calls[0], &leader->counter}, {NM_WAIT, &calls[1], &leader->counter}};
+    const NmProgram parts[] = {{sends, 2}, replicas[ENTRY_WORKER].program, {waits, 2}};
+    int wrong = 0;
+    for (int i = 0; i < 3; i++) wrong += nm_run(leader->runtime, &parts[i]) != NM_OK;
+    for (int worker = 0; worker < WORKERS; worker++)
+        for (int i = 0; i < step.rows * WIDTH; i++) wrong += replicas[worker].residual[i] != TEAM_GROWTH * input[i];
+    return wrong;
+}
+
 static int count_wrong_values(const NmProgram *entry) {
     int wrong = 0;
     for (step.number = 1; step.number <= STEPS; step.number++) {
@@ -66,6 +123,7 @@ static int count_wrong_values(const NmProgram *entry) {
         if (nm_run(workers[ENTRY_WORKER].runtime, entry) != NM_OK) wrong++;
         for (int i = 0; i < step.rows * WIDTH; i++)
             if (total[i] != WORKERS * input[i]) wrong++;
+        wrong += run_team();
     }
     return wrong;
 }
@@ -76,6 +134,7 @@ static int run_workers(bool spin) {
     NmAdd sums[WORKERS];
     for (int i = 0; i < WORKERS; i++) {
         set_up_worker(i, switchboard, spin);
+        set_up_replica(i);
         sums[i] = (NmAdd){.in = rows_of(workers[i].answer), .out = rows_of(total), .scale = 1};
     }
 

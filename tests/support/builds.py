@@ -172,12 +172,12 @@ def sanitized(isa):
     return _loading(library).with_env(LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
 
 
-def worker_calls():
-    """Builds worker_calls.c under ThreadSanitizer. That file brings the one kernel that it needs."""
+def under_tsan(name):
+    """Builds a program of tests/native under ThreadSanitizer, with no kernels but those that the program brings."""
     _sanitizer_runtime("ThreadSanitizer", "libtsan.so")
     units = compile_py.units_for(ARCHITECTURE, isas=[])
-    units[TESTS / "native" / "worker_calls.c"] = []
-    return _build("worker-calls", _with_flags(units, "-fsanitize=thread", "-g", *QUICK), link=("-fsanitize=thread",))
+    units[TESTS / "native" / f"{name}.c"] = []
+    return _build(name, _with_flags(units, "-fsanitize=thread", "-g", *QUICK), link=("-fsanitize=thread",))
 
 
 @cache

@@ -1,5 +1,6 @@
 """How fast a worker is taken to be. Plans rest on these assumptions, so that they do not move with the load."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,10 +8,10 @@ from numoe.plan import WorkerPlan
 from numoe_orchestrator.hardware.machine import Gpu, Hardware, Node
 
 # These are the operations a second that one core reaches in a prompt. avx2, sse4 and portable are from a Zen 3, and
-# avx512-vnni agrees with a Zen 4. The others are avx2's, scaled by the width of their units. AMX's allows for folding.
+# amx and avx512-vnni from a Sapphire Rapids. The others are avx2's, scaled by the width of their units.
 _CORE_ARITHMETIC = {
     "amx": 600e9,
-    "avx512-vnni": 220e9,
+    "avx512-vnni": 320e9,
     "avx512": 150e9,
     "avx-vnni": 170e9,
     "avx2": 110e9,
@@ -30,6 +31,12 @@ _GPU_OPERATIONS_PER_BYTE = {"cuda": 50, "webgpu": 10}
 _SPINNING_CALL_SECONDS = 3e-6
 _SLEEPING_CALL_SECONDS = 60e-6
 
+# `python -m benchmarks.many_threads` gives these two for a block of a generated token.
+_SERIAL_SECONDS = 17e-6
+_BARRIERS = 5
+# A barrier is assumed to take this long for each doubling of the threads, which includes waiting for the last piece.
+_BARRIER_SECONDS_PER_DOUBLING = 0.5e-6
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -37,7 +44,7 @@ class Rates:
     arithmetic: float  # This is in operations a second. A multiply-add is two.
     link: float = 10e9  # This is in bytes a second, to and from other workers.
     call: float = _SPINNING_CALL_SECONDS  # A round trip to the worker takes this long.
-    block: float = 30e-6  # A block's small operations take this many seconds.
+    block: float = 30e-6  # A block's serial work and its barriers take this many seconds.
 
 
 def assumed_gpu_rates(gpu: Gpu) -> Rates:
@@ -61,7 +68,9 @@ def assumed_cpu_rates(worker: WorkerPlan, workers: Sequence[WorkerPlan], hardwar
         core_among_others = (node.bandwidth or _NODE_BANDWIDTH) / busy_cores
         bandwidth += _REACHED * own_cores * min(core_alone, core_among_others)
         arithmetic += own_cores * _CORE_ARITHMETIC[worker.isa or node.isa]
-    return Rates(bandwidth, arithmetic, call=_SPINNING_CALL_SECONDS if worker.exclusive else _SLEEPING_CALL_SECONDS)
+    call = _SPINNING_CALL_SECONDS if worker.exclusive else _SLEEPING_CALL_SECONDS
+    barrier = _BARRIER_SECONDS_PER_DOUBLING * math.log2(worker.generation_threads or worker.threads)
+    return Rates(bandwidth, arithmetic, call=call, block=_SERIAL_SECONDS + _BARRIERS * barrier)
 
 
 def _cores_on(node: Node, worker: WorkerPlan, workers: Sequence[WorkerPlan], hardware: Hardware) -> float:

@@ -1,4 +1,4 @@
-"""The cost model, which estimates a step's time from bandwidth, arithmetic and hand-offs.
+"""The cost model, which estimates a step's time from bandwidth, arithmetic, serial time, barriers and hand-offs.
 
 Groups of modules follow one another. The shards of a group run side by side, so it takes as long as its slowest worker.
 """
@@ -59,6 +59,10 @@ class CostModel:
         self._plan = plan
         self._rates = rates or problem.workers.rates
         self._gpus = set(problem.workers.gpus)
+        self._layers_of_teams: set[int] = set()
+        for stage in plan.stages:
+            if plan.team_of(stage, self._gpus):
+                self._layers_of_teams.update(range(stage.first, min(stage.end, problem.model.layers)))
         # These go by identity, because hashing a shard of many experts is slow.
         self._costs = {id(shard): self._profiled.shard_costs(shard) for shard in plan.shards}
         self._columns = {id(shard): self._columns_per_row(shard) for shard in plan.shards if shard.kind == EXPERTS}
@@ -106,7 +110,10 @@ class CostModel:
         for call in calls:
             first = call.shards[0]
             result_width = self._problem.model.module(first.kind, layer).result_width(first)
-            seconds = self._hand_off_seconds(stage_worker, call.worker, step.rows * (input_width + result_width))
+            if layer in self._layers_of_teams:
+                seconds = self._exchange_seconds(call.worker, (len(calls) - 1) * step.rows * result_width)
+            else:
+                seconds = self._hand_off_seconds(stage_worker, call.worker, step.rows * (input_width + result_width))
             seconds += sum(self._shard_seconds(shard, step, shard_counts[shard.kind]) for shard in call.shards)
             slowest = max(slowest, seconds)
         return slowest
@@ -149,6 +156,11 @@ class CostModel:
         if self._plan.buffer != "packed":
             return max(reading / _UNPACKED_BANDWIDTH, computing / _UNPACKED_ARITHMETIC)
         return max(reading, computing)
+
+    def _exchange_seconds(self, worker: int, floats: int) -> float:
+        """A worker of a team hears from its peers, which is half a round trip, and reads their partial results."""
+        rates = self._rates[worker]
+        return rates.call / 2 + FLOAT_BYTES * floats / rates.link
 
     def _hand_off_seconds(self, caller: int, callee: int, floats: int) -> float:
         """`floats` go there and back in all."""

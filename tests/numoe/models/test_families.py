@@ -45,6 +45,12 @@ def test_on_cpu_workers(tiny, family, form, workers):
         assert_matches(server.client, tiny[family].reference, EXACT)
 
 
+@pytest.mark.parametrize(("family", "workers"), [("deepseek-v3", 4), ("qwen3next", 6), ("gpt-oss", 6)])
+def test_on_more_nodes_than_kv_heads(tiny, family, workers):
+    with serving("-m", tiny[family].gguf, "--cpu-workers", workers, "--split", "width", *VECTORS) as server:
+        assert_matches(server.client, tiny[family].reference, EXACT)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", OTHERS)
 @pytest.mark.parametrize("kind", ["webgpu", "cuda"])

@@ -75,7 +75,17 @@ def test_safetensors_are_quantised_while_loading(tiny, tmp_path, family):
 
 @every_family
 @pytest.mark.parametrize(
-    ("split", "workers"), [("width", 3), ("width", 4), ("experts", 2), ("experts", 4), ("layers", 2), ("layers", 4)]
+    ("split", "workers"),
+    [
+        ("width", 3),
+        ("width", 4),
+        ("width", 6),
+        ("experts", 2),
+        ("experts", 4),
+        ("experts", 6),
+        ("layers", 2),
+        ("layers", 4),
+    ],
 )
 def test_every_split_gives_the_same_results(tiny, tmp_path, family, split, workers):
     (tmp_path / "d.yaml").write_text(f"model: {tiny[family].gguf}\nplacement: {{split: {split}}}")

@@ -1,15 +1,19 @@
 """From sysfs trees, written for each kind of machine, to workers."""
 
+from argparse import ArgumentTypeError
 from dataclasses import replace
 
 import pytest
 
 from numoe.errors import InputError
+from numoe.plan import WorkerPlan
 from numoe.platform.memory import resident_by_node
 from numoe.platform.topology import last_level_cache_bytes
+from numoe_orchestrator.cli.flag_parsing import cpu_mask, cpu_range
 from numoe_orchestrator.hardware.machine import Gpu
 from numoe_orchestrator.hardware.this_machine import read_hardware
-from tests.support.plans import GIB, header, planned, weights_of
+from numoe_worker.backends.host.runtime import cpus_by_cache
+from tests.support.plans import GIB, header, machine, planned, weights_of
 
 SMALL = header(layers=2)
 
@@ -54,6 +58,48 @@ def test_threads_are_shared_out_and_never_exceed_the_cpus(two_sockets):
     assert layout(two_sockets(), "cpus", threads=1) == [((0,),)]
     assert layout(two_sockets(), "cpus", threads=5) == [((0, 1, 2),), ((4, 5),)]
     assert layout(two_sockets(), "cpus", threads=64) == [((0, 1, 2, 3, 8, 9, 10, 11),), ((4, 5, 6, 7, 12, 13, 14, 15),)]
+
+
+def test_prompts_may_have_other_threads_than_generation(two_sockets):
+    fields = ("threads", "generation_threads", "batch_threads")
+    assert layout(two_sockets(), *fields, threads=4, threads_batch=8) == [(4, 2, 4)] * 2
+    assert layout(two_sockets(), *fields, threads_batch=2) == [(4, 4, 1)] * 2
+
+
+def test_only_the_named_cpus_are_used(two_sockets):
+    assert layout(two_sockets(), cpus="2-5,10") == [((2, 3), (0,)), ((4, 5), (2,))]
+    assert layout(two_sockets(), cpus="4-7") == [((4, 5, 6, 7), (2,))]
+    with pytest.raises(InputError, match=r"none of the CPUs 20-21.*0-15"):
+        layout(two_sockets(), cpus="20-21")
+
+
+@pytest.mark.parametrize(
+    ("parse", "word", "cpus"),
+    [(cpu_range, "2-4", (2, 3, 4)), (cpu_range, "-1", (0, 1)), (cpu_mask, "0X1a", (1, 3, 4)), (cpu_mask, "0", ())],
+)
+def test_ranges_and_masks_are_read_as_llama_cpp_reads_them(parse, word, cpus):
+    assert parse(word) == cpus
+
+
+@pytest.mark.parametrize(
+    ("parse", "word"), [(cpu_range, "4-2"), (cpu_range, ""), (cpu_mask, "g"), (cpu_mask, "f" * 9999)]
+)
+def test_wrong_ranges_and_masks_are_refused(parse, word):
+    with pytest.raises(ArgumentTypeError):
+        parse(word)
+
+
+def test_python_gets_a_core_where_there_are_many_and_none_are_named():
+    many = machine(nodes=[(16, 64)] * 2)
+    assert layout(many, "threads", "spare_cpus") == [(15, (15,)), (16, ())]
+    assert layout(many, "threads", "spare_cpus", threads=32) == [(16, ()), (16, ())]
+    assert layout(machine(), "threads", "spare_cpus") == [(16, ())]
+
+
+def test_threads_that_share_a_cache_are_neighbours(sysfs, tmp_path):
+    folder = "sys/devices/system/cpu/cpu{}/cache/index3/shared_cpu_list"
+    sysfs({0: ("0-3", 8)}, files={folder.format(cpu): f"{cpu % 2},{cpu % 2 + 2}" for cpu in range(4)})
+    assert cpus_by_cache(WorkerPlan("cpu0", (0, 1, 2, 3), 4, True), tmp_path) == [(0, 0), (2, 0), (1, 1), (3, 1)]
 
 
 def test_cores_are_divided_among_a_number_of_workers(two_sockets):

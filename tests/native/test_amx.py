@@ -51,8 +51,9 @@ def test_a_worker_uses_tiles_only_if_it_times_them_faster(machine, granite):
     config = granite.reference.config
     token_pairs = 1 + 100 * 101 // 2  # The service's own first step, at start-up, has one token.
     attention = config.num_hidden_layers * 2 * config.hidden_size * token_pairs  # Attention always runs on tiles.
+    output_layer = 100 * config.hidden_size * config.vocab_size  # So does Q8_0, for several rows.
     assert "Q4_0" in tile_rows
-    assert (on_tiles > attention) == any(tile_rows.values())
+    assert (on_tiles > attention + output_layer) == any(tile_rows.values())
     assert (0 in tile_rows.values()) == ("timed AMX slower" in server.log)
 
 

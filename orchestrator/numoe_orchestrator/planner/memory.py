@@ -11,6 +11,7 @@ from numoe_orchestrator.planner.usage import Usage
 MIB = 1 << 20
 CPU_PROCESS_BYTES = 47 * MIB  # Python and its libraries take this much.
 _GPU_DRIVER_BYTES = {"cuda": 256 * MIB, "webgpu": 64 * MIB}  # These are in the GPU's memory.
+_THREAD_SCRATCH_BYTES = 2 << 20  # A thread touches about this much of its scratch in a long step.
 _STREAMING_SLOTS = 2  # A GPU holds the streamed experts of this many blocks.
 
 
@@ -58,7 +59,7 @@ def _worker_usage(problem: Problem, plan: ModelPlan, worker: int, shards: list[S
         usage.compute = cpu_rows_bytes(_distinct(stage_graphs + shard_graphs), plan.step_rows)
         usage.compute += _handed_bytes(problem, plan, worker, layers, shards)
         if not problem.is_draft:
-            usage.compute += CPU_PROCESS_BYTES
+            usage.compute += CPU_PROCESS_BYTES + _THREAD_SCRATCH_BYTES * problem.workers.plans[worker].threads
     elif shards:
         usage.compute = gpu_compute_bytes(problem, worker, streams=any(shard.streamed for shard in shards))
     return usage

@@ -111,7 +111,7 @@ def test_tokenize_needs_no_weights(granite, tmp_path, encoding):
         ("run -p a", "-m MODEL"),
         ("run -m nowhere/model.gguf -p a", "does not exist"),
         ("run -m MODEL -p a --tempp 1", "did you mean --temp?"),
-        ("run -m MODEL -p a -tb 3", "-tb is not a flag"),
+        ("run -m MODEL -p a -tbd 3", "-tbd is not a flag"),
         ("plan -m MODEL -ts 3;1", "not a list of proportions"),
         ("plan -m MODEL -ot exps", "not REGEX=TARGET"),
         ("plan -m MODEL -ot (exps=CPU", "not a regular expression"),

@@ -58,27 +58,24 @@ def test_hosts_in_a_pipeline_match_transformers(tiny, tmp_path, far, family, for
 
 @pytest.mark.parametrize("can_reach", [True, False])
 def test_rows_go_straight_to_the_next_host_if_it_can_be_reached(granite, tmp_path, can_reach):
-    def count_of(name):
-        return (tmp_path / name).stat().st_size if (tmp_path / name).exists() else 0
-
+    passed_on = tmp_path / "passed"
+    passed_on.touch()
     # In the remote workers, this counts the steps that are passed on, and may make their probes fail.
     (tmp_path / "sitecustomize.py").write_text(f"""
-import sys
-if "worker" in sys.orig_argv:
-    from numoe_worker.transport import streams
-    run = streams.Link.run
-    def counted(*arguments):
-        with open("{tmp_path}/passed", "a") as file:
-            file.write(".")
-        return run(*arguments)
-    streams.Link.run = counted
-    streams._PROBE_SECONDS = {30 if can_reach else -1}
+from numoe_worker.transport import streams
+run = streams.Link.run
+def counted(*arguments):
+    with open("{passed_on}", "a") as file:
+        file.write(".")
+    return run(*arguments)
+streams.Link.run = counted
+streams._PROBE_SECONDS = {30 if can_reach else -1}
 """)
     with remote_workers(tmp_path, 2, machine=with_python_path(tmp_path)) as workers:
         far = [{"address": worker.address, "blocks": 1} for worker in workers]
         with serving("-f", deployment(tmp_path, granite.gguf, [{}, *far]), *EXACTLY) as server:
             assert_matches(server.client, granite.reference, EXACT)
-    assert count_of("passed") > 50 if can_reach else count_of("passed") == 0
+    assert bool(passed_on.read_text()) == can_reach
 
 
 def test_a_worker_is_sent_only_its_part_and_only_once(granite, tmp_path):

@@ -118,7 +118,7 @@ def assert_every_weight_has_one_holder(plan, model, workers):
 
 
 def expected_weight_bytes(plan, model, workers):
-    """Every shard of a module holds the whole of a few of its tensors."""
+    """Every shard of a module holds the whole of a few of its tensors, and so does every worker of a team."""
     tensors = model.checkpoint.tensors
     size = sum(tensor.held_bytes for tensor in tensors.values())
     if "output.weight" not in tensors and workers[plan.stages[-1].worker].is_gpu:
@@ -126,6 +126,13 @@ def expected_weight_bytes(plan, model, workers):
     for kind, layer in model.all_modules:
         repeated = [name for name in model.module_shapes(kind, layer) if name.endswith(IN_EVERY_SHARD)]
         size += (len(plan.shards_of(kind, layer)) - 1) * sum(tensors[name].held_bytes for name in repeated)
+
+    in_shards = {name for kind, layer in model.all_modules for name in model.module_shapes(kind, layer)}
+    gpus = {index for index, worker in enumerate(workers) if worker.is_gpu}
+    for stage in plan.stages:
+        blocks = tuple(f"blk.{layer}." for layer in stage.layers)
+        replicated = [name for name in tensors.keys() - in_shards if name.startswith(blocks)]
+        size += len(plan.team_of(stage, gpus)[1:]) * sum(tensors[name].held_bytes for name in replicated)
     return size
 
 

@@ -33,7 +33,7 @@ def reply_on(path, **threads):
         sampler=Sampler(temperature=1, seed=3),
         top_logprobs=2,
     )
-    results = [result for (result,) in executor.run(Step([rows], max_steps=GENERATED, epoch=plan.epoch))]
+    results = [result for (result,) in executor.run(Step([rows], max_steps=GENERATED, epoch=plan.epoch, number=1))]
     reply = [pair for result in results for pair in zip(result.tokens, result.logprobs, strict=True)]
     assert len(reply) == GENERATED
     return reply

@@ -34,5 +34,6 @@ const TileKernels amx_kernels = {
     .store_value = store_paired_value,
     .attend = attend_paired_span,
     .stream_rows = stream_rows,
+    .reading = {.streams = 4, .lead = 512},
     .repeat_dots = repeat_dots,
 };

@@ -2,7 +2,7 @@
  *
  * Each quantisation block's scale and minimum are folded into its codes, so that a whole run adds up in integers:
  *
- *   byte = (factor * code + addend) >> 8       weight = unit * byte
+ *   byte = (factor * code + addend) / 256      weight = unit * byte
  *
  * Here `code` is the file's code, moved to the top of a byte and centred on zero. The factor is unsigned, so a block
  * with a negative scale has its codes inverted instead. A weight moves by less than one unit, which is about 1/127 of
@@ -11,10 +11,13 @@
 #include "kernels/kernels.h"
 #include "kernels/unpack.h"
 
-/* For each signed byte of `codes`, returns bits 8 to 15 of factor * code + addend. Both halves of a lane of `factors`
- * hold the same number below 256, and both halves of a lane of `addends` hold the same number. Odd bytes add one less,
- * so that half of all ties round down. */
-INLINE Words scale_bytes(Words codes, Words factors, Words addends);
+/* For each signed byte of `codes`, returns (factor * code + addend) / 256, rounded to the nearest, plus `bias`.
+ * Both halves of a lane of `factors` hold the same number below 256, and both halves of a lane of `addends` hold the
+ * same number. Ties round up in even bytes, and down in odd ones. */
+INLINE Words scale_bytes(Words codes, Words factors, Words addends, int bias);
+
+/* Copies the lower half of each lane into its upper half. */
+INLINE Words in_both_halves(Words lanes);
 
 INLINE int code_bits(NmType type) { return 32 - __builtin_clz(coding_of(type).largest_code); }
 
@@ -38,39 +41,19 @@ typedef struct {
     Floats spoiled; /* This is NaN once a scale is not finite, and zero until then. */
 } Peaks;
 
-INLINE void read_block_scales(NmType type, Place at, int block, RunScales *run, Peaks *peaks) {
+INLINE void read_block_scales(NmType type, Place at, Scales *out, Peaks *peaks) {
     const Coding coding = coding_of(type);
     FOR_UNROLLED (int g = 0; g < coding.groups; g++) {
         const Scales scales = scales_of(type, at, g);
-        const int group = block * coding.groups + g;
-        store_floats(&run->scales[group][at.column], scales.scale);
+        out[g] = scales;
         peaks->scale = greater(peaks->scale, magnitude(scales.scale));
-        peaks->spoiled += scales.scale * 0.0f;
+        /* The sub-blocks of a quantisation block share its halves, so the first tells whether those are finite. */
+        const bool has_new_halves = at.sub_block == 0 && g == 0;
+        if (has_new_halves) peaks->spoiled += scales.scale * 0.0f;
         if (!coding.has_minimum) continue;
         const Floats highest = scales.minimum + scales.scale * (float)coding.largest_code;
-        store_floats(&run->minimums[group][at.column], scales.minimum);
         peaks->weight = greater(peaks->weight, greater(magnitude(scales.minimum), magnitude(highest)));
-        peaks->spoiled += scales.minimum * 0.0f;
-    }
-}
-
-INLINE void find_units(NmType type, const Panel *panel, int first, RunScales *restrict run) {
-    const int sub_blocks = sub_blocks_of(type);
-    const int blocks = sub_blocks > 1 ? RUN_BLOCKS : blocks_from(panel, first);
-    const uint8_t *data = panel->data + first / sub_blocks * panel_bytes(type, sub_blocks);
-    FOR_ROLLED (int column = 0; column < NM_PANEL; column += LANES) {
-        Peaks peaks = {0};
-        FOR_UNROLLED (int b = 0; b < RUN_BLOCKS; b++) {
-            if (b == blocks) break;
-            const Place at = {data + b / sub_blocks * panel_bytes(type, sub_blocks), column, b % sub_blocks, NULL};
-            if (is_folded(type)) read_block_scales(type, at, b, run, &peaks);
-            else store_floats(&run->units[b][column], block_scales(type, at).scale);
-        }
-        if (!is_folded(type)) continue;
-        const Floats by_factor = peaks.scale * (256.0f / (largest_factor(type) << lift_of(type)));
-        const Floats unit = greater(by_factor, peaks.weight * (1.0f / INT8_MAX));
-        store_floats(&run->units[0][column], unit + peaks.spoiled);
-        store_floats(&run->inverses[column], 256.0f / greater(unit, splat(1e-30f)));
+        if (has_new_halves) peaks->spoiled += scales.minimum * 0.0f;
     }
 }
 
@@ -79,46 +62,80 @@ typedef struct {
     Words flips, factors, addends;
 } Folding;
 
-INLINE Words in_both_halves(Words lanes) { return (lanes & 0xFFFF) | lanes << 16; }
-
-INLINE Folding folding_of(NmType type, const RunScales *run, int group, int column, int bias) {
+INLINE Folding folding_of(NmType type, Scales scales, Floats inverse) {
     const Coding coding = coding_of(type);
-    const Floats scale = load_floats(&run->scales[group][column]);
-    const Floats inverse = load_floats(&run->inverses[column]);
-    const Words is_negative = (Words)((Ints)scale >> 31);
-    const Words factor = (Words)nearest(magnitude(scale) * (inverse * (1.0f / (1 << lift_of(type)))));
+    const Words is_negative = (Words)((Ints)scales.scale >> 31);
+    const Words factor = (Words)nearest(magnitude(scales.scale) * (inverse * (1.0f / (1 << lift_of(type)))));
+    const Words factors = in_both_halves(factor);
+    const Words flips = is_negative ^ 0x80808080u;
 
-    /* An inverted code is one less than the code's negative. The 128 rounds to the nearest byte. */
-    Words addend = (factor & is_negative) + (uint32_t)((bias << 8) + 128);
+    /* An inverted code is one less than the code's negative, so it gets the factor added. */
     const int middle_code = (1 << (code_bits(type) - 1)) - coding.offset;
-    if (middle_code) {
-        Floats middle_weight = scale * (float)middle_code;
-        if (coding.has_minimum) middle_weight += load_floats(&run->minimums[group][column]);
-        addend += (Words)nearest(middle_weight * inverse);
+    if (!middle_code) return (Folding){flips, factors, factors & is_negative};
+    Floats middle_weight = scales.scale * (float)middle_code;
+    if (coding.has_minimum) middle_weight += scales.minimum;
+    return (Folding){flips, factors, in_both_halves((factor & is_negative) + (Words)nearest(middle_weight * inverse))};
+}
+
+/* This also finds all the run's foldings. Each has a long chain of instructions, and here those overlap. */
+INLINE void find_units_of(NmType type, const Panel *panel, int first, int blocks, RunScales *restrict run) {
+    const int sub_blocks = sub_blocks_of(type);
+    const int groups = coding_of(type).groups;
+    const uint8_t *data = panel->data + first / sub_blocks * panel_bytes(type, sub_blocks);
+    FOR_ROLLED (int column = 0; column < NM_PANEL; column += LANES) {
+        Peaks peaks = {0};
+        Scales scales[2 * RUN_BLOCKS];
+        FOR_UNROLLED (int b = 0; b < RUN_BLOCKS; b++) {
+            /* A short run repeats its last block, which changes no peak. */
+            const int block = smaller(b, blocks - 1);
+            const Place at = {data + block / sub_blocks * panel_bytes(type, sub_blocks), column, b % sub_blocks, NULL};
+            if (is_folded(type)) read_block_scales(type, at, &scales[b * groups], &peaks);
+            else store_floats(&run->units[b][column], block_scales(type, at).scale);
+        }
+        if (!is_folded(type)) continue;
+        const Floats by_factor = peaks.scale * (256.0f / (largest_factor(type) << lift_of(type)));
+        const Floats unit = greater(by_factor, peaks.weight * (1.0f / INT8_MAX));
+        const Floats inverse = 256.0f / greater(unit, splat(1e-30f));
+        store_floats(&run->units[0][column], unit + peaks.spoiled);
+        FOR_UNROLLED (int group = 0; group < RUN_BLOCKS * groups; group++) {
+            const Folding folding = folding_of(type, scales[group], inverse);
+            store_words(&run->foldings[group].flips[column], folding.flips);
+            store_words(&run->foldings[group].factors[column], folding.factors);
+            store_words(&run->foldings[group].addends[column], folding.addends);
+        }
     }
-    return (Folding){is_negative ^ 0x80808080u, factor | factor << 16, in_both_halves(addend)};
+}
+
+/* A whole run gets code of its own, in which every address is a constant. */
+INLINE void find_units(NmType type, const Panel *panel, int first, RunScales *run) {
+    const int blocks = sub_blocks_of(type) > 1 ? RUN_BLOCKS : blocks_from(panel, first);
+    if (blocks == RUN_BLOCKS) find_units_of(type, panel, first, RUN_BLOCKS, run);
+    else find_units_of(type, panel, first, blocks, run);
 }
 
 /* A block has a folding for each of its one or two scales. */
-INLINE void find_foldings(NmType type, const RunScales *run, int block, int column, int bias, Folding *foldings) {
+INLINE void load_foldings(NmType type, const RunScales *run, int block, int column, Folding *foldings) {
     const int groups = coding_of(type).groups;
-    FOR_UNROLLED (int g = 0; g < groups; g++) foldings[g] = folding_of(type, run, block * groups + g, column, bias);
+    FOR_UNROLLED (int g = 0; g < groups; g++)
+        foldings[g] = (Folding){.flips = load_words(&run->foldings[block * groups + g].flips[column]),
+                                .factors = load_words(&run->foldings[block * groups + g].factors[column]),
+                                .addends = load_words(&run->foldings[block * groups + g].addends[column])};
 }
 
 /* Writes the bytes of an octet's two quads. */
-INLINE void fold_two_quads(NmType type, Place at, int octet, const Folding *foldings, Words *bytes) {
+INLINE void fold_two_quads(NmType type, Place at, int octet, const Folding *foldings, int bias, Words *bytes) {
     const Folding folding = foldings[2 * octet * coding_of(type).groups / QUADS];
     two_quads(type, at, octet, lift_of(type), bytes);
     FOR_UNROLLED (int q = 0; q < 2; q++)
-        bytes[q] = scale_bytes(bytes[q] ^ folding.flips, folding.factors, folding.addends);
+        bytes[q] = scale_bytes(bytes[q] ^ folding.flips, folding.factors, folding.addends, bias);
 }
 
 INLINE void fold_columns(NmType type, Place at, int block, const RunScales *run, int bias, Quads *restrict out) {
     Folding foldings[2];
-    find_foldings(type, run, block, at.column, bias, foldings);
+    load_foldings(type, run, block, at.column, foldings);
     FOR_UNROLLED (int octet = 0; octet < QUADS / 2; octet++) {
         Words bytes[2];
-        fold_two_quads(type, at, octet, foldings, bytes);
+        fold_two_quads(type, at, octet, foldings, bias, bytes);
         FOR_UNROLLED (int q = 0; q < 2; q++) store_words(&(*out)[2 * octet + q][at.column], bytes[q]);
     }
 }

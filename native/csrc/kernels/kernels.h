@@ -22,12 +22,12 @@ enum { QUADS = NM_BLOCK / 4 };
 typedef uint32_t Quads[QUADS][NM_PANEL];
 
 /* The scales of one run of a panel. A weight is its byte times a unit. A folded type has only the first row of units,
- * and Q8_0 has a row for each block. Only fold.h uses the other fields. */
+ * and Q8_0 has a row for each block. Only fold.h uses the foldings. */
 typedef struct {
     _Alignas(CACHE_LINE) float units[RUN_BLOCKS][NM_PANEL];
-    float inverses[NM_PANEL];
-    float scales[2 * RUN_BLOCKS][NM_PANEL];
-    float minimums[2 * RUN_BLOCKS][NM_PANEL];
+    struct {
+        uint32_t flips[NM_PANEL], factors[NM_PANEL], addends[NM_PANEL];
+    } foldings[2 * RUN_BLOCKS];
 } RunScales;
 
 /* Decodes one type's runs: first the units of the run at block `first`, and then each block, as unsigned bytes. */
@@ -122,6 +122,7 @@ typedef struct {
     Multiply *multiply_row;      /* This takes one row of BFLOAT16, and a panel of BF16 or Q8_0. It uses no tile. */
     /* Writes a block of one token's value into a page's square, in which tokens t and t + 16 make a pair. */
     void (*store_value)(const float *value, int token, uint8_t *square);
+    NmReading reading; /* This takes the place of the vector kernels' default. */
     void (*attend)(const PairedSpan *span);
     CopyRows *stream_rows; /* This writes whole cache lines straight to memory. */
     uint64_t (*repeat_dots)(int rounds);

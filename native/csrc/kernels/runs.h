@@ -31,7 +31,10 @@ typedef struct {
     int dot_lines;  /* So many lines are fetched during one register tile's pass over one block. */
 } Fetcher;
 
-INLINE void fetch_in_turn(Fetcher *fetcher, int lines) {
-    fetch_lines(&fetcher->streams[fetcher->turn], lines);
+INLINE Lookahead *next_stream(Fetcher *fetcher) {
+    Lookahead *stream = &fetcher->streams[fetcher->turn];
     fetcher->turn = fetcher->turn + 1 < fetcher->count ? fetcher->turn + 1 : 0;
+    return stream;
 }
+
+INLINE void fetch_in_turn(Fetcher *fetcher, int lines) { fetch_lines(next_stream(fetcher), lines); }

@@ -13,7 +13,7 @@ NmRuntime *nm_runtime_new(NmIsa isa, int threads, const NmCpu *cpus, bool spin) 
     runtime->kernels = kernels_of(isa);
     runtime->tiles = tile_kernels_of(isa);
     for (int type = 0; type < NM_TYPES; type++) runtime->tile_rows[type] = DEFAULT_TILE_ROWS;
-    runtime->reading = runtime->kernels->reading;
+    runtime->reading = runtime->tiles ? runtime->tiles->reading : runtime->kernels->reading;
     runtime->threads = threads;
     runtime->spin = spin;
     runtime->pool = pool_new(threads, cpus, spin);

@@ -398,6 +398,8 @@ typedef struct {
     const float *const *terms;
     int32_t count;
     NmRows out;
+    bool accumulates; /* The sum, times `scale`, is then added to what `out` has. */
+    float scale;
 } NmSum;
 
 /* NM_SCALE multiplies rows by the first factor. NM_SCALE_ROUTES multiplies each route's weight by its expert's. */

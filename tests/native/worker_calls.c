@@ -89,7 +89,7 @@ static void set_up_replica(int index) {
                                              WORKERS - 1,
                                              .number = i,
                                              .is_caller = index == ENTRY_WORKER};
-        replica->sums[i] = (NmSum){replica->terms[i % 2], WORKERS, rows_of(replica->residual)};
+        replica->sums[i] = (NmSum){replica->terms[i % 2], WORKERS, .out = rows_of(replica->residual)};
         *op++ = (NmOp){NM_COPY, &replica->copies[i], counter};
         *op++ = (NmOp){NM_EXCHANGE, &replica->exchanges[i], counter};
         *op++ = (NmOp){NM_SUM, &replica->sums[i], counter};

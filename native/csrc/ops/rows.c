@@ -48,12 +48,13 @@ void run_add(NmRuntime *runtime, const NmAdd *op) { run_on_rows(runtime, add_tas
 static void sum_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;
     const NmSum *op = job->op;
-    (void)scratch;
     for (int row = begin; row < end; row++) {
         const size_t offset = (size_t)row * op->out.stride;
         float *out = row_at(&op->out, row);
-        memcpy(out, op->terms[0] + offset, op->out.stride * sizeof(float));
-        for (int i = 1; i < op->count; i++) job->kernels->add_scaled(op->terms[i] + offset, 1, op->out.stride, out);
+        float *sum = op->accumulates ? scratch : out;
+        memcpy(sum, op->terms[0] + offset, op->out.stride * sizeof(float));
+        for (int i = 1; i < op->count; i++) job->kernels->add_scaled(op->terms[i] + offset, 1, op->out.stride, sum);
+        if (op->accumulates) job->kernels->add_scaled(sum, op->scale, op->out.stride, out);
     }
 }
 

@@ -49,6 +49,7 @@ class CpuBackend:
             fusion.ExpertsWithShared: self._experts,
             ops.Add: self._add,
             ops.Sum: self._sum,
+            fusion.AddSum: self._add_sum,
             ops.Scale: self._scale,
             ops.SoftCap: self._soft_cap,
             ops.Gate: self._gate,
@@ -227,8 +228,14 @@ class CpuBackend:
         self._emit("add", lib.NM_ADD, "NmAdd", in_=op.addend, out=op.x, scale=op.scale)
 
     def _sum(self, op: ops.Sum) -> None:
-        terms = self._recorder.keep(ffi.new("float *[]", [self._places[term].data for term in op.terms]))
-        self._emit("add", lib.NM_SUM, "NmSum", terms=terms, count=len(terms), out=op.out)
+        self._emit_sum(op.terms, out=op.out)
+
+    def _add_sum(self, op: fusion.AddSum) -> None:
+        self._emit_sum(op.terms, out=op.x, accumulates=True, scale=op.scale)
+
+    def _emit_sum(self, terms: tuple[Rows, ...], **fields: Any) -> None:
+        places = self._recorder.keep(ffi.new("float *[]", [self._places[term].data for term in terms]))
+        self._emit("add", lib.NM_SUM, "NmSum", terms=places, count=len(terms), **fields)
 
     def _scale(self, op: ops.Scale) -> None:
         self._emit("scale", lib.NM_SCALE, "NmScale", rows=op.x, factors=self.weights.vector(op.factor))

@@ -68,6 +68,18 @@ class ExpertsWithShared(ops.Experts):
         return (*super().reads, *self.shared.reads)
 
 
+@dataclass(frozen=True)
+class AddSum(ops.InPlace):
+    """x += scale * (the sum of the terms, in their order)"""
+
+    terms: tuple[Rows, ...]
+    scale: float
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return (self.x, *self.terms)
+
+
 def fuse(graph: Graph, tensors: Tensors) -> Graph:
     """Each rule looks at the newest operation, and may join it with the operations just before it."""
     fuser = _Fuser(graph, tensors)
@@ -76,7 +88,7 @@ def fuse(graph: Graph, tensors: Tensors) -> Graph:
         ops.Splice: fuser.project_in_place,
         ops.Attend: fuser.norm_heads,
         ops.Gate: fuser.gate_delta_net,
-        ops.Add: fuser.add_shared_expert,
+        ops.Add: lambda add: fuser.add_shared_expert(add) or fuser.add_sum(add),
     }
     for operation in graph.operations:
         rule = rules.get(type(operation))
@@ -150,6 +162,13 @@ class _Fuser:
         if not (is_one_expert and is_alike and self._readers[routed.out] == 1):
             return False
         self.done[-2:] = [ExpertsWithShared(**vars(replace(routed, out=shared.out)), shared=shared)]
+        return True
+
+    def add_sum(self, add: ops.Add) -> bool:
+        total = self._before(1, ops.Sum)
+        if not total or add.addend is not total.out or self._readers[total.out] != 1:
+            return False
+        self.done[-1] = AddSum(add.x, total.terms, add.scale)
         return True
 
     def _before(self, distance: int, kind: type[AnyOperation]) -> AnyOperation | None:

@@ -1,9 +1,11 @@
 #include "ops/dispatch.h"
+#include "runtime/stealing.h"
 
 /* With few visits memory is the bound, and down is best read in order, its tiles kept for the sum. With many visits,
  * those tiles leave the caches. They are then kept only if the sum alone has too few panels for the threads. */
 enum { MOST_KEPT_VISITS = 256, KEPT_BYTES_PER_THREAD = 4 << 20, LEAST_PANELS_PER_THREAD = 2 };
 enum { LEAST_RUNS_PER_THREAD = 16 };
+enum { LEAST_CHUNK_LIMIT = 32 };
 
 /* Threads sort the visits of a long step in sections of rows, each of which has a count for every expert. */
 enum { LEAST_SECTION_ROWS = 64, MOST_COUNTS = 8192 };
@@ -117,8 +119,18 @@ static void add_chunk(Dispatch *dispatch, const NmExpert *expert, int rows, size
     dispatch->float_count += (size_t)rows * panels * NM_PANEL;
 }
 
+/* Threads own equal numbers of units, and beyond one group they cannot take much from each other. So there, an expert
+ * with far more visits than the others, as a shared one has, is cut into chunks of nearly the usual size. */
+static int most_chunk_rows(const NmRuntime *runtime, const Load *loads, int load_count) {
+    if (runtime->threads <= MAX_GROUP_THREADS || !load_count) return chunk_rows(runtime);
+    int visits = 0;
+    for (int i = 0; i < load_count; i++) visits += loads[i].visits;
+    return smaller(chunk_rows(runtime), round_up(3 * visits / (2 * load_count), LEAST_CHUNK_LIMIT));
+}
+
 /* Cuts each expert's visits into chunks of nearly equal size. Returns the bytes that their hidden operands take. */
 static size_t cut_chunks(Dispatch *dispatch, const Load *loads, int load_count) {
+    const int most_rows = most_chunk_rows(dispatch->runtime, loads, load_count);
     size_t bytes = 0;
     dispatch->chunk_count = 0;
     dispatch->visit_count = 0;
@@ -127,7 +139,7 @@ static size_t cut_chunks(Dispatch *dispatch, const Load *loads, int load_count) 
     dispatch->float_count = 0;
     for (const Load *load = loads; load < loads + load_count; load++) {
         int rows_left = load->visits;
-        for (int chunks_left = divide_up(rows_left, chunk_rows(dispatch->runtime)); chunks_left > 0; chunks_left--) {
+        for (int chunks_left = divide_up(rows_left, most_rows); chunks_left > 0; chunks_left--) {
             const int rows = divide_up(rows_left, chunks_left);
             add_chunk(dispatch, expert_at(dispatch->op, load->expert), rows, &bytes);
             rows_left -= rows;

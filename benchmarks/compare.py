@@ -168,7 +168,14 @@ class Comparison:
 
     def _best_peer_settings(self, model: Path) -> set[PeerSetting]:
         """Returns llama.cpp's best setting for each test. The two may be the same."""
-        trials = {setting: self._speeds(self._peer(model, setting), 0, repetitions=1) for setting in PEER_SETTINGS}
+        trials = {}
+        for setting in PEER_SETTINGS:
+            try:
+                trials[setting] = self._speeds(self._peer(model, setting), 0, repetitions=1)
+            except SystemExit:  # With AMX, it aborts on DeepSeek's shape unless repacking is off.
+                print_progress(f"{model.stem}: llama.cpp failed with {setting}")
+        if not trials:
+            raise SystemExit(f"llama.cpp cannot run {model} with any setting.")
         print_progress(f"{model.stem}: llama.cpp gave {trials}")
         return {max(trials, key=lambda setting: trials[setting][test]) for test in TESTS}
 

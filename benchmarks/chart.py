@@ -11,7 +11,7 @@ _GENERATION_COLOUR = "#d9822b"
 # Sizes are in pixels.
 _LEFT = 130
 _TOP = 34
-_PEER_LENGTH = 100  # The length of a bar that is as fast as llama.cpp.
+_LONGEST_BAR = 560
 _BAR_HEIGHT = 14
 _ROW_HEIGHT = 3 * _BAR_HEIGHT
 
@@ -19,7 +19,8 @@ _ROW_HEIGHT = 3 * _BAR_HEIGHT
 def chart() -> str:
     rows = _ROW.findall(_FIGURES.read_text())
     best_prompt = max(float(prompt) for _, prompt, _ in rows)
-    width = round(_LEFT + _PEER_LENGTH * best_prompt + 60)
+    peer_length = _LONGEST_BAR / best_prompt  # This is the length of a bar that is as fast as llama.cpp.
+    width = _LEFT + _LONGEST_BAR + 60
     height = _TOP + _ROW_HEIGHT * len(rows) + 16
     attributes = f'width="{width}" height="{height}" font-family="sans-serif" font-size="12"'
     lines = [
@@ -31,17 +32,17 @@ def chart() -> str:
     for index, (name, prompt, generation) in enumerate(rows):
         top = _TOP + _ROW_HEIGHT * index
         lines.append(f'<text x="{_LEFT - 8}" y="{top + _BAR_HEIGHT + 4}" text-anchor="end">{name}</text>')
-        lines += _bar(top, float(prompt), _PROMPT_COLOUR)
-        lines += _bar(top + _BAR_HEIGHT, float(generation), _GENERATION_COLOUR)
-    peer_x = _LEFT + _PEER_LENGTH
+        lines += _bar(top, float(prompt), peer_length, _PROMPT_COLOUR)
+        lines += _bar(top + _BAR_HEIGHT, float(generation), peer_length, _GENERATION_COLOUR)
+    peer_x = round(_LEFT + peer_length)
     lines.append(f'<path d="M{peer_x} {_TOP - 4}V{height - 22}" stroke="black" stroke-dasharray="3"/>')
     lines.append(f'<text x="{peer_x}" y="{height - 8}" text-anchor="middle">llama.cpp</text>')
     lines.append("</svg>\n")
     return "\n".join(lines)
 
 
-def _bar(top: int, ratio: float, colour: str) -> list[str]:
-    length = _PEER_LENGTH * ratio
+def _bar(top: int, ratio: float, peer_length: float, colour: str) -> list[str]:
+    length = peer_length * ratio
     return [
         f'<rect x="{_LEFT}" y="{top}" width="{length:.0f}" height="{_BAR_HEIGHT - 1}" fill="{colour}"/>',
         f'<text x="{_LEFT + length + 5:.0f}" y="{top + _BAR_HEIGHT - 3}">{ratio:.2f}x</text>',

@@ -160,7 +160,7 @@ class _StageBuilder:
             self.graph.append(ops.Sum(terms, total))
             return [total]
 
-        blocks = range(stage.first, min(stage.end, self._model.layers))
+        blocks = stage.blocks(self._model.layers)
         after_blocks = self._model.build_layers(self.graph, blocks, residual, all_reduce)
         assert after_blocks
         return after_blocks

@@ -53,6 +53,10 @@ class Stage:
     def layers(self) -> range:
         return range(self.first, self.end)
 
+    def blocks(self, block_count: int) -> range:
+        """Returns the stage's layers without the output layer, in a model that has so many blocks."""
+        return range(self.first, min(self.end, block_count))
+
 
 @dataclass(frozen=True)
 class Shard:

@@ -30,12 +30,14 @@ enum { BAND_ROWS = 2 * TILE_ROWS, QUADRANTS = 4, SUMS_STRIDE = NM_PANEL * 4 };
 
 /* An instruction names its tiles by constants. This runs ACTION(sums, rows, weights) with those of one quadrant. */
 #define IN_QUADRANT(quadrant, ACTION)                                                                                  \
-    switch (quadrant) {                                                                                                \
-    case 0: ACTION(0, 4, 6); break;                                                                                    \
-    case 1: ACTION(1, 4, 7); break;                                                                                    \
-    case 2: ACTION(2, 5, 6); break;                                                                                    \
-    default: ACTION(3, 5, 7); break;                                                                                   \
-    }
+    do {                                                                                                               \
+        switch (quadrant) {                                                                                            \
+        case 0: ACTION(0, 4, 6); break;                                                                                \
+        case 1: ACTION(1, 4, 7); break;                                                                                \
+        case 2: ACTION(2, 5, 6); break;                                                                                \
+        default: ACTION(3, 5, 7); break;                                                                               \
+        }                                                                                                              \
+    } while (0)
 
 INLINE bool has_quadrant(int rows, int quadrant) { return rows > quadrant / 2 * TILE_ROWS; }
 
@@ -49,13 +51,13 @@ INLINE void load_factors(int quadrant, const void *in, size_t in_stride, const v
 }
 
 #define INT8_DOT(sums, rows, weights) TILE_DOT(tdpbssd, sums, rows, weights)
-INLINE void add_int8_dots(int quadrant){IN_QUADRANT(quadrant, INT8_DOT)}
+INLINE void add_int8_dots(int quadrant) { IN_QUADRANT(quadrant, INT8_DOT); }
 
 #define BF16_DOT(sums, rows, weights) TILE_DOT(tdpbf16ps, sums, rows, weights)
-INLINE void add_bf16_dots(int quadrant){IN_QUADRANT(quadrant, BF16_DOT)}
+INLINE void add_bf16_dots(int quadrant) { IN_QUADRANT(quadrant, BF16_DOT); }
 
 #define ZERO_SUMS(sums, rows, weights) TILE_ZERO(sums)
-INLINE void zero_quadrant(int quadrant){IN_QUADRANT(quadrant, ZERO_SUMS)}
+INLINE void zero_quadrant(int quadrant) { IN_QUADRANT(quadrant, ZERO_SUMS); }
 
 INLINE size_t quadrant_offset(int quadrant) {
     return quadrant / 2 * TILE_ROWS * SUMS_STRIDE + quadrant % 2 * TILE_BYTES;
@@ -63,14 +65,37 @@ INLINE size_t quadrant_offset(int quadrant) {
 
 /* These two take all 16 rows of a quadrant of `band`, which is words[BAND_ROWS][NM_PANEL]. */
 #define LOAD_SUMS(sums, rows, weights) TILE_LOAD(sums, (const uint8_t *)band + quadrant_offset(sums), SUMS_STRIDE)
-INLINE void load_quadrant(int quadrant, const void *band){IN_QUADRANT(quadrant, LOAD_SUMS)}
+INLINE void load_quadrant(int quadrant, const void *band) { IN_QUADRANT(quadrant, LOAD_SUMS); }
 
 #define STORE_SUMS(sums, rows, weights) TILE_STORE(sums, (uint8_t *)band + quadrant_offset(sums), SUMS_STRIDE)
-INLINE void store_quadrant(int quadrant, void *band){IN_QUADRANT(quadrant, STORE_SUMS)}
+INLINE void store_quadrant(int quadrant, void *band) { IN_QUADRANT(quadrant, STORE_SUMS); }
 
 INLINE void store_band(int rows, void *band) {
     FOR_UNROLLED (int quadrant = 0; quadrant < QUADRANTS; quadrant++)
         if (has_quadrant(rows, quadrant)) store_quadrant(quadrant, band);
+}
+
+/* Spreads the steps that decode the next slab over the dot products of this one. Each band adds as many dots as a slab
+ * has steps, or more. */
+typedef struct {
+    unsigned steps, done;
+    int dots_per_step, dots_until_step;
+} Pace;
+
+INLINE Pace pace_for(int rows) { return (Pace){.dots_per_step = divide_up(rows, BAND_ROWS)}; }
+
+INLINE void restart(Pace *pace, int steps) {
+    pace->steps = steps;
+    pace->done = 0;
+    pace->dots_until_step = 1;
+}
+
+/* Call this once for each dot product. */
+INLINE bool is_step_due(Pace *pace) {
+    pace->dots_until_step--;
+    if (pace->dots_until_step || pace->done == pace->steps) return false;
+    pace->dots_until_step = pace->dots_per_step;
+    return true;
 }
 
 INLINE void prefetch_to_l2(const uint8_t *line) { prefetch_stream(line, CACHE_LINE); }

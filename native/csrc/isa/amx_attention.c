@@ -50,7 +50,7 @@ INLINE void load_near_factors(int quadrant, const void *in, size_t in_stride, co
 
 #define STORE_SCORES(sums, rows, weights)                                                                              \
     TILE_STORE(sums, &scores[sums / 2 * TILE_ROWS][page * NM_PAGE + sums % 2 * LANES], sizeof *scores)
-INLINE void store_scores(int quadrant, Scores scores, int page){IN_QUADRANT(quadrant, STORE_SCORES)}
+INLINE void store_scores(int quadrant, Scores scores, int page) { IN_QUADRANT(quadrant, STORE_SCORES); }
 
 INLINE void score_band(const PairedSpan *span, int first_row, int rows, Scores scores, SpanFetch *fetch) {
     for (int page = 0; page < span->page_count; page++)

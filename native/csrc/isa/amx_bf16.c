@@ -63,8 +63,7 @@ typedef struct {
     int slab_blocks;
     Slice *slab;
     int first; /* The slab begins at this block. */
-    unsigned steps, done;
-    int dots_per_step, dots_until_step;
+    Pace pace;
 } Decoding;
 
 INLINE int slices_per_block(bool is_split) { return is_split ? 2 : 1; }
@@ -72,15 +71,13 @@ INLINE int slices_per_block(bool is_split) { return is_split ? 2 : 1; }
 INLINE void start_decoding(Decoding *decoding, int first, Slice *slab) {
     decoding->first = first;
     decoding->slab = slab;
-    decoding->steps = STEPS_PER_BLOCK * smaller(decoding->slab_blocks, decoding->panel->blocks - first);
-    decoding->done = 0;
-    decoding->dots_until_step = 1;
+    restart(&decoding->pace, STEPS_PER_BLOCK * smaller(decoding->slab_blocks, decoding->panel->blocks - first));
 }
 
 INLINE void decode_step(bool is_split, NmType type, Decoding *decoding) {
     const Panel *panel = decoding->panel;
-    const int block = decoding->first + decoding->done / STEPS_PER_BLOCK;
-    const int step = decoding->done % STEPS_PER_BLOCK;
+    const int block = decoding->first + decoding->pace.done / STEPS_PER_BLOCK;
+    const int step = decoding->pace.done % STEPS_PER_BLOCK;
     if (panel->later) {
         const int bytes = divide_up(panel->later_bytes, STEPS_PER_BLOCK);
         FOR_ROLLED (int i = 0; i < bytes; i += CACHE_LINE) prefetch_to_l2(panel->later[block] + step * bytes + i);
@@ -90,14 +87,7 @@ INLINE void decode_step(bool is_split, NmType type, Decoding *decoding) {
     Slice *out = decoding->slab + (block - decoding->first) * slices_per_block(is_split);
     if (type == NM_Q8_0) decode_q8_0(panel->data + panel_bytes(type, block), step, out);
     else decode_floats(is_split, type, float_block(type, panel, block), step, out);
-    decoding->done++;
-}
-
-INLINE void decode_if_due(bool is_split, NmType type, Decoding *decoding) {
-    decoding->dots_until_step--;
-    if (decoding->dots_until_step || decoding->done == decoding->steps) return;
-    decoding->dots_until_step = decoding->dots_per_step;
-    decode_step(is_split, type, decoding);
+    decoding->pace.done++;
 }
 
 /* ---- The products ---- */
@@ -132,7 +122,7 @@ INLINE void multiply_band(bool is_split, NmType type, const Slice *slab, int blo
         FOR_UNROLLED (int quadrant = 0; quadrant < QUADRANTS; quadrant++) {
             if (has_quadrant(band.rows, quadrant)) load_factors(quadrant, in, row_stride, slab);
             if (b == 0) hand_over(quadrant, before, band, accumulate);
-            decode_if_due(is_split, type, decoding);
+            if (is_step_due(&decoding->pace)) decode_step(is_split, type, decoding);
             if (has_quadrant(band.rows, quadrant)) add_bf16_dots(quadrant);
         }
         if (is_split) {
@@ -150,9 +140,9 @@ INLINE void multiply(bool is_split, NmType type, const Panel *panel, const uint8
     Decoding decoding = {.panel = panel,
                          .fetch = fetch_of_next(panel, STEPS_PER_BLOCK),
                          .slab_blocks = SLAB_SLICES / slices_per_block(is_split),
-                         .dots_per_step = divide_up(rows, BAND_ROWS)};
+                         .pace = pace_for(rows)};
     start_decoding(&decoding, 0, slabs[0]);
-    while (decoding.done < decoding.steps) decode_step(is_split, type, &decoding);
+    while (decoding.pace.done < decoding.pace.steps) decode_step(is_split, type, &decoding);
 
     /* A last band that does not fill its tiles keeps its sums here, so that nothing beyond it is overwritten. */
     alignas(CACHE_LINE) float padded[BAND_ROWS * NM_PANEL];
@@ -163,10 +153,10 @@ INLINE void multiply(bool is_split, NmType type, const Panel *panel, const uint8
     configure_tiles();
     const size_t row_stride = slices_per_block(is_split) * TILE_BYTES;
     Band before = {.sums = NULL, .rows = 0};
-    while (decoding.steps) {
+    while (decoding.pace.steps) {
         const Slice *slab = decoding.slab;
         const int first = decoding.first;
-        const int blocks = decoding.steps / STEPS_PER_BLOCK;
+        const int blocks = decoding.pace.steps / STEPS_PER_BLOCK;
         start_decoding(&decoding, first + blocks, slab == slabs[0] ? slabs[1] : slabs[0]);
         for (int row = 0; row < rows; row += BAND_ROWS) {
             const Band band = {row < first_padded ? tile + row * NM_PANEL : padded, smaller(BAND_ROWS, rows - row)};

@@ -33,33 +33,23 @@ typedef struct {
     PanelFetch fetch;
     TileSlab *slab;
     int first; /* The run begins at this block. */
-    unsigned steps, done;
-    int dots_per_step, dots_until_step;
+    Pace pace;
 } Folding;
 
 INLINE void start_folding(Folding *folding, int first, TileSlab *slab) {
     folding->first = first;
     folding->slab = slab;
-    folding->steps = PANEL_VECTORS * larger(0, blocks_from(folding->panel, first));
-    folding->done = 0;
-    folding->dots_until_step = 1;
-    if (folding->steps) folding->folder.find_units(folding->panel, first, &slab->scales);
+    restart(&folding->pace, PANEL_VECTORS * larger(0, blocks_from(folding->panel, first)));
+    if (folding->pace.steps) folding->folder.find_units(folding->panel, first, &slab->scales);
 }
 
 INLINE void fold_step(Folding *folding) {
     TileSlab *slab = folding->slab;
-    const int block = folding->done / PANEL_VECTORS;
-    const int column = folding->done % PANEL_VECTORS * LANES;
+    const int block = folding->pace.done / PANEL_VECTORS;
+    const int column = folding->pace.done % PANEL_VECTORS * LANES;
     fetch_step(&folding->fetch);
     folding->folder.fold_signed(folding->panel, folding->first + block, column, &slab->scales, &slab->quads[block]);
-    folding->done++;
-}
-
-INLINE void fold_if_due(Folding *folding) {
-    folding->dots_until_step--;
-    if (folding->dots_until_step || folding->done == folding->steps) return;
-    folding->dots_until_step = folding->dots_per_step;
-    fold_step(folding);
+    folding->pace.done++;
 }
 
 /* One band's share of one run. */
@@ -96,7 +86,7 @@ INLINE void multiply_band(const Int8Run *in, int rows, const TileSlab *slab, int
         if (slice == 0 && has_quadrant(rows_before, quadrant)) store_quadrant(quadrant, sums);
         if (slice == 0 && is_needed) zero_quadrant(quadrant);
 
-        fold_if_due(folding);
+        if (is_step_due(&folding->pace)) fold_step(folding);
         FOR_UNROLLED (int i = 0; i < ROWS_PER_DOT; i++) {
             const int row = (dot - QUADRANTS) * ROWS_PER_DOT + i;
             if (row >= 0 && row < BAND_ROWS && row < rows_before) scale_row(before, sums, row);
@@ -121,9 +111,9 @@ void multiply_int8_tiles(const Panel *panel, const void *operand, int rows, floa
     Folding folding = {.panel = panel,
                        .folder = avx512_vnni_kernels.folders[panel->type],
                        .fetch = fetch_of_next(panel, PANEL_VECTORS),
-                       .dots_per_step = divide_up(rows, BAND_ROWS)};
+                       .pace = pace_for(rows)};
     start_folding(&folding, 0, &slabs[0]);
-    while (folding.done < folding.steps) fold_step(&folding);
+    while (folding.pace.done < folding.pace.steps) fold_step(&folding);
 
     configure_tiles();
     const Int8Run *in = operand;

@@ -11,8 +11,8 @@ enum { MOST_SUM_GRAIN = 16, GATE_PIECES_PER_THREAD = 12 };
 
 enum { TOTALS_BYTES = 1 << 20 }; /* The sums that a thread adds to should stay in L2. */
 
-/* Each piece of the sum reads all the hidden rows, which this many panels repay. Each thread keeps a few pieces. */
-enum { LONG_SUM_GRAIN = 4, LEAST_SUM_PIECES = 4 };
+/* Each piece of the sum reads all the hidden rows, which this many panels repay. */
+enum { LONG_SUM_GRAIN = 4 };
 
 /* A unit is one row of the input. */
 static void fill_task(const void *argument, int begin, int end, void *scratch) {
@@ -292,7 +292,7 @@ NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter
         Phase gate_and_up = gate_and_up_phase(&job);
         pool_run_phases(runtime->pool, &gate_and_up, 1);
         const int panels = op->out.stride / NM_PANEL;
-        const int grain = larger(1, smaller(LONG_SUM_GRAIN, panels / (LEAST_SUM_PIECES * runtime->threads)));
+        const int grain = grain_for(runtime, panels, LONG_SUM_GRAIN);
         pool_run(runtime->pool, sum_task, &job, panels, job.chunk_count ? grain : MOST_SUM_GRAIN);
     }
     count_work(&job, counter);

@@ -43,7 +43,7 @@ def _worker_usage(problem: Problem, plan: ModelPlan, worker: int, shards: list[S
         if stage.worker == worker:
             layers += stage.layers
         elif worker in plan.team_of(stage, set(problem.workers.gpus)):
-            layers += range(stage.first, min(stage.end, problem.model.layers))
+            layers += stage.blocks(problem.model.layers)
     stage_graphs = [profiled.stage_work(layer).costs for layer in layers]
     shard_graphs = [profiled.shard_costs(shard) for shard in shards]
     usage = Usage(page=problem.page_bytes(shard_graphs, is_gpu), states=problem.state_bytes(shard_graphs))
@@ -104,8 +104,7 @@ def _handed_bytes(problem: Problem, plan: ModelPlan, worker: int, layers: list[i
         shapes.append(RowsShape(model.vocabulary, only_outputs=True))  # The shards' logits are joined here.
 
     gpus = set(problem.workers.gpus)
-    teams = {stage: plan.team_of(stage, gpus) for stage in plan.stages}
-    if any(worker in team for team in teams.values()):
+    if any(worker in plan.team_of(stage, gpus) for stage in plan.stages):
         shapes.append(model.residual_shape(0))  # Its partial results take turns between two buffers.
 
     results = set()

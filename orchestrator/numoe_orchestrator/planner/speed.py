@@ -62,7 +62,7 @@ class CostModel:
         self._layers_of_teams: set[int] = set()
         for stage in plan.stages:
             if plan.team_of(stage, self._gpus):
-                self._layers_of_teams.update(range(stage.first, min(stage.end, problem.model.layers)))
+                self._layers_of_teams.update(stage.blocks(problem.model.layers))
         # These go by identity, because hashing a shard of many experts is slow.
         self._costs = {id(shard): self._profiled.shard_costs(shard) for shard in plan.shards}
         self._columns = {id(shard): self._columns_per_row(shard) for shard in plan.shards if shard.kind == EXPERTS}

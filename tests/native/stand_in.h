@@ -11,7 +11,6 @@
 #define _mm512_castsi256_si512 simde_mm512_castsi256_si512
 #undef _mm512_inserti64x4
 #define _mm512_inserti64x4 simde_mm512_inserti64x4
-#define _mm512_maskz_mov_ps simde_mm512_maskz_mov_ps
 #undef _mm512_cmp_ps_mask
 #define _mm512_cmp_ps_mask simde_mm512_cmp_ps_mask
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
@@ -95,6 +94,22 @@ STAND_IN float stand_in_reduce_add_ps(__m512 lanes) {
     return sum;
 }
 
+/* The kernels only ever take what is left above the floor. */
+STAND_IN __m512 stand_in_reduce_ps(__m512 lanes, int rounding) {
+    (void)rounding;
+    for (int i = 0; i < 16; i++) lanes[i] -= __builtin_floorf(lanes[i]);
+    return lanes;
+}
+
+STAND_IN __m512 stand_in_maskz_scalef_ps(__mmask16 kept, __m512 lanes, __m512 powers) {
+    for (int i = 0; i < 16; i++) lanes[i] = kept >> i & 1 ? lanes[i] * __builtin_exp2f(__builtin_floorf(powers[i])) : 0;
+    return lanes;
+}
+
+#undef _mm512_reduce_ps
+#define _mm512_reduce_ps stand_in_reduce_ps
+#undef _mm512_maskz_scalef_ps
+#define _mm512_maskz_scalef_ps stand_in_maskz_scalef_ps
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(lanes, rounding)                                                                               \
     _mm256_set_m128i(_mm256_cvtps_ph((Halves){lanes}.float_halves[1], rounding),                                       \

@@ -86,24 +86,22 @@ INLINE float peak_of(const float *scores, int tokens, float earlier) {
     return reduce_max(greater(peaks[0], peaks[1]));
 }
 
-/* Computes e^x as 2^n * 2^rest. Its relative error of 1e-4 is far below the rounding to BF16 that follows. */
-INLINE Floats coarse_exponential_or_zero(Floats lanes) {
-    const Floats log2_e = splat(1.44269504f);
-    const Floats shifted = multiply_add(lanes, log2_e, splat(ROUNDING_ADDEND));
-    const Floats rest = multiply_add(lanes, log2_e, ROUNDING_ADDEND - shifted);
-    Floats series = multiply_add(rest, splat(0.05500893f), splat(0.24221096f));
-    series = multiply_add(rest, series, splat(0.69328293f));
-    series = multiply_add(rest, series, splat(1));
-    const Floats power = (Floats)((Words)series + ((Words)shifted << 23));
-    return (Floats)_mm512_maskz_mov_ps(_mm512_cmp_ps_mask(lanes, splat(LOWEST_EXPONENT), _CMP_NLT_UQ), power);
+/* Computes 2^x as 2^floor(x) * 2^rest. Its relative error of 1e-4 is far below the rounding to BF16 that follows. */
+INLINE Floats coarse_power_or_zero(Floats lanes) {
+    const Floats rest = _mm512_reduce_ps(lanes, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    Floats series = multiply_add(rest, splat(0.0780245f), splat(0.2260672f));
+    series = multiply_add(rest, series, splat(0.6958335f));
+    series = multiply_add(rest, series, splat(0.9999252f));
+    const __mmask16 counts = _mm512_cmp_ps_mask(lanes, splat(LOWEST_EXPONENT * (float)M_LOG2E), _CMP_NLT_UQ);
+    return _mm512_maskz_scalef_ps(counts, series, lanes);
 }
 
 /* Replaces a row's scores by its weights, and returns the sum of those. */
 INLINE float weigh_row(float *scores, int tokens, float peak) {
     Floats sums = {0};
     for (int i = 0; i < tokens; i += NM_PAGE) {
-        const Floats low = coarse_exponential_or_zero(load_floats(scores + i) - peak);
-        const Floats high = coarse_exponential_or_zero(load_floats(scores + i + LANES) - peak);
+        const Floats low = coarse_power_or_zero(load_floats(scores + i) - peak);
+        const Floats high = coarse_power_or_zero(load_floats(scores + i + LANES) - peak);
         store_words(scores + i / 2, bf16_pairs(low, high));
         sums += low + high;
     }
@@ -118,7 +116,7 @@ static NOINLINE void weigh_band(const PairedSpan *span, int first_row, int rows,
         const SeenTokens seen = span->seen[first_row + r];
         if (seen.begin > 0 || seen.end < tokens) mask_unseen(seen, tokens, scores[r]);
         const float peak = peak_of(scores[r], tokens, states[r].maximum);
-        shrinks[r] = states[r].maximum - peak;
+        shrinks[r] = (states[r].maximum - peak) * (float)M_LN2;
         states[r].maximum = peak;
     }
     for (int r = 0; r < rows; r += LANES) store_floats(shrinks + r, exponential(load_floats(shrinks + r)));

@@ -104,7 +104,8 @@ typedef struct {
     int begin, end;
 } SeenTokens;
 
-/* One step of attention's online softmax, over some pages of one KV head that are in pairs of BF16. */
+/* One step of attention's online softmax, over some pages of one KV head that are in pairs of BF16.
+ * Its scores and maxima are powers of 2, and not of e, which saves a multiplication for each score. */
 typedef struct {
     const uint8_t *pages[TILE_SPAN_PAGES];  /* Each has its blocks of keys, and then its blocks of values. */
     const uint8_t *coming[TILE_SPAN_PAGES]; /* These are fetched meanwhile. */

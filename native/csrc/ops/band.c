@@ -49,6 +49,7 @@ void prepare_queries(const Attention *attention, const Band *band, int head, uin
     const BandWork work = lay_out(attention, band, head, memory);
     float scaled[work.queries.blocks * NM_BLOCK];
     memset(scaled, 0, sizeof scaled);
+    const float scale = has_paired_pages(attention->runtime, op) ? op->scale * M_LOG2E : op->scale;
     for (int row = 0; row < work.rows; row++) {
         const float *query = head_in(attention, &op->queries, op->cache.head_size, band, head, row);
         if (row + ROWS_AHEAD < work.rows)
@@ -56,7 +57,7 @@ void prepare_queries(const Attention *attention, const Band *band, int head, uin
                             op->cache.head_size);
         const int step_row = band->first_row + row / attention->group;
         place_head(attention->runtime->kernels, op, op->query_norm, query, step_row, scaled);
-        for (int i = 0; i < op->cache.head_size; i++) scaled[i] *= op->scale;
+        for (int i = 0; i < op->cache.head_size; i++) scaled[i] *= scale;
         operand_fill(attention->runtime, &work.queries, memory, row, 0, work.queries.blocks, scaled, NM_BLOCK);
     }
 }
@@ -171,6 +172,7 @@ static void attend_paired_spans(const BandWork *work, int begin, int end, Partia
         }
         attention->runtime->tiles->attend(&span);
     }
+    for (int row = 0; row < work->rows; row++) out.states[row].maximum *= (float)M_LN2;
 }
 
 void attend_spans(const Attention *attention, const Band *band, int head, int begin, int end, Partial out,

@@ -1,6 +1,7 @@
 """The sizes that the kernels are built for, and the limits that follow from them. numoe.h has the same numbers."""
 
 PAGE_TOKENS = 32  # A page of the KV cache holds this many tokens.
+LEAST_PARTITION_TOKENS = 512  # Attention cuts a context into partitions of at least this many tokens.
 PANEL_COLUMNS = 32  # This many columns of a matrix are stored and multiplied together.
 MAX_STEP_ROWS = 16384
 MAX_OUTPUTS = 128  # This limits a step's sequences, and its rows that need logits.

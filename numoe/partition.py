@@ -4,7 +4,8 @@ A stage's graph runs its layers, and it meets the workers that have shards of th
 
 - It calls them. At each sublayer it sends the inputs, runs its own shards, and receives the others' partial results.
 - CPU workers form a team. Each runs a replica of the stage's blocks with its own shards, so a sublayer costs just one
-  exchange of partial results. All add those in the same order, and so they route alike.
+  exchange of partial results. All add those in the same order, and so they route alike. Where they
+  divide attention's context, they also exchange each head's softmax sum.
 """
 
 import itertools
@@ -148,12 +149,15 @@ class _StageBuilder:
         numbers = itertools.count()
 
         def all_reduce(layer: int, modules: Sequence[Module], inputs: Sequence[Rows]) -> list[Rows]:
+            calls = self._find_calls(layer, modules)
             partials = {}
-            for call in self._find_calls(layer, modules):
+            for call in calls:
                 if call.worker == self._worker:
                     partials[call.worker] = _build_call(self._model, self.graph, call, inputs)
                 else:
                     partials[call.worker] = self._result_of(call, inputs)
+            if any(call.shards[0].context.parts > 1 for call in calls):
+                self._join_contexts(calls, inputs, ops.Exchange(stage, next(numbers), peers, ()))
             self.graph.append(ops.Exchange(stage, next(numbers), peers, tuple(partials.items())))
             terms = tuple(partials.values())
             total = Rows(terms[0].shape)
@@ -164,6 +168,25 @@ class _StageBuilder:
         after_blocks = self._model.build_layers(self.graph, blocks, residual, all_reduce)
         assert after_blocks
         return after_blocks
+
+    def _join_contexts(self, calls: Sequence[ShardCall], inputs: Sequence[Rows], exchange: ops.Exchange) -> None:
+        """Exchanges softmax sums right after the attention that was built last, and reweighs its result by them."""
+        log_sums: dict[int, Rows] = {}
+        for call in calls:
+            is_own = call.worker == self._worker
+            graph = self.graph if is_own else call_graph(self._model, call, [rows.shape for rows in inputs])
+            rows = _last_attention(graph.operations).log_sums
+            assert rows
+            log_sums[call.worker] = rows
+        exchange = replace(exchange, partials=tuple(log_sums.items()))
+        if self._worker not in log_sums:
+            self.graph.append(exchange)
+            return
+
+        heads = {call.worker: call.shards[0].slices for call in calls}
+        of_same_heads = tuple(rows for worker, rows in log_sums.items() if heads[worker] == heads[self._worker])
+        attention = _last_attention(self.graph.operations)
+        self.graph.insert_after(attention, exchange, ops.Reweigh(attention.out, log_sums[self._worker], of_same_heads))
 
     def _call_stage(self, stage: Stage, residual: Rows) -> Rows | None:
         samples = stage.end > self._model.layers
@@ -222,6 +245,10 @@ def _build_call(model: LanguageModel, graph: GraphBuilder, call: ShardCall, inpu
     for shard in call.shards[1:]:
         graph.add(total, model.build_shard(graph, shard, inputs))
     return total
+
+
+def _last_attention(operations: Sequence[ops.Operation]) -> ops.Attend:
+    return next(operation for operation in reversed(operations) if isinstance(operation, ops.Attend))
 
 
 def _signature_of(inputs: Sequence[Rows], result: Rows | None) -> Signature:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # These kinds of module have placement rules of their own. Every other kind goes where its block goes.
 EMBEDDINGS = "embeddings"
@@ -58,6 +58,16 @@ class Stage:
         return range(self.first, min(self.end, block_count))
 
 
+class ContextPart(NamedTuple):
+    """Where several workers hold the same heads, each attends to one part of every context."""
+
+    number: int = 0
+    parts: int = 1
+
+
+WHOLE_CONTEXT = ContextPart()
+
+
 @dataclass(frozen=True)
 class Shard:
     """One worker's slice of a module, as in tensor parallelism. It gives a partial result to the layer's stage."""
@@ -67,6 +77,7 @@ class Shard:
     kind: str  # This names the module within its layer.
     slices: tuple[range, ...]  # There is one of tokens, heads or columns. Routed experts have one for each expert.
     streamed: bool = False  # The weights stay in the host's memory, and go to the worker's GPU for each long step.
+    context: ContextPart = WHOLE_CONTEXT
 
     @cached_property
     def size(self) -> int:

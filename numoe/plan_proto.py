@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from numoe.plan import Buffer, ModelPlan, Plan, Shard, Stage, WorkerPlan
+from numoe.plan import Buffer, ContextPart, ModelPlan, Plan, Shard, Stage, WorkerPlan
 from numoe.v1 import worker_pb2 as pb
 
 
@@ -79,9 +79,12 @@ def _shard_to_proto(shard: Shard) -> pb.Shard:
         starts=[each.start for each in shard.slices],
         stops=[each.stop for each in shard.slices],
         streamed=shard.streamed,
+        context_part=shard.context.number,
+        context_parts=shard.context.parts,
     )
 
 
 def _shard_from_proto(message: pb.Shard) -> Shard:
     slices = tuple(map(range, message.starts, message.stops))
-    return Shard(message.worker, message.layer, message.kind, slices, message.streamed)
+    context = ContextPart(message.context_part, message.context_parts)
+    return Shard(message.worker, message.layer, message.kind, slices, message.streamed, context)

@@ -312,7 +312,19 @@ typedef struct {
     const float *sinks; /* Unless this is NULL, it gives each query head a score that has no value. */
     bool is_precise;    /* Tiles then keep all the bits of the cache's halves, at three times the work. */
     NmHeadNorm query_norm, key_norm;
+    /* With several parts, workers take turns at each context's partitions, and this one has turn number `part`. It also
+     * writes the logarithm of each head's softmax sum, by which an NmReweigh then scales its output. */
+    int32_t part, parts;
+    NmRows log_sums;
 } NmAttend;
+
+/* Scales each head of `rows`, which is attention over one part of a context, by that part's share of the whole. */
+typedef struct {
+    NmRows rows;
+    NmRows log_sums;
+    float *const *all_log_sums; /* Each part has one, laid out like `log_sums`. */
+    int32_t parts;
+} NmReweigh;
 
 /* A gated delta-net. A row of `in` is
  *
@@ -475,6 +487,7 @@ typedef enum {
     NM_SCALE,
     NM_SOFT_CAP,
     NM_GATE,
+    NM_REWEIGH,
     NM_SPLICE,
     NM_COPY,
     NM_SAMPLE,

@@ -45,13 +45,17 @@ class GraphBuilder:
     def __init__(self, tensors: Tensors, input_shapes: Sequence[RowsShape] = ()) -> None:
         self.inputs = tuple(Rows(shape) for shape in input_shapes)
         self._tensors = tensors
-        self._operations: list[ops.Operation] = []
+        self.operations: list[ops.Operation] = []
 
     def finish(self, result: Rows | None) -> Graph:
-        return Graph(self.inputs, tuple(self._operations), result)
+        return Graph(self.inputs, tuple(self.operations), result)
 
     def append(self, operation: ops.Operation) -> None:
-        self._operations.append(operation)
+        self.operations.append(operation)
+
+    def insert_after(self, earlier: ops.Operation, *operations: ops.Operation) -> None:
+        place = self.operations.index(earlier) + 1
+        self.operations[place:place] = operations
 
     def embed(self, table: Matrix, scale: float) -> Rows:
         _, width = table.shape(self._tensors)
@@ -77,7 +81,8 @@ class GraphBuilder:
     def attend(self, queries: Rows, keys: Rows, values: Rows | None, attention: Attention, cache: str) -> Rows:
         heads = queries.width // attention.head_size
         out = _with_width(queries, heads * (attention.latent_size or attention.head_size))
-        self.append(ops.Attend(queries, keys, values, out, attention, cache))
+        log_sums = _with_width(queries, heads) if attention.context.parts > 1 else None
+        self.append(ops.Attend(queries, keys, values, out, attention, cache, log_sums))
         return out
 
     def delta_net(self, x: Rows, recurrence: Recurrence, cache: str) -> Rows:

@@ -131,6 +131,7 @@ class Attend(Operation):
     out: Rows
     attention: Attention
     cache: str  # Operations that give the same name share a cache.
+    log_sums: Rows | None  # Attention to a part of the context also gives the logarithm of each head's softmax sum.
 
     @property
     def kv_heads(self) -> int:
@@ -144,11 +145,25 @@ class Attend(Operation):
 
     @property
     def writes(self) -> tuple[Rows, ...]:
-        return (self.queries, self.keys, self.out)
+        if self.log_sums is None:
+            return (self.queries, self.keys, self.out)
+        return (self.queries, self.keys, self.out, self.log_sums)
 
     @property
     def weights(self) -> tuple[Weight, ...]:
         return (self.attention.sinks,) if self.attention.sinks else ()
+
+
+@dataclass(frozen=True)
+class Reweigh(InPlace):
+    """Scales each head of attention to a part of the context by that part's share of the whole softmax."""
+
+    log_sums: Rows
+    all_log_sums: tuple[Rows, ...]
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return (self.x, *self.all_log_sums)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from numoe.graph.weights import Vector
+from numoe.plan import WHOLE_CONTEXT, ContextPart
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Attention:
     window: int = 0  # A row sees this many tokens, its own included. With 0, it sees all.
     sinks: Vector | None = None  # For each query head, this has a score that has no value.
     latent_size: int = 0  # If this is set, a value is this much of the start of its key.
+    context: ContextPart = WHOLE_CONTEXT
 
 
 @dataclass(frozen=True)

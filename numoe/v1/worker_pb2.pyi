@@ -609,10 +609,15 @@ class Shard(_message.Message):
     STARTS_FIELD_NUMBER: _builtins.int
     STOPS_FIELD_NUMBER: _builtins.int
     STREAMED_FIELD_NUMBER: _builtins.int
+    CONTEXT_PARTS_FIELD_NUMBER: _builtins.int
+    CONTEXT_PART_FIELD_NUMBER: _builtins.int
     worker: _builtins.int
     layer: _builtins.int
     kind: _builtins.str
     streamed: _builtins.bool
+    context_parts: _builtins.int
+    """So many workers hold these heads, and this one attends to that part of each context."""
+    context_part: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -626,10 +631,12 @@ class Shard(_message.Message):
         starts: _abc.Iterable[_builtins.int] | None = ...,
         stops: _abc.Iterable[_builtins.int] | None = ...,
         streamed: _builtins.bool = ...,
+        context_parts: _builtins.int = ...,
+        context_part: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "layer", b"layer", "starts", b"starts", "stops", b"stops", "streamed", b"streamed", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_part", b"context_part", "context_parts", b"context_parts", "kind", b"kind", "layer", b"layer", "starts", b"starts", "stops", b"stops", "streamed", b"streamed", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

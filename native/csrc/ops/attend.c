@@ -31,19 +31,26 @@ typedef struct {
 typedef struct {
     int begin, end;
     int partition_spans; /* A partition has this many spans, and begins at a multiple of that. */
+    int first_partition; /* This worker takes that one, and then skips those of the other parts. */
+    int parts;
 } Context;
 
 static Context context_of(const Attention *attention, const Band *band) {
     const NmAttend *op = attention->op;
     const int end = span_of(attention, band->position) + 1;
     const int most_seen = op->window ? smaller(end, span_of(attention, op->window) + 1) : end;
+    const int parts = larger(1, op->parts);
     const int partition_spans =
-        larger(LEAST_PARTITION_PAGES / attention->span_pages, divide_up(most_seen, MOST_PARTITIONS));
-    return (Context){span_of(attention, first_seen(op, band->position)), end, partition_spans};
+        larger(LEAST_PARTITION_PAGES / attention->span_pages, divide_up(most_seen, MOST_PARTITIONS * parts));
+    const int begin = span_of(attention, first_seen(op, band->position));
+    const int first_partition = divide_up(begin / partition_spans - op->part, parts) * parts + op->part;
+    return (Context){begin, end, partition_spans, first_partition, parts};
 }
 
+/* A part that has nothing of a short context still has one partition, which is empty. */
 static int partition_count(Context context) {
-    return divide_up(context.end, context.partition_spans) - context.begin / context.partition_spans;
+    const int end_partition = divide_up(context.end, context.partition_spans);
+    return larger(1, divide_up(end_partition - context.first_partition, context.parts));
 }
 
 static size_t partial_bytes(const Attention *attention, int rows) {
@@ -59,7 +66,8 @@ static Partial partial_at(const AttendJob *job, const Band *band, uint8_t *memor
 static void attend_partition(const Attention *attention, const Band *band, int head, int partition, Partial out,
                              uint8_t *memory) {
     const Context context = context_of(attention, band);
-    const int start = (context.begin / context.partition_spans + partition) * context.partition_spans;
+    const int start = (context.first_partition + partition * context.parts) * context.partition_spans;
+    if (start >= context.end) memset(out.sums, 0, (uint8_t *)out.states - (uint8_t *)out.sums);
     attend_spans(attention, band, head, larger(start, context.begin),
                  smaller(start + context.partition_spans, context.end), out, memory);
 }
@@ -85,15 +93,23 @@ static NOINLINE void join(const Attention *attention, int rows, Partial total, P
     }
 }
 
+/* Returns the factor that turns a row's sums into its output. It also gives the logarithm of the softmax's sum. */
+static float normaliser(Softmax state, const float *sink, float *log_sum) {
+    const float maximum = sink ? fmaxf(state.maximum, *sink) : state.maximum;
+    const float shrink = sink ? expf(state.maximum - maximum) : 1;
+    const float sum = sink ? state.sum * shrink + expf(*sink - maximum) : state.sum;
+    if (log_sum) *log_sum = maximum + logf(sum);
+    return sum == 0 ? 0 : shrink / sum;
+}
+
 /* Divides by the softmax's sum, and writes the band's output for one group of heads. */
 static NOINLINE void finish(const Attention *attention, const Band *band, int head, Partial total) {
     const NmAttend *op = attention->op;
     const int rows = rows_of(attention, band);
     for (int row = 0; row < rows; row++) {
-        const Softmax state = total.states[row];
-        const float sink =
-            op->sinks ? expf(op->sinks[head * attention->group + row % attention->group] - state.maximum) : 0;
-        const float factor = 1 / (state.sum + sink);
+        const float *sink = op->sinks ? &op->sinks[head * attention->group + row % attention->group] : NULL;
+        float *log_sum = op->parts > 1 ? head_in(attention, &op->log_sums, 1, band, head, row) : NULL;
+        const float factor = normaliser(total.states[row], sink, log_sum);
         float *out = head_in(attention, &op->out, attention->value_size, band, head, row);
         if (row + ROWS_AHEAD < rows)
             prefetch_floats(head_in(attention, &op->out, attention->value_size, band, head, row + ROWS_AHEAD),
@@ -181,7 +197,7 @@ static void count_work(const Attention *attention, const Band *band, NmCounter *
     uint64_t pairs = (uint64_t)band->tokens * (2 * band->position + band->tokens + 1) / 2;
     if (first_seen(op, band->position)) pairs = (uint64_t)band->tokens * op->window;
     count_macs(attention->runtime, counter, NM_F16, rows_of(attention, band),
-               pairs * (op->queries.width + op->out.width));
+               pairs * (op->queries.width + op->out.width) / larger(1, op->parts));
 }
 
 static void add_band(AttendJob *job, const Band *band, NmCounter *counter) {
@@ -217,7 +233,7 @@ static void cut_bands(AttendJob *job, NmCounter *counter) {
         }
         const int first_page = first_seen(op, sequence->position) / NM_PAGE;
         const int pages_seen = divide_up(sequence->position + sequence->rows, NM_PAGE) - first_page;
-        if (job->bands) counter->cache_bytes += pages_seen * page_bytes(&op->cache);
+        if (job->bands) counter->cache_bytes += pages_seen * page_bytes(&op->cache) / larger(1, op->parts);
     }
 }
 

@@ -9,6 +9,7 @@ void run_sum(NmRuntime *runtime, const NmSum *op);
 void run_scale(NmRuntime *runtime, const NmScale *op);
 void run_soft_cap(NmRuntime *runtime, const NmSoftCap *op);
 void run_gate(NmRuntime *runtime, const NmGate *op);
+void run_reweigh(NmRuntime *runtime, const NmReweigh *op);
 void run_splice(NmRuntime *runtime, const NmSplice *op);
 void run_copy(NmRuntime *runtime, const NmCopy *op);
 void run_route(NmRuntime *runtime, const NmRouting *op);

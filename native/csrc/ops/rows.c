@@ -1,6 +1,7 @@
 /* The operations that take one row at a time. */
 #include "kernels/pack.h"
 #include "ops/ops.h"
+#include <math.h>
 
 static void embed_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;
@@ -95,6 +96,27 @@ static void gate_task(const void *argument, int begin, int end, void *scratch) {
 }
 
 void run_gate(NmRuntime *runtime, const NmGate *op) { run_on_rows(runtime, gate_task, op, *op->out.count, ROW_GRAIN); }
+
+static void reweigh_task(const void *argument, int begin, int end, void *scratch) {
+    const RowJob *job = argument;
+    const NmReweigh *op = job->op;
+    const int head_size = op->rows.width / op->log_sums.width;
+    (void)scratch;
+    for (int row = begin; row < end; row++)
+        for (int head = 0; head < op->log_sums.width; head++) {
+            const size_t index = (size_t)row * op->log_sums.stride + head;
+            const float own = op->log_sums.data[index];
+            if (own == -INFINITY) continue; /* The part saw no token, so its head is all zeros. */
+            float whole = 0;
+            for (int part = 0; part < op->parts; part++) whole += expf(op->all_log_sums[part][index] - own);
+            float *values = row_at(&op->rows, row) + head * head_size;
+            for (int i = 0; i < head_size; i++) values[i] *= 1 / whole;
+        }
+}
+
+void run_reweigh(NmRuntime *runtime, const NmReweigh *op) {
+    run_on_rows(runtime, reweigh_task, op, *op->rows.count, ROW_GRAIN);
+}
 
 static void splice_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;

@@ -42,6 +42,7 @@ static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     case NM_SCALE_ROUTES: run_scale_routes(op->arguments); break;
     case NM_SOFT_CAP: run_soft_cap(runtime, op->arguments); break;
     case NM_GATE: run_gate(runtime, op->arguments); break;
+    case NM_REWEIGH: run_reweigh(runtime, op->arguments); break;
     case NM_SPLICE: run_splice(runtime, op->arguments); break;
     case NM_COPY: run_copy(runtime, op->arguments); break;
     case NM_THREADS: run_threads(runtime, op->arguments); break;

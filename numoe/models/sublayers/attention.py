@@ -59,6 +59,10 @@ class GroupedQueryAttention(Module):
         """The columns of the query projection for each head."""
         return 2 * self.head_size if self.is_gated else self.head_size
 
+    @property
+    def can_divide_context(self) -> bool:
+        return not self.window
+
     def shapes(self) -> Shapes:
         queries = self.heads * self.head_size
         keys = self.kv_heads * self.head_size
@@ -99,12 +103,16 @@ class GroupedQueryAttention(Module):
             queries = graph.norm(queries, tensors.name("attn_q_norm"), self.norms.epsilon)
             keys = graph.norm(keys, tensors.name("attn_k_norm"), self.norms.epsilon)
 
-        sinks = Vector(tensors.name("attn_sinks"), (heads,)) if self.has_sinks else None
-        attention = Attention(self.head_size, self.rope, self.scale, window=self.window, sinks=sinks)
+        is_first_part = shard.context.number == 0
+        sinks = Vector(tensors.name("attn_sinks"), (heads,)) if self.has_sinks and is_first_part else None
+        attention = Attention(
+            self.head_size, self.rope, self.scale, window=self.window, sinks=sinks, context=shard.context
+        )
         mixed = graph.attend(queries, keys, values, attention, cache=tensors.prefix + self.kind)
         if gates:
             graph.gate(mixed, gates, is_silu=False)
-        return graph.project(mixed, self._output_matrix(tensors, heads))[0]
+        is_first_shard = is_first_part and heads.start == 0
+        return graph.project(mixed, self._output_matrix(tensors, heads, is_first_shard))[0]
 
     def project(
         self, graph: GraphBuilder, tensors: LayerTensors, x: Rows, query_columns: range, kv_heads: range
@@ -127,8 +135,8 @@ class GroupedQueryAttention(Module):
         bias = Vector(tensors.name(stem, "bias"), (columns,)) if stem in self.biased else None
         return Matrix(tensors.name(stem), columns, bias=bias)
 
-    def _output_matrix(self, tensors: LayerTensors, heads: range) -> Matrix:
+    def _output_matrix(self, tensors: LayerTensors, heads: range, is_first_shard: bool) -> Matrix:
         """The shards' results are summed, so only the first shard adds the bias."""
-        adds_bias = "attn_output" in self.biased and heads.start == 0
+        adds_bias = "attn_output" in self.biased and is_first_shard
         bias = Vector(tensors.name("attn_output", "bias")) if adds_bias else None
         return Matrix(tensors.name("attn_output"), inputs=columns_of(heads, self.head_size), bias=bias)

@@ -72,6 +72,11 @@ class Module(ABC):
     def build(self, graph: GraphBuilder, tensors: LayerTensors, shard: Shard, inputs: Sequence[Rows]) -> Rows:
         """Returns the shard's partial result. Other shards read the same inputs, so it must not change them."""
 
+    @property
+    def can_divide_context(self) -> bool:
+        """Says whether several shards may hold the same heads, each for a part of the context."""
+        return False
+
     def global_shapes(self) -> Shapes:
         """Returns the tensors outside its block that it needs, by their full names."""
         return {}

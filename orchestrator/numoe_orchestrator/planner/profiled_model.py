@@ -52,7 +52,7 @@ class ProfiledModel:
         return self._stage_work[layer]
 
     def shard_costs(self, shard: Shard) -> GraphCosts:
-        key = (shard.kind, self._first_alike[shard.layer], shard.slices)
+        key = (shard.kind, self._first_alike[shard.layer], shard.slices, shard.context)
         if key not in self._shard_costs:
             call = ShardCall(shard.worker, (shard,))
             self._shard_costs[key] = self._costs_of(call_graph(self.model, call, self.inputs_of(shard)))

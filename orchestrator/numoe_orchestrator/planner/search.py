@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from numoe.limits import MAX_STEP_ROWS, PAGE_TOKENS, pages_for
+from numoe.limits import LEAST_PARTITION_TOKENS, MAX_STEP_ROWS, PAGE_TOKENS, pages_for
 from numoe.plan import Buffer, ModelPlan
 from numoe_orchestrator.config.choices import SPLITS
 from numoe_orchestrator.config.deployment import Placement
@@ -116,7 +116,8 @@ def _balance(
     proportions = [rates.bandwidth for rates in problem.workers.rates]
     shortfalls = []
     for attempt in range(_REBALANCINGS):
-        plan = Sharder(problem, layers, split, proportions).make_plan(buffer)
+        sharder = Sharder(problem, layers, split, proportions)
+        plan = sharder.make_plan(buffer)
         own_usage = usage_of(problem, plan)
         usage = [own + problem.taken_on(worker) for worker, own in enumerate(own_usage)]
         exceeded = [budget for budget in budgets if budget.pages(usage, least_pages) < least_pages]
@@ -124,7 +125,8 @@ def _balance(
             pages = min(budget.pages(usage, layers.pages) for budget in budgets)
             plan = replace(plan, pages=pages, step_rows=min(plan.step_rows, pages * PAGE_TOKENS))
             no_host = (buffer != "host") if problem.workers.gpus else problem.placement.no_host
-            return Fit(plan, own_usage, layers.settings.changed(split=split, no_host=no_host))
+            fit = Fit(plan, own_usage, layers.settings.changed(split=split, no_host=no_host))
+            return _with_divided_contexts(problem, fit, sharder, budgets)
 
         shortfalls.append(Shortfall(exceeded[0], exceeded[0].need(usage, least_pages)))
         if not all(_can_shed(problem, budget) for budget in exceeded):
@@ -135,6 +137,18 @@ def _balance(
             margin = 0.002 * 2**attempt  # Shards come in whole units, so the exact fraction may not be enough.
             _shed(proportions, budget, max(0.01, fitting - margin), problem.workers.cpus)
     raise shortfalls[0]
+
+
+def _with_divided_contexts(problem: Problem, fit: Fit, sharder: Sharder, budgets: list[MemoryBudget]) -> Fit:
+    """Every part holds its heads' whole KV cache. So contexts are divided only where that costs no page of it."""
+    plan = sharder.divide_contexts(fit.plan)
+    if plan == fit.plan or plan.pages <= pages_for(LEAST_PARTITION_TOKENS):
+        return fit
+    own_usage = usage_of(problem, plan)
+    usage = [own + problem.taken_on(worker) for worker, own in enumerate(own_usage)]
+    if any(budget.pages(usage, plan.pages) < plan.pages for budget in budgets):
+        return fit
+    return replace(fit, plan=plan, usage=own_usage)
 
 
 def _shed(proportions: list[float], budget: MemoryBudget, kept: float, cpus: tuple[int, ...]) -> None:

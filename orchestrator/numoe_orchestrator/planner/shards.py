@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from numoe.limits import divide_up
-from numoe.plan import EMBEDDINGS, EXPERTS, Buffer, ModelPlan, Shard, Stage
+from numoe.plan import EMBEDDINGS, EXPERTS, Buffer, ContextPart, ModelPlan, Shard, Stage
 from numoe_orchestrator.planner.dealing import Dealer, runs_within, spans
 from numoe_orchestrator.planner.layer_placement import LayerPlacement
 from numoe_orchestrator.planner.pins import WorkerGroup
@@ -55,6 +56,30 @@ class Sharder:
             key_type=settings.cache_type_k,
             value_type=settings.cache_type_v,
         )
+
+    def divide_contexts(self, plan: ModelPlan) -> ModelPlan:
+        """Where a team has at least two workers for each KV head, those hold the same heads and divide the context."""
+        shards = []
+        for kind, layer in self._model.all_modules:
+            shards += self._context_shards(plan, kind, layer) or plan.shards_of(kind, layer)
+        return replace(plan, shards=tuple(shards))
+
+    def _context_shards(self, plan: ModelPlan, kind: str, layer: int) -> list[Shard]:
+        group = self._takers(self._placement.layers[layer], layer)
+        if not self._model.module(kind, layer).can_divide_context or self._has_gpu(group):
+            return []
+        size, granule, _ = self._model.division(kind, layer)
+        all_heads = spans([1] * divide_up(size, granule), granule, size)
+        parts = len(group) // len(all_heads)
+        if parts < 2 or not plan.team_of(plan.stage_of(layer), set(self._workers.gpus)):
+            return []
+        # The workers that are left over change from layer to layer.
+        takers = itertools.islice(itertools.cycle(group), layer % len(group), None)
+        return [
+            Shard(next(takers), layer, kind, (heads,), context=ContextPart(number, parts))
+            for heads in all_heads
+            for number in range(parts)
+        ]
 
     def _takers(self, group: WorkerGroup, layer: int) -> WorkerGroup:
         return self._turns.get((group, layer), group)

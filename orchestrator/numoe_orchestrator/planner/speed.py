@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from numoe.graph.rows import FLOAT_BYTES
-from numoe.limits import PAGE_TOKENS
+from numoe.limits import LEAST_PARTITION_TOKENS, PAGE_TOKENS
 from numoe.plan import EXPERTS, ModelPlan, Shard
 from numoe_orchestrator.planner.problem import Problem
 from numoe_orchestrator.planner.profiled_model import ModuleGroup
@@ -112,6 +112,8 @@ class CostModel:
             result_width = self._problem.model.module(first.kind, layer).result_width(first)
             if layer in self._layers_of_teams:
                 seconds = self._exchange_seconds(call.worker, (len(calls) - 1) * step.rows * result_width)
+                if first.context.parts > 1:
+                    seconds += self._exchange_seconds(call.worker, 0)
             else:
                 seconds = self._hand_off_seconds(stage_worker, call.worker, step.rows * (input_width + result_width))
             seconds += sum(self._shard_seconds(shard, step, shard_counts[shard.kind]) for shard in call.shards)
@@ -129,6 +131,7 @@ class CostModel:
         float_macs = _STATE_MACS * step.rows * costs.state_floats
         for cache in costs.kv_caches:
             seen = min(step.context, cache.window or step.context)
+            seen = min(seen, max(LEAST_PARTITION_TOKENS, seen // shard.context.parts))
             read_bytes += seen * self._problem.cache_page_bytes(cache) / PAGE_TOKENS
             float_macs += step.rows * seen * 2 * cache.query_heads * cache.key_size
 

@@ -13,12 +13,13 @@ from numoe.models.reading import open_model
 from tests.numoe.models.test_models import EXACT, ROUNDED, TOKENS, assert_matches, distance, without_a_choice
 from tests.orchestrator.engine.test_batching import ENDLESS
 from tests.orchestrator.engine.test_batching import distance as reply_distance
+from tests.support import builds, plans
 from tests.support.gpus import machine_with
 from tests.support.llama_cpp import run_llama
 from tests.support.processes import serving
 from tests.support.tiny_families import FAMILIES, PUBLISHED
 from tests.support.tiny_gguf import round_weights, write_gguf
-from tests.support.tiny_models import make_model, random_tokens, scores_of
+from tests.support.tiny_models import logprobs_of, make_model, random_tokens, scores_of
 from tests.worker.backends.gpu.test_gpu import assert_matches as assert_matches_briefly
 
 OTHERS = [family for family in FAMILIES if family not in ("granitemoe", "qwen3moe")]  # Those two are everywhere else.
@@ -265,3 +266,23 @@ def test_recurrent_states_in_batches_from_snapshots_with_drafts_and_computed_aga
         totals = [server.metric(f"numoe_spec_decode_num_{name}_tokens_total") for name in ("accepted", "draft")]
         assert 0 < totals[0] < totals[1]
         assert server.metric("numoe_num_preemptions_total") > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "workers", "isa"), [("qwen3next", 4, "portable"), ("gpt-oss", 6, "portable"), ("qwen3moe", 5, "amx")]
+)
+def test_workers_that_share_a_kv_head_divide_its_context(tmp_path, family, workers, isa):
+    """The context has three partitions."""
+    model = make_model(family, num_key_value_heads=2, max_position_embeddings=8 * 201)
+    path = write_gguf(tmp_path / "model.gguf", model, family)
+    plan = plans.planned(plans.machine([(1, 8)] * workers), open_model(path), context=1600, split="width").plan
+    assert max(shard.context.parts for shard in plan.models[0].shards) > 1
+    tokens = random_tokens(1300)
+    flags = ("--cpu-workers", workers, "--split", "width", "--isa", isa)
+    with serving("-m", path, *flags, machine=builds.machine_for(isa)) as server:
+        scores = server.client.score(tokens)
+        new = list(server.client.generate(token_ids=tokens, max_tokens=8, temperature=0, ignore_eos=True).token_ids)
+    allowed = ROUNDED if isa == "amx" else EXACT
+    assert np.abs(np.array(scores) - scores_of(model, tokens)).mean() < allowed
+    logprobs = logprobs_of(model, tokens + new)[len(tokens) - 1 : -1]
+    assert (logprobs.max(axis=1) - logprobs[range(8), new]).mean() < allowed

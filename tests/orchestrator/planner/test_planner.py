@@ -234,3 +234,17 @@ def test_a_draft_has_its_own_placement_and_takes_room_from_the_model():
 def test_a_pattern_that_backtracks_without_end_is_refused():
     with pytest.raises(InputError, match="cannot be matched in 3 s"):
         planned(machine(), override_tensor=r"(.|.|.)*(.)\2\2\2=CPU")
+
+
+@pytest.mark.parametrize(("nodes", "parts"), [(2, 1), (4, 1), (6, 1), (8, 2), (9, 2), (12, 3)])
+def test_nodes_that_outnumber_the_four_kv_heads_divide_the_context(nodes, parts):
+    shards = planned(machine([(8, 64)] * nodes), split="width").plan.models[0].shards_of("attention", 5)
+    assert {shard.context.parts for shard in shards} == {parts}
+    assert sum(shard.size for shard in shards) == 4 * parts
+    assert len({shard.worker for shard in shards}) == len(shards)
+
+
+def test_a_context_is_not_divided_at_the_cost_of_its_length():
+    model_plan = planned(machine([(8, 5)] * 8), context=131072, split="width").plan.models[0]
+    assert model_plan.pages * 32 == 131072
+    assert {shard.context.parts for shard in model_plan.shards} == {1}

@@ -94,6 +94,11 @@ def assert_tiled(slices, total, granule):
     assert all(each.start % granule == 0 for each in slices)
 
 
+def parts_of(shards):
+    (parts,) = {shard.context.parts for shard in shards}
+    return parts
+
+
 def assert_every_weight_has_one_holder(plan, model, workers):
     """Cuts must fall between the quantisation blocks of the matrix whose inputs they divide."""
     tensors = model.checkpoint.tensors
@@ -109,7 +114,8 @@ def assert_every_weight_has_one_holder(plan, model, workers):
         else:
             down = next(name for name in model.module_shapes(kind, layer) if "down" in name)
             size, granule = module.width, max(32, tensors[down].type.block_weights)
-        variants = [[shard for shard in shards if not shard.streamed]]
+        held = [shard for shard in shards if not shard.streamed]
+        variants = [[shard for shard in held if shard.context.number == part] for part in range(parts_of(shards))]
         if any(shard.streamed for shard in shards):
             variants.append([shard for shard in shards if workers[shard.worker].is_gpu])
         for variant in variants:
@@ -126,6 +132,8 @@ def expected_weight_bytes(plan, model, workers):
     for kind, layer in model.all_modules:
         repeated = [name for name in model.module_shapes(kind, layer) if name.endswith(IN_EVERY_SHARD)]
         size += (len(plan.shards_of(kind, layer)) - 1) * sum(tensors[name].held_bytes for name in repeated)
+        divided = model.module_shapes(kind, layer).keys() - repeated
+        size += (parts_of(plan.shards_of(kind, layer)) - 1) * sum(tensors[name].held_bytes for name in divided)
 
     in_shards = {name for kind, layer in model.all_modules for name in model.module_shapes(kind, layer)}
     gpus = {index for index, worker in enumerate(workers) if worker.is_gpu}
@@ -142,7 +150,7 @@ def expected_page_bytes(plan, model):
         if isinstance(module, LatentAttention):
             size += len(plan.shards_of(kind, layer)) * (512 + 32) * 32 * 2
         elif isinstance(module, GroupedQueryAttention):
-            size += module.kv_heads * module.head_size * 32 * 2 * 2
+            size += parts_of(plan.shards_of(kind, layer)) * module.kv_heads * module.head_size * 32 * 2 * 2
     return size
 
 

@@ -5,7 +5,7 @@ from numoe.errors import InputError
 from numoe.limits import MAX_SLOTS, MAX_STEP_ROWS, MAX_WORKERS, pages_for
 from numoe.models.bounds import BOUNDS
 from numoe.models.model import LanguageModel
-from numoe.plan import EXPERTS, OUTPUT, ModelPlan, Plan, Shard, WorkerPlan
+from numoe.plan import EXPERTS, OUTPUT, WHOLE_CONTEXT, ContextPart, ModelPlan, Plan, Shard, WorkerPlan
 
 _MAX_CPUS = 1 << 16
 _WORKER_KINDS = ("cpu", "cuda", "webgpu")
@@ -33,6 +33,7 @@ def check_model_plan(model_plan: ModelPlan, model: LanguageModel, plan: Plan) ->
     _require("sublayers", {(shard.kind, shard.layer) for shard in shards} == model.all_modules.keys())
     places = {(shard.worker, shard.kind, shard.layer, shard.streamed) for shard in shards}
     _require("shards", len(places) == len(shards) and all(_fits(shard, model) for shard in shards))
+    _require("context parts", all(_has_all_parts(shard, model_plan, model, plan) for shard in shards))
     output_slices = [shard.slices[0] for shard in model_plan.shards_of(OUTPUT, model.layers)]
     _require("output shards", _are_consecutive(output_slices, model.vocabulary))
     _require("hosts", all(plan.share_host(shard.worker, model_plan.caller_of(shard).worker) for shard in shards))
@@ -74,6 +75,20 @@ def _fits(shard: Shard, model: LanguageModel) -> bool:
     if shard.streamed and shard.kind != EXPERTS:
         return False
     return all(each.start <= each.stop and is_cut(each.start) and is_cut(each.stop) for each in shard.slices)
+
+
+def _has_all_parts(shard: Shard, model_plan: ModelPlan, model: LanguageModel, plan: Plan) -> bool:
+    """Only a team can divide a context, and all shards of a module must divide it alike."""
+    siblings = model_plan.shards_of(shard.kind, shard.layer)
+    if all(sibling.context == WHOLE_CONTEXT for sibling in siblings):
+        return True
+    parts = [sibling.context for sibling in siblings if sibling.slices == shard.slices]
+    return (
+        len(parts) > 1
+        and parts == [ContextPart(number, len(parts)) for number in range(len(parts))]
+        and model.module(shard.kind, shard.layer).can_divide_context
+        and bool(model_plan.team_of(model_plan.caller_of(shard), plan.gpu_workers))
+    )
 
 
 def _require(what: str, holds: bool) -> None:

@@ -41,6 +41,7 @@ class CpuBackend:
             fusion.ProjectInto: self._project,
             ops.Attend: self._attend,
             fusion.NormedAttend: self._attend,
+            ops.Reweigh: self._reweigh,
             ops.DeltaNet: self._delta_net,
             fusion.GatedDeltaNet: self._delta_net,
             ops.Route: self._route,
@@ -144,6 +145,9 @@ class CpuBackend:
         norms = {}
         if isinstance(op, fusion.NormedAttend):
             norms = {"query_norm": self._head_norm(op.query_norm), "key_norm": self._head_norm(op.key_norm)}
+        division = {}
+        if op.log_sums:
+            division = {"part": attention.context.number, "parts": attention.context.parts, "log_sums": op.log_sums}
         cache.data = self._cache(op.cache, settings.pages * lib.nm_cache_page_bytes(cache))
         self._emit(
             "attention",
@@ -162,6 +166,18 @@ class CpuBackend:
             sinks=self.weights.vector(attention.sinks),
             is_precise=settings.is_precise,
             **norms,
+            **division,
+        )
+
+    def _reweigh(self, op: ops.Reweigh) -> None:
+        self._emit(
+            "attention",
+            lib.NM_REWEIGH,
+            "NmReweigh",
+            rows=op.x,
+            log_sums=op.log_sums,
+            all_log_sums=self._pointers_to(op.all_log_sums),
+            parts=len(op.all_log_sums),
         )
 
     def _delta_net(self, op: ops.DeltaNet) -> None:
@@ -234,8 +250,7 @@ class CpuBackend:
         self._emit_sum(op.terms, out=op.x, accumulates=True, scale=op.scale)
 
     def _emit_sum(self, terms: tuple[Rows, ...], **fields: Any) -> None:
-        places = self._recorder.keep(ffi.new("float *[]", [self._places[term].data for term in terms]))
-        self._emit("add", lib.NM_SUM, "NmSum", terms=places, count=len(terms), **fields)
+        self._emit("add", lib.NM_SUM, "NmSum", terms=self._pointers_to(terms), count=len(terms), **fields)
 
     def _scale(self, op: ops.Scale) -> None:
         self._emit("scale", lib.NM_SCALE, "NmScale", rows=op.x, factors=self.weights.vector(op.factor))
@@ -269,6 +284,9 @@ class CpuBackend:
         """Values of the graph stand for their places."""
         fields = {name: self._places[value] if isinstance(value, Rows) else value for name, value in arguments.items()}
         self._recorder.emit(label, kind, struct, **fields)
+
+    def _pointers_to(self, values: tuple[Rows, ...]) -> Any:
+        return self._recorder.keep(ffi.new("float *[]", [self._places[rows].data for rows in values]))
 
     def _struct_of(self, rows: Rows) -> tuple[Any, ...]:
         return self._recorder.struct_of(self._places[rows])

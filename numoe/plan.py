@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from numoe.checkpoint.changes import UNCHANGED, Changes
+
 # These kinds of module have placement rules of their own. Every other kind goes where its block goes.
 EMBEDDINGS = "embeddings"
 EXPERTS = "experts"
@@ -116,6 +118,7 @@ class ModelPlan:
     slots: int = 0  # This is the number of recurrent states.
     key_type: str = "f16"
     value_type: str = "f16"
+    changes: Changes = UNCHANGED
 
     def shards_of(self, kind: str, layer: int) -> list[Shard]:
         return self._shards_by_module.get((kind, layer), [])

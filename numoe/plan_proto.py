@@ -2,6 +2,7 @@
 
 from typing import cast
 
+from numoe.checkpoint.changes import Adapter, Changes
 from numoe.plan import Buffer, ContextPart, ModelPlan, Plan, Shard, Stage, WorkerPlan
 from numoe.v1 import worker_pb2 as pb
 
@@ -52,6 +53,8 @@ def _model_to_proto(model: ModelPlan) -> pb.ModelPlan:
         slots=model.slots,
         key_type=model.key_type,
         value_type=model.value_type,
+        overrides=model.changes.overrides,
+        adapters=[pb.Adapter(**adapter._asdict()) for adapter in model.changes.adapters],
     )
 
 
@@ -68,6 +71,7 @@ def _model_from_proto(message: pb.ModelPlan) -> ModelPlan:
         slots=message.slots,
         key_type=message.key_type,
         value_type=message.value_type,
+        changes=Changes(tuple(message.overrides), tuple(Adapter(each.path, each.scale) for each in message.adapters)),
     )
 
 

@@ -5,27 +5,62 @@ The scheduler makes these values and the backends read them. In between, they tr
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 NOT_A_TOKEN = -1  # This is sampled from logits that are not numbers.
+SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """How a token is sampled. The defaults take the likeliest token."""
+    """How a token is sampled. inference.proto explains the fields. The defaults take the likeliest token."""
 
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1
     min_p: float = 0
+    typical_p: float = 1
+    top_n_sigma: float = 0
+    xtc_probability: float = 0
+    xtc_threshold: float = 0
     repeat_penalty: float = 1
     frequency_penalty: float = 0
     presence_penalty: float = 0
-    repeat_last_n: int = 0  # The penalties see this many tokens.
+    repeat_last_n: int = 0
+    dry_multiplier: float = 0
+    dry_base: float = 1
+    dry_allowed_length: int = 0
+    dry_penalty_last_n: int = 0
+    mirostat: int = 0
+    mirostat_tau: float = 0
+    mirostat_eta: float = 0
+    samplers: str = ";".join(SAMPLERS)
     seed: int = 0
 
+    @cached_property
+    def chain(self) -> tuple[str, ...]:
+        """The samplers that these settings switch on, in the order in which they run."""
+        if self.mirostat:
+            return ("temperature", "mirostat_1" if self.mirostat == 1 else "mirostat_2")
+        has_penalties = self.repeat_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+        is_on = {
+            "penalties": has_penalties and self.repeat_last_n > 0,
+            "dry": self.dry_multiplier != 0 and self.dry_base >= 1 and self.dry_penalty_last_n > 0,
+            "top_n_sigma": self.top_n_sigma > 0,
+            "top_k": self.top_k > 0,
+            "typ_p": self.typical_p < 1,
+            "top_p": self.top_p < 1,
+            "min_p": self.min_p > 0,
+            "xtc": self.xtc_probability > 0 and self.xtc_threshold <= 0.5,
+            "temperature": True,
+        }
+        return tuple(name for name in dict.fromkeys(self.samplers.split(";")) if is_on.get(name))
+
     @property
-    def has_penalties(self) -> bool:
-        return self.repeat_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+    def window(self) -> int:
+        """The number of recent tokens that the chain looks at."""
+        windows = {"penalties": self.repeat_last_n, "dry": self.dry_penalty_last_n}
+        return max((windows.get(name, 0) for name in self.chain), default=0)
 
 
 @dataclass(frozen=True)
@@ -56,6 +91,8 @@ class SequenceRows:
     recent: Sequence[int] = ()  # If there are penalties, these are the last tokens before any draft tokens.
     stop_tokens: Sequence[int] = ()  # Sampling one of these ends a multi-step.
     mask: bytes = b""  # It has a bit for each token that may be sampled, in little-endian words. Empty allows all.
+    breakers: bytes = b""  # It has a bit for each of DRY's sequence breakers, laid out as in a mask.
+    surprise_limit: float = 0  # This is Mirostat's state.
     biases: Mapping[int, float] = field(default_factory=dict)  # These are added to their tokens' logits.
     top_logprobs: int | None = None  # This asks for each token's log-probability, and for so many alternatives.
     forced: Sequence[int] = ()  # For benchmarks, this has a token for each step, which replaces the sampled one.
@@ -72,7 +109,7 @@ class SequenceRows:
         """The number of tokens that the penalties see, which is 0 without penalties."""
         if self.sampler is None or not self.recent:
             return 0
-        return self.sampler.repeat_last_n
+        return self.sampler.window
 
 
 @dataclass(frozen=True)
@@ -101,12 +138,14 @@ class SequenceResult:
     logprobs: list[float] = field(default_factory=list)  # There is one for each target, or each token if asked for.
     top_tokens: list[int] = field(default_factory=list)  # Each token has `top_logprobs` of them, the likeliest first.
     top_logprobs: list[float] = field(default_factory=list)
+    surprise_limit: float = 0  # This is Mirostat's state after the last token.
 
     def extend(self, later: "SequenceResult") -> None:
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.top_tokens += later.top_tokens
         self.top_logprobs += later.top_logprobs
+        self.surprise_limit = later.surprise_limit
 
 
 StepResult = list[SequenceResult]  # It has an entry for each of the step's sequences.

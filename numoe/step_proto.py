@@ -27,13 +27,19 @@ def result_to_proto(result: StepResult) -> pb.StepResult:
 
 def result_from_proto(message: pb.StepResult) -> StepResult:
     return [
-        SequenceResult(list(each.tokens), list(each.logprobs), list(each.top_tokens), list(each.top_logprobs))
+        SequenceResult(
+            list(each.tokens), list(each.logprobs), list(each.top_tokens), list(each.top_logprobs), each.surprise_limit
+        )
         for each in message.sequences
     ]
 
 
 def sampler_from_proto(message: Sampling) -> Sampler:
     return Sampler(**{name: getattr(message, name) for name in _SAMPLER_FIELDS})
+
+
+def _sampler_to_proto(sampler: Sampler) -> Sampling:
+    return Sampling(**{name: getattr(sampler, name) for name in _SAMPLER_FIELDS})
 
 
 def _rows_to_proto(rows: SequenceRows) -> pb.SequenceRows:
@@ -43,11 +49,13 @@ def _rows_to_proto(rows: SequenceRows) -> pb.SequenceRows:
         pages=rows.pages,
         state=pb.StateSlots(**vars(rows.state)),
         targets=rows.targets,
-        sampler=Sampling(**vars(rows.sampler)) if rows.sampler else None,
+        sampler=_sampler_to_proto(rows.sampler) if rows.sampler else None,
         draft_count=rows.draft_count,
         recent=rows.recent,
         stop_tokens=rows.stop_tokens,
         mask=rows.mask,
+        breakers=rows.breakers,
+        surprise_limit=rows.surprise_limit,
         biases=rows.biases,
         top_logprobs=rows.top_logprobs,
         forced=rows.forced,
@@ -67,6 +75,8 @@ def _rows_from_proto(message: pb.SequenceRows) -> SequenceRows:
         recent=list(message.recent),
         stop_tokens=list(message.stop_tokens),
         mask=message.mask,
+        breakers=message.breakers,
+        surprise_limit=message.surprise_limit,
         biases=dict(message.biases),
         top_logprobs=message.top_logprobs if message.HasField("top_logprobs") else None,
         forced=list(message.forced),

@@ -11,7 +11,7 @@ enum {
     NM_PAGE = 32,           /* tokens in a page of the KV cache */
     NM_MAX_ROWS = 16384,    /* rows in a step */
     NM_MAX_OUTPUTS = 128,   /* sequences in a step, and rows that need logits */
-    NM_MAX_RECENT = 1024,   /* tokens that the penalties look back on */
+    NM_MAX_RECENT = 8192,   /* tokens that the penalties look back on */
     NM_MAX_TOP = 20,        /* likeliest tokens that an output reports */
     NM_MAX_BIASES = 320,    /* tokens whose logits an output shifts */
     NM_RING = 16,           /* inputs that a recurrent state remembers */
@@ -189,9 +189,28 @@ typedef struct {
     NmState state;
 } NmSequence;
 
+typedef enum {
+    NM_PENALTIES,
+    NM_DRY,
+    NM_TOP_N_SIGMA,
+    NM_TOP_K,
+    NM_TYP_P,
+    NM_TOP_P,
+    NM_MIN_P,
+    NM_XTC,
+    NM_TEMPERATURE,
+    NM_MIROSTAT_1,
+    NM_MIROSTAT_2,
+    NM_SAMPLERS,
+} NmSampler;
+
+/* inference.proto explains the settings. */
 typedef struct {
-    float temperature, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty;
-    int32_t top_k;
+    NmSampler chain[NM_SAMPLERS];
+    int32_t chain_length;
+    float temperature, top_p, min_p, typical_p, top_n_sigma, xtc_probability, xtc_threshold;
+    float repeat_penalty, frequency_penalty, presence_penalty, dry_multiplier, dry_base, mirostat_tau, mirostat_eta;
+    int32_t top_k, repeat_last_n, dry_allowed_length, dry_penalty_last_n, mirostat;
     uint64_t seed;
 } NmSampling;
 
@@ -205,8 +224,10 @@ typedef struct {
     int32_t row, position, target, token;
     float logprob;
     NmSampling sampling;
-    int32_t mask_at;     /* NmStep.pages has here a bit for each token that may be sampled. With 0, all may. */
-    bool wants_logprobs; /* A sampled token then gets its `logprob`, and `top` gets the likeliest tokens. */
+    int32_t mask_at;      /* NmStep.pages has here a bit for each token that may be sampled. With 0, all may. */
+    int32_t breakers_at;  /* It has here a bit for each of DRY's sequence breakers. With 0, there are none. */
+    float surprise_limit; /* Mirostat allows so many bits of surprise. Sampling a token updates this. */
+    bool wants_logprobs;  /* A sampled token then gets its `logprob`. `top` gets the likeliest tokens either way. */
     int32_t top_count, bias_count, recent_count;
     NmTokenValue top[NM_MAX_TOP];
     NmTokenValue biases[NM_MAX_BIASES];

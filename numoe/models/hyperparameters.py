@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from numoe.checkpoint.files import read_json
 from numoe.checkpoint.gguf_file import Array
@@ -193,9 +194,9 @@ class FolderHyperparameters(Hyperparameters):
             raise unsupported(self.where, "clip_qkv")
 
 
-def read_folder_keys(path: Path) -> tuple[str, Settings]:
+def read_folder_keys(path: Path) -> tuple[str, dict[str, Any]]:
     """Returns a config.json's model_type, and the settings of its language model."""
     values = read_json(path)
     whole = Settings(values, path)
     model_type = whole.get("model_type", str)
-    return model_type, Settings(values | (whole.optional("text_config", dict) or {}), path)
+    return model_type, values | (whole.optional("text_config", dict) or {})

@@ -534,6 +534,8 @@ class ModelPlan(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     KEY_TYPE_FIELD_NUMBER: _builtins.int
     VALUE_TYPE_FIELD_NUMBER: _builtins.int
+    OVERRIDES_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     quantize: _builtins.str
     pages: _builtins.int
@@ -547,6 +549,12 @@ class ModelPlan(_message.Message):
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]: ...
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]: ...
+    @_builtins.property
+    def overrides(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These are the fields of numoe.checkpoint.changes.Changes."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
     def __init__(
         self,
         *,
@@ -561,14 +569,40 @@ class ModelPlan(_message.Message):
         slots: _builtins.int = ...,
         key_type: _builtins.str = ...,
         value_type: _builtins.str = ...,
+        overrides: _abc.Iterable[_builtins.str] | None = ...,
+        adapters: _abc.Iterable[Global___Adapter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffer", b"buffer", "key_type", b"key_type", "offload_rows", b"offload_rows", "pages", b"pages", "path", b"path", "quantize", b"quantize", "shards", b"shards", "slots", b"slots", "stages", b"stages", "step_rows", b"step_rows", "value_type", b"value_type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "buffer", b"buffer", "key_type", b"key_type", "offload_rows", b"offload_rows", "overrides", b"overrides", "pages", b"pages", "path", b"path", "quantize", b"quantize", "shards", b"shards", "slots", b"slots", "stages", b"stages", "step_rows", b"step_rows", "value_type", b"value_type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelPlan: _TypeAlias = ModelPlan  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    """A LoRA adapter's file, and how strongly it applies."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    scale: _builtins.float
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        scale: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
 
 @_typing.final
 class Stage(_message.Message):
@@ -785,10 +819,14 @@ class SequenceRows(_message.Message):
     BIASES_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    BREAKERS_FIELD_NUMBER: _builtins.int
+    SURPRISE_LIMIT_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     draft_count: _builtins.int
     mask: _builtins.bytes
     top_logprobs: _builtins.int
+    breakers: _builtins.bytes
+    surprise_limit: _builtins.float
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -823,10 +861,12 @@ class SequenceRows(_message.Message):
         biases: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         top_logprobs: _builtins.int | None = ...,
         state: Global___StateSlots | None = ...,
+        breakers: _builtins.bytes = ...,
+        surprise_limit: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "sampler", b"sampler", "state", b"state", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "draft_count", b"draft_count", "forced", b"forced", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "sampler", b"sampler", "state", b"state", "stop_tokens", b"stop_tokens", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "breakers", b"breakers", "draft_count", b"draft_count", "forced", b"forced", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "sampler", b"sampler", "state", b"state", "stop_tokens", b"stop_tokens", "surprise_limit", b"surprise_limit", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
@@ -896,6 +936,8 @@ class SequenceResult(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     TOP_TOKENS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    SURPRISE_LIMIT_FIELD_NUMBER: _builtins.int
+    surprise_limit: _builtins.float
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -911,10 +953,11 @@ class SequenceResult(_message.Message):
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         top_tokens: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        surprise_limit: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "surprise_limit", b"surprise_limit", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,8 +11,9 @@ from numoe.step import SequenceRows
 from numoe.step_proto import sampler_from_proto
 from numoe.v1.inference_pb2 import GenerateRequest, Sampling
 from numoe_orchestrator.requests import sampling
+from numoe_orchestrator.requests.defaults import Defaults
 from numoe_orchestrator.requests.limits import TokenLimits
-from numoe_orchestrator.requests.parser import Defaults, RequestParser
+from numoe_orchestrator.requests.parser import RequestParser
 from numoe_orchestrator.text.chat.chat import Chat
 from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
 from numoe_worker.checks.harness import Harness
@@ -120,7 +121,7 @@ def test_logits_that_are_not_numbers_give_no_token(draw):
         {"temperature": float("nan")},
         {"top_p": 1.5},
         {"repeat_penalty": 0},
-        {"repeat_last_n": 2000},
+        {"repeat_last_n": 9000},
     ],
 )
 def test_settings_out_of_range_are_named(settings):
@@ -145,4 +146,4 @@ def test_a_request_overrules_the_flags_and_they_overrule_the_files_advice(granit
     [answer] = reader.parse(GenerateRequest(token_ids=[5], sampling=Sampling(top_p=0.25)))
     used = answer.policy.sampler
     assert (used.temperature, used.repeat_penalty, used.top_k, used.top_p) == (0.5, 1.25, 8, 0.25)
-    assert (used.repeat_last_n, used.min_p) == (64, pytest.approx(0.05))
+    assert (used.repeat_last_n, used.min_p) == (8192, pytest.approx(0.05))

@@ -1,86 +1,19 @@
 /* Turns logits into a sampled token, or into a given token's log-probability.
- * Sampling has llama.cpp's order: biases, penalties, top-k, top-p, min-p, and then temperature. */
+ * Biases and the chain's first penalties change the whole row. The rest of the chain works on candidates. */
 #include "ops/ops.h"
+#include "ops/penalties.h"
+#include "ops/samplers.h"
+#include <float.h>
 #include <math.h>
 
 enum { STRETCH = 256 };       /* So many logits are skipped together when their maximum is too low. */
 enum { NEGLIGIBLE_LOG = 24 }; /* A million tokens that are this far below the best have 4e-5 of the mass. */
-enum { MASK_WORD_BITS = 32 };
 enum { NO_TOKEN = -1 };
 enum { STRETCHES_IN_PIECE = 16 };
-
-typedef struct {
-    float logit;
-    int32_t token;
-} Candidate;
-
-/* Logits stay unscaled, so that the vocabulary is passed over as few times as possible. */
-typedef struct {
-    const Kernels *kernels;
-    float *values;
-    int count;
-    float scale;
-} Logits;
-
-static void swap(Candidate *first, Candidate *second) {
-    const Candidate moved = *first;
-    *first = *second;
-    *second = moved;
-}
-
-static void sift_down(Candidate *heap, int count, int parent) {
-    while (2 * parent + 1 < count) {
-        int child = 2 * parent + 1;
-        if (child + 1 < count && heap[child + 1].logit > heap[child].logit) child++;
-        if (!(heap[child].logit > heap[parent].logit)) return;
-        swap(&heap[parent], &heap[child]);
-        parent = child;
-    }
-}
-
-static void make_heap(Candidate *heap, int count) {
-    for (int parent = count / 2 - 1; parent >= 0; parent--) sift_down(heap, count, parent);
-}
-
-/* Moves the largest candidate to heap[count - 1], and leaves a heap before it. */
-static Candidate pop_largest(Candidate *heap, int count) {
-    swap(&heap[0], &heap[count - 1]);
-    sift_down(heap, count - 1, 0);
-    return heap[count - 1];
-}
-
-/* Returns output number `index` of a SplitMix64 generator that starts from `state`. */
-static uint64_t split_mix(uint64_t state, uint64_t index) {
-    uint64_t bits = state + 0x9E3779B97F4A7C15 * (index + 1);
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
-    return bits ^ bits >> 31;
-}
-
-/* Returns a uniform number in [0, 1) that depends on the seed and the position alone. */
-static double uniform(uint64_t seed, int position) {
-    const uint64_t bits = split_mix(split_mix(seed, 0), position);
-    return (bits >> 11) * 0x1p-53;
-}
 
 static void apply_biases(Logits logits, const NmOutput *output) {
     for (int i = 0; i < output->bias_count; i++)
         logits.values[output->biases[i].token] += output->biases[i].value / logits.scale;
-}
-
-/* `counts` has room for the vocabulary. Only the recent tokens' entries are touched. */
-static void apply_penalties(Logits logits, const NmOutput *output, uint16_t *counts) {
-    const NmSampling *sampling = &output->sampling;
-    for (int i = 0; i < output->recent_count; i++) counts[output->recent[i]] = 0;
-    for (int i = 0; i < output->recent_count; i++) counts[output->recent[i]]++;
-    for (int i = 0; i < output->recent_count; i++) {
-        const int token = output->recent[i];
-        if (!counts[token]) continue;
-        float *logit = &logits.values[token];
-        *logit = *logit > 0 ? *logit / sampling->repeat_penalty : *logit * sampling->repeat_penalty;
-        *logit -= (counts[token] * sampling->frequency_penalty + sampling->presence_penalty) / logits.scale;
-        counts[token] = 0;
-    }
 }
 
 static void apply_mask(Logits logits, const uint32_t *mask, Range stretches) {
@@ -121,51 +54,35 @@ static int collect_candidates(Logits logits, const float *peaks, float threshold
     return count;
 }
 
-/* This and keep_top_p move the candidates that they keep to the end of the array, and return how many those are. */
-static int keep_top_k(Candidate *candidates, int count, int top_k) {
-    make_heap(candidates, count);
-    for (int kept = 0; kept < top_k; kept++) pop_largest(candidates, count - kept);
-    return top_k;
+static int leading_penalties(const NmSampling *sampling) {
+    int count = 0;
+    while (count < sampling->chain_length && is_penalty(sampling->chain[count])) count++;
+    return count;
 }
 
-static int keep_top_p(Candidate *candidates, int count, float scale, float peak, float top_p) {
-    double total = 0;
-    for (int i = 0; i < count; i++) total += expf(scale * (candidates[i].logit - peak));
-    make_heap(candidates, count);
-    double mass = 0;
-    int kept = 0;
-    do {
-        const Candidate best = pop_largest(candidates, count - kept);
-        mass += expf(scale * (best.logit - peak));
-        kept++;
-    } while (kept < count && mass < top_p * total);
-    return kept;
-}
-
-/* Applies min-p and the temperature, which replace each candidate's logit by its weight, and draws a token. */
-static int draw(Candidate *candidates, int count, float scale, float peak, const NmOutput *output) {
-    const NmSampling *sampling = &output->sampling;
-    const float log_min_p = logf(sampling->min_p);
-    double total = 0;
-    for (int i = 0; i < count; i++) {
-        const float log_ratio = scale * (candidates[i].logit - peak);
-        const float weight = log_ratio >= log_min_p ? expf(log_ratio / sampling->temperature) : 0;
-        candidates[i].logit = weight;
-        total += weight;
+/* Returns a logit below which no token can matter to the samplers from number `first` on. */
+static float candidate_threshold(Logits logits, const NmSampling *sampling, int first, const float *peaks, float peak,
+                                 Candidate *heap) {
+    bool best_stays_best = true;
+    bool tail_matters = false;
+    for (int i = first; i < sampling->chain_length; i++) {
+        const NmSampler sampler = sampling->chain[i];
+        if (sampler == NM_TEMPERATURE && sampling->temperature < GREEDY_TEMPERATURE && best_stays_best) return peak;
+        if (is_penalty(sampler) || sampler == NM_TYP_P || sampler == NM_XTC) best_stays_best = false;
+        if (is_penalty(sampler) || sampler == NM_TOP_N_SIGMA || sampler == NM_MIROSTAT_1) tail_matters = true;
     }
-    double left = uniform(sampling->seed, output->position) * total;
-    for (int i = 0; i < count - 1; i++) {
-        left -= candidates[i].logit;
-        if (left < 0) return candidates[i].token;
-    }
-    return candidates[count - 1].token;
+    float threshold = tail_matters ? -FLT_MAX : peak - NEGLIGIBLE_LOG * fmaxf(1, sampling->temperature) / logits.scale;
+    if (first < sampling->chain_length && sampling->chain[first] == NM_TOP_K)
+        threshold = fmaxf(threshold, top_k_threshold(peaks, stretch_count(logits), sampling->top_k, heap));
+    return threshold;
 }
 
 /* Sampling has three parts. Only the second passes over all the logits, so threads divide that. */
 
-static void adjust_logits(Logits logits, const NmOutput *output, void *scratch) {
+static void adjust_logits(Logits logits, const NmOutput *output, const NmStep *step, void *scratch) {
     apply_biases(logits, output);
-    apply_penalties(logits, output, scratch);
+    for (int i = 0; i < leading_penalties(&output->sampling); i++)
+        apply_penalty(output->sampling.chain[i], logits, output, step, scratch);
 }
 
 static void mask_and_find_peaks(Logits logits, const NmOutput *output, const NmStep *step, Range stretches,
@@ -175,25 +92,16 @@ static void mask_and_find_peaks(Logits logits, const NmOutput *output, const NmS
 }
 
 /* Returns NO_TOKEN if the logits are not numbers. */
-static int choose_token(Logits logits, const NmOutput *output, const float *peaks, void *scratch) {
-    const NmSampling *sampling = &output->sampling;
-    const int stretches = stretch_count(logits);
-    const float peak = logits.kernels->maximum(peaks, stretches);
+static int choose_token(Logits logits, NmOutput *output, const NmStep *step, const float *peaks, void *scratch) {
+    const float peak = logits.kernels->maximum(peaks, stretch_count(logits));
     if (!isfinite(peak)) return NO_TOKEN;
 
-    Candidate *candidates = scratch;
-    float threshold = peak;
-    if (sampling->temperature > 0) {
-        const float negligible = peak - NEGLIGIBLE_LOG * fmaxf(1, sampling->temperature) / logits.scale;
-        threshold = fmaxf(negligible, top_k_threshold(peaks, stretches, sampling->top_k, candidates));
-    }
-    int count = collect_candidates(logits, peaks, threshold, candidates);
-    if (sampling->temperature <= 0) return candidates[0].token;
-
-    Candidate *end = candidates + count;
-    if (sampling->top_k > 0 && sampling->top_k < count) count = keep_top_k(end - count, count, sampling->top_k);
-    if (sampling->top_p < 1) count = keep_top_p(end - count, count, logits.scale, peak, sampling->top_p);
-    return draw(end - count, count, logits.scale, peak, output);
+    const int first = leading_penalties(&output->sampling);
+    const float threshold = candidate_threshold(logits, &output->sampling, first, peaks, peak, scratch);
+    const Candidates candidates = {scratch, collect_candidates(logits, peaks, threshold, scratch)};
+    if (!candidates.count) return NO_TOKEN;
+    for (int i = 0; i < candidates.count; i++) candidates.items[i].logit *= logits.scale;
+    return run_samplers(candidates, first, logits, output, step);
 }
 
 /* Returns what a scaled logit must lose to become a log-probability. */
@@ -205,6 +113,7 @@ static float log_sum_exp(Logits logits) {
 static void write_top_logprobs(Logits logits, float log_total, NmOutput *output, Candidate *heap) {
     const int stretches = stretch_count(logits);
     float peaks[stretches];
+    peaks[0] = 0; /* A compiler cannot see that there is always a stretch. */
     find_peaks(logits, (Range){0, stretches}, peaks);
     const float threshold = top_k_threshold(peaks, stretches, output->top_count, heap);
     const int count = collect_candidates(logits, peaks, threshold, heap);
@@ -215,6 +124,12 @@ static void write_top_logprobs(Logits logits, float log_total, NmOutput *output,
     }
 }
 
+static void score(Logits logits, int token, NmOutput *output, void *scratch) {
+    const float log_total = log_sum_exp(logits);
+    output->logprob = logits.scale * logits.values[token] - log_total;
+    if (output->top_count) write_top_logprobs(logits, log_total, output, scratch);
+}
+
 /* Samples from a copy, so that the probabilities are the model's own, whatever the request does to the logits. */
 static void sample_with_logprobs(Logits logits, NmOutput *output, const NmStep *step, void *scratch) {
     Logits copy = logits;
@@ -222,14 +137,10 @@ static void sample_with_logprobs(Logits logits, NmOutput *output, const NmStep *
     memcpy(copy.values, logits.values, logits.count * sizeof(float));
     void *rest = copy.values + logits.count;
     float peaks[stretch_count(logits)];
-    adjust_logits(copy, output, rest);
+    adjust_logits(copy, output, step, rest);
     mask_and_find_peaks(copy, output, step, (Range){0, stretch_count(logits)}, peaks);
-    output->token = choose_token(copy, output, peaks, rest);
-    if (output->token == NO_TOKEN) return;
-
-    const float log_total = log_sum_exp(logits);
-    output->logprob = logits.scale * logits.values[output->token] - log_total;
-    if (output->top_count) write_top_logprobs(logits, log_total, output, scratch);
+    output->token = choose_token(copy, output, step, peaks, rest);
+    if (output->token != NO_TOKEN) score(logits, output->token, output, scratch);
 }
 
 typedef struct {
@@ -251,7 +162,7 @@ static void adjust_task(const void *argument, int begin, int end, void *scratch)
     const SampleJob *job = argument;
     for (int row = begin; row < end; row++) {
         const NmOutput *output = &job->op->step->outputs[row];
-        if (only_samples(output)) adjust_logits(logits_of(job, row), output, scratch);
+        if (only_samples(output)) adjust_logits(logits_of(job, row), output, job->op->step, scratch);
     }
 }
 
@@ -280,9 +191,9 @@ static void finish_task(const void *argument, int begin, int end, void *scratch)
         NmOutput *output = &job->op->step->outputs[row];
         const Logits logits = logits_of(job, row);
         if (only_samples(output))
-            output->token = choose_token(logits, output, job->peaks + row * job->stretches, scratch);
+            output->token = choose_token(logits, output, job->op->step, job->peaks + row * job->stretches, scratch);
         else if (output->target < 0) sample_with_logprobs(logits, output, job->op->step, scratch);
-        else output->logprob = logits.scale * logits.values[output->target] - log_sum_exp(logits);
+        else score(logits, output->target, output, scratch);
     }
 }
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from numoe.checkpoint.changes import UNCHANGED, Changes
 from numoe.checkpoint.safetensors_file import read_weights
 from numoe.checkpoint.settings import Settings
 from numoe.checkpoint.tensor import Tensor
@@ -14,17 +15,20 @@ from numoe.models.hyperparameters import FolderHyperparameters, read_folder_keys
 from numoe.models.model import LanguageModel
 from numoe.models.reading.assembly import assemble, check_tensors, checked_block, stays_float32
 from numoe.models.reading.folder_names import with_gguf_names
+from numoe.models.reading.overrides import overridden_config
 
 _MAX_SCALE_BLOCK = 65536
 _WHOLE_MATRIX = (1 << 20, 1 << 16)  # No matrix has more columns or inputs, so one scale covers it.
 
 
-def read_folder(folder: Path, quantize: str) -> LanguageModel:
+def read_folder(folder: Path, quantize: str, changes: Changes) -> LanguageModel:
+    if changes.adapters:
+        raise InputError(f"{folder} is a folder, but an adapter in GGUF fits only a model in GGUF.")
     if not (folder / "config.json").exists():
         ggufs = sorted(folder.glob("*.gguf"))
         hint = f" Give a file in it, such as {ggufs[0].name}." if ggufs else ""
         raise InputError(f"{folder} has no config.json, so it is not a Hugging Face model folder.{hint}")
-    family, settings = read_config(folder / "config.json")
+    family, settings = read_config(folder / "config.json", changes)
     stored = read_weights(folder, _fp8_scale_block(settings.quantization_keys))
     model = assemble(family, settings, with_gguf_names(stored, folder, family.folder_names))
     check_tensors(model)
@@ -35,11 +39,11 @@ def read_folder(folder: Path, quantize: str) -> LanguageModel:
     return replace(model, checkpoint=replace(model.checkpoint, tensors=held))
 
 
-def read_config(path: Path) -> tuple[Family, FolderHyperparameters]:
+def read_config(path: Path, changes: Changes = UNCHANGED) -> tuple[Family, FolderHyperparameters]:
     """It refuses most models that cannot run, without needing their weights."""
-    model_type, keys = read_folder_keys(path)
+    model_type, config = read_folder_keys(path)
     family = find_family(model_type, path)
-    settings = FolderHyperparameters(keys)
+    settings = FolderHyperparameters(Settings(overridden_config(config, changes.metadata, path), path))
     checked_block(family, settings, layer=0, tensors={})
     return family, settings
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from numoe.checkpoint.changes import Changes
 from numoe.checkpoint.gguf_splits import read_splits, splits_of
 from numoe.checkpoint.settings import Settings
 from numoe.checkpoint.tensor import Checkpoint, Tensor
@@ -11,14 +12,16 @@ from numoe.errors import InputError
 from numoe.models.families.registry import find_family
 from numoe.models.hyperparameters import GgufHyperparameters
 from numoe.models.model import LanguageModel
+from numoe.models.reading.adapters import with_adapter
 from numoe.models.reading.assembly import assemble, check_tensors, stays_float32
 from numoe.models.reading.gguf_keys import refuse_unread_keys
+from numoe.models.reading.overrides import overridden_metadata
 
 _VISION_PREFIXES = ("v.", "mm.")
 _OTHER_FILES = {"adapter": "an adapter", "imatrix": "an importance matrix", "mmproj": "a vision projector"}
 
 
-def read_gguf(path: Path) -> LanguageModel:
+def read_gguf(path: Path, changes: Changes) -> LanguageModel:
     header = read_splits(path)
     architecture = _architecture(Settings(header.metadata, path))
     family = find_family(architecture, path)
@@ -32,11 +35,14 @@ def read_gguf(path: Path) -> LanguageModel:
             tensors[name] = _with_held_type(name, tensor)
     if "token_embd.weight" not in tensors:
         raise InputError(f"{path} lacks the tensor token_embd.weight. It may hold only a vocabulary.")
+    for adapter in changes.adapters:
+        tensors = with_adapter(tensors, adapter, architecture)
 
-    keys = Settings(header.metadata, path, f"{architecture}.")
+    metadata = overridden_metadata(header.metadata, changes.metadata, architecture, path)
+    keys = Settings(metadata, path, f"{architecture}.")
     settings = GgufHyperparameters(keys, tensors, family.adjacent_rope_in_gguf)
     model = assemble(family, settings, Checkpoint(splits_of(path)[0], tensors, skipped))
-    refuse_unread_keys(keys.unread(), header.metadata, architecture, path)
+    refuse_unread_keys(keys.unread(), metadata, architecture, path)
     check_tensors(model)
     return model
 

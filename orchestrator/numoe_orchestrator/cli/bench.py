@@ -1,119 +1,111 @@
-"""`numoe bench` measures the speed of prompts and of generation. Its tables are made from what --json prints."""
+"""`numoe bench` measures the speed of prompts and of generation."""
 
 import logging
 import statistics
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
 from numoe.errors import InputError
 from numoe.limits import PAGE_TOKENS
 from numoe.plan import BUFFERS
-from numoe_orchestrator.cli import bench_profile, display, sweep
+from numoe_orchestrator.cli import bench_profile, bench_table, display, sweep
+from numoe_orchestrator.cli.bench_table import Run
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
 from numoe_orchestrator.cli.setup import setup_from
 from numoe_orchestrator.config.deployment import Deployment
-from numoe_orchestrator.hardware.units import size_text
 from numoe_orchestrator.service.benchmark import Benchmark, Workload
 
 _DEFAULT_PROMPTS = (512,)
 _DEFAULT_SWEEP_PROMPTS = (64, 512)
+_DEFAULT_GENERATED = (128,)
 
 log = logging.getLogger(__name__)
 
 
 def main(args: Namespace) -> None:
-    workload = _workload_from(args)
-    args.ctx_size = args.ctx_size or workload.pages * PAGE_TOKENS
-    deployment = deployment_from(args)
-    if args.sweep:
-        _sweep(args, deployment, workload)
-        return
-    result = _run(args, deployment, workload)
-    if args.json:
-        display.print_json(result)
+    """A combination that is refused, because it does not fit for instance, leaves the others to run."""
+    cases = list(_cases(args))
+    runs = []
+    reports = []
+    for settings, own_args, deployment in cases:
+        try:
+            run, report = _run(settings, own_args, deployment)
+            runs.append(run)
+        except InputError as error:
+            if len(cases) == 1:
+                raise
+            log.warning("%s is refused: %s", bench_table.settings_text(settings), error)
+            report = {"error": str(error)}
+        reports.append({"settings": settings, **report})
+    successes = [report for report in reports if "error" not in report]
+    if not successes:
+        raise InputError(reports[0]["error"])
+
+    if not args.json:
+        bench_table.print_runs(runs, args.output or "md")
+        for report in successes:
+            for kind, entries in report.get("profile", {}).items():
+                bench_profile.print_entries(
+                    f"{kind} {bench_table.settings_text(report['settings'])}", entries, report["limits"]
+                )
+    elif args.sweep or len(cases) > 1:
+        headline: dict[str, Any] = {key: successes[0][key] for key in ("pp", "tg", "load_s") if key in successes[0]}
+        display.print_json({**headline, "runs": reports})
     else:
-        _print_result(result, workload)
+        display.print_json(reports[0])
+
+
+def _cases(args: Namespace) -> Iterator[tuple[dict[str, Any], Namespace, Deployment]]:
+    swept = sweep.combinations(args.sweep)
+    if len(swept) * len(args.variants) > sweep.MAX_COMBINATIONS:
+        raise InputError(f"The lists and --sweep together ask for more than {sweep.MAX_COMBINATIONS} runs.")
+    for listed, own_args in args.variants:
+        own_args.ctx_size = own_args.ctx_size or _workload_from(own_args).pages * PAGE_TOKENS
+        deployment = deployment_from(own_args)
+        for settings in swept:
+            yield {**listed, **settings}, own_args, sweep.applied(deployment, settings)
 
 
 def _workload_from(args: Namespace) -> Workload:
     default_prompts = _DEFAULT_SWEEP_PROMPTS if args.sweep else _DEFAULT_PROMPTS
-    prompts = tuple(length for length in args.n_prompt or default_prompts if length)
-    if not prompts and not args.n_gen:
+    prompts = tuple(sorted(set(args.n_prompt or default_prompts) - {0}))
+    generated = tuple(sorted(set(args.n_gen or _DEFAULT_GENERATED) - {0}))
+    if not (prompts or generated or args.pg):
         raise InputError("-p and -n are both 0, which leaves nothing to measure.")
-    return Workload(prompts, args.n_gen, args.n_depth, args.repetitions, args.sequences)
+    return Workload(prompts, generated, tuple(args.pg), args.n_depth, args.repetitions, args.sequences)
 
 
-def _run(args: Namespace, deployment: Deployment, workload: Workload) -> dict[str, Any]:
+def _run(settings: dict[str, Any], args: Namespace, deployment: Deployment) -> tuple[Run, dict[str, Any]]:
+    """Returns what the table shows, and what --json prints."""
+    workload = _workload_from(args)
     with Session(setup_from(args, deployment)) as session:
         measurements = session.call(Benchmark(session.service, workload).run())
         limits = session.call(session.service.cluster.measure_limits()) if args.profile else {}
         workers = session.call(session.service.status()).workers
-    cpu_workers = [worker for worker in workers if worker.kind == "cpu"]
-    # A test's name starts with "pp" or "tg". Prompts are in order of length, so the longest stands for "pp".
-    by_kind = {test[:2]: measurement for test, measurement in measurements.items()}
+    # Tests are in order of length, so the longest stands for "pp", and for "tg".
+    by_kind = {test[:2]: measurement for test, measurement in measurements.items() if "+" not in test}
 
-    result: dict[str, Any] = {kind: statistics.median(measurement.rates) for kind, measurement in by_kind.items()}
-    result["load_s"] = session.load_seconds
-    result["model"] = session.service.setup.name
-    result["isa"] = cpu_workers[0].isa
-    result["threads"] = sum(worker.threads for worker in cpu_workers)
-    result["buffers"] = {buffer: sum(worker.memory[buffer] for worker in workers) for buffer in BUFFERS}
-    result["tests"] = {test: _summary(measurement.rates) for test, measurement in measurements.items()}
+    setup = session.service.setup
+    run = Run(settings, setup.name, setup.model, deployment, list(workers), workload.depth, measurements)
+    report: dict[str, Any] = {kind: statistics.median(measurement.rates) for kind, measurement in by_kind.items()}
+    report["load_s"] = session.load_seconds
+    report["model"] = setup.name
+    report["isa"] = run.isa
+    report["threads"] = run.threads
+    report["buffers"] = {buffer: sum(worker.memory[buffer] for worker in workers) for buffer in BUFFERS}
+    report["tests"] = {test: _summary(measurement.rates) for test, measurement in measurements.items()}
     if args.profile:
-        result["limits"] = {
+        report["limits"] = {
             name: {"gb_s": limit.bytes_per_second / 1e9, "gop_s": limit.int8_ops_per_second / 1e9}
             for name, limit in limits.items()
         }
-        result["profile"] = {
+        report["profile"] = {
             kind: bench_profile.entries_of(measurement, workload.repetitions) for kind, measurement in by_kind.items()
         }
-    return result
+    return run, report
 
 
 def _summary(rates: list[float]) -> dict[str, float]:
     return {"median": statistics.median(rates), "min": min(rates), "max": max(rates)}
-
-
-def _print_result(result: dict[str, Any], workload: Workload) -> None:
-    rows = [
-        (test, f"{rates['median']:.1f}", f"{rates['min']:.1f}", f"{rates['max']:.1f}")
-        for test, rates in result["tests"].items()
-    ]
-    title = f"{result['model']}: {result['threads']} threads, {result['isa']}, depth {workload.depth}"
-    display.print_table(f"{title}, loaded in {result['load_s']:.2f} s", ("test", "tokens/s", "min", "max"), rows)
-    for kind, entries in result.get("profile", {}).items():
-        bench_profile.print_entries(kind, entries, result["limits"])
-
-
-def _sweep(args: Namespace, deployment: Deployment, workload: Workload) -> None:
-    """A setting that is refused, because it does not fit for instance, leaves the others to run."""
-    runs = []
-    for settings in sweep.combinations(args.sweep):
-        try:
-            result = _run(args, sweep.applied(deployment, settings), workload)
-        except InputError as error:
-            result = {"error": str(error)}
-        runs.append({"settings": settings, **result})
-    successes = [run for run in runs if "error" not in run]
-    if not successes:
-        raise InputError(runs[0]["error"])
-
-    first = successes[0]
-    if args.json:
-        headline: dict[str, Any] = {key: first[key] for key in ("pp", "tg", "load_s") if key in first}
-        display.print_json({**headline, "runs": runs})
-        return
-    columns = (*first["settings"], "weights", *first["tests"], "load s")
-    rows = [_sweep_row(run) for run in runs]
-    display.print_table(f"{first['model']}: tokens a second", columns, rows, numbers_from=len(first["settings"]) + 1)
-
-
-def _sweep_row(run: dict[str, Any]) -> list[str]:
-    settings = [str(value).lower() for value in run["settings"].values()]
-    if "error" in run:
-        log.warning("%s: %s", ", ".join(settings), run["error"])
-        return [*settings, "refused"]
-    buffers = ", ".join(f"{size_text(size)} {buffer}" for buffer, size in run["buffers"].items() if size)
-    medians = [f"{rates['median']:.1f}" for rates in run["tests"].values()]
-    return [*settings, buffers, *medians, f"{run['load_s']:.1f}"]

@@ -25,12 +25,9 @@ log = logging.getLogger(__name__)
 class Conversation:
     """Without `is_chat`, each text is continued by itself, with no chat template."""
 
-    def __init__(
-        self, client: Client, *, is_chat: bool, system_prompt: str | None, ignore_eos: bool, prints_replies: bool
-    ) -> None:
+    def __init__(self, client: Client, *, is_chat: bool, system_prompt: str | None, prints_replies: bool) -> None:
         self._client = client
         self._is_chat = is_chat
-        self._ignore_eos = ignore_eos
         self._prints_replies = prints_replies
         self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._turns: _Turns = []
@@ -39,7 +36,7 @@ class Conversation:
         """A reply that is interrupted stays in the conversation, as far as it got."""
         turns = self._fitted([*self._turns, {"role": "user", "content": text}])
         question: dict[str, Any] = {"messages": self._system + turns} if self._is_chat else {"prompt": text}
-        stream = self._client.stream(**question, ignore_eos=self._ignore_eos)
+        stream = self._client.stream(**question)
         pieces: list[GenerateReply] = []
         try:
             with closing(cast(Any, stream)):
@@ -52,13 +49,15 @@ class Conversation:
                 self._turns = [*turns, {"role": "assistant", "content": joined(pieces).text}]
         return joined(pieces)
 
-    def chat(self) -> GenerateReply | None:
+    def chat(self, is_single_turn: bool) -> GenerateReply | None:
         """Answers messages from standard input until it ends. Returns the last reply."""
         sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
         is_typed = sys.stdin.isatty()
         if is_typed:
             with suppress(ImportError):
-                import readline  # noqa: F401  It gives input() line editing and history.
+                import readline  # It gives input() line editing and history.
+
+                readline.parse_and_bind("set enable-bracketed-paste on")  # A pasted line break then ends no message.
             signal.signal(signal.SIGINT, signal.default_int_handler)
             log.info("Type a message. %s", _HELP)
         reply = None
@@ -71,6 +70,8 @@ class Conversation:
                 raise
             except KeyboardInterrupt:  # In a terminal, Ctrl-C stops only the reply.
                 print()
+            if reply and is_single_turn:
+                break
         return reply
 
     def _obey(self, text: str, is_typed: bool) -> GenerateReply | None:

@@ -1,7 +1,6 @@
-"""How flags are matched, and how their values are read. This imports nothing that is slow."""
+"""How flags' values are read. This imports nothing that is slow."""
 
 import argparse
-import difflib
 import logging
 import re
 from collections.abc import Callable
@@ -12,49 +11,47 @@ from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.choices import CACHE_TYPES
 from numoe_orchestrator.hardware.number_lists import LARGEST, parse_list
 
+MAX_LISTED_VALUES = 256
+
 _LARGEST_NUMBER = 1 << 24
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
+_SAMPLER_LETTERS = {
+    "e": "penalties",
+    "d": "dry",
+    "s": "top_n_sigma",
+    "k": "top_k",
+    "y": "typ_p",
+    "p": "top_p",
+    "m": "min_p",
+    "x": "xtc",
+    "t": "temperature",
+}
 # llama.cpp has these types of KV cache too.
 _NEAREST_CACHE_TYPES = {"f32": "f16", "bf16": "f16", "q5_0": "q8_0", "q5_1": "q8_0", "q4_1": "q4_0", "iq4_nl": "q4_0"}
 
 log = logging.getLogger(__name__)
 
 
-class FlagParser(argparse.ArgumentParser):
-    """Flags match only whole, and may have `_` for `-`. argparse would read `-nr` as `-n r`, and `-ts 3` as `-t s`."""
+class FlagError(InputError):
+    """argparse has refused a flag."""
 
+
+class FlagParser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
+    @property
+    def flags(self) -> list[str]:
+        return list(self._option_string_actions)
+
+    def knows(self, flag: str) -> bool:
+        return flag in self._option_string_actions
+
+    def takes_value(self, flag: str) -> bool:
+        return self.knows(flag) and self._option_string_actions[flag].nargs != 0
+
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
-
-    def _parse_optional(self, word: str) -> Any:
-        """Returns None for a word that is a value, and not a flag."""
-        known_flags = self._option_string_actions
-        name, equals, value = word.partition("=")
-        flag = name.replace("_", "-")
-        if flag in known_flags:
-            return super()._parse_optional(flag + equals + value)
-
-        looks_like_a_flag = name.startswith("-") and name.lstrip("-")[:1].isalpha() and " " not in name
-        if not looks_like_a_flag:
-            return None
-        has_number_attached = name[:2] in known_flags and name[2:].isdigit()  # An example is -t8.
-        if not has_number_attached and not self._subparsers:  # The top parser leaves unknown flags to its commands.
-            self._refuse_flag(name)
-        return super()._parse_optional(word)
-
-    def _refuse_flag(self, name: str) -> NoReturn:
-        message = f"{name} is not a flag of this command"
-        similar = difflib.get_close_matches(name.replace("_", "-"), self._option_string_actions, 1)
-        if similar:
-            message += f" (did you mean {similar[0]}?)"
-        self.error(message)
-
-
-class IgnoreFlag(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, flag: str | None = None) -> None:
-        log.info("%s changes nothing here.", flag)
+        raise FlagError(f"{message.rstrip('.')}.")
 
 
 class StoreCacheType(argparse.Action):
@@ -82,9 +79,59 @@ def number(least: int, most: int = _LARGEST_NUMBER) -> Callable[[str], int]:
     return parse_number
 
 
-def lengths(word: str) -> tuple[int, ...]:
-    distinct = {number(0)(length) for length in word.split(",")}
-    return tuple(sorted(distinct))
+def counts(word: str) -> list[int]:
+    return [number(0)(count) for count in listed_values(word)]
+
+
+def listed_values(word: str) -> list[str]:
+    """As in llama-bench, commas separate values, and a range is FIRST-LAST, perhaps with +STEP or *FACTOR."""
+    values = []
+    for item in word.split(","):
+        span = re.fullmatch(r"\s*(\d{1,8})-(\d{1,8})(?:([+*])(\d{1,8}))?\s*", item)
+        if not span:
+            values.append(item)
+            continue
+        value = int(span[1])
+        step = int(span[4] or 1)
+        while value <= int(span[2]) and len(values) <= MAX_LISTED_VALUES:
+            values.append(str(value))
+            value = value * step if span[3] == "*" else value + step
+    if not 0 < len(values) <= MAX_LISTED_VALUES:
+        raise argparse.ArgumentTypeError(f"{word!r:.60} does not list from 1 to {MAX_LISTED_VALUES} values")
+    return values
+
+
+def prompt_and_reply(word: str) -> tuple[int, int]:
+    prompt, _, reply = word.partition(",")
+    return number(1)(prompt), number(1)(reply)
+
+
+def positive_or_default(word: str) -> float | None:
+    """llama.cpp takes 0 or -1 for the model's own value."""
+    value = float(word)
+    if value in (0, -1):
+        return None
+    if not 1e-9 < value < 1e18:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a positive number")
+    return value
+
+
+def logit_bias(word: str) -> tuple[int, float]:
+    match = re.fullmatch(r"\s*(\d{1,9})([-+](?:inf|\d*\.?\d+))\s*", word, re.IGNORECASE)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{word!r:.60} is not TOKEN+BIAS or TOKEN-BIAS, like 15043-1")
+    return int(match[1]), float(match[2])
+
+
+def sampler_letters(word: str) -> str:
+    if not set(word) <= _SAMPLER_LETTERS.keys():
+        raise argparse.ArgumentTypeError(f"{word!r:.60} has other letters than {''.join(_SAMPLER_LETTERS)}")
+    return ";".join(_SAMPLER_LETTERS[letter] for letter in word)
+
+
+def unescaped(word: str) -> str:
+    """Reads the escapes that llama.cpp knows, such as the one for a line break."""
+    return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[0]), text(word))
 
 
 def layer_count(word: str) -> int | str:

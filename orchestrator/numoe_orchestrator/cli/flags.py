@@ -1,24 +1,29 @@
 """The commands and their flags, in llama.cpp's spelling. This imports nothing that is slow."""
 
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
 from numoe import __version__
 from numoe.errors import InputError
-from numoe_orchestrator.cli.flag_parsing import FlagParser, address, api_keys, lengths, number, text
+from numoe_orchestrator.cli.bench_lists import Variant, combinations_in
+from numoe_orchestrator.cli.command_line import CommandLine
+from numoe_orchestrator.cli.flag_parsing import FlagParser, address, counts, number, prompt_and_reply, text
+from numoe_orchestrator.cli.reply_flags import add_reply_flags
 from numoe_orchestrator.cli.shared_flags import (
     add_client_flags,
+    add_key_flags,
     add_model_flags,
     add_opt_out_flag,
     add_placement_flags,
-    add_sampling_flags,
     add_save_profile_flag,
-    add_template_flags,
     add_tls_flags,
 )
 from numoe_orchestrator.config.choices import GPU_KINDS, ISAS
 
+_READ_LLAMA_VARIABLES = ("run", "serve", "plan")
+_REQUIRED_FLAGS = {"worker": "--listen", "perplexity": "--text", "tokenize": "--text"}
+_CLIENT_KEY_HELP = "the service's (default: NUMOE_TOKEN or LLAMA_API_KEY)"
 _TLS_VARIABLES = {
     "tls_cert": "NUMOE_TLS_CERT",
     "tls_key": "NUMOE_TLS_KEY",
@@ -29,7 +34,7 @@ _TLS_VARIABLES = {
 
 def _add_worker(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--listen", type=address, required=True, metavar="HOST:PORT", help="the address that a deployment names")
+    add("--listen", type=address, metavar="HOST:PORT", help="the address that a deployment names")
     add("--models", type=Path, metavar="FOLDER", help="where it has its own copies of models, if any")
     add("--cache", type=Path, metavar="FOLDER", help="for the weights that it is sent (default: ~/.cache/numoe)")
     add("--cache-size", metavar="SIZE", help="its limit, like 500GiB (default: twice the memory)")
@@ -49,14 +54,18 @@ def _add_apply(parser: ArgumentParser) -> None:
 def _add_run(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("-p", "--prompt", type=text, metavar="TEXT", help="without it, chat")
+    add("--prompt-file", type=Path, metavar="FILE", help="the same, from a file")
     add("-sys", "--system-prompt", type=text, metavar="TEXT")
-    add("-n", "--predict", "--n-predict", type=number(-1), metavar="N", help="the most tokens of a reply")
+    add("-sysf", "--system-prompt-file", type=Path, metavar="FILE", help="the same, from a file")
+    add("-e", "--escape", action="store_true", help="read \\n and the like in those two texts")
+    add("-cnv", "--conversation", action="store_true", help="chat on after the prompt")
+    add("-st", "--single-turn", action="store_true", help="end the chat after one reply")
     add("-no-cnv", "--no-conversation", action="store_true", help="continue the text, with no chat template")
-    add("--ignore-eos", action="store_true", help="go on after the end of a turn")
+    add("-np", "--parallel", type=number(-1, 128), help=SUPPRESS)
+    add("--log-disable", action="store_true", help="log only errors")
     add_save_profile_flag(parser)
-    add_template_flags(parser)
     add_placement_flags(parser)
-    add_sampling_flags(parser, "sampling")
+    add_reply_flags(parser)
 
 
 def _add_serve(parser: ArgumentParser) -> None:
@@ -68,7 +77,7 @@ def _add_serve(parser: ArgumentParser) -> None:
     add("--host", type=text, help="the host of --http")
     add("--port", type=number(0, 65535), help="the port of --http")
     add("-a", "--alias", type=text, metavar="NAME", help="the model's name in replies and metrics")
-    add("--api-key", type=api_keys, action="extend", metavar="KEY,KEY", help="calls need one (default: NUMOE_TOKEN)")
+    add_key_flags(parser, "calls need one (default: NUMOE_TOKEN and LLAMA_API_KEY)")
     add(
         "--cors-origin",
         type=text,
@@ -92,17 +101,36 @@ def _add_serve(parser: ArgumentParser) -> None:
         metavar="SECONDS",
         help="for requests to end at SIGTERM (default: 25)",
     )
-    add("-n", "--predict", "--n-predict", type=number(-1), metavar="N", help="max_tokens, where a request does not say")
-    add_template_flags(parser)
+    add("--prefill-assistant", action=BooleanOptionalAction, default=True, help="continue a last assistant message")
+    add("--slots", action=BooleanOptionalAction, default=True, help="serve /slots")
+    add("--metrics", action="store_true", help="add llama-server's names to /metrics")
+    add("--log-disable", action="store_true", help="log only errors")
     add_placement_flags(parser)
-    add_sampling_flags(parser, "sampling, where a request does not say")
+    add_reply_flags(parser)
 
 
 def _add_bench(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("-p", "--n-prompt", type=lengths, metavar="N,N", help="prompt tokens (default: 512, and 64 too in a sweep)")
-    add("-n", "--n-gen", type=number(0), default=128, metavar="N", help="generated tokens a sequence (default: 128)")
+    parser.epilog = "As in llama-bench, a flag may list values, like -t 4,8 or -ngl 0-48+16. Every combination runs."
+    add(
+        "-p",
+        "--n-prompt",
+        type=counts,
+        action="extend",
+        metavar="N,N",
+        help="prompt tokens (default: 512, and 64 too in a sweep)",
+    )
+    add("-n", "--n-gen", type=counts, action="extend", metavar="N,N", help="generated tokens a sequence (default: 128)")
+    add(
+        "-pg",
+        type=prompt_and_reply,
+        action="append",
+        default=[],
+        metavar="PP,TG",
+        help="a prompt and its reply together",
+    )
     add("-d", "--n-depth", type=number(0), default=0, metavar="N", help="tokens already in the context (default: 0)")
+    add("-o", "--output", type=str.lower, choices=("md", "json", "jsonl", "csv"), help="as llama-bench (default: md)")
     add("-r", "--repetitions", type=number(1, 1000), default=3, metavar="N", help="after one to warm up (default: 3)")
     add(
         "--parallel",
@@ -126,6 +154,7 @@ def _add_bench(parser: ArgumentParser) -> None:
 def _add_load(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add_client_flags(parser)
+    add_key_flags(parser, _CLIENT_KEY_HELP)
     add("--parallel", type=number(1, 1024), default=8, metavar="N", help="clients (default: 8)")
     add("-r", "--requests", type=number(1, 100000), default=4, metavar="N", help="for each client (default: 4)")
     add("-p", "--n-prompt", type=number(1), default=256, metavar="N", help="random prompt tokens (default: 256)")
@@ -134,9 +163,7 @@ def _add_load(parser: ArgumentParser) -> None:
 
 
 def _add_perplexity(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--text", type=Path, required=True, metavar="FILE", help="scored in chunks of -c tokens (default: 512)"
-    )
+    parser.add_argument("--text", type=Path, metavar="FILE", help="scored in chunks of -c tokens (default: 512)")
     parser.add_argument("--chunks", type=number(-1), default=-1, metavar="N", help="stop after N chunks")
     add_save_profile_flag(parser)
     add_placement_flags(parser)
@@ -145,16 +172,17 @@ def _add_perplexity(parser: ArgumentParser) -> None:
 def _add_plan(parser: ArgumentParser) -> None:
     parser.add_argument("--hardware", type=Path, metavar="YAML", help="plan for the machine that this describes")
     parser.add_argument("--write", type=Path, metavar="YAML", help="save the plan's settings as a new deployment file")
-    add_placement_flags(parser)
+    _add_serve(parser)
 
 
 def _add_status(parser: ArgumentParser) -> None:
     add_client_flags(parser)
+    add_key_flags(parser, _CLIENT_KEY_HELP)
     add_save_profile_flag(parser)
 
 
 def _add_tokenize(parser: ArgumentParser) -> None:
-    parser.add_argument("--text", type=Path, required=True, metavar="FILE")
+    parser.add_argument("--text", type=Path, metavar="FILE")
     add_model_flags(parser)
 
 
@@ -169,7 +197,7 @@ _COMMANDS = {
     "serve": ("Serve gRPC, the OpenAI and Anthropic APIs, and metrics, until SIGTERM.", _add_serve),
     "worker": ("Be a worker for an orchestrator on another host.", _add_worker),
     "apply": ("Move a running service to a new placement. Needs NUMOE_ADMIN_TOKEN.", _add_apply),
-    "plan": ("Show the placement, its memory and its estimated speed. Loads no weights.", _add_plan),
+    "plan": ("Show a `serve` line's placement, its memory and its estimated speed. Loads no weights.", _add_plan),
     "bench": ("Measure prompt and generation speed, as llama-bench does.", _add_bench),
     "load": ("Measure a running service's throughput and waiting times, with many clients.", _add_load),
     "perplexity": ("Measure perplexity on a text, as llama-perplexity does.", _add_perplexity),
@@ -180,18 +208,49 @@ _COMMANDS = {
 
 
 def parse(words: list[str]) -> Namespace:
-    parser = FlagParser(prog="numoe", description="Runs mixture-of-experts language models fast on CPUs.")
-    parser.add_argument("--version", action="version", version=f"numoe {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, (summary, add_flags) in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, usage="%(prog)s [flags]")
-        command.add_argument("--json", action="store_true", help="print one JSON object")
-        add_flags(command)
-    args = parser.parse_args(words or ["--help"])
+    """For `bench`, the result is the first of its `variants`."""
+    top_parser = FlagParser(prog="numoe", description="Runs mixture-of-experts language models fast on CPUs.")
+    top_parser.add_argument("--version", action="version", version=f"numoe {__version__}")
+    commands = top_parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (summary, _) in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = top_parser.parse_args(words[:1] or ["--help"]).command
+
+    line = CommandLine(command, parser_for(command))
+    typed = line.flags_in(words[1:])
+    if command == "bench":
+        variants = [Variant(settings, line.parsed(flags)) for settings, flags in combinations_in(line, typed)]
+    else:
+        inherited = line.flags_from(os.environ, typed) if command in _READ_LLAMA_VARIABLES else []
+        variants = [Variant({}, line.parsed([own for flag in (*inherited, *typed) for own in line.translated(flag)]))]
+    line.report()
+    for variant in variants:
+        _complete(variant.args, command)
+    return Namespace(**vars(variants[0].args), variants=variants)
+
+
+def parser_for(command: str) -> FlagParser:
+    summary, add_flags = _COMMANDS[command]
+    parser = FlagParser(prog=f"numoe {command}", description=summary, usage="%(prog)s [flags]")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_flags(parser)
+    return parser
+
+
+def _complete(args: Namespace, command: str) -> None:
+    args.command = command
+    required = _REQUIRED_FLAGS.get(command)
+    if required and getattr(args, required.removeprefix("--")) is None:
+        hint = " -f names a deployment file." if getattr(args, "file", None) else ""
+        raise InputError(f"{required} is required.{hint} See `numoe {command} --help`.")
     if "isa" in args and not args.isa:
         args.isa = _isa_from_environment()
     _export_tls_flags(args)
-    return args
+    # huggingface_hub reads these variables.
+    if getattr(args, "hf_token", None):
+        os.environ["HF_TOKEN"] = args.hf_token
+    if getattr(args, "offline", False):
+        os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def _isa_from_environment() -> str | None:

@@ -12,6 +12,7 @@ from numoe import rpc
 from numoe.client import Client
 from numoe.errors import BusyError
 from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli.keys import client_key
 
 PERCENTILES = (50, 90, 99)
 _RATES = ("requests", "prompt_tokens", "cached_tokens", "generated_tokens")
@@ -31,7 +32,10 @@ class _LoadSamples:
 
 def main(args: Namespace) -> None:
     samples = _LoadSamples()
-    with ThreadPoolExecutor(args.parallel) as pool, Client(str(args.grpc or rpc.DEFAULT_ADDRESS)) as client:
+    with (
+        ThreadPoolExecutor(args.parallel) as pool,
+        Client(str(args.grpc or rpc.DEFAULT_ADDRESS), token=client_key(args)) as client,
+    ):
         vocabulary = range(client.status().vocabulary)
         prefix = random.choices(vocabulary, k=args.shared)
         started = time.perf_counter()

@@ -9,6 +9,7 @@ from types import FrameType
 
 from numoe.errors import InputError, NumoeError
 from numoe_orchestrator.cli.flags import parse
+from numoe_orchestrator.cli.logs import log_only_errors, start_logging
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SIGNAL_STATUS = 128  # A shell adds a signal's number to this.
@@ -29,6 +30,8 @@ def main() -> int:
             signal.signal(stop_signal, _interrupt)
         args = parse(sys.argv[1:])
         command = args.command
+        if getattr(args, "log_disable", False):
+            log_only_errors()
         import_module(f"{__package__}.{command}").main(args)
         sys.stdout.flush()
     except NumoeError as error:
@@ -49,10 +52,7 @@ def _prepare_process() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Workers are started with exec.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores are the workers'.
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("numoe: %(message)s"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    start_logging()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
 
 

@@ -1,5 +1,6 @@
 """Makes one deployment from a deployment file and the flags that override it."""
 
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from numoe.errors import InputError
 from numoe.limits import MAX_STEP_ROWS
 from numoe_orchestrator.config.deployment import (
+    ROPE_OVERRIDES,
     Deployment,
     Draft,
     Model,
@@ -16,6 +18,9 @@ from numoe_orchestrator.config.deployment import (
     read_overrides,
 )
 from numoe_orchestrator.config.file_values import PROPORTIONS
+from numoe_orchestrator.config.model_changes import read_adapters, read_metadata_overrides
+
+_KEYS_FOR_DRAFT = ("quantize", "step_rows", "cache_type_k", "cache_type_v", "states")
 
 
 def deployment_from(args: Namespace) -> Deployment:
@@ -31,16 +36,33 @@ def deployment_from(args: Namespace) -> Deployment:
 
 def deployment_with_source(args: Namespace) -> Deployment:
     """Applies only the flags that name the model."""
-    source = args.model
-    if args.hf_repo:
-        source = args.hf_repo if ":" in args.hf_repo else f"{args.hf_repo}:"  # The colon asks for a GGUF.
+    if args.hf_file and not args.hf_repo:
+        raise InputError("-hff names a file in a repository. Name that with -hf.")
+    source = _hub_source(args.hf_repo, args.hf_file) or args.model
     if args.file:
-        deployment = load_deployment(args.file)
+        deployment = _deployment_file(args)
     elif source and source.strip():
         deployment = Deployment(model=Model(source=source))
     else:
         raise InputError("Name a model with -m MODEL, or a deployment file with -f FILE.")
     return deployment.changed(model=deployment.model.changed(**_given(source=source)))
+
+
+def _hub_source(repository: str | None, file: str | None = None) -> str | None:
+    """A colon asks for a GGUF."""
+    if not repository:
+        return None
+    name, _, gguf_type = repository.partition(":")
+    return f"{name}:{file or gguf_type}"
+
+
+def _deployment_file(args: Namespace) -> Deployment:
+    try:
+        return load_deployment(args.file)
+    except InputError as error:
+        if args.command != "run" or args.file.suffix.lower() in (".yaml", ".yml"):
+            raise
+        raise InputError(f"{error} -f names a deployment file. For a prompt, use --prompt-file.") from None
 
 
 def positive(number: int | None) -> int | None:
@@ -63,7 +85,17 @@ def _model(model: Model, args: Namespace) -> Model:
         step_rows=min(args.ubatch_size or model.step_rows, args.batch_size or MAX_STEP_ROWS),
         cache_type_k=args.cache_type_k,
         cache_type_v=args.cache_type_v,
+        **{key: getattr(args, key) or None for key in ROPE_OVERRIDES},
     )
+    if args.rope_freq_scale:
+        changes["rope_scale"] = 1 / args.rope_freq_scale
+    if args.lora:
+        entries = [entry for word in args.lora for entry in ([word] if os.path.exists(word) else word.split(","))]
+        changes["lora"] = _read_flag("--lora", read_adapters, entries)
+    if args.override_kv:
+        changes["override_kv"] = model.override_kv + _read_flag(
+            "--override-kv", read_metadata_overrides, args.override_kv
+        )
     # `serve` and `bench` each have a flag for the number of sequences that run together.
     running = positive(getattr(args, "parallel", None) or getattr(args, "sequences", None))
     states = model.states
@@ -98,15 +130,20 @@ def _placement(placement: Placement, args: Namespace) -> Placement:
     changes.update(_gpu_layer_changes(args.n_gpu_layers, args.cpu_moe, args.n_cpu_moe))
     if args.tensor_split:
         changes["tensor_split"] = _read_flag("-ts", PROPORTIONS.read, args.tensor_split)
-    overrides = _read_flag("-ot", read_overrides, args.override_tensor) if args.override_tensor else ()
+    entries = [word.replace(";", ",") for word in args.override_tensor or ()]  # llama-bench has semicolons there.
+    overrides = _read_flag("-ot", read_overrides, entries) if entries else ()
     return placement.changed(**changes, override_tensor=(*overrides, *placement.override_tensor))
 
 
 def _draft(draft: Draft | None, model: Model, args: Namespace) -> Draft | None:
     changes = _gpu_layer_changes(args.gpu_layers_draft, args.cpu_moe_draft, args.n_cpu_moe_draft)
-    if args.model_draft:
+    source = _hub_source(args.hf_repo_draft) or args.model_draft
+    if source:
         placement = draft.placement if draft else Placement()
-        draft = Draft(model=model.changed(source=args.model_draft, context=None), placement=placement)
+        draft = Draft(
+            model=Model(source=source).changed(**{key: getattr(model, key) for key in _KEYS_FOR_DRAFT}),
+            placement=placement,
+        )
     if draft is not None:
         return draft.changed(placement=draft.placement.changed(**changes))
     if changes:

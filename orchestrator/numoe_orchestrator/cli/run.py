@@ -3,6 +3,7 @@
 import logging
 import secrets
 from argparse import Namespace
+from pathlib import Path
 
 from numoe.client import Client
 from numoe.errors import InputError
@@ -10,17 +11,21 @@ from numoe.security import Security
 from numoe.v1.inference_pb2 import GenerateReply
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.conversation import Conversation
+from numoe_orchestrator.cli.flag_parsing import unescaped
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Ports, Session
 from numoe_orchestrator.cli.setup import setup_from
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.expert_profile import save_profile
+from numoe_orchestrator.config.text_files import read_text
+from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
 
 log = logging.getLogger(__name__)
 
 
 def main(args: Namespace) -> None:
-    if args.prompt == "" or (args.prompt is None and args.json):
+    prompt = _text_of(args.prompt, args.prompt_file, args.escape)
+    if prompt == "" or (prompt is None and args.json):
         raise InputError("Give a prompt with -p TEXT.")
     setup = setup_from(args, deployment_from(args))
     token = secrets.token_hex(16)
@@ -34,11 +39,12 @@ def main(args: Namespace) -> None:
         conversation = Conversation(
             client,
             is_chat=has_template and not args.no_conversation,
-            system_prompt=args.system_prompt,
-            ignore_eos=args.ignore_eos,
+            system_prompt=_text_of(args.system_prompt, args.system_prompt_file, args.escape),
             prints_replies=not args.json,
         )
-        reply = conversation.ask(args.prompt) if args.prompt else conversation.chat()
+        reply = conversation.ask(prompt) if prompt else None
+        if reply is None or (args.conversation and not args.single_turn):
+            reply = conversation.chat(args.single_turn) or reply
         if args.save_profile:
             save_profile(client.routing(), args.save_profile)
         if reply is None:
@@ -48,6 +54,12 @@ def main(args: Namespace) -> None:
         else:
             _print_speeds(reply, session.load_seconds)
             display.print_memory(client.status().workers)
+
+
+def _text_of(text: str | None, file: Path | None, has_escapes: bool) -> str | None:
+    if file:
+        return read_text(file, MAX_TEXT_CHARACTERS).replace("\r\n", "\n").removesuffix("\n")
+    return unescaped(text) if text and has_escapes else text
 
 
 def _print_json(reply: GenerateReply, load_seconds: float) -> None:

@@ -7,6 +7,8 @@ from argparse import Namespace
 from numoe.errors import InputError
 from numoe.security import Security, refuse_empty_variables
 from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli.keys import keys_from
+from numoe_orchestrator.cli.logs import log_as_a_service
 from numoe_orchestrator.cli.main import Interrupted
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Ports, Session
@@ -24,6 +26,7 @@ def main(args: Namespace) -> None:
     security = _security_from(args)
     origins = _origins_from(args, deployment)
     _check_ports(ports, security, args.insecure_no_auth)
+    log_as_a_service()
     with Session(setup_from(args, deployment), ports, security, origins) as session:
         opened = {name: str(address) for name, address in session.ports._asdict().items() if address}
         listing = ", ".join(f"{name} on {address}" for name, address in opened.items())
@@ -48,11 +51,12 @@ def _ports_from(args: Namespace, deployment: Deployment) -> Ports:
 
 
 def _security_from(args: Namespace) -> Security:
-    if args.api_key:
-        refuse_empty_variables()  # The flag replaces NUMOE_TOKEN, which may then be empty.
+    keys = keys_from(args)
+    if keys:
+        refuse_empty_variables()  # These replace NUMOE_TOKEN, which may then be empty.
     else:
         refuse_empty_variables("TOKEN")
-    security = Security.from_environment(tuple(args.api_key or ()))
+    security = Security.from_environment(keys)
     security.check_keys_differ()
     return security
 

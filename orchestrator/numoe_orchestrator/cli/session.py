@@ -97,7 +97,7 @@ class Session:
     async def _start_servers(self, stack: AsyncExitStack, metrics: Metrics) -> Ports:
         grpc, http, monitoring = self.ports
         if grpc:
-            grpc = await start_grpc(stack, self.service, grpc, self._security)
+            grpc = await start_grpc(stack, self.service, metrics.requests, grpc, self._security)
         if http:
             from numoe_orchestrator.server.http_server import start_http  # This is slow to import.
 

@@ -3,34 +3,29 @@
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from numoe.errors import InputError
 from numoe.limits import MAX_OUTPUTS
 from numoe.v1.inference_pb2 import Sampling
 from numoe_orchestrator.cli.overrides import positive
+from numoe_orchestrator.cli.reply_defaults import defaults_from, template_from
 from numoe_orchestrator.config.deployment import Deployment, load_deployment
 from numoe_orchestrator.config.expert_profile import check_destination
-from numoe_orchestrator.config.text_files import read_text
 from numoe_orchestrator.engine.speculative.advisor import DraftLengths
-from numoe_orchestrator.requests import sampling
-from numoe_orchestrator.requests.json_text import parse_object
-from numoe_orchestrator.requests.parser import Defaults
+from numoe_orchestrator.requests.defaults import Defaults
 from numoe_orchestrator.service.applying import keys_changed_by_flags
 from numoe_orchestrator.service.planning import Planning, PlanningOptions, this_machine
 from numoe_orchestrator.service.setup import Setup
-from numoe_orchestrator.text.tokenizer.folder_vocabulary import MAX_TEMPLATE_BYTES
 
 MAX_WAITING = 1024
+MAX_DRAFT_TOKENS = 63
 
 
 def setup_from(args: Namespace, deployment: Deployment) -> Setup:
     flags = vars(args)  # The flags that only some of the commands have are read from this.
-    defaults = _defaults_from(flags)
-    template_file = flags.get("chat_template_file")
-    template = read_text(template_file, MAX_TEMPLATE_BYTES) if template_file else None
-    if flags.get("predict") == 0:
-        raise InputError("-n must be at least 1, or -1 for no limit.")
+    takes_requests = "chat_template" in flags
+    defaults = defaults_from(args) if takes_requests else Defaults(Sampling(), None, {})
+    template = template_from(args) if takes_requests else None
     if args.draft_min > args.draft_max:
         raise InputError(f"--draft-min is {args.draft_min}, which is more than --draft-max, {args.draft_max}.")
     if flags.get("save_profile"):
@@ -52,11 +47,14 @@ def setup_from(args: Namespace, deployment: Deployment) -> Setup:
         max_running=positive(flags.get("parallel")) or MAX_OUTPUTS,
         max_waiting=MAX_WAITING if flags.get("max_queue") is None else args.max_queue,
         request_seconds=flags.get("request_timeout"),
-        draft_lengths=DraftLengths(args.draft_min, args.draft_max),
+        draft_lengths=DraftLengths(args.draft_min, min(args.draft_max, MAX_DRAFT_TOKENS)),
         defaults=defaults,
         chat_template=template,
-        takes_chats="chat_template_file" in flags and not flags.get("no_conversation"),
+        takes_chats=takes_requests and not flags.get("no_conversation"),
         flag_keys=keys_changed_by_flags(without_flags, deployment),
+        prefills_assistant=flags.get("prefill_assistant", True),
+        shows_slots=flags.get("slots", True),
+        has_llama_metrics=flags.get("metrics", False),
     )
 
 
@@ -68,13 +66,3 @@ def _model_name(alias: str | None, source: str) -> str:
     else:
         name = source
     return name.rstrip(":")
-
-
-def _defaults_from(flags: dict[str, Any]) -> Defaults:
-    variables = parse_object(flags.get("chat_template_kwargs") or "", "--chat-template-kwargs", MAX_TEMPLATE_BYTES)
-    given = {field.name: flags.get(field.name) for field in Sampling.DESCRIPTOR.fields}
-    if given["seed"] == -1:  # This asks for a random seed, which is the default.
-        given["seed"] = None
-    settings = Sampling(**given)
-    sampling.resolve(settings)  # This refuses bad values now, and not in every request.
-    return Defaults(settings, positive(flags.get("predict")), variables)

@@ -1,25 +1,29 @@
 """The groups of flags that several commands have. This imports nothing that is slow."""
 
-from argparse import SUPPRESS, ArgumentParser
+from argparse import ArgumentParser
 from pathlib import Path
 
 from numoe_orchestrator.cli.flag_parsing import (
-    IgnoreFlag,
     StoreCacheType,
     address,
+    api_keys,
     cpu_mask,
     cpu_range,
     layer_count,
     number,
+    positive_or_default,
     text,
 )
-from numoe_orchestrator.config.choices import GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
+from numoe_orchestrator.config.choices import GPU_KINDS, ISAS, QUANTISATIONS, ROPE_SCALINGS, SPLITS
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("-m", "--model", type=text, help="a GGUF file, a Hugging Face folder, or a hub name")
     add("-hf", "-hfr", "--hf-repo", type=text, metavar="OWNER/NAME[:TYPE]", help="a GGUF on the hub (default: Q4_K_M)")
+    add("-hff", "--hf-file", type=text, metavar="FILE", help="one file of that repository")
+    add("-hft", "--hf-token", type=text, metavar="TOKEN", help="default: HF_TOKEN")
+    add("--offline", action="store_true", help="use only what has been downloaded")
     add("-f", "--file", type=Path, metavar="YAML", help="a deployment file; flags override it")
 
 
@@ -62,6 +66,7 @@ def add_placement_flags(parser: ArgumentParser) -> None:
 
     add("--split", type=str.lower, choices=("auto", *SPLITS), help="how CPU workers divide a layer (default: auto)")
     add("-nr", "--no-repack", dest="repack", action="store_const", const=False, help="map the file, and do not pack it")
+    add("--repack", action="store_const", const=True, help="pack it, which is the default")
     add("--expert-profile", metavar="FILE", help="from --save-profile: puts the most used experts on the GPU")
     add(
         "-ctk",
@@ -73,14 +78,24 @@ def add_placement_flags(parser: ArgumentParser) -> None:
     add("-ctv", "--cache-type-v", action=StoreCacheType, metavar="TYPE", help="the same for values")
     add("--connect-timeout", type=number(0), default=0, metavar="SECONDS", help="to wait for remote workers to start")
 
-    # A command line that was written for llama.cpp may have these.
-    add("--jinja", "--no-mmap", nargs=0, action=IgnoreFlag, help=SUPPRESS)
-    add("-fa", "--flash-attn", nargs="?", action=IgnoreFlag, help=SUPPRESS)
-    add("-lm", "--load-mode", "--prio", action=IgnoreFlag, help=SUPPRESS)
-
+    _add_change_flags(parser)
     _add_gpu_flags(parser)
     _add_draft_flags(parser)
     add_tls_flags(parser)
+
+
+def _add_change_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("changes to the model").add_argument
+    add("--lora", "--lora-scaled", type=text, action="append", metavar="FILE[:SCALE]", help="a LoRA adapter in GGUF")
+    add("--override-kv", type=text, action="append", metavar="KEY=TYPE:VALUE", help="replaces a key of the GGUF file")
+    add("--rope-scaling", type=str.lower, choices=ROPE_SCALINGS, help="default: the model's own, or linear")
+    add("--rope-scale", type=positive_or_default, metavar="X", help="makes the context so many times as long")
+    add("--rope-freq-scale", type=positive_or_default, metavar="X", help="the same, as 1 / X")
+    add("--rope-freq-base", type=positive_or_default, metavar="X", help="default: the model's")
+    add("--yarn-orig-ctx", type=number(0), metavar="N", help="the length that the model was first trained for")
+    add("--yarn-attn-factor", type=positive_or_default, metavar="X", help="a further factor on rotated values")
+    add("--yarn-beta-slow", type=positive_or_default, metavar="X", help="default: 1")
+    add("--yarn-beta-fast", type=positive_or_default, metavar="X", help="default: 32")
 
 
 def _add_gpu_flags(parser: ArgumentParser) -> None:
@@ -121,6 +136,7 @@ def _add_draft_flags(parser: ArgumentParser) -> None:
         "draft tokens (default: looked up in the text so far, where that pays)"
     ).add_argument
     add("-md", "--model-draft", type=text, metavar="MODEL", help="a small model that drafts tokens too")
+    add("-hfd", "--hf-repo-draft", type=text, metavar="OWNER/NAME[:TYPE]", help="the same, as a GGUF on the hub")
     add("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft", type=layer_count, metavar="N", help="its -ngl")
     add("-cmoed", "--cpu-moe-draft", action="store_true", help="its --cpu-moe")
     add("-ncmoed", "--n-cpu-moe-draft", type=number(0), metavar="N", help="its --n-cpu-moe")
@@ -128,7 +144,7 @@ def _add_draft_flags(parser: ArgumentParser) -> None:
         "--draft-max",
         "--draft",
         "--draft-n",
-        type=number(0, 63),
+        type=number(0),
         default=16,
         metavar="N",
         help="the most draft tokens in a step; 0 is off (default: 16)",
@@ -162,36 +178,16 @@ def add_opt_out_flag(parser: ArgumentParser) -> None:
     )
 
 
+def add_key_flags(parser: ArgumentParser, help_text: str) -> None:
+    add = parser.add_argument
+    add("--api-key", type=api_keys, action="extend", metavar="KEY,KEY", help=help_text)
+    add("--api-key-file", type=Path, metavar="FILE", help="the same, with a key on each line")
+
+
 def add_client_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--grpc", type=address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
     add_tls_flags(parser)
 
 
-def add_template_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("chat template").add_argument
-    add("--chat-template-file", type=Path, metavar="FILE", help="Jinja, instead of the model's own")
-    add("--chat-template-kwargs", type=text, metavar="JSON", help='its variables, like {"enable_thinking": false}')
-
-
 def add_save_profile_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--save-profile", type=Path, metavar="FILE", help="write how often each expert was used")
-
-
-def add_sampling_flags(parser: ArgumentParser, title: str) -> None:
-    add = parser.add_argument_group(title).add_argument
-    add(
-        "--temp",
-        "--temperature",
-        dest="temperature",
-        type=float,
-        metavar="T",
-        help="0 is greedy (default: the file's, or 0.8)",
-    )
-    add("--top-k", type=number(-1), metavar="N", help="0 is off (default: 40)")
-    add("--top-p", type=float, metavar="P", help="1 is off (default: 0.95)")
-    add("--min-p", type=float, metavar="P", help="0 is off (default: 0.05)")
-    add("--repeat-penalty", type=float, metavar="X", help="default: 1")
-    add("--frequency-penalty", type=float, metavar="X", help="default: 0")
-    add("--presence-penalty", type=float, metavar="X", help="default: 0")
-    add("--repeat-last-n", type=number(0), metavar="N", help="tokens that the penalties see (default: 64)")
-    add("-s", "--seed", type=number(-1, (1 << 64) - 1), metavar="N", help="default: random")

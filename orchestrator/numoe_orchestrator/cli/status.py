@@ -7,13 +7,14 @@ from numoe import rpc
 from numoe.client import Client
 from numoe.v1.control_pb2 import StatusReply, WorkerStatus
 from numoe_orchestrator.cli import display
+from numoe_orchestrator.cli.keys import client_key
 from numoe_orchestrator.config.expert_profile import save_profile
 
 TIMEOUT_SECONDS = 10
 
 
 def main(args: Namespace) -> None:
-    with Client(str(args.grpc or rpc.DEFAULT_ADDRESS), timeout=TIMEOUT_SECONDS) as client:
+    with Client(str(args.grpc or rpc.DEFAULT_ADDRESS), token=client_key(args), timeout=TIMEOUT_SECONDS) as client:
         status = client.status()
         if args.save_profile:
             save_profile(client.routing(), args.save_profile)

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from numoe.checkpoint.changes import Adapter, Changes
 from numoe.limits import MAX_SLOTS, MAX_STEP_ROWS, MAX_WORKERS
 from numoe_orchestrator.config import yaml_file
 from numoe_orchestrator.config.addresses import Address
-from numoe_orchestrator.config.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIONS, SPLITS
+from numoe_orchestrator.config.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIONS, ROPE_SCALINGS, SPLITS
 from numoe_orchestrator.config.file_values import (
     PROPORTIONS,
     SIZE,
@@ -28,6 +29,7 @@ from numoe_orchestrator.config.file_values import (
     read_scalar,
     written_as,
 )
+from numoe_orchestrator.config.model_changes import absolute, read_adapters, read_metadata_overrides, write_adapters
 from numoe_orchestrator.config.origins import read_origins
 
 MAX_RULES = 2048
@@ -90,6 +92,21 @@ _WRITTEN_AS_TEXT = written_as(str)
 _OVERRIDES = ValueKind(read_overrides, _TEXT, _LIST_OF_TEXTS)
 _WORKER_NAMES = ValueKind(_read_worker_names, _TEXT, _LIST_OF_TEXTS)
 _ORIGINS = ValueKind(read_origins, _TEXT, _LIST_OF_TEXTS)
+_ADAPTERS = ValueKind(read_adapters, _TEXT, _LIST_OF_TEXTS)
+_METADATA_OVERRIDES = ValueKind(read_metadata_overrides, _TEXT, _LIST_OF_TEXTS)
+
+# Each of the model's keys for its rope stands for an override of this key and type.
+ROPE_OVERRIDES = {
+    "rope_scaling": "rope.scaling.type=str",
+    "rope_scale": "rope.scaling.factor=float",
+    "rope_freq_base": "rope.freq_base=float",
+    "yarn_orig_ctx": "rope.scaling.original_context_length=int",
+    "yarn_attn_factor": "rope.scaling.attn_factor=float",
+    "yarn_beta_slow": "rope.scaling.yarn_beta_slow=float",
+    "yarn_beta_fast": "rope.scaling.yarn_beta_fast=float",
+}
+
+_Positive = Annotated[float, Field(gt=0, lt=1e18)]
 
 
 class Model(Section):
@@ -119,6 +136,28 @@ class Model(Section):
         description="Of a model with recurrent blocks: one for each running request, and others for prefixes. "
         "The default is 8.",
     )
+    lora: Annotated[tuple[Adapter, ...], _ADAPTERS, written_as(write_adapters)] = Field(
+        default=(), description="LoRA adapters in GGUF, each as FILE or FILE:SCALE."
+    )
+    override_kv: Annotated[tuple[str, ...], _METADATA_OVERRIDES] = Field(
+        default=(), description="Replaces a GGUF file's metadata. Each entry is KEY=TYPE:VALUE."
+    )
+    rope_scaling: Annotated[str | None, one_of(*ROPE_SCALINGS)] = Field(
+        default=None, description="How the rope is stretched. The default is the model's own way, or linear."
+    )
+    rope_scale: _Positive | None = Field(default=None, description="The factor by which the context grows.")
+    rope_freq_base: _Positive | None = Field(default=None, description="The base of the rope's frequencies.")
+    yarn_orig_ctx: int | None = Field(
+        default=None, ge=1, le=1 << 24, description="The length that the model was first trained for."
+    )
+    yarn_attn_factor: _Positive | None = Field(default=None, description="A further factor on rotated values.")
+    yarn_beta_slow: _Positive | None = Field(default=None, description="Pairs that turn less often are slowed fully.")
+    yarn_beta_fast: _Positive | None = Field(default=None, description="Pairs that turn more often are left alone.")
+
+    @property
+    def changes(self) -> Changes:
+        rope = [f"{typed_key}:{getattr(self, key)}" for key, typed_key in ROPE_OVERRIDES.items() if getattr(self, key)]
+        return Changes((*self.override_kv, *rope), tuple(map(absolute, self.lora)))
 
 
 ModelOrSource = Annotated[Model, BeforeValidator(_source_as_model, json_schema_input_type=str | Model)]
@@ -304,7 +343,7 @@ _ModelSection = TypeVar("_ModelSection", Deployment, Draft)
 
 
 def load_deployment(path: Path) -> Deployment:
-    """A model or a profile that lies beside the file is found from any working directory."""
+    """A model, an adapter or a profile that lies beside the file is found from any working directory."""
     deployment = _with_paths_from(path.parent, yaml_file.load(path, Deployment))
     if deployment.draft is None:
         return deployment
@@ -313,6 +352,8 @@ def load_deployment(path: Path) -> Deployment:
 
 def _with_paths_from(folder: Path, section: _ModelSection) -> _ModelSection:
     model = section.model.changed(source=_path_if_in(folder, section.model.source))
+    if model.lora:
+        model = model.changed(lora=tuple(each._replace(path=_path_if_in(folder, each.path)) for each in model.lora))
     placement = section.placement
     if placement.profile:
         placement = placement.changed(profile=_path_if_in(folder, placement.profile))

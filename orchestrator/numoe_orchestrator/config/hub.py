@@ -1,6 +1,7 @@
 """Turns what the user typed for MODEL into a path, by way of the Hugging Face hub if need be.
 
 OWNER/NAME is a repository of safetensors. OWNER/NAME:TYPE is one of a repository's GGUF files, as with -hf.
+In place of the type, it may have a file's path within the repository.
 huggingface_hub is imported only where it is used, because importing it takes a noticeable part of a start.
 """
 
@@ -17,9 +18,15 @@ from numoe.checkpoint.safetensors_file import weight_files
 from numoe.errors import InputError, NumoeError
 from numoe.models.reading.folder import read_config
 
-_HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]{0,64}))?", re.ASCII)
+_HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]{0,64}|[\w./+-]{1,255}\.gguf))?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
-_DEFAULT_GGUF_TYPE = "Q4_K_M"
+_DEFAULT_GGUF_TYPES = ("Q4_K_M", "Q8_0")
+# A repository also holds files that go with its model: image encoders, draft heads and importance matrices.
+_COMPANION = re.compile(r"(?:^|[-._/])(mmproj|mtp|eagle3|dflash|dspark|imatrix)(?=[-._/])", re.IGNORECASE)
+# Where there is nothing else, a name like NAME-MTP-Q8_0.gguf is that of a whole model which has the feature.
+_MODEL_WITH_FEATURE = re.compile(
+    r"(?:^|/)(?!mmproj)[^/]+[-._](?:mtp|imatrix)[-._][^/]*(?:Q\d|F16|F32|FP4)", re.IGNORECASE
+)
 _GGUF_ENDING = r"(-\d{5}-of-\d{5})?\.gguf$"  # This follows the type in a file's name. Only a split has the numbers.
 _GGUF_HEADER_BYTES = 32 << 20  # A vocabulary of 260,000 tokens takes 16 MiB.
 _SAFETENSORS_LENGTH_BYTES = 8  # Such a file starts with the length of its header.
@@ -86,7 +93,7 @@ def _find_on_disk(source: str, weights: bool) -> Path | None:
     try:
         snapshot = cached_snapshot(repository)
         if gguf_type is not None:
-            return _cached_gguf(snapshot, gguf_type or _DEFAULT_GGUF_TYPE)
+            return _cached_gguf(snapshot, gguf_type)
         return snapshot if _is_complete(snapshot, weights) else None
     except (OSError, InputError):  # The copy is missing or partial.
         return None
@@ -106,11 +113,16 @@ def cached_snapshot(repository: str) -> Path:
 
 
 def _cached_gguf(snapshot: Path, gguf_type: str) -> Path | None:
+    from huggingface_hub import constants
+
     cached = [str(file.relative_to(snapshot)) for file in snapshot.rglob("*.gguf")]
-    files = _files_of_type(cached, gguf_type)
-    if not files:
-        return None
-    return splits_of(snapshot / files[0])[0]
+    # Only the hub can say that a repository lacks the best of the default types.
+    default_types = _DEFAULT_GGUF_TYPES if constants.HF_HUB_OFFLINE else _DEFAULT_GGUF_TYPES[:1]
+    for candidate in [gguf_type] if gguf_type else default_types:
+        files = _files_of_type(_without_companions(cached, gguf_type), candidate)
+        if files:
+            return splits_of(snapshot / files[0])[0]
+    return None
 
 
 def _is_complete(snapshot: Path, weights: bool) -> bool:
@@ -122,10 +134,20 @@ def _is_complete(snapshot: Path, weights: bool) -> bool:
     return all(file.exists() for file in needed)
 
 
+def _without_companions(files: list[str], gguf_type: str) -> list[str]:
+    """Returns the models among the files that may be of this type."""
+    stem = re.sub(_GGUF_ENDING, "", gguf_type).lower()
+    ggufs = [file for file in files if file.lower().endswith(".gguf") and stem in file.lower()]
+    models = [file for file in ggufs if not _COMPANION.search(file)]
+    return models or [file for file in ggufs if _MODEL_WITH_FEATURE.search(file)]
+
+
 def _files_of_type(files: list[str], gguf_type: str) -> list[str]:
-    """Returns the first model of that type, which is one file or several splits."""
-    ending = re.compile(rf"(?:^|[-._/]){re.escape(gguf_type)}{_GGUF_ENDING}", re.IGNORECASE)
-    matches = sorted(file for file in files if ending.search(file) and "mmproj" not in file.lower())
+    """Returns the first model of that type, or with that file's name. A model is one file or several splits."""
+    name = re.sub(_GGUF_ENDING, "", gguf_type)
+    start = "^" if name != gguf_type else "(?:^|[-._/])"
+    ending = re.compile(f"{start}{re.escape(name)}{_GGUF_ENDING}", re.IGNORECASE)
+    matches = sorted(file for file in files if ending.search(file))
     if not matches:
         return []
     first_stem = ending.sub("", matches[0])
@@ -142,18 +164,16 @@ def _gguf_types(files: list[str]) -> list[str]:
 
 
 def _choose_gguf_files(repository: str, gguf_type: str) -> list[str]:
-    """With an empty type, it takes the default type, or else the first that the repository has."""
+    """With an empty type, it takes one of the default types, or else the first that the repository has."""
     from huggingface_hub import model_info
 
     with _hub_errors(repository):
         files = [sibling.rfilename for sibling in model_info(repository).siblings or ()]
-    types = _gguf_types(files)
-
-    chosen = _files_of_type(files, gguf_type or _DEFAULT_GGUF_TYPE)
-    if not chosen and not gguf_type and types:
-        chosen = _files_of_type(files, types[0])
-    if chosen:
-        return chosen
+    types = _gguf_types(_without_companions(files, ""))
+    for candidate in [gguf_type] if gguf_type else [*_DEFAULT_GGUF_TYPES, *types]:
+        chosen = _files_of_type(_without_companions(files, gguf_type), candidate)
+        if chosen:
+            return chosen
 
     wanted = f"{gguf_type} GGUF file" if gguf_type else "GGUF file"
     advice = f"It has {', '.join(types):.300}." if types else "For safetensors, name it with -m and no type."

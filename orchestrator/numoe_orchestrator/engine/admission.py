@@ -20,6 +20,14 @@ class Admission:
         self.running: list[Sequence] = []  # The oldest is first.
         self._max_running = max_running
 
+    @property
+    def running_count(self) -> int:
+        return sum(not sequence.finish_reason for sequence in self.running)
+
+    @property
+    def waiting_count(self) -> int:
+        return sum(not sequence.finish_reason for sequence in self.waiting)
+
     def available(self, in_flight: Set[Sequence]) -> list[Sequence]:
         """Returns the running sequences that may go into a new step."""
         return [sequence for sequence in self.running if sequence not in in_flight]

@@ -55,6 +55,7 @@ class Sharder:
             slots=self._problem.slots,
             key_type=settings.cache_type_k,
             value_type=settings.cache_type_v,
+            changes=settings.changes,
         )
 
     def divide_contexts(self, plan: ModelPlan) -> ModelPlan:

@@ -1,9 +1,11 @@
 """What the `Inference` calls do, whether they came through gRPC or HTTP."""
 
 import asyncio
+import itertools
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager
 
 from numoe.errors import InputError, NumoeError
@@ -11,6 +13,7 @@ from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.engine.engine import Engine
 from numoe_orchestrator.engine.kv_cache.prefix_keys import PrefixKeys
 from numoe_orchestrator.engine.policies.generating import NOT_NUMBERS
+from numoe_orchestrator.engine.policies.logprobs import TokenLogprobs
 from numoe_orchestrator.engine.policies.scoring import Scoring
 from numoe_orchestrator.engine.sequence import Sequence
 from numoe_orchestrator.requests.callers import Caller
@@ -19,6 +22,8 @@ from numoe_orchestrator.requests.observer import NewTokens, RequestObserver
 from numoe_orchestrator.requests.options import MAX_SEQUENCES
 from numoe_orchestrator.requests.output import OutputProcessor
 from numoe_orchestrator.requests.parser import RequestParser
+from numoe_orchestrator.requests.request_log import RequestLog
+from numoe_orchestrator.requests.work_lanes import Result, off_the_loop
 
 MAX_DETOKENIZE_TOKENS = 1 << 20
 
@@ -34,82 +39,127 @@ class Inference:
     ) -> None:
         self.tokenizer = parser.tokenizer
         self._engine = engine
-        self._parser = parser
+        self.parser = parser
         self._capacity = capacity
         self._observer = observer
         self._timeout_seconds = timeout_seconds
 
     @asynccontextmanager
     async def generate(
-        self, request: pb.GenerateRequest, caller: Caller
+        self, requests: list[pb.GenerateRequest], caller: Caller
     ) -> AsyncIterator[tuple[int, AsyncIterator[pb.GenerateReply]]]:
-        """Gives the prompt's length and the reply's pieces. Entering refuses a bad request, and leaving cancels."""
-        sequence_count = min(max(1, request.n), MAX_SEQUENCES)  # The parser has not checked `n` yet.
+        """Gives the prompts' length and the replies' pieces. Entering refuses a bad request, and leaving cancels.
+
+        The replies to several requests are numbered on, as if they were one request's.
+        """
+        sequence_count = sum(min(max(1, request.n), MAX_SEQUENCES) for request in requests)  # `n` is not checked yet.
         with self._capacity.holding(sequence_count):
             arrived = time.monotonic()
-            outputs = await asyncio.to_thread(self._parser.parse, request)
-            scope = caller.cache_scope(request.cache_salt)
-            for output in outputs:
+            size = sum(request.ByteSize() for request in requests)
+            by_prompt = await off_the_loop(size, lambda: [self.parser.parse(request) for request in requests])
+            for index, output in enumerate(itertools.chain(*by_prompt)):
+                output.index = index
                 output.timeline.arrived = arrived
-                output.sequence.prefix_keys = PrefixKeys(scope)
-            async with aclosing(self._pieces(outputs)) as pieces:
-                yield outputs[0].prompt_tokens, pieces
+                output.sequence.prefix_keys = PrefixKeys(caller.cache_scope(output.request.cache_salt))
+            async with aclosing(self._pieces(by_prompt, caller)) as pieces:
+                yield sum(outputs[0].prompt_tokens for outputs in by_prompt), pieces
 
     async def score(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreReply:
-        scoring = Scoring()
         with self._capacity.holding():
-            tokens = self._parser.limits.checked_text(request.token_ids, "text")
-            sequence = Sequence(tokens, scoring, PrefixKeys(caller.cache_scope(request.cache_salt)))
-            if sequence.input_count:
-                await self._engine.complete(sequence, self._timeout_seconds)
-                self._observer.on_scored(len(tokens))
-        if any(map(math.isnan, scoring.logprobs)):
-            raise NumoeError(NOT_NUMBERS)
-        return pb.ScoreReply(logprobs=scoring.logprobs)
+            tokens = self.parser.limits.checked_text(request.token_ids, "text")
+            scores = await self._scores(tokens, caller.cache_scope(request.cache_salt))
+        if scores:
+            self._observer.on_scored(len(tokens))
+        return pb.ScoreReply(logprobs=[score.logprob for score in scores])
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeReply:
-        with self._capacity.holding():
-            tokens = await asyncio.to_thread(self.tokenizer.encode, request.text)
-            return pb.TokenizeReply(token_ids=tokens)
+        tokens = await self.compute(request.ByteSize(), lambda: self.tokenizer.encode(request.text))
+        return pb.TokenizeReply(token_ids=tokens)
 
     async def tokenize_prompt(self, request: pb.GenerateRequest) -> pb.TokenizeReply:
-        with self._capacity.holding():
-            tokens = await asyncio.to_thread(self._parser.prompt_of, request)
-            return pb.TokenizeReply(token_ids=tokens)
+        tokens = await self.compute(request.ByteSize(), lambda: self.parser.prompt_of(request))
+        return pb.TokenizeReply(token_ids=tokens)
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeReply:
         if len(request.token_ids) > MAX_DETOKENIZE_TOKENS:
             raise InputError(f"Detokenize takes up to {MAX_DETOKENIZE_TOKENS} tokens.")
-        with self._capacity.holding():
-            tokens = self._parser.limits.checked_tokens(request.token_ids)
-            text = await asyncio.to_thread(self.tokenizer.decode, tokens)
-            return pb.DetokenizeReply(text=text)
+        limits = self.parser.limits
+        text = await self.compute(
+            request.ByteSize(), lambda: self.tokenizer.decode(limits.checked_tokens(request.token_ids))
+        )
+        return pb.DetokenizeReply(text=text)
 
-    async def _pieces(self, outputs: list[OutputProcessor]) -> AsyncGenerator[pb.GenerateReply, None]:
+    async def compute(self, size: int, work: Callable[[], Result]) -> Result:
+        """Does work that needs no model, on an input of `size` bytes. It counts as a request."""
+        with self._capacity.holding():
+            return await off_the_loop(size, work)
+
+    async def _scores(self, tokens: list[int], scope: bytes, top_logprobs: int = 0) -> list[TokenLogprobs]:
+        scoring = Scoring(top_logprobs)
+        sequence = Sequence(tokens, scoring, PrefixKeys(scope))
+        if sequence.input_count:
+            await self._engine.complete(sequence, self._timeout_seconds)
+        if any(math.isnan(score.logprob) for score in scoring.logprobs):
+            raise NumoeError(NOT_NUMBERS)
+        return scoring.logprobs
+
+    async def _pieces(
+        self, by_prompt: list[list[OutputProcessor]], caller: Caller
+    ) -> AsyncGenerator[pb.GenerateReply, None]:
         """The observer hears of the end before the last piece goes, so that the client finds it in the metrics."""
-        for output in outputs:
-            self._parser.fit_to_context(output)
-        timelines = {output.sequence: output.timeline for output in outputs}
+        outputs = list(itertools.chain(*by_prompt))
+        request_log = RequestLog([first for first, *_ in by_prompt], outputs)
         last_piece = None
         try:
+            for same_prompt in by_prompt:
+                for echo in await self._echoes(same_prompt, caller):
+                    yield echo
+            for output in outputs:
+                self.parser.fit_to_context(output)
+            timelines = {output.sequence: output.timeline for output in outputs}
             async with aclosing(self._engine.follow(timelines, self._timeout_seconds)) as advances:
                 async for _ in advances:
-                    for output in outputs:
-                        piece = self._next_piece(output)
-                        if piece is None:
-                            continue
-                        if all(each.finish_reason for each in outputs):
+                    for piece in self._new_pieces(outputs):
+                        if all(output.finish_reason for output in outputs):
                             last_piece = piece
                             break
                         if piece.finish_reason:
                             self._engine.reschedule()
                         yield piece
+                        await asyncio.sleep(0)  # Taking a piece need not wait, and many may be ready.
         finally:
             for output in outputs:
                 self._observer.on_end(output.sequence.finish_reason, output.timeline)
+            summary = request_log.close()
+            self._observer.on_summary(summary)
         assert last_piece is not None
-        _add_usage(last_piece, outputs)
+        last_piece.usage.prompt_tokens = summary.prompt_tokens
+        last_piece.usage.cached_tokens = summary.cached_tokens
+        last_piece.usage.completion_tokens = summary.generated_tokens
+        last_piece.usage.reasoning_tokens = sum(output.reasoning_tokens for output in outputs)
         yield last_piece
+
+    async def _echoes(self, outputs: list[OutputProcessor], caller: Caller) -> list[pb.GenerateReply]:
+        """The outputs have one prompt. Scoring it leaves its pages in the prefix cache, so it is computed once."""
+        first = outputs[0]
+        if not first.request.echo:
+            return []
+        scores = None
+        if first.policy.top_logprobs is not None:
+            self.parser.fit_to_context(first)
+            scope = caller.cache_scope(first.request.cache_salt)
+            scores = await self._scores(list(first.sequence.tokens), scope, first.policy.top_logprobs)
+        return await off_the_loop(first.request.ByteSize(), lambda: [output.echo(scores) for output in outputs])
+
+    def _new_pieces(self, outputs: list[OutputProcessor]) -> Iterator[pb.GenerateReply]:
+        """The sequences take turns, until none has anything new."""
+        waiting = deque(outputs)
+        while waiting:
+            output = waiting.popleft()
+            piece = self._next_piece(output)
+            if piece is not None:
+                waiting.append(output)
+                yield piece
 
     def _next_piece(self, output: OutputProcessor) -> pb.GenerateReply | None:
         previous_token_time = output.last_sent_time
@@ -119,10 +169,3 @@ class Inference:
             tokens = NewTokens(count, previous_token_time, output.timeline, output.prompt_tokens, output.cached_tokens)
             self._observer.on_tokens(tokens)
         return piece
-
-
-def _add_usage(piece: pb.GenerateReply, outputs: list[OutputProcessor]) -> None:
-    piece.usage.prompt_tokens = outputs[0].prompt_tokens
-    piece.usage.cached_tokens = outputs[0].cached_tokens
-    piece.usage.completion_tokens = sum(output.sent_tokens for output in outputs)
-    piece.usage.reasoning_tokens = sum(output.reasoning_tokens for output in outputs)

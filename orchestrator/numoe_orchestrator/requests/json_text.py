@@ -28,6 +28,14 @@ def parse_object(text: str, what: str, max_characters: int) -> dict[str, Any]:
     return value
 
 
+def without_half_surrogates(text: str | bytes) -> bytes:
+    """JSON can spell half of a character, as when a client cuts an emoji in two. That becomes a question mark.
+
+    Raises a ValueError or a RecursionError if the text is not JSON.
+    """
+    return json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
+
+
 def _depth_of(value: dict[str, Any]) -> int:
     depth = 0
     containers: list[Any] = [value]

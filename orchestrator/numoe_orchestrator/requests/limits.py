@@ -7,7 +7,7 @@ from numoe.errors import InputError
 
 
 class TooLongError(InputError):
-    """The text does not fit the context. Agents shorten their conversation when they get this error."""
+    """The text does not fit the context. Agents shorten their conversation when they find its words."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,9 @@ class TokenLimits:
         if not tokens:
             raise InputError(f"The {what} has no tokens.")
         if len(tokens) > self.context:
-            problem = f"The {what} has {len(tokens)} tokens, but the context holds {self.context}."
+            problem = (
+                f"The {what} has {len(tokens)} tokens, which exceeds the available context size of {self.context}."
+            )
             raise TooLongError(f"{problem} {self.context_hint}")
         return self.checked_tokens(tokens)
 

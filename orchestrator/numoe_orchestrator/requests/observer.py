@@ -15,7 +15,25 @@ class NewTokens(NamedTuple):
     cached_tokens: int
 
 
+class RequestSummary(NamedTuple):
+    """What a request has done, over all its sequences."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    queue_seconds: float
+    prompt_seconds: float  # This is 0 if the request ended before its first token.
+    generation_seconds: float
+    ending: str  # This has the sequences' finish reasons.
+
+    @property
+    def computed_tokens(self) -> int:
+        return self.prompt_tokens - self.cached_tokens if self.prompt_seconds else 0
+
+
 class RequestObserver(Protocol):
+    def on_summary(self, summary: RequestSummary) -> None: ...
+
     def on_tokens(self, tokens: NewTokens) -> None: ...
 
     def on_end(self, finish_reason: str | None, timeline: Timeline) -> None:

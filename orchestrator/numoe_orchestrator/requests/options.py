@@ -3,12 +3,14 @@
 from numoe.errors import InputError
 from numoe.limits import MAX_BIASES, MAX_TOP
 from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.config.choices import REASONING_FORMATS
 from numoe_orchestrator.requests.limits import TokenLimits
 
 MAX_SEQUENCES = 16
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_BIAS = 100
+MAX_GRAMMAR_CHARACTERS = 256 << 10
 
 
 def check_options(request: pb.GenerateRequest, limits: TokenLimits) -> None:
@@ -16,11 +18,14 @@ def check_options(request: pb.GenerateRequest, limits: TokenLimits) -> None:
     _check_stops_and_biases(request, limits)
     if request.HasField("reasoning_budget") and (request.reasoning_budget < 0 or not request.messages):
         raise InputError("A reasoning budget needs messages, and cannot be below 0.")
+    if request.reasoning_format not in ("", *REASONING_FORMATS):
+        raise InputError(f"reasoning_format must be one of {', '.join(REASONING_FORMATS)}.")
+    _check_grammar(request)
     _check_tool_choice(request)
 
 
 def _check_counts(request: pb.GenerateRequest) -> None:
-    if request.HasField("max_tokens") and request.max_tokens < 1:
+    if request.HasField("max_tokens") and request.max_tokens < (0 if request.echo else 1):
         raise InputError(f"max_tokens is {request.max_tokens}, but must be at least 1.")
     if request.HasField("n") and not 1 <= request.n <= MAX_SEQUENCES:
         raise InputError(f"n is {request.n}, but must be from 1 to {MAX_SEQUENCES}.")
@@ -40,6 +45,13 @@ def _check_stops_and_biases(request: pb.GenerateRequest, limits: TokenLimits) ->
 
     if len(limits.checked_tokens(request.stop_token_ids)) > MAX_STOPS:
         raise InputError(f"Give up to {MAX_STOPS} stop_token_ids.")
+
+
+def _check_grammar(request: pb.GenerateRequest) -> None:
+    if len(request.grammar) > MAX_GRAMMAR_CHARACTERS:
+        raise InputError(f"The grammar has more than {MAX_GRAMMAR_CHARACTERS} characters.")
+    if request.grammar and (request.json_schema or (request.tools and request.tool_choice != "none")):
+        raise InputError("A grammar goes with neither a schema nor tools.")
 
 
 def _check_tool_choice(request: pb.GenerateRequest) -> None:

@@ -1,21 +1,24 @@
 """Turns a sequence's new tokens into the pieces of a reply, and joins pieces into a whole reply."""
 
-import json
-import secrets
 from collections import defaultdict
 from collections.abc import Iterable
 
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.engine.engine import Timeline
 from numoe_orchestrator.engine.policies.generating import Generating
+from numoe_orchestrator.engine.policies.logprobs import TokenLogprobs
 from numoe_orchestrator.engine.sequence import Sequence
-from numoe_orchestrator.text.tokenizer.stream import TextStream
+from numoe_orchestrator.requests.reply_text import ReplyText
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 from numoe_orchestrator.text.tool_calls.splitter import Splitter
 
+_MOST_TOKENS_IN_PIECE = (
+    128  # A client that has fallen behind catches up in pieces, between which others have their turn.
+)
+
 
 class OutputProcessor:
-    """Holds one of a request's sequences, and turns its tokens into text, reasoning and tool calls."""
+    """Holds one of a request's sequences."""
 
     def __init__(
         self,
@@ -35,23 +38,11 @@ class OutputProcessor:
         self.last_sent_time = 0.0  # The last token that was sent was generated at this time.
         self.finish_reason = ""  # This is set when the last piece is made, which is after the sequence has finished.
 
-        self._index = index
+        self.index = index
+        self.request = request
         self._tokenizer = tokenizer
-        self._splitter = splitter
-        self._stream = TextStream(list(request.stop))
-        self._call_count = 0
-        self._allows_one_call = request.single_tool_call
-
-        # A stop string may spell control tokens. Those are shown to the search for stop strings, and then removed.
-        markup = tokenizer.controls_in(splitter.markup if splitter else "")
-        self._controls_for_stops: set[int] = set()
-        for stop in request.stop:
-            self._controls_for_stops.update(tokenizer.controls_in(stop) - markup)
-        self._shown_controls = markup | self._controls_for_stops
-        self._spellings_to_remove: list[str] = []
-
-        # SentencePiece starts a message with a space. A text that is being continued keeps its space.
-        self._drops_space = tokenizer.adds_space and bool(request.messages) and not request.continue_last_message
+        self._text = ReplyText(tokenizer, request, splitter)
+        self._wants_no_tokens = request.HasField("max_tokens") and not request.max_tokens
 
     @property
     def cached_tokens(self) -> int:
@@ -62,74 +53,50 @@ class OutputProcessor:
         new_tokens = self.sequence.tokens[self.prompt_tokens + self.sent_tokens :]
         if self.finish_reason or not new_tokens:
             return None
-        piece = pb.GenerateReply(index=self._index)
-        for token in new_tokens:
+        piece = pb.GenerateReply(index=self.index)
+        for token in [] if self._wants_no_tokens else new_tokens[:_MOST_TOKENS_IN_PIECE]:
             self._add_token(token, piece)
-            if self._stream.stopped_at or self._has_all_calls:
+            if self._text.is_over:
                 self.sequence.finish_reason = "stop"
                 break
         self.last_sent_time = self.timeline.last_token
-        if self.sequence.finish_reason in ("stop", "length"):
-            self._finish(piece, self.sequence.finish_reason)
+        has_more = len(piece.token_ids) == _MOST_TOKENS_IN_PIECE < len(new_tokens) and not self._text.is_over
+        if self.sequence.finish_reason in ("stop", "length") and not has_more:
+            self._finish(piece, "length" if self._wants_no_tokens else self.sequence.finish_reason)
         return piece
 
-    @property
-    def _has_all_calls(self) -> bool:
-        return self._allows_one_call and self._call_count > 0
+    def echo(self, scores: list[TokenLogprobs] | None) -> pb.GenerateReply:
+        """Returns the piece that repeats the prompt. There is a score for each of its tokens but the first."""
+        prompt = self.sequence.tokens[: self.prompt_tokens]
+        piece = pb.GenerateReply(index=self.index, prompt=self.request.prompt or self._tokenizer.decode(prompt))
+        if scores is not None:
+            piece.prompt_logprobs.extend(map(self._logprob_entry, prompt, [TokenLogprobs(0, []), *scores]))
+        return piece
 
     def _add_token(self, token: int, piece: pb.GenerateReply) -> None:
         piece.token_ids.append(token)
         if self.policy.logprobs:
-            logprob, top = self.policy.logprobs[self.sent_tokens]
-            entry = self._logprob_entry(token, logprob)
-            entry.top.extend(self._logprob_entry(*alternative) for alternative in top)
-            piece.logprobs.append(entry)
+            piece.logprobs.append(self._logprob_entry(token, self.policy.logprobs[self.sent_tokens]))
         if token not in self.policy.stop_tokens:
-            if token in self._controls_for_stops:
-                self._spellings_to_remove.append(self._tokenizer.spelling(token))
-            self._add_bytes(self._tokenizer.bytes_of([token], show_control=token in self._shown_controls), piece)
+            self._text.add_token(token, piece)
         self.sent_tokens += 1
-        if self._splitter and self._splitter.is_thinking:
+        if self._text.is_thinking:
             self.reasoning_tokens += 1
 
-    def _logprob_entry(self, token: int, logprob: float) -> pb.TokenLogprob:
+    def _logprob_entry(self, token: int, logprobs: TokenLogprobs) -> pb.TokenLogprob:
+        top = [self._logprob_entry(other, TokenLogprobs(logprob, [])) for other, logprob in logprobs.top]
         text = self._tokenizer.bytes_of([token], show_control=True)
-        return pb.TokenLogprob(token=token, text=text, logprob=logprob)
-
-    def _add_bytes(self, data: bytes, piece: pb.GenerateReply, is_last: bool = False) -> None:
-        if data and self._drops_space:
-            data = data.removeprefix(b" ")
-            self._drops_space = False
-        text = self._stream.feed(data, is_last)
-        while self._spellings_to_remove and self._spellings_to_remove[0] in text:
-            text = text.replace(self._spellings_to_remove.pop(0), "", 1)
-        if self._splitter is None:
-            piece.text += text
-            return
-        for part in self._splitter.feed(text, is_last):
-            if part[0] == "call":
-                self._add_call(part[1].name, part[1].arguments, piece)
-            elif part[0] == "reasoning":
-                piece.reasoning += part[1]
-            else:
-                piece.text += part[1]
-
-    def _add_call(self, name: str, arguments: object, piece: pb.GenerateReply) -> None:
-        if self._has_all_calls:
-            return
-        self._call_count += 1
-        call_id = f"call_{secrets.token_hex(12)}"
-        piece.tool_calls.add(id=call_id, name=name, arguments=json.dumps(arguments, ensure_ascii=False))
+        return pb.TokenLogprob(token=token, text=text, logprob=logprobs.logprob, top=top)
 
     def _finish(self, piece: pb.GenerateReply, reason: str) -> None:
-        self._add_bytes(b"", piece, is_last=True)
-        if self._stream.stopped_at:
+        self._text.finish(piece)
+        if self._text.stop_string:
             reason = "stop"
-        if reason == "stop" and self._call_count:
+        if reason == "stop" and self._text.calls.begun_count:
             reason = "tool_calls"
         self.finish_reason = reason
         piece.finish_reason = reason
-        piece.stop_string = self._stream.stopped_at
+        piece.stop_string = self._text.stop_string
         piece.timings.CopyFrom(self._timings())
 
     def _timings(self) -> pb.Timings:
@@ -141,7 +108,13 @@ class OutputProcessor:
             prompt_seconds=prompt_seconds,
             generation_seconds=generation_seconds,
             prompt_tokens_per_second=(self.prompt_tokens - self.cached_tokens) / prompt_seconds,
-            generation_tokens_per_second=(self.sent_tokens - 1) / generation_seconds if generation_seconds else 0,
+            generation_tokens_per_second=max(0, self.sent_tokens - 1) / generation_seconds if generation_seconds else 0,
+            tokens=pb.Usage(
+                prompt_tokens=self.prompt_tokens,
+                completion_tokens=self.sent_tokens,
+                cached_tokens=self.cached_tokens,
+                reasoning_tokens=self.reasoning_tokens,
+            ),
         )
 
 

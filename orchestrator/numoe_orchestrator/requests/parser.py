@@ -1,43 +1,37 @@
 """Checks a request, and turns it into sequences. This can be slow, so it runs on a thread."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from numoe.errors import InputError
 from numoe.step_proto import sampler_from_proto
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.engine.policies.generating import Generating
 from numoe_orchestrator.requests import sampling
+from numoe_orchestrator.requests.breakers import Breakers
+from numoe_orchestrator.requests.defaults import Defaults
 from numoe_orchestrator.requests.json_text import parse_object
 from numoe_orchestrator.requests.limits import TokenLimits
 from numoe_orchestrator.requests.options import check_options
 from numoe_orchestrator.requests.output import OutputProcessor
 from numoe_orchestrator.requests.template_input import (
-    MAX_SCHEMA_CHARACTERS,
     template_messages,
     template_tools,
     tool_schemas,
 )
 from numoe_orchestrator.text.chat.chat import Chat
+from numoe_orchestrator.text.chat.prefill import read_prefill
 from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
 from numoe_orchestrator.text.tool_calls.calls import Tools
-from numoe_orchestrator.text.tool_calls.splitter import splitter_for
+from numoe_orchestrator.text.tool_calls.splitter import Begun
+from numoe_orchestrator.text.tool_calls.splitters import splitter_for
 
 if TYPE_CHECKING:
     from numoe_orchestrator.requests.constraints import ConstraintCompiler, MakeConstraint, MakeSplitter
 
 _ENDING_TOKENS = 8  # This much of a prompt's end tells whether the reply starts inside its reasoning.
-
-
-@dataclass(frozen=True)
-class Defaults:
-    """The settings that apply where a request does not say."""
-
-    sampling: pb.Sampling
-    max_tokens: int | None
-    template_variables: Mapping[str, Any]
 
 
 class RequestParser:
@@ -55,9 +49,10 @@ class RequestParser:
 
     def parse(self, request: pb.GenerateRequest) -> list[OutputProcessor]:
         """Returns an output processor for each sequence that the request asks for."""
+        self._defaults.fill_in(request)
         schemas = tool_schemas(request)
         check_options(request, self.limits)
-        settings = sampling.resolve(self._recommended_sampling, self._defaults.sampling, request.sampling)
+        settings = self.sampling_for(request.sampling)
         sampler = sampler_from_proto(settings)
         prompt = self._prompt_of(request, schemas)
         limits = self.limits
@@ -65,12 +60,15 @@ class RequestParser:
 
         longest = limits.context + 1  # The last token is never read, so it needs no place in the KV cache.
         max_tokens = request.max_tokens or self._defaults.max_tokens or longest
+        if request.HasField("max_tokens") and not request.max_tokens:
+            max_tokens = 1  # The prompt is read, and the output processor drops the token that this gives.
         if not self.chat.can_reason or request.reasoning_budget >= max_tokens:
             request.ClearField("reasoning_budget")  # It cannot be reached, and watching for it would cost speed.
         top_logprobs = min(request.logprobs, limits.vocabulary) if request.HasField("logprobs") else None
         tools = {} if request.tool_choice == "none" else schemas
         make_splitter = self._splitter_maker(request, tools, tokens)
         make_constraint = self._constraint_maker(request, tools, make_splitter)
+        breakers = self._breakers.mask_for(tuple(settings.dry_sequence_breakers)) if "dry" in sampler.chain else b""
 
         outputs = []
         for index in range(request.n or 1):
@@ -81,10 +79,18 @@ class RequestParser:
                 biases=dict(request.logit_bias),
                 top_logprobs=top_logprobs,
                 constraint=make_constraint(),
+                breakers=breakers,
             )
             splitter = make_splitter() if request.messages else None
             outputs.append(OutputProcessor(index, tokens, policy, self.tokenizer, request, splitter))
         return outputs
+
+    def check_defaults(self) -> None:
+        """Refuses a default grammar or bias now, and not in every request."""
+        self.parse(pb.GenerateRequest(token_ids=[0]))
+
+    def sampling_for(self, asked: pb.Sampling) -> pb.Sampling:
+        return sampling.resolve(self._recommended_sampling, self._defaults.sampling, asked)
 
     def prompt_of(self, request: pb.GenerateRequest) -> Collection[int]:
         return self._prompt_of(request, tool_schemas(request))
@@ -120,31 +126,40 @@ class RequestParser:
             return requested.union(self.chat.stop_tokens)
         return requested.union(self.tokenizer.vocabulary.stop_tokens)
 
+    def _begun_part(self, request: pb.GenerateRequest) -> Begun:
+        if not request.messages:
+            return "text"  # A bare prompt has no channels to open.
+        if not request.continue_last_message:
+            return None
+        return read_prefill(request.messages[-1].content, request.messages[-1].reasoning, self.chat.format).begun
+
     def _splitter_maker(self, request: pb.GenerateRequest, tools: Tools, prompt: list[int]) -> "MakeSplitter":
         ending = self.tokenizer.decode(prompt[-_ENDING_TOKENS:]) if request.messages else ""
-        return lambda: splitter_for(
-            self.chat.format,
-            tools,
-            ending,
-            bool(request.json_schema),
-            request.continue_last_message,
-            self.tokenizer.control_pattern,
-        )
+        begun = self._begun_part(request)
+        is_json = bool(request.json_schema)
+        return lambda: splitter_for(self.chat.format, tools, ending, is_json, begun, self.tokenizer.control_pattern)
 
     def _constraint_maker(
         self, request: pb.GenerateRequest, tools: Tools, make_splitter: "MakeSplitter"
     ) -> "MakeConstraint":
-        must_call = request.tool_choice == "required" or request.required_tool
-        is_watched = request.HasField("reasoning_budget") or any(tool.strict for tool in request.tools)
-        if not (must_call or is_watched or request.json_schema):
+        if not needs_constraint(request):
             return lambda: None
-        schema = None
-        if request.json_schema:
-            schema = parse_object(request.json_schema, "The schema", MAX_SCHEMA_CHARACTERS)
-        return self._constraint_compiler.compile(request, schema, tools, make_splitter)
+        return self._constraint_compiler.compile(request, tools, self._begun_part(request), make_splitter)
 
     @cached_property
     def _constraint_compiler(self) -> "ConstraintCompiler":
         from numoe_orchestrator.requests.constraints import ConstraintCompiler  # Few services ever need llguidance.
 
-        return ConstraintCompiler(self.tokenizer, self.chat.format, self.limits.vocabulary)
+        return ConstraintCompiler(
+            self.tokenizer, self.chat.format, self.limits.vocabulary, self._defaults.budget_message
+        )
+
+    @cached_property
+    def _breakers(self) -> Breakers:
+        return Breakers(self.tokenizer, self.limits.vocabulary)
+
+
+def needs_constraint(request: pb.GenerateRequest) -> bool:
+    must_call = request.tool_choice == "required" or request.required_tool
+    is_watched = request.HasField("reasoning_budget") or any(tool.strict for tool in request.tools)
+    return bool(must_call or is_watched or request.json_schema or request.grammar)

@@ -5,7 +5,7 @@ from typing import Any
 
 from numoe.errors import InputError
 from numoe.v1 import inference_pb2 as pb
-from numoe_orchestrator.requests.json_text import parse_object
+from numoe_orchestrator.requests.json_text import parse_object, without_half_surrogates
 from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
 from numoe_orchestrator.text.tool_calls.calls import Tools
 
@@ -68,5 +68,13 @@ def _template_message(message: pb.Message, tool_by_call_id: Mapping[str, str]) -
 
 
 def _template_call(call: pb.ToolCall) -> dict[str, Any]:
-    arguments = parse_object(call.arguments, f"The call of {call.name!r:.60}", MAX_TEXT_CHARACTERS)
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _arguments_of(call)}}
+
+
+def _arguments_of(call: pb.ToolCall) -> dict[str, Any]:
+    """Templates need an object. A call that was cut off stays in a history, so it is shown as it was written."""
+    try:
+        text = without_half_surrogates(call.arguments.strip() or "{}").decode()
+        return parse_object(text, "A call", MAX_TEXT_CHARACTERS)
+    except (ValueError, RecursionError, InputError):
+        return {"unreadable_arguments": call.arguments}

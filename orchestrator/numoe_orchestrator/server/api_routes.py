@@ -1,105 +1,73 @@
-"""Serves /v1: it checks the API key, reads bodies, and sends results, errors and server-sent events."""
+"""Serves the routes that generate, and those that list the model. It also checks every route's API key."""
 
-import asyncio
-import codecs
-import json
-import logging
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import pydantic
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from numoe import rpc
-from numoe.errors import BusyError, DeadlineError, InputError, NumoeError, UnavailableError
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.requests.callers import Caller
-from numoe_orchestrator.requests.capacity import STALL_SECONDS
-from numoe_orchestrator.requests.limits import TooLongError
-from numoe_orchestrator.server.apis.completions import ChatCompletion, TextCompletion
+from numoe_orchestrator.server.apis.chat_completions import ChatCompletion
 from numoe_orchestrator.server.apis.fields import Json
+from numoe_orchestrator.server.apis.llama_completions import LlamaCompletion, LlamaInfill
 from numoe_orchestrator.server.apis.messages import Message
 from numoe_orchestrator.server.apis.request_body import RequestBody
 from numoe_orchestrator.server.apis.responses import Response
+from numoe_orchestrator.server.apis.text_completions import TextCompletion
 from numoe_orchestrator.server.apis.translation import Translation
+from numoe_orchestrator.server.event_stream import EventStream
+from numoe_orchestrator.server.http_errors import errors_as_refusals, refusal
+from numoe_orchestrator.server.json_bodies import json_response, read_body
 from numoe_orchestrator.service.service import Service
-
-KEEP_ALIVE_SECONDS = 10  # Coding tools give up on a silent stream, and a prompt can take minutes.
 
 _Api = type[Translation[Any]]
 
 _APIS: dict[str, _Api] = {
     "/v1/chat/completions": ChatCompletion,
+    "/chat/completions": ChatCompletion,
     "/v1/completions": TextCompletion,
     "/v1/responses": Response,
+    "/responses": Response,
     "/v1/messages": Message,
+    "/completion": LlamaCompletion,
+    "/completions": LlamaCompletion,
+    "/infill": LlamaInfill,
 }
-_PATHS_WITHOUT_KEY = ("/live", "/health")
-_HTTP_STATUSES = {
-    InputError.status: 400,
-    BusyError.status: 429,
-    UnavailableError.status: 503,
-    DeadlineError.status: 504,
-}
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-
-log = logging.getLogger(__name__)
+_HEALTH_PATHS = ("/live", "/health", "/v1/health")  # These need no key.
 
 
 def add_api(application: web.Application, service: Service, keys: Sequence[str]) -> None:
     """With no `keys`, every caller is let in."""
     started = int(time.time())
     routes = [web.post(path, partial(_generate, service, keys, api)) for path, api in _APIS.items()]
-    routes.append(web.get("/v1/models", partial(_list_models, service, started)))
+    routes += [web.get(path, partial(_list_models, service, started)) for path in ("/v1/models", "/models")]
     routes.append(web.get("/v1/models/{name:.+}", partial(_get_model, service, started)))
     routes.append(web.post("/v1/messages/count_tokens", partial(_count_tokens, service)))
     application.add_routes(routes)
-    application.middlewares.append(web.middleware(partial(_guard, keys)))
+    application.middlewares.append(web.middleware(partial(_check_key, keys)))
+    application.middlewares.append(errors_as_refusals)
 
 
-def refusal(
-    request: web.Request, status: int, message: str, code: str | None = None, param: str | None = None
-) -> web.Response:
-    """Returns an error in the shape that the request's API has."""
-    api = Message if request.path.startswith("/v1/messages") else Translation
-    body = api.error(status, message, code, param)
-    return web.json_response(body, status=status, headers=_ERROR_HEADERS.get(status))
+async def read_requests(
+    service: Service, request: web.Request, kind: type[RequestBody]
+) -> tuple[RequestBody, list[pb.GenerateRequest]]:
+    body, size = await read_body(request, kind)
+    inference = service.inference
+    requests = await inference.compute(size, lambda: body.requests(inference.tokenizer))
+    if not (service.setup.prefills_assistant or body.asks_to_continue):
+        for each in requests:
+            each.continue_last_message = False
+    return body, requests
 
 
-async def _guard(keys: Sequence[str], request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Checks the key of every request, and turns every failure into an error of the request's API."""
-    if keys and request.path not in _PATHS_WITHOUT_KEY and not _accepted_key(request, keys):
+async def _check_key(keys: Sequence[str], request: web.Request, handler: Handler) -> web.StreamResponse:
+    if keys and request.path not in _HEALTH_PATHS and not _accepted_key(request, keys):
         return refusal(request, 401, "The API key is missing or wrong.", "invalid_api_key")
-    try:
-        return await handler(request)
-    except web.HTTPRequestEntityTooLarge:
-        return refusal(request, 413, f"The request is larger than the limit of {rpc.MAX_MESSAGE_BYTES >> 20} MiB.")
-    except web.HTTPException as error:
-        response = refusal(request, error.status, f"{request.method} {request.path!r:.100}: {error.reason}.")
-        for methods in error.headers.getall("Allow", ()):
-            response.headers.add("Allow", methods)
-        return response
-    except pydantic.ValidationError as invalid:
-        first_error = invalid.errors(include_input=False)[0]
-        field = ".".join(str(step) for step in first_error["loc"])[:200]
-        return refusal(request, 400, f"{field or 'The body'}: {first_error['msg']}.", param=field or None)
-    except Exception as error:
-        status, message = _status_and_message(error)
-        code = "context_length_exceeded" if isinstance(error, TooLongError) else None
-        return refusal(request, status, message, code)
-
-
-def _status_and_message(error: Exception) -> tuple[int, str]:
-    """Only our own errors are written for users. Any other error goes to the log instead."""
-    if isinstance(error, NumoeError):
-        return _HTTP_STATUSES.get(error.status, 500), str(error)
-    log.error("A request has failed.", exc_info=error)
-    return 500, "The request has failed. The service's log says why."
+    return await handler(request)
 
 
 def _accepted_key(request: web.Request, keys: Sequence[str]) -> str | None:
@@ -131,6 +99,7 @@ def _model_json(service: Service, started: int) -> Json:
         "display_name": name,
         "created_at": time.strftime("%FT%TZ", time.gmtime(started)),
         "max_model_len": service.context,
+        "meta": {"n_vocab": service.setup.model.vocabulary, "n_ctx_train": service.setup.model.context_length},
     }
 
 
@@ -148,90 +117,20 @@ async def _get_model(service: Service, started: int, request: web.Request) -> we
 
 
 async def _count_tokens(service: Service, request: web.Request) -> web.Response:
-    _, generate_request = await _read_body(request, Message)
+    _, (generate_request,) = await read_requests(service, request, Message.takes)
     prompt = await service.inference.tokenize_prompt(generate_request)
     return web.json_response({"input_tokens": len(prompt.token_ids)})
 
 
 async def _generate(service: Service, keys: Sequence[str], api: _Api, request: web.Request) -> web.StreamResponse:
     caller = _caller_of(request, keys)  # This comes first, since a closed connection no longer shows its certificate.
-    body, generate_request = await _read_body(request, api)
-    async with service.inference.generate(generate_request, caller) as (prompt_tokens, chunks):
+    body, requests = await read_requests(service, request, api.takes)
+    async with service.inference.generate(requests, caller) as (prompt_tokens, chunks):
         translation = api(body, service.setup.name, prompt_tokens)
         if body.stream:
-            return await _EventStream(request, translation).run(chunks)
+            return await EventStream(request, translation).run(chunks)
+        size = 0
         async for chunk in chunks:
             list(translation.feed(chunk))  # Taking the events is what adds the chunk to the result.
-    return web.json_response(translation.result())
-
-
-async def _read_body(request: web.Request, api: _Api) -> tuple[RequestBody, pb.GenerateRequest]:
-    try:
-        async with asyncio.timeout(STALL_SECONDS):
-            data = await request.read()
-    except TimeoutError:
-        raise web.HTTPRequestTimeout from None
-    except (web.RequestPayloadError, ConnectionError):
-        raise InputError("The request's body is damaged, or was cut short.") from None
-    return await asyncio.to_thread(_parse_body, data, api)
-
-
-def _parse_body(data: bytes, api: _Api) -> tuple[RequestBody, pb.GenerateRequest]:
-    body = api.takes.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
-    return body, body.request()
-
-
-class _EventStream:
-    """Sends one reply as server-sent events."""
-
-    def __init__(self, request: web.Request, translation: Translation[Any]) -> None:
-        self._request = request
-        self._translation = translation
-        self._response = web.StreamResponse(headers=_STREAM_HEADERS)
-        # Writes take turns. aiohttp's writers share one wait, so cancelling either of two would cancel both.
-        self._write_lock = asyncio.Lock()
-
-    async def run(self, chunks: AsyncIterator[pb.GenerateReply]) -> web.StreamResponse:
-        with suppress(OSError):
-            await self._response.prepare(self._request)
-            keeping_alive = asyncio.create_task(self._keep_alive())
-            try:
-                await self._send_reply(chunks)
-                await self._send(self._translation.ending)
-            finally:
-                keeping_alive.cancel()
-        return self._response
-
-    async def _send_reply(self, chunks: AsyncIterator[pb.GenerateReply]) -> None:
-        try:
-            await self._send_events(self._translation.start())
-            async for chunk in chunks:
-                await self._send_events(self._translation.feed(chunk))
-        except OSError:
-            raise
-        except Exception as error:  # The HTTP status has been sent, so only an event can report the failure.
-            status, message = _status_and_message(error)
-            await self._send_events([self._translation.failure(status, message)])
-
-    async def _keep_alive(self) -> None:
-        with suppress(OSError):
-            while True:
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                await self._send(self._translation.keep_alive)
-
-    async def _send_events(self, events: Iterable[Json]) -> None:
-        lines = []
-        for event in events:
-            if "type" in event:
-                lines.append(f"event: {event['type']}\n")
-            lines.append(f"data: {json.dumps(event)}\n\n")
-        await self._send("".join(lines))
-
-    async def _send(self, text: str) -> None:
-        try:
-            async with self._write_lock, asyncio.timeout(STALL_SECONDS):
-                await self._response.write(text.encode())
-        except OSError:  # The client has gone, or has stopped reading. Losing the connection cancels the request.
-            if self._request.transport:
-                self._request.transport.abort()
-            raise
+            size += chunk.ByteSize()
+        return await json_response(size, translation.result)

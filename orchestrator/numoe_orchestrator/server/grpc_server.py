@@ -11,28 +11,37 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from numoe import rpc
-from numoe.errors import DeadlineError, NumoeError, UnavailableError
+from numoe.errors import BusyError, DeadlineError, InputError, NumoeError, UnavailableError
 from numoe.security import Security
 from numoe.v1 import control_pb2, control_pb2_grpc, inference_pb2_grpc
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.requests.callers import Caller
 from numoe_orchestrator.requests.capacity import STALL_SECONDS
+from numoe_orchestrator.requests.limits import TooLongError
 from numoe_orchestrator.requests.output import joined
+from numoe_orchestrator.server.request_metrics import RequestMetrics
 from numoe_orchestrator.service.service import STOPPING, Service
 
 _PUBLIC_SERVICES = ("numoe.v1.Inference", "numoe.v1.Control")
 _STOP_SECONDS = 1
+_REJECTION_REASONS = {
+    InputError.status: "invalid",
+    BusyError.status: "queue_full",
+    UnavailableError.status: "unavailable",
+}
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlServicer):
-    def __init__(self, service: Service, security: Security) -> None:
+    def __init__(self, service: Service, security: Security, metrics: RequestMetrics) -> None:
         self._service = service
+        self._metrics = metrics
         self._security = security
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateReply:
+        request.partial_tool_calls = False
         async with self._generating(request, context) as pieces:
             return joined([piece async for piece in pieces])
 
@@ -46,19 +55,19 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
                     raise DeadlineError(f"The client took nothing of its stream for {STALL_SECONDS} s.") from None
 
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreReply:
-        async with _errors_as_statuses(context):
+        async with self._counting_rejections(context):
             return await self._service.inference.score(request, self._caller(context))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeReply:
-        async with _errors_as_statuses(context):
+        async with self._counting_rejections(context):
             return await self._service.inference.tokenize(request)
 
     async def TokenizePrompt(self, request: pb.GenerateRequest, context: Context) -> pb.TokenizeReply:
-        async with _errors_as_statuses(context):
+        async with self._counting_rejections(context):
             return await self._service.inference.tokenize_prompt(request)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeReply:
-        async with _errors_as_statuses(context):
+        async with self._counting_rejections(context):
             return await self._service.inference.detokenize(request)
 
     async def Status(self, request: control_pb2.StatusRequest, context: Context) -> control_pb2.StatusReply:
@@ -80,10 +89,22 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
         self, request: pb.GenerateRequest, context: Context
     ) -> AsyncIterator[AsyncIterator[pb.GenerateReply]]:
         async with (
-            _errors_as_statuses(context),
-            self._service.inference.generate(request, self._caller(context)) as (_, pieces),
+            self._counting_rejections(context),
+            self._service.inference.generate([request], self._caller(context)) as (_, pieces),
         ):
             yield pieces
+
+    @asynccontextmanager
+    async def _counting_rejections(self, context: Context) -> AsyncIterator[None]:
+        async with _errors_as_statuses(context):
+            try:
+                yield
+            except NumoeError as error:
+                if error.status in _REJECTION_REASONS:
+                    self._metrics.on_rejected(
+                        "too_long" if isinstance(error, TooLongError) else _REJECTION_REASONS[error.status]
+                    )
+                raise
 
     def _caller(self, context: Context) -> Caller:
         metadata: Any = context.invocation_metadata()
@@ -96,8 +117,9 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
 class _Authenticator(grpc.aio.ServerInterceptor):
     """Sees every call before its message is read, and so also guards reflection."""
 
-    def __init__(self, security: Security) -> None:
+    def __init__(self, security: Security, metrics: RequestMetrics) -> None:
         self._security = security
+        self._metrics = metrics
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         method = handler_call_details.method
@@ -106,6 +128,7 @@ class _Authenticator(grpc.aio.ServerInterceptor):
             if not self._is_admin(metadata):
                 return _refusing_handler("This call needs the service to have NUMOE_ADMIN_TOKEN, and that token.")
         elif not method.startswith(f"/{health.SERVICE_NAME}/") and not self._is_client(metadata):
+            self._metrics.on_rejected("unauthenticated")
             return _refusing_handler("Set NUMOE_TOKEN.")
         return await continuation(handler_call_details)
 
@@ -118,10 +141,12 @@ class _Authenticator(grpc.aio.ServerInterceptor):
         return not keys or bool(rpc.accepted_key(metadata, keys))
 
 
-async def start_grpc(stack: AsyncExitStack, service: Service, address: Address, security: Security) -> Address:
+async def start_grpc(
+    stack: AsyncExitStack, service: Service, metrics: RequestMetrics, address: Address, security: Security
+) -> Address:
     """Returns the address that it listens on, which differs from `address` if that has port 0."""
-    server = grpc.aio.server(interceptors=[_Authenticator(security)], options=rpc.SERVER_OPTIONS)
-    servicer = _Servicer(service, security)
+    server = grpc.aio.server(interceptors=[_Authenticator(security, metrics)], options=rpc.SERVER_OPTIONS)
+    servicer = _Servicer(service, security, metrics)
     health_servicer: Any = health.aio.HealthServicer()
     inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
     control_pb2_grpc.add_ControlServicer_to_server(servicer, server)

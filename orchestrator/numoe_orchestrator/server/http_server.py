@@ -1,22 +1,34 @@
-"""Serves /v1, /metrics and the health checks over HTTP."""
+"""Serves the APIs, /metrics and the health checks over HTTP."""
 
 import logging
 from contextlib import AsyncExitStack
 from ssl import SSLContext
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from numoe import rpc
 from numoe.errors import UnavailableError
 from numoe.security import Security, is_loopback
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.origins import Origins
-from numoe_orchestrator.server.api_routes import add_api, refusal
+from numoe_orchestrator.server.api_routes import add_api
 from numoe_orchestrator.server.browsers import guard_against_pages
+from numoe_orchestrator.server.http_errors import TOO_LONG, Refusal, refusal
+from numoe_orchestrator.server.llama_routes import add_llama_routes
 from numoe_orchestrator.server.metrics import Metrics
 from numoe_orchestrator.service.service import STOPPING, Service
 
 _EXPOSITION_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_REJECTION_REASONS = {
+    400: "invalid",
+    401: "unauthenticated",
+    403: "forbidden",
+    408: "invalid",
+    413: "too_large",
+    429: "queue_full",
+    503: "unavailable",
+}
 
 
 async def start_http(
@@ -35,8 +47,10 @@ async def start_http(
     logging.getLogger("aiohttp.server").disabled = True  # It quotes malformed requests, and so tokens and prompts.
 
     main = web.Application(client_max_size=rpc.MAX_MESSAGE_BYTES)
+    _count_rejections(main, metrics)
     guard_against_pages(main, origins, bool(security.client_keys), is_loopback(address.host), refusal)
     add_api(main, service, security.client_keys)
+    add_llama_routes(main, service)
     if not metrics_address:
         _add_metrics(main, metrics)
     _add_health_checks(main, service)
@@ -52,6 +66,19 @@ async def start_http(
 
     stack.callback(service.end, UnavailableError(STOPPING))
     return address, metrics_address
+
+
+def _count_rejections(application: web.Application, metrics: Metrics) -> None:
+    @web.middleware
+    async def count(request: web.Request, handler: Handler) -> web.StreamResponse:
+        response = await handler(request)
+        if isinstance(response, Refusal) and response.status in _REJECTION_REASONS:
+            metrics.requests.on_rejected(
+                "too_long" if response.code == TOO_LONG else _REJECTION_REASONS[response.status]
+            )
+        return response
+
+    application.middlewares.append(count)
 
 
 def _add_metrics(application: web.Application, metrics: Metrics) -> None:
@@ -71,7 +98,12 @@ def _add_health_checks(application: web.Application, service: Service) -> None:
     async def get_health(_: web.Request) -> web.Response:
         return verdict(service.is_healthy)
 
-    application.add_routes([web.get("/live", get_live), web.get("/health", get_health)])
+    async def get_llama_health(request: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"}) if service.is_healthy else await get_health(request)
+
+    application.add_routes(
+        [web.get("/live", get_live), web.get("/health", get_health), web.get("/v1/health", get_llama_health)]
+    )
 
 
 async def _listen(

@@ -6,15 +6,18 @@ import time
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
 from numoe_orchestrator.engine.engine import Timeline
-from numoe_orchestrator.requests.observer import NewTokens
+from numoe_orchestrator.requests.observer import NewTokens, RequestSummary
+from numoe_orchestrator.server.llama_metrics import LlamaCollector
 
 _BUCKET_SECONDS = [factor * 10.0**power for power, factor in itertools.product(range(-3, 4), (1, 2.5, 5))]
+_REJECTION_REASONS = ("invalid", "too_long", "too_large", "unauthenticated", "forbidden", "queue_full", "unavailable")
 
 
 class RequestMetrics:
     """A `RequestObserver`."""
 
-    def __init__(self, registry: CollectorRegistry, model: str) -> None:
+    def __init__(self, registry: CollectorRegistry, model: str, llama_names: LlamaCollector | None) -> None:
+        self._llama_names = llama_names
         disable_created_metrics()  # type: ignore[no-untyped-call]
 
         def counter(name: str, text: str) -> Counter:
@@ -37,6 +40,10 @@ class RequestMetrics:
             registry=registry,
         )
         self._successes = {reason: successes.labels(model, reason) for reason in ("stop", "length", "abort")}
+        rejections = Counter(
+            "numoe_requests_rejected", "Calls that were refused.", ["model_name", "reason"], registry=registry
+        )
+        self._rejections = {reason: rejections.labels(model, reason) for reason in _REJECTION_REASONS}
         self._queue = seconds("request_queue_time", "From a request's arrival to its first step.")
         self._prefill = seconds("request_prefill_time", "From a request's first step to its first token.")
         self._decode = seconds("request_decode_time", "From a request's first token to its last.")
@@ -65,6 +72,13 @@ class RequestMetrics:
         self._end_to_end.observe(time.monotonic() - timeline.arrived)
         if timeline.first_token:
             self._decode.observe(timeline.last_token - timeline.first_token)
+
+    def on_summary(self, summary: RequestSummary) -> None:
+        if self._llama_names:
+            self._llama_names.add(summary)
+
+    def on_rejected(self, reason: str) -> None:
+        self._rejections[reason].inc()
 
     def on_scored(self, token_count: int) -> None:
         self._prompt_tokens.inc(token_count)

@@ -34,10 +34,8 @@ class StateCollector(Collector):
 
     def _admission_metrics(self) -> Iterator[Metric]:
         admission = self._scheduler.admission
-        running = sum(not sequence.finish_reason for sequence in admission.running)
-        waiting = sum(not sequence.finish_reason for sequence in admission.waiting)
-        yield self._gauge("numoe_num_requests_running", "Requests that hold pages.", running)
-        yield self._gauge("numoe_num_requests_waiting", "Requests in the queue.", waiting)
+        yield self._gauge("numoe_num_requests_running", "Requests that hold pages.", admission.running_count)
+        yield self._gauge("numoe_num_requests_waiting", "Requests in the queue.", admission.waiting_count)
         usage = admission.cache.usage
         yield self._gauge("numoe_kv_cache_usage_perc", "The part of the KV cache in use, from 0 to 1.", usage)
 

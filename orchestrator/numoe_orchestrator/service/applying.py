@@ -38,8 +38,11 @@ def merged(current: Deployment, new: Deployment, flag_keys: Set[str]) -> Deploym
 
     kept_keys = (flag_keys | _LASTING_KEYS) - stated_keys(new)
     kept_placement = {key: getattr(current.placement, key) for key in Placement.model_fields if key in kept_keys}
+    model = new.model.changed(**kept_model)
+    if model.changes != current.model.changes:
+        raise InputError("Adapters, overrides and the rope's settings make another model. Start the service again.")
     return new.changed(
-        model=new.model.changed(**kept_model),
+        model=model,
         placement=new.placement.changed(**kept_placement),
         workers=current.workers if WORKERS in kept_keys else new.workers,
         draft=new.draft if "draft" in new.model_fields_set else current.draft,

@@ -22,7 +22,8 @@ _TOTALS = [total.name for total in pb.OperationTotals.DESCRIPTOR.fields]
 @dataclass(frozen=True)
 class Workload:
     prompts: tuple[int, ...]  # These are lengths.
-    generated: int
+    generated: tuple[int, ...]
+    pairs: tuple[tuple[int, int], ...]  # Each is a prompt and its reply, timed together.
     depth: int  # This many tokens are in the context already.
     repetitions: int
     parallel: int  # This many sequences generate together.
@@ -30,12 +31,14 @@ class Workload:
     @property
     def pages(self) -> int:
         """The pages of KV cache that it needs. Only the first sequence runs the prompts."""
-        first = pages_for(self.depth + max((*self.prompts, self.generated)))
-        return first + (self.parallel - 1) * pages_for(self.depth + self.generated)
+        first = pages_for(self.depth + max((*self.prompts, *self.generated, *map(sum, self.pairs))))
+        return first + (self.parallel - 1) * pages_for(self.depth + max(self.generated, default=0))
 
 
 @dataclass
 class Measurement:
+    prompt_tokens: int
+    generated_tokens: int  # This counts those of all sequences.
     rates: list[float] = field(default_factory=list)  # Each repetition has its tokens a second.
     seconds: float = 0
     # For each worker and operation, this has what the repetitions added to its totals.
@@ -63,21 +66,26 @@ class Benchmark:
 
         results = {}
         for prompt in workload.prompts:
-            results[f"pp{prompt}"] = await self._measure(batch_size=1, prompt=prompt, steps=1)
-        if workload.generated:
-            name = f"tg{workload.generated}"
+            results[f"pp{prompt}"] = await self._measure(batch_size=1, prompt_tokens=prompt, generated=0)
+        for generated in workload.generated:
+            name = f"tg{generated}"
             if workload.parallel > 1:
                 name += f" x{workload.parallel}"
-            results[name] = await self._measure(workload.parallel, prompt=1, steps=workload.generated)
+            results[name] = await self._measure(workload.parallel, prompt_tokens=0, generated=generated)
+        for prompt, generated in workload.pairs:
+            results[f"pp{prompt}+tg{generated}"] = await self._measure(1, prompt, generated)
         return results
 
-    async def _measure(self, batch_size: int, prompt: int, steps: int) -> Measurement:
+    async def _measure(self, batch_size: int, prompt_tokens: int, generated: int) -> Measurement:
+        """Each generated token counts as the step that reads it. Without a prompt, the first is made up."""
+        prompt = prompt_tokens or 1
+        steps = generated + bool(prompt_tokens)
         await self._time_once(batch_size, prompt, steps)  # This warms up.
-        measurement = Measurement()
+        measurement = Measurement(prompt_tokens, batch_size * generated)
         await self._add_totals(measurement, sign=-1)
         for _ in range(self._workload.repetitions):
             seconds = await self._time_once(batch_size, prompt, steps)
-            measurement.rates.append(batch_size * prompt * steps / seconds)
+            measurement.rates.append(batch_size * (prompt_tokens + generated) / seconds)
             measurement.seconds += seconds
         await self._add_totals(measurement, sign=+1)
         return measurement

@@ -44,6 +44,12 @@ def log_plan(deployment: Deployment, planned: Planned, asked_to_quantize: bool) 
     context = model_plan.pages * PAGE_TOKENS
     if not deployment.model.context and context < model.context_length:
         log.info("The context is %d tokens, which is what fits in memory.", context)
+    if (deployment.model.context or 0) > model.context_length:
+        log.warning(
+            "-c is %d, but the model was trained for %d tokens, so no request may be longer. See --rope-scale.",
+            deployment.model.context,
+            model.context_length,
+        )
     packed_mib = sum(usage.buffers["packed"] for usage in planned.usage) >> 20
     if packed_mib and not deployment.placement.repack:
         log.warning("%d MiB of weights change their type while loading, so they are packed and not mapped.", packed_mib)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from numoe.checkpoint.changes import Changes
 from numoe.errors import InputError
 from numoe.models.model import LanguageModel
 from numoe.models.reading import open_model
@@ -40,9 +41,13 @@ class Planning:
         self._options = options
         self._hardware = hardware
         self._locate = locate
-        self._models: dict[tuple[str, str], LanguageModel] = {}
+        self._models: dict[tuple[str, str, Changes], LanguageModel] = {}
 
     def __call__(self, deployment: Deployment, hosts: tuple[Host, ...] = (), counts: Profile | None = None) -> Planned:
+        if deployment.model.lora and any(worker.is_remote for worker in deployment.workers):
+            raise InputError(
+                "Remote workers take no adapters. Merge the adapter into the model with llama-export-lora."
+            )
         deployment, hardware = _with_gpus(self._options, deployment, replace(self._hardware, hosts=hosts))
         draft = None
         if deployment.draft:
@@ -53,9 +58,9 @@ class Planning:
         return planned
 
     def model(self, settings: Model) -> LanguageModel:
-        key = (settings.source, settings.quantize)
+        key = (settings.source, settings.quantize, settings.changes)
         if key not in self._models:
-            self._models[key] = open_model(self._locate(settings.source), settings.quantize)
+            self._models[key] = open_model(self._locate(settings.source), settings.quantize, settings.changes)
             notices.log_checkpoint(self._models[key].checkpoint)
         return self._models[key]
 

@@ -88,6 +88,7 @@ class Service:
         await self.engine.complete(Sequence([0], Generating(Sampler(), max_length=2)))
         self.engine.scheduler.totals.prompt_tokens_computed = 0  # That token was no request's.
         parser = RequestParser(chat, self._token_limits, self.setup.defaults)
+        await asyncio.to_thread(parser.check_defaults)
         self._inference = Inference(self.engine, parser, self._capacity, observer, self.setup.request_seconds)
         self.health_changed.set()
 
@@ -148,7 +149,8 @@ class Service:
         return chat
 
     def _load_chat(self, stack: AsyncExitStack) -> Chat:
-        chat = Chat(load_tokenizer(self.setup.model.checkpoint.path, self.setup.chat_template))
+        changes = self.setup.deployment.model.changes
+        chat = Chat(load_tokenizer(self.setup.model.checkpoint.path, self.setup.chat_template, changes))
         stack.callback(chat.close)
         if self.setup.takes_chats:
             chat.try_templates(self.setup.defaults.template_variables)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numoe.models.model import LanguageModel
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.engine.speculative.advisor import DraftLengths
-from numoe_orchestrator.requests.parser import Defaults
+from numoe_orchestrator.requests.defaults import Defaults
 from numoe_orchestrator.service.arrangement import Placer
 
 
@@ -24,3 +24,6 @@ class Setup:
     chat_template: str | None  # This replaces the model's own.
     takes_chats: bool  # If so, a chat template that does not work is an error at start-up.
     flag_keys: frozenset[str]  # These come from `keys_changed_by_flags`.
+    prefills_assistant: bool = True  # Over HTTP, a last message of the assistant's is continued.
+    shows_slots: bool = True
+    has_llama_metrics: bool = False

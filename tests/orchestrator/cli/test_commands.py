@@ -38,7 +38,7 @@ def test_chat_remembers_turns_and_survives_a_long_one(granite):
         [{"role": "user", "content": "two"}], add_generation_prompt=True, return_dict=False
     )
     assert result.returncode == 0
-    assert "the context holds 200" in result.stderr
+    assert "available context size of 200" in result.stderr
     assert prompt_tokens > 1.5 * len(one_turn)
 
 
@@ -57,14 +57,14 @@ def test_chat_forgets_when_told_to_and_when_it_must(granite, typed, context, kep
     assert prompt_tokens == len(
         make_tokenizer().apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
     )
-    assert "context holds" not in result.stderr
+    assert "exceeds" not in result.stderr
 
 
 def test_a_llama_cpp_line_works_as_typed(granite):
     line = "--threads 64 -b 1024 --ctx_size=1024 -n 4 --numa numactl -no-cnv --n-gpu-layers 10 --no-host --jinja -fa on"
     result = numoe("run", "--model", granite.gguf, "-p", "- a list", *line.split(), "--top_p", 0.9, "-s", -1)
     assert result.returncode == 0, result.stderr
-    for notice in ("no GPU", "not 64", "--jinja changes nothing", "-fa changes nothing"):
+    for notice in ("no GPU", "not 64", "--jinja, -fa change nothing"):
         assert notice in result.stderr
 
 
@@ -111,7 +111,7 @@ def test_tokenize_needs_no_weights(granite, tmp_path, encoding):
         ("run -p a", "-m MODEL"),
         ("run -m nowhere/model.gguf -p a", "does not exist"),
         ("run -m MODEL -p a --tempp 1", "did you mean --temp?"),
-        ("run -m MODEL -p a -tbd 3", "-tbd is not a flag"),
+        ("run -m MODEL -p a -tqd 3", "-tqd is not a flag"),
         ("plan -m MODEL -ts 3;1", "not a list of proportions"),
         ("plan -m MODEL -ot exps", "not REGEX=TARGET"),
         ("plan -m MODEL -ot (exps=CPU", "not a regular expression"),
@@ -120,7 +120,7 @@ def test_tokenize_needs_no_weights(granite, tmp_path, encoding):
         ("run -m MODEL -p a -t many", "'many' is not a whole number"),
         ("run -m MODEL -p a --temp -1", "temperature is -1"),
         ("run -m MODEL -p a -ub 99999", "at most 16384"),
-        ("run -m MODEL -p a-prompt-longer-than-the-context -c 4", "the context holds 4"),
+        ("run -m MODEL -p a-prompt-longer-than-the-context -c 4", "available context size of 4"),
         ("run -f nowhere.yaml -p a", "Cannot read nowhere.yaml"),
         ("serve -m MODEL --grpc 50051x", "HOST:PORT"),
         ("bench -m MODEL --sweep no_host=maybe", "'maybe' is not one of"),

@@ -61,4 +61,4 @@ def test_scoring_replaces_the_scores_of_rows_that_are_computed_again():
     assert sequence.policy.take(sequence, 2, SequenceResult(logprobs=[-9, -9])) == 2
     assert sequence.finish_reason is None
     assert sequence.policy.take(sequence, 3, SequenceResult(logprobs=[-1, -2, -3])) == 3
-    assert (sequence.policy.logprobs, sequence.finish_reason) == ([-1, -2, -3], "length")
+    assert ([each.logprob for each in sequence.policy.logprobs], sequence.finish_reason) == ([-1, -2, -3], "length")

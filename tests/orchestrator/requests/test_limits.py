@@ -67,7 +67,7 @@ def raw_stream(server, window=None, **fields):
 def impatient(folder, times=1):
     return with_patch(
         folder,
-        "from numoe_orchestrator.server import api_routes as r; r.STALL_SECONDS, r.KEEP_ALIVE_SECONDS = 0.5, 0.1; "
+        "from numoe_orchestrator.server import event_stream as r; r.STALL_SECONDS, r.KEEP_ALIVE_SECONDS = 0.5, 0.1; "
         f"r.Translation.keep_alive *= {times}",
     )
 

@@ -6,9 +6,10 @@ import socket
 import pytest
 
 from numoe.errors import InputError
-from numoe_orchestrator.server.apis.completions import ChatCompletion, TextCompletion
+from numoe_orchestrator.server.apis.chat_completions import ChatCompletion
 from numoe_orchestrator.server.apis.messages import Message
 from numoe_orchestrator.server.apis.responses import Response
+from numoe_orchestrator.server.apis.text_completions import TextCompletion
 from tests.support.processes import serving, wait_until
 from tests.support.scripted import BODIES, HI, call, said_everywhere, write_scripted
 

@@ -11,10 +11,11 @@ import pytest
 
 from numoe.errors import InputError, NumoeError
 from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.requests.defaults import Defaults
 from numoe_orchestrator.requests.limits import TokenLimits
 from numoe_orchestrator.requests.output import joined
-from numoe_orchestrator.requests.parser import Defaults, RequestParser
-from numoe_orchestrator.server.apis.completions import ChatCompletion
+from numoe_orchestrator.requests.parser import RequestParser
+from numoe_orchestrator.server.apis.chat_completions import ChatCompletion
 from numoe_orchestrator.server.apis.responses import Response
 from numoe_orchestrator.text.chat.chat import Chat
 from numoe_orchestrator.text.tokenizer import byte_pairs

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 from tokenizers import AddedToken
 
-from numoe_orchestrator.text.grammar.grammar import Grammars
+from numoe_orchestrator.text.grammar.grammar import Grammars, SchemaAnswer
 from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 from numoe_orchestrator.text.tool_calls.calls import Call
 from numoe_orchestrator.text.tool_calls.formats import HERMES
-from numoe_orchestrator.text.tool_calls.splitter import splitter_for
+from numoe_orchestrator.text.tool_calls.splitters import splitter_for
 
 CALL = Call("f", {"text": "a</tool_call>\n}"})
 JSON = json.dumps(CALL._asdict())
@@ -77,7 +77,7 @@ def test_a_schema_lets_the_model_think_first_but_not_stop_there(granite):
     vocabulary.model.add_tokens([AddedToken("<think>"), AddedToken("</think>")])
     tokenizer, size = Tokenizer(replace(vocabulary)), vocabulary.model.get_vocab_size()
     (seven,), (start, end) = tokenizer.encode("7"), tokenizer.encode("<think></think>")
-    guide = Grammars(tokenizer, size).guide({"const": 7}, {}, HERMES, False, False)
+    guide = Grammars(tokenizer, size).guide(SchemaAnswer({"const": 7}), {}, HERMES, False, False)
     assert allowed() == {seven, start}
     assert all(map(guide.take, (start, seven, seven)))
     assert allowed() == set(range(size)) - vocabulary.stop_tokens

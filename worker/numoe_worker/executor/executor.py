@@ -49,7 +49,7 @@ class Executor:
         models = []
         partitions = []
         for model_plan in plan.models:
-            models.append(open_model(Path(model_plan.path), model_plan.quantize))
+            models.append(open_model(Path(model_plan.path), model_plan.quantize, model_plan.changes))
             check_model_plan(model_plan, models[-1], plan)
             partitions.append(Partition(models[-1], model_plan, plan, worker))
         self.shared = SharedFile(shared_memory, plan, worker, partitions)

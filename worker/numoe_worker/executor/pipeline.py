@@ -35,7 +35,7 @@ def run_across_hosts(
             yield unreported
             unreported = [SequenceResult() for _ in sequences]
             reported_at = time.monotonic()
-        sequences = [_next_rows(rows, new.tokens[0]) for rows, new in zip(sequences, result, strict=True)]
+        sequences = [_next_rows(rows, new) for rows, new in zip(sequences, result, strict=True)]
 
 
 def _run_one_step(step: Step, hosts: Sequence[RunOnHost]) -> StepResult:
@@ -52,9 +52,18 @@ def _has_ended(rows: SequenceRows, result: SequenceResult) -> bool:
     return result.tokens[0] == NOT_A_TOKEN or result.tokens[0] in rows.stop_tokens
 
 
-def _next_rows(rows: SequenceRows, token: int) -> SequenceRows:
+def _next_rows(rows: SequenceRows, result: SequenceResult) -> SequenceRows:
     """The C library does the same for a multi-step within one host."""
+    (token,) = result.tokens
     position = rows.position + len(rows.tokens)
     state = replace(rows.state, source=rows.state.slot, settled=min(position, rows.state.settles))
     recent = [*rows.recent, token][-rows.penalty_window :] if rows.penalty_window else []
-    return replace(rows, tokens=[token], position=position, state=state, recent=recent, forced=rows.forced[1:])
+    return replace(
+        rows,
+        tokens=[token],
+        position=position,
+        state=state,
+        recent=recent,
+        forced=rows.forced[1:],
+        surprise_limit=result.surprise_limit,
+    )

@@ -46,7 +46,7 @@ def _check_sampling(rows: SequenceRows, max_steps: int, vocabulary: int) -> None
     _require("recent tokens", len(rows.recent) <= rows.penalty_window <= MAX_RECENT)
     _require("forced tokens", len(rows.forced) in (0, max_steps))
     _require("draft tokens", 0 <= rows.draft_count < len(rows.tokens))
-    _require("masks", len(rows.mask) in (0, mask_bytes(vocabulary)))
+    _require("masks", {len(rows.mask), len(rows.breakers)} <= {0, mask_bytes(vocabulary)})
     _require("biases", len(rows.biases) <= MAX_BIASES)
     _require("likeliest tokens", 0 <= (rows.top_logprobs or 0) <= min(vocabulary, MAX_TOP))
 

@@ -22,6 +22,9 @@ class RemoteHost:
         if not planned.address or addresses.count(planned.address) > 1:
             raise InputError("The plan puts other workers on this one's host.")
 
+        if plan.models[0].changes.adapters:
+            raise InputError("A remote worker takes no adapters.")
+
         own = worker_from_proto(self.description.worker)
         workers = list(plan.workers)
         workers[worker] = replace(own, name=planned.name, address=planned.address, isa=own.isa or planned.isa)

@@ -59,9 +59,9 @@ class SharedFile:
         return region
 
     def step_region(self, pages: int, vocabulary: int) -> Any:
-        """Maps an NmStep, with its page tables and masks."""
+        """Maps an NmStep, with its page tables, and for each output a mask and DRY's breakers."""
         table_bytes = ffi.sizeof("int32_t") * max_page_table_entries(pages)
-        size = ffi.sizeof("NmStep") + table_bytes + MAX_OUTPUTS * mask_bytes(vocabulary)
+        size = ffi.sizeof("NmStep") + table_bytes + 2 * MAX_OUTPUTS * mask_bytes(vocabulary)
         return ffi.cast("NmStep *", self.region(size))
 
 

@@ -49,7 +49,7 @@ class RayLauncher:
 
     def __init__(self) -> None:
         if not find_spec("ray"):
-            raise InputError("Workers on Ray need the ray package. Run: pip install 'numoe[ray]'")
+            raise InputError("Workers on Ray need the ray package. In numoe's checkout, run: pip install '.[ray]'")
         import ray
 
         self._ray: Any = ray

@@ -2,19 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from numoe.errors import NumoeError
 from numoe.step import NOT_A_TOKEN, Sampler, SequenceResult, SequenceRows, StateSlots
+from numoe_orchestrator.engine.policies.logprobs import TokenLogprobs, logprobs_at
 from numoe_orchestrator.engine.sequence import Sequence
 from numoe_orchestrator.text.grammar.constraint import Constraint
 
 NOT_NUMBERS = "The model's logits are not numbers. Its weights may be damaged."
-
-
-class TokenLogprobs(NamedTuple):
-    logprob: float
-    top: list[tuple[int, float]]  # These are the likeliest tokens, with their log-probabilities.
 
 
 @dataclass
@@ -25,14 +21,19 @@ class Generating:
     biases: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
     constraint: Constraint | None = None
+    breakers: bytes = b""  # This is a mask of DRY's sequence breakers.
     forced: list[int] = field(default_factory=list)  # For benchmarks, this has the token for each position.
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # With `top_logprobs`, each new token has an entry.
+    _surprise_limit: float = field(init=False)  # This is Mirostat's state.
 
     outputs_every_row: ClassVar[bool] = False
 
+    def __post_init__(self) -> None:
+        self._surprise_limit = 2 * self.sampler.mirostat_tau
+
     @property
     def allows_drafts(self) -> bool:
-        return self.constraint is None and not self.forced
+        return self.constraint is None and not self.forced and not self.sampler.mirostat
 
     def input_count(self, sequence: Sequence) -> int:
         return len(sequence.tokens)
@@ -55,9 +56,6 @@ class Generating:
         tokens = sequence.tokens[start:end]
         if end < len(sequence.tokens):
             return SequenceRows(tokens, start, sequence.cache.pages, state)
-        recent = []
-        if self.sampler.has_penalties:
-            recent = sequence.tokens[max(0, end - self.sampler.repeat_last_n) : end]
         return SequenceRows(
             tokens + sequence.draft.tokens,
             start,
@@ -65,9 +63,11 @@ class Generating:
             state,
             sampler=self.sampler,
             draft_count=len(sequence.draft.tokens),
-            recent=recent,
+            recent=sequence.tokens[max(0, end - self.sampler.window) : end],
             stop_tokens=list(self.stop_tokens),
             mask=b"" if self.constraint is None else self.constraint.mask,
+            breakers=self.breakers,
+            surprise_limit=self._surprise_limit,
             biases=self.biases,
             top_logprobs=self.top_logprobs,
             forced=self.forced[end : end + max_steps],
@@ -76,6 +76,7 @@ class Generating:
     def take(self, sequence: Sequence, row_count: int, result: SequenceResult) -> int:
         if not result.tokens:
             return sequence.cache.computed + row_count
+        self._surprise_limit = result.surprise_limit
         try:
             for index in range(len(result.tokens)):
                 self._append(sequence, result, index)
@@ -96,9 +97,7 @@ class Generating:
 
         sequence.tokens.append(token)
         if self.top_logprobs is not None:
-            span = slice(index * self.top_logprobs, (index + 1) * self.top_logprobs)
-            top = list(zip(result.top_tokens[span], result.top_logprobs[span], strict=True))
-            self.logprobs.append(TokenLogprobs(result.logprobs[index], top))
+            self.logprobs.append(logprobs_at(result, index, self.top_logprobs))
 
         if is_last:
             sequence.finish_reason = "stop"

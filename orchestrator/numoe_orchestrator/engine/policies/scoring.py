@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from numoe.step import SequenceResult, SequenceRows, StateSlots
+from numoe_orchestrator.engine.policies.logprobs import TokenLogprobs, logprobs_at
 from numoe_orchestrator.engine.sequence import Sequence
 
 
 @dataclass
 class Scoring:
-    logprobs: list[float] = field(default_factory=list)  # Each token after the first gets an entry.
+    top_logprobs: int = 0
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # Each token after the first gets an entry.
 
     outputs_every_row: ClassVar[bool] = True
     allows_drafts: ClassVar[bool] = False
@@ -31,11 +33,13 @@ class Scoring:
 
     def next_rows(self, sequence: Sequence, start: int, end: int, state: StateSlots, max_steps: int) -> SequenceRows:
         targets = sequence.tokens[start + 1 : end + 1]
-        return SequenceRows(sequence.tokens[start:end], start, sequence.cache.pages, state, targets)
+        tokens = sequence.tokens[start:end]
+        return SequenceRows(tokens, start, sequence.cache.pages, state, targets, top_logprobs=self.top_logprobs)
 
     def take(self, sequence: Sequence, row_count: int, result: SequenceResult) -> int:
         # A text that has lost its pages is computed again, and so gives some of its scores a second time.
-        self.logprobs[sequence.cache.computed :] = result.logprobs
+        scores = [logprobs_at(result, index, self.top_logprobs) for index in range(row_count)]
+        self.logprobs[sequence.cache.computed :] = scores
         computed = sequence.cache.computed + row_count
         if computed == self.input_count(sequence):
             sequence.finish_reason = "length"

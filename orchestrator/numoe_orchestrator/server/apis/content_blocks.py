@@ -43,10 +43,14 @@ class ContentBlockTranslation(Translation[BodyT]):
     def reply_ended(self) -> Iterator[Json]: ...
 
     def feed(self, chunk: pb.GenerateReply) -> Iterator[Json]:
+        for call in chunk.tool_calls:
+            if not call.id:  # This goes on with the open call.
+                yield from self._write("call", call.arguments)
         yield from self._write("reasoning", chunk.reasoning)
         yield from self._write("text", chunk.text)
         for call in chunk.tool_calls:
-            yield from self._write("call", call.arguments, call.id, call.name)
+            if call.id:
+                yield from self._write("call", call.arguments, call.id, call.name)
         if chunk.finish_reason:
             self.final_chunk = chunk
             yield from self._close_last()
@@ -55,8 +59,7 @@ class ContentBlockTranslation(Translation[BodyT]):
     def _write(self, kind: ContentKind, text: str, call_id: str = "", tool_name: str = "") -> Iterator[Json]:
         if not text:
             return
-        # A call comes whole, so each call has a content block of its own.
-        if kind == "call" or not self.contents or self.contents[-1].kind != kind:
+        if call_id or not self.contents or self.contents[-1].kind != kind:
             yield from self._close_last()
             self.contents.append(ContentBlock(len(self.contents), kind, call_id or new_id(), tool_name))
             yield from self.content_opened(self.contents[-1])

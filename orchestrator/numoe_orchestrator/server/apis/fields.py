@@ -1,18 +1,20 @@
 """The kinds of value that the requests of several APIs hold."""
 
 import json
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Collection, Iterable
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from numoe.errors import InputError
-from numoe.v1 import inference_pb2 as pb
 
 Json = dict[str, Any]
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 
-_TEXT_PART_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]  # A million wrong items make one error.
+
+TEXT_PART_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
 
 class RequestObject(BaseModel):
@@ -40,22 +42,39 @@ def optional_json(value: Json | None) -> str:
     return "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-class ContentPart(RequestObject):
+class TypedObject(RequestObject):
+    """An object of an unknown type keeps nothing else, since its fields may have any shape."""
+
+    known_types: ClassVar[Collection[str]]
     type: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_only_an_unknown_type(cls, fields: Any) -> Any:
+        kind = fields.get("type") if isinstance(fields, dict) else None
+        if isinstance(kind, str) and kind not in cls.known_types:
+            return {"type": kind}
+        return fields
+
+    @property
+    def placeholder(self) -> str:
+        """The model is shown this in place of what it cannot read."""
+        return f"[{self.type:.60} omitted]"
+
+
+class ContentPart(TypedObject):
+    known_types: ClassVar[Collection[str]] = TEXT_PART_TYPES
+
     text: str = ""
     refusal: str = ""
 
 
 STRING_AS_TEXT_PART = string_as_list(lambda text: {"type": "text", "text": text})
-Content = Annotated[list[ContentPart], STRING_AS_TEXT_PART]
+Content = Annotated[Items[ContentPart], STRING_AS_TEXT_PART]
 
 
 def text_of(parts: Iterable[ContentPart]) -> str:
-    texts = []
-    for part in parts:
-        if part.type not in _TEXT_PART_TYPES:
-            raise InputError(f"numoe reads only text, and a message has a part of the type {part.type!r:.60}.")
-        texts.append(part.text or part.refusal)
+    texts = [(part.text or part.refusal) if part.type in TEXT_PART_TYPES else part.placeholder for part in parts]
     return "\n".join(texts)
 
 
@@ -65,6 +84,11 @@ class ResponseFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema"] = "text"
     direct_schema: Json | None = Field(default=None, alias="schema")
     json_schema: Json = Field(default_factory=dict)
+    strict: bool = False
+
+    @property
+    def is_strict(self) -> bool:
+        return self.strict or self.json_schema.get("strict") is True
 
     def wanted_schema(self) -> Json | None:
         if self.type == "text":
@@ -75,21 +99,3 @@ class ResponseFormat(RequestObject):
         if self.type == "json_schema":
             raise InputError("The format json_schema needs a schema.")
         return {"type": "object"}
-
-
-class Function(RequestObject):
-    """In OpenAI's APIs, this one shape serves for a tool's definition and for a call of it."""
-
-    name: str = ""
-    description: str = ""
-    parameters: Json | None = None
-    strict: bool = False
-    arguments: str | Json = ""
-
-    def as_tool(self) -> pb.Tool:
-        parameters = optional_json(self.parameters)
-        return pb.Tool(name=self.name, description=self.description, parameters=parameters, strict=self.strict)
-
-    def as_call(self, call_id: str) -> pb.ToolCall:
-        arguments = self.arguments if isinstance(self.arguments, str) else optional_json(self.arguments)
-        return pb.ToolCall(id=call_id, name=self.name, arguments=arguments)

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -12,15 +12,17 @@ from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.server.apis.content_blocks import ContentBlock, ContentBlockTranslation
 from numoe_orchestrator.server.apis.fields import (
     STRING_AS_TEXT_PART,
+    TEXT_PART_TYPES,
     Content,
     ContentPart,
+    Items,
     Json,
     RequestObject,
     ResponseFormat,
     optional_json,
     text_of,
 )
-from numoe_orchestrator.server.apis.request_body import RequestBody, with_system_messages_merged
+from numoe_orchestrator.server.apis.request_body import RequestBody, can_go_on, with_system_messages_merged
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -39,16 +41,22 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*(\r?\n)*")
 class _AnthropicContent(ContentPart):
     """A content block in a request. It has the fields of every type of content block."""
 
+    known_types = (*TEXT_PART_TYPES, *_TYPES_BESIDE_TEXT)
+
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: Json = Field(default_factory=dict)
+    input: Any = Field(default_factory=dict)
     tool_use_id: str = ""
     content: Content = Field(default_factory=list)
     is_error: bool = False
 
     def as_call(self) -> pb.ToolCall:
-        return pb.ToolCall(id=self.id, name=self.name, arguments=optional_json(self.input))
+        return pb.ToolCall(
+            id=self.id,
+            name=self.name,
+            arguments=self.input if isinstance(self.input, str) else optional_json(self.input),
+        )
 
     def as_result(self) -> pb.Message:
         text = text_of(self.content)
@@ -59,7 +67,7 @@ class _AnthropicContent(ContentPart):
 
 class _AnthropicTurn(RequestObject):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_AnthropicContent], STRING_AS_TEXT_PART]
+    content: Annotated[Items[_AnthropicContent], STRING_AS_TEXT_PART]
 
 
 class _AnthropicTool(RequestObject):
@@ -85,10 +93,10 @@ class _OutputConfig(RequestObject):
 
 
 class _MessagesBody(RequestBody):
-    messages: list[_AnthropicTurn] = Field(min_length=1)
+    messages: Items[_AnthropicTurn] = Field(min_length=1)
     system: Content = Field(default_factory=list)
-    stop_sequences: list[str] = Field(default_factory=list)
-    tools: list[_AnthropicTool] = Field(default_factory=list)
+    stop_sequences: Items[str] = Field(default_factory=list)
+    tools: Items[_AnthropicTool] = Field(default_factory=list)
     tool_choice: _AnthropicToolChoice = _AnthropicToolChoice()
     output_config: _OutputConfig = _OutputConfig()
 
@@ -98,7 +106,7 @@ class _MessagesBody(RequestBody):
             self.output_config.format,
             self.output_config.effort,
             messages=with_system_messages_merged(messages),
-            continue_last_message=messages[-1].role == "assistant",
+            continue_last_message=can_go_on(messages[-1]),
             stop=self.stop_sequences,
             tools=[tool.as_tool() for tool in self.tools if tool.input_schema is not None],
             tool_choice=_TOOL_CHOICES[self.tool_choice.type],

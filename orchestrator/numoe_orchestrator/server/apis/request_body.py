@@ -1,15 +1,25 @@
 """The fields that every API's request may have, and how they become a GenerateRequest."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, model_validator
 
 from numoe.errors import InputError
 from numoe.v1 import inference_pb2 as pb
-from numoe_orchestrator.server.apis.fields import Int32, Json, RequestObject, ResponseFormat, optional_json
+from numoe_orchestrator.server.apis.fields import (
+    Int32,
+    Items,
+    Json,
+    RequestObject,
+    ResponseFormat,
+    optional_json,
+    string_as_list,
+)
 from numoe_orchestrator.server.apis.unobeyed import refuse_unobeyed
+from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 
 _Value = TypeVar("_Value")
 
@@ -47,6 +57,20 @@ class RequestBody(RequestObject, ABC):
     repeat_penalty: float | None = None
     repetition_penalty: float | None = None
     repeat_last_n: Int32 | None = None
+    typical_p: float | None = None
+    typ_p: float | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: Int32 | None = None
+    dry_penalty_last_n: Int32 | None = None
+    dry_sequence_breakers: Items[str] | None = None
+    mirostat: Int32 | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
+    samplers: Annotated[Items[str], string_as_list()] | None = None
 
     max_tokens: Int32 | None = None
     max_completion_tokens: Int32 | None = None
@@ -54,8 +78,9 @@ class RequestBody(RequestObject, ABC):
     max_new_tokens: Int32 | None = None
     n_predict: Int32 | None = None
     ignore_eos: bool = False
-    stop_token_ids: list[Int32] = Field(default_factory=list)
+    stop_token_ids: Items[Int32] = Field(default_factory=list)
 
+    grammar: str = ""
     json_schema: Json | str | None = None
     guided_json: Json | str | None = None
     output_format: ResponseFormat = ResponseFormat()
@@ -65,6 +90,7 @@ class RequestBody(RequestObject, ABC):
     thinking: _ThinkingOptions = _ThinkingOptions()
     reasoning: _ReasoningOptions = _ReasoningOptions()
     reasoning_effort: str = ""
+    reasoning_format: str = ""
     reasoning_budget: Int32 | None = None
     thinking_budget_tokens: Int32 | None = None
 
@@ -78,7 +104,17 @@ class RequestBody(RequestObject, ABC):
         return fields
 
     @abstractmethod
-    def request(self) -> pb.GenerateRequest: ...
+    def request(self) -> pb.GenerateRequest:
+        """Leaves out whatever only a tokenizer can make."""
+
+    def requests(self, tokenizer: Tokenizer) -> list[pb.GenerateRequest]:
+        """Returns a whole request for each of the body's prompts."""
+        return [self.request()]
+
+    @property
+    def asks_to_continue(self) -> bool:
+        """Says whether a last message of the assistant's is to go on even where the service has switched that off."""
+        return False
 
     @property
     def token_limit(self) -> int | None:
@@ -98,7 +134,11 @@ class RequestBody(RequestObject, ABC):
             max_tokens=self.token_limit,
             ignore_eos=self.ignore_eos,
             stop_token_ids=self.stop_token_ids,
+            grammar=self.grammar,
             json_schema=self._schema_text(response_format),
+            lenient_schema=not (response_format.is_strict or self.output_format.is_strict),
+            reasoning_format=self.reasoning_format,
+            partial_tool_calls=self.stream,
             chat_template_kwargs=optional_json(template_variables or None),
             reasoning_budget=reasoning_budget,
             cache_salt=self.cache_salt,
@@ -108,6 +148,11 @@ class RequestBody(RequestObject, ABC):
         settings = {field.name: getattr(self, field.name) for field in pb.Sampling.DESCRIPTOR.fields}
         settings["seed"] = None if self.seed is None or self.seed == _RANDOM_SEED else self.seed % 2**64
         settings["repeat_penalty"] = _first_given(self.repeat_penalty, self.repetition_penalty)
+        settings["typical_p"] = _first_given(self.typical_p, self.typ_p)
+        if self.samplers is not None:
+            settings["samplers"] = ";".join(self.samplers)
+        if self.dry_sequence_breakers == []:
+            settings["dry_sequence_breakers"] = [""]
         return pb.Sampling(**settings)
 
     def _schema_text(self, response_format: ResponseFormat) -> str:
@@ -143,14 +188,17 @@ class RequestBody(RequestObject, ABC):
 def with_system_messages_merged(messages: Iterable[pb.Message]) -> list[pb.Message]:
     """Many templates take only one system message, and none knows the role `developer`."""
     merged: list[pb.Message] = []
-    for message in messages:
-        if message.role == "developer":
-            message.role = "system"
-        if message.role == "system" and merged and merged[-1].role == "system":
-            merged[-1].content += f"\n\n{message.content}"
+    for is_system, neighbours in itertools.groupby(messages, lambda message: message.role in ("system", "developer")):
+        if is_system:
+            merged.append(pb.Message(role="system", content="\n\n".join(message.content for message in neighbours)))
         else:
-            merged.append(message)
+            merged += neighbours
     return merged
+
+
+def can_go_on(message: pb.Message) -> bool:
+    """Says whether a conversation's last message is a reply that the model can continue."""
+    return message.role == "assistant" and not message.tool_calls
 
 
 def _first_given(*values: _Value | None) -> _Value | None:

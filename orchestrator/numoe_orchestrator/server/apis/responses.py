@@ -1,127 +1,57 @@
-"""OpenAI's /v1/responses. Nothing is stored, so each request brings the whole conversation."""
+"""The replies of OpenAI's /v1/responses."""
 
 import itertools
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field
-
-from numoe.errors import InputError
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.server.apis.content_blocks import ContentBlock, ContentBlockTranslation
-from numoe_orchestrator.server.apis.fields import (
-    Content,
-    Function,
-    Json,
-    RequestObject,
-    ResponseFormat,
-    string_as_list,
-    text_of,
-)
-from numoe_orchestrator.server.apis.request_body import RequestBody, with_system_messages_merged
+from numoe_orchestrator.server.apis.fields import Json
+from numoe_orchestrator.server.apis.responses_body import ResponsesBody
+from numoe_orchestrator.server.apis.tools import free_text_of
 
 # This API calls a content block an item. The keys here are the kinds of content block.
 _PAYLOAD_NAMES = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+_FREE_TEXT_PAYLOAD = "custom_tool_call_input"
 _ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
 
 _ECHOED_FIELDS = {"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "top_p"}
 
 
-class _InputItem(Function):
-    """This has the fields of every type of item."""
+class Response(ContentBlockTranslation[ResponsesBody]):
+    takes = ResponsesBody
 
-    type: str = "message"
-    role: str = "user"
-    content: Content = Field(default_factory=list)
-    summary: Content = Field(default_factory=list)
-    output: Content = Field(default_factory=list)
-    call_id: str = ""
-
-    def as_message(self) -> pb.Message:
-        match self.type:
-            case "message":
-                return pb.Message(role=self.role, content=text_of(self.content))
-            case "reasoning":
-                return pb.Message(role="assistant", reasoning=text_of(self.content or self.summary))
-            case "function_call":
-                return pb.Message(role="assistant", tool_calls=[self.as_call(self.call_id)])
-            case "function_call_output":
-                return pb.Message(role="tool", content=text_of(self.output), tool_call_id=self.call_id)
-        raise InputError(f"numoe does not take input of the type {self.type!r:.60}.")
-
-
-class _ResponsesTool(Function):
-    type: str
-
-
-class _TextOptions(RequestObject):
-    format: ResponseFormat = ResponseFormat()
-
-
-class _ResponsesBody(RequestBody):
-    input: Annotated[list[_InputItem], string_as_list(lambda text: {"content": text}), Field(min_length=1)]
-    instructions: str | None = None
-    tools: list[_ResponsesTool] = Field(default_factory=list)
-    tool_choice: str | _ResponsesTool = "auto"
-    parallel_tool_calls: bool = True
-    text: _TextOptions = _TextOptions()
-
-    @property
-    def functions(self) -> list[_ResponsesTool]:
-        """Agents also offer tools that only OpenAI can run. The model is not told of those."""
-        return [tool for tool in self.tools if tool.type == "function"]
-
-    def request(self) -> pb.GenerateRequest:
-        request = self._request_with(
-            self.text.format,
-            messages=with_system_messages_merged(self._conversation()),
-            tools=[tool.as_tool() for tool in self.functions],
-            single_tool_call=not self.parallel_tool_calls,
-        )
-        if isinstance(self.tool_choice, str):
-            request.tool_choice = self.tool_choice
-        else:
-            request.required_tool = self.tool_choice.name or self.tool_choice.type
-        return request
-
-    def _conversation(self) -> list[pb.Message]:
-        messages = []
-        if self.instructions:
-            messages.append(pb.Message(role="system", content=self.instructions))
-        for item in self.input:
-            message = item.as_message()
-            # One turn of the assistant is several items: its reasoning, its text and its calls.
-            if message.role == "assistant" and messages and messages[-1].role == "assistant":
-                message.content = messages[-1].content + message.content
-                messages[-1].MergeFrom(message)
-            else:
-                messages.append(message)
-        return messages
-
-
-class Response(ContentBlockTranslation[_ResponsesBody]):
-    takes = _ResponsesBody
-
-    def __init__(self, body: _ResponsesBody, model: str, prompt_tokens: int) -> None:
+    def __init__(self, body: ResponsesBody, model: str, prompt_tokens: int) -> None:
         super().__init__(body, model, prompt_tokens)
         self._sequence_numbers = itertools.count()
+        self._tools = {tool.full_name: tool for tool in body.callable_tools}
 
     def start(self) -> Iterator[Json]:
         yield self._event("created", response=self.result())
         yield self._event("in_progress", response=self.result())
 
+    def keep_alive_events(self) -> Iterator[Json]:
+        yield self._event("in_progress", response=self.result())
+
     def content_opened(self, content: ContentBlock) -> Iterator[Json]:
-        yield self._event("output_item.added", output_index=content.index, item=_item_json(content, "in_progress"))
+        yield self._event("output_item.added", output_index=content.index, item=self._item_json(content, "in_progress"))
         if content.kind != "call":
             yield self._item_event(content, "content_part.added", part=_part_json(content))
 
     def content_grown(self, content: ContentBlock, text: str) -> Iterator[Json]:
-        yield self._item_event(content, f"{_PAYLOAD_NAMES[content.kind]}.delta", delta=text)
+        if not self._is_free_text(content):
+            yield self._item_event(content, f"{_PAYLOAD_NAMES[content.kind]}.delta", delta=text)
+            return
+        delta = free_text_of(content.text).removeprefix(free_text_of(content.text.removesuffix(text)))
+        if delta:
+            yield self._item_event(content, f"{_FREE_TEXT_PAYLOAD}.delta", delta=delta)
 
     def content_closed(self, content: ContentBlock) -> Iterator[Json]:
         payload_done = f"{_PAYLOAD_NAMES[content.kind]}.done"
-        if content.kind == "call":
-            yield self._item_event(content, payload_done, name=content.tool_name, arguments=content.text)
+        if self._is_free_text(content):
+            yield self._item_event(content, f"{_FREE_TEXT_PAYLOAD}.done", input=free_text_of(content.text))
+        elif content.kind == "call":
+            yield self._item_event(content, payload_done, name=self._call_json(content)["name"], arguments=content.text)
         else:
             yield self._item_event(content, payload_done, text=content.text)
             yield self._item_event(content, "content_part.done", part=_part_json(content))
@@ -161,15 +91,40 @@ class Response(ContentBlockTranslation[_ResponsesBody]):
         """A response repeats some of its request."""
         choice = self.body.tool_choice
         return {
-            "tools": [tool.model_dump(exclude={"arguments"}) for tool in self.body.functions],
+            "tools": [tool.echo() for tool in self.body.tools if tool.callable_tools()],
             **self.body.model_dump(include=_ECHOED_FIELDS),
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
         }
 
     def _closed_item(self, content: ContentBlock) -> Json:
-        """Only the last item can be cut off, and never a call, which is sent whole or not at all."""
-        is_cut_off = self._status() == "incomplete" and content is self.contents[-1] and content.kind != "call"
-        return _item_json(content, "incomplete" if is_cut_off else "completed")
+        """Only the last item can be cut off. A call can be only in a stream, which sends it as it is written."""
+        can_be_cut_off = content is self.contents[-1] and (content.kind != "call" or self.body.stream)
+        is_cut_off = can_be_cut_off and self._status() == "incomplete"
+        return self._item_json(content, "incomplete" if is_cut_off else "completed")
+
+    def _item_json(self, content: ContentBlock, status: str) -> Json:
+        item: Json = {"id": _item_id(content), "status": status}
+        parts = [_part_json(content)] if content.text else []
+        if content.kind == "call":
+            item.update(self._call_json(content))
+        elif content.kind == "text":
+            item.update(type="message", role="assistant", content=parts)
+        else:
+            item.update(type="reasoning", summary=[], content=parts)
+        return item
+
+    def _call_json(self, content: ContentBlock) -> Json:
+        tool = self._tools.get(content.tool_name)
+        call: Json = {"call_id": content.id, "name": tool.name if tool else content.tool_name}
+        if tool and tool.namespace:
+            call["namespace"] = tool.namespace
+        if self._is_free_text(content):
+            return {"type": "custom_tool_call", **call, "input": free_text_of(content.text)}
+        return {"type": "function_call", **call, "arguments": content.text}
+
+    def _is_free_text(self, content: ContentBlock) -> bool:
+        tool = self._tools.get(content.tool_name)
+        return tool is not None and tool.is_free_text
 
     def _item_event(self, content: ContentBlock, event_name: str, **fields: Any) -> Json:
         if content.kind != "call":
@@ -191,18 +146,6 @@ def _part_json(content: ContentBlock) -> Json:
     if content.kind == "text":
         part["annotations"] = []
     return part
-
-
-def _item_json(content: ContentBlock, status: str) -> Json:
-    item: Json = {"id": _item_id(content), "status": status}
-    parts = [_part_json(content)] if content.text else []
-    if content.kind == "call":
-        item.update(type="function_call", call_id=content.id, name=content.tool_name, arguments=content.text)
-    elif content.kind == "text":
-        item.update(type="message", role="assistant", content=parts)
-    else:
-        item.update(type="reasoning", summary=[], content=parts)
-    return item
 
 
 def _usage_json(usage: pb.Usage) -> Json:

@@ -34,12 +34,17 @@ class Translation(ABC, Generic[BodyT]):
         """Yields the events that come before the first chunk."""
         return iter(())
 
+    def keep_alive_events(self) -> Iterator[Json]:
+        """Yields what goes out instead of `keep_alive`, for clients that count only events as signs of life."""
+        return iter(())
+
     @abstractmethod
     def feed(self, chunk: pb.GenerateReply) -> Iterator[Json]:
         """Yields the chunk's events. The chunk counts towards the result only once they have all been taken."""
 
     @abstractmethod
-    def result(self) -> Json: ...
+    def result(self) -> Json | list[Json]:
+        """A long list in it may be an iterator, which is then never in memory as a whole."""
 
     @classmethod
     def error(cls, status: int, message: str, code: str | None = None, param: str | None = None) -> Json:

@@ -11,12 +11,12 @@ from numoe.errors import InputError
 
 # These ask for nothing when they are false, zero or empty.
 _OFF_BY_DEFAULT = """
-    grammar grammar_lazy grammar_triggers regex ebnf structural_tag guided_regex guided_choice guided_grammar
+    grammar_lazy grammar_triggers regex ebnf structural_tag guided_regex guided_choice guided_grammar
     guided_whitespace_pattern structured_outputs allowed_token_ids bad_words banned_strings banned_tokens
     custom_token_bans logits_processors custom_logit_processor stop_regex
     lora lora_path lora_request adapter_id
     min_tokens min_new_tokens min_length n_indent time_limit max_time
-    top_a xtc_probability dry_multiplier mirostat mirostat_mode dynatemp_range dynamic_temperature smoothing_factor
+    top_a mirostat_mode dynatemp_range dynamic_temperature smoothing_factor
     epsilon_cutoff eta_cutoff no_repeat_ngram_size penalty_alpha use_beam_search negative_prompt token_healing
     echo suffix input_prefix input_suffix input_extra system_prompt chat_template documents prompt_embeds image_data
     include_stop_str_in_output no_stop_trim n_probs prompt_logprobs post_sampling_probs
@@ -32,8 +32,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "best_of": (0, 1),
     "num_beams": (0, 1),
     "num_return_sequences": (0, 1),
-    "typical_p": (0, 1),
-    "typ_p": (0, 1),
     "typical": (0, 1),
     "tfs_z": (0, 1),
     "tfs": (0, 1),
@@ -42,7 +40,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "guidance_scale": (1,),
     "encoder_repetition_penalty": (1,),
-    "top_n_sigma": (-1, 0),
     "nsigma": (-1, 0),
     "adaptive_target": (-1, 0),
     "t_max_predict_ms": (-1, 0),
@@ -55,17 +52,16 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "function_call": ("", "none"),
     "response_format": ({}, {"type": "text"}),
     "modalities": ([], ["text"]),
-    "reasoning_format": ("auto", "deepseek"),
 }
 
-_SAMPLER_ORDER = ["top_k", "top_p", "min_p", "temperature"]
 _ADVICE = {
-    "grammar": "Give a JSON Schema instead.",
+    "lora": "Adapters are merged at start-up, with --lora, and apply to every request.",
     "functions": "Use tools instead.",
     "function_call": "Use tool_choice instead.",
     "previous_response_id": "numoe stores no responses, so send the whole conversation as input.",
     "conversation": "numoe stores no responses, so send the whole conversation as input.",
-    "echo": "To score a text, call Score over gRPC.",
+    "echo": "To score a text, use /v1/completions.",
+    "suffix": "To fill in the middle, use /infill.",
 }
 
 
@@ -80,15 +76,6 @@ def refuse_unobeyed(fields: Mapping[str, Any], obeyed: Collection[str]) -> None:
 def _changes_the_reply(name: str, value: Any) -> bool:
     if value is None:
         return False
-    if name == "samplers":
-        return not _is_our_sampler_order(value)
     if name in _NEUTRAL_VALUES:
         return value not in _NEUTRAL_VALUES[name]
     return name in _OFF_BY_DEFAULT and bool(value)
-
-
-def _is_our_sampler_order(samplers: Any) -> bool:
-    """Samplers that numoe lacks may stand anywhere, since they do nothing until their own fields switch them on."""
-    if not isinstance(samplers, list):
-        return False
-    return [sampler for sampler in samplers if sampler in _SAMPLER_ORDER] == _SAMPLER_ORDER

@@ -6,15 +6,19 @@ letters before rendering. The tokenizer then sees no control token there, and dr
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 from numoe.errors import InputError
-from numoe_orchestrator.text.chat.history import ChatMessage, for_template, with_system_as_user, with_tools_described
-from numoe_orchestrator.text.chat.template import Template
+from numoe_orchestrator.text.chat.history import ChatMessage, for_template, with_tools_described
+from numoe_orchestrator.text.chat.prefill import Prefill, read_prefill, with_prefill
+from numoe_orchestrator.text.chat.repairs import repairs_of, without_roles
+from numoe_orchestrator.text.chat.template import Template, TemplateRefusal
 from numoe_orchestrator.text.chat.template_trials import check_template, drops_role, text_after_answer
 from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS, Tokenizer
-from numoe_orchestrator.text.tool_calls.formats import THINK_END, THINK_START, format_of
+from numoe_orchestrator.text.tool_calls.formats import MISTRAL_THINK_TAGS, format_of
 
 # Unicode sets these noncharacters aside for a program's own use.
 _SHIELDS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
@@ -31,7 +35,10 @@ class Chat:
         self.tokenizer = tokenizer
         self.format = format_of(vocabulary.tool_template or source or "")
         self.stop_tokens = vocabulary.stop_tokens
-        has_think_tags = THINK_START in (source or "") or tokenizer.token_of(THINK_END) is not None
+        if tokenizer.token_of(MISTRAL_THINK_TAGS.start) is not None or MISTRAL_THINK_TAGS.start in (source or ""):
+            self.format = replace(self.format, reasoning_tags=MISTRAL_THINK_TAGS)
+        tags = self.format.reasoning_tags
+        has_think_tags = tags.start in (source or "") or tokenizer.token_of(tags.end) is not None
         self.can_reason = self.format.has_channels or has_think_tags
 
         self._template = None if source is None else Template(source)
@@ -67,15 +74,19 @@ class Chat:
         inputs = self._shielded(inputs, shield)
 
         history = inputs["messages"]
-        reply_start = ""
+        prefill = Prefill("", "", begun=None)
         if continues:
-            reply_start = self.format.answer_start + history.pop()["content"]
+            history.pop()
+            prefill = read_prefill(messages[-1]["content"], messages[-1].get("reasoning_content", ""), self.format)
+            prefill = Prefill(
+                self._shielded(prefill.reasoning, shield), self._shielded(prefill.text, shield), prefill.begun
+            )
         history = for_template(history, self.format, template_shows_calls="tool_calls" in template.source)
         if needs_tools_described:
             history = with_tools_described(history, inputs["tools"], self.format)
         history = self._with_shown_roles(template, history)
 
-        prompt = self._render(template, inputs, history) + reply_start
+        prompt = with_prefill(self._render_or_repair(template, inputs, history), prefill, self.format)
         return self.tokenizer.with_bos(self.tokenizer.encode(prompt, shield))
 
     def close(self) -> None:
@@ -121,22 +132,28 @@ class Chat:
             }
         )
 
+    def _render_or_repair(self, template: Template, variables: Mapping[str, Any], messages: list[ChatMessage]) -> str:
+        try:
+            return self._render(template, variables, messages)
+        except TemplateRefusal:
+            tried = [messages]
+            for repaired in repairs_of(messages, self.format):
+                if repaired not in tried:
+                    tried.append(repaired)
+                    with suppress(TemplateRefusal):
+                        return self._render(template, variables, repaired)
+            raise
+
     def _try_role(self, template: Template, role: str) -> bool:
         return drops_role(partial(self._render, template, {}), role)
 
     def _with_shown_roles(self, template: Template, messages: list[ChatMessage]) -> list[ChatMessage]:
-        """A template may silently skip a role that it does not know. Only system messages can be saved from that."""
+        """A template may silently skip a role that it does not know."""
         roles = {message["role"] for message in messages} - {"user", "assistant"}
         if len(roles) > _MAX_OTHER_ROLES:
             raise InputError(f"The messages have more than {_MAX_OTHER_ROLES} roles beside user and assistant.")
-        dropped = sorted(role for role in roles if self._drops_role(template, role))
-        for role in dropped:
-            if role != "system":
-                raise InputError(
-                    f"This model's chat template leaves out messages of the role {role!r:.60}. "
-                    "Give the service --chat-template-file."
-                )
-        return with_system_as_user(messages) if dropped else messages
+        dropped = {role for role in roles if self._drops_role(template, role)}
+        return without_roles(messages, dropped, self.format) if dropped else messages
 
     def _shielded(self, value: Any, shield: str) -> Any:
         """Returns a copy of a JSON value, in which no text spells a control token."""

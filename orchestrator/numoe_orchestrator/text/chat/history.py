@@ -66,22 +66,6 @@ def with_tools_described(
     return [{"role": "system", "content": "\n\n".join(paragraphs)}, *others]
 
 
-def with_system_as_user(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
-    """Makes each system message the start of the user's next message, for a template that has no system role."""
-    changed: list[ChatMessage] = []
-    follows_system = False
-    for message in messages:
-        role = message["role"]
-        if follows_system and role in ("system", "user"):
-            changed[-1] = {"role": "user", "content": f"{changed[-1]['content']}\n\n{message['content']}"}
-        elif role == "system":
-            changed.append({**message, "role": "user"})
-        else:
-            changed.append(message)
-        follows_system = role == "system"
-    return changed
-
-
 def _is_result(message: ChatMessage) -> bool:
     return bool(message["role"] == "tool")
 

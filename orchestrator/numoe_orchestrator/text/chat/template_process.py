@@ -19,6 +19,7 @@ from numoe.platform.process_limits import cpu_time_limit, limit_memory_growth
 
 MAX_EXTRA_BYTES = 1 << 30  # This comes on top of what the process starts with.
 _MAX_ERROR_CHARACTERS = 500
+_JSON_BESIDES_TEXT = (int, float, list, dict, type(None))
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -44,10 +45,26 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(jinja2.sandbox.SandboxedEnvironment):
+    """A template may change its lists and dicts, since each job has copies of its own.
+
+    Templates also join a schema's default to a text, whatever its type. Python would refuse a number or null there.
+    """
+
+    intercepted_binops = frozenset({"+"})
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, str) and isinstance(right, _JSON_BESIDES_TEXT):
+            return left + _to_json(right)
+        if isinstance(right, str) and isinstance(left, _JSON_BESIDES_TEXT):
+            return _to_json(left) + right
+        return left + right
+
+
 @lru_cache(maxsize=1)
 def _compiled(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    environment = _Sandbox(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", "jinja2.ext.do", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
     functions = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
@@ -75,7 +92,7 @@ def _run_job(source: str, variables: dict[str, Any], max_characters: int, max_se
             return {"error": f"it needs more than {MAX_EXTRA_BYTES >> 20} MiB"}
         except Exception as error:  # A template can fail in any way.
             message = str(error)[:_MAX_ERROR_CHARACTERS]
-            return {"error": message.encode(errors="replace").decode()}
+            return {"refusal": "".join(character if character.isprintable() else " " for character in message)}
 
 
 def main() -> None:

@@ -28,8 +28,12 @@ def mask_also_allowing(mask: bytes, token: int) -> bytes:
     return bytes(changed)
 
 
-def mask_allowing_only(token: int, vocabulary_size: int) -> bytes:
-    return (1 << token).to_bytes(mask_bytes(vocabulary_size), "little")
+def mask_of(tokens: Iterable[int], vocabulary_size: int) -> bytes:
+    mask = bytearray(mask_bytes(vocabulary_size))
+    for token in tokens:
+        byte, bit = divmod(token, 8)
+        mask[byte] |= 1 << bit
+    return bytes(mask)
 
 
 def mask_allowing_all_but(tokens: Iterable[int], vocabulary_size: int) -> bytes:

@@ -1,18 +1,28 @@
-"""Holds a reply to a JSON Schema, or to calls of some tools, with llguidance."""
+"""Holds a reply to a JSON Schema, to a grammar in GBNF, or to calls of some tools, with llguidance."""
 
 import copy
 import threading
 from typing import NamedTuple, Self
 
 import llguidance
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from numoe.errors import InputError
 from numoe.limits import mask_bytes
 from numoe_orchestrator.text.grammar.constraint import mask_allowing_all_but, mask_allows, mask_also_allowing
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 from numoe_orchestrator.text.tool_calls.calls import Syntax, Tools
-from numoe_orchestrator.text.tool_calls.formats import THINK_END, THINK_START, Format
+from numoe_orchestrator.text.tool_calls.formats import Format, ReasoningTags
 from numoe_orchestrator.text.tool_calls.lark import Lark, Schema
+from numoe_orchestrator.text.tool_calls.splitter import Begun
+
+
+class SchemaAnswer(NamedTuple):
+    schema: Schema
+    is_lenient: bool = False  # Keywords that cannot be enforced pass.
+
+
+Answer = SchemaAnswer | str  # A text is a grammar in GBNF.
 
 
 class _ThinkTokens(NamedTuple):
@@ -67,18 +77,18 @@ class Guide:
         if self._think_tokens and self._is_thinking:
             return self._think_tokens.mask_between
         mask = self._matcher.compute_bitmask()[: self._mask_bytes]
-        if self._matcher.is_error():
-            raise InputError(f"The schema cannot be followed: {_reason_for_error(self._matcher)}.")
+        _check(self._matcher)
         if self._think_tokens and self._is_first_token:
             return mask_also_allowing(mask, self._think_tokens.start)
         return mask
 
 
-def _reason_for_error(matcher: llguidance.LLMatcher) -> str:
+def _check(matcher: llguidance.LLMatcher) -> None:
+    if not matcher.is_error():
+        return
     lines = matcher.get_error().strip().splitlines()
-    if not lines:
-        return "it matches nothing"
-    return lines[0][:300].rstrip(".")
+    reason = lines[0][:300].rstrip(".") if lines else "it matches nothing"
+    raise InputError(f"The schema or grammar cannot be followed: {reason}.")
 
 
 class Grammars:
@@ -91,38 +101,40 @@ class Grammars:
         self._trie_lock = threading.Lock()
         self._trie: llguidance.LLTokenizer | None = None
 
-        self._think_tokens = None
-        start = tokenizer.token_of(THINK_START)
-        end = tokenizer.token_of(THINK_END)
-        if start is not None and end is not None:
-            self._think_tokens = _ThinkTokens(start, end, mask_allowing_all_but(self._stop_tokens, size))
-
     def guide(
         self,
-        schema: Schema | None,
+        answer: Answer | None,
         tools: Tools,
         call_format: Format,
         is_single: bool,
         is_thinking: bool,
-        continues: bool = False,
+        begun: Begun = None,
     ) -> Guide:
-        """Makes a guide for text that matches the schema, or for calls of the tools. This can take seconds.
+        """Makes a guide for text that matches the answer, or for calls of the tools. This can take seconds.
 
-        `is_single` allows only one call. The last two say whether the prompt has begun the reasoning, or the text.
+        `is_single` allows only one call. `is_thinking` says that the reply starts inside its reasoning.
         """
         lark = Lark(self._tokenizer)
         alternatives = []
-        if schema is not None:
-            answer_start = "" if continues else lark.markup(call_format.answer_start)
-            alternatives.append(f"{answer_start} {lark.json(schema)}")
+        if answer is not None:
+            answer_start = "" if begun == "text" else lark.markup(call_format.answer_start)
+            alternatives.append(f"{answer_start} {_answer_expression(lark, answer)}")
         if tools:
-            alternatives.append(_calls_expression(lark, tools, call_format, is_single, continues))
+            alternatives.append(_calls_expression(lark, tools, call_format, is_single, begun))
         reply = f"({' | '.join(alternatives)})"
 
         tags = call_format.reasoning_tags
-        if tags and not continues:
+        think_tokens = None if call_format.has_channels else self._think_tokens(tags)
+        if is_thinking and not think_tokens:
+            reply = f"{lark.text_until(tags.end)} {reply}"
+        elif call_format.has_channels and not begun:
             reply = f"({lark.markup(tags.start)} {lark.text_until(tags.end)})? {reply}"
-        return Guide(self._matcher(lark.grammar(reply)), self.size, self._think_tokens, is_thinking)
+        return Guide(self._matcher(lark.grammar(reply)), self.size, think_tokens, is_thinking)
+
+    def check_enforceable(self, schema: Schema) -> None:
+        """Refuses a schema with a keyword that cannot be enforced."""
+        lark = Lark(self._tokenizer)
+        self._matcher(lark.grammar(lark.json(schema)))
 
     def argument_guide(self, syntax: Syntax, schema: Schema) -> Guide:
         """Makes a guide for what follows a tool's name in a call."""
@@ -133,7 +145,17 @@ class Grammars:
     def _matcher(self, lark_text: str) -> llguidance.LLMatcher:
         grammar = llguidance.LLMatcher.grammar_from_lark(lark_text)
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        return llguidance.LLMatcher(self._token_trie(), grammar, log_level=0, limits=limits)
+        matcher = llguidance.LLMatcher(self._token_trie(), grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # A reply that reasons first would find a fault only after its stream has begun.
+        _check(matcher)
+        return matcher
+
+    def _think_tokens(self, tags: ReasoningTags) -> _ThinkTokens | None:
+        start = self._tokenizer.token_of(tags.start)
+        end = self._tokenizer.token_of(tags.end)
+        if start is None or end is None:
+            return None
+        return _ThinkTokens(start, end, mask_allowing_all_but(self._stop_tokens, self.size))
 
     def _token_trie(self) -> llguidance.LLTokenizer:
         """The first request that needs the trie builds it. Requests are parsed on several threads."""
@@ -146,14 +168,25 @@ class Grammars:
             return self._trie
 
 
-def _calls_expression(lark: Lark, tools: Tools, call_format: Format, is_single: bool, continues: bool) -> str:
+def _answer_expression(lark: Lark, answer: Answer) -> str:
+    if isinstance(answer, SchemaAnswer):
+        return lark.json(answer.schema, lenient=answer.is_lenient)
+    try:
+        grammar = gbnf_to_lark(answer)
+    except Exception as error:  # The converter has no error class of its own.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(f"The grammar is not valid GBNF: {reason:.300}.") from None
+    return lark.nested(grammar)
+
+
+def _calls_expression(lark: Lark, tools: Tools, call_format: Format, is_single: bool, begun: Begun) -> str:
     call = lark.rule(" | ".join(call_format.syntax.rule(lark, name, schema) for name, schema in tools.items()))
     further_calls = ""
     if not is_single and call_format.between is not None:
         further_calls = f"({lark.markup(call_format.between)} {call})*"
     # Where a turn is several messages, a call must first end the message that the prompt has begun.
     end_of_message = ""
-    if continues and call_format.reasoning_tags:
+    if begun == "text" and call_format.has_channels:
         end_of_message = lark.markup(call_format.reasoning_tags.end)
     before = lark.markup(call_format.before)
     after = lark.markup(call_format.after)

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Mapping
 
 from numoe.errors import NumoeError
-from numoe_orchestrator.text.grammar.constraint import Constraint, mask_allowing_only
+from numoe_orchestrator.text.grammar.constraint import Constraint, mask_of
 from numoe_orchestrator.text.grammar.grammar import Guide
 from numoe_orchestrator.text.tokenizer.stream import TextStream
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 from numoe_orchestrator.text.tool_calls.calls import JSON_CALL, Call, OpenCall, Syntax
-from numoe_orchestrator.text.tool_calls.formats import THINK_END, Format
+from numoe_orchestrator.text.tool_calls.formats import Format
 from numoe_orchestrator.text.tool_calls.splitter import Splitter
 
 # The key is a tool's name, and the syntax that its call began in.
@@ -84,7 +84,10 @@ class StrictCalls:
 
 
 class ReasoningBudget:
-    """A `Constraint` that forces the end of the reasoning after `budget` tokens of it. Otherwise it obeys `inner`."""
+    """A `Constraint` that forces the end of the reasoning after `budget` tokens of it. Otherwise it obeys `inner`.
+
+    `last_words` are forced just before that end.
+    """
 
     def __init__(
         self,
@@ -94,13 +97,15 @@ class ReasoningBudget:
         budget: int,
         vocabulary: int,
         inner: Constraint | None,
+        last_words: str = "",
     ) -> None:
         self._follower = _ReplyFollower(tokenizer, splitter)
         self._tokens_left = budget
         self._vocabulary_size = vocabulary
         self._inner = inner
-        end_tag = call_format.reasoning_tags.end if call_format.reasoning_tags else THINK_END
-        self._reasoning_end = tokenizer.encode_markup(end_tag)
+        self._reasoning_end = tokenizer.encode_inner(last_words) + tokenizer.encode_markup(
+            call_format.reasoning_tags.end
+        )
         self._answer_start = tokenizer.encode_markup(call_format.answer_start)
         self._forced_tokens: deque[int] = deque()
         self._has_forced_an_end = False
@@ -125,5 +130,5 @@ class ReasoningBudget:
                 self._forced_tokens.extend(self._answer_start)
             self._has_forced_an_end = True
         if self._forced_tokens:
-            return mask_allowing_only(self._forced_tokens[0], self._vocabulary_size)
+            return mask_of([self._forced_tokens[0]], self._vocabulary_size)
         return self._inner.mask if self._inner else b""

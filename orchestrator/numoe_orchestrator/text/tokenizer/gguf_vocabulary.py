@@ -4,6 +4,7 @@ from pathlib import Path
 
 import tokenizers
 
+from numoe.checkpoint.changes import Changes
 from numoe.checkpoint.gguf_file import Array, read_header
 from numoe.checkpoint.settings import Settings, unsupported
 from numoe.errors import InputError
@@ -32,11 +33,16 @@ _SAMPLING_KEYS = {
     "temperature": "temp",
     "repeat_penalty": "penalty_repeat",
     "repeat_last_n": "penalty_last_n",
+    "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
+    "mirostat": "mirostat",
+    "mirostat_tau": "mirostat_tau",
+    "mirostat_eta": "mirostat_eta",
 }
 
 
-def read_gguf(path: Path) -> Vocabulary:
-    metadata = read_header(path, with_tensors=False).metadata
+def read_gguf(path: Path, changes: Changes) -> Vocabulary:
+    metadata = read_header(path, with_tensors=False).metadata | changes.metadata
     keys = Settings(metadata, path, "tokenizer.ggml.")
     kind = keys.get("model", str, "none")
     model = None

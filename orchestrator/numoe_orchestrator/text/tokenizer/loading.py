@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from numoe.checkpoint.changes import UNCHANGED, Changes
 from numoe.checkpoint.gguf_splits import splits_of
 from numoe_orchestrator.text.tokenizer.byte_pairs import blaming
 from numoe_orchestrator.text.tokenizer.folder_vocabulary import MAX_TEMPLATE_BYTES, read_folder
@@ -32,10 +33,10 @@ _TURN_ENDS = (
 _TRIAL_TEXTS = ("The fox, 123\n", " \0é", "你好 🦙")
 
 
-def load_tokenizer(path: Path, chat_template: str | None = None) -> Tokenizer:
+def load_tokenizer(path: Path, chat_template: str | None = None, changes: Changes = UNCHANGED) -> Tokenizer:
     """`chat_template` takes the place of all the checkpoint's templates."""
     with blaming(path):
-        vocabulary = _read_vocabulary(path)
+        vocabulary = _read_vocabulary(path, changes)
         if chat_template is not None:
             vocabulary = replace(vocabulary, chat_template=chat_template, tool_template=None)
         vocabulary = replace(vocabulary, stop_tokens=_stop_tokens(vocabulary))
@@ -46,10 +47,10 @@ def load_tokenizer(path: Path, chat_template: str | None = None) -> Tokenizer:
     return tokenizer
 
 
-def _read_vocabulary(path: Path) -> Vocabulary:
+def _read_vocabulary(path: Path, changes: Changes) -> Vocabulary:
     if os.path.isdir(path):
         return read_folder(path)
-    return read_gguf(splits_of(path)[0])
+    return read_gguf(splits_of(path)[0], changes)
 
 
 def _stop_tokens(vocabulary: Vocabulary) -> frozenset[int]:

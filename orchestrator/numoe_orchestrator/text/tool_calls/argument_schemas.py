@@ -74,6 +74,10 @@ def typed_value(text: str, branches: list[Schema]) -> Any:
     return text
 
 
+def is_always_text(branches: list[Schema]) -> bool:
+    return _allowed_types(branches) == {"string"}
+
+
 def _list_or_empty(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from numoe_orchestrator.text.tool_calls.lark import OPTIONAL_SPACE, Lark, Schema
-from numoe_orchestrator.text.tool_calls.values import UnfinishedError, as_json, value_at
+from numoe_orchestrator.text.tool_calls.values import UnfinishedError, as_json, partial_value, value_at
 
 MAX_HEAD_CHARACTERS = 512  # A call's head is all that comes before its arguments.
 NAME_PATTERN = r"[^\n<>]+?"
@@ -49,6 +49,9 @@ class Syntax(Protocol):
 
     def opening(self, text: str) -> OpenCall | None:
         """Returns the call that the text starts with, once that call has named its tool."""
+
+    def read_partly(self, text: str, tools: Tools) -> list[Call]:
+        """Returns the calls of a text that `read` cannot tell yet. The last call's last value may still grow."""
 
     def write(self, call: Call, index: int) -> str:
         """`index` counts the conversation's calls."""
@@ -117,6 +120,11 @@ def read_json_calls(text: str, start: int = 0, name: str | None = None) -> Parse
     return ParsedCalls(calls_in(value), end)
 
 
+def partial_json_call(name: str, arguments_so_far: str) -> list[Call]:
+    arguments = partial_value(arguments_so_far)
+    return [Call(name, arguments)] if isinstance(arguments, dict) else []
+
+
 _NAME_FIRST = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"')
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
@@ -152,6 +160,17 @@ class JsonObject:
         if head is None:
             return None
         return OpenCall(head[1], text[head.end() :], JSON_CALL)
+
+    def read_partly(self, text: str, tools: Tools) -> list[Call]:
+        value = partial_value(text)
+        calls = []
+        for entry in value if isinstance(value, list) else [value]:
+            match list(entry.items()) if isinstance(entry, dict) else []:
+                case [("name", str(name)), ("arguments" | "parameters", dict(arguments)), *_]:
+                    calls.append(Call(name, arguments))
+                case _:
+                    break
+        return calls
 
     def write(self, call: Call, index: int) -> str:
         return as_json({"name": call.name, self.arguments_key: call.arguments})
@@ -196,6 +215,10 @@ class NameThenJson:
         if head is None:
             return None
         return OpenCall(head[1].strip(), text[head.end() :], self)
+
+    def read_partly(self, text: str, tools: Tools) -> list[Call]:
+        open_call = self.opening(text)
+        return partial_json_call(open_call.name, open_call.rest) if open_call else []
 
     def write(self, call: Call, index: int) -> str:
         label = ""

@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 from numoe_orchestrator.text.tool_calls.calls import Call, JsonObject, NameThenJson, Syntax
 from numoe_orchestrator.text.tool_calls.tagged_calls import Tagged
 
-THINK_START = "<think>"
-THINK_END = "</think>"
-
 # These are the control tokens of gpt-oss's harmony format.
 START = "<|start|>"
 CHANNEL = "<|channel|>"
@@ -21,6 +18,10 @@ END = "<|end|>"
 class ReasoningTags(NamedTuple):
     start: str
     end: str
+
+
+THINK_TAGS = ReasoningTags("<think>", "</think>")
+MISTRAL_THINK_TAGS = ReasoningTags("[THINK]", "[/THINK]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class Format:
 
     # In the harmony format, a turn is several messages, each in a channel.
     has_channels: bool = False
-    reasoning_tags: ReasoningTags | None = None  # None stands for THINK_START and THINK_END.
+    reasoning_tags: ReasoningTags = THINK_TAGS
     answer_start: str = ""
 
     # The rest says what the format's templates need.

@@ -60,6 +60,10 @@ class Lark:
         styled_schema = {**schema, "x-guidance": _JSON_STYLE | options}
         return self.rule(f"%json {json.dumps(styled_schema)}")
 
+    def nested(self, grammar: str) -> str:
+        """Matches another whole grammar in Lark."""
+        return self.rule(f"%lark {{\n{grammar}\n}}")
+
     def text_until(self, end: str, least: int = 0, most: int | None = None) -> str:
         """Matches from `least` to `most` characters that do not hold `end`, and then `end`."""
         upper_bound = "" if most is None else most

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from numoe.errors import InputError
+from numoe_orchestrator.text.tokenizer.stream import find_first, undecided_from
 from numoe_orchestrator.text.tool_calls.argument_schemas import (
     branches_of,
     enumerated_values,
+    is_always_text,
     properties_of,
     required_keys,
     typed_value,
@@ -56,15 +58,9 @@ class Tagged:
         if self.end not in text:
             return None
 
-        argument_pattern = self._argument_pattern(is_last)
-        value_texts: dict[str, str] = {}
-        position = head.end()
-        while not text.startswith(self.end, position):
-            argument = argument_pattern.match(text, position)
-            if argument is None:
-                return None
-            value_texts[argument["key"].strip()] = argument["value"]
-            position = argument.end()
+        value_texts, position = self._closed_arguments(text, head.end(), is_last)
+        if not text.startswith(self.end, position):
+            return None
 
         name = head[1].strip()
         if not value_texts and not self.start and name not in tools:
@@ -79,6 +75,22 @@ class Tagged:
         if head is None:
             return None
         return OpenCall(head[1].strip(), text[head.end() :], self)
+
+    def read_partly(self, text: str, tools: Tools) -> list[Call]:
+        head = self._match_head(text, followed_by=rf"\s*{self._next_tag_pattern()}")
+        if head is None:
+            return []
+        name = head[1].strip()
+        schema = tools.get(name, {})
+        value_texts, position = self._closed_arguments(text, head.end(), is_last=False)
+        arguments = self._typed_arguments(value_texts, schema)
+
+        open_tag = re.compile(self._key_pattern()).match(text, position)
+        if open_tag:
+            key = open_tag["key"].strip()
+            if is_always_text(branches_of(properties_of(schema).get(key), schema)):
+                arguments[key] = self._certain_start(text[open_tag.end() :])
+        return [Call(name, arguments)]
 
     def write(self, call: Call, index: int) -> str:
         text = self.start + call.name + self.after_name
@@ -113,6 +125,22 @@ class Tagged:
         after_call = r"(?:<tool_call>|\Z)" if is_last else "<tool_call>"
         left_open = rf"(?={re.escape(self.end)}\s*(?:</tool_call>\s*)?{after_call})"
         return re.compile(f"{self._key_pattern()}(?P<value>.*?)(?:{closed}|{left_open})", re.DOTALL)
+
+    def _closed_arguments(self, text: str, position: int, is_last: bool) -> tuple[dict[str, str], int]:
+        """Returns the texts of the whole arguments from `position` on, and where those end."""
+        argument_pattern = self._argument_pattern(is_last)
+        value_texts = {}
+        while argument := argument_pattern.match(text, position):
+            value_texts[argument["key"].strip()] = argument["value"]
+            position = argument.end()
+        return value_texts, position
+
+    def _certain_start(self, open_value: str) -> str:
+        """Returns as much of a value as comes before anything that may end it."""
+        tags = [self.after_value.strip(), self.before_key, self.end]
+        end = min(find_first(open_value, tags)[0], undecided_from(open_value, tags))
+        certain = open_value[:end].removesuffix("\n")
+        return certain.removeprefix("\n") if self._values_have_own_lines else certain
 
     def _typed_arguments(self, value_texts: Mapping[str, str], schema: Schema) -> dict[str, Any]:
         properties = properties_of(schema)

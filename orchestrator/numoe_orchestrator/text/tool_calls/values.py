@@ -6,6 +6,8 @@ import re
 import warnings
 from typing import Any, NoReturn
 
+import pydantic_core
+
 JSON_OPENERS = ("{", "[")
 
 # This matches a whole string in either kind of quotes, or else a lone quote or a bracket.
@@ -38,6 +40,14 @@ def value_at(text: str, start: int = 0) -> tuple[Any, int]:
         return json.loads(encoded), end
     except (RecursionError, MemoryError, SyntaxError, TypeError) as error:
         raise ValueError(error) from None
+
+
+def partial_value(text: str) -> Any:
+    """Returns as much of a JSON value as has been written, or None if the text is not the start of plain JSON."""
+    try:
+        return pydantic_core.from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
+    except ValueError:
+        return None
 
 
 def _parse(text: str, start: int) -> tuple[Any, int]:

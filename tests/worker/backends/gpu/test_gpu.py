@@ -181,7 +181,7 @@ def test_no_adapter_and_too_little_memory(granite, tmp_path):
 def test_a_missing_extra_is_named_and_without_a_gpu_is_not_missed(granite, tmp_path, kind):
     machine = without(tmp_path, "wgpu", "torch", "triton")
     run = ("run", "-m", granite.gguf, "-p", "a", "-n", 1)
-    assert f"pip install 'numoe[{kind}]'" in refusal(*run, "--gpu", kind, machine=machine)
+    assert f"pip install '.[{kind}]'" in refusal(*run, "--gpu", kind, machine=machine)
     result = numoe(*run, machine=machine)
     assert result.returncode == 0
     assert ("pip install" in result.stderr) == bool(gpus.likely_kinds())

@@ -124,7 +124,9 @@ def filled(device: Device, data: "memoryview | array[int] | array[float]") -> Me
 def backend_named(kind: str) -> ModuleType:
     missing = [package for package in _REQUIRED_PACKAGES[kind] if not find_spec(package)]
     if missing:
-        raise InputError(f"The {kind} backend needs {' and '.join(missing)}. Run: pip install 'numoe[{kind}]'")
+        raise InputError(
+            f"The {kind} backend needs {' and '.join(missing)}. In numoe's checkout, run: pip install '.[{kind}]'"
+        )
     return import_module(f"numoe_worker.backends.gpu.{kind}")
 
 

@@ -13,7 +13,7 @@ from numoe_worker.backends.host.runtime import Runtime, check
 # Each result wakes the orchestrator and a client, which may have to take a core from the kernels.
 REPORT_SECONDS = 0.08
 
-_SAMPLING_FIELDS = [name for name, _ in ffi.typeof("NmSampling").fields]
+_SAMPLING_FIELDS = [name for name, _ in ffi.typeof("NmSampling").fields if not name.startswith("chain")]
 _INT_BYTES = 4
 
 
@@ -27,18 +27,20 @@ def write_step(native: Any, step: Step) -> None:
         native.sequences[index] = (first_row, row_count, rows.position, first_page, vars(rows.state))
         native.tokens[first_row : first_row + row_count] = list(rows.tokens)
         native.pages[first_page : first_page + len(rows.pages)] = list(rows.pages)
-        ffi.memmove(native.pages + mask_at, rows.mask, len(rows.mask))
+        masks = rows.mask + rows.breakers
+        ffi.memmove(native.pages + mask_at, masks, len(masks))
         for offset in range(rows.output_count):
             if rows.sampler is None:
                 output = native.outputs[first_output + offset]
                 output.row = first_row + offset
                 output.target = rows.targets[offset]
+                output.top_count = rows.top_logprobs or 0
             else:
                 native.outputs[first_output + offset] = _sampled_output(rows, rows.sampler, offset, first_row, mask_at)
         first_row += row_count
         first_page += len(rows.pages)
         first_output += rows.output_count
-        mask_at += len(rows.mask) // _INT_BYTES
+        mask_at += len(masks) // _INT_BYTES
     native.epoch = step.epoch
     native.rows = first_row
     native.sequence_count = len(step.sequences)
@@ -98,15 +100,24 @@ def _sampled_output(rows: SequenceRows, sampler: Sampler, drafts: int, first_row
         "row": first_row + end - 1,
         "position": rows.position + end,
         "target": -1,
-        "sampling": {name: getattr(sampler, name) for name in _SAMPLING_FIELDS},
+        "sampling": _sampling_fields(sampler),
         "recent_count": len(recent),
         "recent": recent,
         "mask_at": mask_at if rows.mask else 0,
+        "breakers_at": mask_at + len(rows.mask) // _INT_BYTES if rows.breakers else 0,
+        "surprise_limit": rows.surprise_limit,
         "bias_count": len(rows.biases),
         "biases": list(rows.biases.items()),
         "wants_logprobs": rows.top_logprobs is not None,
         "top_count": rows.top_logprobs or 0,
     }
+
+
+def _sampling_fields(sampler: Sampler) -> dict[str, Any]:
+    fields = {name: getattr(sampler, name) for name in _SAMPLING_FIELDS}
+    fields["chain"] = [getattr(lib, f"NM_{name.upper()}") for name in sampler.chain]
+    fields["chain_length"] = len(sampler.chain)
+    return fields
 
 
 def _read_result(native: Any, step: Step, feeds: Any, new_steps: slice) -> StepResult:
@@ -117,6 +128,7 @@ def _read_result(native: Any, step: Step, feeds: Any, new_steps: slice) -> StepR
         for index in range(first_output, first_output + rows.output_count):
             if rows.sampler is not None:
                 result.tokens.extend(feeds[index].tokens[new_steps])
+                result.surprise_limit = native.outputs[index].surprise_limit
             if rows.targets or rows.top_logprobs is not None:
                 result.logprobs.append(native.outputs[index].logprob)
             if rows.top_logprobs:

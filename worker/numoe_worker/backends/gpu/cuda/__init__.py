@@ -41,7 +41,7 @@ def _torch_cuda_version() -> tuple[int, ...]:
     """Returns the major and minor version of CUDA that torch was built for, without importing torch."""
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
-        raise InputError("The cuda backend needs torch. Run: pip install 'numoe[cuda]'")
+        raise InputError("The cuda backend needs torch. In numoe's checkout, run: pip install '.[cuda]'")
     build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
     if not build["cuda"]:
         raise InputError(f"torch {build['__version__']} was built without CUDA. Install one for CUDA from pytorch.org.")

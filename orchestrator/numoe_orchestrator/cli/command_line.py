@@ -1,0 +1,180 @@
+"""Reads a command's words, which may have been written for llama.cpp, and its LLAMA_ARG_ variables.
+
+Flags match only whole, and may have `_` for `-`. argparse would read `-nr` as `-n r`, and would stop at the first
+problem. So the words are cut into flags here, and argparse gets one flag at a time. This imports nothing that is slow.
+"""
+
+import difflib
+import logging
+import re
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from numoe.errors import InputError
+from numoe_orchestrator.cli.flag_parsing import FlagError, FlagParser
+from numoe_orchestrator.cli.llama_options import OPTIONS, Option
+
+_VARIABLE_PREFIX = "LLAMA_ARG_"
+_SWITCH_WORDS = dict.fromkeys(("1", "true", "on", "enabled"), True) | dict.fromkeys(
+    ("0", "false", "off", "disabled"), False
+)
+_NEAR_MISS = 0.8
+_MOST_PROBLEMS = 20
+
+log = logging.getLogger(__name__)
+
+
+class Flag(NamedTuple):
+    name: str
+    values: tuple[str, ...] = ()
+    variable: str = ""  # It came from this variable, and not from the command line.
+
+
+class CommandLine:
+    def __init__(self, command: str, parser: FlagParser) -> None:
+        self._command = command
+        self._parser = parser
+        self._problems: dict[str, None] = {}
+        self._idle: dict[str, None] = {}
+
+    def flags_in(self, words: Sequence[str]) -> list[Flag]:
+        flags = []
+        rest = deque(words)
+        while rest:
+            word = rest.popleft()
+            name, equals, value = word.partition("=")
+            name = name.replace("_", "-")
+            if self._is_known(name):
+                flags.append(Flag(name, (value,) if equals else self._take_values(name, rest)))
+            elif word[2:].isdigit() and self._parser.takes_value(word[:2]):  # An example is -t8.
+                flags.append(Flag(word[:2], (word[2:],)))
+            elif _looks_like_a_flag(word):
+                self._add_problem(self._unknown(name))
+                while rest and not _looks_like_a_flag(rest[0]):
+                    rest.popleft()
+            else:
+                self._add_problem(f"{word!r:.60} follows no flag that takes a value.")
+        return flags
+
+    def flags_from(self, environment: Mapping[str, str], typed: Sequence[Flag]) -> list[Flag]:
+        """Leaves out the variables of options that were typed, and of those that this command has no use for."""
+        typed_names = {flag.name for flag in typed}
+        flags = []
+        unread = {name for name, value in environment.items() if name.startswith(_VARIABLE_PREFIX) and value.strip()}
+        for option in OPTIONS:
+            for variable, is_negation in _variables_of(option):
+                if not environment.get(variable, "").strip():
+                    continue
+                unread.discard(variable)
+                is_usable = option.outcome != "works" or any(map(self._parser.knows, option.flags))
+                if is_usable and typed_names.isdisjoint(option.flags):
+                    flags += self._flags_of_variable(option, variable, environment[variable], is_negation)
+        self._idle.update(dict.fromkeys(sorted(unread)))
+        return flags
+
+    def translated(self, flag: Flag) -> tuple[Flag, ...]:
+        """Returns the flags of this command that do what the flag asks for."""
+        option = next((row for row in self._rows_for(flag.name) if _applies(row, flag)), None)
+        if option is None:
+            return (flag,)
+        label = flag.variable or " ".join((flag.name, *flag.values[: bool(option.when)]))
+        if option.outcome == "idle":
+            self._idle[label] = None
+            return ()
+        if option.outcome == "refused":
+            self._add_problem(f"{label} is not supported. {option.note}")
+            return ()
+        names = option.becomes.split()[:1] if option.becomes else option.flags
+        own_name = next(filter(self._parser.knows, names), None)
+        if own_name is None:
+            self._add_problem(f"{label} is not a flag of this command.")
+            return ()
+        values = tuple(option.becomes.split()[1:]) if option.becomes else flag.values
+        return (Flag(own_name, values, flag.variable),)
+
+    def parsed(self, flags: Sequence[Flag]) -> Namespace:
+        """The flags are translated already."""
+        args = self._parser.parse_args([])
+        for flag in flags:
+            try:
+                self._parser.parse_args(["=".join((flag.name, *flag.values))], args)
+            except FlagError as error:
+                self._add_problem(f"{flag.variable}: {error}" if flag.variable else str(error))
+        return args
+
+    def report(self) -> None:
+        """Raises all the problems together, or else names the options that change nothing."""
+        problems = list(self._problems)[:_MOST_PROBLEMS]
+        if problems:
+            separator = "\n  " if len(problems) > 1 else " "
+            raise InputError(f"{separator.join(problems)}{separator}See `numoe {self._command} --help`.")
+        if self._idle:
+            log.info("%s %s nothing here.", ", ".join(self._idle), "changes" if len(self._idle) == 1 else "change")
+
+    def _add_problem(self, problem: str) -> None:
+        self._problems[problem] = None
+
+    def _is_known(self, name: str) -> bool:
+        return self._parser.knows(name) or bool(self._rows_for(name))
+
+    def _rows_for(self, name: str) -> list[Option]:
+        """A flag of this command's own keeps its meaning, whatever its letters stand for elsewhere."""
+        rows = [row for row in OPTIONS if name in row.flags and row.command in ("", self._command)]
+        if self._parser.knows(name):
+            return [row for row in rows if row.command or row.when]
+        return rows
+
+    def _take_values(self, name: str, rest: deque[str]) -> tuple[str, ...]:
+        rows = self._rows_for(name)
+        wanted = rows[0].values if rows else ["VALUE"] * self._parser.takes_value(name)
+        values = []
+        for value_name in wanted:
+            is_optional = value_name.startswith("[")
+            if rest and not (
+                _looks_like_a_flag(rest[0]) and (is_optional or self._is_known(rest[0].partition("=")[0]))
+            ):
+                values.append(rest.popleft())
+            elif not is_optional and not self._parser.knows(name):  # argparse reports this for its own flags.
+                self._add_problem(f"{name} needs a value.")
+        if name == "--lora-scaled" and rest and re.fullmatch(r"-?[0-9.]+", rest[0]):
+            return (f"{values[0]}:{rest.popleft()}",)  # Older releases of llama.cpp take the scale as a second value.
+        return tuple(values)
+
+    def _flags_of_variable(self, option: Option, variable: str, value: str, is_negation: bool) -> list[Flag]:
+        if option.values:
+            return [Flag(option.flags[0], (value,), variable)]
+        is_on = _SWITCH_WORDS.get(value.strip().lower())
+        if is_on is None:
+            self._add_problem(f"{variable} is {value!r:.40}, but must be 1 or 0.")
+        return [Flag(option.flags[0], (), variable)] if is_on is (not is_negation) else []
+
+    def _unknown(self, name: str) -> str:
+        others = [flag for row in OPTIONS if row.outcome != "works" for flag in row.flags]
+        similar = difflib.get_close_matches(name, [*self._parser.flags, *others], 1, _NEAR_MISS)
+        suggestion = f" (did you mean {similar[0]}?)" if similar and len(name) > 4 else ""
+        return f"{name:.60} is not a flag of this command{suggestion}."
+
+
+def _looks_like_a_flag(word: str) -> bool:
+    name = word.partition("=")[0]
+    return name.startswith("-") and name.lstrip("-")[:1].isalpha() and " " not in name
+
+
+def _applies(option: Option, flag: Flag) -> bool:
+    if not option.when:
+        return True
+    value = "".join(flag.values).strip().lower()
+    return value in option.when or re.sub(r"\.0*$", "", value) in option.when
+
+
+def _variables_of(option: Option) -> Iterator[tuple[str, bool]]:
+    """Yields each variable that sets the option, and whether it does so by being false."""
+    if option.variable.startswith("!"):
+        yield _VARIABLE_PREFIX + option.variable[1:], True
+        yield f"{_VARIABLE_PREFIX}NO_{option.variable[1:]}", False
+    elif option.variable:
+        yield _VARIABLE_PREFIX + option.variable, False
+    if option.variable == "CHAT_TEMPLATE_KWARGS":
+        yield "LLAMA_CHAT_TEMPLATE_KWARGS", False  # Older releases of llama.cpp have this name.

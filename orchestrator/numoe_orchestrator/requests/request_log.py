@@ -1,0 +1,70 @@
+"""Writes a line for each request that ends, and shows the progress of long prompts. It never logs a user's text."""
+
+import asyncio
+import itertools
+import logging
+import time
+
+from numoe_orchestrator.requests.observer import RequestSummary
+from numoe_orchestrator.requests.output import OutputProcessor
+
+PROGRESS_SECONDS = 10
+
+log = logging.getLogger(__name__)
+_numbers = itertools.count(1)
+
+
+class RequestLog:
+    """`prompts` has one output processor for each distinct prompt, and `outputs` has them all."""
+
+    def __init__(self, prompts: list[OutputProcessor], outputs: list[OutputProcessor]) -> None:
+        self._number = next(_numbers)
+        self._prompts = prompts
+        self._outputs = outputs
+        self._timer = asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._show_progress)
+
+    def close(self) -> RequestSummary:
+        self._timer.cancel()
+        summary = self._summary()
+        log.info(
+            "Request %d: %d prompt tokens, %d cached, %.1f a second; %d generated, %.1f a second; %.2f s queued; %s.",
+            self._number,
+            summary.prompt_tokens,
+            summary.cached_tokens,
+            summary.computed_tokens / (summary.prompt_seconds or 1),
+            summary.generated_tokens,
+            (summary.generated_tokens - len(self._outputs)) / summary.generation_seconds
+            if summary.generation_seconds
+            else 0,
+            summary.queue_seconds,
+            summary.ending,
+        )
+        return summary
+
+    def _show_progress(self) -> None:
+        if all(output.timeline.first_token for output in self._prompts):
+            return
+        total = sum(output.prompt_tokens for output in self._prompts)
+        read = sum(
+            output.prompt_tokens if output.timeline.first_token else output.sequence.cache.computed
+            for output in self._prompts
+        )
+        if read:
+            log.info("Request %d has read %d of its %d prompt tokens.", self._number, read, total)
+        self._timer = asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._show_progress)
+
+    def _summary(self) -> RequestSummary:
+        timelines = [output.timeline for output in self._outputs]
+        scheduled = min((each.scheduled for each in timelines if each.scheduled), default=time.monotonic())
+        first_tokens = [each.timeline.first_token for each in self._prompts if each.timeline.first_token]
+        last_token = max(each.last_token for each in timelines)
+        endings = (output.finish_reason or output.sequence.finish_reason or "abort" for output in self._outputs)
+        return RequestSummary(
+            prompt_tokens=sum(output.prompt_tokens for output in self._prompts),
+            cached_tokens=sum(output.cached_tokens for output in self._prompts),
+            generated_tokens=sum(output.sent_tokens for output in self._outputs),
+            queue_seconds=scheduled - timelines[0].arrived,
+            prompt_seconds=max(first_tokens) - scheduled if first_tokens else 0,
+            generation_seconds=last_token - min(first_tokens) if first_tokens else 0,
+            ending=", ".join(dict.fromkeys(endings)),
+        )

@@ -3,6 +3,7 @@
 import json
 import urllib.error
 import urllib.request
+from collections import defaultdict
 from email.message import Message
 from typing import NamedTuple
 
@@ -62,6 +63,14 @@ class Reply(NamedTuple):
     text: str
     headers: Message
 
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+    @property
+    def events(self):
+        return [json.loads(line[6:]) for line in self.text.splitlines() if line.startswith("data: {")]
+
 
 def call(address, path, body=None, method=None, **headers):
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
@@ -105,10 +114,16 @@ def _streamed(path, events):
         return _whole(path, events[-1]["response"])
     if path == "/v1/messages":
         deltas = [event["delta"] for event in events if event["type"] == "content_block_delta"]
-        return "".join(d.get("text", "") for d in deltas), [d["partial_json"] for d in deltas if "partial_json" in d]
+        calls = defaultdict(str)
+        for event in events:
+            if "partial_json" in event.get("delta", {}):
+                calls[event["index"]] += event["delta"]["partial_json"]
+        return "".join(d.get("text", "") for d in deltas), list(calls.values())
     deltas = [event["choices"][0]["delta"] for event in events]
-    calls = [each["function"]["arguments"] for delta in deltas for each in delta.get("tool_calls", ())]
-    return "".join(delta.get("content", "") for delta in deltas), calls
+    calls = defaultdict(str)
+    for each in (each for delta in deltas for each in delta.get("tool_calls", ())):
+        calls[each["index"]] += each["function"]["arguments"]
+    return "".join(delta.get("content", "") for delta in deltas), list(calls.values())
 
 
 def said_everywhere(server, tools=(), **fields):
@@ -119,8 +134,7 @@ def said_everywhere(server, tools=(), **fields):
             offered = [_in_the_apis_shape(path, tool) for tool in tools]
             reply = call(server.http, path, {**body, **fields, "tools": offered, "stream": stream})
             assert reply.status == 200, reply.text
-            events = [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
-            text, calls = _streamed(path, events) if stream else _whole(path, json.loads(reply.text))
+            text, calls = _streamed(path, reply.events) if stream else _whole(path, reply.json)
             answers.append((text, list(map(json.loads, calls))))
     assert answers == answers[:1] * len(answers)
     return answers[0]

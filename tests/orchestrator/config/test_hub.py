@@ -85,6 +85,25 @@ def test_hf_fetches_one_gguf_and_then_needs_no_hub(hub):
         hub.files = {}
 
 
+@pytest.mark.parametrize(
+    ("names", "asked", "chosen"),
+    [
+        ("m-BF16 m-Q8_0 m-Q4_K_M", "", "m-Q4_K_M"),
+        ("m-BF16 m-Q8_0 m-Q2_K", "", "m-Q8_0"),
+        ("m-Q8_0 mtp-m-Q4_K_M m-eagle3-Q4_K_M dflash-m-Q4_K_M m.dspark.Q4_K_M MTP/m-Q4_K_M", "", "m-Q8_0"),
+        ("mmproj-BF16 imatrix m-imatrix m-Q5_0", "", "m-Q5_0"),
+        ("m-MTP-Q8_0 mmproj-m-MTP-Q4_K_M mtp-m-Q4_K_M", "", "m-MTP-Q8_0"),
+        ("m-Q8_0 m-imatrix-IQ4_XS", "IQ4_XS", "m-imatrix-IQ4_XS"),
+        ("a-Q8_0 big/b-Q8_0", "big/b-Q8_0.gguf", "big/b-Q8_0"),
+    ],
+)
+def test_hf_picks_the_model_among_its_companions(hub, names, asked, chosen):
+    hub.files = {f"{name}.gguf": name.encode() for name in names.split()}
+    locate = f"from numoe_orchestrator.config.hub import locate; locate('owner/name:{asked}')"
+    subprocess.run([sys.executable, "-c", locate], env=os.environ | hub.environment, check=True)
+    assert hub.downloads == [f"{chosen}.gguf"]
+
+
 def test_a_type_that_the_repository_lacks(hub):
     assert "no Q2_K GGUF file. It has F16, Q4_K_M" in refusal("plan", "-hf", "owner/name:Q2_K", machine=hub.machine)
 

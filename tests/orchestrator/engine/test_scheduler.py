@@ -202,7 +202,9 @@ def test_every_sequence_ends_as_it_would_alone(asked, step_rows, setup, random):
     for sequence, prompt in prompts.items():
         policy = sequence.policy
         if isinstance(policy, Scoring):
-            assert [each.logprob for each in policy.logprobs] == [model(prompt[: end + 1]) for end in range(1, len(prompt))]
+            assert [each.logprob for each in policy.logprobs] == [
+                model(prompt[: end + 1]) for end in range(1, len(prompt))
+            ]
         else:
             expected = alone(model, prompt, policy.max_length, policy.stop_tokens)
             assert sequence.tokens == expected

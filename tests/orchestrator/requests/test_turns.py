@@ -49,8 +49,8 @@ def test_a_role_that_the_template_drops_is_not_lost(tmp_path):
     with scripted(tmp_path, template=template) as server:
         prompt = server.client.tokenize_prompt(messages=[{"role": "system", "content": "Be brief."}, *HI])
         assert "user\nBe brief.\n\nHi<|im_end|>" in server.client.detokenize(prompt)
-        reply = call(server.http, "/v1/chat/completions", {"messages": [*HI, {"role": "tool", "content": "Sun"}]})
-        assert (reply.status, "role 'tool'" in reply.text) == (400, True)
+        reply = call(server.http, "/apply-template", {"messages": [*HI, {"role": "tool", "content": "Sun"}]})
+        assert "user\nHi\n\nResult of the tool: Sun<|im_end|>" in json.loads(reply.text)["prompt"]
 
 
 def test_the_template_for_tools_is_used_only_with_tools(tmp_path):

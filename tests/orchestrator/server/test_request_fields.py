@@ -34,7 +34,7 @@ def server(tmp_path_factory):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"grammar": 'root ::= "a"'},
+        {"grammar_lazy": True},
         {"lora": [{"id": 0, "scale": 1}]},
         {"functions": [{"name": "f"}]},
         {"function_call": {"name": "f"}},
@@ -42,14 +42,12 @@ def server(tmp_path_factory):
         {"guided_regex": "a+"},
         {"guided_choice": ["a"]},
         {"structured_outputs": {"regex": "a"}},
-        {"dry_multiplier": 0.8},
-        {"typical_p": 0.5},
-        {"mirostat": 2},
-        {"samplers": ["temperature", "top_k", "top_p", "min_p"]},
+        {"dynatemp_range": 0.5},
+        {"mirostat_mode": 2},
         {"skip_special_tokens": False},
         {"chat_template": "{{ 1 }}"},
         {"modalities": ["text", "audio"]},
-        {"echo": True},
+        {"suffix": "end"},
     ],
     ids=lambda fields: next(iter(fields)),
 )
@@ -65,6 +63,7 @@ def test_every_api_refuses_by_name(fields):
         (Response, {"stop": ["a"]}),
         (Response, {"top_logprobs": 2}),
         (Message, {"n": 2}),
+        (ChatCompletion, {"echo": True}),
         (Message, {"response_format": {"type": "json_object"}}),
         (ChatCompletion, {"stop_sequences": ["a"]}),
         (ChatCompletion, {"system": "Be brief."}),
@@ -78,10 +77,9 @@ def test_another_apis_field_is_refused(api, fields):
 
 
 def test_fields_that_change_nothing_pass():
-    idle = {"grammar": "", "lora": [], "min_tokens": 0, "typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "n": 1}
-    idle |= {"samplers": ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"], "echo": None}
+    idle = {"grammar": "", "lora": [], "min_tokens": 0, "tfs_z": 1.0, "dynatemp_range": 0, "n": 1, "echo": None}
     idle |= {
-        "top_n_sigma": -1,
+        "adaptive_target": -1,
         "n_predict": -1,
         "user": "u",
         "store": False,
@@ -96,8 +94,8 @@ def test_fields_that_change_nothing_pass():
 
 def test_a_refusal_has_the_status_400(server):
     for path, body in BODIES.items():
-        reply = call(server.http, path, body | {"grammar": "x"})
-        assert (reply.status, "grammar" in json.loads(reply.text)["error"]["message"]) == (400, True)
+        reply = call(server.http, path, body | {"min_tokens": 2})
+        assert (reply.status, "min_tokens" in json.loads(reply.text)["error"]["message"]) == (400, True)
 
 
 @pytest.mark.parametrize(

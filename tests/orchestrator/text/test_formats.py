@@ -21,6 +21,7 @@ from numoe_orchestrator.text.chat.chat import Chat
 from numoe_orchestrator.text.tokenizer import byte_pairs
 from numoe_orchestrator.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from numoe_orchestrator.text.tokenizer.tokenizer import SPACE, Tokenizer, Vocabulary, byte_of_character
+from numoe_orchestrator.text.tool_calls.values import as_json
 
 
 def deepseek(text):
@@ -180,6 +181,127 @@ def test_calls_are_read_after_reasoning_and_text(reader_of, family):
     reply = reply_to(reader_of(family), request(), thought_of(family) + text + TURNS[family])
     assert (*parts_of(reply), reply.finish_reason) == ("hm", "Wait.", calls_of(family), "tool_calls")
     assert parts_of(reply_to(reader_of(family), request(), TURNS[family])) == ("", "", calls_of(family))
+
+
+def streamed_calls(reply):
+    """An entry without an id goes on with the call before it."""
+    calls = []
+    for entry in reply.tool_calls:
+        if entry.id:
+            calls.append((entry.name, []))
+        calls[-1][1].append(entry.arguments)
+    return calls
+
+
+@pytest.mark.parametrize("family", SIGNS)
+def test_arguments_stream_as_they_are_written(reader_of, family):
+    asked = request(partial_tool_calls=True)
+    reply = reply_to(reader_of(family), asked, thought_of(family) + TURNS[family])
+    calls = streamed_calls(reply)
+    assert [(name, "".join(parts)) for name, parts in calls] == [
+        (name, as_json(each)) for name, each in calls_of(family)
+    ]
+    assert (reply.text, "é" in calls[0][1]) == ("", True)
+
+    cut_off = reply_to(reader_of(family), asked, TURNS[family].partition("é")[0] + "é")
+    assert (cut_off.text, "".join(streamed_calls(cut_off)[0][1])) == ("", '{"city": "10\\n{é')
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"a":25e-1,"b":[true,null,{"c":"\\ud83e\\udd99\\"\\n"}],"d":{}}',
+        '{"a": "two\nlines", "b": 1}',
+        '{"a": "x", \'b\': None,}',
+        '{"a": "first", "b": [1], "a": "second"}',
+    ],
+)
+def test_a_stream_has_the_same_arguments_however_they_are_spelled(reader_of, arguments):
+    said = f'<tool_call>{{"name": "find", "arguments": {arguments}}}</tool_call>'
+    ((_, _, (whole,)),) = [parts_of(reply_to(reader_of("hermes"), request(), said))]
+    ((name, parts),) = streamed_calls(reply_to(reader_of("hermes"), request(partial_tool_calls=True), said))
+    assert (name, json.loads("".join(parts))) == whole
+
+
+@pytest.mark.parametrize("family", sorted(set(SIGNS) - {"harmony"}))
+def test_a_call_in_reasoning_counts_only_if_the_turn_ends_with_it(reader_of, family):
+    reader, turn = reader_of(family), TURNS[family]
+    assert parts_of(reply_to(reader, request(), f"<think>hm{turn}")) == ("hm", "", calls_of(family))
+    assert parts_of(reply_to(reader, request(), f"<think>hm{turn}</think>No."))[1:] == ("No.", [])
+
+
+@pytest.mark.parametrize("family", ["hermes", "harmony"])
+def test_stop_strings_skip_reasoning_and_calls(reader_of, family):
+    reader, thought = reader_of(family), thought_of(family).replace("hm", "h\n\nm") + "\n\n" * (family == "hermes")
+    answer = FINAL * (family == "harmony") + "Yes.\n\nNo."
+    assert parts_of(reply_to(reader, request(stop=["\n\n"]), thought + answer)) == ("h\n\nm", "Yes.", [])
+    assert parts_of(reply_to(reader, request(stop=["city"]), TURNS[family]))[2] == calls_of(family)
+
+
+@pytest.mark.parametrize("family", ["hermes", "harmony"])
+@pytest.mark.parametrize(("form", "reasoning"), [("none", ""), ("deepseek-legacy", "hm")])
+def test_reasoning_may_stay_in_the_text(reader_of, family, form, reasoning):
+    said = thought_of(family) + FINAL * (family == "harmony") + "Yes."
+    assert parts_of(reply_to(reader_of(family), request(reasoning_format=form), said)) == (
+        reasoning,
+        "<think>hm</think>Yes.",
+        [],
+    )
+
+
+def test_mistral_has_tags_of_its_own(reader_of):
+    reader = reader_of("mistral", "{# [THINK] #}" + SHOWS_ALL)
+    assert parts_of(reply_to(reader, request(), "[THINK]hm[/THINK]Yes.")) == ("hm", "Yes.", [])
+    assert reply_to(reader, request(reasoning_budget=1), "[THINK]hm[/THINK]Yes.") is None
+
+
+@pytest.mark.parametrize("family", ["hermes", "harmony"])
+def test_a_grammar_holds_the_answer_but_not_the_reasoning(reader_of, family):
+    reader, asked = reader_of(family), request({}, grammar='root ::= "a" more\nmore ::= [0-9] more | "."')
+    start = thought_of(family) + FINAL * (family == "harmony")
+    assert parts_of(reply_to(reader, asked, f"{start}a12.")) == ("hm", "a12.", [])
+    assert reply_to(reader, asked, f"{start}a1b") is None
+
+
+@pytest.mark.parametrize("grammar", ["root ::= (", 'other ::= "a"', "root ::= missing", "root ::= " + "(" * 9999])
+def test_a_grammar_that_is_not_valid(reader_of, grammar):
+    with pytest.raises(InputError, match="grammar"):
+        reader_of("hermes", SHOWS_TEXT + "<think>").parse(request({}, grammar=grammar))
+
+
+def test_only_strict_schemas_are_refused_for_a_keyword_even_where_the_reply_starts_in_reasoning(reader_of):
+    reader, unique = reader_of("hermes", "{# tools #}" + SHOWS_TEXT + "<think>"), {"type": "array", "uniqueItems": True}
+    lenient = request({}, json_schema=json.dumps(unique), lenient_schema=True)
+    assert parts_of(reply_to(reader, lenient, "hm</think>[1]")) == ("hm", "[1]", [])
+    strict_tool = request({"f": {"properties": {"x": unique}}})
+    strict_tool.tools[0].strict = True
+    for asked in (request({}, json_schema=json.dumps(unique)), strict_tool):
+        with pytest.raises(InputError, match="uniqueItems"):
+            reader.parse(asked)
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+@pytest.mark.parametrize(
+    ("message", "ending", "parts"),
+    [
+        ({"content": "<think>So"}, "<think>\nSo", (" far", "Yes.")),
+        ({"reasoning": "So"}, "<think>\nSo", (" far", "Yes.")),
+        ({"reasoning": "So", "content": "Oh"}, "<think>\nSo\n</think>\n\nOh", ("", " far</think>Yes.")),
+        ({"content": "<think>\nSo\n</think>\n\nOh"}, "<think>\nSo\n</think>\n\nOh", ("", " far</think>Yes.")),
+    ],
+)
+def test_a_begun_reply_goes_on_where_it_stopped(reader_of, opening, message, ending, parts):
+    reader = reader_of("hermes", SHOWS_TEXT + "{{ " + json.dumps(opening) + " }}")
+    begun = request(
+        {}, [{"role": "user", "content": "Hi"}, {"role": "assistant", **message}], continue_last_message=True
+    )
+    assert prompt_of(reader, begun) == f"user: Hi;{ending}"
+    assert parts_of(reply_to(reader, begun, " far</think>Yes."))[:2] == parts
+
+
+def test_a_begun_answer_closes_the_reasoning_that_the_template_opens(reader_of):
+    begun = request({}, [{"role": "assistant", "content": "Oh"}], continue_last_message=True)
+    assert prompt_of(reader_of("hermes", "<think>"), begun) == "<think>\n</think>\n\nOh"
 
 
 @pytest.mark.parametrize("family", SIGNS)

@@ -124,7 +124,7 @@ class Grammars:
         reply = f"({' | '.join(alternatives)})"
 
         tags = call_format.reasoning_tags
-        think_tokens = None if call_format.has_channels else self._think_tokens(tags)
+        think_tokens = None if call_format.has_channels or begun == "text" else self._think_tokens(tags)
         if is_thinking and not think_tokens:
             reply = f"{lark.text_until(tags.end)} {reply}"
         elif call_format.has_channels and not begun:

@@ -166,8 +166,9 @@ def test_a_sweep(granite):
     assert [tuple(run["settings"].values()) for run in runs] == [(True, 0), (True, 3), (False, 0), (False, 3)]
     assert [bool(run["buffers"]["host"]) for run in runs] == [False, False, True, True]
     assert all(list(run["tests"]) == ["pp4", "pp8", "tg2"] for run in runs)
-    table = numoe("bench", "-m", granite.gguf, "-n", 0, "-r", 1, "--sweep", "isa=portable,neon,sse4").stdout
-    assert all(word in table for word in ("pp64", "pp512", "portable", "refused", "packed"))
+    table = numoe("bench", "-m", granite.gguf, "-n", 0, "-r", 1, "--sweep", "isa=portable,neon,sse4")
+    assert all(word in table.stdout for word in ("pp64", "pp512", "portable"))
+    assert "is refused" in table.stderr
 
 
 def test_no_adapter_and_too_little_memory(granite, tmp_path):

@@ -73,6 +73,12 @@ void nm_runtime_free(NmRuntime *runtime);
 
 /* Any thread may call this. Running and later programs return NM_STOPPED. */
 void nm_runtime_stop(NmRuntime *runtime);
+void nm_runtime_resume(NmRuntime *runtime);
+
+/* A process can fork only while it has no other threads. Nothing may run between these two calls. The second returns
+ * false if the system refuses. */
+void nm_runtime_end_threads(NmRuntime *runtime);
+bool nm_runtime_start_threads(NmRuntime *runtime, const NmCpu *cpus);
 
 size_t nm_scratch_bytes(const NmRuntime *runtime);
 
@@ -261,6 +267,9 @@ size_t nm_switchboard_bytes(int workers);
 NmChannel *nm_channel_new(void *switchboard, int workers, int self, uint32_t epoch, double deadline_s,
                           NmProgram *const *programs, int program_count);
 void nm_channel_free(NmChannel *channel);
+
+/* Forgets every call to this worker, and takes only calls of this epoch from now on. No worker may be in a step. */
+void nm_channel_restart(NmChannel *channel, uint32_t epoch);
 
 /* Answers calls until nm_channel_wake, which any thread may call. */
 void nm_channel_serve(NmChannel *channel, NmRuntime *runtime);

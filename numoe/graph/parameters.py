@@ -28,6 +28,7 @@ class Attention:
     sinks: Vector | None = None  # For each query head, this has a score that has no value.
     latent_size: int = 0  # If this is set, a value is this much of the start of its key.
     context: ContextPart = WHOLE_CONTEXT
+    first_kv_head: int = 0  # A shard's KV heads start at this one of the layer's.
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Recurrence:
     filter: Vector  # Its shape is [tap][value], with the oldest tap first.
     rates: Vector
     offsets: Vector
+    first_key_head: int = 0  # A shard's key heads start at this one of the layer's.
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,11 @@ def reserve_private(size: int) -> mmap.mmap:
     return region
 
 
+def give_back(region: mmap.mmap, offset: int, size: int) -> None:
+    """Frees a range of private memory."""
+    region.madvise(mmap.MADV_DONTNEED, offset, size)
+
+
 @contextlib.contextmanager
 def shared_memory() -> Iterator[int]:
     """Opens an empty file in memory, and gives its descriptor. It has no name, so even SIGKILL leaves nothing."""

@@ -1,4 +1,4 @@
-"""Limits that a process puts on itself before it runs a program that it does not trust."""
+"""The limits that a process sets for itself."""
 
 import resource
 import signal
@@ -16,6 +16,16 @@ def limit_memory_growth(extra_bytes: int) -> None:
     current_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if current_limit == resource.RLIM_INFINITY or current_limit >= limit:
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def allow_most_open_files() -> None:
+    """The usual limit of 1,024 is there for programs that call select, and is less than the queue of requests."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def open_file_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 @contextmanager

@@ -55,6 +55,36 @@ class WorkerStub:
                 request_serializer=numoe_dot_v1_dot_worker__pb2.LoadRequest.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_worker__pb2.LoadProgress.FromString,
                 _registered_method=True)
+        self.Claim = channel.unary_stream(
+                '/numoe.v1.Worker/Claim',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.ClaimRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.Done.FromString,
+                _registered_method=True)
+        self.Halt = channel.unary_unary(
+                '/numoe.v1.Worker/Halt',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.HaltRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.Done.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/numoe.v1.Worker/Resume',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.Done.FromString,
+                _registered_method=True)
+        self.ListCaches = channel.unary_unary(
+                '/numoe.v1.Worker/ListCaches',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.ListCachesRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.HeldCaches.FromString,
+                _registered_method=True)
+        self.SaveCache = channel.unary_unary(
+                '/numoe.v1.Worker/SaveCache',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.CacheTransfer.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.CacheTransferReply.FromString,
+                _registered_method=True)
+        self.RestoreCache = channel.unary_unary(
+                '/numoe.v1.Worker/RestoreCache',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.CacheTransfer.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.CacheTransferReply.FromString,
+                _registered_method=True)
         self.Run = channel.unary_stream(
                 '/numoe.v1.Worker/Run',
                 request_serializer=numoe_dot_v1_dot_worker__pb2.Step.SerializeToString,
@@ -109,6 +139,48 @@ class WorkerServicer:
 
     def Load(self, request, context):
         """Loads what a plan gives to this worker, and ends when it is ready. A remote worker drops the plan that it had.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Claim(self, request, context):
+        """A remote worker serves one service at a time. It answers once, and stays that service's until the call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Halt(self, request, context):
+        """Cuts whatever is running short, because another worker was lost. The weights and the caches stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Goes on under a new epoch, once all workers have halted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListCaches(self, request, context):
+        """Says which parts of the pages and the recurrent states this worker holds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SaveCache(self, request, context):
+        """Copies those parts to entries of the prefix cache on disk. It answers while steps run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RestoreCache(self, request, context):
+        """Copies them back.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -171,6 +243,36 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Load,
                     request_deserializer=numoe_dot_v1_dot_worker__pb2.LoadRequest.FromString,
                     response_serializer=numoe_dot_v1_dot_worker__pb2.LoadProgress.SerializeToString,
+            ),
+            'Claim': grpc.unary_stream_rpc_method_handler(
+                    servicer.Claim,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.ClaimRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.Done.SerializeToString,
+            ),
+            'Halt': grpc.unary_unary_rpc_method_handler(
+                    servicer.Halt,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.HaltRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.Done.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.ResumeRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.Done.SerializeToString,
+            ),
+            'ListCaches': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCaches,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.ListCachesRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.HeldCaches.SerializeToString,
+            ),
+            'SaveCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.SaveCache,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.CacheTransfer.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.CacheTransferReply.SerializeToString,
+            ),
+            'RestoreCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.RestoreCache,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.CacheTransfer.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.CacheTransferReply.SerializeToString,
             ),
             'Run': grpc.unary_stream_rpc_method_handler(
                     servicer.Run,
@@ -307,6 +409,168 @@ class Worker:
             '/numoe.v1.Worker/Load',
             numoe_dot_v1_dot_worker__pb2.LoadRequest.SerializeToString,
             numoe_dot_v1_dot_worker__pb2.LoadProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Claim(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/numoe.v1.Worker/Claim',
+            numoe_dot_v1_dot_worker__pb2.ClaimRequest.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Halt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Worker/Halt',
+            numoe_dot_v1_dot_worker__pb2.HaltRequest.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Worker/Resume',
+            numoe_dot_v1_dot_worker__pb2.ResumeRequest.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCaches(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Worker/ListCaches',
+            numoe_dot_v1_dot_worker__pb2.ListCachesRequest.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.HeldCaches.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SaveCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Worker/SaveCache',
+            numoe_dot_v1_dot_worker__pb2.CacheTransfer.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.CacheTransferReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RestoreCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Worker/RestoreCache',
+            numoe_dot_v1_dot_worker__pb2.CacheTransfer.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.CacheTransferReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,18 @@ class WorkerStub:
     """A remote worker takes those ranges, and caches them."""
     Load: _grpc.UnaryStreamMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadProgress]
     """Loads what a plan gives to this worker, and ends when it is ready. A remote worker drops the plan that it had."""
+    Claim: _grpc.UnaryStreamMultiCallable[_worker_pb2.ClaimRequest, _worker_pb2.Done]
+    """A remote worker serves one service at a time. It answers once, and stays that service's until the call ends."""
+    Halt: _grpc.UnaryUnaryMultiCallable[_worker_pb2.HaltRequest, _worker_pb2.Done]
+    """Cuts whatever is running short, because another worker was lost. The weights and the caches stay."""
+    Resume: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ResumeRequest, _worker_pb2.Done]
+    """Goes on under a new epoch, once all workers have halted."""
+    ListCaches: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ListCachesRequest, _worker_pb2.HeldCaches]
+    """Says which parts of the pages and the recurrent states this worker holds."""
+    SaveCache: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CacheTransfer, _worker_pb2.CacheTransferReply]
+    """Copies those parts to entries of the prefix cache on disk. It answers while steps run."""
+    RestoreCache: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CacheTransfer, _worker_pb2.CacheTransferReply]
+    """Copies them back."""
     Run: _grpc.UnaryStreamMultiCallable[_worker_pb2.Step, _worker_pb2.StepResult]
     """Runs a step or a multi-step. Only the worker with a model's first stage takes this call."""
     RunStage: _grpc.StreamStreamMultiCallable[_worker_pb2.PipelineStep, _worker_pb2.PipelineResult]
@@ -65,6 +77,18 @@ class WorkerAsyncStub(WorkerStub):
     """A remote worker takes those ranges, and caches them."""
     Load: _aio.UnaryStreamMultiCallable[_worker_pb2.LoadRequest, _worker_pb2.LoadProgress]  # type: ignore[assignment]
     """Loads what a plan gives to this worker, and ends when it is ready. A remote worker drops the plan that it had."""
+    Claim: _aio.UnaryStreamMultiCallable[_worker_pb2.ClaimRequest, _worker_pb2.Done]  # type: ignore[assignment]
+    """A remote worker serves one service at a time. It answers once, and stays that service's until the call ends."""
+    Halt: _aio.UnaryUnaryMultiCallable[_worker_pb2.HaltRequest, _worker_pb2.Done]  # type: ignore[assignment]
+    """Cuts whatever is running short, because another worker was lost. The weights and the caches stay."""
+    Resume: _aio.UnaryUnaryMultiCallable[_worker_pb2.ResumeRequest, _worker_pb2.Done]  # type: ignore[assignment]
+    """Goes on under a new epoch, once all workers have halted."""
+    ListCaches: _aio.UnaryUnaryMultiCallable[_worker_pb2.ListCachesRequest, _worker_pb2.HeldCaches]  # type: ignore[assignment]
+    """Says which parts of the pages and the recurrent states this worker holds."""
+    SaveCache: _aio.UnaryUnaryMultiCallable[_worker_pb2.CacheTransfer, _worker_pb2.CacheTransferReply]  # type: ignore[assignment]
+    """Copies those parts to entries of the prefix cache on disk. It answers while steps run."""
+    RestoreCache: _aio.UnaryUnaryMultiCallable[_worker_pb2.CacheTransfer, _worker_pb2.CacheTransferReply]  # type: ignore[assignment]
+    """Copies them back."""
     Run: _aio.UnaryStreamMultiCallable[_worker_pb2.Step, _worker_pb2.StepResult]  # type: ignore[assignment]
     """Runs a step or a multi-step. Only the worker with a model's first stage takes this call."""
     RunStage: _aio.StreamStreamMultiCallable[_worker_pb2.PipelineStep, _worker_pb2.PipelineResult]  # type: ignore[assignment]
@@ -110,6 +134,54 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.LoadProgress], _abc.AsyncIterator[_worker_pb2.LoadProgress]]:
         """Loads what a plan gives to this worker, and ends when it is ready. A remote worker drops the plan that it had."""
+
+    @_abc_1.abstractmethod
+    def Claim(
+        self,
+        request: _worker_pb2.ClaimRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.Done], _abc.AsyncIterator[_worker_pb2.Done]]:
+        """A remote worker serves one service at a time. It answers once, and stays that service's until the call ends."""
+
+    @_abc_1.abstractmethod
+    def Halt(
+        self,
+        request: _worker_pb2.HaltRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Done, _abc.Awaitable[_worker_pb2.Done]]:
+        """Cuts whatever is running short, because another worker was lost. The weights and the caches stay."""
+
+    @_abc_1.abstractmethod
+    def Resume(
+        self,
+        request: _worker_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Done, _abc.Awaitable[_worker_pb2.Done]]:
+        """Goes on under a new epoch, once all workers have halted."""
+
+    @_abc_1.abstractmethod
+    def ListCaches(
+        self,
+        request: _worker_pb2.ListCachesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.HeldCaches, _abc.Awaitable[_worker_pb2.HeldCaches]]:
+        """Says which parts of the pages and the recurrent states this worker holds."""
+
+    @_abc_1.abstractmethod
+    def SaveCache(
+        self,
+        request: _worker_pb2.CacheTransfer,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.CacheTransferReply, _abc.Awaitable[_worker_pb2.CacheTransferReply]]:
+        """Copies those parts to entries of the prefix cache on disk. It answers while steps run."""
+
+    @_abc_1.abstractmethod
+    def RestoreCache(
+        self,
+        request: _worker_pb2.CacheTransfer,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.CacheTransferReply, _abc.Awaitable[_worker_pb2.CacheTransferReply]]:
+        """Copies them back."""
 
     @_abc_1.abstractmethod
     def Run(

@@ -128,7 +128,8 @@ for chain in job["chains"]:
     items = (llama_cpp.llama_token_data * len(job["logits"]))(*((i, x, 0) for i, x in enumerate(job["logits"])))
     candidates = llama_cpp.llama_token_data_array(items, len(items), -1, False)
     for name, *arguments in chain:
-        llama_cpp.llama_sampler_apply(getattr(llama_cpp, f"llama_sampler_init_{name}")(*arguments), ctypes.byref(candidates))
+        sampler = getattr(llama_cpp, f"llama_sampler_init_{name}")(*arguments)
+        llama_cpp.llama_sampler_apply(sampler, ctypes.byref(candidates))
     result.append([each.id for each in candidates.data[: candidates.size] if each.logit > -1e30])
 """
 TOP = np.argsort(-LOGITS)

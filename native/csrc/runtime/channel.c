@@ -69,6 +69,15 @@ static Mailbox *mailbox_of(const NmChannel *channel, int callee, int caller) {
     return &channel->mailboxes[callee * channel->workers + caller];
 }
 
+void nm_channel_restart(NmChannel *channel, uint32_t epoch) {
+    channel->epoch = epoch;
+    atomic_store(&signal_of(channel, channel->self)->sleepers, 0); /* A worker may have been killed in its sleep. */
+    for (int caller = 0; caller < channel->workers; caller++) {
+        Mailbox *mailbox = mailbox_of(channel, channel->self, caller);
+        atomic_store(&mailbox->answered, atomic_load(&mailbox->sent));
+    }
+}
+
 static bool is_pending(Mailbox *mailbox) { return atomic_load(&mailbox->sent) != atomic_load(&mailbox->answered); }
 
 /* The program's number is taken out of the mailbox while its call runs, so that a stage that waits for its own shards

@@ -16,8 +16,7 @@ NmRuntime *nm_runtime_new(NmIsa isa, int threads, const NmCpu *cpus, bool spin) 
     runtime->reading = runtime->tiles ? runtime->tiles->reading : runtime->kernels->reading;
     runtime->threads = threads;
     runtime->spin = spin;
-    runtime->pool = pool_new(threads, cpus, spin);
-    if (!runtime->pool) {
+    if (!nm_runtime_start_threads(runtime, cpus)) {
         free(runtime);
         return NULL;
     }
@@ -30,13 +29,25 @@ static void release_scratch(NmRuntime *runtime) {
     runtime->scratch_bytes = 0;
 }
 
-void nm_runtime_free(NmRuntime *runtime) {
-    pool_free(runtime->pool);
+bool nm_runtime_start_threads(NmRuntime *runtime, const NmCpu *cpus) {
+    if (!runtime->pool) runtime->pool = pool_new(runtime->threads, cpus, runtime->spin);
+    return runtime->pool != NULL;
+}
+
+void nm_runtime_end_threads(NmRuntime *runtime) {
+    if (runtime->pool) pool_free(runtime->pool);
+    runtime->pool = NULL;
     release_scratch(runtime);
+}
+
+void nm_runtime_free(NmRuntime *runtime) {
+    nm_runtime_end_threads(runtime);
     free(runtime);
 }
 
 void nm_runtime_stop(NmRuntime *runtime) { atomic_store(&runtime->stopped, true); }
+
+void nm_runtime_resume(NmRuntime *runtime) { atomic_store(&runtime->stopped, false); }
 
 void nm_imagine(NmRuntime *runtime, NmImagination *imagination) {
     runtime->threads = imagination->threads;

@@ -106,7 +106,13 @@ class GroupedQueryAttention(Module):
         is_first_part = shard.context.number == 0
         sinks = Vector(tensors.name("attn_sinks"), (heads,)) if self.has_sinks and is_first_part else None
         attention = Attention(
-            self.head_size, self.rope, self.scale, window=self.window, sinks=sinks, context=shard.context
+            self.head_size,
+            self.rope,
+            self.scale,
+            window=self.window,
+            sinks=sinks,
+            context=shard.context,
+            first_kv_head=kv_heads.start,
         )
         mixed = graph.attend(queries, keys, values, attention, cache=tensors.prefix + self.kind)
         if gates:

@@ -116,4 +116,5 @@ class GatedDeltaNet(Module):
             filter=Vector(tensors.name("ssm_conv1d"), tuple(filter_slices)),
             rates=Vector(tensors.name("ssm_a"), value_heads),
             offsets=Vector(tensors.name("ssm_dt"), value_heads),
+            first_key_head=key_heads.start,
         )

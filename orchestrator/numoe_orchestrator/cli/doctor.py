@@ -91,7 +91,7 @@ async def _explanation(worker: LocalWorker, error: grpc.aio.AioRpcError) -> Numo
     """A worker's death explains more than its broken connection does."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_DYING_SECONDS):
-            return await worker.death()
+            return await worker.process.death()
     return NumoeError(error.details())
 
 

@@ -101,6 +101,8 @@ def _add_serve(parser: ArgumentParser) -> None:
         metavar="SECONDS",
         help="for requests to end at SIGTERM (default: 25)",
     )
+    add("--cache-dir", "--slot-save-path", type=Path, metavar="DIR", help="keep the prefix cache here across restarts")
+    add("--cache-disk", metavar="SIZE", help="the most that it holds (default: 32GiB)")
     add("--prefill-assistant", action=BooleanOptionalAction, default=True, help="continue a last assistant message")
     add("--slots", action=BooleanOptionalAction, default=True, help="serve /slots")
     add("--metrics", action="store_true", help="add llama-server's names to /metrics")

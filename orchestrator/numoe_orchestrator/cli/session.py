@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import logging
+import os
 import queue
 import threading
 import time
@@ -9,6 +11,7 @@ from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
+from numoe.errors import UnavailableError
 from numoe.security import Security
 from numoe_orchestrator.cli.display import loading_bar
 from numoe_orchestrator.cluster.cluster import Progress
@@ -23,6 +26,9 @@ Result = TypeVar("Result")
 
 # Python handles a signal on the main thread, but does not wake that thread if another thread has taken the signal.
 _SIGNAL_SECONDS = 0.2
+STOP_SECONDS = 10  # After this, the process ends, whatever its threads are still doing.
+
+log = logging.getLogger(__name__)
 
 
 class Ports(NamedTuple):
@@ -71,9 +77,11 @@ class Session:
         """Runs the job on the service's thread, and waits for it."""
         return _result_of(asyncio.run_coroutine_threadsafe(job, self._loop))
 
-    def wait_for_a_signal(self) -> NoReturn:
-        while True:
+    def wait_for_a_signal_or_failure(self) -> NoReturn:
+        """A service that has failed must end, so that whatever has started it can start it again."""
+        while self.service.failure is None:
             time.sleep(_SIGNAL_SECONDS)
+        raise UnavailableError(str(self.service.failure))
 
     def _run_loop(self) -> None:
         with self._runner:
@@ -105,6 +113,19 @@ class Session:
                 stack, self.service, metrics, http, monitoring, self._security, self._origins
             )
         return Ports(grpc, http, monitoring)
+
+
+def end_process_in_time(status: int) -> None:
+    """The workers follow by themselves."""
+
+    def end() -> None:
+        log.error("The service has not stopped in %d s, and is cut short.", STOP_SECONDS)
+        logging.shutdown()
+        os._exit(status)
+
+    timer = threading.Timer(STOP_SECONDS, end)
+    timer.daemon = True
+    timer.start()
 
 
 def _result_of(future: concurrent.futures.Future[Result]) -> Result:

@@ -1,28 +1,29 @@
-"""A plan's workers. This starts them, loads them, runs steps on them, and fails when any is lost."""
+"""A plan's workers. This starts them, runs steps on them, fails when any is lost, and replaces those that are."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import grpc
 
 from numoe import rpc
+from numoe.checkpoint.stamps import Stamp, check_unchanged
 from numoe.errors import UnavailableError
 from numoe.models.model import LanguageModel
 from numoe.plan import Plan
-from numoe.plan_proto import plan_to_proto
 from numoe.platform.memory import shared_memory
 from numoe.step import Step, StepResult
 from numoe.step_proto import result_from_proto, step_to_proto
 from numoe.v1 import worker_pb2 as pb
-from numoe_orchestrator.cluster.launchers import Connection, remote
-from numoe_orchestrator.cluster.launchers.local import local_worker
+from numoe_orchestrator.cluster.launchers import Connection
+from numoe_orchestrator.cluster.launchers.local import LocalWorker
+from numoe_orchestrator.cluster.members import Member
 from numoe_orchestrator.cluster.watchdog import Watchdog
-from numoe_orchestrator.hardware.units import size_text
 
 REPORT_SECONDS = 1
 LOCATE_SECONDS = 5  # A report that locates pages has to walk the page tables.
@@ -38,48 +39,76 @@ def ignore_progress(done: int, total: int) -> None:
 
 
 class Cluster:
-    """A cluster serves once. After a failure another is made, with a new epoch, so that nothing late is heard."""
+    """Each start and each repair has a new epoch, so that nothing late is heard. `stamps` are of the models' files."""
 
-    def __init__(self, plan: Plan) -> None:
+    _shared_memory: int
+
+    def __init__(self, plan: Plan, model: LanguageModel, stamps: Iterable[Stamp]) -> None:
         self.plan = plan
         self.is_loaded = False
-        self.workers: dict[int, Connection] = {}  # Here and below, a worker's number is its index in the plan.
+        self.has_kept_caches = False  # The latest repair has lost no page and no state.
+        # Here and below, a worker's number is its index in the plan.
+        self.members = [Member(worker, index) for index, worker in enumerate(plan.workers)]
         self.lost: set[int] = set()
         self.reports = [pb.ReportReply() for _ in plan.workers]
+        self._model = model
+        self._stamps = tuple(stamps)
         self._failure: asyncio.Future[UnavailableError] = asyncio.get_running_loop().create_future()
         self._step_numbers = itertools.count(1)
-        self._stack = AsyncExitStack()
+        self._watchers: list[asyncio.Task[None]] = []
+        self._stack = ExitStack()
 
-    async def start(self, model: LanguageModel, progress: Progress = ignore_progress) -> None:
-        """Returns once every worker has loaded. If it raises, the workers have been stopped."""
-        descriptor = self._stack.enter_context(shared_memory())
-        latest = [pb.LoadProgress() for _ in self.plan.workers]
+    @property
+    def workers(self) -> dict[int, Connection]:
+        return {index: member.connection for index, member in enumerate(self.members) if member.connection}
 
-        async def start_worker(index: int) -> None:
-            worker = await self._connect(index, descriptor)
-            request = await self._load_request(index, worker, model)
-            async with self._errors():
-                async for update in worker.stub.Load(request, metadata=worker.metadata):
-                    for notice in update.notices:
-                        log.warning("%s", notice)
-                    latest[index] = update
-                    progress(sum(each.done_bytes for each in latest), sum(each.total_bytes for each in latest))
-                if not worker.pid:
-                    description = await worker.stub.Describe(pb.DescribeRequest(), metadata=worker.metadata)
-                    worker.pid = description.pid
+    @property
+    def can_be_repaired(self) -> bool:
+        """It cannot if a remote worker may be at fault, since the plan may have to do without that host."""
+        suspects = self.lost or range(len(self.members))
+        return self.is_loaded and not any(self.plan.workers[index].address for index in suspects)
 
+    async def inherit_weights(self, old: "Cluster") -> None:
+        """Lets `start` load only the weights that the old cluster's workers lack. The old cluster is not changed."""
+        for member, old_member in itertools.product(self.members, old.members):
+            await member.inherit_weights(old_member)
+
+    async def start(self, progress: Progress = ignore_progress) -> None:
+        """Returns once every worker has loaded. Whatever happens, the cluster must be closed in the end."""
         try:
-            await self.unless_failed(*(start_worker(index) for index in range(len(self.plan.workers))))
-        except BaseException:
-            await self.close()
-            raise
+            self._shared_memory = self._stack.enter_context(shared_memory())
+            await self._start_members(range(len(self.members)), progress)
+        except OSError as error:
+            raise UnavailableError(f"Cannot start the workers: {error}.") from None
         self.is_loaded = True
 
+    async def repair(self, epoch: int) -> None:
+        """Replaces the lost workers, or all if no one is to blame. The others keep their weights and caches."""
+        self._stop_watching()
+        everyone = set(range(len(self.members)))
+        survivors = sorted(everyone - self.lost) if self.lost else []
+        have_halted = await asyncio.gather(*(self.members[index].halt() for index in survivors))
+        survivors = list(itertools.compress(survivors, have_halted))
+        replaced = everyone.difference(survivors)
+        await asyncio.gather(*(self.members[index].kill() for index in replaced))
+
+        self.has_kept_caches = not any(self.members[index].caches.holds_any for index in replaced)
+        self.plan = replace(self.plan, epoch=epoch)
+        self.lost = set()
+        self._failure = asyncio.get_running_loop().create_future()
+        await self.unless_failed(*map(self._resume, survivors))
+        await self._start_members(replaced, ignore_progress)
+        self.is_loaded = True
+
+    async def stop(self) -> None:
+        """Ends the local workers. Their weights stay, for another cluster to inherit."""
+        self._stop_watching()
+        await asyncio.gather(*(member.stop() for member in self.members))
+
     async def close(self) -> None:
-        """Local workers end. Remote workers stay as they are, until they are given another plan."""
-        self.is_loaded = False
-        self.workers = {}
-        await self._stack.aclose()
+        self._stop_watching()
+        await asyncio.gather(*(member.close() for member in self.members))
+        self._stack.close()
 
     async def run(self, step: Step, interrupt: asyncio.Event) -> AsyncIterator[StepResult]:
         """Yields results as the worker reports them. Setting `interrupt` ends a multi-step after its current step."""
@@ -96,7 +125,7 @@ class Cluster:
 
         interrupter = asyncio.create_task(pass_on_interrupt())
         try:
-            async with self._errors():
+            async with self.errors():
                 async for report in worker.stub.Run(request, metadata=worker.metadata):
                     yield result_from_proto(report)
         finally:
@@ -117,7 +146,7 @@ class Cluster:
     async def measure_limits(self) -> dict[str, pb.PeakRates]:
         """Measures all CPU workers at once, since they may share the memory's bandwidth."""
         calls = {}
-        async with self._errors():
+        async with self.errors():
             for index, worker in self.workers.items():
                 if not self.plan.workers[index].is_gpu:
                     calls[worker.name] = worker.stub.Measure(pb.MeasureRequest(), metadata=worker.metadata)
@@ -143,7 +172,7 @@ class Cluster:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     @asynccontextmanager
-    async def _errors(self) -> AsyncIterator[None]:
+    async def errors(self) -> AsyncIterator[None]:
         """Turns gRPC's errors into numoe's."""
         try:
             yield
@@ -152,32 +181,46 @@ class Cluster:
                 await asyncio.wait([self._failure], timeout=_EXPLANATION_SECONDS)
             raise rpc.error_of(error.code(), error.details() or "") from None
 
-    async def _connect(self, index: int, memory_descriptor: int) -> Connection:
-        plan = self.plan.workers[index]
-        watchdog = Watchdog(plan.is_gpu, self.plan.epoch, lambda: self.is_loaded, partial(self._lose, index))
-        if plan.address:
-            worker = await self._stack.enter_async_context(remote.connection_to(plan.name, plan.address))
-        else:
-            cpus = plan.cpus + plan.spare_cpus
-            worker = await self._stack.enter_async_context(local_worker(plan.name, memory_descriptor, cpus))
-            self._run_until_closed(watchdog.watch_process(worker))
-        self._run_until_closed(watchdog.watch_heartbeat(worker))
-        self.workers[index] = worker
-        return worker
+    async def _start_members(self, indices: Iterable[int], progress: Progress) -> None:
+        latest = {index: pb.LoadProgress() for index in indices}
 
-    async def _load_request(self, index: int, worker: Connection, model: LanguageModel) -> pb.LoadRequest:
-        """For a remote worker, this first sends the weights that the worker lacks."""
-        request = pb.LoadRequest(plan=plan_to_proto(self.plan), worker=index, protocol=rpc.PROTOCOL)
-        if self.plan.workers[index].address:
-            manifest = await asyncio.to_thread(remote.manifest_for, model, self.plan.models[0], index)
-            request.manifest.CopyFrom(manifest)
-            sent_bytes = await remote.deliver(worker, model.checkpoint, manifest)
-            if sent_bytes:
-                log.info("Sent %s of the model to %s, which keeps it.", size_text(sent_bytes), worker.name)
-        return request
+        def note(index: int, update: pb.LoadProgress) -> None:
+            for notice in update.notices:
+                log.warning("%s", notice)
+            latest[index] = update
+            total_bytes = sum(each.total_bytes for each in latest.values())
+            progress(sum(each.done_bytes for each in latest.values()), total_bytes)
 
-    def _run_until_closed(self, job: Coroutine[Any, Any, None]) -> None:
-        self._stack.callback(asyncio.create_task(job).cancel)
+        async def start(index: int) -> None:
+            member = self.members[index]
+            self._watch(index, await member.connect(self.plan, self._shared_memory, partial(note, index)))
+            async with self.errors():
+                await member.load(self.plan, self._model, partial(note, index))
+
+        # Workers open the files by name, so those must be the planned files both before and after.
+        is_mapped = any(model.buffer == "mapped" for model in self.plan.models)
+        reads_files = is_mapped or not all(self.members[index].has_weights_held for index in latest)
+        stamps = self._stamps if reads_files else ()
+        check_unchanged(stamps)
+        await self.unless_failed(*map(start, latest))
+        check_unchanged(stamps)
+
+    async def _resume(self, index: int) -> None:
+        self._watch(index, self.workers[index])
+        async with self.errors():
+            await self.members[index].resume(self.plan.epoch)
+
+    def _watch(self, index: int, worker: Connection) -> None:
+        is_gpu = self.plan.workers[index].is_gpu
+        watchdog = Watchdog(is_gpu, self.plan.epoch, lambda: self.is_loaded, partial(self._lose, index))
+        self._watchers.append(asyncio.create_task(watchdog.watch_heartbeat(worker)))
+        if isinstance(worker, LocalWorker):
+            self._watchers.append(asyncio.create_task(watchdog.watch_process(worker)))
+
+    def _stop_watching(self) -> None:
+        self.is_loaded = False
+        while self._watchers:
+            self._watchers.pop().cancel()
 
     def _lose(self, index: int, message: str) -> None:
         """Only the first loss counts, since it may cause others."""

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 import grpc
@@ -25,7 +24,7 @@ class Watchdog:
     on_loss: Callable[[str], None]  # It takes a message for the user.
 
     async def watch_process(self, worker: LocalWorker) -> None:
-        message = str(await worker.death())
+        message = str(await worker.process.death())
         if self.is_gpu:
             message += " Its GPU may have been lost: the log has the driver's words."
         self.on_loss(message)
@@ -40,8 +39,7 @@ class Watchdog:
                 misses += 1
         self.on_loss(f"Worker {worker.name} has stopped answering.")
         if isinstance(worker, LocalWorker):
-            with suppress(ProcessLookupError):
-                worker.process.kill()
+            worker.process.kill()
 
     async def _answers(self, worker: Connection) -> bool:
         was_loaded = self.is_loaded()

@@ -304,6 +304,12 @@ class Serve(Section):
         description="As --cors-origin: web pages that may call, beyond localhost. Their hosts are accepted in Host "
         "too.",
     )
+    cache_dir: Annotated[str | None, Field(min_length=1), WRITTEN_AS_PATH] = Field(
+        default=None, description="As --cache-dir: a folder that keeps the prefix cache across restarts."
+    )
+    cache_disk: Annotated[int | None, SIZE, WRITTEN_AS_SIZE] = Field(
+        default=None, description="As --cache-disk: the most that this folder holds. The default is 32GiB."
+    )
 
 
 class Deployment(Section):
@@ -345,6 +351,9 @@ _ModelSection = TypeVar("_ModelSection", Deployment, Draft)
 def load_deployment(path: Path) -> Deployment:
     """A model, an adapter or a profile that lies beside the file is found from any working directory."""
     deployment = _with_paths_from(path.parent, yaml_file.load(path, Deployment))
+    if deployment.serve.cache_dir:
+        folder = path.parent / os.path.expanduser(deployment.serve.cache_dir)
+        deployment = deployment.changed(serve=deployment.serve.changed(cache_dir=str(folder.absolute())))
     if deployment.draft is None:
         return deployment
     return deployment.changed(draft=_with_paths_from(path.parent, deployment.draft))

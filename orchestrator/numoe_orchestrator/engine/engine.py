@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Collection, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from numoe.errors import DeadlineError, NumoeError
 from numoe_orchestrator.cluster.cluster import Cluster
 from numoe_orchestrator.engine.batch import SERVED, Batch
+from numoe_orchestrator.engine.kv_cache.disk import DiskTier
 from numoe_orchestrator.engine.scheduler import Scheduler
 from numoe_orchestrator.engine.sequence import Sequence
 from numoe_orchestrator.engine.speculative.advisor import DraftLengths
@@ -32,8 +34,9 @@ class _Follower(NamedTuple):
 class Engine:
     """Keeps one batch in flight for each host, so that all hosts can work at once. Each such loop is a lane."""
 
-    def __init__(self, max_running: int, draft_lengths: DraftLengths) -> None:
-        self.scheduler = Scheduler(max_running, draft_lengths)
+    def __init__(self, max_running: int, draft_lengths: DraftLengths, disk: DiskTier | None = None) -> None:
+        self.scheduler = Scheduler(max_running, draft_lengths, disk)
+        self._disk = disk
         self._followers: dict[Sequence, _Follower] = {}
         # Each lane has an event. Setting it ends the lane's multi-step, or wakes the lane if it is idle.
         self._lane_events: list[asyncio.Event] = []
@@ -100,9 +103,10 @@ class Engine:
         """Runs steps until it is paused. Raises if the cluster fails."""
         lanes = 1 + len(cluster.plan.later_hosts(SERVED))
         self._lane_events = [asyncio.Event() for _ in range(lanes)]
-        self.scheduler.start(cluster.plan.models, lanes)
+        self.scheduler.start(cluster.plan.models, lanes, cluster.has_kept_caches)
         try:
-            await cluster.unless_failed(*(self._run_lane(cluster, event) for event in self._lane_events))
+            async with self._using_disk(cluster):
+                await cluster.unless_failed(*(self._run_lane(cluster, event) for event in self._lane_events))
             self._is_pausing = False
         finally:
             self._idle_lanes.clear()
@@ -115,6 +119,15 @@ class Engine:
         self.scheduler.clear()
         for follower in self._followers.values():
             follower.advanced.set()
+
+    def _using_disk(self, cluster: Cluster) -> AbstractAsyncContextManager[None]:
+        if self._disk is None:
+            return nullcontext()
+        return self._disk.attached(cluster, self.scheduler.admission.cache, self._on_restored)
+
+    def _on_restored(self, sequence: Sequence, page_count: int) -> None:
+        self.scheduler.end_restoring(sequence, page_count)
+        self.reschedule()
 
     def _time_out(self, sequences: Collection[Sequence], seconds: float) -> None:
         for sequence in sequences:

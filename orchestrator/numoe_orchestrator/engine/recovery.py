@@ -1,4 +1,4 @@
-"""Decides what becomes of the running sequences when the workers' caches are gone."""
+"""Decides what becomes of the running sequences when the workers stop."""
 
 from collections.abc import Set
 

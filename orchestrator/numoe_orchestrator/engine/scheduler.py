@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from numoe.limits import MAX_OUTPUTS
+from numoe.limits import MAX_OUTPUTS, PAGE_TOKENS
 from numoe.plan import ModelPlan
 from numoe.step import SequenceResult, StepResult
 from numoe_orchestrator.engine import batching, recovery
 from numoe_orchestrator.engine.admission import Admission
 from numoe_orchestrator.engine.batch import DRAFT, SERVED, Batch
+from numoe_orchestrator.engine.kv_cache.disk import DiskTier
 from numoe_orchestrator.engine.kv_cache.pages import PagedCache
 from numoe_orchestrator.engine.kv_cache.states import RecurrentCache
 from numoe_orchestrator.engine.sequence import Sequence
@@ -33,21 +34,25 @@ class Scheduler:
     _lanes: int
     _speculator: Speculator
 
-    def __init__(self, max_running: int = MAX_OUTPUTS, draft_lengths: DraftLengths | None = None) -> None:
+    def __init__(
+        self, max_running: int = MAX_OUTPUTS, draft_lengths: DraftLengths | None = None, disk: DiskTier | None = None
+    ) -> None:
+        self._disk = disk
         self.admission = Admission(PagedCache(0), min(max_running, MAX_OUTPUTS))
         self.totals = SchedulerTotals()
         self._draft_lengths = draft_lengths or DraftLengths()
         self._in_flight: set[Sequence] = set()
 
-    def start(self, models: tuple[ModelPlan, ...], lanes: int = 1) -> None:
-        """Starts on workers whose caches are empty, and which run `lanes` batches at once."""
+    def start(self, models: tuple[ModelPlan, ...], lanes: int = 1, keeps_cache: bool = False) -> None:
+        """Starts on workers that run `lanes` batches at once. Their caches are empty, or as they were at `stop`."""
         self._model = models[SERVED]
         self._lanes = lanes
-        self.admission.cache = _cache_for(models)
+        if not keeps_cache:
+            self.admission.cache = _cache_for(models)
         self._speculator = Speculator(models, self._draft_lengths, self.admission.reserve_ahead)
 
     def stop(self) -> list[Sequence]:
-        """Stops because the workers' caches are gone. Returns the sequences that will not be computed again."""
+        """Stops because the workers have. Returns the sequences that will not be computed again."""
         for sequence in self.admission.running:
             self._speculator.forget(sequence)
         failed = recovery.requeue_running(self.admission, self._in_flight)
@@ -64,12 +69,16 @@ class Scheduler:
 
     def next_batch(self) -> Batch | None:
         """Returns None if there is nothing to run. The batch's sequences are in flight until `end`."""
+        if self._disk:
+            for sequence in self.admission.available(self._in_flight):
+                if sequence.finish_reason:
+                    self._disk.note(sequence)
         finished = self.admission.drop_finished(self._in_flight)
         preempted = self.admission.grow_running(self._in_flight)
         self.totals.preemptions += len(preempted)
         for sequence in finished + preempted:
             self._speculator.forget(sequence)
-        is_any_held_back = self.admission.admit_waiting()
+        is_any_held_back = self._admit_waiting()
 
         sequences = self.admission.available(self._in_flight)[: self._lane_size()]
         batch = self._speculator.next_draft_batch(sequences)
@@ -96,6 +105,19 @@ class Scheduler:
     def end(self, batch: Batch) -> None:
         self._in_flight.difference_update(batch.rows)
 
+    def end_restoring(self, sequence: Sequence, page_count: int) -> None:
+        self._in_flight.discard(sequence)
+        if page_count:
+            self.admission.cache.take_restored(sequence, page_count)
+
+    def _admit_waiting(self) -> bool:
+        """Returns whether any was held back. A sequence is in flight while the disk fills its pages."""
+        already_running = len(self.admission.running)
+        is_any_held_back = self.admission.admit_waiting()
+        if self._disk:
+            self._in_flight.update(filter(self._disk.start_restoring, self.admission.running[already_running:]))
+        return is_any_held_back
+
     def _lane_size(self) -> int:
         return math.ceil(len(self.admission.running) / self._lanes)
 
@@ -119,6 +141,9 @@ class Scheduler:
 
         sequence.cache.computed = sequence.policy.take(sequence, batch.rows[sequence], result)
         self.admission.cache.commit(sequence, old_computed, had_drafts=drafted > 0)
+        has_filled_a_page = sequence.cache.computed // PAGE_TOKENS > old_computed // PAGE_TOKENS
+        if self._disk and has_filled_a_page:
+            self._disk.note(sequence)
         if old_computed < sequence.prompt_length:
             self.totals.prompt_tokens_computed += min(sequence.cache.computed, sequence.prompt_length) - old_computed
 

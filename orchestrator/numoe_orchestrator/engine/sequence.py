@@ -76,6 +76,7 @@ class Sequence:
     cache: CacheState = field(default_factory=CacheState)
     recurrent: RecurrentState = field(default_factory=RecurrentState)
     draft: DraftState = field(default_factory=DraftState)
+    message_ends: tuple[int, ...] = ()  # In a chat, these are the positions at which its messages end.
     worker_losses: int = 0  # Workers were lost this many times in its steps, since its last token.
     finish_reason: str | None = None
     error: Exception | None = None

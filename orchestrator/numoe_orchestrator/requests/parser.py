@@ -70,6 +70,8 @@ class RequestParser:
         make_constraint = self._constraint_maker(request, tools, make_splitter)
         breakers = self._breakers.mask_for(tuple(settings.dry_sequence_breakers)) if "dry" in sampler.chain else b""
 
+        message_ends = self._message_ends(tokens) if request.messages else ()
+
         outputs = []
         for index in range(request.n or 1):
             policy = Generating(
@@ -83,6 +85,7 @@ class RequestParser:
             )
             splitter = make_splitter() if request.messages else None
             outputs.append(OutputProcessor(index, tokens, policy, self.tokenizer, request, splitter))
+            outputs[-1].sequence.message_ends = message_ends
         return outputs
 
     def check_defaults(self) -> None:
@@ -117,6 +120,10 @@ class RequestParser:
         variables = dict(self._defaults.template_variables)
         variables.update(parse_object(request.chat_template_kwargs, "chat_template_kwargs", MAX_TEXT_CHARACTERS))
         return self.chat.encode(messages, tools, variables, request.continue_last_message)
+
+    def _message_ends(self, tokens: list[int]) -> tuple[int, ...]:
+        stop_tokens = frozenset(self.chat.stop_tokens)
+        return tuple(position + 1 for position, token in enumerate(tokens) if token in stop_tokens)
 
     def _stop_tokens(self, request: pb.GenerateRequest) -> frozenset[int]:
         requested = frozenset(request.stop_token_ids)

@@ -9,6 +9,7 @@ from numoe.step import Sampler
 from numoe.v1 import control_pb2
 from numoe_orchestrator.cluster.cluster import Cluster, Progress
 from numoe_orchestrator.engine.engine import Engine
+from numoe_orchestrator.engine.kv_cache.disk import DiskTier
 from numoe_orchestrator.engine.policies.generating import Generating
 from numoe_orchestrator.engine.sequence import Sequence
 from numoe_orchestrator.requests.capacity import Capacity
@@ -33,7 +34,9 @@ class Service:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.health_changed = asyncio.Event()
-        self.engine = Engine(setup.max_running, setup.draft_lengths)
+        self.failure: NumoeError | None = None
+        self._disk = DiskTier(setup.cache_folder, setup.model.checkpoint) if setup.cache_folder else None
+        self.engine = Engine(setup.max_running, setup.draft_lengths, self._disk)
         self.supervisor = Supervisor(self.engine, setup.place, self.health_changed.set)
         self._applier = Applier(setup, self.engine, self.supervisor)
         self._capacity = Capacity(setup.max_running + setup.max_waiting)
@@ -41,12 +44,11 @@ class Service:
         self._trained_context = setup.model.context_length
         self._inference: Inference | None = None  # This is set once the model has answered.
         self._is_closed = False  # A closed service takes no new requests.
-        self._failure: NumoeError | None = None
 
     @property
     def state(self) -> str:
         if self._is_closed:
-            return "failed" if self._failure else "draining"
+            return "failed" if self.failure else "draining"
         if not self._inference:
             return "loading"
         if self.supervisor.is_down:
@@ -83,6 +85,9 @@ class Service:
         stack.push_async_callback(self.supervisor.close)
         chat = await self._load(stack, progress)
         stack.push_async_callback(_cancel_and_wait, asyncio.create_task(self._run()))
+        if self._disk:
+            stack.push_async_callback(self._disk.flush)
+        stack.push_async_callback(_cancel_and_wait, asyncio.create_task(self.supervisor.welcome_back()))
         stack.push_async_callback(lambda: _cancel_and_wait(self._applier.task))
 
         await self.engine.complete(Sequence([0], Generating(Sampler(), max_length=2)))
@@ -105,7 +110,7 @@ class Service:
         if cluster:
             await cluster.refresh_reports(locate_pages=True)
             is_started = self._inference is not None
-            workers = worker_statuses(cluster, self.supervisor.absent, is_started, self._failure is not None)
+            workers = worker_statuses(cluster, self.supervisor.absent, is_started, self.failure is not None)
         return control_pb2.StatusReply(
             model=self.setup.name, state=self.state, context=self.context, vocabulary=self._vocabulary, workers=workers
         )
@@ -116,7 +121,7 @@ class Service:
         await cluster.refresh_reports()
         counts = routing_counts(cluster, self.setup.model)
         if counts is None:
-            raise UnavailableError(str(self._failure or LOADING))
+            raise UnavailableError(str(self.failure or LOADING))
         return counts
 
     async def drain(self, seconds: float) -> None:
@@ -130,7 +135,7 @@ class Service:
 
     def end(self, cause: NumoeError) -> None:
         """Fails every request, now and from now on."""
-        self._failure = self._failure or cause
+        self.failure = self.failure or cause
         self.engine.fail(cause)
         self._close()
         if self._applier.task:
@@ -160,8 +165,6 @@ class Service:
         try:
             await self.supervisor.run(has_answered=lambda: self._inference is not None)
         except NumoeError as error:
-            if self._inference:
-                log.error("%s The service answers no more requests until it is restarted.", error)
             self.end(error)
         except Exception:
             log.exception("The engine has failed.")
@@ -169,7 +172,7 @@ class Service:
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise UnavailableError(str(self._failure or STOPPING))
+            raise UnavailableError(str(self.failure or STOPPING))
         if not self._inference:
             raise UnavailableError(LOADING)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from numoe.models.model import LanguageModel
 from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.engine.kv_cache.folder import EntryFolder
 from numoe_orchestrator.engine.speculative.advisor import DraftLengths
 from numoe_orchestrator.requests.defaults import Defaults
 from numoe_orchestrator.service.arrangement import Placer
@@ -27,3 +28,4 @@ class Setup:
     prefills_assistant: bool = True  # Over HTTP, a last message of the assistant's is continued.
     shows_slots: bool = True
     has_llama_metrics: bool = False
+    cache_folder: EntryFolder | None = None  # This keeps the prefix cache across restarts.

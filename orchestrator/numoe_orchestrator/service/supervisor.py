@@ -1,6 +1,6 @@
-"""Keeps a cluster under the engine: the first, another after each failure, and another for each new placement.
+"""Keeps a cluster under the engine. It repairs that after a failure, and makes another for each new placement.
 
-Requests wait while there is no cluster, and are then computed again from their tokens.
+Requests wait meanwhile. They go on from what the caches still have, and the rest is computed again from their tokens.
 """
 
 import asyncio
@@ -10,13 +10,13 @@ import secrets
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from numoe.checkpoint.stamps import ModelChangedError, check_unchanged
 from numoe.errors import NumoeError, UnavailableError
 from numoe_orchestrator.cluster.cluster import Cluster, Progress, ignore_progress
 from numoe_orchestrator.cluster.launchers.finder import HostFinder
-from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.config.deployment import Deployment, Worker
 from numoe_orchestrator.config.expert_profile import Profile
 from numoe_orchestrator.engine.engine import Engine
 from numoe_orchestrator.hardware.machine import Host
@@ -24,6 +24,8 @@ from numoe_orchestrator.planner.workers import remote_workers
 from numoe_orchestrator.service.arrangement import Arrangement, Placer, arrange, fits_beside
 
 RETRY_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30, 30, 30)  # These are the pauses before each attempt to recover.
+_ABSENT_SECONDS = 2  # An absent remote worker is asked this often whether it is back.
+_LONGEST_ABSENT_SECONDS = 600  # The pause doubles up to this, while a worker answers but cannot be loaded.
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +49,14 @@ class Supervisor:
         self._on_health_change = on_health_change
         self._finder = HostFinder()
         self._epochs = itertools.count(1 + secrets.randbits(30))  # A remote worker outlives its orchestrators.
+        self._moving = asyncio.Lock()
         self._pending_switch: _Switch | None = None
         self._standby: Cluster | None = None  # This has a new placement, loaded while the old placement serves.
 
     @property
     def absent(self) -> list[str]:
         """The names of the remote workers that the plan does without."""
-        present = {worker.name for worker in self.cluster.plan.workers} if self.cluster else set()
-        return [worker.name for worker in remote_workers(self.arrangement.deployment) if worker.name not in present]
+        return [worker.name for worker in self._absent_workers()]
 
     async def start(self, deployment: Deployment, connect_seconds: float, progress: Progress) -> None:
         hosts = await self._finder.all_of(deployment, connect_seconds)
@@ -77,28 +79,33 @@ class Supervisor:
     async def apply(
         self, deployment: Deployment, counts: Profile | None, approve: Callable[[Arrangement], None]
     ) -> None:
-        """Moves to a new placement, unless `approve` raises. Only one call may run at a time.
+        """Moves to a new placement, unless `approve` raises.
 
         After an error, the old placement is in force, or is being brought back.
         """
-        try:
-            hosts = await self._finder.all_of(deployment)
-            new = await self._arrange(deployment, hosts, counts)
-            check_unchanged(new.planned.stamps)
-            approve(new)
-            if fits_beside(new.planned, self.arrangement.planned):
-                self._standby = self._cluster_for(new)
-                await _start(self._standby, new)
-            # `run` makes the switch, once the engine has paused.
-            outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            self._pending_switch = _Switch(new, outcome)
-            self._engine.pause()
-            await outcome
-        except NumoeError:
-            self._standby = None  # A cluster that fails to start has stopped its workers.
-            raise
-        finally:
-            await self._finder.keep_only(self.arrangement.deployment)
+        async with self._moving:
+            try:
+                new = await self._arrange(deployment, await self._finder.all_of(deployment), counts)
+                check_unchanged(new.planned.stamps)
+                approve(new)
+                await self._move(new)
+            finally:
+                await self._finder.keep_only(self.arrangement.deployment)
+
+    async def welcome_back(self) -> NoReturn:
+        """Takes remote workers into the plan again when they answer again."""
+        seconds = _ABSENT_SECONDS
+        while True:
+            await asyncio.sleep(seconds)
+            if not await self._finder.does_any_answer(self._absent_workers()):
+                continue
+            try:
+                async with self._moving:
+                    await self._move_to_hosts_that_answer()
+                seconds = _ABSENT_SECONDS
+            except NumoeError as error:
+                log.error("%s", error)
+                seconds = min(2 * seconds, _LONGEST_ABSENT_SECONDS)
 
     async def close(self) -> None:
         for cluster in (self.cluster, self._standby):
@@ -106,14 +113,44 @@ class Supervisor:
                 await cluster.close()
         self._finder.close()
 
+    def _absent_workers(self) -> list[Worker]:
+        present = {worker.name for worker in self.cluster.plan.workers} if self.cluster else set()
+        return [worker for worker in remote_workers(self.arrangement.deployment) if worker.name not in present]
+
+    async def _move_to_hosts_that_answer(self) -> None:
+        absent = set(self.absent)
+        if not absent or not self.cluster or not self.cluster.is_loaded:
+            return  # A recovery asks every host anyway.
+        new = await self._for_hosts_that_answer(self.arrangement)
+        returned = absent.intersection(worker.name for worker in new.planned.plan.workers)
+        if not returned:
+            raise UnavailableError(f"The plan has no use for {', '.join(sorted(absent))} yet.")
+        await self._move(new)
+        log.info("%s rejoined.", ", ".join(sorted(returned)))
+
+    async def _move(self, new: Arrangement) -> None:
+        if fits_beside(new.planned, self.arrangement.planned):
+            self._standby = await self._cluster_for(new)
+            try:
+                await self._standby.start()
+            except NumoeError:
+                await self._standby.close()
+                self._standby = None
+                raise
+        # `run` makes the switch, once the engine has paused.
+        outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._pending_switch = _Switch(new, outcome)
+        self._engine.pause()
+        await outcome
+
     async def _switch(self) -> None:
         assert self.cluster
         assert self._pending_switch
         new, outcome = self._pending_switch
         self._pending_switch = None
         try:
-            await self.cluster.close()
             if self._standby:
+                await self.cluster.close()
                 self.cluster = self._standby
                 self.arrangement = new
                 self._standby = None
@@ -128,18 +165,17 @@ class Supervisor:
         assert self.cluster
         if self.cluster.is_loaded:
             self._count_restarts(self.cluster)
-        await self.cluster.close()
-        old = self.arrangement
         for seconds in RETRY_SECONDS:
             await asyncio.sleep(seconds)
             try:
-                await self._load(await self._for_hosts_that_answer(old))
+                await self._bring_back(self.cluster)
             except ModelChangedError as error:
                 raise UnavailableError(str(error)) from None
-            except NumoeError as error:
-                cause = error
+            except (NumoeError, OSError) as error:
+                cause = UnavailableError(str(error))
                 log.error("%s", error)
                 self._set_down(True)
+                await self.cluster.stop()
                 continue
             self._set_down(False)
             if self.absent:
@@ -148,6 +184,13 @@ class Supervisor:
                 log.info("The workers are back.")
             return
         raise UnavailableError(f"The workers did not come back in {len(RETRY_SECONDS)} attempts. {cause}")
+
+    async def _bring_back(self, cluster: Cluster) -> None:
+        if cluster.can_be_repaired:
+            await cluster.repair(next(self._epochs))
+        else:
+            await cluster.stop()
+            await self._load(await self._for_hosts_that_answer(self.arrangement))
 
     async def _for_hosts_that_answer(self, old: Arrangement) -> Arrangement:
         if not remote_workers(old.deployment):
@@ -168,21 +211,18 @@ class Supervisor:
     async def _arrange(self, deployment: Deployment, hosts: tuple[Host, ...], counts: Profile | None) -> Arrangement:
         return await asyncio.to_thread(arrange, self._place, deployment, hosts, counts)
 
-    def _cluster_for(self, arrangement: Arrangement) -> Cluster:
-        return Cluster(replace(arrangement.planned.plan, epoch=next(self._epochs)))
+    async def _cluster_for(self, arrangement: Arrangement) -> Cluster:
+        """The new cluster has the weights of the present one, as far as it can use them."""
+        plan = replace(arrangement.planned.plan, epoch=next(self._epochs))
+        cluster = Cluster(plan, arrangement.model, arrangement.planned.stamps)
+        if self.cluster:
+            await cluster.inherit_weights(self.cluster)
+        return cluster
 
     async def _load(self, arrangement: Arrangement, progress: Progress = ignore_progress) -> None:
-        self.cluster = self._cluster_for(arrangement)
-        await _start(self.cluster, arrangement, progress)
+        old = self.cluster
+        self.cluster = await self._cluster_for(arrangement)
+        if old:
+            await old.close()
+        await self.cluster.start(progress)
         self.arrangement = arrangement
-
-
-async def _start(cluster: Cluster, arrangement: Arrangement, progress: Progress = ignore_progress) -> None:
-    """The workers open the model's files by name, so those must be the planned files both before and after."""
-    check_unchanged(arrangement.planned.stamps)
-    await cluster.start(arrangement.model, progress)
-    try:
-        check_unchanged(arrangement.planned.stamps)
-    except NumoeError:
-        await cluster.close()
-        raise

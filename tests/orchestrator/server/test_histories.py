@@ -22,9 +22,11 @@ from tests.support.scripted import CHATML, HI, write_scripted
 STRICT = (
     "{% set turns = [] %}{% for m in messages %}"
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('late system') }}{% endif %}"
-    "{% if m.role == 'tool' and not (loop.previtem.tool_calls or loop.previtem.role == 'tool') %}{{ raise_exception('stray') }}{% endif %}"
+    "{% if m.role == 'tool' and not (loop.previtem.tool_calls or loop.previtem.role == 'tool') %}"
+    "{{ raise_exception('stray') }}{% endif %}"
     "{% if m.role not in ('system', 'tool') and not m.tool_calls %}{% do turns.append(m.role) %}{% endif %}{% endfor %}"
-    "{% if turns != ['user', 'assistant'] * (turns | length // 2) + ['user'] %}{{ raise_exception('take turns') }}{% endif %}"
+    "{% if turns != ['user', 'assistant'] * (turns | length // 2) + ['user'] %}"
+    "{{ raise_exception('take turns') }}{% endif %}"
 )
 TWO_ROLES = "{% for m in messages if m.role not in ('user', 'assistant') %}{{ raise_exception('role') }}{% endfor %}"
 

@@ -128,7 +128,10 @@ def test_more_requests_than_the_cache_holds_all_get_right_answers(server, granit
 @pytest.mark.parametrize(
     ("request_", "cause"),
     [
-        ({"token_ids": [5] * (CONTEXT + 1)}, f"{CONTEXT + 1} tokens, which exceeds the available context size of {CONTEXT}.*-c"),
+        (
+            {"token_ids": [5] * (CONTEXT + 1)},
+            f"{CONTEXT + 1} tokens, which exceeds the available context size of {CONTEXT}.*-c",
+        ),
         ({"token_ids": [VOCABULARY]}, "not in the vocabulary"),
         ({"token_ids": [5, -1]}, "Token -1"),
         ({}, "exactly one"),

@@ -9,6 +9,7 @@ from numoe.checkpoint.weight_types import F16, WeightType
 from numoe.graph.builder import Graph
 from numoe.graph.operations import Operation
 from numoe.graph.rows import Rows
+from numoe_worker.backends.host.caches import HeldCache
 from numoe_worker.backends.host.recorder import HostRows
 from numoe_worker.backends.host.runtime import Runtime
 
@@ -51,5 +52,7 @@ class Backend(Protocol):
 
     def memory(self) -> Counter[str]:
         """Returns the bytes of its weights by their buffer, and those of its caches as "context"."""
+
+    def held_caches(self, runtime: Runtime) -> list[HeldCache]: ...
 
     def add_counters(self, report: "ReportReply") -> None: ...

@@ -1,6 +1,8 @@
 """Loads what a plan gives to one worker, and runs steps on it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +17,9 @@ from numoe.v1.control_pb2 import Tuning
 from numoe_native import ffi, lib
 from numoe_worker.backends.cpu.backend import CpuBackend
 from numoe_worker.backends.cpu.tuning import tune
+from numoe_worker.backends.cpu.weight_memory import WeightMemory
 from numoe_worker.backends.gpu.device import Device, backend_named
+from numoe_worker.backends.host.caches import HeldCache
 from numoe_worker.backends.host.runtime import Runtime
 from numoe_worker.backends.host.step import run_steps, run_without_sampling
 from numoe_worker.executor.plan_checks import check_model_plan
@@ -32,13 +36,20 @@ class LoadProgress(NamedTuple):
 
 
 class Executor:
-    """One thread makes this, and only that thread may call `load`, `run`, `run_stages` and `serve`."""
+    """One thread makes this, and only that thread may call `load`, `run`, `run_stages` and `serve`.
 
-    def __init__(self, plan: Plan, worker: int, shared_memory: int) -> None:
+    `weight_memory` may be an earlier executor's, which must never run again.
+    """
+
+    def __init__(self, plan: Plan, worker: int, shared_memory: int, weight_memory: WeightMemory | None = None) -> None:
+        self._weight_memory = weight_memory or WeightMemory()
+        self._weight_memory.start_plan()
         self.plan = plan
         self.index = worker
         self.worker = plan.workers[worker]
-        self.process_bytes = resident_bytes()  # Python and its libraries take this much.
+        self.process_bytes = (
+            resident_bytes() - self._weight_memory.filled_bytes
+        )  # This is for Python and its libraries.
         self.runtime = Runtime(self.worker)
         self.device: Device | None = None
         if self.worker.is_gpu:
@@ -54,11 +65,26 @@ class Executor:
             partitions.append(Partition(models[-1], model_plan, plan, worker))
         self.shared = SharedFile(shared_memory, plan, worker, partitions)
         self.models = [
-            RecordedModel(index, models[index], model_plan, partitions[index], self.shared, self.worker, self.device)
+            RecordedModel(
+                index,
+                models[index],
+                model_plan,
+                partitions[index],
+                self.shared,
+                self.worker,
+                self.device,
+                self._weight_memory,
+            )
             for index, model_plan in enumerate(plan.models)
         ]
 
+    @cached_property
+    def held_caches(self) -> list[HeldCache]:
+        """Those of the served model."""
+        return self.models[0].backend.held_caches(self.runtime)
+
     def load(self) -> Iterator[LoadProgress]:
+        self._weight_memory.free_the_rest()
         done = 0
         total = sum(recorded.backend.bytes_to_load for recorded in self.models)
         yield LoadProgress(done, total, tuple(self.runtime.notices))
@@ -67,6 +93,7 @@ class Executor:
                 done += size
                 yield LoadProgress(done, total)
             check_unchanged(recorded.model.checkpoint.stamps)
+        self._weight_memory.note_filled()
         yield LoadProgress(done, total, self._tune())
 
     def later_hosts(self, step: Step) -> list[int]:
@@ -117,8 +144,14 @@ class Executor:
         lib.nm_channel_wake(self.shared.channel)
 
     def stop(self) -> None:
-        """Cuts whatever is running short at its next operation. Nothing can run afterwards."""
+        """Cuts whatever is running short at its next operation. Nothing can run until `resume`."""
         self.runtime.stop()
+
+    def resume(self, epoch: int) -> None:
+        """Goes on under a new epoch, after `stop` or in a forked process. No worker of this host may be in a step."""
+        self.plan = replace(self.plan, epoch=epoch)
+        lib.nm_channel_restart(self.shared.channel, epoch)
+        self.runtime.resume()
 
     def _tune(self) -> tuple[str, ...]:
         """Returns what the user should hear of it."""

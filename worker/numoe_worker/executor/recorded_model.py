@@ -13,6 +13,7 @@ from numoe.partition import Partition, Program
 from numoe.plan import Callee, ModelPlan, WorkerPlan
 from numoe_native import ffi, lib
 from numoe_worker.backends.cpu.backend import CpuBackend
+from numoe_worker.backends.cpu.weight_memory import WeightMemory
 from numoe_worker.backends.cpu.weights import Weights
 from numoe_worker.backends.gpu.backend import GpuBackend
 from numoe_worker.backends.gpu.device import Device
@@ -35,7 +36,10 @@ class RecordedModel:
         shared: SharedFile,
         worker: WorkerPlan,
         device: Device | None,
+        weight_memory: WeightMemory,
     ) -> None:
+        self._index = index
+        self._weight_memory = weight_memory
         self._worker = worker
         self.model = model
         self.plan = plan
@@ -71,7 +75,9 @@ class RecordedModel:
         cache_settings = CacheSettings(plan.pages, plan.slots, key_type, value_type, is_precise)
         if device:
             return GpuBackend(device, self.recorder, checkpoint, cache_settings, host_buffers)
-        return CpuBackend(self.recorder, Weights(checkpoint, plan.buffer, host_buffers), cache_settings)
+        origin = (self._index, checkpoint.stamps, plan.quantize, plan.changes)
+        weights = Weights(checkpoint, plan.buffer, host_buffers, self._weight_memory, origin)
+        return CpuBackend(self.recorder, weights, cache_settings)
 
     def _record_program(self, program: Program) -> None:
         recorded = self._record_graph(program.callee, program.graph)

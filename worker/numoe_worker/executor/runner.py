@@ -2,7 +2,9 @@
 
 import gc
 import itertools
+import threading
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from numoe.errors import InputError, UnavailableError
 from numoe.plan import Plan
@@ -10,11 +12,14 @@ from numoe.platform.memory import shared_memory
 from numoe.security import Security
 from numoe.step import Step, StepResult
 from numoe_native import ffi, lib
+from numoe_worker.backends.cpu.weight_memory import WeightMemory
 from numoe_worker.backends.host.runtime import check
 from numoe_worker.executor.compute_thread import ComputeThread
 from numoe_worker.executor.executor import Executor, LoadProgress
 from numoe_worker.executor.pipeline import run_across_hosts
 from numoe_worker.transport.streams import HostResult, Link
+
+T = TypeVar("T")
 
 
 class Runner:
@@ -22,6 +27,8 @@ class Runner:
 
     def __init__(self) -> None:
         self._thread = ComputeThread()
+        self._weight_memory = WeightMemory()
+        self._cache_lock = threading.Lock()
         self._links: dict[int, Link] = {}
         self._next_host: int | None = None  # Only a remote worker that is neither the first nor the last has one.
 
@@ -47,17 +54,39 @@ class Runner:
         return self._thread.stream(load)
 
     def replace_plan(self, plan: Plan, worker: int) -> Iterator[LoadProgress]:
-        """This is for a remote worker, which is alone on its host. It first frees the memory of its old plan."""
+        """This is for a remote worker, which is alone on its host. It keeps only the weights that both plans have."""
 
         def load() -> Iterator[LoadProgress]:
             self._thread.executor = None
-            self.close_links()
             gc.collect()
             with shared_memory() as descriptor:
                 return self._load(plan, worker, descriptor)
 
-        self._thread.stop_executor()
+        self.halt()
         return self._thread.stream(load)
+
+    def halt(self) -> None:
+        """Returns once no step runs."""
+        self._thread.stop_executor()
+        self._thread.call(self.close_links)
+
+    def resume(self, executor: Executor, epoch: int) -> None:
+        """The executor has halted, or a holder has loaded it."""
+
+        def resume() -> None:
+            with self._cache_lock:  # No transfer of the old epoch may still be writing to a page.
+                executor.resume(epoch)
+            self._thread.executor = executor
+            self._open_links(executor.plan, executor.index)
+
+        self._thread.call(resume)
+
+    def with_caches(self, job: Callable[[Executor], T]) -> T:
+        """On the CPU, the job runs beside the steps. A GPU takes it between them."""
+        if self.executor.device:
+            return self._thread.call(lambda: job(self.executor))
+        with self._cache_lock:
+            return job(self.executor)
 
     def run(self, step: Step, is_wanted: Callable[[], bool]) -> Iterator[StepResult]:
         """A multi-step across hosts ends once its results are no longer wanted."""
@@ -101,8 +130,13 @@ class Runner:
             link.close()
 
     def _load(self, plan: Plan, worker: int, descriptor: int) -> Iterator[LoadProgress]:
-        executor = Executor(plan, worker, descriptor)
+        executor = Executor(plan, worker, descriptor, self._weight_memory)
+        executor.resume(plan.epoch)  # It may take the place of a lost worker, whose calls are still there.
         self._thread.executor = executor
+        self._open_links(plan, worker)
+        return executor.load()
+
+    def _open_links(self, plan: Plan, worker: int) -> None:
         security = Security.from_environment()
         later_hosts = plan.later_hosts(0)
         self._next_host = dict(itertools.pairwise(later_hosts)).get(worker)
@@ -111,4 +145,3 @@ class Runner:
         for index in later_hosts:
             if worker == plan.models[0].stages[0].worker or index == self._next_host:
                 self._links[index] = Link(plan, index, security)
-        return executor.load()

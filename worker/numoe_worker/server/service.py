@@ -1,6 +1,7 @@
 """The `Worker` gRPC service. It checks the token, converts the messages, and leaves the work to a `Runner`."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,15 +10,26 @@ import grpc
 import numoe_native
 from numoe import rpc
 from numoe.errors import InputError, NumoeError
+from numoe.plan import Plan
 from numoe.plan_proto import plan_from_proto
 from numoe.step_proto import result_to_proto, step_from_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1 import worker_pb2_grpc
+from numoe_worker.executor import cache_transfers
 from numoe_worker.executor.plan_checks import check_workers
 from numoe_worker.executor.runner import Runner
+from numoe_worker.server.claims import Claims
 from numoe_worker.server.remote import RemoteHost
 from numoe_worker.server.reports import report_of
 from numoe_worker.server.store import Store
+
+
+def checked_plan(request: pb.LoadRequest) -> Plan:
+    if request.protocol != rpc.PROTOCOL:
+        raise InputError(f"This worker speaks protocol {rpc.PROTOCOL}, not {request.protocol}.")
+    plan = plan_from_proto(request.plan)
+    check_workers(plan, request.worker)
+    return plan
 
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
@@ -27,11 +39,13 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self._runner = runner
         self._token = token
         self._host = host
+        self._claims = Claims()
 
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.DescribeReply:
         with self._call(context):
             executor = self._runner.current
             reply = pb.DescribeReply(protocol=rpc.PROTOCOL, pid=os.getpid())
+            reply.is_taken = not self._claims.is_free_for(request.service)
             if executor:
                 reply.epoch = executor.plan.epoch
                 reply.worker = executor.index
@@ -62,10 +76,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     def Load(self, request: pb.LoadRequest, context: grpc.ServicerContext) -> Iterator[pb.LoadProgress]:
         with self._call(context):
-            if request.protocol != rpc.PROTOCOL:
-                raise InputError(f"This worker speaks protocol {rpc.PROTOCOL}, not {request.protocol}.")
-            plan = plan_from_proto(request.plan)
-            check_workers(plan, request.worker)
+            plan = checked_plan(request)
             if isinstance(self._host, RemoteHost):
                 plan = self._host.adapt(plan, request.worker, request.manifest)
                 loading = self._runner.replace_plan(plan, request.worker)
@@ -73,6 +84,38 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
                 loading = self._runner.load_once(plan, request.worker, self._host)
             for progress in loading:
                 yield pb.LoadProgress(**progress._asdict())
+
+    def Claim(self, request: pb.ClaimRequest, context: grpc.ServicerContext) -> Iterator[pb.Done]:
+        ended = threading.Event()
+        with self._call(context), self._claims.held_by(request.service):
+            is_open = context.add_callback(ended.set)
+            yield pb.Done()
+            if is_open:
+                ended.wait()
+
+    def Halt(self, request: pb.HaltRequest, context: grpc.ServicerContext) -> pb.Done:
+        with self._call(context):
+            self._runner.halt()
+            return pb.Done()
+
+    def Resume(self, request: pb.ResumeRequest, context: grpc.ServicerContext) -> pb.Done:
+        with self._call(context):
+            self._runner.resume(self._runner.executor, request.epoch)
+            return pb.Done()
+
+    def ListCaches(self, request: pb.ListCachesRequest, context: grpc.ServicerContext) -> pb.HeldCaches:
+        with self._call(context):
+            return cache_transfers.list_caches(self._runner.executor)
+
+    def SaveCache(self, request: pb.CacheTransfer, context: grpc.ServicerContext) -> pb.CacheTransferReply:
+        with self._call(context):
+            self._check_paths(request)
+            return self._runner.with_caches(lambda executor: cache_transfers.save(executor, request))
+
+    def RestoreCache(self, request: pb.CacheTransfer, context: grpc.ServicerContext) -> pb.CacheTransferReply:
+        with self._call(context):
+            self._check_paths(request)
+            return self._runner.with_caches(lambda executor: cache_transfers.restore(executor, request))
 
     def Run(self, request: pb.Step, context: grpc.ServicerContext) -> Iterator[pb.StepResult]:
         with self._call(context):
@@ -101,6 +144,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         with self._call(context):
             bandwidth, arithmetic = self._runner.measure_peak_rates()
             return pb.PeakRates(bytes_per_second=bandwidth, int8_ops_per_second=arithmetic)
+
+    def _check_paths(self, transfer: pb.CacheTransfer) -> None:
+        if isinstance(self._host, RemoteHost) and any(entry.path for entry in transfer.entries):
+            raise InputError("A remote worker opens no path that a call names.")
 
     def _store(self) -> Store:
         if not isinstance(self._host, RemoteHost):

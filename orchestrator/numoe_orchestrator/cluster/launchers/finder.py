@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 
 from numoe.errors import NumoeError, UnavailableError
 from numoe_orchestrator.cluster.launchers.ray_cluster import RayLauncher
@@ -25,6 +26,14 @@ class HostFinder:
     async def those_that_answer(self, deployment: Deployment) -> tuple[Host, ...]:
         hosts = await asyncio.gather(*map(self._try_to_find, remote_workers(deployment)))
         return tuple(host for host in hosts if host is not None)
+
+    async def does_any_answer(self, workers: list[Worker]) -> bool:
+        """It logs nothing."""
+        for worker in workers:
+            with suppress(NumoeError):
+                await self._find(worker)
+                return True
+        return False
 
     async def keep_only(self, deployment: Deployment) -> None:
         """Stops the workers that Ray has started for other deployments."""

@@ -1,71 +1,130 @@
-"""Starts a worker on this host. The worker lives as long as its standard input is open."""
+"""Starts a worker on this host, by way of a holder. worker/numoe_worker/holder.py says why."""
 
 import asyncio
-import contextlib
 import os
 import secrets
 import shlex
-import signal
+import socket
+import subprocess
 import sys
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import aclosing, asynccontextmanager
+from typing import Self
 
 import grpc
 
 from numoe import rpc
 from numoe.errors import InputError, UnavailableError
-from numoe.platform.processes import allow_cpus, new_local_address
+from numoe.platform.processes import adopt_orphans, allow_cpus, new_local_address
+from numoe.v1 import worker_pb2 as pb
 from numoe.v1 import worker_pb2_grpc
 from numoe_orchestrator.cluster.launchers import Connection
+from numoe_orchestrator.cluster.launchers.lines import LineProcess
 
 _START_SECONDS = 120
-_EXIT_SECONDS = 3
+_SILENT_SECONDS = 30  # A holder that takes longer to fork, or to report on its loading, is lost.
 
 
 class LocalWorker(Connection):
-    def __init__(self, name: str, process: asyncio.subprocess.Process, channel: grpc.aio.Channel, token: str) -> None:
-        super().__init__(name, worker_pb2_grpc.WorkerStub(channel), rpc.credentials(token), process.pid)
+    def __init__(self, process: LineProcess, channel: grpc.aio.Channel, token: str) -> None:
+        super().__init__(process.name, worker_pb2_grpc.WorkerStub(channel), rpc.credentials(token), process.pid)
         self.process = process
 
-    async def death(self) -> UnavailableError:
-        """Waits for the process to end, and returns an error that says how it did."""
-        status = await self.process.wait()
-        if status >= 0:
-            return UnavailableError(f"Worker {self.name} died with status {status}.")
-        message = f"Worker {self.name} died of signal {-status} ({signal.strsignal(-status)})."
-        if -status == signal.SIGKILL:
-            message += " The system may have run out of memory."
-        return UnavailableError(message)
 
+class Holder:
+    def __init__(self, process: LineProcess) -> None:
+        self.is_loaded = False
+        self._is_loading = False
+        self._process = process
 
-@contextlib.asynccontextmanager
-async def local_worker(name: str, shared_memory: int, cpus: Collection[int] = ()) -> AsyncIterator[LocalWorker]:
-    """Gives a worker that is listening. It inherits the descriptor `shared_memory`."""
-    address = new_local_address()
-    token = secrets.token_hex(16)
-    process = await _spawn(address, shared_memory)
-    assert process.stdin
-    try:
+    @classmethod
+    async def spawn(cls, name: str, cpus: Collection[int] = ()) -> Self:
+        adopt_orphans()
+        near, far = socket.socketpair()
+        with far:
+            process = LineProcess(name, near)
+            try:
+                process.spawned = _spawn(far)
+            except BaseException:
+                far.close()
+                await process.close()
+                raise
+        if cpus:
+            allow_cpus(cpus, process.spawned.pid)
+        await _first_reply(process, _START_SECONDS)
+        return cls(process)
+
+    @property
+    def can_fork(self) -> bool:
+        return self._process.is_alive and not self._is_loading
+
+    async def load(
+        self, request: pb.LoadRequest, shared_memory: int, on_progress: Callable[[pb.LoadProgress], None]
+    ) -> None:
+        self._is_loading = True
+        task = pb.HolderRequest(load=request)
+        sending = asyncio.create_task(asyncio.to_thread(self._process.send, task, [shared_memory]))
+        try:
+            while not self.is_loaded:
+                reply = await self._process.receive(_SILENT_SECONDS)
+                on_progress(reply.progress)
+                self.is_loaded = reply.is_done
+        except asyncio.CancelledError:
+            self._process.kill()  # It reads nothing from its line until it has loaded.
+            raise
+        finally:
+            await sending
+            self._is_loading = False
+
+    async def fork_holder(self, cpus: Collection[int]) -> "Holder":
+        """The new holder has this one's weights, and needs a plan."""
+        process = await self._fork(pb.HolderRequest(fork_holder=pb.Done()))
         if cpus:
             allow_cpus(cpus, process.pid)
-        process.stdin.write(f"{token}\n".encode())
-        async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
-            worker = LocalWorker(name, process, channel, token)
-            await _wait_until_listening(worker)
-            yield worker
-    finally:
-        process.stdin.close()
-        await _wait_for_exit(process)
+        return Holder(process)
+
+    @asynccontextmanager
+    async def fork_worker(self, shared_memory: int, epoch: int = 0) -> AsyncIterator[LocalWorker]:
+        """Gives a worker that is listening. It has the holder's plan, if there is one."""
+        start = pb.WorkerStart(address=new_local_address(), token=secrets.token_hex(16), epoch=epoch)
+        process = await self._fork(pb.HolderRequest(fork_worker=start), shared_memory)
+        try:
+            await process.receive(_START_SECONDS)
+            async with grpc.aio.insecure_channel(start.address, rpc.CHANNEL_OPTIONS) as channel:
+                yield LocalWorker(process, channel, start.token)
+        finally:
+            await process.close()
+
+    async def aclose(self) -> None:
+        await self._process.close()
+
+    async def _fork(self, request: pb.HolderRequest, *descriptors: int) -> LineProcess:
+        near, far = socket.socketpair()
+        with far:
+            self._process.send(request, [*descriptors, far.fileno()])
+        process = LineProcess(self._process.name, near)
+        try:
+            await _first_reply(process, _SILENT_SECONDS)
+        except UnavailableError:
+            self._process.kill()
+            raise
+        return process
 
 
-async def _spawn(address: str, shared_memory: int) -> asyncio.subprocess.Process:
+@asynccontextmanager
+async def local_worker(name: str, shared_memory: int) -> AsyncIterator[LocalWorker]:
+    """Gives a worker that has no plan."""
+    async with aclosing(await Holder.spawn(name)) as holder, holder.fork_worker(shared_memory) as worker:
+        yield worker
+
+
+def _spawn(line: socket.socket) -> subprocess.Popen[bytes]:
     wrapper = os.environ.get("NUMOE_WORKER_WRAPPER", "")  # This may be a profiler or an emulator.
     try:
-        command = [*shlex.split(wrapper), sys.executable, "-P", "-m", "numoe_worker", address, str(shared_memory)]
-        return await asyncio.create_subprocess_exec(
-            *command,
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            pass_fds=[shared_memory],
+        return subprocess.Popen(
+            [*shlex.split(wrapper), sys.executable, "-P", "-m", "numoe_worker", "--holder"],
+            stdin=line.fileno(),
+            stdout=subprocess.DEVNULL,
             process_group=0,  # Ctrl-C is for the orchestrator alone.
             env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
         )
@@ -75,22 +134,9 @@ async def _spawn(address: str, shared_memory: int) -> asyncio.subprocess.Process
         raise UnavailableError(f"Cannot start a worker: {error}.") from None
 
 
-async def _wait_until_listening(worker: LocalWorker) -> None:
-    """A worker prints a line when it listens."""
-    assert worker.process.stdout
+async def _first_reply(process: LineProcess, seconds: float) -> None:
     try:
-        async with asyncio.timeout(_START_SECONDS):
-            line = await worker.process.stdout.readline()
-    except TimeoutError:
-        raise UnavailableError(f"Worker {worker.name} did not start within {_START_SECONDS} s.") from None
-    if not line:
-        raise await worker.death()
-
-
-async def _wait_for_exit(process: asyncio.subprocess.Process) -> None:
-    try:
-        async with asyncio.timeout(_EXIT_SECONDS):
-            await process.wait()
-    except TimeoutError:
-        process.kill()
-        await process.wait()
+        await process.receive(seconds)
+    except BaseException:
+        await process.close()
+        raise

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -28,6 +29,7 @@ ANSWER_SECONDS = 2
 _LINK_TRIAL_BYTES = 256 << 10
 _LINK_TRIALS = 3
 _CHUNK_BYTES = 4 << 20
+_SERVICE = secrets.token_hex(16)  # Remote workers know this service by this name.
 
 # The loss of a worker should not make the orchestrator read the whole model again.
 _known_digests: dict[tuple[Stamp, ...], dict[ByteRange, bytes]] = {}
@@ -41,12 +43,22 @@ async def connection_to(name: str, address: str) -> AsyncIterator[Connection]:
         yield Connection(name, worker_pb2_grpc.WorkerStub(channel), rpc.credentials(security.worker_token))
 
 
+@asynccontextmanager
+async def claimed(name: str, address: str) -> AsyncIterator[Connection]:
+    """No other service can take the worker until the connection is closed."""
+    async with connection_to(name, address) as worker:
+        claim = worker.stub.Claim(pb.ClaimRequest(service=_SERVICE), metadata=worker.metadata)
+        with _errors_of(name):
+            await claim.read()
+        yield worker
+
+
 async def describe_host(name: str, address: str, wait_seconds: float = 0) -> Host:
     """Waits up to `wait_seconds` for the worker to start listening."""
     async with connection_to(name, address) as worker:
         with _errors_of(name):
             reply = await worker.stub.Describe(
-                pb.DescribeRequest(),
+                pb.DescribeRequest(service=_SERVICE),
                 metadata=worker.metadata,
                 timeout=wait_seconds or ANSWER_SECONDS,
                 wait_for_ready=bool(wait_seconds),
@@ -56,6 +68,8 @@ async def describe_host(name: str, address: str, wait_seconds: float = 0) -> Hos
                     f"Worker {name} speaks protocol {reply.protocol}, and this numoe {rpc.PROTOCOL}. "
                     "Install one version on all hosts."
                 )
+            if reply.is_taken:
+                raise UnavailableError(f"Worker {name} serves another service.")
             empty_seconds = await _round_trip_seconds(worker, 0)
             full_seconds = await _round_trip_seconds(worker, _LINK_TRIAL_BYTES)
     # On a fast link, noise can make the difference 0 or less.

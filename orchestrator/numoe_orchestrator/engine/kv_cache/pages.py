@@ -5,15 +5,24 @@ of those sequences has gone, until its memory is needed.
 """
 
 from collections import OrderedDict
+from typing import NamedTuple
 
 from numoe.limits import PAGE_TOKENS, pages_for
 from numoe_orchestrator.engine.sequence import Sequence
+
+
+class Location(NamedTuple):
+    """While a key's location stays equal, the memory there has not been written to."""
+
+    number: int  # This names a page or a slot.
+    takings: int  # It has been given to a sequence so many times.
 
 
 class PagedCache:
     def __init__(self, page_count: int) -> None:
         self.page_count = page_count
         self._users = [0] * page_count
+        self._takings = [0] * page_count
         self._free = list(reversed(range(page_count)))  # Used pages come back on top, since they are resident already.
         self._idle: OrderedDict[int, None] = OrderedDict()  # These are kept but unused, the least recently used first.
         self._page_by_key: dict[bytes, int] = {}
@@ -80,6 +89,22 @@ class PagedCache:
         for index in range(first, len(keys)):
             self._remember(keys[index], sequence.cache.pages[index])
 
+    def take_restored(self, sequence: Sequence, page_count: int) -> None:
+        """The next so many pages of a newly admitted sequence have been filled from the disk."""
+        old_computed = sequence.cache.computed
+        sequence.cache.computed += page_count * PAGE_TOKENS
+        is_first_admission = len(sequence.tokens) == sequence.prompt_length and sequence.cache.reused == old_computed
+        if is_first_admission:
+            sequence.cache.reused = sequence.cache.computed
+        self.commit(sequence, old_computed)
+
+    def locate_page(self, key: bytes) -> Location | None:
+        page = self._page_by_key.get(key)
+        return None if page is None else Location(page, self._takings[page])
+
+    def locate_snapshot(self, key: bytes) -> Location | None:
+        return None
+
     def release(self, sequence: Sequence) -> None:
         """The sequence's last page will be forgotten first, since a page is no use without those before it."""
         if sequence.cache.is_pinned:
@@ -110,6 +135,7 @@ class PagedCache:
         self._forget(page)
         self._filled_by_draft.discard(page)
         self._users[page] = 1
+        self._takings[page] += 1
         return page
 
     def _remember(self, key: bytes, page: int) -> None:

@@ -1,24 +1,28 @@
 """The KV cache of a model with recurrent blocks, which also has slots for their states.
 
 A cached page is no use without the state that goes with it, and a state is too large to keep for every page. So a
-prompt stops at one or two positions, leaves its slot behind as a snapshot, and goes on in another slot. One such
-position is near the prompt's end, where the next turn will go on. The other is where the prompt parts from an earlier
-prompt, since later prompts may part there too.
+prompt stops at a few positions, leaves its slot behind as a snapshot, and goes on in another slot. One such position is
+near the prompt's end, where the next turn will go on. Another is where the prompt parts from an earlier prompt, since
+later prompts may part there too. The rest are at the ends of messages, since agents rewrite their earlier turns.
 """
 
 from collections import OrderedDict
 
 from numoe.limits import PAGE_TOKENS
-from numoe_orchestrator.engine.kv_cache.pages import PagedCache, keys_of, reusable_keys
+from numoe_orchestrator.engine.kv_cache.pages import Location, PagedCache, keys_of, reusable_keys
 from numoe_orchestrator.engine.sequence import Sequence
 
 _TAIL_TOKENS = 8  # Templates end a prompt with a few tokens that they leave out of the next turn's prompt.
+_LEAST_PAGES_APART = 8  # Each stop costs a step, and so a reading of the weights.
+_SLOTS_PER_MESSAGE_STOP = 3  # A prompt leaves most of the slots to other conversations.
 
 
 class RecurrentCache(PagedCache):
     def __init__(self, page_count: int, slot_count: int, draft_has_states: bool) -> None:
         super().__init__(page_count)
         self._draft_has_states = draft_has_states
+        self._most_message_stops = slot_count // _SLOTS_PER_MESSAGE_STOP + 1
+        self._slot_takings = [0] * slot_count
         self._free_slots = list(reversed(range(slot_count)))
         # This has each snapshot's slot, by the key of its last page. The least recently used is first.
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()
@@ -45,7 +49,8 @@ class RecurrentCache(PagedCache):
             sequence.draft.settled = 0
 
         pages_before_tail = min(len(keys), (sequence.input_count - _TAIL_TOKENS) // PAGE_TOKENS)
-        stops = sorted({shared_pages, pages_before_tail})
+        message_stops = self._message_stops(sequence, resumed_pages, pages_before_tail)
+        stops = sorted({shared_pages, pages_before_tail, *message_stops})
         state.snapshot_positions = [pages * PAGE_TOKENS for pages in stops if pages > resumed_pages]
         self._admitted.add(sequence)
         return True
@@ -68,6 +73,17 @@ class RecurrentCache(PagedCache):
         if state.snapshot_positions and state.snapshot_positions[0] == sequence.cache.computed:
             self._leave_snapshot(sequence, state.snapshot_positions.pop(0))
 
+    def take_restored(self, sequence: Sequence, page_count: int) -> None:
+        """The sequence's own slot has the state that follows those pages, and becomes a snapshot."""
+        position = sequence.cache.computed + page_count * PAGE_TOKENS
+        state = sequence.recurrent
+        state.snapshot_positions = [position, *(stop for stop in state.snapshot_positions if stop > position)]
+        super().take_restored(sequence, page_count)
+
+    def locate_snapshot(self, key: bytes) -> Location | None:
+        slot = self._snapshots.get(key)
+        return None if slot is None else Location(slot, self._slot_takings[slot])
+
     def release(self, sequence: Sequence) -> None:
         self._admitted.remove(sequence)
         self._free_slots.append(sequence.recurrent.slot)
@@ -81,6 +97,18 @@ class RecurrentCache(PagedCache):
             pages.pop()
         return pages
 
+    def _message_stops(self, sequence: Sequence, first: int, last: int) -> list[int]:
+        """Returns the ends of some messages, spread between two other stops. All are counted in pages."""
+        ends = {position // PAGE_TOKENS for position in sequence.message_ends}
+        stops: list[int] = []
+        for number in range(1, self._most_message_stops + 1):
+            even_place = first + (last - first) * number // (self._most_message_stops + 1)
+            allowed = range((stops[-1] if stops else first) + _LEAST_PAGES_APART, last - _LEAST_PAGES_APART + 1)
+            distances = [(abs(end - even_place), end) for end in ends if end in allowed]
+            if distances:
+                stops.append(min(distances)[1])
+        return stops
+
     def _leave_snapshot(self, sequence: Sequence, position: int) -> None:
         key = keys_of(sequence, position)[-1]
         if key not in self._snapshots and self._has_slot():
@@ -92,10 +120,13 @@ class RecurrentCache(PagedCache):
 
     def _take_slot(self, keep: int | None = None) -> int:
         if self._free_slots:
-            return self._free_slots.pop()
-        key = self._spare_snapshot(keep)
-        assert key is not None
-        return self._snapshots.pop(key)
+            slot = self._free_slots.pop()
+        else:
+            key = self._spare_snapshot(keep)
+            assert key is not None
+            slot = self._snapshots.pop(key)
+        self._slot_takings[slot] += 1
+        return slot
 
     def _spare_snapshot(self, keep: int | None) -> bytes | None:
         """Returns the key of the oldest snapshot that no sequence has yet to read, and that is not in slot `keep`."""

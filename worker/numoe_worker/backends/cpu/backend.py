@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numoe.graph import operations as ops
 from numoe.graph.buffers import BufferName, assign_buffers
@@ -12,6 +12,7 @@ from numoe.graph.rows import FLOAT_BYTES, ROUTE_FLOATS, Rows
 from numoe_native import ffi, lib
 from numoe_worker.backends.cpu import fusion
 from numoe_worker.backends.cpu.weights import Weights
+from numoe_worker.backends.host.caches import HeldCache, page_spans, state_spans
 from numoe_worker.backends.host.memory import Arena
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.host.runtime import Runtime
@@ -23,6 +24,12 @@ if TYPE_CHECKING:  # The checks of a GPU run without protobuf.
 _FIRST_EXPERT = ffi.new("NmRoute *", (0, 1.0))  # With a stride of 0, every row has this route.
 
 
+class _Cache(NamedTuple):
+    op: ops.Attend | ops.DeltaNet  # This is the first operation that uses it.
+    data: Any
+    item_bytes: int  # This is the size of a page or a slot.
+
+
 class CpuBackend:
     def __init__(self, recorder: Recorder, weights: Weights, cache_settings: CacheSettings) -> None:
         self.weights = weights
@@ -31,7 +38,7 @@ class CpuBackend:
         self._buffers: dict[BufferName, HostRows] = {}
         self._places: dict[Rows, HostRows] = {}  # These are the values of the graph that is being recorded.
         self._cache_arena = Arena()
-        self._caches: dict[str, Any] = {}
+        self._caches: dict[str, _Cache] = {}
         self._ropes: dict[Rope, Any] = {}
         self._expert_tokens: dict[int, Any] = {}
         self._recorders: dict[type[ops.Operation], Callable[[Any], None]] = {
@@ -91,6 +98,9 @@ class CpuBackend:
     def memory(self) -> Counter[str]:
         return self.weights.held + Counter(context=self._cache_arena.allocated)
 
+    def held_caches(self, runtime: Runtime) -> list[HeldCache]:
+        return [_held_cache(cache, runtime.isa) for cache in self._caches.values()]
+
     def add_counters(self, report: "ReportReply") -> None:
         for layer, counts in self._expert_tokens.items():
             report.routing[layer].counts[:] = list(counts)
@@ -148,7 +158,7 @@ class CpuBackend:
         division = {}
         if op.log_sums:
             division = {"part": attention.context.number, "parts": attention.context.parts, "log_sums": op.log_sums}
-        cache.data = self._cache(op.cache, settings.pages * lib.nm_cache_page_bytes(cache))
+        cache.data = self._cache(op, settings.pages, lib.nm_cache_page_bytes(cache))
         self._emit(
             "attention",
             lib.NM_ATTEND,
@@ -184,7 +194,7 @@ class CpuBackend:
         recurrence = op.recurrence
         sizes = vars(recurrence.delta)
         slot_bytes = lib.nm_slot_bytes(ffi.new("NmDeltaNet *", {**sizes, "in": self._struct_of(op.x)}))
-        slots = self._cache(op.cache, self._cache_settings.slots * slot_bytes)
+        slots = self._cache(op, self._cache_settings.slots, slot_bytes)
         gating = {}
         if isinstance(op, fusion.GatedDeltaNet):
             gating = {"norm": self._head_norm(op.norm), "gates": op.gates}
@@ -303,10 +313,10 @@ class CpuBackend:
     def _head_norm(self, norm: ops.Norm) -> tuple[Any, float]:
         return self.weights.vector(norm.weight), norm.epsilon
 
-    def _cache(self, name: str, size: int) -> Any:
-        if name not in self._caches:
-            self._caches[name] = self._cache_arena.allocate(size)
-        return self._caches[name]
+    def _cache(self, op: ops.Attend | ops.DeltaNet, items: int, item_bytes: int) -> Any:
+        if op.cache not in self._caches:
+            self._caches[op.cache] = _Cache(op, self._cache_arena.allocate(items * item_bytes), item_bytes)
+        return self._caches[op.cache].data
 
     def _rope(self, rope: Rope) -> Any:
         """Layers with the same rope share one NmRope, so that a step computes its angles once."""
@@ -317,6 +327,23 @@ class CpuBackend:
             fields = (frequencies, rope.size, rope.adjacent, rope.magnitude, angles)
             self._ropes[rope] = recorder.keep(ffi.new("NmRope *", fields))
         return self._ropes[rope]
+
+
+def _held_cache(cache: _Cache, isa: str) -> HeldCache:
+    """Each instruction set encodes the pages in the form that it multiplies fastest."""
+    op = cache.op
+    name = f"{op.cache} {isa}"
+    if isinstance(op, ops.Attend):
+        spans = page_spans(name, op.attention.first_kv_head, op.kv_heads, cache.item_bytes)
+    else:
+        spans = state_spans(name, op)
+    return HeldCache(
+        isinstance(op, ops.DeltaNet),
+        cache.item_bytes,
+        spans,
+        read_bytes=lambda offset, size: memoryview(ffi.buffer(cache.data + offset, size)),
+        write_bytes=lambda offset, data: ffi.memmove(cache.data + offset, data, len(data)),
+    )
 
 
 def _activation_fields(activation: Activation) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Finds a place for each weight that a graph names, in the buffer that the plan says."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +9,40 @@ from numoe.checkpoint.files import map_file
 from numoe.checkpoint.tensor import Checkpoint
 from numoe.graph.rows import FLOAT_BYTES, stride_of
 from numoe.graph.weights import ExpertWeights, Matrix, Vector, Weight
+from numoe.limits import round_up
 from numoe.plan import Buffer
 from numoe_native import ffi, lib
+from numoe_worker.backends.cpu.weight_memory import WeightMemory
 from numoe_worker.backends.host.codebooks import give_to_kernels
 from numoe_worker.backends.host.loading import TensorSlice, load_slices
-from numoe_worker.backends.host.memory import Arena
+from numoe_worker.backends.host.memory import CACHE_LINE_BYTES, Arena
 from numoe_worker.backends.host.runtime import Runtime
 from numoe_worker.backends.host.vectors import VectorReader
 
 
 class Weights:
-    """`streamed` has the place in shared memory of each tensor that a GPU worker reads too."""
+    """`streamed` has the place in shared memory of each tensor that a GPU worker reads too.
 
-    def __init__(self, checkpoint: Checkpoint, buffer: Buffer = "packed", streamed: Mapping[str, Any] = {}) -> None:
+    `memory` may hold an earlier plan's weights. Those are used again if they have the same `origin`.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        buffer: Buffer = "packed",
+        streamed: Mapping[str, Any] = {},
+        memory: WeightMemory | None = None,
+        origin: Hashable = None,
+    ) -> None:
         self.held: Counter[str] = Counter()  # These are bytes, by buffer.
         self.matrices: list[Any] = []  # This has every NmMatrix that has a place.
         self.reader = VectorReader(checkpoint)
         self.tensors = checkpoint.tensors
         self._buffer = buffer
         self._streamed = streamed
-        self._arena = Arena()
+        self._memory = memory or WeightMemory()
+        self._origin = origin
+        self._vector_arena = Arena()
         self._to_load: list[TensorSlice] = []
         self._placed: dict[Weight, Any] = {}
         self._files: dict[Path, Any] = {}
@@ -40,7 +54,9 @@ class Weights:
     def matrix(self, matrix: Matrix) -> Any:
         """Returns an NmMatrix."""
         if matrix not in self._placed:
-            self._placed[matrix] = self._place(matrix.name, 0, matrix.columns, matrix.inputs)
+            source = self._slice(matrix.name, 0, matrix.columns, matrix.inputs)
+            self._place(matrix, [(matrix.name, source)])
+            self._placed[matrix] = source.target
         return self._placed[matrix]
 
     def vector(self, vector: Vector | None) -> Any:
@@ -49,7 +65,7 @@ class Weights:
             return ffi.NULL
         if vector not in self._placed:
             values = self.reader.read(vector)
-            data = self._arena.allocate(FLOAT_BYTES * stride_of(len(values)), "float")
+            data = self._vector_arena.allocate(FLOAT_BYTES * stride_of(len(values)), "float")
             ffi.memmove(data, values, FLOAT_BYTES * len(values))
             self._placed[vector] = data[0 : len(values)]
             self.held[self._buffer_for(vector.name)] += FLOAT_BYTES * len(values)
@@ -58,25 +74,35 @@ class Weights:
     def experts(self, weights: ExpertWeights) -> Any:
         """Returns an array of NmExpert."""
         if weights not in self._placed:
-            experts = ffi.new("NmExpert[]", len(weights.slices))
-            for index, columns in enumerate(weights.slices):
-                if columns:
-                    self._place_expert(experts[index], weights, index)
-            self._placed[weights] = experts
+            self._placed[weights] = self._place_experts(weights)
         return self._placed[weights]
 
     def load(self, runtime: Runtime) -> Iterator[int]:
         yield from load_slices(runtime, self._to_load)
         self._to_load.clear()
 
-    def _place_expert(self, expert: Any, weights: ExpertWeights, index: int) -> None:
-        columns = weights.slices[index]
+    def _place_experts(self, weights: ExpertWeights) -> Any:
         gate, up, down = weights.names
-        expert.gate = self._place(gate, index, columns, None)
-        expert.up = self._place(up, index, columns, None)
-        expert.down = self._place(down, index, None, columns)
+        sources = {}
+        for index, columns in enumerate(weights.slices):
+            if columns:
+                sources[index, gate] = self._slice(gate, index, columns, None)
+                sources[index, up] = self._slice(up, index, columns, None)
+                sources[index, down] = self._slice(down, index, None, columns)
+        self._place(weights, [(name, source) for (_, name), source in sources.items()])
+
+        experts = ffi.new("NmExpert[]", len(weights.slices))
+        for index, columns in enumerate(weights.slices):
+            if columns:
+                expert = experts[index]
+                expert.gate, expert.up, expert.down = (sources[index, name].target for name in weights.names)
+                self._place_biases(expert, weights, index)
+        return experts
+
+    def _place_biases(self, expert: Any, weights: ExpertWeights, index: int) -> None:
         if not weights.biases:
             return
+        columns = weights.slices[index]
         gate_bias, up_bias, down_bias = weights.biases
         expert.gate_bias = self._expert_bias(gate_bias, index, columns)
         expert.up_bias = self._expert_bias(up_bias, index, columns)
@@ -92,34 +118,51 @@ class Weights:
             return "packed"
         return self._buffer
 
-    def _place(self, name: str, index: int, columns: range | None, inputs: range | None) -> Any:
+    def _slice(self, name: str, index: int, columns: range | None, inputs: range | None) -> TensorSlice:
+        """The slice's target has no data yet."""
         tensor = self.tensors[name]
         kind = tensor.held_as
         columns = columns or range(tensor.columns)
         inputs = inputs or range(tensor.shape[-1])
-        buffer = self._buffer_for(name)
         give_to_kernels(kind)
-
         matrix = ffi.new("NmMatrix *", (ffi.NULL, kind.number, len(columns), len(inputs)))
-        column_bytes = kind.bytes_for(len(inputs))
-        size = lib.nm_matrix_bytes(matrix) if buffer == "packed" else len(columns) * column_bytes
-        source = TensorSlice(tensor, index, columns, inputs, matrix[0], size)
-        if buffer == "mapped":
-            matrix.data = self._mapped(source.path) + source.offset
-            matrix.stride = tensor.column_bytes
-        elif name in self._streamed:
-            matrix.stride = kind.bytes_for(tensor.shape[-1])
-            first_column = index * tensor.columns + columns.start
-            matrix.data = self._streamed[name] + first_column * matrix.stride + kind.bytes_for(inputs.start)
+        if self._buffer_for(name) == "packed":
+            size = lib.nm_matrix_bytes(matrix)
         else:
-            matrix.data = self._arena.allocate(size)
-            matrix.stride = 0 if buffer == "packed" else column_bytes
-
-        if buffer != "mapped":
-            self._to_load.append(source)
-        self.held[buffer] += size
+            matrix.stride = kind.bytes_for(len(inputs))
+            size = len(columns) * matrix.stride
         self.matrices.append(matrix[0])
-        return matrix[0]
+        self.held[self._buffer_for(name)] += size
+        return TensorSlice(tensor, index, columns, inputs, matrix[0], size)
+
+    def _place(self, weight: Weight, sources: list[tuple[str, TensorSlice]]) -> None:
+        """Gives each target its data. Each source comes with its tensor's name."""
+        private = []
+        for name, source in sources:
+            tensor = source.tensor
+            target = source.target
+            if self._buffer_for(name) == "mapped":
+                target.data = self._mapped(source.path) + source.offset
+                target.stride = tensor.column_bytes
+            elif name in self._streamed:
+                target.stride = tensor.held_as.bytes_for(tensor.shape[-1])
+                first_column = source.index * tensor.columns + source.columns.start
+                offset = first_column * target.stride + tensor.held_as.bytes_for(source.inputs.start)
+                target.data = self._streamed[name] + offset
+                self._to_load.append(source)
+            else:
+                private.append(source)
+        if private:
+            self._place_together(weight, private)
+
+    def _place_together(self, weight: Weight, sources: list[TensorSlice]) -> None:
+        sizes = [round_up(source.size, CACHE_LINE_BYTES) for source in sources]
+        data, is_filled = self._memory.place((self._origin, self._buffer, weight, len(sources)), sum(sizes))
+        for source, size in zip(sources, sizes, strict=True):
+            source.target.data = data
+            data += size
+        if not is_filled:
+            self._to_load += sources
 
     def _mapped(self, path: Path) -> Any:
         if path not in self._files:

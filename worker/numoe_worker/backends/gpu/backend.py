@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numoe.checkpoint.tensor import Checkpoint
@@ -21,6 +22,7 @@ from numoe_worker.backends.gpu.device import Device, Transfer, filled
 from numoe_worker.backends.gpu.player import Player
 from numoe_worker.backends.gpu.streaming import Streamer
 from numoe_worker.backends.gpu.weights import DeviceWeights, items_per_binding
+from numoe_worker.backends.host.caches import HeldCache, Spans, page_spans, state_spans
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.host.runtime import Runtime
 from numoe_worker.backends.host.vectors import VectorReader
@@ -59,6 +61,7 @@ class GpuBackend:
         self._host_logits: HostRows | None = None
         self._kv_caches: dict[str, list[ops.Cache]] = {}
         self._states: dict[str, ops.Memory] = {}
+        self._cache_users: dict[str, operations.Attend | operations.DeltaNet] = {}
         self._cache_bytes = 0
         self._tables: dict[tuple[int, ...], ops.Memory] = {}
         self._expert_sizes: dict[ExpertWeights, _ExpertSize] = {}
@@ -111,6 +114,16 @@ class GpuBackend:
     def memory(self) -> Counter[str]:
         return Counter(device=self._weights.held, context=self._cache_bytes)
 
+    def held_caches(self, runtime: Runtime) -> list[HeldCache]:
+        held: list[HeldCache] = []
+        for name, op in self._cache_users.items():
+            if isinstance(op, operations.Attend):
+                held += self._held_pages(op)
+            else:
+                slot_bytes = FLOAT_BYTES * ops.slot_floats(op.recurrence.delta, stride_of(op.x.width))
+                held.append(self._held(True, self._states[name], slot_bytes, state_spans(f"{name} gpu", op)))
+        return held
+
     def add_counters(self, report: "ReportReply") -> None:
         self._player.refresh_tally()
         events = self._player.tally.events
@@ -148,6 +161,7 @@ class GpuBackend:
         sinks = self._weights.vector(attention.sinks)
         if op.cache not in self._kv_caches:
             self._kv_caches[op.cache] = self._allocate_kv_cache(op)
+            self._cache_users[op.cache] = op
         for cache in self._kv_caches[op.cache]:
             self._emit(ops.Attend(queries, keys, values, out, cache, attention, turns, sinks))
 
@@ -155,9 +169,10 @@ class GpuBackend:
         recurrence = op.recurrence
         x = self._places[op.x]
         if op.cache not in self._states:
-            size = FLOAT_BYTES * self._cache_settings.slots * ops.slot_floats(recurrence.delta, x)
+            size = FLOAT_BYTES * self._cache_settings.slots * ops.slot_floats(recurrence.delta, x.stride)
             items_per_binding(self._device, "the states", size)
             self._states[op.cache] = self._device.allocate(size)
+            self._cache_users[op.cache] = op
             self._cache_bytes += size
         taps = self._weights.vector(recurrence.filter)
         rates = self._weights.vector(recurrence.rates)
@@ -255,6 +270,23 @@ class GpuBackend:
         row = [0] * stride_of(ROUTE_FLOATS)
         row[1] = _ONE_AS_BITS
         return ops.DeviceRows(self._table(row * self._recorder.step_rows), ROUTE_FLOATS, shape.only_outputs)
+
+    def _held_pages(self, op: operations.Attend) -> Iterator[HeldCache]:
+        blocks_per_head = PAGE_TOKENS * stride_of(op.attention.head_size) // PANEL_COLUMNS
+        for cache in self._kv_caches[op.cache]:
+            halves = {"keys": (cache.keys, cache.key_type)}
+            if op.values:
+                halves["values"] = (cache.values, cache.value_type)
+            for half, (memory, kind) in halves.items():
+                heads = len(cache.heads)
+                page_bytes = heads * blocks_per_head * ops.cached_block_bytes(kind)
+                first_head = op.attention.first_kv_head + cache.heads.start
+                spans = page_spans(f"{op.cache} gpu {half}", first_head, heads, page_bytes, runs=PAGE_TOKENS)
+                yield self._held(False, memory, page_bytes, spans)
+
+    def _held(self, holds_states: bool, memory: ops.Memory, item_bytes: int, spans: Spans) -> HeldCache:
+        read = partial(self._player.read_range, memory)
+        return HeldCache(holds_states, item_bytes, spans, read, partial(self._player.write_range, memory))
 
     def _allocate_kv_cache(self, op: operations.Attend) -> list[ops.Cache]:
         """Each entry has as many KV heads as one binding holds."""

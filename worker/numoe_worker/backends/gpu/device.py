@@ -78,6 +78,9 @@ class Device(Protocol):
 
     def read(self, memories: Sequence[Memory]) -> list[bytes]: ...
 
+    def read_range(self, memory: Memory, offset: int, size: int) -> memoryview:
+        """Reads in order with the submissions. Offset and size are multiples of 4."""
+
     def finish(self) -> None:
         """Waits for all the work so far."""
 

@@ -187,7 +187,7 @@ class DeltaNet:
             "CONVOLVED": self.x.width - 2 * delta.value_heads,
             "STRIDE": self.x.stride,
             "RING_ROWS": RING_ROWS,
-            "SLOT_FLOATS": slot_floats(delta, self.x),
+            "SLOT_FLOATS": slot_floats(delta, self.x.stride),
             "ROWS_AT": step_table.ROWS_AT,
             "POSITIONS_AT": step_table.POSITIONS_AT,
             "SEQUENCES_AT": step_table.SEQUENCES_AT,
@@ -203,8 +203,8 @@ class DeltaNet:
         return 4 * self.x.stride * (step_rows + RING_ROWS * slots)
 
 
-def slot_floats(delta: Delta, x: DeviceRows) -> int:
-    return delta.value_heads * delta.head_size**2 + RING_ROWS * x.stride
+def slot_floats(delta: Delta, input_stride: int) -> int:
+    return delta.value_heads * delta.head_size**2 + RING_ROWS * input_stride
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from numoe.limits import PAGE_TOKENS
 from numoe_native import ffi, lib
 from numoe_worker.backends.gpu.device import Device, Sizes, Submission
-from numoe_worker.backends.gpu.ops import Project
+from numoe_worker.backends.gpu.ops import Memory, Project
 from numoe_worker.backends.gpu.step_table import Shape, flatten, table_bytes
 from numoe_worker.backends.gpu.streaming import Streamer, buffer_of
 from numoe_worker.backends.gpu.tally import Tally
@@ -67,6 +67,14 @@ class Player:
                 self.tally.refresh()
             finally:
                 self._device_lock.release()
+
+    def read_range(self, memory: Memory, offset: int, size: int) -> memoryview:
+        with self._device_lock:
+            return self._device.read_range(memory, offset, size)
+
+    def write_range(self, memory: Memory, offset: int, data: memoryview) -> None:
+        with self._device_lock:
+            self._device.write(memory, offset, data)
 
     def _c_callback(self, play: Callable[[], None]) -> Any:
         def guarded() -> Any:

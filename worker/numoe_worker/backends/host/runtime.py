@@ -7,6 +7,7 @@ from pathlib import Path
 import numoe_native
 from numoe.errors import InputError, NumoeError, UnavailableError
 from numoe.plan import WorkerPlan
+from numoe.platform.processes import allow_cpus, allowed_cpus
 from numoe.platform.system_files import ROOT
 from numoe.platform.topology import last_level_cache_of
 from numoe_native import ffi, lib
@@ -43,10 +44,11 @@ class Runtime:
             self._bind_memory(plan)
 
         is_pinned = plan.exclusive and len(plan.cpus) == plan.threads
-        pinned_cpus = cpus_by_cache(plan) if is_pinned else ffi.NULL
-        handle = lib.nm_runtime_new(numoe_native.ISAS[self.isa], plan.threads, pinned_cpus, plan.exclusive)
+        self._pinned_cpus = cpus_by_cache(plan) if is_pinned else ffi.NULL
+        self._cpus_before_pinning = allowed_cpus()
+        handle = lib.nm_runtime_new(numoe_native.ISAS[self.isa], plan.threads, self._pinned_cpus, plan.exclusive)
         if not handle:
-            raise NumoeError(f"The system refused to start {plan.threads} threads. Lower -t.")
+            raise self._no_threads()
         self.handle = ffi.gc(handle, lib.nm_runtime_free)
         if not self.is_isa_forced and not plan.is_gpu:
             self._explain_fallback(plan.name)
@@ -58,6 +60,20 @@ class Runtime:
     def stop(self) -> None:
         """Any thread may call this."""
         lib.nm_runtime_stop(self.handle)
+
+    def end_threads(self) -> None:
+        """Leaves only the calling thread, and no longer pinned, so that the process can fork."""
+        lib.nm_runtime_end_threads(self.handle)
+        allow_cpus(self._cpus_before_pinning)
+
+    def resume(self) -> None:
+        """Undoes `stop` and `end_threads`. After the latter, the calling thread becomes the first compute thread."""
+        if not lib.nm_runtime_start_threads(self.handle, self._pinned_cpus):
+            raise self._no_threads()
+        lib.nm_runtime_resume(self.handle)
+
+    def _no_threads(self) -> NumoeError:
+        return NumoeError(f"The system refused to start {self.threads} threads. Lower -t.")
 
     def _bind_memory(self, plan: WorkerPlan) -> None:
         error = lib.nm_bind_memory(plan.memory_nodes, len(plan.memory_nodes))

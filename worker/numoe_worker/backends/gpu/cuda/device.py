@@ -43,6 +43,9 @@ class CudaDevice:
     def read(self, memories: Sequence[Memory]) -> list[bytes]:
         return [memory.cpu().numpy().tobytes() for memory in memories]
 
+    def read_range(self, memory: Memory, offset: int, size: int) -> memoryview:
+        return memoryview(self.read([memory[offset : offset + size]])[0])
+
     def finish(self) -> None:
         self._card.wait()
 

@@ -67,6 +67,9 @@ class WebGpuDevice:
         self._submit_and_download(self._device.create_command_encoder(), staging, downloads)
         return [bytes(host) for _, host in downloads]
 
+    def read_range(self, memory: Memory, offset: int, size: int) -> memoryview:
+        return memoryview(self._queue.read_buffer(memory, offset, size)).cast("B")
+
     def finish(self) -> None:
         """A read waits for all that is before it in the queue."""
         self.read([self._integer(0)])

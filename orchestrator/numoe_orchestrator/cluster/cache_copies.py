@@ -1,0 +1,105 @@
+"""Has a cluster's workers copy pages or recurrent states to entries on disk, and back."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from numoe.cache_entries import HEADER, DamagedEntryError, failure_text, lay_out, read_parts, write_parts
+from numoe.v1 import worker_pb2 as pb
+from numoe_orchestrator.cluster.cluster import Cluster
+
+_MESSAGE_BYTES = 8 << 20  # A remote worker's parts travel in messages of about this size.
+
+_Sizes = dict[str, int]  # The keys are the names of parts.
+
+
+class Outcome(NamedTuple):
+    done: int  # This many entries were copied, from the first on.
+    failure: str = ""  # This is for the user. It is empty if a file was gone.
+
+
+class CacheCopier:
+    """A local worker opens the files itself. For a remote worker, the orchestrator does."""
+
+    def __init__(self, cluster: Cluster, holds_states: bool) -> None:
+        self._cluster = cluster
+        self._caches: dict[int, list[_Sizes]] = {}  # The keys are the workers' numbers.
+        self._savers: dict[str, int] = {}  # Where several workers hold a part, the first saves it.
+        sizes: _Sizes = {}
+        for index, member in enumerate(cluster.members):
+            for cache in member.caches.caches:
+                if cache.holds_states == holds_states:
+                    self._caches.setdefault(index, []).append(dict(cache.parts))
+                    self._savers = dict.fromkeys(cache.parts, index) | self._savers
+                    sizes.update(cache.parts)
+        self._offsets, self.entry_bytes = lay_out(sizes)
+        # Only a copier with the same format can read this one's entries.
+        self.format = hashlib.sha256(HEADER + repr((holds_states, sorted(sizes.items()))).encode()).digest()
+
+    async def save(self, entries: Sequence[pb.CacheEntry]) -> Outcome:
+        """The entries' files must exist."""
+        return await _all_of(self._save_on(index, entries) for index in set(self._savers.values()))
+
+    async def restore(self, entries: Sequence[pb.CacheEntry]) -> Outcome:
+        return await _all_of(self._restore_on(index, entries) for index in self._caches)
+
+    async def _save_on(self, index: int, entries: Sequence[pb.CacheEntry]) -> Outcome:
+        worker = self._cluster.workers[index]
+        async with self._cluster.errors():
+            if not self._cluster.plan.workers[index].address:
+                names = [name for name, saver in self._savers.items() if saver == index]
+                reply = await worker.stub.SaveCache(self._transfer(names, entries), metadata=worker.metadata)
+                return Outcome(reply.done, reply.failure)
+            for done, entry in enumerate(entries):
+                for sizes in _in_messages(self._caches[index]):
+                    transfer = self._transfer(sizes, [pb.CacheEntry(index=entry.index)])
+                    reply = await worker.stub.SaveCache(transfer, metadata=worker.metadata)
+                    parts = {name: reply.parts[name] for name in sizes}
+                    try:
+                        await asyncio.to_thread(write_parts, entry.path, entry.key, self._offsets, parts)
+                    except OSError as error:
+                        return Outcome(done, failure_text(error))
+        return Outcome(len(entries))
+
+    async def _restore_on(self, index: int, entries: Sequence[pb.CacheEntry]) -> Outcome:
+        worker = self._cluster.workers[index]
+        async with self._cluster.errors():
+            if not self._cluster.plan.workers[index].address:
+                names = [name for cache in self._caches[index] for name in cache]
+                reply = await worker.stub.RestoreCache(self._transfer(names, entries), metadata=worker.metadata)
+                return Outcome(reply.done, reply.failure)
+            for done, entry in enumerate(entries):
+                for sizes in _in_messages(self._caches[index]):
+                    try:
+                        parts = await asyncio.to_thread(read_parts, entry.path, entry.key, self._offsets, sizes)
+                    except (OSError, DamagedEntryError) as error:
+                        return Outcome(done, failure_text(error))
+                    transfer = self._transfer(sizes, [pb.CacheEntry(index=entry.index, parts=parts)])
+                    await worker.stub.RestoreCache(transfer, metadata=worker.metadata)
+        return Outcome(len(entries))
+
+    def _transfer(self, names: Iterable[str], entries: Sequence[pb.CacheEntry]) -> pb.CacheTransfer:
+        offsets = {name: self._offsets[name] for name in names}
+        return pb.CacheTransfer(epoch=self._cluster.plan.epoch, offsets=offsets, entries=entries)
+
+
+async def _all_of(copies: Iterable[Awaitable[Outcome]]) -> Outcome:
+    """It waits for every worker, even after one has failed, since each may still be writing to a page."""
+    outcomes = []
+    for outcome in await asyncio.gather(*copies, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+        outcomes.append(outcome)
+    return min(outcomes)
+
+
+def _in_messages(caches: list[_Sizes]) -> Iterator[_Sizes]:
+    """No cache is divided between two messages."""
+    message: _Sizes = {}
+    for cache in caches:
+        if message and sum(message.values()) + sum(cache.values()) > _MESSAGE_BYTES:
+            yield message
+            message = {}
+        message = message | cache
+    yield message

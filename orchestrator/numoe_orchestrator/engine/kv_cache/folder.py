@@ -1,0 +1,115 @@
+"""The folder of the prefix cache on disk. It knows which entries there are, and evicts the least recently used."""
+
+import asyncio
+import os
+import re
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from numoe.errors import InputError
+
+_ENTRY = re.compile(r"[0-9a-f]{32}-[0-9a-f]{40}\.kv")
+_UNFINISHED = re.compile(r"[0-9a-f]{32}\.kv-unfinished")
+_OWNER_ONLY = 0o600
+
+
+def entry_name(kind: bytes, key: bytes) -> str:
+    """`kind` is a digest of the model and of the entry's format."""
+    return f"{kind[:16].hex()}-{key.hex()}.kv"
+
+
+class EntryFolder:
+    """It leaves other files alone. An entry's modification time is that of its last use."""
+
+    def __init__(self, path: Path, limit: int) -> None:
+        self.path = path.absolute()
+        self.limit = limit
+        self._sizes: OrderedDict[str, int] = OrderedDict()  # The least recently used entry is first.
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._scan()
+        except OSError as error:
+            raise InputError(f"Cannot use {path} as --cache-dir: {error.strerror}.") from None
+        if not os.access(self.path, os.W_OK):
+            raise InputError(f"Cannot use {path} as --cache-dir: it cannot be written to.")
+        self._used = sum(self._sizes.values())
+        _delete(self._evict_for(0))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._sizes
+
+    def mark_used(self, names: Sequence[str]) -> None:
+        """The last of the names will be evicted first, since a page is no use without those before it."""
+        for name in reversed(names):
+            if name in self._sizes:
+                self._sizes.move_to_end(name)
+
+    async def store_use(self, names: Sequence[str]) -> None:
+        """Lets a later service know what `mark_used` was told."""
+        await asyncio.to_thread(_touch, [self.path / name for name in names if name in self._sizes])
+
+    @asynccontextmanager
+    async def new_files(self, count: int, size: int) -> AsyncIterator[list[Path]]:
+        """Makes room, and gives empty files. Those that `add` has not taken in the end are deleted."""
+        paths = [self.path / f"{secrets.token_hex(16)}.kv-unfinished" for _ in range(count)]
+        try:
+            await asyncio.to_thread(_delete, self._evict_for(count * size))
+            await asyncio.to_thread(_create, paths)
+            yield paths
+        finally:
+            await asyncio.to_thread(_delete, paths)
+
+    async def add(self, files: dict[str, Path], size: int) -> None:
+        """A file gets its name only once it is whole. After a loss of power, its checksums tell whether it still is."""
+        await asyncio.to_thread(lambda: [file.rename(self.path / name) for name, file in files.items()])
+        for name in files:
+            self._used += size - self._sizes.get(name, 0)
+            self._sizes[name] = size
+
+    async def remove(self, name: str) -> None:
+        self._used -= self._sizes.pop(name, 0)
+        await asyncio.to_thread(_delete, [self.path / name])
+
+    def _scan(self) -> None:
+        found = []
+        for file in os.scandir(self.path):
+            with suppress(FileNotFoundError):  # Another service may share the folder.
+                if _UNFINISHED.fullmatch(file.name):
+                    _delete([Path(file)])
+                elif _ENTRY.fullmatch(file.name) and file.is_file(follow_symlinks=False):
+                    status = file.stat()
+                    if status.st_uid == os.geteuid():  # Another user's entry could put words into a prompt.
+                        found.append((status.st_mtime_ns, file.name, status.st_size))
+        self._sizes.update((name, size) for _, name, size in sorted(found))
+
+    def _evict_for(self, size: int) -> list[Path]:
+        """Returns the files that must be deleted."""
+        evicted = []
+        while self._sizes and self._used + size > self.limit:
+            name, freed = self._sizes.popitem(last=False)
+            self._used -= freed
+            evicted.append(self.path / name)
+        return evicted
+
+
+def _create(paths: Iterable[Path]) -> None:
+    for path in paths:
+        path.touch(mode=_OWNER_ONLY, exist_ok=False)
+
+
+def _delete(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _touch(paths: Sequence[Path]) -> None:
+    """Each file gets a microsecond less than the one before."""
+    now = time.time_ns()
+    for index, path in enumerate(paths):
+        with suppress(OSError):
+            os.utime(path, ns=(now, now - 1000 * index))

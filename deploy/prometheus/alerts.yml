@@ -2,7 +2,7 @@ groups:
   - name: numoe
     rules:
       - alert: NumoeDown
-        expr: up{job="numoe"} == 0
+        expr: up{job="numoe"} == 0 or absent(up{job="numoe"})  # A pod that was never scheduled is no target.
         for: 2m
         labels: {severity: critical}
         annotations: {summary: The service does not answer.}
@@ -10,7 +10,7 @@ groups:
         expr: numoe_worker_up == 0
         for: 2m
         labels: {severity: critical}
-        annotations: {summary: "Bring the worker back, and then run numoe apply."}
+        annotations: {summary: Bring the worker back. It then rejoins by itself.}
       - alert: NumoeWorkerRestarting
         expr: increase(numoe_worker_restarts_total[30m]) > 2.5
         labels: {severity: warning}

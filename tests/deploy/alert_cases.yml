@@ -13,6 +13,15 @@ tests:
             exp_annotations: {summary: The service does not answer.}
   - interval: 1m
     input_series:
+      - {series: 'up{job="another", instance="a"}', values: 1x19}
+    alert_rule_test:
+      - alertname: NumoeDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: numoe}
+            exp_annotations: {summary: The service does not answer.}
+  - interval: 1m
+    input_series:
       - {series: 'numoe_worker_up{worker="w"}', values: 1 0 1x7 0x9}
     alert_rule_test:
       - {alertname: NumoeWorkerDown, eval_time: 3m}
@@ -20,7 +29,7 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {severity: critical, worker: w}
-            exp_annotations: {summary: "Bring the worker back, and then run numoe apply."}
+            exp_annotations: {summary: Bring the worker back. It then rejoins by itself.}
   - interval: 1m
     input_series:
       - {series: 'numoe_worker_restarts_total{worker="w"}', values: 0x9 1x9 2 3x9}

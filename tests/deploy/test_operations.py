@@ -92,6 +92,8 @@ def test_the_chart_fits_kubernetes_schemas(tmp_path, values):
             d for d in documents if d["metadata"].get("labels") == document["spec"]["selector"]["matchLabels"]
         )
         assert document["spec"]["endpoints"][0]["port"] in [port["name"] for port in service["spec"]["ports"]]
+        labels = {each["targetLabel"]: each["replacement"] for each in document["spec"]["endpoints"][0]["relabelings"]}
+        assert labels == {"job": "numoe", "instance": "default/demo"}
     assert len(documents) == (6 if values else 3)
 
 
@@ -100,6 +102,7 @@ def test_the_charts_commands_start_a_working_service(granite, tmp_path):
 
     def run(kind):
         (container,) = documents[kind]["spec"]["template"]["spec"]["containers"]
+        assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["SYS_NICE"]}
         env = {
             e["name"]: e["valueFrom"]["secretKeyRef"]["key"] for e in container["env"] if e["name"].startswith("NUMOE")
         }

@@ -2,12 +2,15 @@
 
 import json
 import os
+import signal
 import socket
 import threading
 from contextlib import contextmanager, suppress
 
+import psutil
+
 from tests.support.builds import HERE
-from tests.support.processes import start
+from tests.support.processes import start, wait_until
 
 # With these, every worker has the same arithmetic, wherever it runs.
 EXACTLY = ("--isa", "portable")
@@ -67,6 +70,19 @@ class Wire:
                 target.sendall(data)
         with suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)
+
+
+def holders_of(server):
+    return [child for child in psutil.Process(server.process.pid).children() if child.name() == "numoe-holder"]
+
+
+def kill_worker(server, index=0, with_holders=False):
+    """Without its holder, a worker must be loaded from the files again."""
+    pid = server.client.status().workers[index].pid
+    for holder in holders_of(server) if with_holders else ():
+        holder.kill()
+        wait_until(lambda holder=holder: holder.status() == psutil.STATUS_ZOMBIE)
+    os.kill(pid, signal.SIGKILL)
 
 
 def deployment(folder, model, workers, **placement):

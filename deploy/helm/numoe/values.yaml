@@ -27,6 +27,9 @@ resources: {cpu: 8, memory: 32Gi}
 nodeSelector: {}
 tolerations: []
 
+# Without SYS_NICE, a worker cannot bind its memory to its node. Set this to [] where a Pod Security Standard forbids it.
+capabilities: [SYS_NICE]
+
 # More pods that each take a run of blocks, for a model that outgrows one. They are sent their part of it.
 workers:
   count: 0

@@ -1,5 +1,6 @@
 """Parses the command line, runs the command, and turns errors and signals into exit statuses."""
 
+import errno
 import logging
 import os
 import signal
@@ -13,6 +14,7 @@ from numoe_orchestrator.cli.logs import log_only_errors, start_logging
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SIGNAL_STATUS = 128  # A shell adds a signal's number to this.
+_OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger("numoe_orchestrator")
 
@@ -42,10 +44,20 @@ def main() -> int:
             return 0  # A signal is how a service is meant to end.
         return _SIGNAL_STATUS + interruption.signal_number
     except BrokenPipeError:
-        # Python flushes standard output again as it exits, which would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return _SIGNAL_STATUS + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in _OUT_OF_ROOM:
+            raise
+        _drop_output()
+        log.error("error: Cannot write %s: %s.", error.filename or "the output", error.strerror)
+        return 1
     return 0
+
+
+def _drop_output() -> None:
+    """Python flushes standard output again as it exits, which would fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _prepare_process() -> None:

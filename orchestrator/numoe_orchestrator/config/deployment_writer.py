@@ -22,9 +22,14 @@ def deployment_text(deployment: Deployment, keeps_stated: bool = False) -> str:
 
 
 def write_deployment(deployment: Deployment, path: Path) -> None:
+    text = deployment_text(deployment)
     try:
-        with open(path, "x", encoding="utf-8") as file:
-            file.write(deployment_text(deployment))
+        path.touch(exist_ok=False)
+        try:
+            path.write_text(text, encoding="utf-8")
+        except OSError:
+            path.unlink()  # What is left would be taken for a deployment, and would block another try.
+            raise
     except FileExistsError:
         raise InputError(f"{path} exists already. Remove it, or give another name.") from None
     except OSError as error:

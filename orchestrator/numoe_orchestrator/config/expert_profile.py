@@ -6,6 +6,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,8 @@ def save_profile(counts: Sequence[Sequence[int]], path: Path) -> None:
         partial.write_text(f'{{"version": {VERSION}, "counts": [\n{rows}\n]}}\n')
         partial.replace(path)
     except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
@@ -60,12 +63,25 @@ def _read(path: Path) -> Profile:
     match parse_json(text.encode(), path, "an expert profile"):
         case {"version": int(version), "counts": _} if version > VERSION:
             raise InputError(f"{path} is a profile of version {version}, which needs a later numoe.")
-        case {"version": 1, "counts": list(layers)} if all(_is_list_of_counts(layer) for layer in layers):
-            return tuple(tuple(layer) for layer in layers)
-    raise InputError(f"{path} is not an expert profile. Make one with --save-profile.")
+        case {"version": 1, "counts": list(layers)}:
+            return tuple(_counts_of(layer, path, block) for block, layer in enumerate(layers))
+        case {"version": 1}:
+            reason = 'its "counts" must be a list, with a list for each block'
+        case {"version": version}:
+            reason = f'its "version" is {json.dumps(version):.40}, and must be the number {VERSION}'
+        case _:
+            reason = 'it has no "version"'
+    raise InputError(f"{path} is not an expert profile: {reason}. Make one with --save-profile.")
 
 
-def _is_list_of_counts(value: Any) -> bool:
-    if not isinstance(value, list):
-        return False
-    return all(type(count) is int and 0 <= count < 1 << 64 for count in value)
+def _counts_of(layer: Any, path: Path, block: int) -> tuple[int, ...]:
+    if not isinstance(layer, list):
+        raise InputError(f"{path} is not an expert profile: block {block} is not a list of counts.")
+    for expert, count in enumerate(layer):
+        is_whole = type(count) is int or (type(count) is float and count.is_integer())
+        if not is_whole or not 0 <= count < 1 << 64:
+            raise InputError(
+                f"{path} is not an expert profile: expert {expert} of block {block} has {json.dumps(count):.40}. "
+                "A count is a whole number of at least 0, with no quotes."
+            )
+    return tuple(map(int, layer))

@@ -10,16 +10,18 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 
 from numoe.checkpoint.files import MAX_JSON_BYTES
 from numoe.checkpoint.gguf_splits import splits_of
 from numoe.checkpoint.safetensors_file import weight_files
-from numoe.errors import InputError, NumoeError
+from numoe.errors import InputError, NumoeError, UnavailableError
 from numoe.models.reading.folder import read_config
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]{0,64}|[\w./+-]{1,255}\.gguf))?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
+_PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _DEFAULT_GGUF_TYPES = ("Q4_K_M", "Q8_0")
 # A repository also holds files that go with its model: image encoders, draft heads and importance matrices.
 _COMPANION = re.compile(r"(?:^|[-._/])(mmproj|mtp|eagle3|dflash|dspark|imatrix)(?=[-._/])", re.IGNORECASE)
@@ -225,6 +227,7 @@ def _download_start(repository: str, file: str, size: int) -> bytes:
 def _hub_errors(repository: str) -> Iterator[None]:
     from huggingface_hub import errors
 
+    kind: type[NumoeError] = InputError
     try:
         yield
     except NumoeError:
@@ -236,6 +239,18 @@ def _hub_errors(repository: str) -> Iterator[None]:
     except Exception as error:  # The hub's HTTP library has errors of its own.
         message = str(error).strip() or type(error).__name__
         reason = message.splitlines()[0].rstrip(".")
+        if _may_pass(error):
+            kind = UnavailableError
     else:
         return
-    raise InputError(f"{repository!r} is not a local path, and cannot be fetched from the Hugging Face hub: {reason}.")
+    raise kind(f"{repository!r} is not a local path, and cannot be fetched from the Hugging Face hub: {reason}.")
+
+
+def _may_pass(error: Exception) -> bool:
+    """Returns whether another try may succeed, as after a fault of the network or of the hub."""
+    from huggingface_hub import constants, errors
+
+    if constants.HF_HUB_OFFLINE or isinstance(error, errors.HFValidationError | PermissionError):
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status is None or status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _PASSING_STATUSES

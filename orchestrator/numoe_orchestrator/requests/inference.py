@@ -21,7 +21,7 @@ from numoe_orchestrator.requests.capacity import Capacity
 from numoe_orchestrator.requests.observer import NewTokens, RequestObserver
 from numoe_orchestrator.requests.options import MAX_SEQUENCES
 from numoe_orchestrator.requests.output import OutputProcessor
-from numoe_orchestrator.requests.parser import RequestParser
+from numoe_orchestrator.requests.parser import RequestParser, needs_constraint
 from numoe_orchestrator.requests.request_log import RequestLog
 from numoe_orchestrator.requests.work_lanes import Result, off_the_loop
 
@@ -56,7 +56,8 @@ class Inference:
         with self._capacity.holding(sequence_count):
             arrived = time.monotonic()
             size = sum(request.ByteSize() for request in requests)
-            by_prompt = await off_the_loop(size, lambda: [self.parser.parse(request) for request in requests])
+            has_grammar = any(map(needs_constraint, requests))
+            by_prompt = await off_the_loop(size, lambda: list(map(self.parser.parse, requests)), has_grammar)
             for index, output in enumerate(itertools.chain(*by_prompt)):
                 output.index = index
                 output.timeline.arrived = arrived

@@ -12,9 +12,12 @@ LARGE_BYTES = 64 << 10
 # Work that has not begun is dropped when its caller is cancelled, as it is when the client goes away.
 _SMALL_LANE = ThreadPoolExecutor(8, "small-requests")
 _LARGE_LANE = ThreadPoolExecutor(2, "large-requests")
+_GRAMMAR_LANE = ThreadPoolExecutor(2, "grammars")
 
 
-async def off_the_loop(size: int, work: Callable[[], Result]) -> Result:
-    """`size` is that of the work's input, in bytes."""
-    lane = _LARGE_LANE if size > LARGE_BYTES else _SMALL_LANE
+async def off_the_loop(size: int, work: Callable[[], Result], has_grammar: bool = False) -> Result:
+    """`size` is that of the work's input, in bytes. Even a short grammar can be slow to compile."""
+    lane = _GRAMMAR_LANE if has_grammar else _SMALL_LANE
+    if size > LARGE_BYTES:
+        lane = _LARGE_LANE
     return await asyncio.get_running_loop().run_in_executor(lane, work)

@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import AsyncExitStack
-from ssl import SSLContext
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -14,6 +13,7 @@ from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.origins import Origins
 from numoe_orchestrator.server.api_routes import add_api
 from numoe_orchestrator.server.browsers import guard_against_pages
+from numoe_orchestrator.server.connections import listen
 from numoe_orchestrator.server.http_errors import TOO_LONG, Refusal, refusal
 from numoe_orchestrator.server.llama_routes import add_llama_routes
 from numoe_orchestrator.server.metrics import Metrics
@@ -54,7 +54,7 @@ async def start_http(
     if not metrics_address:
         _add_metrics(main, metrics)
     _add_health_checks(main, service)
-    address = await _listen(stack, main, address, "--http", security.http_context(True))
+    address = await listen(stack, main, address, "--http", security.http_context(True))
 
     if metrics_address:
         monitoring = web.Application()
@@ -62,7 +62,7 @@ async def start_http(
         _add_metrics(monitoring, metrics)
         _add_health_checks(monitoring, service)
         tls = security.http_context(False)
-        metrics_address = await _listen(stack, monitoring, metrics_address, "--metrics-listen", tls)
+        metrics_address = await listen(stack, monitoring, metrics_address, "--metrics-listen", tls)
 
     stack.callback(service.end, UnavailableError(STOPPING))
     return address, metrics_address
@@ -104,16 +104,3 @@ def _add_health_checks(application: web.Application, service: Service) -> None:
     application.add_routes(
         [web.get("/live", get_live), web.get("/health", get_health), web.get("/v1/health", get_llama_health)]
     )
-
-
-async def _listen(
-    stack: AsyncExitStack, application: web.Application, address: Address, flag: str, tls: SSLContext | None
-) -> Address:
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1, handler_cancellation=True)
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
-    try:
-        await web.TCPSite(runner, address.host, address.port, ssl_context=tls).start()
-    except OSError as error:
-        raise address.cannot_listen(flag, error.strerror) from None
-    return address._replace(port=runner.addresses[0][1])

@@ -14,10 +14,10 @@ import grpc
 import psutil
 import pytest
 
-from numoe import UnavailableError, rpc
+from numoe import rpc
 from numoe.v1 import inference_pb2, inference_pb2_grpc, worker_pb2, worker_pb2_grpc
 from tests.support import builds
-from tests.support.faults import EXACTLY, SEEDED
+from tests.support.faults import EXACTLY, SEEDED, kill_worker
 from tests.support.processes import ANY_PORTS, http_get, numoe, serving, start, wait_until, with_patch
 from tests.support.tiny_models import CONTEXT, random_tokens
 
@@ -87,10 +87,44 @@ def test_a_worker_that_dies_while_idle_is_replaced_until_that_fails_for_good(gra
         os.kill(server.client.status().workers[0].pid, signal.SIGKILL)
         wait_until(lambda: server.metric("numoe_worker_restarts_total") and server.client.status().state == "serving")
         os.remove(model)
-        os.kill(server.client.status().workers[0].pid, signal.SIGKILL)
-        with pytest.raises(UnavailableError, match="did not come back in 2 attempts"):
-            server.client.generate("a")
-        assert [http_get(server.http, path)[0] for path in ("/health", "/live")] == [503, 503]
+        kill_worker(server, with_holders=True)
+        assert server.process.wait(30) == 1
+    assert "did not come back in 2 attempts" in server.log.splitlines()[-1]
+
+
+def test_an_error_of_the_system_is_one_failed_attempt(granite, tmp_path):
+    patch = (
+        "from numoe_orchestrator.cluster.cluster import Cluster; import os; "
+        "Cluster.repair = lambda *_: os.close(999999)"
+    )
+    with serving("-m", granite.gguf, *EXACTLY, machine=with_patch(tmp_path, patch)) as server:
+        expected = server.client.generate(**SEEDED, max_tokens=9).token_ids
+        kill_worker(server)
+        assert server.client.generate(**SEEDED, max_tokens=9).token_ids == expected
+    assert "Bad file descriptor" in server.log
+
+
+def test_stopping_has_a_limit(granite, tmp_path):
+    patch = (
+        "from numoe_orchestrator.cli import session; session.STOP_SECONDS = 2; import threading, time; "
+        "threading.Thread(target=time.sleep, args=[999]).start()"
+    )
+    with serving("-m", granite.gguf, machine=with_patch(tmp_path, patch)) as server:
+        pass
+    assert (server.process.returncode, "is cut short" in server.log) == (0, True)
+
+
+def test_a_full_disk_is_a_plain_error_and_leaves_no_file(granite, tmp_path):
+    with open("/dev/full", "w") as full:
+        result = numoe("plan", "-m", granite.gguf, "--json", stdout=full)
+    assert (result.returncode, result.stderr) == (
+        1,
+        "numoe: error: Cannot write the output: No space left on device.\n",
+    )
+
+    limited = builds.Machine(prefix=("prlimit", "--fsize=10"))
+    result = numoe("plan", "-m", granite.gguf, "--write", tmp_path / "new.yaml", machine=limited)
+    assert (result.returncode, "File too large" in result.stderr, list(tmp_path.iterdir())) == (2, True, [])
 
 
 def test_a_worker_that_cannot_start_is_an_error(granite):
@@ -138,7 +172,8 @@ def test_health_is_503_until_the_model_answers(granite, tmp_path):
 
 def test_a_worker_answers_only_its_own_orchestrator(granite):
     with serving("-m", granite.gguf) as server:
-        address = psutil.Process(server.client.status().workers[0].pid).cmdline()[-2]
+        sockets = psutil.Process(server.client.status().workers[0].pid).net_connections("unix")
+        (address,) = {f"unix-abstract:{each.laddr[1:]}" for each in sockets if each.laddr.startswith("@numoe-")}
         with grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel, pytest.raises(grpc.RpcError) as refused:
             worker_pb2_grpc.WorkerStub(channel).Report(worker_pb2.ReportRequest())
         assert refused.value.code() is grpc.StatusCode.UNAUTHENTICATED

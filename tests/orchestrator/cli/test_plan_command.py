@@ -135,7 +135,10 @@ def test_a_profile_is_saved_and_used(granite, tmp_path):
     [
         ('{"version": 1, "counts": [[1, 2]]}', "another model. This one has 3 blocks of 7 experts"),
         ('{"version": 2, "counts": 0}', "needs a later numoe"),
-        ('{"version": 1, "counts": [[-1]]}', "not an expert profile"),
+        ('{"version": 1, "counts": [[-1]]}', "not an expert profile: expert 0 of block 0 has -1"),
+        ('{"version": 1, "counts": [[1200.0, "7"]]}', 'expert 1 of block 0 has "7"'),
+        ('{"version": "1", "counts": []}', '"version" is "1"'),
+        ('{"version": 1,\0 "counts": []}', "NUL characters"),
         ('{"version": 1,\n"counts": [[1', "line 2: this is not valid JSON"),
     ],
 )

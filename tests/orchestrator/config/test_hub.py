@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support import builds
-from tests.support.processes import numoe_json, refusal
+from tests.support.processes import numoe, numoe_json, refusal
 
 COMMIT = "0" * 40
 
@@ -102,6 +103,14 @@ def test_hf_picks_the_model_among_its_companions(hub, names, asked, chosen):
     locate = f"from numoe_orchestrator.config.hub import locate; locate('owner/name:{asked}')"
     subprocess.run([sys.executable, "-c", locate], env=os.environ | hub.environment, check=True)
     assert hub.downloads == [f"{chosen}.gguf"]
+
+
+def test_a_fault_of_the_network_is_not_bad_input(hub):
+    with socket.socket() as nobody:
+        nobody.bind(("127.0.0.1", 0))
+        machine = hub.machine.with_env(HF_ENDPOINT=f"http://127.0.0.1:{nobody.getsockname()[1]}")
+        result = numoe("run", "-hf", "owner/name", "-p", "a", machine=machine)
+    assert (result.returncode, "cannot be fetched" in result.stderr) == (1, True)
 
 
 def test_a_type_that_the_repository_lacks(hub):

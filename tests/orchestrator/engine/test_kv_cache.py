@@ -93,3 +93,19 @@ def test_a_state_stays_behind_draft_tokens():
     sequence.cache.computed = 7
     cache.commit(sequence, 3, had_drafts=True)
     assert sequence.recurrent.settled == 4
+
+
+def test_an_edited_history_goes_on_from_the_end_of_a_message():
+    cache = RecurrentCache(200, slot_count=8, draft_has_states=False)
+    history = list(range(2000))
+    first = generation(history, 1)
+    first.message_ends = (10, 500, 520, 1010, 1500, 1990)
+    assert cache.admit(first)
+    assert first.recurrent.snapshot_positions == [480, 992, 1472, 1984]
+    for position in list(first.recurrent.snapshot_positions):
+        compute(cache, first, position)
+    cache.release(first)
+
+    edited = generation(history[:1200] + [7] * 800, 1)
+    assert cache.admit(edited)
+    assert edited.cache.reused == 992

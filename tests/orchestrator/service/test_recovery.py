@@ -2,17 +2,22 @@
 
 import os
 import random
+import shutil
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+import psutil
 import pytest
 
 from numoe import Client, InputError, NumoeError
-from tests.support.faults import ADMIN, EXACTLY, SEEDED, Wire, deployment, remote_workers
-from tests.support.processes import numoe_json, refusal, serving, wait_until
+from numoe.models.reading import open_model
+from tests.support.faults import ADMIN, EXACTLY, SEEDED, Wire, deployment, holders_of, kill_worker, remote_workers
+from tests.support.gpus import machine_with
+from tests.support.processes import numoe, numoe_json, refusal, serving, wait_until
+from tests.support.tiny_models import random_tokens
 
 
 @contextmanager
@@ -106,13 +111,11 @@ def test_no_fault_loses_or_repeats_a_token(granite, tmp_path):
         workers[index].close()
         lose(names[index])
         workers[index].start()
-        admin.apply()
 
     def freeze_far():
         workers[index].process.send_signal(signal.SIGSTOP)
         lose(names[index])
         workers[index].process.send_signal(signal.SIGCONT)
-        admin.apply()
 
     def cut():
         wires[index].is_whole.clear()
@@ -120,7 +123,6 @@ def test_no_fault_loses_or_repeats_a_token(granite, tmp_path):
         with pytest.raises(NumoeError, match="does not answer"):
             admin.apply()
         wires[index].is_whole.set()
-        admin.apply()
 
     faults = [lambda: signal_own(signal.SIGKILL), kill_far, freeze_far, cut, lambda: admin.apply(rebalance=True)]
     faults += [lambda: signal_own(signal.SIGSTOP)]
@@ -143,3 +145,90 @@ def test_no_fault_loses_or_repeats_a_token(granite, tmp_path):
                 (faults[turn] if turn < len(faults) else rng.choice(faults))()
                 wait_until(lambda: set(states(server).values()) == {"ready"}, 60)
                 tokens_flow()
+
+
+def test_no_kill_during_a_write_to_the_disk_cache_changes_a_token(tiny, tmp_path):
+    """The pages are few and each turn's prompt is new, so entries are written, read and evicted all the time."""
+
+    def ask(service, turn):
+        request = SEEDED | {"token_ids": random_tokens(100, turn % 3) + random_tokens(70, turn)}
+        for piece in service.client.stream(**request, max_tokens=40):
+            progress.set()
+            yield from piece.token_ids
+
+    def be_a_client(first):
+        turn = first
+        while not done.is_set():
+            assert list(ask(server, turn)) == expected[turn]
+            turn = (turn + 2) % len(expected)
+
+    rng, done, progress = random.Random(0), threading.Event(), threading.Event()
+    flags = ("-m", tiny["qwen35moe"].gguf, "--cpu-workers", 2, "-c", 512, *EXACTLY)
+    with serving(*flags) as undisturbed:
+        expected = [list(ask(undisturbed, turn)) for turn in range(24)]
+    with serving(*flags, "--cache-dir", tmp_path, "--cache-disk", "3MiB") as server, ThreadPoolExecutor() as pool:
+        results = pool.map(be_a_client, range(2))
+        try:
+            for fault in range(1, 1 + int(os.environ.get("NUMOE_TEST_FAULTS", "12"))):
+                progress.clear()
+                assert progress.wait(60)
+                time.sleep(rng.random() / 20)
+                kill_worker(server, rng.randrange(2), with_holders=fault % 25 == 10)
+                wait_until(lambda fault=fault: server.metric("numoe_worker_restarts_total") == fault)
+                wait_until(lambda: server.client.status().state == "serving")
+        finally:
+            done.set()
+        list(results)
+        assert len(psutil.Process(server.process.pid).children()) <= 5  # Holders, workers, and the template's.
+    assert "damaged" not in server.log
+    assert 0 < sum(file.stat().st_size for file in tmp_path.iterdir()) <= 3 << 20
+
+
+@pytest.mark.parametrize("gpu", ["none", "webgpu"])
+def test_a_worker_without_caches_is_replaced_alone_and_reads_nothing(granite, tmp_path, gpu):
+    def ask():
+        reply = server.client.generate(**SEEDED | {"token_ids": random_tokens(100)}, max_tokens=20)
+        return reply.token_ids, reply.usage.cached_tokens
+
+    model = shutil.copy(granite.gguf, tmp_path / "m.gguf")
+    flags = ("-f", deployment(tmp_path, model, [{"name": "a"}, {"name": "b"}], override_tensor=["exps=b", ".=a"]))
+    victim = 1
+    if gpu != "none":
+        flags, victim = ("-m", model, "--gpu", gpu, "-ngl", 99, "--cpu-moe"), 0
+    with serving(*flags, machine=machine_with("webgpu") if gpu != "none" else ADMIN) as server:
+        ask()
+        expected = ask()
+        survivor = server.client.status().workers[1 - victim].pid
+        os.remove(model)
+        kill_worker(server, victim)
+        assert (ask(), expected[1]) == (expected, 96)
+        assert server.client.status().workers[1 - victim].pid == survivor
+        assert server.metric("numoe_worker_restarts_total") == 1
+
+
+def test_apply_loads_only_the_weights_that_move(granite, tmp_path):
+    """The file is zeroed behind the service's back, so each weight that is read again would show."""
+    model = shutil.copy(granite.gguf, tmp_path / "m.gguf")
+    tensor, status = open_model(model).checkpoint.tensors["blk.0.ffn_down_exps.weight"], model.stat()
+    with serving("-m", model, *EXACTLY, machine=ADMIN) as server, Client(server.grpc, token="root") as admin:
+        expected = server.client.score(random_tokens(40))
+        with open(model, "r+b") as file:
+            file.seek(tensor.extents[0].offset)
+            file.write(bytes(tensor.file_bytes))
+        os.utime(model, ns=(status.st_atime_ns, status.st_mtime_ns))
+        admin.apply(deployment(tmp_path, model, [{}, {}], split="layers").read_text())
+        assert server.client.score(random_tokens(40)) == pytest.approx(expected, abs=1e-4)
+        assert len(holders_of(server)) == 2
+        admin.apply(deployment(tmp_path, model, [{}, {}], split="width").read_text())
+        assert server.client.score(random_tokens(40)) != pytest.approx(expected, abs=1e-4)
+
+
+def test_a_remote_worker_serves_one_service_at_a_time(granite, tmp_path):
+    with remote_workers(tmp_path, 1) as (worker,):
+        file = deployment(tmp_path, granite.gguf, [{"address": worker.address}])
+        with serving("-f", file) as server:
+            second = numoe("run", "-f", file, "-p", "a", "-n", 1)
+            assert (second.returncode, "serves another service" in second.stderr) == (1, True)
+            assert server.client.generate("a", max_tokens=2, ignore_eos=True).token_ids
+            assert server.metric("numoe_worker_restarts_total") == 0
+        assert numoe_json("run", "-f", file, "-p", "a", "-n", 1, "--ignore-eos")["token_ids"]

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import stat
 
 import numpy as np
@@ -12,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from numoe import Client, InputError, NumoeError, rpc
 from numoe.models.reading import open_model
 from numoe.security import Security
-from tests.support.faults import ADMIN, deployment, remote_workers
+from tests.support.faults import ADMIN, deployment, kill_worker, remote_workers
 from tests.support.processes import http_get, numoe_json, refusal, serving, wait_until
 from tests.support.scripted import write_scripted
 from tests.support.tiny_models import random_tokens
@@ -34,10 +33,6 @@ def files(tmp_path):
     return model, other
 
 
-def kill_the_worker(server):
-    os.kill(server.client.status().workers[0].pid, signal.SIGKILL)
-
-
 @pytest.mark.parametrize("flags", [(), ("--no-repack",)], ids=["packed", "mapped"])
 def test_a_replaced_file_is_never_loaded(files, flags):
     model, other = files
@@ -46,10 +41,12 @@ def test_a_replaced_file_is_never_loaded(files, flags):
         with pytest.raises(InputError, match="has changed"):
             admin.apply()
         assert said(server) == "Good day"
-        kill_the_worker(server)
-        with pytest.raises(NumoeError, match=r"model\.gguf has changed"):
-            said(server)
-        assert http_get(server.http, "/health")[0] == 503
+        if not flags:
+            kill_worker(server)
+            assert said(server) == "Good day"
+        kill_worker(server, with_holders=not flags)
+        assert server.process.wait(30) == 1
+    assert "model.gguf has changed" in server.log.splitlines()[-1]
 
 
 def test_a_mapped_file_that_is_written_to_gives_no_more_answers(files):
@@ -69,7 +66,7 @@ def test_health_says_when_the_workers_cannot_come_back(files, tmp_path):
     model, _ = files
     with serving("-m", model) as server, Security().channel(server.grpc, options=rpc.CHANNEL_OPTIONS) as channel:
         away = model.rename(tmp_path / "away")
-        kill_the_worker(server)
+        kill_worker(server, with_holders=True)
         wait_until(lambda: http_get(server.http, "/health") == (503, '{"status": "down"}'), seconds=10)
         assert (http_get(server.http, "/live")[0], is_serving()) == (200, False)
         away.rename(model)

@@ -23,10 +23,10 @@ topologySpreadConstraints:
 {{- end }}
 
 {{- define "numoe.container" -}}
-securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL], add: {{ toJson .capabilities }} }}
 resources:
-  requests: {{ toJson . }}
-  limits: {{ toJson . }}
+  requests: {{ toJson .resources }}
+  limits: {{ toJson .resources }}
 {{- end }}
 
 {{- define "numoe.deployment" -}}

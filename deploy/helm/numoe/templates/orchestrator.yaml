@@ -59,7 +59,7 @@ spec:
             failureThreshold: {{ div .Values.startupSeconds 5 | max 1 }}
           readinessProbe: {httpGet: {path: /health, port: metrics}, periodSeconds: 5, timeoutSeconds: 3}
           livenessProbe: {httpGet: {path: /live, port: metrics}, periodSeconds: 10, timeoutSeconds: 5}
-          {{- include "numoe.container" .Values.resources | nindent 10 }}
+          {{- include "numoe.container" (dict "resources" .Values.resources "capabilities" .Values.capabilities) | nindent 10 }}
           volumeMounts:
             - {name: settings, mountPath: /etc/numoe, readOnly: true}
             - {name: models, mountPath: /models}

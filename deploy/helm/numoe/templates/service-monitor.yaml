@@ -13,4 +13,6 @@ spec:
       interval: 15s
       relabelings:
         - {targetLabel: job, replacement: numoe}  # The alert rules look for this job.
+        # The instance stays the same when the pod moves, so that alerts can compare it with its past.
+        - {targetLabel: instance, replacement: {{ printf "%s/%s" .Release.Namespace (include "numoe.name" .) | quote }}}
 {{- end }}

@@ -42,7 +42,7 @@ spec:
           ports:
             - {name: worker, containerPort: {{ .Values.ports.worker }}}
           readinessProbe: {tcpSocket: {port: worker}, periodSeconds: 5}
-          {{- include "numoe.container" .Values.workers.resources | nindent 10 }}
+          {{- include "numoe.container" (dict "resources" .Values.workers.resources "capabilities" .Values.capabilities) | nindent 10 }}
           volumeMounts:
             - {name: cache, mountPath: /cache}
       volumes:

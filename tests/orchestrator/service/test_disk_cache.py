@@ -26,7 +26,7 @@ def cached(server, model=None, allowed=EXACT, **options):
     return reply.usage.cached_tokens
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen35moe", "deepseek_v2"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen35moe", "deepseek-v2"])
 def test_it_survives_a_crash_and_a_new_placement(family, tmp_path):
     path = write_gguf(tmp_path / "m.gguf", model := without_a_choice(family), family)
     flags = (*EXACTLY, "--cache-dir", folder := tmp_path / "new" / "cache")

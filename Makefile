@@ -10,7 +10,7 @@ export MODEL PROMPT
 # pip then compiles only this CPU's kernels when it installs the checkout. Targets that need all depend on `kernels`.
 export NUMOE_BUILD_THIS_CPU := 1
 
-.PHONY: run kernels this-cpus-kernels test pytest tools lint format bench fuzz hardware-check proto schema
+.PHONY: run kernels this-cpus-kernels test pytest tools lint format bench fuzz hardware-check proto schema dashboard
 
 run: this-cpus-kernels $(VENV)/installed
 	$(BIN)/numoe run -m "$$MODEL" -p "$$PROMPT" -n 200 $(ARGS)
@@ -67,6 +67,9 @@ proto: $(VENV)/dev-installed
 schema: $(VENV)/installed
 	$(BIN)/python -c 'from numoe_orchestrator.config.deployment_writer import schema_text; print(schema_text(), end="")' \
 		> deploy/deployment.schema.json
+
+dashboard: $(VENV)/dev-installed
+	$(BIN)/python deploy/grafana/dashboard.py > deploy/grafana/dashboard.json
 
 $(VENV)/made: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

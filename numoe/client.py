@@ -99,6 +99,17 @@ class Client:
         with self._errors():
             return self._control.Apply(request, **self._options)
 
+    def rehearse(self, deployment: str = "", *, rebalance: bool = False) -> list[str]:
+        """Returns a sentence for each thing that `apply` would move."""
+        request = control_pb2.ApplyRequest(deployment=deployment, rebalance=rebalance)
+        with self._errors():
+            return list(self._control.Rehearse(request, **self._options).moves)
+
+    def export(self) -> str:
+        """Returns the deployment in force as a file's text. A service that has keys asks for the admin token."""
+        with self._errors():
+            return str(self._control.Export(control_pb2.ExportRequest(), **self._options).deployment)
+
     def close(self) -> None:
         self._channel.close()
 

@@ -120,6 +120,10 @@ class ModelPlan:
     value_type: str = "f16"
     changes: Changes = UNCHANGED
 
+    @property
+    def block_count(self) -> int:
+        return self.stages[-1].end - 1  # The stages count the output layer as one more block.
+
     def shards_of(self, kind: str, layer: int) -> list[Shard]:
         return self._shards_by_module.get((kind, layer), [])
 

@@ -1,7 +1,7 @@
 """What all of numoe's gRPC channels and servers agree on: options, bearer tokens, and the statuses of errors."""
 
 import hmac
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import grpc
 
@@ -59,14 +59,6 @@ def is_authorised(metadata: Iterable[tuple[str, str | bytes]] | None, token: str
     if scheme.lower() != "bearer":
         return False
     return hmac.compare_digest(presented.encode(errors="replace"), token.encode())
-
-
-def accepted_key(metadata: Collection[tuple[str, str | bytes]] | None, keys: Iterable[str]) -> str | None:
-    """Returns the key that the call presents, if that is one of `keys`."""
-    for key in keys:
-        if is_authorised(metadata, key):
-            return key
-    return None
 
 
 def status_of(error: NumoeError) -> grpc.StatusCode:

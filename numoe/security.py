@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import ssl
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -38,10 +39,9 @@ class Security:
     key: str | None = None
     ca: str | None = None  # This signs the servers that we call. With it, our channels use TLS.
     client_ca: str | None = None  # This signs the clients that may call us.
-    api_keys: tuple[str, ...] = field(default=(), repr=False)  # These take the place of `token` on our own ports.
 
     @classmethod
-    def from_environment(cls, api_keys: tuple[str, ...] = ()) -> Self:
+    def from_environment(cls) -> Self:
         security = cls(
             token=_variable("TOKEN"),
             worker_token=_variable("WORKER_TOKEN"),
@@ -50,23 +50,17 @@ class Security:
             key=_variable("TLS_KEY"),
             ca=_variable("TLS_CA"),
             client_ca=_variable("TLS_CLIENT_CA"),
-            api_keys=api_keys,
         )
         security._check_tokens()
         security._check_tls_files()
         return security
 
-    @property
-    def client_keys(self) -> tuple[str, ...]:
-        """The keys that clients may present. With none, clients need no key."""
-        if self.api_keys:
-            return self.api_keys
-        return (self.token,) if self.token else ()
-
-    def check_keys_differ(self) -> None:
-        """A key for inference must open nothing else."""
+    def check_client_keys(self, keys: Collection[str]) -> None:
+        """A key for inference must be one that a client can send, and must open nothing else."""
+        for key in keys:
+            rpc.credentials(key)
         for name, token in (("NUMOE_ADMIN_TOKEN", self.admin_token), ("NUMOE_WORKER_TOKEN", self.worker_token)):
-            if token in self.client_keys:
+            if token in keys:
                 raise InputError(f"{name} must differ from the token that clients have.")
 
     def check_exposure(self, host: str, variable: str) -> None:
@@ -105,7 +99,7 @@ class Security:
         return kind.secure_channel(address, credentials, options)
 
     def _check_tokens(self) -> None:
-        for token in (self.token, self.worker_token, self.admin_token, *self.api_keys):
+        for token in (self.token, self.worker_token, self.admin_token):
             rpc.credentials(token)  # This refuses a token that no client could send.
 
     def _check_tls_files(self) -> None:

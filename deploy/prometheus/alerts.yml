@@ -22,6 +22,20 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: The worker had AMX and now has not. numoe doctor says why.}
+      - alert: NumoeErrors
+        expr: >
+          sum by (instance) (rate(numoe_requests_total{outcome="error"}[10m]))
+          / sum by (instance) (rate(numoe_requests_total[10m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: Over 5% of requests fail. Look in the log for lost workers and for time limits.}
+      - alert: NumoeSlowFirstToken
+        # Choose a limit that suits your model and your prompts.
+        expr: >
+          histogram_quantile(0.9, sum by (instance, le) (rate(numoe_time_to_first_token_seconds_bucket[10m]))) > 60
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "A tenth of requests wait over a minute. Raise -c, set --cache-dir, or add a replica."}
       - alert: NumoeQueueGrowing
         expr: deriv(numoe_num_requests_waiting[10m]) > 0 and numoe_num_requests_waiting > 10
         for: 10m

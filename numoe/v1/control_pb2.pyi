@@ -46,6 +46,7 @@ class StatusReply(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
+    PLACEMENT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name that the metrics carry."""
     state: _builtins.str
@@ -58,6 +59,10 @@ class StatusReply(_message.Message):
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
         """In the plan's order."""
 
+    @_builtins.property
+    def placement(self) -> Global___Placement:
+        """Once there is a plan."""
+
     def __init__(
         self,
         *,
@@ -66,14 +71,172 @@ class StatusReply(_message.Message):
         context: _builtins.int = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         vocabulary: _builtins.int = ...,
+        placement: Global___Placement | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "model", b"model", "state", b"state", "vocabulary", b"vocabulary", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "model", b"model", "placement", b"placement", "state", b"state", "vocabulary", b"vocabulary", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StatusReply: _TypeAlias = StatusReply  # noqa: Y015
+
+@_typing.final
+class Placement(_message.Message):
+    """The placement in force, with nothing left to `auto`. The first four are spelled as in a deployment file."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPLIT_FIELD_NUMBER: _builtins.int
+    GPU_LAYERS_FIELD_NUMBER: _builtins.int
+    CPU_MOE_FIELD_NUMBER: _builtins.int
+    NO_HOST_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    split: _builtins.str
+    """How CPU workers divide a layer."""
+    gpu_layers: _builtins.str
+    """A number, or "all"."""
+    cpu_moe: _builtins.str
+    """"true", "false" or a number."""
+    no_host: _builtins.str
+    """"true" or "false"."""
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockPlacement]:
+        """One for each block, in order."""
+
+    @_builtins.property
+    def embeddings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The workers that hold the embeddings."""
+
+    @_builtins.property
+    def output(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The workers that hold the output layer."""
+
+    def __init__(
+        self,
+        *,
+        split: _builtins.str = ...,
+        gpu_layers: _builtins.str = ...,
+        cpu_moe: _builtins.str = ...,
+        no_host: _builtins.str = ...,
+        layers: _abc.Iterable[Global___BlockPlacement] | None = ...,
+        embeddings: _abc.Iterable[_builtins.str] | None = ...,
+        output: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_moe", b"cpu_moe", "embeddings", b"embeddings", "gpu_layers", b"gpu_layers", "layers", b"layers", "no_host", b"no_host", "output", b"output", "split", b"split"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Placement: _TypeAlias = Placement  # noqa: Y015
+
+@_typing.final
+class BlockPlacement(_message.Message):
+    """The workers that hold each part of one block."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTENTION_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    DENSE_FIELD_NUMBER: _builtins.int
+    STREAMED_TO_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def attention(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its attention, or its recurrent layer."""
+
+    @_builtins.property
+    def experts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its routed experts."""
+
+    @_builtins.property
+    def dense(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its dense layer, or its shared expert."""
+
+    @_builtins.property
+    def streamed_to(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The GPUs that its experts are streamed to for long steps."""
+
+    def __init__(
+        self,
+        *,
+        attention: _abc.Iterable[_builtins.str] | None = ...,
+        experts: _abc.Iterable[_builtins.str] | None = ...,
+        dense: _abc.Iterable[_builtins.str] | None = ...,
+        streamed_to: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "dense", b"dense", "experts", b"experts", "streamed_to", b"streamed_to"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlockPlacement: _TypeAlias = BlockPlacement  # noqa: Y015
+
+@_typing.final
+class RehearseReply(_message.Message):
+    """What would change."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MOVES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def moves(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A sentence for each change, or none."""
+
+    def __init__(
+        self,
+        *,
+        moves: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["moves", b"moves"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RehearseReply: _TypeAlias = RehearseReply  # noqa: Y015
+
+@_typing.final
+class ExportRequest(_message.Message):
+    """Asks for the deployment in force."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExportRequest: _TypeAlias = ExportRequest  # noqa: Y015
+
+@_typing.final
+class ExportReply(_message.Message):
+    """The deployment in force."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEPLOYMENT_FIELD_NUMBER: _builtins.int
+    deployment: _builtins.str
+    """The text of a deployment file. It holds no secret."""
+    def __init__(
+        self,
+        *,
+        deployment: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExportReply: _TypeAlias = ExportReply  # noqa: Y015
 
 @_typing.final
 class WorkerStatus(_message.Message):
@@ -266,7 +429,7 @@ class ApplyRequest(_message.Message):
     DEPLOYMENT_FIELD_NUMBER: _builtins.int
     REBALANCE_FIELD_NUMBER: _builtins.int
     deployment: _builtins.str
-    """The text of a deployment file for the same model. Its paths are the service's, and `serve` is not read.
+    """The text of a deployment file. Its paths are the service's, and `serve` is not read.
     The model's settings, the draft, the threads and whatever flags set stay unless it states them.
     """
     rebalance: _builtins.bool

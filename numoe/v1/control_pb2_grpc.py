@@ -50,6 +50,16 @@ class ControlStub:
                 request_serializer=numoe_dot_v1_dot_control__pb2.ApplyRequest.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_control__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.Rehearse = channel.unary_unary(
+                '/numoe.v1.Control/Rehearse',
+                request_serializer=numoe_dot_v1_dot_control__pb2.ApplyRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_control__pb2.RehearseReply.FromString,
+                _registered_method=True)
+        self.Export = channel.unary_unary(
+                '/numoe.v1.Control/Export',
+                request_serializer=numoe_dot_v1_dot_control__pb2.ExportRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_control__pb2.ExportReply.FromString,
+                _registered_method=True)
 
 
 class ControlServicer:
@@ -71,7 +81,21 @@ class ControlServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Apply(self, request, context):
-        """Moves to a new placement, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other.
+        """Moves to a new placement or model, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rehearse(self, request, context):
+        """Says what Apply would move, and changes nothing. It takes the same token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Export(self, request, context):
+        """Writes the deployment in force as a file. If the service has keys, it takes NUMOE_ADMIN_TOKEN.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -94,6 +118,16 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Apply,
                     request_deserializer=numoe_dot_v1_dot_control__pb2.ApplyRequest.FromString,
                     response_serializer=numoe_dot_v1_dot_control__pb2.StatusReply.SerializeToString,
+            ),
+            'Rehearse': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rehearse,
+                    request_deserializer=numoe_dot_v1_dot_control__pb2.ApplyRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_control__pb2.RehearseReply.SerializeToString,
+            ),
+            'Export': grpc.unary_unary_rpc_method_handler(
+                    servicer.Export,
+                    request_deserializer=numoe_dot_v1_dot_control__pb2.ExportRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_control__pb2.ExportReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +212,60 @@ class Control:
             '/numoe.v1.Control/Apply',
             numoe_dot_v1_dot_control__pb2.ApplyRequest.SerializeToString,
             numoe_dot_v1_dot_control__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rehearse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Control/Rehearse',
+            numoe_dot_v1_dot_control__pb2.ApplyRequest.SerializeToString,
+            numoe_dot_v1_dot_control__pb2.RehearseReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Export(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Control/Export',
+            numoe_dot_v1_dot_control__pb2.ExportRequest.SerializeToString,
+            numoe_dot_v1_dot_control__pb2.ExportReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,7 +38,11 @@ class ControlStub:
     Routing: _grpc.UnaryUnaryMultiCallable[_control_pb2.RoutingRequest, _control_pb2.RoutingReply]
     """How often each expert has been chosen since the workers last loaded."""
     Apply: _grpc.UnaryUnaryMultiCallable[_control_pb2.ApplyRequest, _control_pb2.StatusReply]
-    """Moves to a new placement, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other."""
+    """Moves to a new placement or model, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other."""
+    Rehearse: _grpc.UnaryUnaryMultiCallable[_control_pb2.ApplyRequest, _control_pb2.RehearseReply]
+    """Says what Apply would move, and changes nothing. It takes the same token."""
+    Export: _grpc.UnaryUnaryMultiCallable[_control_pb2.ExportRequest, _control_pb2.ExportReply]
+    """Writes the deployment in force as a file. If the service has keys, it takes NUMOE_ADMIN_TOKEN."""
 
 @_typing.type_check_only
 class ControlAsyncStub(ControlStub):
@@ -50,7 +54,11 @@ class ControlAsyncStub(ControlStub):
     Routing: _aio.UnaryUnaryMultiCallable[_control_pb2.RoutingRequest, _control_pb2.RoutingReply]  # type: ignore[assignment]
     """How often each expert has been chosen since the workers last loaded."""
     Apply: _aio.UnaryUnaryMultiCallable[_control_pb2.ApplyRequest, _control_pb2.StatusReply]  # type: ignore[assignment]
-    """Moves to a new placement, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other."""
+    """Moves to a new placement or model, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other."""
+    Rehearse: _aio.UnaryUnaryMultiCallable[_control_pb2.ApplyRequest, _control_pb2.RehearseReply]  # type: ignore[assignment]
+    """Says what Apply would move, and changes nothing. It takes the same token."""
+    Export: _aio.UnaryUnaryMultiCallable[_control_pb2.ExportRequest, _control_pb2.ExportReply]  # type: ignore[assignment]
+    """Writes the deployment in force as a file. If the service has keys, it takes NUMOE_ADMIN_TOKEN."""
 
 class ControlServicer(metaclass=_abc_1.ABCMeta):
     """What operators ask of a running service."""
@@ -77,6 +85,22 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ApplyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.StatusReply, _abc.Awaitable[_control_pb2.StatusReply]]:
-        """Moves to a new placement, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other."""
+        """Moves to a new placement or model, and drops no request. It takes NUMOE_ADMIN_TOKEN, and no other."""
+
+    @_abc_1.abstractmethod
+    def Rehearse(
+        self,
+        request: _control_pb2.ApplyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.RehearseReply, _abc.Awaitable[_control_pb2.RehearseReply]]:
+        """Says what Apply would move, and changes nothing. It takes the same token."""
+
+    @_abc_1.abstractmethod
+    def Export(
+        self,
+        request: _control_pb2.ExportRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.ExportReply, _abc.Awaitable[_control_pb2.ExportReply]]:
+        """Writes the deployment in force as a file. If the service has keys, it takes NUMOE_ADMIN_TOKEN."""
 
 def add_ControlServicer_to_server(servicer: ControlServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -89,3 +89,23 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, instance: a}
             exp_annotations: {summary: A few experts do most of the work. Try numoe apply --rebalance.}
+  - interval: 1m
+    input_series:
+      - {series: 'numoe_requests_total{instance="a", outcome="stop"}', values: 0+10x39}
+      - {series: 'numoe_requests_total{instance="a", outcome="error"}', values: 0x14 1+2x24}
+      - {series: 'numoe_time_to_first_token_seconds_bucket{instance="a", le="60"}', values: 0+10x14 145+5x24}
+      - {series: 'numoe_time_to_first_token_seconds_bucket{instance="a", le="100"}', values: 0+10x39}
+      - {series: 'numoe_time_to_first_token_seconds_bucket{instance="a", le="+Inf"}', values: 0+10x39}
+    alert_rule_test:
+      - {alertname: NumoeErrors, eval_time: 14m}
+      - {alertname: NumoeSlowFirstToken, eval_time: 14m}
+      - alertname: NumoeErrors
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: Over 5% of requests fail. Look in the log for lost workers and for time limits.}
+      - alertname: NumoeSlowFirstToken
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "A tenth of requests wait over a minute. Raise -c, set --cache-dir, or add a replica."}

@@ -1,12 +1,10 @@
-"""What deploy/ has for operators: Prometheus, the dashboard, the chart, compose and systemd."""
+"""What deploy/ has for operators: alerts, examples, the chart, compose and systemd."""
 
 import json
 import re
 import shlex
-import shutil
 import socket
 import subprocess
-import urllib.parse
 from contextlib import ExitStack, suppress
 
 import kubernetes_validate
@@ -16,7 +14,10 @@ import yaml
 from numoe import Client
 from numoe_orchestrator.cli import flags
 from tests.support import builds
+from tests.support.gpus import machine_with
 from tests.support.processes import http_get, serving, start, wait_until
+from tests.support.tiny_gguf import write_gguf
+from tests.support.tiny_models import make_model
 
 DEPLOY = builds.ROOT / "deploy"
 
@@ -42,34 +43,19 @@ def test_the_alert_rules():
     assert set(alerts) == set(re.findall(r"alertname: (\w+)", (builds.TESTS / "deploy/alert_cases.yml").read_text()))
 
 
-def test_prometheus_has_data_for_every_query_of_the_dashboard(granite, tmp_path):
-    def has_data(query):
-        filled = query.replace("$__rate_interval", "1m").replace("$instance", ".*").replace("$layer", "1")
-        status, text = http_get(address, f"/api/v1/query?{urllib.parse.urlencode({'query': filled})}")
-        assert status == 200, text
-        return any(each["value"][1] != "NaN" for each in json.loads(text)["data"]["result"])
-
-    def all_have_data():
-        server.client.generate("the experts " * 40, max_tokens=20, ignore_eos=True)
-        return answers(address, "/-/ready") and all(map(has_data, queries))
-
-    queries = [
-        t["expr"]
-        for panel in json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
-        for t in panel["targets"]
-    ]
-    queries += re.findall(r"numoe_\w+", (DEPLOY / "prometheus/alerts.yml").read_text())
-    settings, address = shutil.copytree(DEPLOY / "prometheus", tmp_path / "settings"), f"127.0.0.1:{free_port()}"
-    command = [builds.tool("prometheus"), f"--config.file={settings}/prometheus.yml", f"--web.listen-address={address}"]
-    with serving("-m", granite.gguf, "--cpu-workers", 2) as server:
-        (settings / "targets.yml").write_text(json.dumps([{"targets": [server.http]}]))
-        with subprocess.Popen(
-            [*command, f"--storage.tsdb.path={tmp_path}/data"], stderr=subprocess.DEVNULL
-        ) as prometheus:
-            try:
-                wait_until(all_have_data, 60)
-            finally:
-                prometheus.kill()
+@pytest.mark.parametrize("file", sorted(DEPLOY.glob("*.yaml")), ids=lambda file: file.name)
+def test_each_example_starts(file, tmp_path):
+    """The model is a tiny one, the cards are WebGPU's first, and the sockets are this machine's first."""
+    example = yaml.safe_load(file.read_text())
+    path = write_gguf(tmp_path / "m.gguf", make_model("qwen3moe", num_experts=40), "qwen3moe")
+    example["model"] = {"source": str(path), "context": 256}
+    for worker in example["workers"]:
+        worker.update({"numa_node": 0} if "numa_node" in worker else {})
+        worker.update({"kind": "webgpu", "device": 0} if worker["kind"] == "cuda" else {})
+    (tmp_path / "d.yaml").write_text(json.dumps(example))
+    has_gpu = "cuda" in file.read_text()
+    with serving("-f", tmp_path / "d.yaml", machine=machine_with("webgpu") if has_gpu else builds.HERE) as server:
+        assert len(server.client.generate("a", max_tokens=2, ignore_eos=True).token_ids) == 2
 
 
 def rendered(tmp_path, **values):

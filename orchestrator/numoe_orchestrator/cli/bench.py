@@ -8,7 +8,7 @@ from typing import Any
 
 from numoe.errors import InputError
 from numoe.limits import PAGE_TOKENS
-from numoe.plan import BUFFERS
+from numoe.plan import BUFFERS, Plan
 from numoe_orchestrator.cli import bench_profile, bench_table, display, sweep
 from numoe_orchestrator.cli.bench_table import Run
 from numoe_orchestrator.cli.overrides import deployment_from
@@ -21,6 +21,9 @@ _DEFAULT_PROMPTS = (512,)
 _DEFAULT_SWEEP_PROMPTS = (64, 512)
 _DEFAULT_GENERATED = (128,)
 
+# This has the report for each combination of listed flags, by the id of their namespace, and each plan.
+_Measured = dict[tuple[int, Plan], dict[str, Any]]
+
 log = logging.getLogger(__name__)
 
 
@@ -29,10 +32,12 @@ def main(args: Namespace) -> None:
     cases = list(_cases(args))
     runs = []
     reports = []
+    measured: _Measured = {}
     for settings, own_args, deployment in cases:
         try:
-            run, report = _run(settings, own_args, deployment)
-            runs.append(run)
+            run, report = _run(settings, own_args, deployment, measured)
+            if run:
+                runs.append(run)
         except InputError as error:
             if len(cases) == 1:
                 raise
@@ -77,10 +82,17 @@ def _workload_from(args: Namespace) -> Workload:
     return Workload(prompts, generated, tuple(args.pg), args.n_depth, args.repetitions, args.sequences)
 
 
-def _run(settings: dict[str, Any], args: Namespace, deployment: Deployment) -> tuple[Run, dict[str, Any]]:
-    """Returns what the table shows, and what --json prints."""
+def _run(
+    settings: dict[str, Any], args: Namespace, deployment: Deployment, measured: _Measured
+) -> tuple[Run | None, dict[str, Any]]:
+    """Returns what the table shows, and what --json prints. A sweep measures no placement twice."""
     workload = _workload_from(args)
     with Session(setup_from(args, deployment)) as session:
+        case = (id(args), session.service.supervisor.arrangement.planned.plan)
+        if case in measured:
+            twin = bench_table.settings_text(measured[case]["same_as"])
+            log.info("%s gives the same placement as %s, and is left out.", bench_table.settings_text(settings), twin)
+            return None, measured[case]
         measurements = session.call(Benchmark(session.service, workload).run())
         limits = session.call(session.service.cluster.measure_limits()) if args.profile else {}
         workers = session.call(session.service.status()).workers
@@ -104,6 +116,7 @@ def _run(settings: dict[str, Any], args: Namespace, deployment: Deployment) -> t
         report["profile"] = {
             kind: bench_profile.entries_of(measurement, workload.repetitions) for kind, measurement in by_kind.items()
         }
+    measured[case] = {**report, "same_as": settings}
     return run, report
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from numoe.errors import InputError
 from numoe_orchestrator.cli.command_line import CommandLine, Flag
-from numoe_orchestrator.cli.flag_parsing import MAX_LISTED_VALUES, listed_values
 from numoe_orchestrator.cli.llama_options import OPTIONS
+from numoe_orchestrator.config.flags.parsing import MAX_LISTED_VALUES, listed_values
 
 # These flags may list values. Each has the name of its column in llama-bench's table.
 _COLUMNS = {

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from numoe.errors import InputError
-from numoe_orchestrator.cli.flag_parsing import FlagError, FlagParser
 from numoe_orchestrator.cli.llama_options import OPTIONS, Option
+from numoe_orchestrator.config.flags.parsing import FlagError, FlagParser
 
 _VARIABLE_PREFIX = "LLAMA_ARG_"
 _SWITCH_WORDS = dict.fromkeys(("1", "true", "on", "enabled"), True) | dict.fromkeys(
@@ -95,9 +95,11 @@ class CommandLine:
         return (Flag(own_name, values, flag.variable),)
 
     def parsed(self, flags: Sequence[Flag]) -> Namespace:
-        """The flags are translated already."""
+        """The flags are translated already. The result's `given` has the flags as they were, by their destinations."""
         args = self._parser.parse_args([])
+        args.given = {}
         for flag in flags:
+            args.given.setdefault(self._parser.action_of(flag.name).dest, []).append(flag)
             try:
                 self._parser.parse_args(["=".join((flag.name, *flag.values))], args)
             except FlagError as error:

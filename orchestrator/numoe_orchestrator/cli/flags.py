@@ -1,16 +1,18 @@
 """The commands and their flags, in llama.cpp's spelling. This imports nothing that is slow."""
 
 import os
-from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 
 from numoe import __version__
 from numoe.errors import InputError
 from numoe_orchestrator.cli.bench_lists import Variant, combinations_in
 from numoe_orchestrator.cli.command_line import CommandLine
-from numoe_orchestrator.cli.flag_parsing import FlagParser, address, counts, number, prompt_and_reply, text
-from numoe_orchestrator.cli.reply_flags import add_reply_flags
-from numoe_orchestrator.cli.shared_flags import (
+from numoe_orchestrator.config.choices import GPU_KINDS, ISAS
+from numoe_orchestrator.config.flags.parsing import FlagParser, address, counts, number, prompt_and_reply, text
+from numoe_orchestrator.config.flags.replies import add_reply_flags
+from numoe_orchestrator.config.flags.serving import add_serve_flags
+from numoe_orchestrator.config.flags.shared import (
     add_client_flags,
     add_key_flags,
     add_model_flags,
@@ -19,7 +21,6 @@ from numoe_orchestrator.cli.shared_flags import (
     add_save_profile_flag,
     add_tls_flags,
 )
-from numoe_orchestrator.config.choices import GPU_KINDS, ISAS
 
 _READ_LLAMA_VARIABLES = ("run", "serve", "plan")
 _REQUIRED_FLAGS = {"worker": "--listen", "perplexity": "--text", "tokenize": "--text"}
@@ -48,6 +49,7 @@ def _add_worker(parser: ArgumentParser) -> None:
 def _add_apply(parser: ArgumentParser) -> None:
     parser.add_argument("-f", "--file", type=Path, metavar="YAML", help="default: the one in force, on all its workers")
     parser.add_argument("--rebalance", action="store_true", help="place experts by the service's own counts")
+    parser.add_argument("--dry-run", action="store_true", help="show what would move, and change nothing")
     add_client_flags(parser)
 
 
@@ -64,49 +66,6 @@ def _add_run(parser: ArgumentParser) -> None:
     add("-np", "--parallel", type=number(-1, 128), help=SUPPRESS)
     add("--log-disable", action="store_true", help="log only errors")
     add_save_profile_flag(parser)
-    add_placement_flags(parser)
-    add_reply_flags(parser)
-
-
-def _add_serve(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--grpc", type=address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
-    add("--http", type=address, metavar="HOST:PORT", help="/v1, /metrics and /health (default: 127.0.0.1:8080)")
-    add("--metrics-listen", type=address, metavar="HOST:PORT", help="moves /metrics to a port that needs no token")
-    add_opt_out_flag(parser)
-    add("--host", type=text, help="the host of --http")
-    add("--port", type=number(0, 65535), help="the port of --http")
-    add("-a", "--alias", type=text, metavar="NAME", help="the model's name in replies and metrics")
-    add_key_flags(parser, "calls need one (default: NUMOE_TOKEN and LLAMA_API_KEY)")
-    add(
-        "--cors-origin",
-        type=text,
-        action="append",
-        metavar="ORIGIN",
-        help="a web page that may call, beyond localhost",
-    )
-    add(
-        "-np",
-        "--parallel",
-        type=number(-1, 128),
-        metavar="N",
-        help="the most requests that run together (default: 128)",
-    )
-    add("--max-queue", type=number(0, 65536), metavar="N", help="the most that wait besides (default: 1024)")
-    add("--request-timeout", type=number(1), metavar="SECONDS", help="the longest that one may take (default: any)")
-    add(
-        "--drain-timeout",
-        type=number(0),
-        default=25,
-        metavar="SECONDS",
-        help="for requests to end at SIGTERM (default: 25)",
-    )
-    add("--cache-dir", "--slot-save-path", type=Path, metavar="DIR", help="keep the prefix cache here across restarts")
-    add("--cache-disk", metavar="SIZE", help="the most that it holds (default: 32GiB)")
-    add("--prefill-assistant", action=BooleanOptionalAction, default=True, help="continue a last assistant message")
-    add("--slots", action=BooleanOptionalAction, default=True, help="serve /slots")
-    add("--metrics", action="store_true", help="add llama-server's names to /metrics")
-    add("--log-disable", action="store_true", help="log only errors")
     add_placement_flags(parser)
     add_reply_flags(parser)
 
@@ -174,10 +133,11 @@ def _add_perplexity(parser: ArgumentParser) -> None:
 def _add_plan(parser: ArgumentParser) -> None:
     parser.add_argument("--hardware", type=Path, metavar="YAML", help="plan for the machine that this describes")
     parser.add_argument("--write", type=Path, metavar="YAML", help="save the plan's settings as a new deployment file")
-    _add_serve(parser)
+    add_serve_flags(parser)
 
 
 def _add_status(parser: ArgumentParser) -> None:
+    parser.add_argument("--export", action="store_true", help="print a deployment file that gives this service again")
     add_client_flags(parser)
     add_key_flags(parser, _CLIENT_KEY_HELP)
     add_save_profile_flag(parser)
@@ -196,9 +156,9 @@ def _add_doctor(parser: ArgumentParser) -> None:
 
 _COMMANDS = {
     "run": ("Stream a reply to a prompt, or chat.", _add_run),
-    "serve": ("Serve gRPC, the OpenAI and Anthropic APIs, and metrics, until SIGTERM.", _add_serve),
+    "serve": ("Serve gRPC, the OpenAI and Anthropic APIs, and metrics, until SIGTERM.", add_serve_flags),
     "worker": ("Be a worker for an orchestrator on another host.", _add_worker),
-    "apply": ("Move a running service to a new placement. Needs NUMOE_ADMIN_TOKEN.", _add_apply),
+    "apply": ("Move a running service to a new placement or model. Needs NUMOE_ADMIN_TOKEN.", _add_apply),
     "plan": ("Show a `serve` line's placement, its memory and its estimated speed. Loads no weights.", _add_plan),
     "bench": ("Measure prompt and generation speed, as llama-bench does.", _add_bench),
     "load": ("Measure a running service's throughput and waiting times, with many clients.", _add_load),
@@ -247,6 +207,11 @@ def _complete(args: Namespace, command: str) -> None:
         raise InputError(f"{required} is required.{hint} See `numoe {command} --help`.")
     if "isa" in args and not args.isa:
         args.isa = _isa_from_environment()
+    export_settings(args)
+
+
+def export_settings(args: Namespace) -> None:
+    """Sets the variables that stand for some of the flags."""
     _export_tls_flags(args)
     # huggingface_hub reads these variables.
     if getattr(args, "hf_token", None):

@@ -378,6 +378,7 @@ _SERVER = [
     _works("--slots", "ENDPOINT_SLOTS"),
     _works("--no-slots", "!ENDPOINT_SLOTS"),
     _works("--log-disable"),
+    _becomes("--log-jsonl", "--log-format json"),
     *_idle(
         "numoe has no web page.",
         "--ui --webui --no-ui --no-webui; UI",
@@ -399,7 +400,7 @@ _SERVER = [
         "-lv --verbosity --log-verbosity N",
         "--log-file --log-prompts-dir PATH",
         "--log-colors [on|off|auto]",
-        "--log-prefix --no-log-prefix --log-timestamps --no-log-timestamps --log-jsonl --no-log-jsonl",
+        "--log-prefix --no-log-prefix --log-timestamps --no-log-timestamps --no-log-jsonl",
         "--perf --no-perf",
     ),
     *_refused("Put a reverse proxy in front.", "--api-prefix PREFIX; API_PREFIX", "--reuse-port; REUSE_PORT"),

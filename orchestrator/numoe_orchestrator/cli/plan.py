@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from numoe_orchestrator.cli import display, plan_report
-from numoe_orchestrator.cli.overrides import deployment_from
+from numoe_orchestrator.cli.serve_settings import served_deployment
 from numoe_orchestrator.cluster.probes import Probe, measured_rates
 from numoe_orchestrator.config import hub
 from numoe_orchestrator.config.deployment import Deployment
@@ -20,7 +20,7 @@ from numoe_orchestrator.service.planning import Planning, PlanningOptions, this_
 
 
 def main(args: Namespace) -> None:
-    deployment = deployment_from(args)
+    deployment = served_deployment(args)
     hardware = load_hardware(args.hardware) if args.hardware else this_machine(args.numa)
     hosts = _hosts_of(deployment)
     options = PlanningOptions(args.gpu, hardware_file=args.hardware, asked_to_quantize=bool(args.quantize))

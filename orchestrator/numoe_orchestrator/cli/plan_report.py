@@ -9,15 +9,16 @@ from numoe_orchestrator.cli import display
 from numoe_orchestrator.hardware.number_lists import format_list
 from numoe_orchestrator.hardware.units import size_text
 from numoe_orchestrator.planner import Planned
+from numoe_orchestrator.planner.description import holders_by_part
 
 
 def as_json(planned: Planned) -> dict[str, Any]:
     plan = planned.plan
     names = [worker.name for worker in plan.workers]
     report: dict[str, Any] = {"workers": _workers_json(planned)}
-    report.update(_placement_json(plan.models[0], names))
+    report.update(holders_by_part(plan.models[0], names))
     if len(plan.models) > 1:
-        report["draft"] = _placement_json(plan.models[1], names)
+        report["draft"] = holders_by_part(plan.models[1], names)
     report["settings"] = _settings(planned)
     return report
 
@@ -50,10 +51,6 @@ def _settings(planned: Planned) -> dict[str, Any]:
     return settings
 
 
-def _block_count(model: ModelPlan) -> int:
-    return model.stages[-1].end - 1  # The stages count the output layer as one more block.
-
-
 def _workers_json(planned: Planned) -> list[dict[str, Any]]:
     pages = planned.plan.models[0].pages
     return [
@@ -71,24 +68,6 @@ def _workers_json(planned: Planned) -> list[dict[str, Any]]:
     ]
 
 
-def _placement_json(model: ModelPlan, names: list[str]) -> dict[str, Any]:
-    def holders(kind: str, layer: int, streamed: bool = False) -> list[str]:
-        return [names[shard.worker] for shard in model.shards_of(kind, layer) if shard.streamed == streamed]
-
-    block_count = _block_count(model)
-    layers = []
-    for layer in range(block_count):
-        entry = {"attention": holders("attention", layer), "experts": holders("experts", layer)}
-        dense = holders("dense", layer)
-        if dense:
-            entry["dense"] = dense
-        streamed_to = holders("experts", layer, streamed=True)
-        if streamed_to:
-            entry["streamed_to"] = streamed_to
-        layers.append(entry)
-    return {"layers": layers, "embeddings": holders("embeddings", 0), "output": holders("output", block_count)}
-
-
 def _print_placement(title: str, model: ModelPlan, names: list[str]) -> None:
     """Consecutive blocks whose sublayers are on the same workers make one row."""
 
@@ -98,7 +77,7 @@ def _print_placement(title: str, model: ModelPlan, names: list[str]) -> None:
     def layout(layer: int) -> list[tuple[int, str, bool]]:
         return [(shard.worker, shard.kind, shard.streamed) for shard in _shards_of_blocks(model, [layer])]
 
-    block_count = _block_count(model)
+    block_count = model.block_count
     rows = [row("input", model.shards_of("embeddings", 0))]
     for _, group in itertools.groupby(range(block_count), layout):
         layers = list(group)

@@ -1,4 +1,4 @@
-"""Turns the flags of reply_flags.py into the service's defaults."""
+"""Turns the flags of config/flags/replies.py into the service's defaults."""
 
 from argparse import Namespace
 from pathlib import Path

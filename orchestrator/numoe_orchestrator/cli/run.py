@@ -7,17 +7,17 @@ from pathlib import Path
 
 from numoe.client import Client
 from numoe.errors import InputError
-from numoe.security import Security
 from numoe.v1.inference_pb2 import GenerateReply
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.conversation import Conversation
-from numoe_orchestrator.cli.flag_parsing import unescaped
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Ports, Session
 from numoe_orchestrator.cli.setup import setup_from
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.expert_profile import save_profile
+from numoe_orchestrator.config.flags.parsing import unescaped
 from numoe_orchestrator.config.text_files import read_text
+from numoe_orchestrator.requests.keyring import ApiKey, Keyring
 from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def main(args: Namespace) -> None:
     setup = setup_from(args, deployment_from(args))
     token = secrets.token_hex(16)
     with (
-        Session(setup, Ports(grpc=Address("127.0.0.1", 0)), Security(token)) as session,
+        Session(setup, Ports(grpc=Address("127.0.0.1", 0)), keyring=Keyring([ApiKey(token)])) as session,
         Client(str(session.ports.grpc), token=token, plaintext=True) as client,
     ):
         has_template = session.service.inference.tokenizer.vocabulary.chat_template is not None

@@ -17,9 +17,11 @@ from numoe_orchestrator.cli.display import loading_bar
 from numoe_orchestrator.cluster.cluster import Progress
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.origins import Origins
+from numoe_orchestrator.requests.keyring import Keyring
 from numoe_orchestrator.server.grpc_server import start_grpc
 from numoe_orchestrator.server.metrics import Metrics
 from numoe_orchestrator.service.service import Service
+from numoe_orchestrator.service.services import Services
 from numoe_orchestrator.service.setup import Setup
 
 Result = TypeVar("Result")
@@ -40,17 +42,27 @@ class Ports(NamedTuple):
 class Session:
     """Inside `with`, the model answers. On leaving, however that happens, the workers have ended."""
 
-    service: Service
+    services: Services
 
     def __init__(
-        self, setup: Setup, ports: Ports | None = None, security: Security | None = None, origins: Origins | None = None
+        self,
+        setup: Setup,
+        ports: Ports | None = None,
+        security: Security | None = None,
+        keyring: Keyring | None = None,
+        origins: Origins | None = None,
     ) -> None:
         self.ports = ports or Ports()  # Once the servers listen, this has the real ports in place of any 0.
         self.load_seconds = 0.0
         self._setup = setup
         self._security = security or Security()
+        self._keyring = keyring or Keyring()
         self._origins = origins or Origins(())
         self._ready: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    @property
+    def service(self) -> Service:
+        return self.services.current
 
     def __enter__(self) -> Self:
         started = time.perf_counter()
@@ -91,10 +103,10 @@ class Session:
         try:
             # The servers start first, to answer health checks, and stop first, to fail requests cleanly.
             async with AsyncExitStack() as workers, AsyncExitStack() as servers:
-                self.service = Service(self._setup)
-                metrics = Metrics(self.service)
+                self.services = Services(self._setup)
+                metrics = Metrics(self.services, self._keyring)
                 self.ports = await self._start_servers(servers, metrics)
-                await self.service.start(workers, progress, metrics.requests)
+                await self.services.start(workers, progress, metrics.observer_for)
                 self._ready.set_result(None)
                 await asyncio.Event().wait()  # Leaving the session cancels this.
         except Exception as error:
@@ -105,12 +117,12 @@ class Session:
     async def _start_servers(self, stack: AsyncExitStack, metrics: Metrics) -> Ports:
         grpc, http, monitoring = self.ports
         if grpc:
-            grpc = await start_grpc(stack, self.service, metrics.requests, grpc, self._security)
+            grpc = await start_grpc(stack, self.services, metrics, grpc, self._security, self._keyring)
         if http:
             from numoe_orchestrator.server.http_server import start_http  # This is slow to import.
 
             http, monitoring = await start_http(
-                stack, self.service, metrics, http, monitoring, self._security, self._origins
+                stack, self.services, metrics, http, monitoring, self._security, self._keyring, self._origins
             )
         return Ports(grpc, http, monitoring)
 

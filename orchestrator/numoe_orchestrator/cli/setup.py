@@ -1,8 +1,6 @@
 """Turns the flags of a command that starts a service into the service's `Setup`."""
 
-import os
 from argparse import Namespace
-from pathlib import Path
 
 from numoe.errors import InputError
 from numoe.limits import MAX_OUTPUTS
@@ -15,7 +13,7 @@ from numoe_orchestrator.engine.speculative.advisor import DraftLengths
 from numoe_orchestrator.requests.defaults import Defaults
 from numoe_orchestrator.service.applying import keys_changed_by_flags
 from numoe_orchestrator.service.planning import Planning, PlanningOptions, this_machine
-from numoe_orchestrator.service.setup import Setup
+from numoe_orchestrator.service.setup import Setup, name_of
 
 MAX_WAITING = 1024
 MAX_DRAFT_TOKENS = 63
@@ -39,7 +37,8 @@ def setup_from(args: Namespace, deployment: Deployment) -> Setup:
 
     without_flags = load_deployment(args.file) if args.file else Deployment(model=deployment.model)
     return Setup(
-        name=_model_name(flags.get("alias"), deployment.model.source),
+        name=flags.get("alias") or name_of(deployment.model.source),
+        has_alias=bool(flags.get("alias")),
         model=model,
         deployment=deployment,
         place=planning,
@@ -56,13 +55,3 @@ def setup_from(args: Namespace, deployment: Deployment) -> Setup:
         shows_slots=flags.get("slots", True),
         has_llama_metrics=flags.get("metrics", False),
     )
-
-
-def _model_name(alias: str | None, source: str) -> str:
-    if alias:
-        name = alias
-    elif os.path.exists(source):
-        name = Path(source).absolute().name
-    else:
-        name = source
-    return name.rstrip(":")

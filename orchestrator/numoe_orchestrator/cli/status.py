@@ -1,20 +1,30 @@
 """`numoe status` shows a running service and its workers."""
 
+import itertools
 from argparse import Namespace
 from typing import Any
 
+from google.protobuf.json_format import MessageToDict
+
 from numoe import rpc
 from numoe.client import Client
-from numoe.v1.control_pb2 import StatusReply, WorkerStatus
+from numoe.security import Security
+from numoe.v1.control_pb2 import Placement, StatusReply, WorkerStatus
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.keys import client_key
 from numoe_orchestrator.config.expert_profile import save_profile
+from numoe_orchestrator.hardware.number_lists import format_list
 
 TIMEOUT_SECONDS = 10
 
 
 def main(args: Namespace) -> None:
-    with Client(str(args.grpc or rpc.DEFAULT_ADDRESS), token=client_key(args), timeout=TIMEOUT_SECONDS) as client:
+    address = str(args.grpc or rpc.DEFAULT_ADDRESS)
+    if args.export:
+        with Client(address, token=Security.from_environment().admin_token, timeout=TIMEOUT_SECONDS) as client:
+            print(client.export(), end="")
+        return
+    with Client(address, token=client_key(args), timeout=TIMEOUT_SECONDS) as client:
         status = client.status()
         if args.save_profile:
             save_profile(client.routing(), args.save_profile)
@@ -25,7 +35,8 @@ def print_status(status: StatusReply, as_json: bool) -> None:
     workers = [_worker_fields(worker) for worker in status.workers]
     if as_json:
         report = {"model": status.model, "state": status.state, "context": status.context, "workers": workers}
-        display.print_json(report)
+        placement = MessageToDict(status.placement, preserving_proto_field_name=True)
+        display.print_json(report | {"placement": placement})
         return
 
     columns = ["name", "kind", "state", "pid", "threads", "numa_node"]
@@ -37,9 +48,24 @@ def print_status(status: StatusReply, as_json: bool) -> None:
     title = f"{status.model}: {status.state}, with {status.context} tokens of context"
     display.print_table(title, columns, rows, numbers_from=3)
     display.print_memory(status.workers)
+    if status.HasField("placement"):
+        _print_placement(status.placement)
     for worker in workers:
         if worker["tuning"]:
             print(f"{worker['name']} {display.tuning_text(worker['tuning'])}")
+
+
+def _print_placement(placement: Placement) -> None:
+    rows = [["input", ", ".join(placement.embeddings), ""]]
+    for block, numbers in itertools.groupby(range(len(placement.layers)), placement.layers.__getitem__):
+        experts = [*(block.experts or block.dense), *(f"streamed to {name}" for name in block.streamed_to)]
+        rows.append([format_list(numbers), ", ".join(block.attention), ", ".join(experts)])
+    rows.append(["output", ", ".join(placement.output), ""])
+    title = (
+        f"Placement: split {placement.split}, gpu_layers {placement.gpu_layers}, cpu_moe {placement.cpu_moe}, "
+        f"no_host {placement.no_host}"
+    )
+    display.print_table(title, ("layers", "workers", "experts"), rows, numbers_from=3)
 
 
 def _worker_fields(worker: WorkerStatus) -> dict[str, Any]:

@@ -152,9 +152,6 @@ class Cluster:
                     calls[worker.name] = worker.stub.Measure(pb.MeasureRequest(), metadata=worker.metadata)
             return {name: await call for name, call in calls.items()}
 
-    def is_alive(self, index: int) -> bool:
-        return index in self.workers and index not in self.lost
-
     async def unless_failed(self, *jobs: Coroutine[Any, Any, object]) -> None:
         """Runs the jobs together. The loss of a worker, or an error in any job, ends them all and is raised."""
         tasks = [asyncio.create_task(job) for job in jobs]

@@ -28,6 +28,10 @@ class Address(NamedTuple):
     def cannot_listen(self, flag: str, reason: object) -> InputError:
         return InputError(f"Cannot listen on {self}: {reason}. Choose another address with {flag}.")
 
+    def as_destination(self) -> "Address":
+        """Returns where a client on the same host finds a server that listens here."""
+        return self._replace(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
+
     def check_free(self, flag: str) -> None:
         """Fails now, with the system's reason, rather than after a download."""
         try:

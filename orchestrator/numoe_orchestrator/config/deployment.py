@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, create_model, field_validator, model_validator
 
 from numoe.checkpoint.changes import Adapter, Changes
 from numoe.limits import MAX_SLOTS, MAX_STEP_ROWS, MAX_WORKERS
-from numoe_orchestrator.config import yaml_file
+from numoe_orchestrator.config import serve_keys, yaml_file
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIONS, ROPE_SCALINGS, SPLITS
 from numoe_orchestrator.config.file_values import (
@@ -289,7 +289,7 @@ class Draft(Section):
     placement: Placement = Placement()
 
 
-class Serve(Section):
+class _DeclaredServe(Section):
     grpc: Annotated[Address, _ADDRESS, _WRITTEN_AS_TEXT] = Field(
         default=Address("127.0.0.1", 50051), description="HOST:PORT"
     )
@@ -310,6 +310,12 @@ class Serve(Section):
     cache_disk: Annotated[int | None, SIZE, WRITTEN_AS_SIZE] = Field(
         default=None, description="As --cache-disk: the most that this folder holds. The default is 32GiB."
     )
+
+
+if TYPE_CHECKING:
+    Serve = _DeclaredServe
+else:
+    Serve = create_model("Serve", __base__=_DeclaredServe, **serve_keys.serve_fields())
 
 
 class Deployment(Section):
@@ -351,12 +357,17 @@ _ModelSection = TypeVar("_ModelSection", Deployment, Draft)
 def load_deployment(path: Path) -> Deployment:
     """A model, an adapter or a profile that lies beside the file is found from any working directory."""
     deployment = _with_paths_from(path.parent, yaml_file.load(path, Deployment))
-    if deployment.serve.cache_dir:
-        folder = path.parent / os.path.expanduser(deployment.serve.cache_dir)
-        deployment = deployment.changed(serve=deployment.serve.changed(cache_dir=str(folder.absolute())))
+    if "serve" in deployment.model_fields_set:
+        deployment = deployment.changed(serve=with_absolute_paths(deployment.serve, path.parent))
     if deployment.draft is None:
         return deployment
     return deployment.changed(draft=_with_paths_from(path.parent, deployment.draft))
+
+
+def with_absolute_paths(serve: Serve, folder: Path) -> Serve:
+    keys = ["cache_dir", *(key for key, action in serve_keys.ACTIONS.items() if serve_keys.is_path(action))]
+    names = {key: getattr(serve, key) for key in keys if getattr(serve, key)}
+    return serve.changed(**{key: os.path.abspath(folder / os.path.expanduser(name)) for key, name in names.items()})
 
 
 def _with_paths_from(folder: Path, section: _ModelSection) -> _ModelSection:

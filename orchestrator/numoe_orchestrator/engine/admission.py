@@ -1,11 +1,14 @@
 """Decides which sequences run, which is to say which have pages, and which wait."""
 
+import bisect
 from collections import deque
 from collections.abc import Set
 
 from numoe.limits import PAGE_TOKENS, max_page_table_entries
 from numoe_orchestrator.engine.kv_cache.pages import PagedCache
 from numoe_orchestrator.engine.sequence import Sequence
+
+PRIORITY_SECONDS = 30  # Each level of priority counts as having waited this much longer, so no request starves.
 
 
 class Admission:
@@ -27,6 +30,9 @@ class Admission:
     @property
     def waiting_count(self) -> int:
         return sum(not sequence.finish_reason for sequence in self.waiting)
+
+    def enqueue(self, sequence: Sequence) -> None:
+        bisect.insort(self.waiting, sequence, key=lambda each: each.arrived - PRIORITY_SECONDS * each.priority)
 
     def available(self, in_flight: Set[Sequence]) -> list[Sequence]:
         """Returns the running sequences that may go into a new step."""

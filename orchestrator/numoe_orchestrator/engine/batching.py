@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from numoe.limits import MAX_OUTPUTS, max_page_table_entries
+from numoe.limits import MAX_OUTPUTS, MAX_STEP_ROWS, max_page_table_entries
 from numoe.plan import ModelPlan
 from numoe_orchestrator.engine.sequence import Sequence
 
 MAX_STEPS = 256  # A multi-step is never longer than this.
-CHUNK_ROWS = 256  # Prompts get this many rows in a step that another request's next token waits for.
+CHUNK_ROWS = 256  # A chunk has this many rows until the speed of prompts is known.
+CHUNK_SECONDS = 0.5  # Prompts get this much time in a step that some request's next token waits for.
+_LEAST_CHUNK_ROWS = 32
+_OLDEST_PART = 4  # The oldest prompt gets at least one in so many of a chunk's rows, so that none starves.
 
 
 @dataclass
@@ -20,10 +23,11 @@ class _StepBudget:
     table_entries: int
 
 
-def fill_step(sequences: list[Sequence], model: ModelPlan) -> dict[Sequence, int]:
+def fill_step(sequences: list[Sequence], model: ModelPlan, chunk_rows: int = CHUNK_ROWS) -> dict[Sequence, int]:
     """Returns the number of rows for each sequence that fits, without its draft tokens.
 
-    Decoding sequences go first. Prompts divide the remaining rows evenly, and the oldest takes any that are left.
+    Decoding sequences go first. Prompts are finished one after another, by priority and then the shortest first.
+    A step that will give some request a token has no more than a chunk of other prompts' rows.
     """
     budget = _StepBudget(model.step_rows, MAX_OUTPUTS, max_page_table_entries(model.pages))
     rows: dict[Sequence, int] = {}
@@ -36,14 +40,27 @@ def fill_step(sequences: list[Sequence], model: ModelPlan) -> dict[Sequence, int
     if not prompts:
         return rows
 
+    chunk_rows = max(chunk_rows, model.offload_rows)
+    decoding_rows = sum(rows.values())
     if rows:
-        budget.rows = min(budget.rows, max(CHUNK_ROWS, model.offload_rows))
-    even_rows = budget.rows // len(prompts)
-    for sequence in prompts:
-        _add_prompt(sequence, even_rows, rows, budget)
-    for sequence in prompts:
+        budget.rows = min(budget.rows, chunk_rows)
+    _add_prompt(prompts[0], min(budget.rows, chunk_rows) // _OLDEST_PART, rows, budget)
+    for sequence in sorted(prompts, key=lambda each: (-each.priority, each.input_count - each.cache.computed)):
         _add_prompt(sequence, budget.rows, rows, budget)
+        if sequence.cache.computed + rows.get(sequence, 0) == sequence.input_count:
+            prompt_rows = sum(rows.values()) - decoding_rows
+            budget.rows = min(budget.rows, max(0, chunk_rows - prompt_rows))
     return rows
+
+
+def next_chunk_rows(chunk_rows: int, prompt_rows: int, seconds: float) -> int:
+    """Returns the size of a chunk after a step has read so many rows of prompts. It moves halfway to the right size."""
+    if prompt_rows < _LEAST_CHUNK_ROWS or seconds <= 0:
+        return chunk_rows
+    fitting = min(MAX_STEP_ROWS, round(CHUNK_SECONDS * prompt_rows / seconds))
+    if prompt_rows < fitting < chunk_rows:
+        return chunk_rows  # Few rows are read less efficiently, so this step does not show that the chunk is too long.
+    return max(_LEAST_CHUNK_ROWS, (chunk_rows + fitting) // 2)
 
 
 def fill_draft_step(sequences: list[Sequence], model: ModelPlan) -> dict[Sequence, int]:

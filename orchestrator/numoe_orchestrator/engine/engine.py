@@ -99,6 +99,9 @@ class Engine:
         self._is_pausing = True
         self.reschedule()
 
+    def unpause(self) -> None:
+        self._is_pausing = False
+
     async def run(self, cluster: Cluster) -> None:
         """Runs steps until it is paused. Raises if the cluster fails."""
         lanes = 1 + len(cluster.plan.later_hosts(SERVED))
@@ -107,7 +110,6 @@ class Engine:
         try:
             async with self._using_disk(cluster):
                 await cluster.unless_failed(*(self._run_lane(cluster, event) for event in self._lane_events))
-            self._is_pausing = False
         finally:
             self._idle_lanes.clear()
             for failed in self.scheduler.stop():

@@ -41,6 +41,7 @@ class Scheduler:
         self.admission = Admission(PagedCache(0), min(max_running, MAX_OUTPUTS))
         self.totals = SchedulerTotals()
         self._draft_lengths = draft_lengths or DraftLengths()
+        self._chunk_rows = batching.CHUNK_ROWS
         self._in_flight: set[Sequence] = set()
 
     def start(self, models: tuple[ModelPlan, ...], lanes: int = 1, keeps_cache: bool = False) -> None:
@@ -60,7 +61,8 @@ class Scheduler:
         return failed
 
     def add(self, sequences: Iterable[Sequence]) -> None:
-        self.admission.waiting.extend(sequences)
+        for sequence in sequences:
+            self.admission.enqueue(sequence)
 
     def clear(self) -> None:
         """Forgets every sequence, because no step will ever run again."""
@@ -96,6 +98,8 @@ class Scheduler:
             self._speculator.take_drafts(batch, results, self._lane_size(), seconds)
             return
         self._speculator.time_served_steps(results, seconds)
+        prompt_rows = sum(count for sequence, count in batch.rows.items() if not sequence.is_decoding)
+        self._chunk_rows = batching.next_chunk_rows(self._chunk_rows, prompt_rows, seconds)
         for sequence, result in results.items():
             if not sequence.finish_reason:
                 self._advance(sequence, batch, result)
@@ -122,7 +126,7 @@ class Scheduler:
         return math.ceil(len(self.admission.running) / self._lanes)
 
     def _served_batch(self, sequences: list[Sequence], is_any_held_back: bool) -> Batch:
-        rows = batching.fill_step(sequences, self._model)
+        rows = batching.fill_step(sequences, self._model, self._chunk_rows)
         batch = Batch(rows, draft_requests=self._speculator.hand_over(sequences, rows))
         must_look_again = is_any_held_back or batch.draft_requests or self._speculator.is_watching(rows)
         if rows and not must_look_again:

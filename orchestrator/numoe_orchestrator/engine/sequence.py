@@ -1,5 +1,6 @@
 """One text that is being continued or scored, and what each part of the scheduler keeps about it."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -77,6 +78,8 @@ class Sequence:
     recurrent: RecurrentState = field(default_factory=RecurrentState)
     draft: DraftState = field(default_factory=DraftState)
     message_ends: tuple[int, ...] = ()  # In a chat, these are the positions at which its messages end.
+    priority: int = 0  # A higher priority goes first.
+    arrived: float = field(default_factory=time.monotonic)
     worker_losses: int = 0  # Workers were lost this many times in its steps, since its last token.
     finish_reason: str | None = None
     error: Exception | None = None

@@ -1,10 +1,12 @@
 """Bounds the number of requests that the service has taken on, and tells when it has none."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from numoe.errors import BusyError
+from numoe_orchestrator.requests.keyring import ApiKey
 
 STALL_SECONDS = 60  # A client that reads nothing of its stream for this long loses the stream, and its place.
 
@@ -17,6 +19,19 @@ class Capacity:
         self.idle.set()
         self._places = places
         self._taken = 0
+        self._requests_by_secret: Counter[str] = Counter()
+
+    @contextmanager
+    def holding_for(self, key: ApiKey, count: int = 1) -> Iterator[None]:
+        """This is `holding`, within the key's own limit."""
+        if key.max_requests and self._requests_by_secret[key.secret] >= key.max_requests:
+            raise BusyError(f"This API key may have {key.max_requests} requests at once. Try again later.")
+        self._requests_by_secret[key.secret] += 1
+        try:
+            with self.holding(count):
+                yield
+        finally:
+            self._requests_by_secret[key.secret] -= 1
 
     @contextmanager
     def holding(self, count: int = 1) -> Iterator[None]:

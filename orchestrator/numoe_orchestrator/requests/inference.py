@@ -53,24 +53,25 @@ class Inference:
         The replies to several requests are numbered on, as if they were one request's.
         """
         sequence_count = sum(min(max(1, request.n), MAX_SEQUENCES) for request in requests)  # `n` is not checked yet.
-        with self._capacity.holding(sequence_count):
+        with self._capacity.holding_for(caller.key, sequence_count):
             arrived = time.monotonic()
             size = sum(request.ByteSize() for request in requests)
             has_grammar = any(map(needs_constraint, requests))
             by_prompt = await off_the_loop(size, lambda: list(map(self.parser.parse, requests)), has_grammar)
             for index, output in enumerate(itertools.chain(*by_prompt)):
                 output.index = index
+                output.sequence.priority = caller.key.priority
                 output.timeline.arrived = arrived
                 output.sequence.prefix_keys = PrefixKeys(caller.cache_scope(output.request.cache_salt))
             async with aclosing(self._pieces(by_prompt, caller)) as pieces:
                 yield sum(outputs[0].prompt_tokens for outputs in by_prompt), pieces
 
     async def score(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreReply:
-        with self._capacity.holding():
+        with self._capacity.holding_for(caller.key):
             tokens = self.parser.limits.checked_text(request.token_ids, "text")
-            scores = await self._scores(tokens, caller.cache_scope(request.cache_salt))
+            scores = await self._scores(tokens, caller, request.cache_salt)
         if scores:
-            self._observer.on_scored(len(tokens))
+            self._observer.on_scored(len(tokens), caller.key.name)
         return pb.ScoreReply(logprobs=[score.logprob for score in scores])
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeReply:
@@ -95,9 +96,9 @@ class Inference:
         with self._capacity.holding():
             return await off_the_loop(size, work)
 
-    async def _scores(self, tokens: list[int], scope: bytes, top_logprobs: int = 0) -> list[TokenLogprobs]:
+    async def _scores(self, tokens: list[int], caller: Caller, salt: str, top_logprobs: int = 0) -> list[TokenLogprobs]:
         scoring = Scoring(top_logprobs)
-        sequence = Sequence(tokens, scoring, PrefixKeys(scope))
+        sequence = Sequence(tokens, scoring, PrefixKeys(caller.cache_scope(salt)), priority=caller.key.priority)
         if sequence.input_count:
             await self._engine.complete(sequence, self._timeout_seconds)
         if any(math.isnan(score.logprob) for score in scoring.logprobs):
@@ -109,7 +110,7 @@ class Inference:
     ) -> AsyncGenerator[pb.GenerateReply, None]:
         """The observer hears of the end before the last piece goes, so that the client finds it in the metrics."""
         outputs = list(itertools.chain(*by_prompt))
-        request_log = RequestLog([first for first, *_ in by_prompt], outputs)
+        request_log = RequestLog([first for first, *_ in by_prompt], outputs, caller)
         last_piece = None
         try:
             for same_prompt in by_prompt:
@@ -148,8 +149,8 @@ class Inference:
         scores = None
         if first.policy.top_logprobs is not None:
             self.parser.fit_to_context(first)
-            scope = caller.cache_scope(first.request.cache_salt)
-            scores = await self._scores(list(first.sequence.tokens), scope, first.policy.top_logprobs)
+            tokens = list(first.sequence.tokens)
+            scores = await self._scores(tokens, caller, first.request.cache_salt, first.policy.top_logprobs)
         return await off_the_loop(first.request.ByteSize(), lambda: [output.echo(scores) for output in outputs])
 
     def _new_pieces(self, outputs: list[OutputProcessor]) -> Iterator[pb.GenerateReply]:

@@ -25,6 +25,7 @@ class RequestSummary(NamedTuple):
     prompt_seconds: float  # This is 0 if the request ended before its first token.
     generation_seconds: float
     ending: str  # This has the sequences' finish reasons.
+    key_name: str
 
     @property
     def computed_tokens(self) -> int:
@@ -39,4 +40,4 @@ class RequestObserver(Protocol):
     def on_end(self, finish_reason: str | None, timeline: Timeline) -> None:
         """This is called for each sequence of a request that generates, however the request ends."""
 
-    def on_scored(self, token_count: int) -> None: ...
+    def on_scored(self, token_count: int, key_name: str) -> None: ...

@@ -5,6 +5,8 @@ import itertools
 import logging
 import time
 
+from numoe_orchestrator.requests.callers import Caller
+from numoe_orchestrator.requests.keyring import UNNAMED
 from numoe_orchestrator.requests.observer import RequestSummary
 from numoe_orchestrator.requests.output import OutputProcessor
 
@@ -17,8 +19,14 @@ _numbers = itertools.count(1)
 class RequestLog:
     """`prompts` has one output processor for each distinct prompt, and `outputs` has them all."""
 
-    def __init__(self, prompts: list[OutputProcessor], outputs: list[OutputProcessor]) -> None:
-        self._number = next(_numbers)
+    def __init__(self, prompts: list[OutputProcessor], outputs: list[OutputProcessor], caller: Caller) -> None:
+        self._key_name = caller.key.name
+        self._label = str(next(_numbers))
+        if caller.request_id:
+            self._label += f" ({caller.request_id})"
+        if self._key_name != UNNAMED:
+            self._label += f" of {self._key_name}"
+        self._fields = {"request_id": caller.request_id, "key_name": self._key_name}  # A log in JSON has these too.
         self._prompts = prompts
         self._outputs = outputs
         self._timer = asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._show_progress)
@@ -27,8 +35,8 @@ class RequestLog:
         self._timer.cancel()
         summary = self._summary()
         log.info(
-            "Request %d: %d prompt tokens, %d cached, %.1f a second; %d generated, %.1f a second; %.2f s queued; %s.",
-            self._number,
+            "Request %s: %d prompt tokens, %d cached, %.1f a second; %d generated, %.1f a second; %.2f s queued; %s.",
+            self._label,
             summary.prompt_tokens,
             summary.cached_tokens,
             summary.computed_tokens / (summary.prompt_seconds or 1),
@@ -38,6 +46,7 @@ class RequestLog:
             else 0,
             summary.queue_seconds,
             summary.ending,
+            extra={"fields": summary._asdict() | self._fields},
         )
         return summary
 
@@ -50,7 +59,13 @@ class RequestLog:
             for output in self._prompts
         )
         if read:
-            log.info("Request %d has read %d of its %d prompt tokens.", self._number, read, total)
+            log.info(
+                "Request %s has read %d of its %d prompt tokens.",
+                self._label,
+                read,
+                total,
+                extra={"fields": self._fields},
+            )
         self._timer = asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._show_progress)
 
     def _summary(self) -> RequestSummary:
@@ -67,4 +82,5 @@ class RequestLog:
             prompt_seconds=max(first_tokens) - scheduled if first_tokens else 0,
             generation_seconds=last_token - min(first_tokens) if first_tokens else 0,
             ending=", ".join(dict.fromkeys(endings)),
+            key_name=self._key_name,
         )

@@ -16,14 +16,19 @@ from numoe.security import Security
 from numoe.v1 import control_pb2, control_pb2_grpc, inference_pb2_grpc
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.config.addresses import Address
-from numoe_orchestrator.requests.callers import Caller
+from numoe_orchestrator.requests.callers import REQUEST_ID_HEADER, Caller, checked_request_id
 from numoe_orchestrator.requests.capacity import STALL_SECONDS
+from numoe_orchestrator.requests.inference import Inference
+from numoe_orchestrator.requests.keyring import Keyring
 from numoe_orchestrator.requests.limits import TooLongError
 from numoe_orchestrator.requests.output import joined
-from numoe_orchestrator.server.request_metrics import RequestMetrics
-from numoe_orchestrator.service.service import STOPPING, Service
+from numoe_orchestrator.server.metrics import Metrics
+from numoe_orchestrator.service.service import STOPPING
+from numoe_orchestrator.service.services import Services
 
 _PUBLIC_SERVICES = ("numoe.v1.Inference", "numoe.v1.Control")
+_ADMIN_METHODS = ("/numoe.v1.Control/Apply", "/numoe.v1.Control/Rehearse")
+_EXPORT_METHOD = "/numoe.v1.Control/Export"  # Its reply shows the paths and the settings of the service's host.
 _STOP_SECONDS = 1
 _REJECTION_REASONS = {
     InputError.status: "invalid",
@@ -35,10 +40,10 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlServicer):
-    def __init__(self, service: Service, security: Security, metrics: RequestMetrics) -> None:
-        self._service = service
+    def __init__(self, services: Services, keyring: Keyring, metrics: Metrics) -> None:
+        self._services = services
         self._metrics = metrics
-        self._security = security
+        self._keyring = keyring
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateReply:
         request.partial_tool_calls = False
@@ -55,80 +60,96 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
                     raise DeadlineError(f"The client took nothing of its stream for {STALL_SECONDS} s.") from None
 
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreReply:
-        async with self._counting_rejections(context):
-            return await self._service.inference.score(request, self._caller(context))
+        async with self._inference(context) as inference:
+            return await inference.score(request, self._caller(context))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeReply:
-        async with self._counting_rejections(context):
-            return await self._service.inference.tokenize(request)
+        async with self._inference(context) as inference:
+            return await inference.tokenize(request)
 
     async def TokenizePrompt(self, request: pb.GenerateRequest, context: Context) -> pb.TokenizeReply:
-        async with self._counting_rejections(context):
-            return await self._service.inference.tokenize_prompt(request)
+        async with self._inference(context) as inference:
+            return await inference.tokenize_prompt(request)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeReply:
-        async with self._counting_rejections(context):
-            return await self._service.inference.detokenize(request)
+        async with self._inference(context) as inference:
+            return await inference.detokenize(request)
 
     async def Status(self, request: control_pb2.StatusRequest, context: Context) -> control_pb2.StatusReply:
         async with _errors_as_statuses(context):
-            return await self._service.status()
+            return await self._services.current.status()
 
     async def Routing(self, request: control_pb2.RoutingRequest, context: Context) -> control_pb2.RoutingReply:
         async with _errors_as_statuses(context):
-            layers = await self._service.routing()
+            layers = await self._services.current.routing()
             return control_pb2.RoutingReply(layers=[control_pb2.LayerRouting(counts=counts) for counts in layers])
 
     async def Apply(self, request: control_pb2.ApplyRequest, context: Context) -> control_pb2.StatusReply:
         async with _errors_as_statuses(context):
-            await self._service.apply(request)
-            return await self._service.status()
+            await self._services.apply(request)
+            return await self._services.current.status()
+
+    async def Rehearse(self, request: control_pb2.ApplyRequest, context: Context) -> control_pb2.RehearseReply:
+        async with _errors_as_statuses(context):
+            return control_pb2.RehearseReply(moves=await self._services.rehearse(request))
+
+    async def Export(self, request: control_pb2.ExportRequest, context: Context) -> control_pb2.ExportReply:
+        async with _errors_as_statuses(context):
+            return control_pb2.ExportReply(deployment=self._services.current.export())
 
     @asynccontextmanager
     async def _generating(
         self, request: pb.GenerateRequest, context: Context
     ) -> AsyncIterator[AsyncIterator[pb.GenerateReply]]:
         async with (
-            self._counting_rejections(context),
-            self._service.inference.generate([request], self._caller(context)) as (_, pieces),
+            self._inference(context) as inference,
+            inference.generate([request], self._caller(context)) as (_, pieces),
         ):
             yield pieces
 
     @asynccontextmanager
-    async def _counting_rejections(self, context: Context) -> AsyncIterator[None]:
+    async def _inference(self, context: Context) -> AsyncIterator[Inference]:
+        """Gives the current model's, and counts the call if it is refused."""
+        request_id = _request_id_of(context)
+        if request_id:
+            context.set_trailing_metadata([(REQUEST_ID_HEADER, request_id)])
         async with _errors_as_statuses(context):
             try:
-                yield
+                with self._services.using() as service:
+                    yield service.inference
             except NumoeError as error:
                 if error.status in _REJECTION_REASONS:
-                    self._metrics.on_rejected(
+                    self._metrics.requests.on_rejected(
                         "too_long" if isinstance(error, TooLongError) else _REJECTION_REASONS[error.status]
                     )
                 raise
 
     def _caller(self, context: Context) -> Caller:
         metadata: Any = context.invocation_metadata()
-        key = rpc.accepted_key(metadata, self._security.client_keys) or ""
+        key = self._keyring.accepted(metadata)
+        if key is None:
+            raise InputError("The API key has just been withdrawn.")
         pem = next(iter(context.auth_context().get("x509_pem_cert", ())), b"")
         certificate = ssl.PEM_cert_to_DER_cert(pem.decode()) if pem else b""
-        return Caller(key, certificate)
+        return Caller(key, certificate, _request_id_of(context))
 
 
 class _Authenticator(grpc.aio.ServerInterceptor):
     """Sees every call before its message is read, and so also guards reflection."""
 
-    def __init__(self, security: Security, metrics: RequestMetrics) -> None:
+    def __init__(self, security: Security, keyring: Keyring, metrics: Metrics) -> None:
         self._security = security
+        self._keyring = keyring
         self._metrics = metrics
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         method = handler_call_details.method
         metadata = handler_call_details.invocation_metadata
-        if method == "/numoe.v1.Control/Apply":
+        if method in _ADMIN_METHODS or (method == _EXPORT_METHOD and self._keyring.keys):
             if not self._is_admin(metadata):
                 return _refusing_handler("This call needs the service to have NUMOE_ADMIN_TOKEN, and that token.")
-        elif not method.startswith(f"/{health.SERVICE_NAME}/") and not self._is_client(metadata):
-            self._metrics.on_rejected("unauthenticated")
+        elif not method.startswith(f"/{health.SERVICE_NAME}/") and not self._keyring.accepted(metadata):
+            self._metrics.requests.on_rejected("unauthenticated")
             return _refusing_handler("Set NUMOE_TOKEN.")
         return await continuation(handler_call_details)
 
@@ -136,17 +157,13 @@ class _Authenticator(grpc.aio.ServerInterceptor):
         token = self._security.admin_token
         return bool(token and rpc.is_authorised(metadata, token))
 
-    def _is_client(self, metadata: Any) -> bool:
-        keys = self._security.client_keys
-        return not keys or bool(rpc.accepted_key(metadata, keys))
-
 
 async def start_grpc(
-    stack: AsyncExitStack, service: Service, metrics: RequestMetrics, address: Address, security: Security
+    stack: AsyncExitStack, services: Services, metrics: Metrics, address: Address, security: Security, keyring: Keyring
 ) -> Address:
     """Returns the address that it listens on, which differs from `address` if that has port 0."""
-    server = grpc.aio.server(interceptors=[_Authenticator(security, metrics)], options=rpc.SERVER_OPTIONS)
-    servicer = _Servicer(service, security, metrics)
+    server = grpc.aio.server(interceptors=[_Authenticator(security, keyring, metrics)], options=rpc.SERVER_OPTIONS)
+    servicer = _Servicer(services, keyring, metrics)
     health_servicer: Any = health.aio.HealthServicer()
     inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
     control_pb2_grpc.add_ControlServicer_to_server(servicer, server)
@@ -154,7 +171,7 @@ async def start_grpc(
     reflection.enable_server_reflection([*_PUBLIC_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
     async def stop() -> None:
-        service.end(UnavailableError(STOPPING))
+        services.end(UnavailableError(STOPPING))
         await server.stop(_STOP_SECONDS)
 
     try:
@@ -163,7 +180,7 @@ async def start_grpc(
         raise address.cannot_listen("--grpc", "it is in use, or not of this machine") from None
     await _set_health(health_servicer, is_serving=False)
     await server.start()
-    stack.callback(asyncio.create_task(_follow_health(service, health_servicer)).cancel)
+    stack.callback(asyncio.create_task(_follow_health(services, health_servicer)).cancel)
     stack.push_async_callback(stop)
     return address._replace(port=port)
 
@@ -176,6 +193,11 @@ async def _errors_as_statuses(context: Context) -> AsyncIterator[None]:
         await context.abort(rpc.status_of(error), str(error))
 
 
+def _request_id_of(context: Context) -> str:
+    metadata: Any = context.invocation_metadata()
+    return checked_request_id(dict(metadata or ()).get(REQUEST_ID_HEADER))
+
+
 def _refusing_handler(hint: str) -> Any:
     async def refuse(_: Any, context: Context) -> None:
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"The token is missing or wrong. {hint}")
@@ -183,11 +205,11 @@ def _refusing_handler(hint: str) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-async def _follow_health(service: Service, health_servicer: Any) -> None:
+async def _follow_health(services: Services, health_servicer: Any) -> None:
     while True:
-        await service.health_changed.wait()
-        service.health_changed.clear()
-        await _set_health(health_servicer, service.is_healthy)
+        await services.health_changed.wait()
+        services.health_changed.clear()
+        await _set_health(health_servicer, services.current.is_healthy)
 
 
 async def _set_health(health_servicer: Any, is_serving: bool) -> None:

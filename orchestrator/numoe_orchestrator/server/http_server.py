@@ -11,13 +11,15 @@ from numoe.errors import UnavailableError
 from numoe.security import Security, is_loopback
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.origins import Origins
+from numoe_orchestrator.requests.keyring import Keyring
 from numoe_orchestrator.server.api_routes import add_api
 from numoe_orchestrator.server.browsers import guard_against_pages
 from numoe_orchestrator.server.connections import listen
 from numoe_orchestrator.server.http_errors import TOO_LONG, Refusal, refusal
 from numoe_orchestrator.server.llama_routes import add_llama_routes
 from numoe_orchestrator.server.metrics import Metrics
-from numoe_orchestrator.service.service import STOPPING, Service
+from numoe_orchestrator.service.service import STOPPING
+from numoe_orchestrator.service.services import Services
 
 _EXPOSITION_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _REJECTION_REASONS = {
@@ -33,11 +35,12 @@ _REJECTION_REASONS = {
 
 async def start_http(
     stack: AsyncExitStack,
-    service: Service,
+    services: Services,
     metrics: Metrics,
     address: Address,
     metrics_address: Address | None,
     security: Security,
+    keyring: Keyring,
     origins: Origins,
 ) -> tuple[Address, Address | None]:
     """Returns the two addresses that it listens on, which differ from those given if they have port 0.
@@ -48,23 +51,23 @@ async def start_http(
 
     main = web.Application(client_max_size=rpc.MAX_MESSAGE_BYTES)
     _count_rejections(main, metrics)
-    guard_against_pages(main, origins, bool(security.client_keys), is_loopback(address.host), refusal)
-    add_api(main, service, security.client_keys)
-    add_llama_routes(main, service)
+    guard_against_pages(main, origins, bool(keyring.keys), is_loopback(address.host), refusal)
+    add_api(main, services, keyring)
+    add_llama_routes(main, services)
     if not metrics_address:
         _add_metrics(main, metrics)
-    _add_health_checks(main, service)
+    _add_health_checks(main, services)
     address = await listen(stack, main, address, "--http", security.http_context(True))
 
     if metrics_address:
         monitoring = web.Application()
         guard_against_pages(monitoring, origins, False, is_loopback(metrics_address.host), refusal)
         _add_metrics(monitoring, metrics)
-        _add_health_checks(monitoring, service)
+        _add_health_checks(monitoring, services)
         tls = security.http_context(False)
         metrics_address = await listen(stack, monitoring, metrics_address, "--metrics-listen", tls)
 
-    stack.callback(service.end, UnavailableError(STOPPING))
+    stack.callback(services.end, UnavailableError(STOPPING))
     return address, metrics_address
 
 
@@ -88,18 +91,18 @@ def _add_metrics(application: web.Application, metrics: Metrics) -> None:
     application.add_routes([web.get("/metrics", get_metrics)])
 
 
-def _add_health_checks(application: web.Application, service: Service) -> None:
+def _add_health_checks(application: web.Application, services: Services) -> None:
     def verdict(is_good: bool) -> web.Response:
-        return web.json_response({"status": service.state}, status=200 if is_good else 503)
+        return web.json_response({"status": services.current.state}, status=200 if is_good else 503)
 
     async def get_live(_: web.Request) -> web.Response:
-        return verdict(service.state != "failed")
+        return verdict(services.current.state != "failed")
 
     async def get_health(_: web.Request) -> web.Response:
-        return verdict(service.is_healthy)
+        return verdict(services.current.is_healthy)
 
     async def get_llama_health(request: web.Request) -> web.Response:
-        return web.json_response({"status": "ok"}) if service.is_healthy else await get_health(request)
+        return web.json_response({"status": "ok"}) if services.current.is_healthy else await get_health(request)
 
     application.add_routes(
         [web.get("/live", get_live), web.get("/health", get_health), web.get("/v1/health", get_llama_health)]

@@ -8,12 +8,13 @@ from google.protobuf.json_format import MessageToDict
 from numoe import __version__
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.engine.sequence import Sequence
-from numoe_orchestrator.server.api_routes import read_requests
+from numoe_orchestrator.server.api_routes import read_requests, served
 from numoe_orchestrator.server.apis.chat_completions import ChatBody
 from numoe_orchestrator.server.apis.fields import Int32, Items, Json, RequestObject
 from numoe_orchestrator.server.http_errors import refusal
 from numoe_orchestrator.server.json_bodies import json_response, read_body
 from numoe_orchestrator.service.service import Service
+from numoe_orchestrator.service.services import Services
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 
 
@@ -32,13 +33,13 @@ class _DetokenizeBody(RequestObject):
     tokens: Items[Int32]
 
 
-def add_llama_routes(application: web.Application, service: Service) -> None:
+def add_llama_routes(application: web.Application, services: Services) -> None:
     routes = [
-        web.post("/tokenize", partial(_tokenize, service)),
-        web.post("/detokenize", partial(_detokenize, service)),
-        web.post("/apply-template", partial(_apply_template, service)),
-        web.get("/props", partial(_properties, service)),
-        web.get("/slots", partial(_slots, service)),
+        web.post("/tokenize", served(services, _tokenize)),
+        web.post("/detokenize", served(services, _detokenize)),
+        web.post("/apply-template", served(services, _apply_template)),
+        web.get("/props", served(services, _properties)),
+        web.get("/slots", served(services, _slots)),
     ]
     application.add_routes(routes)
 

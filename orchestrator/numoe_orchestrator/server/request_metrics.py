@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
@@ -9,7 +10,11 @@ from numoe_orchestrator.engine.engine import Timeline
 from numoe_orchestrator.requests.observer import NewTokens, RequestSummary
 from numoe_orchestrator.server.llama_metrics import LlamaCollector
 
-_BUCKET_SECONDS = [factor * 10.0**power for power, factor in itertools.product(range(-3, 4), (1, 2.5, 5))]
+# No bound is more than a quarter above the one before it, and so no quantile is wrong by more than that.
+_BUCKET_FACTORS = (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8)
+_BUCKET_SECONDS = [float(f"{factor}e{power}") for power, factor in itertools.product(range(-3, 4), _BUCKET_FACTORS)]
+_KINDS_OF_TOKEN = ("prompt", "cached", "generated")
+_OUTCOMES = ("stop", "length", "abort", "error")
 _REJECTION_REASONS = ("invalid", "too_long", "too_large", "unauthenticated", "forbidden", "queue_full", "unavailable")
 
 
@@ -40,6 +45,10 @@ class RequestMetrics:
             registry=registry,
         )
         self._successes = {reason: successes.labels(model, reason) for reason in ("stop", "length", "abort")}
+        ended = Counter("numoe_requests", "Requests that have ended.", ["model_name", "outcome"], registry=registry)
+        self._outcomes = {outcome: ended.labels(model, outcome) for outcome in _OUTCOMES}
+        self._key_requests = Counter("numoe_key_requests", "Requests, by their key's name.", ["key"], registry=registry)
+        self._key_tokens = Counter("numoe_key_tokens", "Tokens, by the same.", ["key", "kind"], registry=registry)
         rejections = Counter(
             "numoe_requests_rejected", "Calls that were refused.", ["model_name", "reason"], registry=registry
         )
@@ -66,6 +75,7 @@ class RequestMetrics:
         self._observe_gaps(tokens.token_count - 1, timeline.last_token - timeline.first_token)
 
     def on_end(self, finish_reason: str | None, timeline: Timeline) -> None:
+        self._outcomes[finish_reason or "abort"].inc()
         if finish_reason not in self._successes:
             return
         self._successes[finish_reason].inc()
@@ -74,14 +84,28 @@ class RequestMetrics:
             self._decode.observe(timeline.last_token - timeline.first_token)
 
     def on_summary(self, summary: RequestSummary) -> None:
+        self._count_usage(summary.key_name, summary.prompt_tokens, summary.cached_tokens, summary.generated_tokens)
         if self._llama_names:
             self._llama_names.add(summary)
 
     def on_rejected(self, reason: str) -> None:
         self._rejections[reason].inc()
 
-    def on_scored(self, token_count: int) -> None:
+    def expect_keys(self, names: Iterable[str]) -> None:
+        """Starts their counters at 0, since Prometheus counts only what comes after a counter's first value."""
+        for name in names:
+            self._key_requests.labels(name)
+            for kind in _KINDS_OF_TOKEN:
+                self._key_tokens.labels(name, kind)
+
+    def on_scored(self, token_count: int, key_name: str) -> None:
         self._prompt_tokens.inc(token_count)
+        self._count_usage(key_name, token_count, 0, 0)
+
+    def _count_usage(self, key_name: str, prompt: int, cached: int, generated: int) -> None:
+        self._key_requests.labels(key_name).inc()
+        for kind, count in zip(_KINDS_OF_TOKEN, (prompt, cached, generated), strict=True):
+            self._key_tokens.labels(key_name, kind).inc(count)
 
     def _observe_gaps(self, count: int, total_seconds: float) -> None:
         for _ in range(count):

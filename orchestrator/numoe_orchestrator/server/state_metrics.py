@@ -7,30 +7,46 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from numoe import __version__
 from numoe.plan import BUFFERS
+from numoe.platform.memory import resident_bytes
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.cluster.cluster import Cluster
-from numoe_orchestrator.engine.scheduler import Scheduler
-from numoe_orchestrator.service.supervisor import Supervisor
+from numoe_orchestrator.planner import Planned
+from numoe_orchestrator.service.service import STATES, Service
+from numoe_orchestrator.service.status import PLACEMENT_KEYS, placement_of
 
 _FIRST_CALL_BUCKET_SECONDS = 10e-6  # Each further bucket's bound is twice the bound before it.
 
 
 class StateCollector(Collector):
-    def __init__(self, model: str, scheduler: Scheduler, supervisor: Supervisor) -> None:
-        self._model = model
-        self._scheduler = scheduler
-        self._supervisor = supervisor
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._model = service.setup.name
+        self._scheduler = service.engine.scheduler
+        self._supervisor = service.supervisor
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._service_metrics()
         yield from self._admission_metrics()
         yield from self._scheduler_totals()
         cluster = self._supervisor.cluster
         if cluster:
-            yield from self._liveness_metrics(cluster)
+            yield from self._liveness_metrics()
+            yield from _plan_metrics(self._supervisor.arrangement.planned)
             yield from _worker_metrics(cluster)
             yield from _gpu_metrics(cluster)
             yield _routing_metric(cluster)
+
+    def _service_metrics(self) -> Iterator[Metric]:
+        state = GaugeMetricFamily("numoe_state", "1 for the state that the service is in.", labels=["state"])
+        for name in STATES:
+            state.add_metric([name], name == self._service.state)
+        yield state
+        info = GaugeMetricFamily("numoe_build_info", "What is running.", labels=["version", "model_name"])
+        info.add_metric([__version__, self._model], 1)
+        yield info
+        yield GaugeMetricFamily("numoe_orchestrator_resident_bytes", "Memory that it holds.", resident_bytes())
 
     def _admission_metrics(self) -> Iterator[Metric]:
         admission = self._scheduler.admission
@@ -54,13 +70,10 @@ class StateCollector(Collector):
         yield drafted
         yield accepted
 
-    def _liveness_metrics(self, cluster: Cluster) -> Iterator[Metric]:
+    def _liveness_metrics(self) -> Iterator[Metric]:
         up = GaugeMetricFamily("numoe_worker_up", "1 while the worker answers.", labels=["worker"])
         restarts = CounterMetricFamily("numoe_worker_restarts", "Times that it was lost.", labels=["worker"])
-        is_up = {worker.name: cluster.is_alive(index) for index, worker in enumerate(cluster.plan.workers)}
-        for name in self._supervisor.absent:
-            is_up[name] = False
-        for name, value in is_up.items():
+        for name, value in self._supervisor.liveness.items():
             up.add_metric([name], value)
             restarts.add_metric([name], self._supervisor.restarts[name])
         yield up
@@ -77,9 +90,22 @@ class StateCollector(Collector):
         return counter
 
 
+def _plan_metrics(planned: Planned) -> list[Metric]:
+    placement = placement_of(planned)
+    info = GaugeMetricFamily("numoe_placement_info", "The placement in force.", labels=PLACEMENT_KEYS)
+    info.add_metric([getattr(placement, key) for key in PLACEMENT_KEYS], 1)
+    bandwidth = GaugeMetricFamily(
+        "numoe_worker_assumed_bandwidth_bytes", "The bytes a second that the planner assumes.", labels=["worker"]
+    )
+    for worker, rates in zip(planned.plan.workers, planned.problem.workers.rates, strict=True):
+        bandwidth.add_metric([worker.name], rates.bandwidth)
+    return [info, bandwidth]
+
+
 def _worker_metrics(cluster: Cluster) -> list[Metric]:
     info = GaugeMetricFamily("numoe_worker_info", "What the worker is.", labels=["worker", "kind", "node", "isa"])
     memory = GaugeMetricFamily("numoe_worker_memory_bytes", "Memory set aside.", labels=["worker", "buffer"])
+    resident = GaugeMetricFamily("numoe_worker_resident_bytes", "Memory that it holds.", labels=["worker"])
     busy = CounterMetricFamily("numoe_worker_busy_seconds", "Time spent computing.", labels=["worker"])
     read = CounterMetricFamily("numoe_worker_weight_bytes_read", "Weights multiplied, once a step.", labels=["worker"])
     macs = CounterMetricFamily("numoe_kernel_macs", "Multiply-adds, without padding.", labels=["worker", "isa"])
@@ -91,12 +117,13 @@ def _worker_metrics(cluster: Cluster) -> list[Metric]:
         info.add_metric([worker.name, worker.kind, node, report.isa], 1)
         for buffer in sorted({*BUFFERS, *report.memory}):
             memory.add_metric([worker.name, buffer], report.memory.get(buffer, 0))
+        resident.add_metric([worker.name], report.resident_bytes)
         busy.add_metric([worker.name], report.busy_seconds)
         read.add_metric([worker.name], sum(totals.weight_bytes for totals in report.operations.values()))
         for isa, count in sorted(report.macs.items()):
             macs.add_metric([worker.name, isa], count)
         calls.add_metric([worker.name], _call_buckets(report), report.call_seconds)
-    return [info, memory, busy, read, macs, calls]
+    return [info, memory, resident, busy, read, macs, calls]
 
 
 def _call_buckets(report: pb.ReportReply) -> list[tuple[str, int]]:

@@ -5,7 +5,6 @@ import logging
 
 from numoe.checkpoint.stamps import ModelChangedError, check_unchanged
 from numoe.errors import BusyError, InputError
-from numoe_orchestrator.config import yaml_file
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.config.expert_profile import Profile
 from numoe_orchestrator.engine.engine import Engine
@@ -22,26 +21,29 @@ class Applier:
         self.task: asyncio.Task[None] | None = None  # This is the latest move, which may have ended.
         self.next_context: int | None = None  # During a move, new requests must also fit this context.
         self._stamps = setup.model.checkpoint.stamps
-        self._flag_keys = setup.flag_keys
+        self.flag_keys = setup.flag_keys
         self._engine = engine
         self._supervisor = supervisor
 
-    async def apply(self, deployment_text: str, new_counts: Profile | None) -> None:
-        """Moves to the deployment in `deployment_text`, or without one plans the deployment in force again.
+    def deployment_for(self, asked: Deployment | None) -> Deployment:
+        """Returns what the deployment in force becomes."""
+        current = self._supervisor.arrangement.deployment
+        return applying.merged(current, asked, self.flag_keys) if asked else current
+
+    async def rehearse(self, asked: Deployment | None, new_counts: Profile | None) -> Arrangement:
+        """Returns what `apply` would move to."""
+        check_unchanged(self._stamps)
+        return await self._supervisor.rehearse(self.deployment_for(asked), self._counts_for(asked, new_counts))
+
+    async def apply(self, asked: Deployment | None, new_counts: Profile | None) -> None:
+        """Moves to a deployment of the same model, or without one plans the deployment in force again.
 
         `new_counts` has how often each expert was used, to rebalance by. The move goes on even if its caller goes away.
         """
         check_unchanged(self._stamps)
-        deployment = self._supervisor.arrangement.deployment
-        counts = self._supervisor.arrangement.counts
-        flag_keys = self._flag_keys
-        if deployment_text:
-            asked = yaml_file.parse(deployment_text, "The deployment", Deployment)
-            deployment = applying.merged(deployment, asked, flag_keys)
-            counts = None
-            flag_keys -= applying.stated_keys(asked)
-        if new_counts is not None:
-            counts = new_counts
+        deployment = self.deployment_for(asked)
+        counts = self._counts_for(asked, new_counts)
+        flag_keys = self.flag_keys - applying.stated_keys(asked) if asked else self.flag_keys
         if self.task and not self.task.done():
             raise BusyError("Another placement is being applied.")
 
@@ -49,9 +51,14 @@ class Applier:
         self.task.add_done_callback(self._on_moved)
         await asyncio.shield(self.task)
 
+    def _counts_for(self, asked: Deployment | None, new_counts: Profile | None) -> Profile | None:
+        if new_counts is None and asked is None:
+            return self._supervisor.arrangement.counts
+        return new_counts
+
     async def _move(self, deployment: Deployment, counts: Profile | None, flag_keys: frozenset[str]) -> None:
         await self._supervisor.apply(deployment, counts, self._approve)
-        self._flag_keys = flag_keys
+        self.flag_keys = flag_keys
 
     def _approve(self, new: Arrangement) -> None:
         if new.model.checkpoint.stamps != self._stamps:  # A hub's name may lead to newer files by now.

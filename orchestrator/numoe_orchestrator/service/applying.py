@@ -3,12 +3,12 @@
 import os
 from collections.abc import Set
 
-from numoe.errors import InputError
 from numoe_orchestrator.config.deployment import Deployment, Model, Placement
 
 # These stay unless the new file sets them, as do the model's settings and the draft. Other keys of the placement stay
 # only if a flag set them: leaving out a rule that an earlier file had is the way to remove it.
 _LASTING_KEYS = frozenset({"threads", "threads_batch", "cpus", "isa"})
+_KEYS_FOR_ANY_MODEL = {"quantize", "context", "step_rows", "cache_type_k", "cache_type_v", "states"}
 WORKERS = "workers"
 
 
@@ -28,25 +28,34 @@ def stated_keys(deployment: Deployment) -> Set[str]:
     return keys
 
 
+def is_another_model(current: Deployment, new: Deployment) -> bool:
+    """Adapters, overrides and the rope's settings make another model too."""
+    return not _has_same_source(current, new) or _merged_model(current, new).changes != current.model.changes
+
+
 def merged(current: Deployment, new: Deployment, flag_keys: Set[str]) -> Deployment:
-    if _resolved(new.model.source) != _resolved(current.model.source):
-        raise InputError(f"The service runs {current.model.source!r}. For another model, start another service.")
-
-    kept_model_keys = Model.model_fields.keys() - new.model.model_fields_set
-    kept_model_keys.add("source")
-    kept_model = {key: getattr(current.model, key) for key in kept_model_keys}
-
     kept_keys = (flag_keys | _LASTING_KEYS) - stated_keys(new)
     kept_placement = {key: getattr(current.placement, key) for key in Placement.model_fields if key in kept_keys}
-    model = new.model.changed(**kept_model)
-    if model.changes != current.model.changes:
-        raise InputError("Adapters, overrides and the rope's settings make another model. Start the service again.")
+    keeps_draft = "draft" not in new.model_fields_set and _has_same_source(current, new)
     return new.changed(
-        model=model,
+        model=_merged_model(current, new),
         placement=new.placement.changed(**kept_placement),
         workers=current.workers if WORKERS in kept_keys else new.workers,
-        draft=new.draft if "draft" in new.model_fields_set else current.draft,
+        draft=current.draft if keeps_draft else new.draft,
+        serve=current.serve,
     )
+
+
+def _merged_model(current: Deployment, new: Deployment) -> Model:
+    if _has_same_source(current, new):
+        kept_keys = (Model.model_fields.keys() - new.model.model_fields_set) | {"source"}
+    else:
+        kept_keys = _KEYS_FOR_ANY_MODEL - new.model.model_fields_set
+    return new.model.changed(**{key: getattr(current.model, key) for key in kept_keys})
+
+
+def _has_same_source(current: Deployment, new: Deployment) -> bool:
+    return _resolved(new.model.source) == _resolved(current.model.source)
 
 
 def _resolved(source: str) -> str:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from numoe.limits import PAGE_TOKENS
 from numoe.models.model import LanguageModel
-from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.config.deployment import Deployment, Model
 from numoe_orchestrator.config.expert_profile import Profile
 from numoe_orchestrator.hardware.machine import Host
 from numoe_orchestrator.hardware.this_machine import read_hardware
@@ -17,6 +17,9 @@ _SPARE_BYTES = 1 << 30  # This much memory must stay free while two placements a
 class Placer(Protocol):
     def __call__(self, deployment: Deployment, hosts: tuple[Host, ...] = (), counts: Profile | None = None) -> Planned:
         """Plans for this machine as it was before anything was loaded."""
+
+    def model(self, settings: Model) -> LanguageModel:
+        """Fetches and opens a model."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Tells the user what was chosen, and where it differs from what was asked for."""
 
+import itertools
 import logging
 from collections import Counter
 
@@ -75,7 +76,14 @@ def _log_unmet_placement(placement: Placement, planned: Planned) -> None:
             log.warning("There is no GPU worker, so every layer runs on the CPU.")
         if placement.no_host is False:
             log.warning("There is no GPU worker to stream to, so there are no host buffers.")
+        idle_keys = [key for key in ("cpu_moe", "no_host") if getattr(placement, key) not in ("auto", False)]
+        if idle_keys:
+            log.info("%s: this changes nothing, since there is no GPU worker.", " and ".join(idle_keys))
     local = [worker for worker in workers if not worker.is_gpu and not worker.address]
+    for first, second in itertools.combinations(local, 2):
+        if not set(first.cpus).isdisjoint(second.cpus):
+            log.warning("%s and %s share cores, so they take turns and gain nothing.", first.name, second.name)
+            break
     threads = sum(worker.generation_threads or worker.threads for worker in local)
     if placement.threads and threads and placement.threads != threads:
         log.warning(

@@ -8,6 +8,7 @@ from numoe.errors import NumoeError, UnavailableError
 from numoe.step import Sampler
 from numoe.v1 import control_pb2
 from numoe_orchestrator.cluster.cluster import Cluster, Progress
+from numoe_orchestrator.config.deployment_writer import deployment_text
 from numoe_orchestrator.engine.engine import Engine
 from numoe_orchestrator.engine.kv_cache.disk import DiskTier
 from numoe_orchestrator.engine.policies.generating import Generating
@@ -19,11 +20,12 @@ from numoe_orchestrator.requests.observer import RequestObserver
 from numoe_orchestrator.requests.parser import RequestParser
 from numoe_orchestrator.service.applier import Applier
 from numoe_orchestrator.service.setup import Setup
-from numoe_orchestrator.service.status import routing_counts, worker_statuses
+from numoe_orchestrator.service.status import placement_of, routing_counts, worker_statuses
 from numoe_orchestrator.service.supervisor import Supervisor
 from numoe_orchestrator.text.chat.chat import Chat
 from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
 
+STATES = ("loading", "serving", "reloading", "down", "draining", "failed")
 STOPPING = "The service is stopping."
 LOADING = "The model is still loading."
 
@@ -31,14 +33,14 @@ log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, health_changed: asyncio.Event) -> None:
         self.setup = setup
-        self.health_changed = asyncio.Event()
+        self.health_changed = health_changed
         self.failure: NumoeError | None = None
         self._disk = DiskTier(setup.cache_folder, setup.model.checkpoint) if setup.cache_folder else None
         self.engine = Engine(setup.max_running, setup.draft_lengths, self._disk)
         self.supervisor = Supervisor(self.engine, setup.place, self.health_changed.set)
-        self._applier = Applier(setup, self.engine, self.supervisor)
+        self.applier = Applier(setup, self.engine, self.supervisor)
         self._capacity = Capacity(setup.max_running + setup.max_waiting)
         self._vocabulary = setup.model.vocabulary
         self._trained_context = setup.model.context_length
@@ -72,11 +74,11 @@ class Service:
         if not self.supervisor.cluster:
             return 0
         context = self.supervisor.arrangement.context
-        return min(context, self._applier.next_context or context)
+        return min(context, self.applier.next_context or context)
 
     @property
     def inference(self) -> Inference:
-        self._check_open()
+        self.check_open()
         assert self._inference
         return self._inference
 
@@ -84,11 +86,11 @@ class Service:
         """Returns once the model has answered. Closing the stack stops everything."""
         stack.push_async_callback(self.supervisor.close)
         chat = await self._load(stack, progress)
-        stack.push_async_callback(_cancel_and_wait, asyncio.create_task(self._run()))
+        stack.push_async_callback(cancel_and_wait, asyncio.create_task(self._run()))
         if self._disk:
             stack.push_async_callback(self._disk.flush)
-        stack.push_async_callback(_cancel_and_wait, asyncio.create_task(self.supervisor.welcome_back()))
-        stack.push_async_callback(lambda: _cancel_and_wait(self._applier.task))
+        stack.push_async_callback(cancel_and_wait, asyncio.create_task(self.supervisor.welcome_back()))
+        stack.push_async_callback(lambda: cancel_and_wait(self.applier.task))
 
         await self.engine.complete(Sequence([0], Generating(Sampler(), max_length=2)))
         self.engine.scheduler.totals.prompt_tokens_computed = 0  # That token was no request's.
@@ -96,13 +98,6 @@ class Service:
         await asyncio.to_thread(parser.check_defaults)
         self._inference = Inference(self.engine, parser, self._capacity, observer, self.setup.request_seconds)
         self.health_changed.set()
-
-    async def apply(self, request: control_pb2.ApplyRequest) -> None:
-        self._check_open()
-        counts = None
-        if request.rebalance:
-            counts = tuple(tuple(layer) for layer in await self.routing())
-        await self._applier.apply(request.deployment, counts)
 
     async def status(self) -> control_pb2.StatusReply:
         workers = []
@@ -112,8 +107,24 @@ class Service:
             is_started = self._inference is not None
             workers = worker_statuses(cluster, self.supervisor.absent, is_started, self.failure is not None)
         return control_pb2.StatusReply(
-            model=self.setup.name, state=self.state, context=self.context, vocabulary=self._vocabulary, workers=workers
+            model=self.setup.name,
+            state=self.state,
+            context=self.context,
+            vocabulary=self._vocabulary,
+            workers=workers,
+            placement=placement_of(self.supervisor.arrangement.planned) if cluster else None,
         )
+
+    def export(self) -> str:
+        """Returns the text of a deployment file that gives this service again."""
+        self.check_open()
+        arrangement = self.supervisor.arrangement
+        text = deployment_text(arrangement.planned.settings)
+        if arrangement.counts:
+            text += (
+                "# The experts were rebalanced. Name a file from `numoe status --save-profile` as placement.profile.\n"
+            )
+        return text
 
     async def routing(self) -> list[list[int]]:
         """Returns the rows that each layer has sent to each expert."""
@@ -138,8 +149,8 @@ class Service:
         self.failure = self.failure or cause
         self.engine.fail(cause)
         self._close()
-        if self._applier.task:
-            self._applier.task.cancel()
+        if self.applier.task:
+            self.applier.task.cancel()
 
     async def _load(self, stack: AsyncExitStack, progress: Progress) -> Chat:
         """Loads the tokenizer while the workers load."""
@@ -149,7 +160,7 @@ class Service:
         try:
             chat, _ = await asyncio.gather(loading_chat, starting)
         finally:
-            await _cancel_and_wait(starting)
+            await cancel_and_wait(starting)
             await asyncio.gather(loading_chat, return_exceptions=True)  # A thread cannot be cancelled.
         return chat
 
@@ -170,7 +181,7 @@ class Service:
             log.exception("The engine has failed.")
             self.end(NumoeError("The engine has failed. The service's log says why."))
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._is_closed:
             raise UnavailableError(str(self.failure or STOPPING))
         if not self._inference:
@@ -188,7 +199,7 @@ class Service:
         return TokenLimits(self._vocabulary, self._trained_context, hint)
 
 
-async def _cancel_and_wait(task: asyncio.Task[None] | None) -> None:
+async def cancel_and_wait(task: asyncio.Task[None] | None) -> None:
     if task:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)

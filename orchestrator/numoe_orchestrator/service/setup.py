@@ -1,6 +1,8 @@
 """Everything that is decided before a service starts any process."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from numoe.models.model import LanguageModel
 from numoe_orchestrator.config.deployment import Deployment
@@ -13,6 +15,7 @@ from numoe_orchestrator.service.arrangement import Placer
 @dataclass(frozen=True)
 class Setup:
     name: str
+    has_alias: bool  # The name then stays when the model changes.
     model: LanguageModel
     deployment: Deployment
     place: Placer
@@ -29,3 +32,8 @@ class Setup:
     shows_slots: bool = True
     has_llama_metrics: bool = False
     cache_folder: EntryFolder | None = None  # This keeps the prefix cache across restarts.
+
+
+def name_of(source: str) -> str:
+    """Returns the name of a model that has no alias."""
+    return Path(source).absolute().name if os.path.exists(source) else source.rstrip(":")

@@ -1,8 +1,20 @@
-"""Describes a cluster's workers and its routing, from the workers' latest reports."""
+"""Describes a plan's placement, and a cluster's workers and routing from the workers' latest reports."""
+
+from typing import Any
 
 from numoe.models.model import LanguageModel
-from numoe.v1.control_pb2 import WorkerStatus
+from numoe.v1.control_pb2 import Placement, WorkerStatus
 from numoe_orchestrator.cluster.cluster import Cluster
+from numoe_orchestrator.planner import Planned
+from numoe_orchestrator.planner.description import holders_by_part
+
+PLACEMENT_KEYS = ("split", "gpu_layers", "cpu_moe", "no_host")
+
+
+def placement_of(planned: Planned) -> Placement:
+    settings: dict[str, Any] = {key: str(getattr(planned.settings.placement, key)).lower() for key in PLACEMENT_KEYS}
+    holders = holders_by_part(planned.plan.models[0], [worker.name for worker in planned.plan.workers])
+    return Placement(**(holders | settings))
 
 
 def worker_statuses(cluster: Cluster, absent: list[str], is_started: bool, has_failed: bool) -> list[WorkerStatus]:

@@ -9,6 +9,7 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
@@ -44,6 +45,8 @@ class Supervisor:
         self.cluster: Cluster | None = None
         self.restarts: Counter[str] = Counter()  # The keys are the workers' names.
         self.is_down = False  # An attempt to bring the workers back has failed, and none has succeeded since.
+        self._lost: set[str] = set()  # These workers are being replaced.
+        self._has_loaded = False
         self._engine = engine
         self._place = place
         self._on_health_change = on_health_change
@@ -51,6 +54,7 @@ class Supervisor:
         self._epochs = itertools.count(1 + secrets.randbits(30))  # A remote worker outlives its orchestrators.
         self._moving = asyncio.Lock()
         self._pending_switch: _Switch | None = None
+        self._has_pending_switch = asyncio.Event()
         self._standby: Cluster | None = None  # This has a new placement, loaded while the old placement serves.
 
     @property
@@ -58,10 +62,19 @@ class Supervisor:
         """The names of the remote workers that the plan does without."""
         return [worker.name for worker in self._absent_workers()]
 
+    @property
+    def liveness(self) -> dict[str, bool]:
+        """Whether each worker is up. One that is being moved counts as up, and one that is being replaced does not."""
+        is_running = self._has_loaded and not self.is_down
+        workers = self.cluster.plan.workers if self.cluster else ()
+        present = {worker.name: is_running and worker.name not in self._lost for worker in workers}
+        return present | dict.fromkeys(self.absent, False)
+
     async def start(self, deployment: Deployment, connect_seconds: float, progress: Progress) -> None:
         hosts = await self._finder.all_of(deployment, connect_seconds)
         self.arrangement = await self._arrange(deployment, hosts, None)
         await self._load(self.arrangement, progress)
+        self._has_loaded = True
 
     async def run(self, has_answered: Callable[[], bool]) -> None:
         """Ends only by raising: when the workers cannot be brought back, or fail before they have ever answered."""
@@ -89,6 +102,14 @@ class Supervisor:
                 check_unchanged(new.planned.stamps)
                 approve(new)
                 await self._move(new)
+            finally:
+                await self._finder.keep_only(self.arrangement.deployment)
+
+    async def rehearse(self, deployment: Deployment, counts: Profile | None) -> Arrangement:
+        """Returns what `apply` would move to."""
+        async with self._moving:
+            try:
+                return await self._arrange(deployment, await self._finder.all_of(deployment), counts)
             finally:
                 await self._finder.keep_only(self.arrangement.deployment)
 
@@ -140,6 +161,7 @@ class Supervisor:
         # `run` makes the switch, once the engine has paused.
         outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._pending_switch = _Switch(new, outcome)
+        self._has_pending_switch.set()
         self._engine.pause()
         await outcome
 
@@ -148,6 +170,8 @@ class Supervisor:
         assert self._pending_switch
         new, outcome = self._pending_switch
         self._pending_switch = None
+        self._has_pending_switch.clear()
+        self._engine.unpause()
         try:
             if self._standby:
                 await self.cluster.close()
@@ -166,7 +190,9 @@ class Supervisor:
         if self.cluster.is_loaded:
             self._count_restarts(self.cluster)
         for seconds in RETRY_SECONDS:
-            await asyncio.sleep(seconds)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._has_pending_switch.wait()
             try:
                 await self._bring_back(self.cluster)
             except ModelChangedError as error:
@@ -177,6 +203,7 @@ class Supervisor:
                 self._set_down(True)
                 await self.cluster.stop()
                 continue
+            self._lost.clear()
             self._set_down(False)
             if self.absent:
                 log.info("The workers are back, without %s.", ", ".join(self.absent))
@@ -186,7 +213,9 @@ class Supervisor:
         raise UnavailableError(f"The workers did not come back in {len(RETRY_SECONDS)} attempts. {cause}")
 
     async def _bring_back(self, cluster: Cluster) -> None:
-        if cluster.can_be_repaired:
+        if self._pending_switch:
+            await self._switch()  # The new placement may be the cure.
+        elif cluster.can_be_repaired:
             await cluster.repair(next(self._epochs))
         else:
             await cluster.stop()
@@ -203,6 +232,7 @@ class Supervisor:
         for index, worker in enumerate(cluster.plan.workers):
             if index in cluster.lost or not cluster.lost:
                 self.restarts[worker.name] += 1
+                self._lost.add(worker.name)
 
     def _set_down(self, is_down: bool) -> None:
         self.is_down = is_down

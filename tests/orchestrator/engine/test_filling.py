@@ -2,22 +2,38 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from numoe.limits import MAX_OUTPUTS
 from numoe.step import StateSlots
 from numoe_orchestrator.engine.batch import DRAFT, Batch
-from numoe_orchestrator.engine.batching import MAX_STEPS, allowed_steps, fill_draft_step, fill_step
+from numoe_orchestrator.engine.batching import MAX_STEPS, allowed_steps, fill_draft_step, fill_step, next_chunk_rows
 from tests.orchestrator.engine.sequences import decoding, generation, plan, scoring
 
 
-def test_decoding_goes_first_and_the_oldest_prompt_takes_what_the_others_leave():
-    oldest, short, young, running = (
-        generation([1] * 99, 1),
-        generation([2] * 4, 1),
-        generation([3] * 99, 1),
-        decoding([4]),
-    )
-    rows = fill_step([oldest, short, young, running], plan(step_rows=31))
-    assert rows == {running: 1, oldest: 16, short: 4, young: 10}
+def test_decoding_goes_first_then_the_shortest_prompt_and_the_oldest_never_starves():
+    oldest, short, young = generation([1] * 99, 1), generation([2] * 4, 1), generation([3] * 50, 1)
+    running = decoding([4])
+    rows = fill_step([oldest, short, young, running], plan(step_rows=33))
+    assert rows == {running: 1, oldest: 8, short: 4, young: 20}
+    oldest.priority = 1
+    assert fill_step([oldest, short, young, running], plan(step_rows=33)) == {running: 1, oldest: 32}
+
+
+def test_a_finished_prompt_waits_for_no_more_than_a_chunk():
+    long, short, other = generation([1] * 4000, 1), generation([2] * 20, 1), generation([3] * 300, 1)
+    model = plan(pages=200, step_rows=2048)
+    assert fill_step([long], model, 256) == {long: 2048}
+    assert fill_step([long, short], model, 256) == {long: 236, short: 20}
+    assert fill_step([other, long], model, 256) == {other: 300}
+
+
+@pytest.mark.parametrize(("rows_a_second", "settled"), [(20, 32), (200, 100), (2000, 1000)])
+def test_a_chunk_takes_half_a_second(rows_a_second, settled):
+    rows = 256
+    for _ in range(12):
+        rows = next_chunk_rows(rows, rows, rows / rows_a_second)
+    assert rows == pytest.approx(settled, abs=1)
 
 
 def test_draft_tokens_take_rows_and_a_sequence_that_does_not_fit_waits():

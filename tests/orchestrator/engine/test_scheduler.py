@@ -256,6 +256,28 @@ def test_long_prompts_go_in_chunks_between_other_requests_tokens():
     assert workers.turn().rows == {running: 1, long: CHUNK_ROWS - 10, short: 10}
 
 
+def test_a_burst_of_equal_prompts_is_answered_in_order():
+    workers = Workers(chaotic, pages=200, step_rows=2048)
+    burst = [generation([number] * 400, 1) for number in range(7)]
+    workers.scheduler.add(burst)
+    rows_read, answered_at = 0, {}
+    while len(answered_at) < 7:
+        rows_read += sum(workers.turn().rows.values())
+        answered_at = {each: rows_read for each in burst if each.finish_reason} | answered_at
+    times = [answered_at[each] for each in burst]
+    assert (times == sorted(times), times[-1]) == (True, 2800)
+    assert times[3] <= 0.65 * times[-1]
+
+
+def test_a_priority_is_a_head_start_in_the_queue():
+    scheduler = Scheduler()
+    ancient, earlier, urgent = (generation([1], 1) for _ in range(3))
+    ancient.arrived -= 100
+    urgent.priority = 1
+    scheduler.add([ancient, earlier, urgent])
+    assert list(scheduler.admission.waiting) == [ancient, urgent, earlier]
+
+
 def test_a_request_that_keeps_losing_its_workers_is_given_up():
     workers = Workers(chaotic)
     sequence = generation([1], 9)

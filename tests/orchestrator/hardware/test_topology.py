@@ -9,7 +9,7 @@ from numoe.errors import InputError
 from numoe.plan import WorkerPlan
 from numoe.platform.memory import resident_by_node
 from numoe.platform.topology import last_level_cache_bytes
-from numoe_orchestrator.cli.flag_parsing import cpu_mask, cpu_range
+from numoe_orchestrator.config.flags.parsing import cpu_mask, cpu_range
 from numoe_orchestrator.hardware.machine import Gpu
 from numoe_orchestrator.hardware.this_machine import read_hardware
 from numoe_worker.backends.host.runtime import cpus_by_cache

@@ -75,7 +75,7 @@ def test_apply_drops_no_request_and_a_failed_one_brings_the_old_back(granite, tm
             tokens_flow()
             assert apply("--rebalance") == ["a", "b"]
             assert apply("-f", deployment(tmp_path, granite.gguf, [{}, far], **layers)) == ["cpu0", "far"]
-            assert "another model" in refused(granite.safetensors, [])
+            assert "Another model needs room" in refused(granite.safetensors, [])
             assert "too little" in refused(granite.gguf, [{"memory": "1MiB"}])
             assert "old placement" in refused(
                 granite.gguf, [far], isa="amx" if os.uname().machine == "aarch64" else "neon"

@@ -6,15 +6,19 @@ import re
 import secrets
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from numoe.errors import InputError
 
 _ENTRY = re.compile(r"[0-9a-f]{32}-[0-9a-f]{40}\.kv")
 _UNFINISHED = re.compile(r"[0-9a-f]{32}\.kv-unfinished")
 _OWNER_ONLY = 0o600
+
+_Files = TypeVar("_Files")
 
 
 def entry_name(kind: bytes, key: bytes) -> str:
@@ -28,6 +32,7 @@ class EntryFolder:
     def __init__(self, path: Path, limit: int) -> None:
         self.path = path.absolute()
         self.limit = limit
+        self._thread = ThreadPoolExecutor(1, "cache-folder")
         self._sizes: OrderedDict[str, int] = OrderedDict()  # The least recently used entry is first.
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -50,29 +55,35 @@ class EntryFolder:
 
     async def store_use(self, names: Sequence[str]) -> None:
         """Lets a later service know what `mark_used` was told."""
-        await asyncio.to_thread(_touch, [self.path / name for name in names if name in self._sizes])
+        await self._on_disk(_touch, [self.path / name for name in names if name in self._sizes])
 
     @asynccontextmanager
     async def new_files(self, count: int, size: int) -> AsyncIterator[list[Path]]:
         """Makes room, and gives empty files. Those that `add` has not taken in the end are deleted."""
         paths = [self.path / f"{secrets.token_hex(16)}.kv-unfinished" for _ in range(count)]
         try:
-            await asyncio.to_thread(_delete, self._evict_for(count * size))
-            await asyncio.to_thread(_create, paths)
+            await self._on_disk(_delete, self._evict_for(count * size))
+            await self._on_disk(_create, paths)
             yield paths
         finally:
-            await asyncio.to_thread(_delete, paths)
+            await self._on_disk(_delete, paths)
 
     async def add(self, files: dict[str, Path], size: int) -> None:
         """A file gets its name only once it is whole. After a loss of power, its checksums tell whether it still is."""
-        await asyncio.to_thread(lambda: [file.rename(self.path / name) for name, file in files.items()])
-        for name in files:
-            self._used += size - self._sizes.get(name, 0)
-            self._sizes[name] = size
+        try:
+            await self._on_disk(_rename, {file: self.path / name for name, file in files.items()})
+        finally:  # A file that is not counted would never be evicted, while one that is missing does no harm.
+            for name in files:
+                self._used += size - self._sizes.get(name, 0)
+                self._sizes[name] = size
 
     async def remove(self, name: str) -> None:
         self._used -= self._sizes.pop(name, 0)
-        await asyncio.to_thread(_delete, [self.path / name])
+        await self._on_disk(_delete, [self.path / name])
+
+    async def _on_disk(self, job: Callable[[_Files], None], files: _Files) -> None:
+        """Jobs run in order, and also if their callers are cancelled. So the folder stays as it is counted."""
+        await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, job, files))
 
     def _scan(self) -> None:
         found = []
@@ -99,6 +110,11 @@ class EntryFolder:
 def _create(paths: Iterable[Path]) -> None:
     for path in paths:
         path.touch(mode=_OWNER_ONLY, exist_ok=False)
+
+
+def _rename(new_paths: dict[Path, Path]) -> None:
+    for path, new_path in new_paths.items():
+        path.rename(new_path)
 
 
 def _delete(paths: Iterable[Path]) -> None:

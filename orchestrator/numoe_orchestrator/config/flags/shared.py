@@ -3,7 +3,8 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from numoe_orchestrator.cli.flag_parsing import (
+from numoe_orchestrator.config.choices import GPU_KINDS, ISAS, QUANTISATIONS, ROPE_SCALINGS, SPLITS
+from numoe_orchestrator.config.flags.parsing import (
     StoreCacheType,
     address,
     api_keys,
@@ -14,7 +15,6 @@ from numoe_orchestrator.cli.flag_parsing import (
     positive_or_default,
     text,
 )
-from numoe_orchestrator.config.choices import GPU_KINDS, ISAS, QUANTISATIONS, ROPE_SCALINGS, SPLITS
 
 
 def add_model_flags(parser: ArgumentParser) -> None:

@@ -44,6 +44,13 @@ class FlagParser(argparse.ArgumentParser):
     def flags(self) -> list[str]:
         return list(self._option_string_actions)
 
+    @property
+    def actions(self) -> list[argparse.Action]:
+        return self._actions
+
+    def action_of(self, flag: str) -> argparse.Action:
+        return self._option_string_actions[flag]
+
     def knows(self, flag: str) -> bool:
         return flag in self._option_string_actions
 

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from numoe_orchestrator.cli.flag_parsing import logit_bias, number, sampler_letters, text, unescaped
 from numoe_orchestrator.config.choices import REASONING_FORMATS
+from numoe_orchestrator.config.flags.parsing import logit_bias, number, sampler_letters, text, unescaped
 
 
 def add_reply_flags(parser: ArgumentParser) -> None:

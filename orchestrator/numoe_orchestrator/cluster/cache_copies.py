@@ -14,6 +14,15 @@ _MESSAGE_BYTES = 8 << 20  # A remote worker's parts travel in messages of about 
 _Sizes = dict[str, int]  # The keys are the names of parts.
 
 
+class Entry(NamedTuple):
+    number: int  # This names a page or a slot.
+    key: bytes
+    path: str
+
+    def message(self) -> pb.CacheEntry:
+        return pb.CacheEntry(index=self.number, key=self.key, path=self.path)
+
+
 class Outcome(NamedTuple):
     done: int  # This many entries were copied, from the first on.
     failure: str = ""  # This is for the user. It is empty if a file was gone.
@@ -37,23 +46,25 @@ class CacheCopier:
         # Only a copier with the same format can read this one's entries.
         self.format = hashlib.sha256(HEADER + repr((holds_states, sorted(sizes.items()))).encode()).digest()
 
-    async def save(self, entries: Sequence[pb.CacheEntry]) -> Outcome:
+    async def save(self, entries: Sequence[Entry]) -> Outcome:
         """The entries' files must exist."""
         return await _all_of(self._save_on(index, entries) for index in set(self._savers.values()))
 
-    async def restore(self, entries: Sequence[pb.CacheEntry]) -> Outcome:
+    async def restore(self, entries: Sequence[Entry]) -> Outcome:
         return await _all_of(self._restore_on(index, entries) for index in self._caches)
 
-    async def _save_on(self, index: int, entries: Sequence[pb.CacheEntry]) -> Outcome:
+    async def _save_on(self, index: int, entries: Sequence[Entry]) -> Outcome:
         worker = self._cluster.workers[index]
         async with self._cluster.errors():
             if not self._cluster.plan.workers[index].address:
                 names = [name for name, saver in self._savers.items() if saver == index]
-                reply = await worker.stub.SaveCache(self._transfer(names, entries), metadata=worker.metadata)
+                reply = await worker.stub.SaveCache(
+                    self._transfer(names, map(Entry.message, entries)), metadata=worker.metadata
+                )
                 return Outcome(reply.done, reply.failure)
             for done, entry in enumerate(entries):
                 for sizes in _in_messages(self._caches[index]):
-                    transfer = self._transfer(sizes, [pb.CacheEntry(index=entry.index)])
+                    transfer = self._transfer(sizes, [pb.CacheEntry(index=entry.number)])
                     reply = await worker.stub.SaveCache(transfer, metadata=worker.metadata)
                     parts = {name: reply.parts[name] for name in sizes}
                     try:
@@ -62,12 +73,14 @@ class CacheCopier:
                         return Outcome(done, failure_text(error))
         return Outcome(len(entries))
 
-    async def _restore_on(self, index: int, entries: Sequence[pb.CacheEntry]) -> Outcome:
+    async def _restore_on(self, index: int, entries: Sequence[Entry]) -> Outcome:
         worker = self._cluster.workers[index]
         async with self._cluster.errors():
             if not self._cluster.plan.workers[index].address:
                 names = [name for cache in self._caches[index] for name in cache]
-                reply = await worker.stub.RestoreCache(self._transfer(names, entries), metadata=worker.metadata)
+                reply = await worker.stub.RestoreCache(
+                    self._transfer(names, map(Entry.message, entries)), metadata=worker.metadata
+                )
                 return Outcome(reply.done, reply.failure)
             for done, entry in enumerate(entries):
                 for sizes in _in_messages(self._caches[index]):
@@ -75,11 +88,11 @@ class CacheCopier:
                         parts = await asyncio.to_thread(read_parts, entry.path, entry.key, self._offsets, sizes)
                     except (OSError, DamagedEntryError) as error:
                         return Outcome(done, failure_text(error))
-                    transfer = self._transfer(sizes, [pb.CacheEntry(index=entry.index, parts=parts)])
+                    transfer = self._transfer(sizes, [pb.CacheEntry(index=entry.number, parts=parts)])
                     await worker.stub.RestoreCache(transfer, metadata=worker.metadata)
         return Outcome(len(entries))
 
-    def _transfer(self, names: Iterable[str], entries: Sequence[pb.CacheEntry]) -> pb.CacheTransfer:
+    def _transfer(self, names: Iterable[str], entries: Iterable[pb.CacheEntry]) -> pb.CacheTransfer:
         offsets = {name: self._offsets[name] for name in names}
         return pb.CacheTransfer(epoch=self._cluster.plan.epoch, offsets=offsets, entries=entries)
 

@@ -8,7 +8,7 @@ from numoe.plan import ModelPlan
 from numoe_orchestrator.engine.sequence import Sequence
 
 MAX_STEPS = 256  # A multi-step is never longer than this.
-CHUNK_ROWS = 256  # A chunk has this many rows until the speed of prompts is known.
+CHUNK_ROWS = 256  # A chunk has this many rows until the speed is known. A step that ends a prompt is filled no further.
 CHUNK_SECONDS = 0.5  # Prompts get this much time in a step that some request's next token waits for.
 _LEAST_CHUNK_ROWS = 32
 _OLDEST_PART = 4  # The oldest prompt gets at least one in so many of a chunk's rows, so that none starves.
@@ -40,6 +40,7 @@ def fill_step(sequences: list[Sequence], model: ModelPlan, chunk_rows: int = CHU
     if not prompts:
         return rows
 
+    rows_with_an_ending = max(min(chunk_rows, CHUNK_ROWS), model.offload_rows)
     chunk_rows = max(chunk_rows, model.offload_rows)
     decoding_rows = sum(rows.values())
     if rows:
@@ -49,7 +50,7 @@ def fill_step(sequences: list[Sequence], model: ModelPlan, chunk_rows: int = CHU
         _add_prompt(sequence, budget.rows, rows, budget)
         if sequence.cache.computed + rows.get(sequence, 0) == sequence.input_count:
             prompt_rows = sum(rows.values()) - decoding_rows
-            budget.rows = min(budget.rows, max(0, chunk_rows - prompt_rows))
+            budget.rows = min(budget.rows, max(0, rows_with_an_ending - prompt_rows))
     return rows
 
 

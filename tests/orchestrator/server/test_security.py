@@ -25,6 +25,7 @@ def methods(*modules):
     return [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
 
 
+FOR_ADMINS = [f"/numoe.v1.Control/{name}" for name in ("Apply", "Rehearse", "Export")]
 PUBLIC, PRIVATE = methods(inference_pb2, control_pb2, reflection_pb2), methods(worker_pb2)
 
 
@@ -44,7 +45,13 @@ def test_each_token_opens_only_its_own_calls(granite, tmp_path):
             for address, calls in ((server.grpc, PUBLIC), (worker.address, PRIVATE)):
                 with grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
                     for method in calls:
-                        right = "for-admins" if method == APPLY else "for-clients" if calls is PUBLIC else "for-workers"
+                        right = (
+                            "for-admins"
+                            if method in FOR_ADMINS
+                            else "for-clients"
+                            if calls is PUBLIC
+                            else "for-workers"
+                        )
                         wrong = {None, "for-", *TOKENS.values()} - {right}
                         assert {status_of(channel, method, token) for token in wrong} == {"UNAUTHENTICATED"}, method
                     assert (

@@ -158,7 +158,7 @@ def test_named_keys_are_limited_counted_and_read_again(granite, tmp_path):
     (keys := tmp_path / "keys").write_text(
         "# The team\r\nk1 name=ann max_requests=1  # lead\r\n\r\nk2 Name=bo priority=2"
     )
-    with serving("-m", granite.gguf, "--api-key-file", keys, "--log-format", "json", "-b", 1) as server:
+    with serving("-m", granite.gguf, "--api-key-file", keys, "--log-format", "json") as server:
         with Client(server.grpc, token="k1") as client:
             with closing(client.stream("a", ignore_eos=True, n=16)) as running:
                 next(running)

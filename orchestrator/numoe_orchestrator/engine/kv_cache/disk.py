@@ -11,8 +11,7 @@ from numoe.checkpoint.byte_ranges import fingerprint
 from numoe.checkpoint.tensor import Checkpoint
 from numoe.errors import NumoeError
 from numoe.limits import PAGE_TOKENS
-from numoe.v1.worker_pb2 import CacheEntry
-from numoe_orchestrator.cluster.cache_copies import CacheCopier
+from numoe_orchestrator.cluster.cache_copies import CacheCopier, Entry
 from numoe_orchestrator.cluster.cluster import Cluster
 from numoe_orchestrator.engine.kv_cache.folder import EntryFolder, entry_name
 from numoe_orchestrator.engine.kv_cache.pages import Location, PagedCache, keys_of, reusable_keys
@@ -122,7 +121,7 @@ class DiskTier:
     async def _read(self, shelf: _Shelf, keys: list[bytes], indices: list[int]) -> int:
         """Returns how many entries were whole, from the first on."""
         entries = [
-            CacheEntry(index=index, key=key, path=str(self._folder.path / shelf.name(key)))
+            Entry(index, key, str(self._folder.path / shelf.name(key)))
             for key, index in zip(keys, indices, strict=True)
         ]
         done, failure = await shelf.copier.restore(entries)
@@ -163,7 +162,7 @@ class DiskTier:
         locations = {key: location for key in keys if (location := shelf.locate(key))}
         async with self._folder.new_files(len(locations), shelf.copier.entry_bytes) as paths:
             files = dict(zip(locations, paths, strict=True))
-            entries = [CacheEntry(index=locations[key].number, key=key, path=str(files[key])) for key in files]
+            entries = [Entry(locations[key].number, key, str(files[key])) for key in files]
             done, failure = await shelf.copier.save(entries)
             whole = [key for key in list(files)[:done] if shelf.locate(key) == locations[key]]
             await self._folder.add({shelf.name(key): files[key] for key in whole}, shelf.copier.entry_bytes)

@@ -192,6 +192,11 @@ def _refuse_repeats(cursor: _Cursor, names: Iterable[str]) -> None:
 def _tensor(cursor: _Cursor, entry: _TensorEntry, data_start: int) -> Tensor:
     name, shape, type_number, offset = entry
     kind = weight_types.find(type_number)
+    if kind is None and type_number in weight_types.IK_TYPE_NAMES:
+        raise InputError(
+            f"{cursor.path}: {name!r} is {weight_types.IK_TYPE_NAMES[type_number]}, which only ik_llama.cpp reads. "
+            "Download the model in one of llama.cpp's types, such as Q4_K_M or IQ4_XS."
+        )
     if kind is None:
         raise InputError(f"{cursor.path}: {name!r} has weight type {type_number}, which numoe cannot decode.")
     if not shape or 0 in shape or shape[-1] % kind.block_weights:

@@ -56,6 +56,13 @@ NATIVE = {
     )
 }
 
+# Only ik_llama.cpp reads these types.
+IK_TYPE_NAMES = {
+    **dict(enumerate(("Q6_0", "IQ1_BN", "IQ2_BN", "Q8_K64", "IQ2_K", "IQ3_K", "IQ4_K", "IQ5_K", "IQ6_K"), 133)),
+    **dict(enumerate(("IQ4_KS", "IQ2_KS", "IQ4_KSS"), 144)),
+    **dict(enumerate(("Q8_KV", "IQ5_KS", "IQ2_KT", "IQ3_KT", "IQ4_KT", "IQ3_KS", "IQ2_KL", "IQ1_KT"), 151)),
+}
+
 
 def find(number: int) -> WeightType | None:
     """Returns a native type, or a type that the gguf package can decode. Only the latter imports that package."""

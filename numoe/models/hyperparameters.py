@@ -164,7 +164,7 @@ class FolderHyperparameters(Hyperparameters):
         heads = bounded("heads", keys.get("num_attention_heads", int), self.where)
         head_size = keys.optional("qk_rope_head_dim", int) or keys.get("head_dim", int, self.hidden // heads)
         bounded("head_size", head_size, self.where)
-        fraction = self._rope_setting("partial_rotary_factor", 1.0)
+        fraction = self._rope_setting("partial_rotary_factor", keys.get("rotary_dim", int, head_size) / head_size)
         rotated = int(head_size * fraction) if 0 < fraction <= 1 else 0
         scaling = folder_scaling(self.rope_keys, self.context_length)
         return GroupedQueryAttention(

@@ -126,6 +126,16 @@ FAMILIES = {
     ),
     "qwen3next": ("qwen3_next", "qwen3next", _DELTA),
     "qwen35moe": ("qwen3_5_moe_text", "qwen35moe", _DELTA),
+    "qwen35": (
+        "qwen3_5_text",
+        "qwen35",
+        {key: value for key, value in _DELTA.items() if "expert" not in key and "moe" not in key},
+    ),
+    "minimax-m2": (
+        "minimax_m2",
+        "minimax-m2",
+        _HEADS | {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 7, "num_experts_per_tok": 3},
+    ),
 }
 
 # The heads and the routing of the published models, which meet limits that tiny ones do not.

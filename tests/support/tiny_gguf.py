@@ -68,6 +68,8 @@ def _add_settings(out, c, architecture):
         keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
     if architecture in ("deepseek2", "glm4moe") and c.model_type != "deepseek_v2":
         keys |= {"expert_gating_func": 2, "expert_weights_norm": c.norm_topk_prob}
+    if architecture == "minimax-m2":
+        keys |= {"expert_gating_func": 2, "expert_feed_forward_length": c.intermediate_size}
     if architecture == "gpt-oss":
         keys |= {"attention.sliding_window": c.sliding_window, "expert_feed_forward_length": c.intermediate_size}
     if architecture == "deepseek2":
@@ -78,11 +80,11 @@ def _add_settings(out, c, architecture):
         keys |= {f"attention.{part}_length_mla": keys[f"attention.{part}_length"] for part in ("key", "value")}
         keys |= {"attention.key_length": c.kv_lora_rank + size, "attention.value_length": c.kv_lora_rank}
         keys["attention.head_count_kv"] = 1
-    if architecture in ("qwen3next", "qwen35moe"):
+    if architecture in ("qwen3next", "qwen35moe", "qwen35"):
         keys |= {"ssm.conv_kernel": c.linear_conv_kernel_dim, "ssm.state_size": c.linear_key_head_dim}
         keys |= {"ssm.group_count": c.linear_num_key_heads, "ssm.time_step_rank": c.linear_num_value_heads}
         keys |= {"ssm.inner_size": c.linear_num_value_heads * c.linear_value_head_dim, "full_attention_interval": 2}
-        keys["rope.dimension_sections"] = [2, 1, 1, 0] if architecture == "qwen35moe" else None
+        keys["rope.dimension_sections"] = [2, 1, 1, 0] if architecture != "qwen3next" else None
     adders = {int: out.add_uint32, float: out.add_float32, str: out.add_string, bool: out.add_bool, list: out.add_array}
     for key, value in keys.items():
         if value is not None:
@@ -161,6 +163,7 @@ def _tensors(model, architecture):
         else:
             known = source.replace("correction_bias", "correction.bias").replace("dt_bias", "dt_proj.bias")
             known = known.replace("sinks", "sinks.weight").replace("moe.router.weight", "moe.router.layer.weight")
+            known = known.replace("mlp.e_score", "block_sparse_moe.e_score")
             name = names.get_name(known, (".weight", ".bias")).removeprefix(f"blk.{layer}.")
             made = _block_tensors(source, name, value, c, architecture)
         tensors |= {f"blk.{layer}.{name}" if layer else name: each for name, each in made.items()}

@@ -44,6 +44,7 @@ _BLOCK_NAMES = {
     "mlp.router": "ffn_gate_inp",
     "mlp.router.layer": "ffn_gate_inp",
     "mlp.gate.e_score_correction": "exp_probs_b",
+    "mlp.e_score_correction": "exp_probs_b",
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
     "mlp.experts.down_proj": "ffn_down_exps",
     "mlp.input_linear": "ffn_gate_up_exps",

@@ -1,6 +1,7 @@
 """Each model family, against transformers and against llama.cpp."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
@@ -79,6 +80,16 @@ def test_at_the_published_sizes_of_heads_and_routing(tmp_path, kind, family):
     else:
         with serving("-m", path, "--gpu", kind, "-ngl", 99, "-c", 128, machine=machine_with(kind)) as server:
             assert_matches_briefly(server.client, model)
+
+
+def test_minimaxs_published_folders_give_only_the_rotated_size(tiny, tmp_path):
+    folder = shutil.copytree(tiny["minimax-m2"].safetensors, tmp_path / "m")
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
+    config.pop("partial_rotary_factor", None)
+    (folder / "config.json").write_text(json.dumps(config))
+    with serving("-m", folder, "--quantize", "none", *VECTORS) as server:
+        assert_matches(server.client, tiny["minimax-m2"].reference, EXACT)
 
 
 def test_llama_cpp_reads_the_same_files_alike(tiny):

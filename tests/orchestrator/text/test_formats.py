@@ -53,6 +53,7 @@ SIGNS = {
     "deepseek-v3.1": deepseek("<|tool~sep|>"),
     "kimi": "<|im_middle|>",
     "glm": "<tool_call><arg_key>",
+    "minimax": "<minimax:tool_call>",
     "qwen-xml": "<tool_call><function=<parameter=",
     "harmony": "<|channel|><|message|>",
 }
@@ -85,6 +86,10 @@ TURNS = {
         f"<|tool_calls_section_begin|><|tool_call_begin|>functions.find:0<|tool_call_argument_begin|>{ARGS}"
         "<|tool_call_end|><|tool_call_begin|>functions.now:1<|tool_call_argument_begin|>{}<|tool_call_end|>"
         "<|tool_calls_section_end|>"
+    ),
+    "minimax": (
+        '<minimax:tool_call>\n<invoke name="find">\n<parameter name="city">10\n{é</parameter>\n'
+        '<parameter name="days">[1, 2]</parameter>\n</invoke>\n<invoke name="now">\n</invoke>\n</minimax:tool_call>'
     ),
     "glm": (
         "<tool_call>find\n<arg_key>city</arg_key>\n<arg_value>10\n{é</arg_value>\n<arg_key>days</arg_key>\n"

@@ -190,6 +190,9 @@ def _calls_expression(lark: Lark, tools: Tools, call_format: Format, is_single: 
         end_of_message = lark.markup(call_format.reasoning_tags.end)
     before = lark.markup(call_format.before)
     after = lark.markup(call_format.after)
+    if call_format.between and call_format.after.startswith(call_format.between):
+        # The lexer never goes back, so it would take the text between two calls for the start of the longer text.
+        after = f"{lark.markup(call_format.between)} {lark.markup(call_format.after.removeprefix(call_format.between))}"
     return f"{end_of_message} {before} {call} {further_calls} {after}"
 
 

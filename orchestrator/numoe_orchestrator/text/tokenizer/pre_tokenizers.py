@@ -63,7 +63,11 @@ _DEEPSEEK_V3 = (
     _any(r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*", _SPACES),
 )
 
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+", _DIGIT)
+_DEFAULT = (r"[\p{P}$+<=>^~|]+", _GPT2.removesuffix(r"|\s+"), r"\p{N}+", "[0-9]{3}")
+
 PRE_TOKENIZERS = {
+    "default": PreTokenizer(_DEFAULT),
     "gpt-2": PreTokenizer((_GPT2,)),
     "olmo": PreTokenizer((_GPT2,)),
     "refact": PreTokenizer((_DIGIT, _GPT2)),
@@ -72,14 +76,20 @@ PRE_TOKENIZERS = {
     "llama-bpe": PreTokenizer((_LLAMA3,), prefers_whole_words=True, adds_bos=True),
     "llama3": PreTokenizer((_LLAMA3,), prefers_whole_words=True, adds_bos=True),
     "llama-v3": PreTokenizer((_LLAMA3,), prefers_whole_words=True, adds_bos=True),
+    "falcon3": PreTokenizer((_LLAMA3,), prefers_whole_words=True, adds_bos=True),
+    "pixtral": PreTokenizer((_TEKKEN,), prefers_whole_words=True, adds_bos=True),
+    "dbrx": PreTokenizer((_LLAMA3,)),
     "glm4": PreTokenizer((_LLAMA3,), prefers_whole_words=True),
     "chatglm-bpe": PreTokenizer((_LLAMA3,)),
     "qwen2": PreTokenizer((_QWEN2,)),
     "deepseek-r1-qwen": PreTokenizer((_QWEN2,)),
     "qwen35": PreTokenizer((_QWEN35,)),
     "gpt-4o": PreTokenizer((_GPT4O,)),
+    "minimax-m2": PreTokenizer((_GPT4O,)),
     "tekken": PreTokenizer((_TEKKEN,), prefers_whole_words=True, adds_bos=True),
     "kimi-k2": PreTokenizer((_KIMI_GGUF,)),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
+    "joyai-llm": PreTokenizer(_DEEPSEEK_V3),
+    "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
 }

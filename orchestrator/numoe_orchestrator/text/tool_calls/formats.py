@@ -154,6 +154,24 @@ GLM = Format(
     markers=(_TAG,),
     closers=(_END_TAG,),
 )
+MINIMAX = Format(
+    signs=("<minimax:tool_call>",),
+    before="<minimax:tool_call>\n",
+    syntax=Tagged(
+        start='<invoke name="',
+        after_name='">\n',
+        before_key='<parameter name="',
+        after_key='">',
+        after_value="</parameter>\n",
+        end="</invoke>",
+    ),
+    between="\n",
+    after="\n</minimax:tool_call>",
+    markers=("<minimax:tool_call>",),
+    closers=("</minimax:tool_call>",),
+    cue='<invoke name="',
+    has_one_system=True,
+)
 KIMI = Format(
     signs=("<|im_middle|>",),
     before="<|tool_calls_section_begin|><|tool_call_begin|>",
@@ -209,7 +227,20 @@ HARMONY = Format(
 )
 
 # A template may hold the signs of several formats, so those with the more telling signs come first.
-FORMATS = (HARMONY, GLM, QWEN_XML, KIMI, DEEPSEEK_V3, DEEPSEEK_V31, MISTRAL_ARGS, MISTRAL, LLAMA, HERMES, GRANITE)
+FORMATS = (
+    HARMONY,
+    MINIMAX,
+    GLM,
+    QWEN_XML,
+    KIMI,
+    DEEPSEEK_V3,
+    DEEPSEEK_V31,
+    MISTRAL_ARGS,
+    MISTRAL,
+    LLAMA,
+    HERMES,
+    GRANITE,
+)
 
 
 def format_of(template: str) -> Format:

@@ -28,8 +28,8 @@ def defaults_from(args: Namespace) -> Defaults:
         ignore_eos=args.ignore_eos,
         stop=args.reverse_prompt,
         logit_bias={token: max(-MAX_BIAS, min(bias, MAX_BIAS)) for token, bias in args.logit_bias or ()},
-        grammar=text_or_file(args.grammar, args.grammar_file) or "",
-        json_schema=text_or_file(args.json_schema, args.json_schema_file) or "",
+        grammar=_constraint_text(args.grammar, args.grammar_file),
+        json_schema=_constraint_text(args.json_schema, args.json_schema_file),
         reasoning_format=args.reasoning_format,
         reasoning_budget=None if args.reasoning_budget == -1 else args.reasoning_budget,
     )
@@ -49,6 +49,14 @@ def template_from(args: Namespace) -> str | None:
 
 def text_or_file(text: str | None, file: Path | None) -> str | None:
     return read_text(file, MAX_TEMPLATE_BYTES) if file else text
+
+
+def _constraint_text(text: str | None, file: Path | None) -> str:
+    """An empty file would leave replies free, though the user has asked for a constraint."""
+    text = text_or_file(text, file) or ""
+    if file and not text.strip():
+        raise InputError(f"{file} is empty.")
+    return text
 
 
 def _template_variables(args: Namespace) -> dict[str, Any]:

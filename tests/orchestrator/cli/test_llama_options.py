@@ -154,3 +154,9 @@ def test_a_pasted_text_is_one_turn(model):
             shown += os.read(terminal, 4096)
     os.close(terminal)
     assert shown.count(b"tokens, ") == 1
+
+
+@pytest.mark.parametrize("flag", ["--grammar-file", "--json-schema-file"])
+def test_an_empty_file_is_no_constraint(granite, tmp_path, flag):
+    (file := tmp_path / "empty").write_text("\n")
+    assert "empty is empty" in refusal("run", "-m", granite.gguf, "-p", "a", flag, file)

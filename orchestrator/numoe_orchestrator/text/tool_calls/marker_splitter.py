@@ -139,6 +139,7 @@ class MarkerSplitter(Splitter):
         markers = list(self._call_starts)
         if self._has_marked_call:
             markers.extend(self._format.closers)
+            markers.extend(filter(None, [self._format.cue]))  # One marker may stand before several calls.
         text, marker = self._take_until(markers, is_last)
         if text:
             self._skips_space = False

@@ -68,7 +68,7 @@ def test_tiles_do_the_work_and_are_kept_busy(machine, tmp_path, workers):
         in_all = server.metric("numoe_kernel_macs_total")
     lines = [json.loads(line) for line in (tmp_path / "counts").read_text().splitlines()]
     counts = {name: sum(line[name] for line in lines) for name in lines[0]}
-    assert len(lines) == workers
+    assert len(lines) == 2 * workers  # A worker's holder has tried the tiles too.
     assert 0.6 <= on_tiles / counts["macs"] <= 1
     assert on_tiles / in_all >= 0.9
     dots = counts["int8_dots"] + counts["bf16_dots"]

@@ -10,6 +10,7 @@ from numoe_orchestrator.planner.scratch import cpu_rows_bytes
 from numoe_orchestrator.planner.usage import Usage
 
 _ORCHESTRATOR_BYTES = 150 * MIB  # Python, its libraries and the tokenizer take this much.
+_HOLDER_BYTES = 16 * MIB  # A holder has this much that it does not share with its worker.
 _GPU_PROCESS_BYTES = {"cuda": 1024 * MIB, "webgpu": 256 * MIB}  # These are in the host's memory.
 _HANDED_BUFFERS = 3  # A stage keeps about this many copies of the residual stream beside its graphs' buffers.
 
@@ -90,4 +91,5 @@ def host_capacity(problem: Problem, host_workers: Sequence[int]) -> int:
 
 def _free_on_this_machine(problem: Problem) -> int:
     gpu_processes = sum(_GPU_PROCESS_BYTES[gpu.kind] for gpu in problem.workers.gpus.values())
-    return problem.workers.hardware.memory - _ORCHESTRATOR_BYTES - gpu_processes
+    holders = _HOLDER_BYTES * sum(not worker.address for worker in problem.workers.plans)
+    return problem.workers.hardware.memory - _ORCHESTRATOR_BYTES - gpu_processes - holders

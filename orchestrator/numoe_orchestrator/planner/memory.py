@@ -9,7 +9,7 @@ from numoe_orchestrator.planner.scratch import cpu_rows_bytes, gpu_rows_bytes
 from numoe_orchestrator.planner.usage import Usage
 
 MIB = 1 << 20
-CPU_PROCESS_BYTES = 47 * MIB  # Python and its libraries take this much.
+CPU_PROCESS_BYTES = 41 * MIB  # Python and its libraries take this much in a worker that a holder has forked.
 _GPU_DRIVER_BYTES = {"cuda": 256 * MIB, "webgpu": 64 * MIB}  # These are in the GPU's memory.
 _THREAD_SCRATCH_BYTES = 2 << 20  # A thread touches about this much of its scratch in a long step.
 _STREAMING_SLOTS = 2  # A GPU holds the streamed experts of this many blocks.

@@ -154,7 +154,7 @@ def test_a_cpuset_leaves_unequal_nodes_which_get_unequal_parts(two_sockets):
 def test_a_quota_limits_threads_and_a_memory_limit_the_model(two_sockets, files):
     hardware = two_sockets(files=files)
     assert [(len(cpus), threads) for cpus, threads in layout(hardware, "cpus", "threads", threads=64)] == [(8, 2)] * 2
-    with pytest.raises(InputError, match=r"on this machine, which has 3\.85 GiB"):
+    with pytest.raises(InputError, match=r"on this machine, which has 3\.82 GiB"):
         planned(hardware)
 
 

@@ -91,9 +91,9 @@ def _model(model: Model, args: Namespace) -> Model:
         changes["rope_scale"] = 1 / args.rope_freq_scale
     if args.lora:
         entries = [entry for word in args.lora for entry in ([word] if os.path.exists(word) else word.split(","))]
-        changes["lora"] = _read_flag("--lora", read_adapters, entries)
+        changes["lora"] = read_flag("--lora", read_adapters, entries)
     if args.override_kv:
-        changes["override_kv"] = model.override_kv + _read_flag(
+        changes["override_kv"] = model.override_kv + read_flag(
             "--override-kv", read_metadata_overrides, args.override_kv
         )
     # `serve` and `bench` each have a flag for the number of sequences that run together.
@@ -129,9 +129,9 @@ def _placement(placement: Placement, args: Namespace) -> Placement:
     )
     changes.update(_gpu_layer_changes(args.n_gpu_layers, args.cpu_moe, args.n_cpu_moe))
     if args.tensor_split:
-        changes["tensor_split"] = _read_flag("-ts", PROPORTIONS.read, args.tensor_split)
+        changes["tensor_split"] = read_flag("-ts", PROPORTIONS.read, args.tensor_split)
     entries = [word.replace(";", ",") for word in args.override_tensor or ()]  # llama-bench has semicolons there.
-    overrides = _read_flag("-ot", read_overrides, entries) if entries else ()
+    overrides = read_flag("-ot", read_overrides, entries) if entries else ()
     return placement.changed(**changes, override_tensor=(*overrides, *placement.override_tensor))
 
 
@@ -157,7 +157,7 @@ def _gpu_layer_changes(gpu_layers: int | str | None, cpu_moe: bool, n_cpu_moe: i
     return _given(gpu_layers=gpu_layers, cpu_moe=cpu_moe or n_cpu_moe)
 
 
-def _read_flag(flag: str, read: Callable[[Any], Any], value: Any) -> Any:
+def read_flag(flag: str, read: Callable[[Any], Any], value: Any) -> Any:
     try:
         return read(value)
     except ValueError as error:

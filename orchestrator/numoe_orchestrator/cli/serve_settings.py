@@ -1,12 +1,11 @@
 """Joins the flags of `numoe serve` with the `serve` section of its deployment file. A flag wins over its key."""
 
-from argparse import Action, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from numoe.errors import InputError
 from numoe_orchestrator.cli.flags import export_settings, parser_for
-from numoe_orchestrator.cli.overrides import deployment_from
+from numoe_orchestrator.cli.overrides import deployment_from, read_flag
 from numoe_orchestrator.config import serve_keys
 from numoe_orchestrator.config.deployment import Deployment, Serve, load_deployment, with_absolute_paths
 from numoe_orchestrator.config.file_values import SIZE, as_list
@@ -25,11 +24,12 @@ def served_deployment(args: Namespace) -> Deployment:
     if args.http:
         in_file = in_file.changed(host=None, port=None)
     from_flags = _declared_keys_from(args)
+    parser = parser_for("serve")
     for key, action in serve_keys.ACTIONS.items():
         if action.dest in args.given:
             from_flags[key] = _value_of_flags(action, args)
         elif getattr(in_file, key) is not None:
-            _set_flag(action, getattr(in_file, key), args)
+            _set_flag(parser, action, getattr(in_file, key), args)
     export_settings(args)
     serve = with_absolute_paths(in_file.changed(**from_flags), Path())
     return deployment_from(args).changed(serve=serve)
@@ -38,14 +38,10 @@ def served_deployment(args: Namespace) -> Deployment:
 def _declared_keys_from(args: Namespace) -> dict[str, Any]:
     keys = {"grpc": args.grpc, "http": args.http, "metrics": args.metrics_listen}
     keys["cache_dir"] = args.cache_dir and str(args.cache_dir)
-    for key, flag, read, words in (
-        ("cache_disk", "--cache-disk", SIZE.read, args.cache_disk),
-        ("cors_origins", "--cors-origin", read_origins, args.cors_origin),
-    ):
-        try:
-            keys[key] = None if words is None else read(words)
-        except ValueError as error:
-            raise InputError(f"{flag}: {error}") from None
+    if args.cache_disk is not None:
+        keys["cache_disk"] = read_flag("--cache-disk", SIZE.read, args.cache_disk)
+    if args.cors_origin is not None:
+        keys["cors_origins"] = read_flag("--cors-origin", read_origins, args.cors_origin)
     return {key: value for key, value in keys.items() if value is not None}
 
 
@@ -60,8 +56,8 @@ def _value_of_flags(action: Action, args: Namespace) -> Any:
     return values if serve_keys.is_repeatable(action) else values[-1]
 
 
-def _set_flag(action: Action, value: Any, args: Namespace) -> None:
+def _set_flag(parser: ArgumentParser, action: Action, value: Any, args: Namespace) -> None:
     if serve_keys.is_switch(action):
         setattr(args, action.dest, value)
     else:
-        parser_for("serve").parse_args([f"{serve_keys.long_flag_of(action)}={word}" for word in as_list(value)], args)
+        parser.parse_args([f"{serve_keys.long_flag_of(action)}={word}" for word in as_list(value)], args)

@@ -100,9 +100,8 @@ class Services:
     def _plan_other_model(self, asked: Deployment) -> Setup:
         old = self.current
         deployment = old.applier.deployment_for(asked)
-        if (
-            "context" not in asked.model.model_fields_set
-        ):  # The context in force may have been chosen for the old model.
+        if "context" not in asked.model.model_fields_set:
+            # The context in force may have been chosen for the old model.
             deployment = deployment.changed(model=deployment.model.changed(context=old.setup.deployment.model.context))
         refusal = InputError(
             "Another model needs room beside the present one, on local CPU workers. Start the service again instead."

@@ -8,8 +8,8 @@ import itertools
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
@@ -96,22 +96,15 @@ class Supervisor:
 
         After an error, the old placement is in force, or is being brought back.
         """
-        async with self._moving:
-            try:
-                new = await self._arrange(deployment, await self._finder.all_of(deployment), counts)
-                check_unchanged(new.planned.stamps)
-                approve(new)
-                await self._move(new)
-            finally:
-                await self._finder.keep_only(self.arrangement.deployment)
+        async with self._arranged(deployment, counts) as new:
+            check_unchanged(new.planned.stamps)
+            approve(new)
+            await self._move(new)
 
     async def rehearse(self, deployment: Deployment, counts: Profile | None) -> Arrangement:
         """Returns what `apply` would move to."""
-        async with self._moving:
-            try:
-                return await self._arrange(deployment, await self._finder.all_of(deployment), counts)
-            finally:
-                await self._finder.keep_only(self.arrangement.deployment)
+        async with self._arranged(deployment, counts) as new:
+            return new
 
     async def welcome_back(self) -> NoReturn:
         """Takes remote workers into the plan again when they answer again."""
@@ -133,6 +126,15 @@ class Supervisor:
             if cluster:
                 await cluster.close()
         self._finder.close()
+
+    @asynccontextmanager
+    async def _arranged(self, deployment: Deployment, counts: Profile | None) -> AsyncIterator[Arrangement]:
+        """Nothing else moves meanwhile. Afterwards, Ray keeps only the workers of the deployment in force."""
+        async with self._moving:
+            try:
+                yield await self._arrange(deployment, await self._finder.all_of(deployment), counts)
+            finally:
+                await self._finder.keep_only(self.arrangement.deployment)
 
     def _absent_workers(self) -> list[Worker]:
         present = {worker.name for worker in self.cluster.plan.workers} if self.cluster else set()

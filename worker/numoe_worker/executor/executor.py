@@ -47,9 +47,8 @@ class Executor:
         self.plan = plan
         self.index = worker
         self.worker = plan.workers[worker]
-        self.process_bytes = (
-            resident_bytes() - self._weight_memory.filled_bytes
-        )  # This is for Python and its libraries.
+        # Python and its libraries take this much.
+        self.process_bytes = resident_bytes() - self._weight_memory.filled_bytes
         self.runtime = Runtime(self.worker)
         self.device: Device | None = None
         if self.worker.is_gpu:

@@ -41,6 +41,7 @@ CONTROL = [
     *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>", "<|tool_calls_section_end|>"),
     *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     *(deepseek(f"<|tool~{words}|>") for words in ("calls~begin", "call~begin", "sep", "call~end", "calls~end")),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", deepseek("|DSML|")),
 ]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 SIGNS = {
@@ -56,6 +57,8 @@ SIGNS = {
     "minimax": "<minimax:tool_call>",
     "qwen-xml": "<tool_call><function=<parameter=",
     "harmony": "<|channel|><|message|>",
+    "gemma4": '<|tool_call><|"|>',
+    "deepseek-v3.2": deepseek("|DSML|function_calls>"),
 }
 FIND = {
     "type": "object",
@@ -100,6 +103,13 @@ TURNS = {
         "</function>\n</tool_call>\n<tool_call>\n<function=now>\n</function>\n</tool_call>"
     ),
     "harmony": f"<|channel|>commentary to=functions.find <|constrain|>json<|message|>{ARGS}",
+    "gemma4": ('<|tool_call>call:find{city:<|"|>10\n{é<|"|>,days:[1,2]}<tool_call|><|tool_call>call:now{}<tool_call|>'),
+    "deepseek-v3.2": deepseek(
+        '<|DSML|function_calls>\n<|DSML|invoke name="find">\n'
+        '<|DSML|parameter name="city" string="true">10\n{é</|DSML|parameter>\n'
+        '<|DSML|parameter name="days" string="false">[1, 2]</|DSML|parameter>\n</|DSML|invoke>\n'
+        '<|DSML|invoke name="now">\n</|DSML|invoke>\n</|DSML|function_calls>'
+    ),
 }
 ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>"
@@ -177,7 +187,12 @@ def calls_of(family):
 
 
 def thought_of(family):
-    return ANALYSIS if family == "harmony" else "<think>hm</think>"
+    return {"harmony": ANALYSIS, "gemma4": "<|channel>thought\nhm<channel|>"}.get(family, "<think>hm</think>")
+
+
+def days_of(family):
+    """Returns how the family's turn spells the items of `days`."""
+    return "1,2" if family == "gemma4" else "1, 2"
 
 
 @pytest.mark.parametrize("family", SIGNS)
@@ -231,8 +246,9 @@ def test_a_stream_has_the_same_arguments_however_they_are_spelled(reader_of, arg
 @pytest.mark.parametrize("family", sorted(set(SIGNS) - {"harmony"}))
 def test_a_call_in_reasoning_counts_only_if_the_turn_ends_with_it(reader_of, family):
     reader, turn = reader_of(family), TURNS[family]
-    assert parts_of(reply_to(reader, request(), f"<think>hm{turn}")) == ("hm", "", calls_of(family))
-    assert parts_of(reply_to(reader, request(), f"<think>hm{turn}</think>No."))[1:] == ("No.", [])
+    start, _, end = thought_of(family).partition("hm")
+    assert parts_of(reply_to(reader, request(), f"{start}hm{turn}")) == ("hm", "", calls_of(family))
+    assert parts_of(reply_to(reader, request(), f"{start}hm{turn}{end}No."))[1:] == ("No.", [])
 
 
 @pytest.mark.parametrize("family", ["hermes", "harmony"])
@@ -260,7 +276,7 @@ def test_mistral_has_tags_of_its_own(reader_of):
     assert reply_to(reader, request(reasoning_budget=1), "[THINK]hm[/THINK]Yes.") is None
 
 
-@pytest.mark.parametrize("family", ["hermes", "harmony"])
+@pytest.mark.parametrize("family", ["hermes", "harmony", "gemma4"])
 def test_a_grammar_holds_the_answer_but_not_the_reasoning(reader_of, family):
     reader, asked = reader_of(family), request({}, grammar='root ::= "a" more\nmore ::= [0-9] more | "."')
     start = thought_of(family) + FINAL * (family == "harmony")
@@ -311,10 +327,10 @@ def test_a_begun_answer_closes_the_reasoning_that_the_template_opens(reader_of):
 
 @pytest.mark.parametrize("family", SIGNS)
 def test_a_call_that_is_cut_off_or_not_offered_is_text(reader_of, family):
-    _, text, calls = parts_of(reply_to(reader_of(family), request(), TURNS[family].partition("1, 2")[0]))
+    _, text, calls = parts_of(reply_to(reader_of(family), request(), TURNS[family].partition(days_of(family))[0]))
     assert ("{é" in text, text[-1], calls) == (True, "[", [])
     _, text, calls = parts_of(reply_to(reader_of(family), request(tool_choice="none"), TURNS[family]))
-    assert ("[1, 2]" in text, "<|" in text, calls) == (True, False, [])
+    assert (f"[{days_of(family)}]" in text, "<|" in text, calls) == (True, False, [])
 
 
 @pytest.mark.parametrize(
@@ -333,6 +349,16 @@ def test_a_call_that_is_cut_off_or_not_offered_is_text(reader_of, family):
         ("qwen-xml", "So:<function=now>\n</function>\n</tool_call>", "", "So:", 1),
         ("qwen-xml", "a <function=x> b <function=", "", "a <function=x> b <function=", 0),
         ("qwen-xml", f"<tool_call>{TWO}</tool_call>", "", "", 1),
+        ("gemma4", "<|channel>thought\n<channel|><|tool_call>call:now{ }", "", "", 1),
+        ("gemma4", "<|tool_call>call:now{a:b}", "", "call:now{a:b}", 0),
+        ("gemma4", "call:now{}", "", "call:now{}", 0),
+        (
+            "deepseek-v3.2",
+            deepseek('So.\n\n<|DSML|function_calls>\n<|DSML|invoke name="now">\n\n</|DSML|invoke>'),
+            "",
+            "So.",
+            1,
+        ),
         ("harmony", f"{ANALYSIS}{FINAL} a <think>\n", "hm", " a <think>\n", 0),
         ("harmony", f"{ANALYSIS} to=functions.now<|channel|>commentary json<|message|>{{}}", "hm", "", 1),
         ("harmony", "<|channel|>analysis to=functions.now code<|message|>{}", "", "", 1),
@@ -385,6 +411,63 @@ def test_an_argument_that_is_left_open(reader_of, family, closer, left_open):
     assert parts_of(reply_to(reader_of(family), request(), first_call)) == ("", "", CALLS[:1])
 
 
+def gemma(text):
+    return text.replace("`", '<|"|>')
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ('{a:`"\\n,b:}<|`,b:``}', {"a": '"\\n,b:}<|', "b": ""}),
+        ("{a:[{b:[]},{c:-1.5e2}],d e:{`f:g`:null}}", {"a": [{"b": []}, {"c": -150.0}], "d e": {"f:g": None}}),
+        ('{ true : True, 1:None, "c": "d\\n", }', {"true": True, "1": None, "c": "d\n"}),
+    ],
+)
+def test_gemma_has_a_spelling_of_its_own(reader_of, written, arguments):
+    said = gemma(f"<|tool_call>call:find{written}<tool_call|>")
+    assert parts_of(reply_to(reader_of("gemma4"), request(), said)) == ("", "", [("find", arguments)])
+    ((_, parts),) = streamed_calls(reply_to(reader_of("gemma4"), request(partial_tool_calls=True), said))
+    assert "".join(parts) == as_json(arguments)
+
+
+NUMBER = {"type": "number"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "fitting", "others"),
+    [
+        ({}, ["``", "1.5", "[true,{a b:null}]", "{}"], ["a", "[1,]", "{a}"]),
+        ({"type": "string", "minLength": 1}, ["`a\n`"], ["``", "1", '"a"']),
+        ({"enum": ["a", 1, {"b": [None]}]}, ["`a`", "1", "{b:[null]}"], ["`b`", "12", "{b:[]}"]),
+        ({"items": NUMBER, "minItems": 2, "maxItems": 3}, ["[1,2]", "[1,2,3]"], ["[1]", "[1,2,3,4]"]),
+        ({"type": "array", "prefixItems": [NUMBER, {}], "items": False}, ["[]", "[1,``]"], ["[``]", "[1,2,3]"]),
+        ({"properties": {"c": {}, "B": {}, "a": {}}}, ["{}", "{B:1}", "{a:1,c:1}"], ["{,c:1}", "{c:1,a:1}", "{d:1}"]),
+        ({"properties": {"a": {}, "b:": {}}, "required": ["b:"]}, ["{`b:`:1}", "{a:1,`b:`:1}"], ["{}", "{a:1}"]),
+        ({"properties": {"a": NUMBER}, "additionalProperties": True}, ["{a:1,ab:``}", "{b:1}"], ["{a:``}"]),
+        ({"type": "array", "items": {"$ref": "#/properties/x"}}, ["[[],[[]]]"], ["[[1]]"]),
+    ],
+)
+def test_gemma_is_held_to_a_schema_in_its_own_spelling(reader_of, schema, fitting, others):
+    asked = request({"f": {"properties": {"x": schema}}}, required_tool="f")
+    for value in [*fitting, *others]:
+        reply = reply_to(reader_of("gemma4"), asked, gemma(f"<|tool_call>call:f{{x:{value}}}<tool_call|>"))
+        assert (reply is not None and len(reply.tool_calls) == 1) == (value in fitting), value
+
+
+@pytest.mark.parametrize(
+    ("is_string", "text", "value"),
+    [("true", "12", "12"), ("true", "\n[1]\n", "\n[1]\n"), ("false", "12", 12), ("false", '{"a": [1]}', {"a": [1]})],
+)
+def test_deepseek_marks_each_value_as_text_or_json(reader_of, is_string, text, value):
+    said = deepseek(
+        f'<|DSML|function_calls>\n<|DSML|invoke name="f">\n<|DSML|parameter name="x" string="{is_string}">{text}'
+        "</|DSML|parameter>\n</|DSML|invoke>\n</|DSML|function_calls>"
+    )
+    for choice in ("auto", "required"):
+        asked = request({"f": {"properties": {"x": {}}}}, tool_choice=choice)
+        assert parts_of(reply_to(reader_of("deepseek-v3.2"), asked, said)) == ("", "", [("f", {"x": value})])
+
+
 def with_strict(*names):
     asked = request()
     for tool in asked.tools:
@@ -398,7 +481,7 @@ def test_a_strict_tool_binds_only_its_own_arguments(reader_of, family):
     said = thought_of(family) + turn
     assert parts_of(reply_to(reader, with_strict("find", "now"), said)) == ("hm", "", calls_of(family))
     assert reply_to(reader, with_strict("find"), FINAL * (family == "harmony") + "No.").text == "No."
-    for right, wrong in (("1, 2", "1, 22"), ("city", "town"), ("{é", "{é and more")):
+    for right, wrong in (("2]", "22]"), ("city", "town"), ("{é", "{é and more")):
         assert reply_to(reader, with_strict("find"), turn.replace(right, wrong)) is None
         assert reply_to(reader, with_strict("now"), turn.replace(right, wrong)).tool_calls
 
@@ -417,11 +500,17 @@ def test_reasoning_ends_at_its_budget(reader_of, family):
     assert reply_to(reader, request(reasoning_budget=1), thought_of(family) + answer) is None
 
 
+def test_gemmas_reasoning_ends_at_its_budget(reader_of):
+    reader, said = reader_of("gemma4"), thought_of("gemma4") + "Yes."
+    assert parts_of(reply_to(reader, request(reasoning_budget=3), said)) == ("hm", "Yes.", [])
+    assert reply_to(reader, request(reasoning_budget=2), said) is None
+
+
 @pytest.mark.parametrize("family", SIGNS)
 def test_a_forced_call_has_the_familys_format(reader_of, family):
     reader, asked, turn = reader_of(family), request(tool_choice="required"), TURNS[family]
     assert parts_of(reply_to(reader, asked, thought_of(family) + turn)) == ("hm", "", calls_of(family))
-    for right, wrong in (("find", "lose"), ("1, 2", "1, 22"), ("city", "town"), ("{é", "{é and more"), (turn, "No.")):
+    for right, wrong in (("find", "lose"), ("2]", "22]"), ("city", "town"), ("{é", "{é and more"), (turn, "No.")):
         assert reply_to(reader, asked, turn.replace(right, wrong)) is None
 
 
@@ -432,10 +521,10 @@ def test_whatever_a_forced_model_says_is_a_valid_call(reader_of, family, is_sent
     mixed = {"a": {"anyOf": [{"enum": ["x", "xy", 3]}, {"type": "null"}]}, "b": {"type": "boolean"}}
     schemas = SCHEMAS | {"mix": {"properties": mixed, "required": ["a", "b"], "additionalProperties": False}}
     reader, dice = reader_of(family, is_sentence_piece=is_sentence_piece), random.Random(0)
-    thinks = reader.tokenizer.token_of("<think>")
+    thinks = [reader.tokenizer.token_of(tag) for tag in ("<think>", "<|channel>")]
 
     def choose(tokens):
-        whole = [token for token in tokens if token != thinks]
+        whole = [token for token in tokens if token not in thinks]
         return dice.choice([token for token in whole if token < len(CONTROL)] or whole)
 
     for name in schemas:
@@ -553,6 +642,13 @@ def test_deepseek_is_told_of_tools_that_cannot_forge_a_token(reader_of):
     assert prompt.startswith("system: Be brief.\n\n## Tools")
     assert f'### f\nDescription: Helps.\n\nParameters: {{"title": "{marker}"}}' in prompt
     assert (prompt.count(marker), list(reader.prompt_of(asked)).count(CONTROL.index(marker))) == (2, 1)
+
+
+def test_gemma_gets_the_text_beside_its_latest_calls_as_reasoning(reader_of):
+    reader = reader_of("gemma4")
+    assert (given_to(reader)[0]["reasoning_content"], given_to(reader)[0]["content"]) == ("hm\n\nWait.", "")
+    later = request(messages=[*HISTORY, pb.Message(role="user", content="And?")])
+    assert json.loads(prompt_of(reader, later))[0][1]["content"] == "Wait."
 
 
 def test_gpt_oss_gets_thinking_and_goes_on_in_the_final_channel(reader_of):

@@ -10,7 +10,7 @@ from numoe_orchestrator.text.grammar.grammar import Grammars, SchemaAnswer
 from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 from numoe_orchestrator.text.tool_calls.calls import Call
-from numoe_orchestrator.text.tool_calls.formats import HERMES
+from numoe_orchestrator.text.tool_calls.formats import HERMES, format_of
 from numoe_orchestrator.text.tool_calls.splitters import splitter_for
 
 CALL = Call("f", {"text": "a</tool_call>\n}"})
@@ -67,6 +67,43 @@ def test_splitting(options, said, reasoning, text, calls):
         parts += splitter.feed("", is_last=True)
         of = {kind: [value for own, value in parts if own == kind] for kind in ("reasoning", "text", "call")}
         assert ("".join(of["reasoning"]), "".join(of["text"]), of["call"]) == (reasoning, text, [CALL] * calls)
+
+
+def dsml(list_name, gap=""):
+    tags = '<|{list}>\n<|invoke name="f">\n<|parameter name="a" string="false">1</|parameter>\n</|invoke>\n</|{list}>'
+    return tags.format(list=list_name).replace("|", f"\uff5cDSML\uff5c{gap}")
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        pytest.param(
+            "{% set m = '\uff5cDSML\uff5c' %}<{{ m }}tool_calls>{{ m.tool_calls }}",
+            dsml("tool_calls"),
+            id="deepseek-v4",
+        ),
+        pytest.param(
+            "{% set m = '\uff5cDSML\uff5c' %}<{{ m }} calls>{{ m.tool_calls }}", dsml("calls", " "), id="deepseek-v4.1"
+        ),
+        pytest.param(
+            "<tool_call><arg_key>", "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>", id="glm-5"
+        ),
+        pytest.param(
+            "<tool_call><arg_key>",
+            "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
+            id="ling-3",
+        ),
+        pytest.param(
+            "<tool_call><function=<parameter=",
+            "<tool_call>\n<function=f>\n<parameter=a>1</parameter>\n</function>\n</tool_call>",
+            id="mimo-v2",
+        ),
+    ],
+)
+def test_a_familys_own_layout_is_read(template, said):
+    splitter = splitter_for(format_of(template), {"f": {}})
+    parts = [part for character in said * 2 for part in splitter.feed(character)]
+    assert parts + splitter.feed("", is_last=True) == [("call", Call("f", {"a": 1}))] * 2
 
 
 def test_a_schema_lets_the_model_think_first_but_not_stop_there(granite):

@@ -20,6 +20,11 @@ from tests.support.vocabularies import byte_level_vocabulary, hard_texts, senten
 WHOLE = {"<s>": "CONTROL", "</s>": "CONTROL", "<think>": "USER_DEFINED"}
 TEXTS = hard_texts(600, [*WHOLE, " unmerged"])
 SPACES = {"spm": {}, "spm-bare": {"add_space_prefix": False, "add_bos_token": False}}
+GEMMA = {
+    "gemma4": ("gemma4", {}),
+    "gemma4-without-bos": ("gemma4", {"add_bos_token": False}),
+    "gemma4-as-pre-tokenizer": ("gpt2", {"tokenizer_pre": "gemma4"}),
+}
 LLAMA_CPP = """
 result = {}
 for name, path in job["files"].items():
@@ -49,6 +54,9 @@ def files(tmp_path_factory, byte_level, pieces):
     scores = [-1e9 if set(token) == {SPACE} else -float(id) for id, token in enumerate(tokens)]  # as in Llama 2
     for name, keys in SPACES.items():
         files[name] = write_vocabulary(folder / name, "llama", tokens, types, token_scores=scores, **keys)
+    gemma_keys = {"token_merges": list(map(" ".join, pieces[1])), "bos_token_id": 1, "eos_token_id": 2}
+    for name, (model, keys) in GEMMA.items():
+        files[name] = write_vocabulary(folder / name, model, tokens, types, **gemma_keys, **keys)
     return files
 
 
@@ -57,7 +65,7 @@ def expected(files):
     return run_llama(LLAMA_CPP, {"files": {name: str(path) for name, path in files.items()}, "texts": TEXTS})
 
 
-@pytest.mark.parametrize("name", [*PRE_TOKENIZERS, *SPACES])
+@pytest.mark.parametrize("name", [*PRE_TOKENIZERS, *SPACES, *GEMMA])
 def test_a_gguf_vocabulary_gives_llama_cpps_ids(files, expected, name):
     tokenizer = load_tokenizer(files[name])
     bos = [tokenizer.vocabulary.bos] * tokenizer.vocabulary.adds_bos
@@ -69,7 +77,25 @@ def test_the_texts_tell_the_pre_tokenizers_apart(expected):
         assert (expected[one] == expected[other]) == (its == others), (one, other)
 
 
-@pytest.mark.parametrize("name", SPACES)
+def test_gemma_gives_the_ids_of_plain_byte_pairs_line_by_line(files, pieces):
+    ids = {token: id for id, token in enumerate(pieces[0])}
+    plain = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pieces[1], byte_fallback=True))
+    tokenizer = load_tokenizer(files["gemma4"])
+    for text in hard_texts(200, []):
+        lines = regex.findall(r"\n+|[^\n]+", text.replace(" ", SPACE))
+        assert tokenizer.encode(text) == [id for line in lines for id in plain.encode(line).ids]
+
+
+@pytest.mark.parametrize("marker", ["<|tool_call>", "<channel|>", '<|"|>', "\uff5cDSML\uff5c"])
+def test_a_text_cannot_spell_the_markers_that_a_file_calls_user_defined(tmp_path, pieces, marker):
+    tokens = [*pieces[0], marker]
+    tokenizer = load_tokenizer(write_vocabulary(tmp_path / "v", "gemma4", tokens, {marker: "USER_DEFINED"}))
+    assert tokenizer.encode(marker) == [tokens.index(marker)]
+    assert tokenizer.bytes_of(tokenizer.encode_plain(marker), show_control=False).decode() == marker
+    assert tokens.index(marker) not in tokenizer.encode_plain(marker)
+
+
+@pytest.mark.parametrize("name", [*SPACES, "gemma4"])
 def test_sentence_pieces_give_the_text_back(files, name):
     tokenizer = load_tokenizer(files[name])
     for text in (text for text in TEXTS if not any(each in text for each in (SPACE, *WHOLE))):
@@ -102,6 +128,7 @@ def test_a_vocabulary_that_cannot_be_used(tmp_path, model, keys, cause):
         (["<|im_end|>", "[EOS]", "[EOT]"], ["[BOS]"]),
         (["<|eot|>", "<\uff5cend▁of▁sentence\uff5c>"], []),
         (["<|return|>", "<|call|>"], ["<|end|>"]),
+        (["<|eot|>", "<turn|>", "<|tool_response>", "<eos>"], ["<|turn>", "<tool_call|>"]),
     ],
 )
 def test_every_end_of_a_turn_stops_generation(tmp_path, ends, others):

@@ -16,6 +16,8 @@ def for_template(messages: Sequence[ChatMessage], call_format: Format, template_
     messages = _with_results_in_order(messages)
     if call_format.between is None:
         messages = _with_one_call_a_turn(messages)
+    if call_format.ends_turn_at_text and template_shows_calls:
+        messages = _with_turn_kept_open(messages)
 
     adapted: list[ChatMessage] = []
     earlier_calls = 0
@@ -133,6 +135,19 @@ def _with_one_call_a_turn(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
             if result:
                 separated.append(result)
     return separated
+
+
+def _with_turn_kept_open(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Since the user last spoke, text beside calls becomes reasoning, so that the model goes on after the results."""
+    changed = list(messages)
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        if message["role"] == "user":
+            break
+        if message.get("tool_calls") and message["content"]:
+            paragraphs = filter(None, [message.get("reasoning_content"), message["content"]])
+            changed[index] = {**message, "reasoning_content": "\n\n".join(paragraphs), "content": ""}
+    return changed
 
 
 def _with_thinking(message: ChatMessage) -> ChatMessage:

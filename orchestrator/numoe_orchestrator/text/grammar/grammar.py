@@ -125,9 +125,12 @@ class Grammars:
 
         tags = call_format.reasoning_tags
         think_tokens = None if call_format.has_channels or begun == "text" else self._think_tokens(tags)
+        # Where a control token opens the reasoning but is not the whole tag, the grammar itself spells the reasoning.
+        opens_with_control = self._tokenizer.control_pattern.match(tags.start) is not None
+        may_start_reasoning = call_format.has_channels or (opens_with_control and not think_tokens)
         if is_thinking and not think_tokens:
             reply = f"{lark.text_until(tags.end)} {reply}"
-        elif call_format.has_channels and not begun:
+        elif may_start_reasoning and not begun:
             reply = f"({lark.markup(tags.start)} {lark.text_until(tags.end)})? {reply}"
         return Guide(self._matcher(lark.grammar(reply)), self.size, think_tokens, is_thinking)
 

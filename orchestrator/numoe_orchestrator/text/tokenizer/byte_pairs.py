@@ -17,7 +17,8 @@ MAX_MERGED_CHARACTERS = 1024  # Finding a token's merges takes time in the squar
 
 Merges = list[Any]  # Each merge is a pair of tokens. An earlier pair merges first.
 
-_LOOKS_LIKE_CONTROL = re.compile(r"<([|\uff5c]).+\1>")
+# These are the shapes of <|im_start|>, of Gemma 4's <|turn> and <turn|>, and of the mark in DeepSeek's DSML tags.
+_LOOKS_LIKE_CONTROL = re.compile(r"<([|\uff5c]).+\1>|<\|\w+>|<\w+\|>|\uff5cDSML\uff5c")
 
 
 def merges_from(ranks: Mapping[str, float]) -> Merges:
@@ -54,6 +55,13 @@ def sentence_piece(ids: dict[str, int], merges: Merges, adds_space: bool, path: 
         steps.append(normalizers.Prepend(SPACE))
     steps.append(normalizers.Replace(" ", SPACE))
     model.normalizer = normalizers.Sequence(steps)
+    return model
+
+
+def by_lines(ids: dict[str, int], merges: Merges, path: Path) -> tokenizers.Tokenizer:
+    """Gemma 4 spells its tokens as SentencePiece does, but it adds no space, and no merge joins a line to its end."""
+    model = sentence_piece(ids, merges, adds_space=False, path=path)
+    model.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
     return model
 
 

@@ -15,6 +15,7 @@ from numoe_orchestrator.text.tokenizer.tokenizer import Vocabulary
 # These are values of tokenizer.ggml.model.
 _BYTE_LEVEL = "gpt2"
 _SENTENCE_PIECE = "llama"
+_GEMMA4 = "gemma4"
 _NO_TOKENIZER = ("none", "no_vocab")
 
 # These are values of tokenizer.ggml.token_type.
@@ -44,10 +45,10 @@ _SAMPLING_KEYS = {
 def read_gguf(path: Path, changes: Changes) -> Vocabulary:
     metadata = read_header(path, with_tensors=False).metadata | changes.metadata
     keys = Settings(metadata, path, "tokenizer.ggml.")
-    kind = keys.get("model", str, "none")
+    kind = _kind(keys)
     model = None
     adds_bos_by_default = False
-    if kind in (_BYTE_LEVEL, _SENTENCE_PIECE):
+    if kind in (_BYTE_LEVEL, _SENTENCE_PIECE, _GEMMA4):
         model, adds_bos_by_default = _read_model(keys, path, kind)
     elif kind not in _NO_TOKENIZER:
         raise unsupported(path, f"the tokenizer {kind!r}")
@@ -62,6 +63,8 @@ def read_gguf(path: Path, changes: Changes) -> Vocabulary:
     if listed_ends:
         ends.extend(listed_ends.numbers())
 
+    # Gemma 4 needs its BOS, so llama.cpp adds it whatever the file says.
+    adds_bos = kind == _GEMMA4 or keys.get("add_bos_token", bool, adds_bos_by_default)
     templates = Settings(metadata, path, "tokenizer.chat_template")
     return Vocabulary(
         model=model,
@@ -71,8 +74,16 @@ def read_gguf(path: Path, changes: Changes) -> Vocabulary:
         chat_template=templates.optional("", str) or templates.optional(".default", str),
         tool_template=templates.optional(".tool_use", str),
         sampling=_recommended_sampling(Settings(metadata, path, "general.sampling.")),
-        adds_bos=keys.get("add_bos_token", bool, adds_bos_by_default),
+        adds_bos=adds_bos,
     )
+
+
+def _kind(keys: Settings) -> str:
+    """A file may name Gemma 4's method as the pre-tokenizer of a BPE model."""
+    kind = keys.get("model", str, "none")
+    if kind == _BYTE_LEVEL and keys.optional("pre", str) == _GEMMA4:
+        return _GEMMA4
+    return kind
 
 
 def _special_ids(keys: Settings, kind: str) -> dict[str, int]:
@@ -114,6 +125,9 @@ def _read_model(keys: Settings, path: Path, kind: str) -> tuple[tokenizers.Token
                 ranks[token] = -scores[token_id]
         adds_space = keys.get("add_space_prefix", bool, True)
         model = byte_pairs.sentence_piece(ids, byte_pairs.merges_from(ranks), adds_space, path)
+        adds_bos = True
+    elif kind == _GEMMA4:
+        model = byte_pairs.by_lines(ids, _listed_merges(keys), path)
         adds_bos = True
     else:
         pre_tokenizer = _pre_tokenizer(keys, path)

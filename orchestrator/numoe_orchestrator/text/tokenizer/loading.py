@@ -27,6 +27,8 @@ _TURN_ENDS = (
     ("<|user|>", "<|observation|>"),  # GLM ends its turn by starting the next.
     ("[EOS]", "[EOT]"),  # Kimi
     ("<|return|>", "<|call|>"),  # gpt-oss
+    ("<turn|>", "<|tool_response>"),  # After its calls, Gemma 4 starts their results.
+    ("<turn|>", "<eos>"),
 )
 
 # Some damage shows only when a text is encoded, and a request should not be the first to find it.

@@ -5,14 +5,14 @@ A schema comes from a client, so any key may hold anything. What cannot be made 
 
 from typing import Any
 
+from numoe.errors import InputError
 from numoe_orchestrator.text.tool_calls.lark import Schema
-from numoe_orchestrator.text.tool_calls.values import value_at
+from numoe_orchestrator.text.tool_calls.values import PYTHON_WORDS, value_at
 
 MAX_BRANCHES = 256  # This limits the steps through $ref, anyOf and the like for one argument.
 
 # Strings are left out, since they are what a value is when it is nothing else.
 _JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's templates write earlier calls this way.
 
 
 def properties_of(tool_schema: Schema) -> dict[str, Any]:
@@ -30,6 +30,29 @@ def required_keys(tool_schema: Schema) -> list[str]:
     for schema in _with_referent(tool_schema):
         keys.extend(key for key in _list_or_empty(schema.get("required")) if isinstance(key, str))
     return keys
+
+
+def with_referent_merged(tool_schema: Schema) -> Schema:
+    """Returns one schema that has the keywords and the arguments of a tool's schema and of what that refers to."""
+    merged: dict[str, Any] = {}
+    for schema in _with_referent(tool_schema):
+        merged.update(schema)
+    merged.pop("$ref", None)
+    if "properties" in merged:
+        merged["properties"] = properties_of(tool_schema)
+    merged["required"] = required_keys(tool_schema)
+    return merged
+
+
+def count_bounds(branch: Schema, min_keyword: str, max_keyword: str) -> tuple[int, int | None]:
+    """Returns the least and the most that a pair of keywords such as minLength and maxLength allows."""
+    least = branch.get(min_keyword, 0)
+    most = branch.get(max_keyword)
+    if not _is_count(least) or not (most is None or _is_count(most)):
+        raise InputError(
+            f"The schema cannot be followed: {min_keyword} and {max_keyword} must be whole numbers from 0."
+        )
+    return least, most
 
 
 def enumerated_values(branch: Schema) -> list[Any]:
@@ -60,7 +83,7 @@ def typed_value(text: str, branches: list[Schema]) -> Any:
     allowed = _allowed_types(branches)
     source = text.strip()
     if "any" not in allowed:
-        source = _PYTHON_WORDS.get(source, source)
+        source = PYTHON_WORDS.get(source, source)
     try:
         value, end = value_at(source)
     except ValueError:
@@ -76,6 +99,10 @@ def typed_value(text: str, branches: list[Schema]) -> Any:
 
 def is_always_text(branches: list[Schema]) -> bool:
     return _allowed_types(branches) == {"string"}
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 31
 
 
 def _list_or_empty(value: Any) -> list[Any]:

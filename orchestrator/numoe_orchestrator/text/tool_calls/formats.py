@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from numoe_orchestrator.text.tool_calls.calls import Call, JsonObject, NameThenJson, Syntax
+from numoe_orchestrator.text.tool_calls.gemma_calls import GemmaSyntax
+from numoe_orchestrator.text.tool_calls.gemma_values import QUOTE
 from numoe_orchestrator.text.tool_calls.tagged_calls import Tagged
 
 # These are the control tokens of gpt-oss's harmony format.
@@ -48,6 +50,7 @@ class Format:
     call_id: Callable[[str, int], str] | None = None  # It takes the tool's name, and the count of earlier calls.
     writes_own_calls: bool = False  # The template cannot be trusted to write earlier calls.
     has_one_system: bool = False  # The template drops or refuses a system message that is not the first message.
+    ends_turn_at_text: bool = False  # Where calls have text beside them, the template ends the turn after the results.
     describes_tools: bool = False  # If the template takes no tools, the system message describes them.
     # For each value of enable_thinking, these are the template's own variables that mean the same.
     thinking_variables: Mapping[bool, Mapping[str, Any]] = field(default_factory=dict)
@@ -73,6 +76,36 @@ def _deepseek_token(words: str) -> str:
     return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
 
+def _dsml_format(list_name: str, gap: str = "") -> Format:
+    """DeepSeek's versions differ in the name of the tag around all calls, and in the `gap` before each tag's name."""
+    mark = "\uff5cDSML\uff5c"
+    opener = f"<{mark}{gap}"
+    closer = f"</{mark}{gap}"
+    list_start = f"{opener}{list_name}>"
+    list_end = f"{closer}{list_name}>"
+    call_start = f'{opener}invoke name="'
+    return Format(
+        signs=(mark, f"{gap}{list_name}>"),  # Templates join the mark to a tag's name only when they render.
+        before=f"{list_start}\n",
+        syntax=Tagged(
+            start=call_start,
+            after_name='">\n',
+            before_key=f'{opener}parameter name="',
+            after_key='" string="true">',
+            after_json_key='" string="false">',
+            after_value=f"{closer}parameter>\n",
+            end=f"{closer}invoke>",
+        ),
+        between="\n",
+        after=f"\n{list_end}",
+        markers=(f"\n\n{list_start}", list_start),  # The empty line before the calls is only layout.
+        closers=(list_end,),
+        cue=call_start,
+        thinking_variables=_DEEPSEEK_THINKING,
+    )
+
+
+_DEEPSEEK_THINKING = {True: {"thinking": True}, False: {"thinking": False}}
 _TAG = "<tool_call>"
 _END_TAG = "</tool_call>"
 _GRANITE_TAG = "<|tool_call|>"
@@ -210,7 +243,21 @@ DEEPSEEK_V31 = Format(
     closers=(_END_CALL, _END_CALLS),
     writes_own_calls=True,
     describes_tools=True,
-    thinking_variables={True: {"thinking": True}, False: {"thinking": False}},
+    thinking_variables=_DEEPSEEK_THINKING,
+)
+DEEPSEEK_V32 = _dsml_format("function_calls")
+DEEPSEEK_V4 = _dsml_format("tool_calls")
+DEEPSEEK_V41 = _dsml_format("calls", gap=" ")
+GEMMA4 = Format(
+    signs=("<|tool_call>", QUOTE),
+    before="<|tool_call>",
+    syntax=GemmaSyntax(),
+    between="<tool_call|><|tool_call>",
+    after="<tool_call|>",
+    markers=("<|tool_call>",),
+    closers=("<tool_call|>",),
+    reasoning_tags=ReasoningTags(start="<|channel>thought", end="<channel|>"),
+    ends_turn_at_text=True,
 )
 HARMONY = Format(
     signs=(CHANNEL, MESSAGE),
@@ -229,6 +276,10 @@ HARMONY = Format(
 # A template may hold the signs of several formats, so those with the more telling signs come first.
 FORMATS = (
     HARMONY,
+    GEMMA4,
+    DEEPSEEK_V32,
+    DEEPSEEK_V4,
+    DEEPSEEK_V41,
     MINIMAX,
     GLM,
     QWEN_XML,

@@ -1,14 +1,14 @@
-"""Calls whose arguments stand between tags. Text has no quotes there, so only the schema tells "1" from 1."""
+"""Calls whose arguments stand between tags. Text has no quotes there, so the schema or a tag tells "1" from 1."""
 
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from numoe.errors import InputError
 from numoe_orchestrator.text.tokenizer.stream import find_first, undecided_from
 from numoe_orchestrator.text.tool_calls.argument_schemas import (
     branches_of,
+    count_bounds,
     enumerated_values,
     is_always_text,
     properties_of,
@@ -27,7 +27,12 @@ from numoe_orchestrator.text.tool_calls.calls import (
     loose_pattern,
 )
 from numoe_orchestrator.text.tool_calls.lark import OPTIONAL_SPACE, Lark, Schema
-from numoe_orchestrator.text.tool_calls.values import as_json
+from numoe_orchestrator.text.tool_calls.values import as_json, value_at
+
+
+class _WrittenValue(NamedTuple):
+    text: str
+    is_marked_as_json: bool
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class Tagged:
     start NAME after_name
         before_key KEY after_key VALUE after_value      (for each argument)
     end
+
+    If there is an `after_json_key`, it takes the place of `after_key` before any value that is not a text.
     """
 
     start: str
@@ -45,6 +52,7 @@ class Tagged:
     after_key: str
     after_value: str
     end: str
+    after_json_key: str = ""
 
     @property
     def reads_as(self) -> Syntax:
@@ -88,14 +96,18 @@ class Tagged:
         open_tag = re.compile(self._key_pattern()).match(text, position)
         if open_tag:
             key = open_tag["key"].strip()
-            if is_always_text(branches_of(properties_of(schema).get(key), schema)):
+            if self.after_json_key:
+                is_text = not _is_marked_as_json(open_tag)
+            else:
+                is_text = is_always_text(branches_of(properties_of(schema).get(key), schema))
+            if is_text:
                 arguments[key] = self._certain_start(text[open_tag.end() :])
         return [Call(name, arguments)]
 
     def write(self, call: Call, index: int) -> str:
         text = self.start + call.name + self.after_name
         for key, value in call.arguments.items():
-            text += f"{self.before_key}{key}{self.after_key}{_spelled(value)}{self.after_value}"
+            text += f"{self.before_key}{key}{self._after_key_of(value)}{_spelled(value)}{self.after_value}"
         return text + self.end
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
@@ -117,7 +129,15 @@ class Tagged:
         return f"(?={re.escape(self.before_key)}|{re.escape(self.end)})"
 
     def _key_pattern(self) -> str:
-        return f"{re.escape(self.before_key)}(?P<key>{NAME_PATTERN}){loose_pattern(self.after_key)}"
+        after_key = loose_pattern(self.after_key)
+        if self.after_json_key:
+            after_key = f"(?:{after_key}|(?P<json_mark>{loose_pattern(self.after_json_key)}))"
+        return f"{re.escape(self.before_key)}(?P<key>{NAME_PATTERN}){after_key}"
+
+    def _after_key_of(self, value: Any) -> str:
+        if self.after_json_key and not isinstance(value, str):
+            return self.after_json_key
+        return self.after_key
 
     def _argument_pattern(self, is_last: bool) -> re.Pattern[str]:
         closed = rf"{loose_pattern(self.after_value)}\s*{self._next_tag_pattern()}"
@@ -126,12 +146,12 @@ class Tagged:
         left_open = rf"(?={re.escape(self.end)}\s*(?:</tool_call>\s*)?{after_call})"
         return re.compile(f"{self._key_pattern()}(?P<value>.*?)(?:{closed}|{left_open})", re.DOTALL)
 
-    def _closed_arguments(self, text: str, position: int, is_last: bool) -> tuple[dict[str, str], int]:
+    def _closed_arguments(self, text: str, position: int, is_last: bool) -> tuple[dict[str, _WrittenValue], int]:
         """Returns the texts of the whole arguments from `position` on, and where those end."""
         argument_pattern = self._argument_pattern(is_last)
         value_texts = {}
         while argument := argument_pattern.match(text, position):
-            value_texts[argument["key"].strip()] = argument["value"]
+            value_texts[argument["key"].strip()] = _WrittenValue(argument["value"], _is_marked_as_json(argument))
             position = argument.end()
         return value_texts, position
 
@@ -142,20 +162,27 @@ class Tagged:
         certain = open_value[:end].removesuffix("\n")
         return certain.removeprefix("\n") if self._values_have_own_lines else certain
 
-    def _typed_arguments(self, value_texts: Mapping[str, str], schema: Schema) -> dict[str, Any]:
+    def _typed_arguments(self, value_texts: Mapping[str, _WrittenValue], schema: Schema) -> dict[str, Any]:
         properties = properties_of(schema)
         arguments = {}
-        for key, text in self._with_swallowed_arguments(value_texts, properties).items():
+        for key, (text, is_marked_as_json) in self._with_swallowed_arguments(value_texts, properties).items():
             if self._values_have_own_lines:
                 text = text.removeprefix("\n").removesuffix("\n")
-            arguments[key] = typed_value(text, branches_of(properties.get(key), schema))
+            if is_marked_as_json:
+                arguments[key] = _json_or_text(text)
+            elif self.after_json_key:
+                arguments[key] = text
+            else:
+                arguments[key] = typed_value(text, branches_of(properties.get(key), schema))
         return arguments
 
-    def _with_swallowed_arguments(self, value_texts: Mapping[str, str], declared: Collection[str]) -> dict[str, str]:
+    def _with_swallowed_arguments(
+        self, value_texts: Mapping[str, _WrittenValue], declared: Collection[str]
+    ) -> dict[str, _WrittenValue]:
         """A value that was left open has swallowed the next argument. This cuts such arguments out again."""
         key_pattern = re.compile(self._key_pattern())
-        separated: dict[str, str] = {}
-        for key, text in value_texts.items():
+        separated: dict[str, _WrittenValue] = {}
+        for key, (text, is_marked_as_json) in value_texts.items():
             value_start = 0
             for inner_tag in key_pattern.finditer(text):
                 inner_key = inner_tag["key"].strip()
@@ -163,11 +190,13 @@ class Tagged:
                 if is_present or inner_key not in declared:
                     continue
                 value = text[value_start : inner_tag.start()]
-                # A value on lines of its own loses its last line end later.
-                separated[key] = value if self._values_have_own_lines else value.removesuffix("\n")
+                if not self._values_have_own_lines:  # A value on lines of its own loses its last line end later.
+                    value = value.removesuffix("\n")
+                separated[key] = _WrittenValue(value, is_marked_as_json)
                 key = inner_key
+                is_marked_as_json = _is_marked_as_json(inner_tag)
                 value_start = inner_tag.end()
-            separated[key] = text[value_start:]
+            separated[key] = _WrittenValue(text[value_start:], is_marked_as_json)
         return separated
 
     def _arguments_rule(self, lark: Lark, schema: Schema) -> str:
@@ -178,33 +207,47 @@ class Tagged:
         for key in dict.fromkeys([*properties, *required]):
             branches = branches_of(properties.get(key), schema)
             values = " | ".join(self._value_rule(lark, branch, schema) for branch in branches)
-            tagged_key = f"{lark.markup(self.before_key)} {lark.text(key)} {lark.markup(self.after_key)}"
+            tagged_key = f"{lark.markup(self.before_key)} {lark.text(key)}"
             argument = lark.rule(f"{tagged_key} ({values})")
             expressions.append(argument if key in required else f"{argument}?")
         expressions.append(lark.markup(self.end))
         return " ".join(expressions)
 
     def _value_rule(self, lark: Lark, branch: Schema, root: Schema) -> str:
-        """Matches a value of the branch, and the tag that closes the value."""
+        """Matches a value of the branch, with the tag that ends its key and the tag that closes the value."""
         closing_tag = lark.markup(self.after_value)
         values = enumerated_values(branch)
         if values:
-            return " | ".join(f"{lark.text(_spelled(value))} {closing_tag}" for value in values)
+            return " | ".join(
+                f"{lark.markup(self._after_key_of(value))} {lark.text(_spelled(value))} {closing_tag}"
+                for value in values
+            )
 
-        if branch.get("type", "string") != "string":
+        alternatives = []
+        may_be_text = branch.get("type", "string") == "string"
+        if may_be_text:
+            least, most = count_bounds(branch, "minLength", "maxLength")
+            alternatives.append(f"{lark.markup(self.after_key)} {lark.text_until(self.after_value, least, most)}")
+        # Without a mark, the rule for text also matches every other value of a branch that has no type.
+        if not may_be_text or (self.after_json_key and "type" not in branch):
             definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            return f"{lark.json({**definitions, **branch}, lenient=True)} {closing_tag}"
-
-        min_length = branch.get("minLength", 0)
-        max_length = branch.get("maxLength")
-        if not _is_length(min_length) or not _is_length(max_length or 0):
-            raise InputError("The schema cannot be followed: minLength and maxLength must be whole numbers from 0.")
-        return lark.text_until(self.after_value, min_length, max_length)
+            json_value = lark.json({**definitions, **branch}, lenient=True)
+            alternatives.append(f"{lark.markup(self.after_json_key or self.after_key)} {json_value} {closing_tag}")
+        return " | ".join(alternatives)
 
 
 def _spelled(value: Any) -> str:
     return value if isinstance(value, str) else as_json(value)
 
 
-def _is_length(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 1 << 31
+def _is_marked_as_json(key_tag: re.Match[str]) -> bool:
+    return key_tag.groupdict().get("json_mark") is not None
+
+
+def _json_or_text(text: str) -> Any:
+    source = text.strip()
+    try:
+        value, end = value_at(source)
+    except ValueError:
+        return text
+    return value if end == len(source) else text

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import pydantic_core
 
 JSON_OPENERS = ("{", "[")
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Some templates write earlier calls this way.
 
 # This matches a whole string in either kind of quotes, or else a lone quote or a bracket.
 _STRING_OR_BRACKET = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|["'\[\]{}]""", re.DOTALL)

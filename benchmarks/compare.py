@@ -15,12 +15,14 @@ from benchmarks.artifacts import DEFAULT_FOLDER, HERE, Artifacts
 from benchmarks.commands import NUMOE_SCRIPT, output_of, print_progress
 from benchmarks.report import print_table
 from numoe.graph.costs import costs_of
+from numoe.graph.rows import FLOAT_BYTES
 from numoe.models.model import LanguageModel
 from numoe.models.reading import open_model
 from numoe.partition import whole_graph
 from numoe_orchestrator.planner.profiled_model import ProfiledModel
 
 MODELS = ["granite-Q4_0", "granite-Q4_K_M", "granite-Q8_0", "qwen3-8", "qwen35-8", "gptoss-4", "deepseek2-6"]
+MODELS += ["gemma4-6", "qwen35dense-4", "qwen4-4", "minimax-2", "nemotron-13", "deepseek4-3"]
 SPLIT_MODELS = ["granite-Q4_K_M", "qwen3-8", "qwen3-8-Q4_K_M"]
 SPLIT_ROUNDS = 5
 BATCH_MODELS = ["granite-Q4_0", "qwen3-8"]
@@ -51,7 +53,7 @@ def active_weights_and_bytes(model: LanguageModel) -> tuple[float, float]:
     weights = 0.0
     size = float(output_layer.file_bytes)
     for name, tensor in tensors.items():
-        if name.startswith("blk."):
+        if name.startswith("blk.") and "tid2eid" not in name:
             fraction = top_k / model.experts if "_exps" in name else 1
             weights += fraction * math.prod(tensor.shape)
             size += fraction * tensor.file_bytes
@@ -59,12 +61,14 @@ def active_weights_and_bytes(model: LanguageModel) -> tuple[float, float]:
 
 
 def cache_bytes(model: LanguageModel, tokens: int) -> int:
-    """Returns how much of the KV cache a token reads, in a context of this many tokens."""
-    size = 0
-    for cache in costs_of(whole_graph(model, range(model.layers)), model.checkpoint.tensors).kv_caches:
-        bytes_per_dimension = 4 if cache.has_values else 2  # A float16 key and value, or one latent that is both.
-        size += min(tokens, cache.window or tokens) * cache.kv_heads * cache.key_size * bytes_per_dimension
-    return size
+    """Returns how much of the caches a token reads, in a context of this many tokens."""
+    costs = costs_of(whole_graph(model, range(model.layers)), model.checkpoint.tensors)
+    halves = 0
+    for cache in costs.kv_caches:
+        halves += min(tokens, cache.most_seen or tokens) * cache.kv_heads * (cache.key_size + cache.value_size)
+    for reading in costs.entry_readings:
+        halves += min(tokens // reading.entries.ratio, reading.most_seen or tokens) * reading.entries.size
+    return 2 * halves + FLOAT_BYTES * costs.state_floats
 
 
 @dataclass
@@ -252,7 +256,7 @@ def _print_serving(comparison: Comparison, name: str) -> None:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--models", nargs="*", default=MODELS, help="granite-TYPE, or qwen3-, qwen35-, gptoss- or deepseek2-LAYERS"
+        "--models", nargs="*", default=MODELS, help="granite-TYPE, or NAME-LAYERS with a name from shapes.py"
     )
     parser.add_argument("--depths", nargs="+", type=int, default=[0, 4096])
     parser.add_argument("--start", nargs="*", default=["qwen3-24"], help="models to time from exec to the first token")

@@ -21,8 +21,8 @@ from numoe.graph.rows import Rows
 from numoe.models.model import LanguageModel
 from numoe.models.sublayers.attention import GroupedQueryAttention, HeadNorms
 from numoe.models.sublayers.base import Module, RmsNorm
-from numoe.models.sublayers.feed_forward import RoutedExperts, Router
-from numoe.models.sublayers.residual import MixtureOfExperts, PreNorm
+from numoe.models.sublayers.feed_forward import MixtureOfExperts, RoutedExperts, Router
+from numoe.models.sublayers.residual import PreNorm
 from numoe.models.sublayers.vocabulary import OutputLayer, OutputProjection, TokenEmbedding
 from numoe.plan import OUTPUT
 from numoe.step import Sampler, SequenceRows
@@ -89,11 +89,10 @@ def _model_of(sizes: ModelSizes) -> LanguageModel:
         hidden, sizes.heads, sizes.kv_heads, _ROPE.size, _ROPE, _ROPE.size**-0.5, norms=HeadNorms(_EPSILON)
     )
     router = Router(hidden, sizes.experts, Routing(sizes.top_k))
+    mixture = MixtureOfExperts(router, None, RoutedExperts(hidden, sizes.experts, sizes.width))
     block = (
         PreNorm(RmsNorm("attn_norm", hidden, _EPSILON), attention),
-        MixtureOfExperts(
-            RmsNorm("ffn_norm", hidden, _EPSILON), router, RoutedExperts(hidden, sizes.experts, sizes.width)
-        ),
+        PreNorm(RmsNorm("ffn_norm", hidden, _EPSILON), mixture),
     )
     embedding = TokenEmbedding(hidden, sizes.vocabulary)
     output = OutputLayer(RmsNorm("output_norm", hidden, _EPSILON), OutputProjection(hidden, sizes.vocabulary, True))

@@ -21,7 +21,7 @@ _RANDOM_MODEL_LAYERS = 4  # They make a file of 1.7 GB.
 def _missing_package() -> str | None:
     """Names a package that is not installed, and that the service needs but the checks of a GPU do not."""
     try:
-        for module in ("numoe_orchestrator.cli.serve", "benchmarks.shapes"):
+        for module in ("numoe_orchestrator.cli.serve", "benchmarks.shape_files"):
             import_module(module)
     except ImportError as error:
         return error.name or str(error)
@@ -53,14 +53,14 @@ def _check_gpus(only_kind: str | None, report: Report, output: Path) -> list[str
 
 
 def _check_service(model: str | None, gpu_kinds: list[str], report: Report, with_peer: bool) -> None:
-    from benchmarks import growth_check, service_check, shapes  # They need packages that may be missing.
+    from benchmarks import growth_check, service_check, shape_files  # They need packages that may be missing.
 
     report.heading("The CPU and its kernels")
     service_check.show(report, "doctor", "--kernels", "--gpu", "none")
     with tempfile.TemporaryDirectory() as folder:
         if not model:
             model = f"{folder}/qwen3-{_RANDOM_MODEL_LAYERS}.gguf"
-            shapes.write_shape(Path(model), "qwen3", _RANDOM_MODEL_LAYERS, add_tokenizer=lambda *_: None)
+            shape_files.write_shape(Path(model), "qwen3", _RANDOM_MODEL_LAYERS, add_tokenizer=lambda *_: None)
         report.heading("Each placement, against one CPU worker")
         with report.section():
             service_check.check_placements(model, gpu_kinds, report)

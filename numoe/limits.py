@@ -2,15 +2,23 @@
 
 PAGE_TOKENS = 32  # A page of the KV cache holds this many tokens.
 LEAST_PARTITION_TOKENS = 512  # Attention cuts a context into partitions of at least this many tokens.
+SPAN_PAGES = 8  # Attention reads whole spans of at most this many pages.
 PANEL_COLUMNS = 32  # This many columns of a matrix are stored and multiplied together.
 MAX_STEP_ROWS = 16384
+MAX_STEPS = 256  # A multi-step is never longer than this.
 MAX_OUTPUTS = 128  # This limits a step's sequences, and its rows that need logits.
 MAX_RECENT = 8192  # The penalties see at most this many tokens.
 MAX_TOP = 20  # An output reports at most this many of the likeliest tokens.
 MAX_BIASES = 320
-RING_ROWS = 16  # A recurrent state remembers this many inputs.
+RING_ROWS = 24  # A recurrent state remembers this many inputs.
+MAX_RESIDUALS = 8  # A model has at most this many residual streams.
+MAX_RATIO = 128  # An entry pools at most this many tokens.
+MAX_ENTRY_SIZE = 512
+SCORED_ROWS = 64  # On a GPU, an indexer scores this many rows at a time.
 
-MAX_UNSETTLED = 12  # A recurrent state may lag by this many rows. The rest of its ring feeds its convolution.
+MAX_UNSETTLED = (
+    12  # A recurrent state may lag by this many rows. The rest of its ring is for its chunk and convolution.
+)
 MAX_SLOTS = 512
 MAX_WORKERS = 64
 
@@ -29,9 +37,20 @@ def pages_for(tokens: int) -> int:
     return divide_up(tokens, PAGE_TOKENS)
 
 
+def first_page_in_window(position: int, window: int) -> int:
+    """Returns the first page that is read for the token at this position, or for any later one."""
+    first_token = max(0, position + 1 - window)
+    return first_token // (SPAN_PAGES * PAGE_TOKENS) * SPAN_PAGES
+
+
 def max_page_table_entries(pages: int) -> int:
     """Returns the limit on all the page tables of a step together. A page that sequences share is in each table."""
     return max(pages, min(MAX_OUTPUTS * pages, _MAX_PAGE_TABLE_ENTRIES))
+
+
+def hidden_page_bytes(width: int) -> int:
+    """Returns the size of a page of hidden states, which are BF16."""
+    return 2 * PAGE_TOKENS * width
 
 
 def mask_bytes(vocabulary: int) -> int:

@@ -127,10 +127,11 @@ class _StageBuilder:
         return _with_copies(self.graph.finish(residual))
 
     def finish_replica(self, stage: Stage, team: tuple[int, ...]) -> Graph:
-        """All replicas read the same input, so each works on a copy. Only the stage's own worker counts the routes."""
+        """All replicas read the same input, so each works on a copy. Only the stage's own worker keeps records."""
         self._build_in_team(stage, team, self.graph.splice([(self.graph.inputs[0], WHOLE)]))
         graph = self.graph.finish(None)
-        uncounted = [replace(op, counted_layer=None) if isinstance(op, ops.Route) else op for op in graph.operations]
+        kept = (op for op in graph.operations if not isinstance(op, ops.KeepStates))
+        uncounted = [replace(op, counted_layer=None) if isinstance(op, ops.Route) else op for op in kept]
         return replace(graph, operations=tuple(uncounted))
 
     def _lead_team(self, stage: Stage, team: tuple[int, ...], residual: Rows) -> Rows | None:

@@ -13,6 +13,7 @@ EXPERTS = "experts"
 OUTPUT = "output"
 
 Buffer = Literal["packed", "host", "mapped", "device"]
+CacheItem = Literal["page", "window", "state"]  # Layers that have a window may have pages of their own.
 BUFFERS: tuple[Buffer, ...] = ("packed", "host", "mapped", "device")
 
 
@@ -119,6 +120,10 @@ class ModelPlan:
     key_type: str = "f16"
     value_type: str = "f16"
     changes: Changes = UNCHANGED
+    # If these are set, layers that have a window take their pages from a smaller pool, and give old ones back.
+    window_pages: int = 0
+    window: int = 0  # This is the longest of those windows.
+    is_predictor: bool = False  # This draft model is its checkpoint's block for multi-token prediction.
 
     @property
     def block_count(self) -> int:

@@ -53,6 +53,9 @@ def _model_to_proto(model: ModelPlan) -> pb.ModelPlan:
         slots=model.slots,
         key_type=model.key_type,
         value_type=model.value_type,
+        window_pages=model.window_pages,
+        window=model.window,
+        is_predictor=model.is_predictor,
         overrides=model.changes.overrides,
         adapters=[pb.Adapter(**adapter._asdict()) for adapter in model.changes.adapters],
     )
@@ -71,6 +74,9 @@ def _model_from_proto(message: pb.ModelPlan) -> ModelPlan:
         slots=message.slots,
         key_type=message.key_type,
         value_type=message.value_type,
+        window_pages=message.window_pages,
+        window=message.window,
+        is_predictor=message.is_predictor,
         changes=Changes(tuple(message.overrides), tuple(Adapter(each.path, each.scale) for each in message.adapters)),
     )
 

@@ -85,6 +85,8 @@ class SequenceRows:
     pages: Sequence[int] = ()  # This is the sequence's whole page table.
     state: StateSlots = StateSlots()
     targets: Sequence[int] = ()  # For each row, this has the token that follows it.
+    window_pages: Sequence[int] = ()  # If windows have pages of their own, this is the end of their table.
+    first_window_page: int = 0  # The pages before this one have been freed.
 
     sampler: Sampler | None = None
     draft_count: int = 0  # The last tokens are draft tokens. A token is sampled before the first, and after each.

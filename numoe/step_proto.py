@@ -59,6 +59,8 @@ def _rows_to_proto(rows: SequenceRows) -> pb.SequenceRows:
         biases=rows.biases,
         top_logprobs=rows.top_logprobs,
         forced=rows.forced,
+        window_pages=rows.window_pages,
+        first_window_page=rows.first_window_page,
     )
 
 
@@ -80,4 +82,6 @@ def _rows_from_proto(message: pb.SequenceRows) -> SequenceRows:
         biases=dict(message.biases),
         top_logprobs=message.top_logprobs if message.HasField("top_logprobs") else None,
         forced=list(message.forced),
+        window_pages=list(message.window_pages),
+        first_window_page=message.first_window_page,
     )

@@ -11,6 +11,7 @@
  */
 #pragma once
 #include "numoe.h"
+#include <math.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
@@ -44,3 +45,24 @@ INLINE size_t round_up(size_t size, size_t multiple) { return (size + multiple -
 INLINE int range_start(int total, int ranges, int index) { return (int64_t)total * index / ranges; }
 
 INLINE float *row_at(const NmRows *rows, int row) { return rows->data + (size_t)row * rows->stride; }
+
+INLINE int end_of(const NmSequence *sequence) { return sequence->position + sequence->rows; }
+INLINE int position_of(const NmSequence *sequence, int row) { return sequence->position + row - sequence->first_row; }
+
+INLINE const NmSequence *sequence_of(const NmStep *step, int row) {
+    const NmSequence *sequence = step->sequences;
+    for (int count = step->sequence_count; count > 1; count -= count / 2)
+        if (sequence[count / 2].first_row <= row) sequence += count / 2;
+    return sequence;
+}
+
+INLINE void prefetch_floats(const float *floats, int count) {
+    for (int i = 0; i < count; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(floats + i);
+}
+
+INLINE float logistic(float value) { return 1 / (1 + expf(-value)); }
+
+INLINE float softplus(float value) {
+    enum { LINEAR_FROM = 20 };
+    return value > LINEAR_FROM ? value : log1pf(expf(value));
+}

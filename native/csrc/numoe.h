@@ -6,15 +6,18 @@
 #pragma GCC visibility push(default)
 
 enum {
-    NM_PANEL = 32,          /* output columns that are stored and multiplied together */
-    NM_BLOCK = 32,          /* inputs that are decoded together, as in the smallest quantisation blocks */
-    NM_PAGE = 32,           /* tokens in a page of the KV cache */
-    NM_MAX_ROWS = 16384,    /* rows in a step */
-    NM_MAX_OUTPUTS = 128,   /* sequences in a step, and rows that need logits */
-    NM_MAX_RECENT = 8192,   /* tokens that the penalties look back on */
-    NM_MAX_TOP = 20,        /* likeliest tokens that an output reports */
-    NM_MAX_BIASES = 320,    /* tokens whose logits an output shifts */
-    NM_RING = 16,           /* inputs that a recurrent state remembers */
+    NM_PANEL = 32,        /* output columns that are stored and multiplied together */
+    NM_BLOCK = 32,        /* inputs that are decoded together, as in the smallest quantisation blocks */
+    NM_PAGE = 32,         /* tokens in a page of the KV cache */
+    NM_MAX_ROWS = 16384,  /* rows in a step */
+    NM_MAX_OUTPUTS = 128, /* sequences in a step, and rows that need logits */
+    NM_MAX_RECENT = 8192, /* tokens that the penalties look back on */
+    NM_MAX_TOP = 20,      /* likeliest tokens that an output reports */
+    NM_MAX_BIASES = 320,  /* tokens whose logits an output shifts */
+    NM_RING = 24,         /* inputs that a recurrent state remembers */
+    NM_MAX_RESIDUALS = 8, /* residual streams */
+    NM_MAX_RATIO = 128,   /* tokens that are pooled into an entry */
+    NM_MAX_ENTRY_SIZE = 512,
     NM_MAX_GROUPS = 64,     /* groups of a router's experts */
     NM_MAX_PROJECTIONS = 8, /* matrices that one operation applies to the same rows */
     NM_MAX_STREAMS = 4,     /* places in memory that a thread reads side by side */
@@ -127,6 +130,8 @@ typedef enum {
     NM_F16 = 1,
     NM_Q4_0 = 2,
     NM_Q4_1 = 3,
+    NM_FP4_H = 4, /* No file has this type or the next. weight_types.py has their layouts. */
+    NM_Q2_H = 5,
     NM_Q5_0 = 6,
     NM_Q5_1 = 7,
     NM_Q8_0 = 8,
@@ -243,6 +248,7 @@ typedef struct {
 typedef struct {
     uint32_t epoch, number;
     int32_t rows, sequence_count, output_count;
+    int32_t window_tables_at; /* For layers that have a window, each page table lies this much further on. */
     NmSequence sequences[NM_MAX_OUTPUTS];
     NmOutput outputs[NM_MAX_OUTPUTS];
     int32_t tokens[NM_MAX_ROWS];
@@ -285,12 +291,13 @@ typedef struct {
     NmRows out;
 } NmEmbed;
 
-/* Applies an RMS norm to each `size` consecutive values of a row. */
+/* Applies an RMS norm to each `size` consecutive values of a row. The weight repeats along the row. */
 typedef struct {
     NmRows in, out;
     const float *weight;
-    int32_t size;
+    int32_t size, weight_size;
     float epsilon;
+    const float *bias; /* Unless this is NULL, the norm is a layer norm: the mean is first taken away. */
 } NmNorm;
 
 /* With `heads` above 1, a row is so many heads, and each head meets its own range of the columns. Those ranges are
@@ -314,12 +321,21 @@ typedef struct {
     uint32_t filled_in_step;
 } NmRope;
 
+/* Rotates each head of the rows, in place. */
+typedef struct {
+    const NmStep *step;
+    NmRows rows;
+    NmRope *rope;
+    int32_t head_size, rope_at;
+} NmRotate;
+
 /* A latent cache holds only the keys, whose first values are the values. It has `value_type`. */
 typedef struct {
     uint8_t *data;
-    int32_t heads, head_size;
+    int32_t heads, head_size, value_size;
     NmType key_type, value_type; /* Each is F16, Q8_0 or Q4_0. */
     bool is_latent;
+    bool has_key_rows; /* The keys are laid out as the values are, so that single tokens can be gathered. */
 } NmCache;
 
 size_t nm_cache_page_bytes(const NmCache *cache);
@@ -329,6 +345,68 @@ typedef struct {
     const float *weight;
     float epsilon;
 } NmHeadNorm;
+
+/* Each slot has a ring of a sequence's last rows. */
+typedef struct {
+    float *slots;
+    int32_t rows;
+} NmHistory;
+
+/* Adds the step's rows to a history. This comes after all that look back on it. */
+typedef struct {
+    const NmStep *step;
+    NmRows in;
+    NmHistory history;
+} NmRemember;
+
+/* A model's last hidden states, for multi-token prediction. They are BF16, and lie as [page][token][width].
+ * NM_KEEP_STATES stores each row at its position. NM_RECALL_STATES gives each row the state of the position before. */
+typedef struct {
+    const NmStep *step;
+    NmRows rows;
+    bool only_outputs;
+    uint16_t *pages;
+} NmHiddenStates;
+
+/* Pages of entries, each of which stands for `ratio` tokens. The size is a multiple of NM_BLOCK. */
+typedef struct {
+    uint16_t *data;
+    int32_t ratio, size;
+} NmEntries;
+
+/* Pools each `ratio` rows, norms the result, rotates it to the first row's position, and stores it as an entry.
+ *
+ * Without `place_logits`, it takes the mean. With them, a row's values are followed by as many logits, and each channel
+ * takes a softmax over the tokens. */
+typedef struct {
+    const NmStep *step;
+    NmRows in;
+    NmHistory history;
+    NmEntries entries;
+    const float *place_logits; /* This is [ratio][values], and is added to the logits. */
+    bool overlaps;
+    NmHeadNorm norm;
+    const NmRope *rope;
+    int32_t rope_at;
+} NmPool;
+
+/* Writes the numbers of each row's best entries, as int32. An entry scores the sum over the heads of
+ * weight * relu(query . entry). Without `weights`, all are 1. */
+typedef struct {
+    const NmStep *step;
+    NmRows queries, weights, out;
+    NmEntries entries;
+    bool is_precise;
+} NmChoose;
+
+/* What sparse attention sees. gather.h explains it. With a window, there is no KV cache: the keys are rotated already,
+ * and the history has the earlier ones. Without `choices`, every entry is seen. */
+typedef struct {
+    NmRows choices;
+    NmEntries entries;
+    int32_t window;
+    NmHistory history;
+} NmSparse;
 
 /* Norms and rotates the queries and the keys, caches the keys and the values, and attends. */
 typedef struct {
@@ -346,6 +424,7 @@ typedef struct {
      * writes the logarithm of each head's softmax sum, by which an NmReweigh then scales its output. */
     int32_t part, parts;
     NmRows log_sums;
+    NmSparse sparse;
 } NmAttend;
 
 /* Scales each head of `rows`, which is attention over one part of a context, by that part's share of the whole. */
@@ -356,41 +435,56 @@ typedef struct {
     int32_t parts;
 } NmReweigh;
 
-/* A gated delta-net. A row of `in` is
+/* How a recurrent layer's state decays, and what it gains. */
+typedef enum {
+    NM_GATED_DELTA,   /* A head's logarithm of decay is rate * softplus(alpha + offset). */
+    NM_CHANNEL_DELTA, /* Each channel of a key has an alpha, and lowest_log_decay * sigmoid(-rate * (alpha + offset)).
+                       */
+    NM_MAMBA,         /* It decays as NM_GATED_DELTA does. That softplus is also its beta, and there are no others. */
+} NmRule;
+
+/* A recurrent layer. A row of `in` is
  *
- *   queries [key heads][size] | keys, the same | values [value heads][size] | alphas | betas
+ *   queries [key heads][key size] | keys, the same | values [value heads][value size] | alphas | betas
  *
  * of which all but the last two go through a convolution over time. */
 typedef struct {
     const NmStep *step;
     NmRows in, out;
-    int32_t key_heads, value_heads, head_size, taps;
+    NmRule rule;
+    int32_t key_heads, value_heads, key_size, value_size, taps;
     bool is_tiled;
-    const float *filter;          /* This is [tap][value], with the oldest tap first. */
-    const float *rates, *offsets; /* A head's state decays by exp(rate * softplus(alpha + offset)). */
+    const float *filter; /* This is [tap][value], with the oldest tap first. */
+    const float *bias;   /* The convolution may have one. */
+    const float *rates, *offsets;
+    const float *skips; /* Unless this is NULL, so much of each head's values goes straight to its output. */
+    float lowest_log_decay;
     float *slots;
-    NmHeadNorm norm; /* With this norm, each head of the output is also multiplied by the SiLU of its gates. */
+    NmHeadNorm norm; /* With this norm, each head of the output is also multiplied by its gates' sigmoid or SiLU. */
     NmRows gates;
-} NmDeltaNet;
-
-size_t nm_slot_bytes(const NmDeltaNet *op);
+    bool gates_by_silu;
+} NmRecur;
 
 typedef struct {
     int32_t expert;
     float weight;
 } NmRoute;
 
-/* Applies a softmax or a sigmoid to the logits, and writes an NmRoute for each of the top_k to `routes`. */
+typedef enum { NM_SOFTMAX, NM_SIGMOID, NM_ROOT_SOFTPLUS } NmScoring;
+
+/* Turns the logits into scores, and writes an NmRoute for each of the top_k to `routes`. */
 typedef struct {
     NmRows logits, routes;
     int32_t top_k, groups, used_groups;
-    bool normalise, is_sigmoid;
+    bool normalise;
+    NmScoring scoring;
     float scale;
     const float *preferences; /* Unless this is NULL, it is added for ranking the experts, but not to the weights. */
     uint64_t *expert_tokens;
+    NmRows given; /* If these rows exist, they have each row's experts as floats, and the logits only weigh those. */
 } NmRouting;
 
-/* An expert that this worker does not hold has no columns in `gate`. */
+/* An expert that this worker does not hold has no columns in `gate`. With NM_SQUARED_RELU, there is no `up`. */
 typedef struct {
     NmMatrix gate, up, down;
     const float *gate_bias, *up_bias, *down_bias;
@@ -401,6 +495,9 @@ typedef enum {
     NM_CLAMPED_SWIGLU, /* This is gate * sigmoid(slope * gate) * (up + 1), with gate below the limit and up within it.
                         */
     NM_GEGLU,          /* This is gelu(gate) * up, with the GELU that is approximated by tanh. */
+    NM_LIMITED_SWIGLU, /* This is NM_SWIGLU, with gate below the limit and up within it. */
+    NM_LIMITED_SILU,   /* This is NM_SWIGLU, with the SiLU of gate below the limit and up within it. */
+    NM_SQUARED_RELU,   /* This is the square of max(gate, 0). */
 } NmActivationKind;
 
 typedef struct {
@@ -417,11 +514,51 @@ typedef struct {
     NmRows shared_routes;
 } NmExperts;
 
-/* Multiplies `out` by sigmoid(in), and with `is_silu` also by `in`. */
+/* Multiplies `out` by sigmoid(in), and with `is_silu` also by `in`. If `in` is narrower, it has a value for each head.
+ */
 typedef struct {
     NmRows in, out;
     bool is_silu;
 } NmGate;
+
+/* Sums a row's streams, each times its sigmoid gate. There is a gate for each value, or one for each stream, which
+ * gains `epsilon`. Without gates, this is the mean. */
+typedef struct {
+    NmRows in, gates, out;
+    float epsilon;
+} NmMergeStreams;
+
+/* Adds 2 * sigmoid(gate) * addend to each stream. With `iterations`, the gates are followed by a square of logits, by
+ * which the streams are first mixed. */
+typedef struct {
+    NmRows rows, addend, gates;
+    int32_t gates_at, iterations;
+    float epsilon;
+} NmUpdateStreams;
+
+/* Gives each stream the values, times a sigmoid of how well that stream of `in` matches its key. */
+typedef struct {
+    NmRows in, keys, values, out;
+} NmMatchStreams;
+
+/* The SiLU of a causal convolution over time, whose taps are `dilation` tokens apart. */
+typedef struct {
+    const NmStep *step;
+    NmRows in, out;
+    NmHistory history;
+    const float *filter; /* This is [tap][value], with the oldest tap first. */
+    int32_t taps, dilation;
+} NmConvolve;
+
+/* Each head hashes the n-gram that ends at a row, and reads that column of a table. It also writes each row's token. */
+typedef struct {
+    const NmStep *step;
+    NmRows tokens, out;
+    NmHistory history;
+    const NmMatrix *parts; /* The table is these matrices, one after another, in the file's layout. */
+    int32_t heads, heads_per_order, separator;
+    const uint64_t *multipliers, *offsets, *sizes;
+} NmNGrams;
 
 /* From each of a row's `runs` runs, `size` values at `in_at` go to `out_at` of that run of `out`. */
 typedef struct {
@@ -508,7 +645,18 @@ typedef enum {
     NM_NORM,
     NM_PROJECT,
     NM_ATTEND,
-    NM_DELTA_NET,
+    NM_ROTATE,
+    NM_REMEMBER,
+    NM_KEEP_STATES,
+    NM_RECALL_STATES,
+    NM_POOL,
+    NM_CHOOSE,
+    NM_RECUR,
+    NM_CONVOLVE,
+    NM_NGRAMS,
+    NM_MERGE_STREAMS,
+    NM_UPDATE_STREAMS,
+    NM_MATCH_STREAMS,
     NM_ROUTE,
     NM_SCALE_ROUTES,
     NM_EXPERTS,

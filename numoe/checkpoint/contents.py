@@ -8,10 +8,11 @@ from typing import Any
 
 from numoe.checkpoint.files import truncated
 from numoe.checkpoint.tensor import Extent, Tensor
-from numoe.checkpoint.weight_types import BF16, F16, F32, WeightType
+from numoe.checkpoint.weight_types import BF16, F16, F32, I32, I64, OWN_TYPES, Q2_H, WeightType
 from numoe.errors import InputError
 
-NUMPY_TYPES = {F32: "<f4", F16: "<f2"}
+NUMPY_TYPES = {F32: "<f4", F16: "<f2", I32: "<i4", I64: "<i8"}
+_DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def raw_columns(tensor: Tensor, index: int, columns: range) -> Any:
@@ -33,6 +34,8 @@ def decoded(raw: Any, kind: WeightType) -> Any:
         return np.ascontiguousarray(raw).view(NUMPY_TYPES[kind]).astype(np.float32, copy=False)
     if kind == BF16:
         return (np.ascontiguousarray(raw).view("<u2").astype(np.uint32) << 16).view(np.float32)
+    if kind in OWN_TYPES:
+        return _decoded_own_type(raw, kind)
     import gguf
 
     with np.errstate(all="ignore"):
@@ -52,6 +55,25 @@ def all_floats(tensor: Tensor) -> "array[float]":
     if tensor.type == BF16:
         raw = array("I", [bits << 16 for bits in array("H", raw)]).tobytes()
     return array("f", struct.unpack(f"<{count}e", raw) if tensor.type == F16 else raw)
+
+
+def all_int64(tensor: Tensor) -> tuple[int, ...]:
+    """Returns the values of a small stored tensor, or nothing if it has another type."""
+    return tuple(array("q", _read(tensor.extents[0], 0, tensor.file_bytes))) if tensor.type == I64 else ()
+
+
+def _decoded_own_type(raw: Any, kind: WeightType) -> Any:
+    import numpy as np
+
+    blocks = np.ascontiguousarray(raw).reshape(-1, kind.block_bytes)
+    if kind == Q2_H:
+        scales = blocks[:, :2].copy().view("<f2")
+        levels = (blocks[:, None, 2:] >> np.arange(0, 8, 2)[:, None] & 3) - 1
+    else:
+        scales = blocks[:, :4].copy().view("<f2")
+        levels = np.array(_DOUBLED_FP4)[blocks[:, None, 4:] >> np.array([[0], [4]]) & 15]
+    with np.errstate(all="ignore"):
+        return (levels.astype(np.float32) * scales[:, :, None]).reshape(*raw.shape[:-1], -1)
 
 
 def _read(extent: Extent, offset: int, size: int) -> bytes:

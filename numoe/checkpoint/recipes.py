@@ -1,17 +1,35 @@
 """Tensors that are made from others while loading. Nothing is read, and numpy is not imported, until then."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from numoe.checkpoint.contents import float_columns, raw_columns
 from numoe.checkpoint.tensor import Recipe, Tensor
-from numoe.checkpoint.weight_types import BF16, F32, FLOATS, MXFP4, Q8_0, WeightType
+from numoe.checkpoint.weight_types import F32, FLOATS, Q8_0, WeightType
 from numoe.limits import divide_up
 
 
-def _made(shape: tuple[int, ...], kind: WeightType, make: Callable[[int, range], Any], *sources: Tensor) -> Tensor:
+def made(shape: tuple[int, ...], kind: WeightType, make: Callable[[int, range], Any], *sources: Tensor) -> Tensor:
     return Tensor(shape, kind, kind, (), Recipe(sources, make))
+
+
+def flattened(tensor: Tensor) -> Tensor:
+    """Puts the columns of all a tensor's matrices into one."""
+    if not tensor.recipe or len(tensor.shape) < 3:
+        return tensor.as_matrix()
+    width = tensor.columns
+
+    def make(index: int, columns: range) -> Any:
+        import numpy as np
+
+        matrices = range(columns.start // width, divide_up(columns.stop, width))
+        whole = np.concatenate([raw_columns(tensor, matrix, range(width)) for matrix in matrices])
+        return whole[np.array(columns) - matrices.start * width]
+
+    shape = (tensor.matrices * width, tensor.shape[-1])
+    return replace(made(shape, tensor.type, make, tensor), held_as=tensor.held_as)
 
 
 def mapped(vector: Tensor, function: Callable[[Any], Any]) -> Tensor:
@@ -20,7 +38,36 @@ def mapped(vector: Tensor, function: Callable[[Any], Any]) -> Tensor:
     def make(index: int, columns: range) -> Any:
         return function(float_columns(vector, index, columns))
 
-    return _made(vector.shape, F32, make, vector)
+    return made(vector.shape, F32, make, vector)
+
+
+def scaled_columns(matrix: Tensor, factors: Tensor, run_lengths: Sequence[int]) -> Tensor:
+    """Multiplies each run of a matrix's columns by one value of a vector."""
+
+    def make(index: int, columns: range) -> Any:
+        of_columns = float_columns(factors, 0, range(1))[0].repeat(run_lengths)
+        return float_columns(matrix, index, columns) * of_columns[columns, None]
+
+    return made(matrix.shape, F32, make, matrix, factors)
+
+
+def joined(matrices: Sequence[Tensor]) -> Tensor:
+    """Puts the columns of small matrices of one depth one after another."""
+
+    def make(index: int, columns: range) -> Any:
+        import numpy as np
+
+        return np.concatenate([float_columns(matrix, 0, range(matrix.columns)) for matrix in matrices])[columns]
+
+    return made((sum(matrix.columns for matrix in matrices), matrices[0].shape[-1]), F32, make, *matrices)
+
+
+def pieces(tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """Cuts each matrix into runs of columns. Those of a stored tensor are still read straight from its file."""
+    runs = [range(start, stop) for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+    if tensor.recipe:
+        return [some_columns(tensor, [run]) for run in runs]
+    return [tensor.stored_columns(run) for run in runs]
 
 
 def stacked(matrices: Sequence[Tensor]) -> Tensor:
@@ -32,7 +79,7 @@ def stacked(matrices: Sequence[Tensor]) -> Tensor:
     first = matrices[0]
     shape = (len(matrices), *first.shape)
     if any(matrix.recipe for matrix in matrices):
-        return _made(shape, first.type, make, *matrices)
+        return made(shape, first.type, make, *matrices)
     return replace(first, shape=shape, extents=tuple(matrix.extents[0] for matrix in matrices))
 
 
@@ -47,7 +94,7 @@ def some_columns(tensor: Tensor, slices: Sequence[range]) -> Tensor:
         return span[sources - sources.min()]
 
     shape = (*tensor.shape[:-2], sum(map(len, slices)), tensor.shape[-1])
-    return replace(_made(shape, tensor.type, make, tensor), held_as=tensor.held_as)
+    return replace(made(shape, tensor.type, make, tensor), held_as=tensor.held_as)
 
 
 def columns_by_heads(tensor: Tensor, sizes: Sequence[int]) -> list[list[range]]:
@@ -74,10 +121,10 @@ def transposed_heads(matrix: Tensor, heads: int) -> Tensor:
         start = columns.start - first_head * head_columns
         return turned[start : start + len(columns)]
 
-    made = _made((heads * head_columns, new_depth), F32, make, matrix)
+    turned_heads = made((heads * head_columns, new_depth), F32, make, matrix)
     if matrix.held_as in FLOATS or new_depth % Q8_0.block_weights:
-        return made
-    return replace(made, held_as=Q8_0)
+        return turned_heads
+    return replace(turned_heads, held_as=Q8_0)
 
 
 def transposed(tensor: Tensor) -> Tensor:
@@ -88,7 +135,7 @@ def transposed(tensor: Tensor) -> Tensor:
         values = raw_columns(tensor, index, range(depth)).view(f"<u{tensor.type.block_bytes}")
         return values[:, columns.start : columns.stop].T
 
-    return _made((count, width, depth), tensor.type, make, tensor)
+    return made((count, width, depth), tensor.type, make, tensor)
 
 
 def every_other(matrix: Tensor, first: int) -> Tensor:
@@ -97,55 +144,4 @@ def every_other(matrix: Tensor, first: int) -> Tensor:
     def make(index: int, columns: range) -> Any:
         return float_columns(matrix, index, columns)[:, first::2]
 
-    return _made((matrix.shape[0], matrix.shape[1] // 2), F32, make, matrix)
-
-
-def from_fp8(codes: Tensor, scales: Tensor, scale_block: tuple[int, int]) -> Tensor:
-    """Decodes E4M3 codes, which have a scale for each so many columns and inputs. BF16 keeps all their bits."""
-    block_columns, block_inputs = scale_block
-    depth = codes.shape[-1]
-
-    def make(index: int, columns: range) -> Any:
-        import numpy as np
-
-        values = _e4m3_levels()[raw_columns(codes, index, columns)]
-        factors = float_columns(scales, index, range(scales.shape[-2]))[np.array(columns) // block_columns]
-        values *= factors.repeat(min(block_inputs, depth), axis=1)[:, :depth]
-        bits = values.view(np.uint32)
-        bits += 0x8000  # This rounds to the nearest BF16 value, which is then the upper half.
-        return bits.view("<u2")[:, 1::2]
-
-    return _made(codes.shape, BF16, make, codes, scales)
-
-
-def _e4m3_levels() -> Any:
-    import numpy as np
-
-    code = np.arange(256)
-    exponent = code >> 3 & 15
-    fraction = (code & 7) / 8
-    sign = np.where(code < 128, 1, -1)
-    levels = sign * np.where(exponent, 1 + fraction, 2 * fraction) * 2.0 ** (exponent - 7)
-    levels[[0x7F, 0xFF]] = np.nan
-    return levels.astype(np.float32)
-
-
-def from_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
-    """Safetensors keep the scales apart, and pair neighbours in a byte. GGUF pairs weight i with weight i + 16."""
-    count, width, blocks = scales.shape
-    codes = Tensor.contiguous((count * width, 16 * blocks), codes.type, codes.extents[0])
-
-    def make(index: int, columns: range) -> Any:
-        import numpy as np
-
-        own_columns = range(index * width + columns.start, index * width + columns.stop)
-        pairs = raw_columns(codes, 0, own_columns).reshape(len(columns), blocks, 2, 8)
-        first_half = pairs[:, :, 0]
-        second_half = pairs[:, :, 1]
-        out = np.empty((len(columns), blocks, MXFP4.block_bytes), np.uint8)
-        out[..., 0] = raw_columns(scales, index, columns)
-        out[..., 1::2] = (first_half & 0x0F) | (second_half << 4)
-        out[..., 2::2] = (first_half >> 4) | (second_half & 0xF0)
-        return out
-
-    return _made((count, width, 32 * blocks), MXFP4, make, codes, scales)
+    return made((matrix.shape[0], matrix.shape[1] // 2), F32, make, matrix)

@@ -4,19 +4,17 @@ import math
 from pathlib import Path
 from typing import Any
 
-from numoe.checkpoint import recipes
 from numoe.checkpoint.files import MAX_JSON_BYTES, check_matrices, foreign, map_file, parse_json, read_json, truncated
 from numoe.checkpoint.settings import Settings
 from numoe.checkpoint.tensor import Extent, Tensor
-from numoe.checkpoint.weight_types import FLOATS, WeightType
+from numoe.checkpoint.weight_types import FLOATS, INTEGERS, WeightType
 from numoe.errors import InputError
-from numoe.limits import divide_up
 
 _EXPECTED = "a safetensors file"
 _MAX_DIMENSIONS = 8
-_OTHER_BYTES = {"BOOL": 1, "U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "I16": 2, "I32": 4, "I64": 8, "F64": 8}
+_OTHER_BYTES = {"BOOL": 1, "U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1, "I16": 2, "F64": 8}
 _OTHER_TYPES = [WeightType(name, -1, 1, size) for name, size in _OTHER_BYTES.items()]
-_TYPES = {kind.name: kind for kind in (*FLOATS, *_OTHER_TYPES)}
+_TYPES = {kind.name: kind for kind in (*FLOATS, *INTEGERS, *_OTHER_TYPES)}
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -29,37 +27,11 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
-def read_weights(folder: Path, fp8_scale_block: tuple[int, int]) -> dict[str, Tensor]:
-    """FP8 and MXFP4 codes are joined with their scales."""
+def read_weights(folder: Path) -> dict[str, Tensor]:
     tensors = {}
     for file in weight_files(folder):
         tensors.update(read_tensors(file))
-
-    for name, codes in list(tensors.items()):
-        stem = name.removesuffix("_blocks")
-        misfit = InputError(f"{folder}: the scales of {name!r:.200} do not fit it.")
-        if codes.type.name == "F8_E4M3" and f"{name}_scale_inv" in tensors:
-            scales = tensors.pop(f"{name}_scale_inv")
-            if len(scales.shape) < 2:
-                scales = scales.as_matrix()
-            if not _are_fp8_scales(scales, codes, fp8_scale_block):
-                raise misfit
-            tensors[name] = recipes.from_fp8(codes, scales, fp8_scale_block)
-        elif codes.type.name == "U8" and stem != name and f"{stem}_scales" in tensors:
-            scales = tensors.pop(f"{stem}_scales")
-            if not _are_mxfp4_scales(scales, codes):
-                raise misfit
-            tensors[stem] = recipes.from_mxfp4(tensors.pop(name), scales)
     return tensors
-
-
-def _are_fp8_scales(scales: Tensor, codes: Tensor, scale_block: tuple[int, int]) -> bool:
-    counts = map(divide_up, codes.shape[-2:], scale_block)
-    return scales.type in FLOATS and len(codes.shape) < 4 and scales.shape == (*codes.shape[:-2], *counts)
-
-
-def _are_mxfp4_scales(scales: Tensor, codes: Tensor) -> bool:
-    return scales.type == codes.type and len(scales.shape) == 3 and codes.shape == (*scales.shape, 16)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -28,7 +28,10 @@ class Settings:
         return self._values.get(self._prefix + key)
 
     def optional(self, key: str, kind: type[T]) -> T | None:
-        value = self.unchecked(key)
+        return self.checked(key, self.unchecked(key), kind)
+
+    def checked(self, key: str, value: Any, kind: type[T]) -> T | None:
+        """The value is that of the key, or an item of its list."""
         if type(value) is int and abs(value) >= 1 << 64:
             raise InputError(f"{self.where}: {self._prefix}{key} does not fit in 64 bits.")
         if kind is float and type(value) is int:
@@ -50,6 +53,11 @@ class Settings:
     def section(self, key: str) -> "Settings":
         """Returns the settings in a mapping, which are empty if the key is missing."""
         return Settings(self.optional(key, dict) or {}, self.where)
+
+    def renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
+        """`names` has each new key with its old one. Returns the values that are there, under their new keys."""
+        values = {new: self.unchecked(old) for new, old in names.items()}
+        return {key: value for key, value in values.items() if value is not None}
 
     def unread(self) -> dict[str, Any]:
         """Returns the keys with the prefix that nobody has asked for, without that prefix."""

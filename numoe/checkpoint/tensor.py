@@ -76,18 +76,27 @@ class Tensor:
         """A matrix's inputs can be cut at multiples of this, which keeps its quantisation blocks whole."""
         return max(32, self.type.block_weights)
 
-    def halves(self) -> tuple[Self, Self]:
-        """Returns gate and up, from a stored tensor that has each expert's gate columns and then its up columns."""
-        shape = (*self.shape[:-2], self.shape[-2] // 2, self.shape[-1])
-        half_bytes = self.type.bytes_for(math.prod(shape[-2:]))
-        later = tuple(Extent(extent.path, extent.offset + half_bytes) for extent in self.extents)
-        return replace(self, shape=shape), replace(self, shape=shape, extents=later)
+    def stored_columns(self, columns: range) -> Self:
+        """Returns some consecutive columns of each matrix of a stored tensor. A vector's values count as columns."""
+        if len(self.shape) == 1:
+            shape: tuple[int, ...] = (len(columns),)
+            skipped_bytes = self.type.bytes_for(columns.start)
+        else:
+            shape = (*self.shape[:-2], len(columns), self.shape[-1])
+            skipped_bytes = columns.start * self.column_bytes
+        extents = tuple(Extent(extent.path, extent.offset + skipped_bytes) for extent in self.extents)
+        return replace(self, shape=shape, extents=extents)
 
     def as_matrix(self) -> Self:
         """A recipe makes only its own shape, so a tensor that has one stays as it is."""
         if self.recipe:
             return self
         return replace(self, shape=(math.prod(self.shape[:-1]), self.shape[-1]), extents=self.extents[:1])
+
+    def as_vector(self) -> Self:
+        if self.recipe or self.type.block_weights > 1:
+            return self
+        return replace(self, shape=(math.prod(self.shape),), extents=self.extents[:1])
 
     def stored(self) -> Iterator["Tensor"]:
         """Yields the tensors in files that this one is read from."""

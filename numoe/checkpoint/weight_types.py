@@ -21,7 +21,23 @@ Q4_0 = WeightType("Q4_0", 2, 32, 18)
 Q8_0 = WeightType("Q8_0", 8, 32, 34)
 MXFP4 = WeightType("MXFP4", 39, 32, 17)
 FLOATS = (F32, F16, BF16)
+I32 = WeightType("I32", 26, 1, 4)
+I64 = WeightType("I64", 27, 1, 8)
+INTEGERS = (I32, I64)  # Only tables of numbers may have these types.
 CACHE_TYPES = {"f16": F16, "q8_0": Q8_0, "q4_0": Q4_0}
+
+# No file has these two types. They hold the codes of the next three unchanged, in blocks of 32 weights.
+# FP4_H has a half for each 16 weights, which scales their doubled FP4 values. Its codes lie as Q4_0's do.
+# Q2_H has a half, which scales each code less 1. Byte i has the codes i, i + 8, i + 16 and i + 24, lowest first.
+FP4_H = WeightType("FP4_H", 4, 32, 20)
+Q2_H = WeightType("Q2_H", 5, 32, 10)
+OWN_TYPES = (FP4_H, Q2_H)
+
+# These types are recoded while loading.
+NVFP4 = WeightType("NVFP4", 40, 64, 36)
+Q1_0 = WeightType("Q1_0", 41, 128, 18)
+Q2_0 = WeightType("Q2_0", 42, 64, 18)
+F8_E4M3 = WeightType("F8_E4M3", 43, 1, 1)
 
 # The quantisation blocks of these types hold indices into a codebook.
 CODED = (
@@ -53,6 +69,7 @@ NATIVE = {
         WeightType("IQ4_XS", 23, 256, 136),
         MXFP4,
         *CODED,
+        *OWN_TYPES,
     )
 }
 
@@ -65,9 +82,10 @@ IK_TYPE_NAMES = {
 
 
 def find(number: int) -> WeightType | None:
-    """Returns a native type, or a type that the gguf package can decode. Only the latter imports that package."""
-    if number in NATIVE:
-        return NATIVE[number]
+    """Returns the type that a file means by the number. Only a rare type needs the gguf package to be imported."""
+    for known in (*NATIVE.values(), *INTEGERS, NVFP4, Q1_0, Q2_0, F8_E4M3):
+        if known.number == number and known not in OWN_TYPES:
+            return known
     import gguf
     import numpy as np
 

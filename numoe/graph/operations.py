@@ -2,11 +2,28 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import TypeVar
 
-from numoe.graph.parameters import Activation, Attention, Recurrence, Routing
+from numoe.graph.parameters import (
+    Activation,
+    Attention,
+    Entries,
+    History,
+    NGramHashes,
+    Pooling,
+    Recurrence,
+    Rope,
+    Routing,
+)
 from numoe.graph.rows import ROUTE_FLOATS, Rows
-from numoe.graph.weights import ExpertWeights, Matrix, Vector, Weight
+from numoe.graph.weights import ExpertWeights, MappedTable, Matrix, Vector, Weight
 from numoe.plan import Callee, Stage
+
+Present = TypeVar("Present")
+
+
+def _present(*values: Present | None) -> tuple[Present, ...]:
+    return tuple(value for value in values if value is not None)
 
 
 class Operation(ABC):
@@ -79,22 +96,16 @@ class Embed(Operation):
 
 @dataclass(frozen=True)
 class Norm(Mapped):
-    """RMS norm. A weight that is shorter than a row is for one head, and each head is normed by itself."""
+    """RMS norm of each `size` consecutive values. A weight that is shorter than a row repeats along it."""
 
-    weight: Vector
+    weight: Vector | None
+    size: int
     epsilon: float
+    bias: Vector | None = None  # With a bias this is a layer norm, which first takes the mean away.
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return (self.weight,)
-
-
-@dataclass(frozen=True)
-class UnitNorm(Mapped):
-    """RMS norm without a weight, on each `size` consecutive values."""
-
-    size: int
-    epsilon: float
+        return _present(self.weight, self.bias)
 
 
 @dataclass(frozen=True)
@@ -132,26 +143,199 @@ class Attend(Operation):
     attention: Attention
     cache: str  # Operations that give the same name share a cache.
     log_sums: Rows | None  # Attention to a part of the context also gives the logarithm of each head's softmax sum.
+    choices: Rows | None  # A row then sees only the tokens of these entries, and those that no entry stands for yet.
 
     @property
     def kv_heads(self) -> int:
         return self.keys.width // self.attention.head_size
 
     @property
+    def cached_value_size(self) -> int:
+        """A latent cache holds the whole key in a value's place."""
+        return (self.values or self.keys).width // self.kv_heads
+
+    @property
     def reads(self) -> tuple[Rows, ...]:
-        if self.values is None:
-            return (self.queries, self.keys)
-        return (self.queries, self.keys, self.values)
+        return _present(self.queries, self.keys, self.values, self.choices)
 
     @property
     def writes(self) -> tuple[Rows, ...]:
-        if self.log_sums is None:
-            return (self.queries, self.keys, self.out)
-        return (self.queries, self.keys, self.out, self.log_sums)
+        return _present(self.queries, self.keys, self.out, self.log_sums)
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return (self.attention.sinks,) if self.attention.sinks else ()
+        return _present(self.attention.sinks)
+
+
+@dataclass(frozen=True)
+class AttendToEntries(Operation):
+    """Attends to a window of keys and to entries, in one softmax. All heads share them, and they are the values too.
+
+    It norms each head of the queries without a weight, and rotates it. The keys are rotated already.
+    """
+
+    queries: Rows
+    keys: Rows
+    out: Rows
+    attention: Attention
+    epsilon: float
+    history: History  # This has the earlier keys.
+    entries: Entries | None
+    choices: Rows | None  # Without these, a row sees all the entries so far.
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return _present(self.queries, self.keys, self.choices)
+
+    @property
+    def writes(self) -> tuple[Rows, ...]:
+        return (self.out,)
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return _present(self.attention.sinks)
+
+
+@dataclass(frozen=True)
+class Rotate(InPlace):
+    """Applies a rope to each head, from value `rope_at` on."""
+
+    head_size: int
+    rope: Rope
+    rope_at: int
+
+
+@dataclass(frozen=True)
+class Stores(Operation):
+    """The base of operations that only put something of `x` into a cache."""
+
+    x: Rows
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return (self.x,)
+
+    @property
+    def writes(self) -> tuple[Rows, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Remember(Stores):
+    """Adds the rows to a history. It must come after all operations that look back on that history."""
+
+    history: History
+
+
+@dataclass(frozen=True)
+class Pool(Stores):
+    """Stores each entry whose last token is among the rows."""
+
+    history: History | None  # An entry of a single token needs none.
+    entries: Entries
+    pooling: Pooling
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return _present(self.pooling.place_logits, self.pooling.norm)
+
+
+@dataclass(frozen=True)
+class Choose(Mapped):
+    """Gives the numbers of each row's best entries, as int32, and nothing for a row that has too few to choose from.
+
+    `x` has the queries. An entry scores the sum over the heads of weight * relu(query . entry).
+    """
+
+    head_weights: Rows | None
+    entries: Entries
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return _present(self.x, self.head_weights)
+
+
+@dataclass(frozen=True)
+class Convolve(Mapped):
+    """The SiLU of a causal convolution of each channel over time, whose taps are `dilation` tokens apart."""
+
+    history: History
+    filter: Vector  # Its shape is [tap][value], with the oldest tap first.
+    taps: int
+    dilation: int
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (self.filter,)
+
+
+@dataclass(frozen=True)
+class LookUpNGrams(Operation):
+    """Joins a row of the table for each head. It also writes each row's token, for the history."""
+
+    tokens: Rows
+    out: Rows
+    history: History
+    table: MappedTable
+    hashes: NGramHashes
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return ()
+
+    @property
+    def writes(self) -> tuple[Rows, ...]:
+        return (self.tokens, self.out)
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (self.table,)
+
+
+@dataclass(frozen=True)
+class MergeStreams(Mapped):
+    """Sums the residual streams, each times the sigmoid of its gates. Without gates, this is their mean.
+
+    Either each value has a gate, or the gates begin with one for each stream, whose sigmoid gains `epsilon`.
+    """
+
+    gates: Rows | None
+    epsilon: float
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return _present(self.x, self.gates)
+
+
+@dataclass(frozen=True)
+class UpdateStreams(InPlace):
+    """Adds 2 * sigmoid(gate) * addend to each stream.
+
+    With `iterations`, a square of logits follows those gates. Sinkhorn's method makes a mixing of it, which the streams
+    go through first.
+    """
+
+    addend: Rows
+    gates: Rows
+    gates_at: int
+    iterations: int
+    epsilon: float
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return (self.x, self.addend, self.gates)
+
+
+@dataclass(frozen=True)
+class MatchStreams(Mapped):
+    """Gives each stream the values, times sigmoid(sign(d) * sqrt(|d|)), where d is stream . key / sqrt(size)."""
+
+    keys: Rows
+    values: Rows
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return (self.x, self.keys, self.values)
 
 
 @dataclass(frozen=True)
@@ -167,15 +351,16 @@ class Reweigh(InPlace):
 
 
 @dataclass(frozen=True)
-class DeltaNet(Mapped):
-    """A gated delta-net, with its recurrent states. A row of `x` is queries, keys, values, alphas and betas."""
+class Recur(Mapped):
+    """A recurrent layer, with its states. A row of `x` is queries, keys, values, alphas and betas."""
 
     recurrence: Recurrence
     cache: str
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return (self.recurrence.filter, self.recurrence.rates, self.recurrence.offsets)
+        recurrence = self.recurrence
+        return _present(recurrence.filter, recurrence.rates, recurrence.offsets, recurrence.bias, recurrence.skips)
 
 
 @dataclass(frozen=True)
@@ -185,6 +370,11 @@ class Route(Mapped):
     routing: Routing
     preferences: Vector | None  # These are added for choosing the experts, but not to their weights.
     counted_layer: int | None  # The choices are counted under this layer's number.
+    given: Rows | None  # If these are set, they have each row's experts as floats, and the logits only weigh those.
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return _present(self.x, self.given)
 
     @property
     def weights(self) -> tuple[Weight, ...]:
@@ -273,7 +463,7 @@ class SoftCap(InPlace):
 
 @dataclass(frozen=True)
 class Gate(InPlace):
-    """Multiplies `x` by the sigmoid of `by`, or by its SiLU."""
+    """Multiplies `x` by the sigmoid of `by`, or by its SiLU. If `by` is narrower, it has a value for each head."""
 
     by: Rows
     is_silu: bool
@@ -296,6 +486,36 @@ class Splice(Mapped):
 @dataclass(frozen=True)
 class KeepOutputs(Mapped):
     """Copies just the rows that need logits."""
+
+
+@dataclass(frozen=True)
+class KeepStates(Operation):
+    """Stores each row as its position's hidden state, in pages that all the workers of a host share."""
+
+    x: Rows
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return (self.x,)
+
+    @property
+    def writes(self) -> tuple[Rows, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class RecallStates(Operation):
+    """Gives each row the hidden state of the position before it."""
+
+    out: Rows
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return ()
+
+    @property
+    def writes(self) -> tuple[Rows, ...]:
+        return (self.out,)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from numoe.checkpoint.tensor import Tensor
 
 Tensors = Mapping[str, Tensor]
 
+NGRAM_TABLE = "per_layer_token_embd"  # Tensors whose names begin with this are mapped, and never converted.
+
 
 @dataclass(frozen=True)
 class Vector:
@@ -53,7 +55,7 @@ class Matrix:
 class ExpertWeights:
     """The gate, up and down matrices of some experts. A dense feed-forward network is a single expert."""
 
-    names: tuple[str, ...]  # These name gate, up and down.
+    names: tuple[str, ...]  # These name gate, up and down. Some activations have no gate.
     slices: tuple[range, ...]  # For each expert, these are its columns of gate and up, which are its inputs of down.
     biases: tuple[str, ...] = ()  # The slice that starts an expert also adds the bias of down.
 
@@ -68,4 +70,14 @@ class ExpertWeights:
         return counts
 
 
-Weight = Vector | Matrix | ExpertWeights
+@dataclass(frozen=True)
+class MappedTable:
+    """A table that is too large to load, and is read from its file a few rows at a time. It takes no memory."""
+
+    names: tuple[str, ...]  # Its rows are those of these matrices, one after another.
+
+    def counts(self, tensors: Tensors) -> dict[str, int]:
+        return {}
+
+
+Weight = Vector | Matrix | ExpertWeights | MappedTable

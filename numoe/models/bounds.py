@@ -6,6 +6,7 @@ from typing import Any
 
 from numoe.checkpoint.tensor import MAX_TENSOR_MATRICES
 from numoe.errors import InputError
+from numoe.limits import MAX_ENTRY_SIZE, MAX_RATIO, MAX_RESIDUALS
 
 _LARGEST_SCALE = 1e30  # The kernels hold a scale as a float32.
 
@@ -15,7 +16,7 @@ BOUNDS = {
     "hidden": range(1, 65537),
     "heads": range(1, 257),
     "kv_heads": range(1, 257),
-    "head_size": range(1, 513),
+    "head_size": range(1, MAX_ENTRY_SIZE + 1),
     "vocabulary": range(1, (1 << 20) + 1),
     "context_length": range(1, (1 << 24) + 1),
     "window": range((1 << 24) + 1),
@@ -29,7 +30,18 @@ BOUNDS = {
     "query_rank": range(65537),
     "key_heads": range(1, 257),
     "value_heads": range(1, 257),
+    "key_size": range(1, 257),
+    "narrower_values": range(513),
     "taps": range(1, 5),
+    "dilation": range(1, 9),
+    "streams": range(1, MAX_RESIDUALS + 1),
+    "gate_count": range(1, MAX_RESIDUALS * (MAX_RESIDUALS + 2) + 1),
+    "iterations": range(1, 257),
+    "bottleneck": range(1, 65537),
+    "group_rank": range(1, 65537),
+    "ratio": range(MAX_RATIO + 1),
+    "choices": range(1, 16385),
+    "separator": range(1 << 20),
 }
 
 
@@ -44,7 +56,10 @@ def check_bounds(value: Any, where: Path) -> None:
     """Checks every number in a dataclass, and in the dataclasses that its fields hold."""
     for field in fields(value):
         content = getattr(value, field.name)
-        if is_dataclass(content):
+        if isinstance(content, tuple):
+            for each in filter(is_dataclass, content):
+                check_bounds(each, where)
+        elif is_dataclass(content):
             check_bounds(content, where)
         elif field.type is int:
             bounded(field.name, content, where)

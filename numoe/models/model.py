@@ -1,13 +1,27 @@
 """A language model: its embeddings, its blocks of sublayers, and its output layer."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from numoe.checkpoint.tensor import Checkpoint
 from numoe.graph.builder import GraphBuilder
 from numoe.graph.rows import Rows, RowsShape
-from numoe.models.sublayers.base import RESIDUAL, Division, Layer, LayerTensors, Module, RunModules, Shapes, Sublayer
+from numoe.models.sublayers.attention import GroupedQueryAttention
+from numoe.models.sublayers.base import (
+    RESIDUAL,
+    Division,
+    Layer,
+    LayerTensors,
+    Module,
+    Part,
+    RmsNorm,
+    RunModules,
+    Shapes,
+    Sublayer,
+)
+from numoe.models.sublayers.prediction import HIDDEN_STATES, KeepStates
+from numoe.models.sublayers.streams import Streams
 from numoe.models.sublayers.vocabulary import OutputLayer, TokenEmbedding
 from numoe.plan import EMBEDDINGS, EXPERTS, Shard
 
@@ -24,6 +38,25 @@ class LanguageModel:
     embedding: TokenEmbedding
     blocks: tuple[Block, ...]
     output: OutputLayer
+    predictor: "LanguageModel | None" = None  # This is the checkpoint's block for multi-token prediction.
+    predictor_obstacle: str = ""  # If the checkpoint has such a block that cannot run, this says why.
+
+    @property
+    def is_predictor(self) -> bool:
+        return any(lookup.name == HIDDEN_STATES for lookup in self.embedding.lookups)
+
+    def is_predicted_by(self, predictor: "LanguageModel") -> bool:
+        def sizes(model: LanguageModel) -> tuple[object, ...]:
+            return model.architecture, model.vocabulary, model.embedding.hidden, model.embedding.streams
+
+        return predictor.is_predictor and sizes(predictor) == sizes(self)
+
+    def keeping_states(self) -> "LanguageModel":
+        """Returns the model as it runs beside a predictor."""
+        norms = [part for part in self.output.walk() if isinstance(part, RmsNorm | Streams)]
+        streams = Streams(self.embedding.streams, self.embedding.hidden, norms[0].epsilon)
+        last_block = (*self.blocks[-1], KeepStates(streams, is_for_every_row=not self.is_predictor))
+        return replace(self, blocks=(*self.blocks[:-1], last_block))
 
     @property
     def layers(self) -> int:
@@ -45,7 +78,12 @@ class LanguageModel:
 
     @cached_property
     def is_recurrent(self) -> bool:
-        return any(module.cache == "states" for module in self.all_modules.values())
+        return any(part.cache() == "states" for part in self.all_parts())
+
+    @cached_property
+    def longest_window(self) -> int:
+        """The longest sliding window among the layers that have a KV cache, or 0."""
+        return max((part.window for part in self.all_parts() if isinstance(part, GroupedQueryAttention)), default=0)
 
     @cached_property
     def all_modules(self) -> dict[tuple[str, int], Module]:
@@ -60,8 +98,28 @@ class LanguageModel:
         return self.blocks[layer] if layer < self.layers else (self.output,)
 
     def modules_of(self, layer: int) -> Iterator[Module]:
+        return (part for part in self.parts_of(layer) if isinstance(part, Module))
+
+    def parts_of(self, layer: int) -> Iterator[Part]:
         for sublayer in self.sublayers_of(layer):
-            yield from sublayer.modules
+            yield from sublayer.walk()
+
+    def all_parts(self) -> Iterator[Part]:
+        yield from self.embedding.walk()
+        for layer in range(self.layers + 1):
+            yield from self.parts_of(layer)
+
+    @cached_property
+    def carried(self) -> list[dict[str, int]]:
+        """For each layer, this has the widths of the values that enter it, with the residual stream first."""
+        residual = {RESIDUAL: self.embedding.streams * self.embedding.hidden}
+        needed: dict[str, int] = {}
+        backwards = []
+        for layer in reversed(range(self.layers + 1)):
+            for part in reversed(list(self.parts_of(layer))):
+                needed = {name: width for name, width in needed.items() if name not in part.gives()} | part.takes()
+            backwards.append(residual | needed)
+        return backwards[::-1]
 
     def module(self, kind: str, layer: int) -> Module:
         return self.all_modules[kind, layer]
@@ -74,8 +132,8 @@ class LanguageModel:
         return Shard(worker, layer, kind, (range(division.size),) * division.experts)
 
     def residual_shape(self, layer: int) -> RowsShape:
-        """Returns the shape of the residual stream as it enters a layer."""
-        return RowsShape(self.embedding.hidden, only_outputs=layer >= self.layers)
+        """Returns the shape of the rows that enter a stage at this layer. They have the carried values side by side."""
+        return RowsShape(sum(self.carried[layer].values()), only_outputs=layer >= self.layers)
 
     # Tensors go by their full names in these methods.
 
@@ -83,39 +141,52 @@ class LanguageModel:
         """Returns every tensor that the model needs."""
         shapes = {}
         for layer in range(self.layers + 1):
-            shapes.update(self.stage_shapes(layer))
-        for (kind, layer), module in self.all_modules.items():
+            shapes.update(self.stage_shapes(layer) | self.global_shapes(layer))
+        for kind, layer in self.all_modules:
             shapes.update(self.module_shapes(kind, layer))
-            shapes.update(module.global_shapes())
         return shapes
 
     def stage_shapes(self, layer: int) -> Shapes:
         """Returns the tensors of a layer that its stage holds, such as norms and routers."""
         shapes = {}
-        for sublayer in self.sublayers_of(layer):
-            shapes.update(sublayer.shapes())
+        for part in self.parts_of(layer):
+            shapes.update(part.stage_shapes())
         return self._tensors_of(layer).with_full_names(shapes)
 
+    def global_shapes(self, layer: int) -> Shapes:
+        """Returns the tensors outside a layer that its stage or its modules need."""
+        return {name: shape for part in self.parts_of(layer) for name, shape in part.global_shapes().items()}
+
     def module_shapes(self, kind: str, layer: int) -> Shapes:
-        return self._tensors_of(layer, kind).with_full_names(self.module(kind, layer).shapes())
+        shapes = self._tensors_of(layer, kind).with_full_names(self.module(kind, layer).shapes())
+        if kind == EMBEDDINGS:
+            for lookup in self.embedding.lookups:
+                shapes.update(lookup.global_shapes())
+        return shapes
 
     # These methods build the forward pass.
 
     def build_embedding(self, graph: GraphBuilder, run_modules: RunModules) -> Rows:
-        return graph.sum(run_modules(0, [self.embedding], []))
+        result = graph.sum(run_modules(0, [self.embedding], []))
+        return self._joined(graph, self.embedding.values_in(graph, result), layer=0)
 
     def build_layers(self, graph: GraphBuilder, layers: range, residual: Rows, run_modules: RunModules) -> Rows | None:
-        """Returns the residual stream after these layers, or None after the output layer."""
-        values = {RESIDUAL: residual}
+        """Returns the rows that go on after these layers, or None after the output layer."""
+        if not layers:
+            return residual
+        widths = self.carried[layers.start]
+        values = dict(zip(widths, graph.split(residual, list(widths.values())), strict=True))
         for number in layers:
-            layer = Layer(number, graph, self._tensors_of(number), run_modules, {RESIDUAL: values[RESIDUAL]})
-            self._build_layer(layer)
-            values = layer.values
-        return values.get(RESIDUAL)
+            values = {name: values[name] for name in self.carried[number]}
+            self._build_layer(Layer(number, graph, self._tensors_of(number), run_modules, values))
+        return self._joined(graph, values, layers.stop) if layers.stop <= self.layers else None
 
     def build_shard(self, graph: GraphBuilder, shard: Shard, inputs: Sequence[Rows]) -> Rows:
         module = self.module(shard.kind, shard.layer)
         return module.build(graph, self._tensors_of(shard.layer, shard.kind), shard, inputs)
+
+    def _joined(self, graph: GraphBuilder, values: dict[str, Rows], layer: int) -> Rows:
+        return graph.join([values[name] for name in self.carried[layer]])
 
     def _build_layer(self, layer: Layer) -> None:
         sublayers = self.sublayers_of(layer.number)
@@ -124,7 +195,8 @@ class LanguageModel:
                 sublayer.build(layer)
             return
         # Once the model's last cache is filled, only the rows that need logits matter.
-        end = max((index + 1 for index, sublayer in enumerate(sublayers) if sublayer.has_cache), default=0)
+        have_caches = [any(part.cache() for part in sublayer.walk()) for sublayer in sublayers]
+        end = max((index + 1 for index, has_cache in enumerate(have_caches) if has_cache), default=0)
         for sublayer in sublayers[:end]:
             sublayer.build(layer)
         for name, rows in layer.values.items():

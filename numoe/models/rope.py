@@ -28,6 +28,8 @@ def yarn_growth(factor: float, weight: float = 1) -> float:
 
 
 def make_rope(size: int, base: float, adjacent: bool, scaling: Scaling, where: Path) -> Rope:
+    if not size:
+        return Rope()
     if bounded("head_size", size, where) % 2:
         raise InputError(f"{where}: a head of {size} values cannot be rotated in pairs.")
     numbers = (base - 1, scaling.factor, scaling.original, scaling.slow, scaling.fast, scaling.magnitude)

@@ -68,3 +68,8 @@ def resident_by_node(maps: Path = Path("/proc/self/numa_maps")) -> Counter[int]:
         for node, pages in re.findall(r" N(\d+)=(\d+)", line):
             sizes[int(node)] += int(pages) * int(page_size[1]) << 10
     return sizes
+
+
+def expect_random_reads(mapping: mmap.mmap, offset: int, size: int) -> None:
+    start = offset - offset % mmap.PAGESIZE
+    mapping.madvise(mmap.MADV_RANDOM, start, offset + size - start)

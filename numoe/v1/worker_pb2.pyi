@@ -287,10 +287,10 @@ class HeldCache(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    HOLDS_STATES_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
-    holds_states: _builtins.bool
-    """Otherwise it holds pages."""
+    kind: _builtins.str
+    """What its items are: "page", "window" for a page of a layer that frees old ones, or "state"."""
     @_builtins.property
     def parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The bytes of each part of one page or state, by the part's name. numoe/cache_entries.py explains parts."""
@@ -298,12 +298,12 @@ class HeldCache(_message.Message):
     def __init__(
         self,
         *,
-        holds_states: _builtins.bool = ...,
+        kind: _builtins.str = ...,
         parts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holds_states", b"holds_states", "parts", b"parts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "parts", b"parts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -985,6 +985,9 @@ class ModelPlan(_message.Message):
     VALUE_TYPE_FIELD_NUMBER: _builtins.int
     OVERRIDES_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    IS_PREDICTOR_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     quantize: _builtins.str
     pages: _builtins.int
@@ -994,6 +997,9 @@ class ModelPlan(_message.Message):
     slots: _builtins.int
     key_type: _builtins.str
     value_type: _builtins.str
+    window_pages: _builtins.int
+    window: _builtins.int
+    is_predictor: _builtins.bool
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]: ...
     @_builtins.property
@@ -1020,10 +1026,13 @@ class ModelPlan(_message.Message):
         value_type: _builtins.str = ...,
         overrides: _abc.Iterable[_builtins.str] | None = ...,
         adapters: _abc.Iterable[Global___Adapter] | None = ...,
+        window_pages: _builtins.int = ...,
+        window: _builtins.int = ...,
+        is_predictor: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "buffer", b"buffer", "key_type", b"key_type", "offload_rows", b"offload_rows", "overrides", b"overrides", "pages", b"pages", "path", b"path", "quantize", b"quantize", "shards", b"shards", "slots", b"slots", "stages", b"stages", "step_rows", b"step_rows", "value_type", b"value_type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "buffer", b"buffer", "is_predictor", b"is_predictor", "key_type", b"key_type", "offload_rows", b"offload_rows", "overrides", b"overrides", "pages", b"pages", "path", b"path", "quantize", b"quantize", "shards", b"shards", "slots", b"slots", "stages", b"stages", "step_rows", b"step_rows", "value_type", b"value_type", "window", b"window", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1270,12 +1279,15 @@ class SequenceRows(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     BREAKERS_FIELD_NUMBER: _builtins.int
     SURPRISE_LIMIT_FIELD_NUMBER: _builtins.int
+    WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    FIRST_WINDOW_PAGE_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     draft_count: _builtins.int
     mask: _builtins.bytes
     top_logprobs: _builtins.int
     breakers: _builtins.bytes
     surprise_limit: _builtins.float
+    first_window_page: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1294,6 +1306,8 @@ class SequenceRows(_message.Message):
     def biases(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
     def state(self) -> Global___StateSlots: ...
+    @_builtins.property
+    def window_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -1312,10 +1326,12 @@ class SequenceRows(_message.Message):
         state: Global___StateSlots | None = ...,
         breakers: _builtins.bytes = ...,
         surprise_limit: _builtins.float = ...,
+        window_pages: _abc.Iterable[_builtins.int] | None = ...,
+        first_window_page: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "sampler", b"sampler", "state", b"state", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "breakers", b"breakers", "draft_count", b"draft_count", "forced", b"forced", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "sampler", b"sampler", "state", b"state", "stop_tokens", b"stop_tokens", "surprise_limit", b"surprise_limit", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "breakers", b"breakers", "draft_count", b"draft_count", "first_window_page", b"first_window_page", "forced", b"forced", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "sampler", b"sampler", "state", b"state", "stop_tokens", b"stop_tokens", "surprise_limit", b"surprise_limit", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks.shapes import write_shape
+from benchmarks.shape_files import write_shape
 from tests.support import builds
 
 

@@ -80,7 +80,8 @@ int main(int count, char **words) {
     const float no_rotation[HEAD_SIZE / 2] = {0};
     NmRope rope = {
         .frequencies = no_rotation, .size = HEAD_SIZE, .magnitude = 1, .angles = new_rows(step, 2 * HEAD_SIZE).data};
-    NmCache cache = {.heads = 1, .head_size = HEAD_SIZE, .key_type = NM_F16, .value_type = NM_F16};
+    NmCache cache = {
+        .heads = 1, .head_size = HEAD_SIZE, .value_size = HEAD_SIZE, .key_type = NM_F16, .value_type = NM_F16};
     cache.data = malloc(nm_cache_page_bytes(&cache));
     const NmAttend attend = {.step = step,
                              .queries = queries,

@@ -12,7 +12,7 @@ import pytest
 
 from numoe.checkpoint import weight_types
 from numoe.checkpoint.weight_types import BF16, F16, F32, FLOATS, NATIVE, Q4_0, Q8_0
-from numoe.graph.parameters import ClampedSwiglu, Delta, Routing
+from numoe.graph.parameters import Activation, ActivationKind, RecurrentHeads, Routing, Rule, Scoring
 from numoe.graph.weights import Matrix, Vector
 from numoe.step import SequenceRows
 from numoe_worker.checks import folding
@@ -21,8 +21,9 @@ from numoe_worker.checks.folding import expected_weights, inputs_per_scale
 from numoe_worker.checks.harness import CACHE, Harness, Stored
 from numoe_worker.checks.outputs import check_greedy, check_score
 from numoe_worker.checks.products import check_embed, check_heads, check_norm_and_add, check_project
+from numoe_worker.checks.recurrent import check_recurrence
 from numoe_worker.checks.reference import decode, error_of, exact_rows, random_tensor
-from numoe_worker.checks.sequences import check_attention, check_delta_net, plain_attention
+from numoe_worker.checks.sequences import check_attention, plain_attention
 from numoe_worker.checks.tolerances import FLOAT32_ERROR, HALF_ERROR, INT8_ERROR, attention_error, product_error
 
 ISA = os.environ["NUMOE_TEST_ISA"]
@@ -85,7 +86,7 @@ def test_the_largest_products_do_not_overflow(kind, byte):
     """Every code is at an extreme, and so is every activation."""
     scales = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": (), "IQ1_M": ()}
     block = bytearray([byte] * kind.block_bytes)
-    for offset in scales.get(kind.name, (0, 2) if kind.name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else (0,)):
+    for offset in scales.get(kind.name, (0, 2) if kind.name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K", "FP4_H") else (0,)):
         block[offset : offset + 2] = np.float16(0.5).tobytes()
     if kind.name == "MXFP4":
         block[0] = 126
@@ -178,7 +179,12 @@ def test_float_experts_of_an_odd_width_and_several_chunks():
 def test_a_shard_of_the_experts(bounds):
     slices = tuple(map(range, bounds[::2], bounds[1::2]))
     assert check_experts(ISA, (BF16, BF16, Q8_0), (30,), slices=slices) < INT8_ERROR
-    assert check_experts(ISA, [F32] * 3, (1, 200), slices=slices, activation=ClampedSwiglu(2, 1.7)) < FLOAT32_ERROR
+    assert (
+        check_experts(
+            ISA, [F32] * 3, (1, 200), slices=slices, activation=Activation(ActivationKind.CLAMPED_SWIGLU, 2, 1.7)
+        )
+        < FLOAT32_ERROR
+    )
 
 
 @pytest.mark.parametrize(
@@ -259,15 +265,26 @@ def test_each_type_of_cache(kind, is_latent):
     assert check_attention(ISA, steps, attention, 2 - is_latent, 5, cache) < allowed
 
 
-@pytest.mark.parametrize("delta", [Delta(1, 1, 128, 4), Delta(2, 6, 32, 4, is_tiled=True), Delta(3, 6, 96, 2)], ids=str)
-def test_a_delta_net(delta):
-    assert check_delta_net(ISA, delta) < FLOAT32_ERROR
+@pytest.mark.parametrize(
+    "delta",
+    [
+        RecurrentHeads(1, 1, 128, 128, 4),
+        RecurrentHeads(2, 6, 32, 32, 4, is_tiled=True),
+        RecurrentHeads(3, 6, 96, 96, 2),
+        RecurrentHeads(3, 3, 64, 64, 4, Rule.CHANNEL_DELTA),
+        RecurrentHeads(2, 8, 128, 64, 4, Rule.MAMBA),
+        RecurrentHeads(16, 32, 32, 64, 3),
+    ],
+    ids=str,
+)
+def test_a_recurrent_layer(delta):
+    assert check_recurrence(ISA, delta) < FLOAT32_ERROR
 
 
-@pytest.mark.parametrize("is_sigmoid", [False, True])
+@pytest.mark.parametrize("scoring", [Scoring.SOFTMAX, Scoring.SIGMOID])
 @pytest.mark.parametrize(("normalise", "groups"), [(False, 1), (True, 1), (False, 6)])
-def test_routing(is_sigmoid, normalise, groups):
-    routing = Routing(4, normalise, is_sigmoid, 1.5, groups, min(groups, 2))
+def test_routing(scoring, normalise, groups):
+    routing = Routing(4, normalise, scoring, 1.5, groups, min(groups, 2))
     assert check_routing(ISA, routing) < FLOAT32_ERROR
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import numoe_native
 from numoe import limits
-from numoe.checkpoint.weight_types import CACHE_TYPES, NATIVE
+from numoe.checkpoint.weight_types import CACHE_TYPES, NATIVE, OWN_TYPES
 from numoe.models.bounds import BOUNDS
 from numoe_native import ffi, lib
 from numoe_orchestrator.config import choices
@@ -89,5 +89,6 @@ def test_python_and_c_agree_on_their_constants():
 def test_a_packed_matrix_is_as_large_as_in_the_file(kind):
     import gguf
 
-    assert gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.name]] == (kind.block_weights, kind.block_bytes)
+    if kind not in OWN_TYPES:
+        assert gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.name]] == (kind.block_weights, kind.block_bytes)
     assert lib.nm_matrix_bytes(ffi.new("NmMatrix *", (ffi.NULL, kind.number, 64, 768))) == kind.bytes_for(64 * 768)

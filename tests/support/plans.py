@@ -5,14 +5,14 @@ from pathlib import Path
 
 from numoe.checkpoint.tensor import Checkpoint, Extent, Tensor
 from numoe.checkpoint.weight_types import NATIVE
-from numoe.graph.parameters import Delta, Rope, Routing
+from numoe.graph.parameters import RecurrentHeads, Rope, Routing
 from numoe.models.model import LanguageModel
 from numoe.models.sublayers.attention import GroupedQueryAttention, HeadNorms
 from numoe.models.sublayers.base import RmsNorm
-from numoe.models.sublayers.delta_net import GatedDeltaNet
-from numoe.models.sublayers.feed_forward import DenseFeedForward, RoutedExperts, Router
+from numoe.models.sublayers.feed_forward import DenseFeedForward, MixtureOfExperts, RoutedExperts, Router
 from numoe.models.sublayers.latent_attention import LatentAttention
-from numoe.models.sublayers.residual import MixtureOfExperts, PreNorm
+from numoe.models.sublayers.recurrent import GatedDeltaNet
+from numoe.models.sublayers.residual import PreNorm
 from numoe.models.sublayers.vocabulary import OutputLayer, OutputProjection, TokenEmbedding
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.hardware.machine import Gpu, Hardware, Node
@@ -51,7 +51,7 @@ def header(
 
     def attention(layer):
         if layer in recurrent:
-            return GatedDeltaNet(hidden, Delta(4, 8, 128, 4, is_tiled=True), 1e-6)
+            return GatedDeltaNet(hidden, RecurrentHeads(4, 8, 128, 128, 4, is_tiled=True), 1e-6)
         if has_latent:
             return LatentAttention(hidden, heads, head_size, 128, 512, rope, 1.0, 1e-6, query_rank=256)
         return GroupedQueryAttention(hidden, heads, kv_heads, head_size, rope, 1.0, norms=HeadNorms(1e-6))
@@ -63,7 +63,7 @@ def header(
             DenseFeedForward(hidden, shared_width, True, has_sigmoid_gate=bool(recurrent)) if shared_width else None
         )
         router = Router(hidden, experts, Routing(top_k))
-        return MixtureOfExperts(norm("ffn_norm"), router, RoutedExperts(hidden, experts, expert_width), shared)
+        return PreNorm(norm("ffn_norm"), MixtureOfExperts(router, shared, RoutedExperts(hidden, experts, expert_width)))
 
     blocks = tuple((PreNorm(norm("attn_norm"), attention(layer)), feed_forward(layer)) for layer in range(layers))
     output = OutputLayer(norm("output_norm"), OutputProjection(hidden, vocabulary, tied))

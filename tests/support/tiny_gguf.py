@@ -1,5 +1,6 @@
 """Writes a transformers model as a GGUF file, laid out as published files are. llama.cpp is tested to agree."""
 
+import itertools
 import json
 
 import gguf
@@ -7,16 +8,28 @@ import numpy as np
 import torch
 
 from tests.support.tiny_families import FAMILIES
+from tests.support.tiny_gguf_keys import add_settings, rope_of
+from tests.support.tiny_gguf_names import gguf_name
 from tests.support.tiny_tokenizer import CONTROL_TOKENS, TEMPLATE, VOCABULARY, make_tokenizer
 
-_ARCHITECTURES = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+_PLAIN_NUMBERS = (
+    "gate_inp",
+    "router",
+    "mlp.gate.",
+    "mixer.gate.",
+    "t_gate.",
+    "bias",
+    "conv1d",
+    "_ape",
+    "fn.weight",
+    ".fn",
+    "_fn",
+)
 
 
 def stored_type(name, shape, kind):
     """As real files do, this keeps norms, biases and routers in F32, and falls back to F16 for odd widths."""
-    if len(shape) == 1 or any(
-        word in name for word in ("gate_inp", "router", "mlp.gate.", "t_gate.", "bias", "conv1d")
-    ):
+    if len(shape) == 1 or any(word in name for word in _PLAIN_NUMBERS):
         return gguf.GGMLQuantizationType.F32
     kind = gguf.GGMLQuantizationType[kind]
     return gguf.GGMLQuantizationType.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
@@ -28,67 +41,6 @@ def round_weights(model, kind):
         held = stored_type(name, parameter.shape, kind)
         parameter.data = torch.tensor(gguf.dequantize(gguf.quantize(parameter.data.numpy(), held), held))
     return model
-
-
-def _setting(c, *names):
-    return next((vars(c)[name] for name in names if vars(c).get(name) is not None), None)
-
-
-def _add_settings(out, c, architecture):
-    rope = c.rope_parameters
-    size = _setting(c, "head_dim") or c.hidden_size // c.num_attention_heads
-    keys = {
-        "block_count": c.num_hidden_layers,
-        "context_length": c.max_position_embeddings,
-        "embedding_length": c.hidden_size,
-        "feed_forward_length": _setting(c, "intermediate_size"),
-        "attention.head_count": c.num_attention_heads,
-        "attention.head_count_kv": c.num_key_value_heads,
-        "attention.key_length": size,
-        "attention.value_length": size,
-        "attention.layer_norm_rms_epsilon": c.rms_norm_eps,
-        "attention.scale": _setting(c, "attention_multiplier"),
-        "rope.freq_base": rope["rope_theta"],
-        "rope.dimension_count": int(size * rope.get("partial_rotary_factor", 1)),
-        "expert_count": _setting(c, "num_experts", "num_local_experts", "n_routed_experts"),
-        "expert_used_count": _setting(c, "num_experts_per_tok"),
-        "expert_feed_forward_length": _setting(c, "moe_intermediate_size"),
-        "expert_shared_feed_forward_length": _setting(c, "shared_expert_intermediate_size"),
-        "expert_shared_count": _setting(c, "n_shared_experts"),
-        "expert_group_count": _setting(c, "n_group"),
-        "expert_group_used_count": _setting(c, "topk_group"),
-        "expert_weights_scale": _setting(c, "routed_scaling_factor"),
-        "leading_dense_block_count": _setting(c, "first_k_dense_replace"),
-        "embedding_scale": _setting(c, "embedding_multiplier"),
-        "residual_scale": _setting(c, "residual_multiplier"),
-        "logit_scale": _setting(c, "logits_scaling"),
-    }
-    if rope["rope_type"] in ("linear", "yarn"):
-        keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
-        keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
-    if architecture in ("deepseek2", "glm4moe") and c.model_type != "deepseek_v2":
-        keys |= {"expert_gating_func": 2, "expert_weights_norm": c.norm_topk_prob}
-    if architecture == "minimax-m2":
-        keys |= {"expert_gating_func": 2, "expert_feed_forward_length": c.intermediate_size}
-    if architecture == "gpt-oss":
-        keys |= {"attention.sliding_window": c.sliding_window, "expert_feed_forward_length": c.intermediate_size}
-    if architecture == "deepseek2":
-        keys |= {"attention.kv_lora_rank": c.kv_lora_rank, "attention.q_lora_rank": c.q_lora_rank or 0}
-        keys |= {"rope.scaling.yarn_log_multiplier": 0.1 * rope["mscale_all_dim"], "vocab_size": c.vocab_size}
-        keys |= {"attention.key_length": c.qk_nope_head_dim + size, "attention.value_length": c.v_head_dim}
-    if c.model_type == "deepseek_v3":  # V2's file is of the older kind.
-        keys |= {f"attention.{part}_length_mla": keys[f"attention.{part}_length"] for part in ("key", "value")}
-        keys |= {"attention.key_length": c.kv_lora_rank + size, "attention.value_length": c.kv_lora_rank}
-        keys["attention.head_count_kv"] = 1
-    if architecture in ("qwen3next", "qwen35moe", "qwen35"):
-        keys |= {"ssm.conv_kernel": c.linear_conv_kernel_dim, "ssm.state_size": c.linear_key_head_dim}
-        keys |= {"ssm.group_count": c.linear_num_key_heads, "ssm.time_step_rank": c.linear_num_value_heads}
-        keys |= {"ssm.inner_size": c.linear_num_value_heads * c.linear_value_head_dim, "full_attention_interval": 2}
-        keys["rope.dimension_sections"] = [2, 1, 1, 0] if architecture != "qwen3next" else None
-    adders = {int: out.add_uint32, float: out.add_float32, str: out.add_string, bool: out.add_bool, list: out.add_array}
-    for key, value in keys.items():
-        if value is not None:
-            adders[type(value)](f"{architecture}.{key}", value)
 
 
 def add_tokenizer(out):
@@ -106,7 +58,7 @@ def add_tokenizer(out):
 
 def _experts(name, value, c):
     """Transformers holds them fused."""
-    ending, parts = "bias" if name.endswith("bias") else "weight", ["down"]
+    ending, parts = "bias" if name.endswith("bias") else "weight", ["up" if name.endswith(".up_proj") else "down"]
     if c.model_type == "gpt_oss" and ending == "weight":
         value = value.swapaxes(1, 2)
     values = [value]
@@ -139,52 +91,92 @@ def _delta_net(name, value, c):
     return {name: value}
 
 
+def _mamba(name, value, c):
+    shapes = {
+        "ssm_a": (-1, 1),
+        "ssm_d": (-1, 1),
+        "ssm_norm.weight": (c.n_groups, -1),
+        "ssm_conv1d.weight": (-1, c.conv_kernel),
+    }
+    value = value.reshape(shapes.get(name, value.shape))
+    return -np.exp(value) if name == "ssm_a" else value
+
+
 def _block_tensors(source, name, value, c, architecture):
     if "linear_attn" in source:
         return _delta_net(name, value, c)
     if name in ("attn_q.weight", "attn_k.weight") and architecture in ("llama", "granitemoe"):
         heads = c.num_attention_heads if name == "attn_q.weight" else c.num_key_value_heads
         return {name: value.reshape(heads, 2, -1, value.shape[1]).swapaxes(1, 2).reshape(value.shape)}
-    if name == "attn_kv_b.weight" and c.model_type == "deepseek_v3":
+    if name == "indexer.qk_proj.weight":
+        queries, keys = np.split(value, [-c.indexer_head_dim])
+        return {"indexer.q_proj.weight": queries, "indexer.k_proj.weight": keys}
+    if name == "ple_conv1d.weight":
+        return {name: value[:, 0]}
+    if architecture == "nemotron_h_moe" and name.startswith("ssm_"):
+        return {name: _mamba(name, value, c)}
+    if architecture == "glm5-next" and name == "ssm_a":
+        return {name: -np.exp(value)}
+    if architecture == "glm5-next" and name == "ssm_conv1d.weight":
+        return {f"ssm_conv1d_{part}.weight": each for part, each in zip("qkv", np.split(value, 3), strict=True)}
+    if name == "attn_kv_b.weight" and c.model_type != "deepseek_v2":
         keys, values = np.split(value.reshape(c.num_attention_heads, -1, c.kv_lora_rank), [c.qk_nope_head_dim], axis=1)
         return {"attn_k_b.weight": keys.swapaxes(1, 2), "attn_v_b.weight": values}
     return {name: value[0] if name == "ffn_gate_inp_shexp.weight" else value}
 
 
+def is_offset_norm(name, c):
+    """transformers holds these norms' weights as their distance from 1."""
+    is_qwen = hasattr(c, "linear_num_key_heads") and "linear_attn" not in name
+    return "norm" in name and (is_qwen or c.model_type == "step3p5")
+
+
 def _tensors(model, architecture):
     c, tensors = model.config, {}
-    names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], c.num_hidden_layers)
     for source, value in model.state_dict().items():
         value, layer = value.numpy(), source.split(".")[2] if ".layers." in source else None
-        if hasattr(c, "linear_num_key_heads") and source.endswith("norm.weight") and "linear_attn" not in source:
+        if is_offset_norm(source, c):
             value = value + 1
+        if ".ple_embedding." in source:  # The hashes are among the keys.
+            if source.endswith("weight"):
+                tensors["per_layer_token_embd.weight"] = value
+            continue
         if any(word in source for word in (".experts.", "put_linear")):
             made = _experts(source, value, c)
         else:
-            known = source.replace("correction_bias", "correction.bias").replace("dt_bias", "dt_proj.bias")
-            known = known.replace("sinks", "sinks.weight").replace("moe.router.weight", "moe.router.layer.weight")
-            known = known.replace("mlp.e_score", "block_sparse_moe.e_score")
-            name = names.get_name(known, (".weight", ".bias")).removeprefix(f"blk.{layer}.")
-            made = _block_tensors(source, name, value, c, architecture)
+            made = _block_tensors(source, gguf_name(source, architecture), value, c, architecture)
         tensors |= {f"blk.{layer}.{name}" if layer else name: each for name, each in made.items()}
+    if architecture == "bailingmoe2":
+        stack(tensors, "attn_qkv", ("attn_q", "attn_k", "attn_v"))
     if c.tie_word_embeddings:
         tensors.pop("output.weight", None)
-    if c.rope_parameters["rope_type"] == "llama3":
+    if rope_of(c)["rope_type"] == "llama3":
         plain = c.rope_parameters["rope_theta"] ** -np.linspace(0, 1, c.head_dim // 2, endpoint=False)
         tensors["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq.numpy()).astype(np.float32)
     return {name: np.ascontiguousarray(value) for name, value in tensors.items()}
 
 
+def stack(tensors, stem, part_stems):
+    """Joins some matrices, and their biases, in each block that has them all."""
+    for layer, ending in itertools.product(range(len(tensors)), ("weight", "bias")):
+        names = [f"blk.{layer}.{part}.{ending}" for part in part_stems]
+        if all(name in tensors for name in names):
+            tensors[f"blk.{layer}.{stem}.{ending}"] = np.concatenate([tensors.pop(name) for name in names])
+
+
 def write_gguf(path, model, family, kind="F32", edit_keys=None, edit_tensors=None, **writer_options):
     architecture = FAMILIES[family][1]
     out, tensors = gguf.GGUFWriter(path, architecture, **writer_options), _tensors(model, architecture)
-    _add_settings(out, model.config, architecture)
+    add_settings(out, model, architecture)
     add_tokenizer(out)
     if edit_keys:
         edit_keys(out)
     if edit_tensors:
         edit_tensors(tensors)
     for name, value in tensors.items():
+        if name.endswith("tid2eid.weight"):
+            out.add_tensor(name, value.astype(np.int32))
+            continue
         held = stored_type(name, value.shape, kind)
         out.add_tensor(name, gguf.quantize(value, held), raw_dtype=held)
     out.write_header_to_file()

@@ -48,7 +48,7 @@ INLINE void read_block_scales(NmType type, Place at, Scales *out, Peaks *peaks) 
         out[g] = scales;
         peaks->scale = greater(peaks->scale, magnitude(scales.scale));
         /* The sub-blocks of a quantisation block share its halves, so the first tells whether those are finite. */
-        const bool has_new_halves = at.sub_block == 0 && g == 0;
+        const bool has_new_halves = at.sub_block == 0 && (g == 0 || type == NM_FP4_H);
         if (has_new_halves) peaks->spoiled += scales.scale * 0.0f;
         if (!coding.has_minimum) continue;
         const Floats highest = scales.minimum + scales.scale * (float)coding.largest_code;

@@ -1,5 +1,6 @@
 /* The table that each instruction set fills. All the code that calls through it is compiled once. */
 #pragma once
+#include "kernels/chunk.h"
 #include "kernels/layout.h"
 
 /* Turns `blocks` blocks of one row, `in_stride` floats apart, into an operand's pieces, `stride` bytes apart. */
@@ -43,10 +44,10 @@ typedef struct {
     float maximum, sum;
 } Softmax;
 
+/* One of the tokens that are pooled. Either all have both kinds of logits, or none has any. */
 typedef struct {
-    const float *query, *key, *values;
-    float decay, beta;
-} DeltaToken;
+    const float *values, *logits, *place_logits;
+} PooledToken;
 
 typedef struct {
     /* Both are NULL for a format that the instruction set does not use. INT16 takes F16 panels that have `later`. */
@@ -66,20 +67,35 @@ typedef struct {
     /* Returns the sum of exp(scale * in - shift). */
     float (*sum_exp)(const float *in, int count, float scale, float shift);
 
-    /* The next six take a multiple of NM_BLOCK values. */
+    /* These take a multiple of NM_BLOCK values. */
     void (*activate)(float *gate, const float *up, int count, const NmActivation *activation);
     void (*soft_cap)(float *values, int count, float limit);
     void (*gate)(const float *in, bool is_silu, int count, float *out);
     /* Computes the SiLU of the sum of each input times its row of the filter. Those rows are `stride` apart. */
-    void (*convolve)(const float *const *inputs, const float *filter, int taps, int stride, int count, float *out);
+    void (*convolve)(const float *const *inputs, const float *filter, int taps, int stride, const float *bias,
+                     int count, float *out);
+    float (*dot)(const float *first, const float *second, int count);
+    /* Adds each value, times the sigmoid of its gate, to `out`. */
+    void (*add_gated)(const float *in, const float *gates, int count, float *out);
+    /* Replaces stream j by the sum over i of mixing[i][j] times stream i. */
+    void (*mix_streams)(float *values, int streams, int size, const float *mixing);
+    void (*pool)(const PooledToken *tokens, int count, int size, float *out);
     void (*add_scaled)(const float *in, float scale, int count, float *out);
     void (*to_halves)(const float *in, int count, uint16_t *out);
 
     /* Decodes quantisation blocks of Q8_0 or Q4_0, as a file has them. */
     void (*blocks_to_halves)(NmType type, const uint8_t *in, int blocks, uint16_t *out);
 
-    /* Applies one token's delta rule to NM_PANEL columns of a head's state: float[size][NM_PANEL]. */
-    void (*delta_rule)(float *state, int size, const DeltaToken *token, float *out);
+    /* A chunk goes through these in turn: the first for each token if channels have decays, and the second once. Then
+     * the third is for each value head, and the last is for each of that head's strips. */
+    void (*add_channel_decays)(const float *alphas, const float *offsets, float rate, float lowest, int token,
+                               KeyChunk *chunk);
+    void (*open_chunk)(KeyChunk *chunk);
+    void (*weigh_chunk)(const KeyChunk *chunk, ValueChunk *head);
+    void (*run_strip)(const KeyChunk *chunk, const ValueChunk *head, const Strip *strip);
+
+    /* Sums a tile's rows where they are positive, each times its weight if there are weights. */
+    void (*sum_positives)(const float *tile, int rows, const float *weights, float *out);
 
     CopyRows *copy_rows;
     void (*add_to_rows)(const float *addend, int rows, float *tile);

@@ -31,7 +31,9 @@ INLINE Layout layout_of(NmType type) {
     case NM_BF16: return (Layout){1, 2, 1, 0, 0};
     case NM_IQ4_NL:
     case NM_Q4_0: return (Layout){32, 2, 1, 4, 0};
+    case NM_FP4_H:
     case NM_Q4_1: return (Layout){32, 2, 2, 4, 0};
+    case NM_Q2_H: return (Layout){32, 2, 1, 2, 0};
     case NM_Q5_0: return (Layout){32, 2, 1, 5, 0};
     case NM_Q5_1: return (Layout){32, 2, 2, 5, 0};
     case NM_Q8_0: return (Layout){32, 2, 1, 8, 0};

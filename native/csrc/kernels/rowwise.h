@@ -95,14 +95,18 @@ static float sum_exp(const float *in, int count, float scale, float shift) {
     return sum;
 }
 
+INLINE Floats at_most(Floats lanes, float limit) { return -greater(splat(-limit), -lanes); }
+
 INLINE Floats activated(NmActivationKind kind, NmActivation activation, Floats gates, Floats ups) {
     if (kind == NM_SWIGLU) return gates * ups * sigmoid(gates);
     /* (1 + tanh(z)) / 2 is sigmoid(2z), and the first factor is twice the square root of 2 / pi. */
     if (kind == NM_GEGLU) return gates * ups * sigmoid(1.5957691216f * (gates + 0.044715f * gates * gates * gates));
-    const Floats lowest = splat(-activation.limit);
-    gates = -greater(lowest, -gates);
-    ups = 1.0f - greater(lowest, -greater(lowest, ups));
-    return gates * ups * sigmoid(gates * activation.slope);
+    if (kind == NM_SQUARED_RELU) return greater(splat(0), gates) * gates;
+    ups = kept_finite(ups, activation.limit);
+    if (kind == NM_LIMITED_SILU) return at_most(gates * sigmoid(gates), activation.limit) * ups;
+    gates = at_most(gates, activation.limit);
+    if (kind == NM_LIMITED_SWIGLU) return gates * ups * sigmoid(gates);
+    return gates * (ups + 1.0f) * sigmoid(gates * activation.slope);
 }
 
 INLINE void activate_as(NmActivationKind kind, float *gate, const float *up, int count, NmActivation activation) {
@@ -115,6 +119,9 @@ static void activate(float *gate, const float *up, int count, const NmActivation
     case NM_SWIGLU: activate_as(NM_SWIGLU, gate, up, count, *activation); break;
     case NM_CLAMPED_SWIGLU: activate_as(NM_CLAMPED_SWIGLU, gate, up, count, *activation); break;
     case NM_GEGLU: activate_as(NM_GEGLU, gate, up, count, *activation); break;
+    case NM_LIMITED_SWIGLU: activate_as(NM_LIMITED_SWIGLU, gate, up, count, *activation); break;
+    case NM_LIMITED_SILU: activate_as(NM_LIMITED_SILU, gate, up, count, *activation); break;
+    case NM_SQUARED_RELU: activate_as(NM_SQUARED_RELU, gate, gate, count, *activation); break;
     }
 }
 
@@ -131,6 +138,62 @@ static void gate(const float *in, bool is_silu, int count, float *out) {
         Floats gates = load_floats(in + i);
         store_floats(out + i, load_floats(out + i) * sigmoid(gates) * (is_silu ? gates : splat(1)));
     }
+}
+
+static void add_gated(const float *in, const float *gates, int count, float *out) {
+    for (int i = 0; i < count; i += LANES)
+        store_floats(out + i, multiply_add(load_floats(in + i), sigmoid(load_floats(gates + i)), load_floats(out + i)));
+}
+
+static float dot(const float *first, const float *second, int count) {
+    Floats sums[BLOCK_VECTORS] = {0};
+    for (int i = 0; i < count; i += NM_BLOCK)
+        FOR_UNROLLED (int v = 0; v < BLOCK_VECTORS; v++)
+            sums[v] = multiply_add(load_floats(first + i + v * LANES), load_floats(second + i + v * LANES), sums[v]);
+    FOR_UNROLLED (int v = 1; v < BLOCK_VECTORS; v++) sums[0] += sums[v];
+    return reduce_sum(sums[0]);
+}
+
+static void mix_streams(float *values, int streams, int size, const float *mixing) {
+    for (int i = 0; i < size; i += LANES) {
+        Floats old[NM_MAX_RESIDUALS];
+        for (int from = 0; from < streams; from++) old[from] = load_floats(values + from * size + i);
+        for (int to = 0; to < streams; to++) {
+            Floats sum = {0};
+            for (int from = 0; from < streams; from++)
+                sum = multiply_add(old[from], splat(mixing[from * streams + to]), sum);
+            store_floats(values + to * size + i, sum);
+        }
+    }
+}
+
+INLINE Floats pooling_logits(const PooledToken *token, int i) {
+    return token->logits ? load_floats(token->logits + i) + load_floats(token->place_logits + i) : splat(0);
+}
+
+static void pool(const PooledToken *tokens, int count, int size, float *out) {
+    for (int i = 0; i < size; i += LANES) {
+        Floats peaks = splat(-INFINITY);
+        for (int t = 0; t < count; t++) peaks = greater(pooling_logits(&tokens[t], i), peaks);
+        Floats sums = {0};
+        Floats totals = {0};
+        for (int t = 0; t < count; t++) {
+            const Floats weights = exponential(pooling_logits(&tokens[t], i) - peaks);
+            sums = multiply_add(weights, load_floats(tokens[t].values + i), sums);
+            totals += weights;
+        }
+        store_floats(out + i, sums / totals);
+    }
+}
+
+static void sum_positives(const float *tile, int rows, const float *weights, float *out) {
+    Floats sums[PANEL_VECTORS] = {0};
+    for (int r = 0; r < rows; r++) {
+        const Floats weight = splat(weights ? weights[r] : 1);
+        FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
+            sums[v] = multiply_add(greater(splat(0), load_floats(tile + r * NM_PANEL + v * LANES)), weight, sums[v]);
+    }
+    FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++) store_floats(out + v * LANES, sums[v]);
 }
 
 static void copy_rows(const void *in, size_t in_stride, int rows, size_t bytes, void *out, size_t out_stride) {

@@ -1,8 +1,8 @@
 /* Compiles every kernel for the instruction set that includes it, into the table named KERNELS. */
 #pragma once
-#include "kernels/delta_net.h"
 #include "kernels/multiply_float.h"
 #include "kernels/peak_loops.h"
+#include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 #ifdef TAKES_RUNS
 #include "kernels/multiply_runs.h"
@@ -60,7 +60,15 @@ const Kernels KERNELS = {
     .gate = gate,
     .convolve = convolve,
     .blocks_to_halves = blocks_to_halves,
-    .delta_rule = delta_rule,
+    .dot = dot,
+    .add_gated = add_gated,
+    .mix_streams = mix_streams,
+    .pool = pool,
+    .add_channel_decays = add_channel_decays,
+    .open_chunk = open_chunk,
+    .weigh_chunk = weigh_chunk,
+    .run_strip = run_strip,
+    .sum_positives = sum_positives,
     .copy_rows = copy_rows,
     .add_to_rows = add_to_rows,
     .add_scaled = add_scaled,

@@ -34,6 +34,8 @@ INLINE Coding coding_of(NmType type) {
     case NM_IQ3_XXS: return (Coding){1, 2 * IQ3_XXS_OFFSET, IQ3_XXS_OFFSET, false};
     case NM_IQ3_S: return (Coding){1, 2 * IQ3_S_OFFSET, IQ3_S_OFFSET, false};
     case NM_MXFP4: return (Coding){1, 24, 12, false};
+    case NM_FP4_H: return (Coding){2, 24, 12, false};
+    case NM_Q2_H: return (Coding){1, 3, 1, false};
     default: return (Coding){1, 255, BYTE_BIAS, false};
     }
 }
@@ -91,6 +93,8 @@ INLINE Words quad_of(NmType type, Place at, int quad, int lift) {
     case NM_IQ4_NL: return iq4_codes(nibbles(at, 2, quad, 0));
     case NM_IQ4_XS: return iq4_codes(nibbles(at, 8 + 16 * sub_block, quad, 0));
     case NM_MXFP4: return fp4_codes(nibbles(at, 1, quad, 0)) << lift;
+    case NM_FP4_H: return fp4_codes(nibbles(at, 4, quad, 0)) << lift;
+    case NM_Q2_H: return plane(word_at(at, 2 + quad % 2 * 4), quad / 2 * 2, 2, lift);
     default: __builtin_trap();
     }
 }
@@ -142,6 +146,7 @@ INLINE Scales steps_of(NmType type, Place at, int group) {
 
 INLINE Scales scales_of(NmType type, Place at, int group) {
     if (is_coded(type)) return without_minimum(coded_scale(type, at, group));
+    if (type == NM_FP4_H) return without_minimum(half_at(at, 2 * group));
     Scales whole = block_scales(type, at);
     Scales steps = steps_of(type, at, group);
     return (Scales){whole.scale * steps.scale, whole.minimum * steps.minimum};
@@ -151,7 +156,7 @@ INLINE Scales scales_of(NmType type, Place at, int group) {
 /* clang-format off */
 #define EACH_PLAIN_TYPE(X)                                                                                             \
     X(NM_Q4_0) X(NM_Q4_1) X(NM_Q5_0) X(NM_Q5_1) X(NM_Q8_0) X(NM_Q2_K) X(NM_Q3_K) X(NM_Q4_K) X(NM_Q5_K) X(NM_Q6_K)      \
-    X(NM_IQ4_NL) X(NM_IQ4_XS) X(NM_MXFP4)
+    X(NM_IQ4_NL) X(NM_IQ4_XS) X(NM_MXFP4) X(NM_FP4_H) X(NM_Q2_H)
 #define EACH_QUANTISED_TYPE(X)                                                                                         \
     EACH_PLAIN_TYPE(X)                                                                                                 \
     X(NM_IQ1_S) X(NM_IQ1_M) X(NM_IQ2_XXS) X(NM_IQ2_XS) X(NM_IQ2_S) X(NM_IQ3_XXS) X(NM_IQ3_S)

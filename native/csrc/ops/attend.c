@@ -4,8 +4,10 @@
  * A unit is a band's queries for one group of heads. If there are too few of those, each partition is a unit of its
  * own. The partitions are joined in order either way, so the number of threads changes no result. */
 #include "ops/band.h"
+#include "ops/gather.h"
 #include "ops/operand.h"
 #include "ops/ops.h"
+#include "ops/rope.h"
 #include <math.h>
 
 enum { BAND_ROWS = 128, LEAST_BAND_ROWS = 32 };
@@ -212,27 +214,38 @@ static void add_band(AttendJob *job, const Band *band, NmCounter *counter) {
     job->band_count++;
 }
 
+/* Returns the band that begins `done` rows into a sequence. */
+static Band band_at(const AttendJob *job, const NmSequence *sequence, int done) {
+    const NmAttend *op = job->attention.op;
+    const int position = sequence->position + done;
+    const int before_gathering = first_gathering_position(op) - position;
+    Band band = {.pages = pages_of(op, sequence), .first_row = sequence->first_row + done};
+    if (before_gathering > 0) {
+        const int before_cut = job->band_tokens - position % job->band_tokens;
+        band.tokens = smaller(smaller(before_cut, before_gathering), sequence->rows - done);
+        band.position = position;
+    } else {
+        band.tokens = 1;
+        band.position = gathered_count(op, position) - 1;
+        band.gathers = true;
+    }
+    return band;
+}
+
 /* Until the job has memory for its bands, this only measures. After that, it writes them and counts their work. */
 static void cut_bands(AttendJob *job, NmCounter *counter) {
-    const Attention *attention = &job->attention;
-    const NmAttend *op = attention->op;
-    const int most_tokens = job->band_tokens;
+    const NmAttend *op = job->attention.op;
     job->band_count = 0;
     job->partial_bytes = 0;
     for (int i = 0; i < op->step->sequence_count; i++) {
         const NmSequence *sequence = &op->step->sequences[i];
-        int done = 0;
-        while (done < sequence->rows) {
-            const int position = sequence->position + done;
-            const Band band = {.pages = op->step->pages + sequence->first_page,
-                               .first_row = sequence->first_row + done,
-                               .tokens = smaller(most_tokens - position % most_tokens, sequence->rows - done),
-                               .position = position};
+        Band band = {0};
+        for (int done = 0; done < sequence->rows; done += band.tokens) {
+            band = band_at(job, sequence, done);
             add_band(job, &band, counter);
-            done += band.tokens;
         }
         const int first_page = first_seen(op, sequence->position) / NM_PAGE;
-        const int pages_seen = divide_up(sequence->position + sequence->rows, NM_PAGE) - first_page;
+        const int pages_seen = divide_up(band.position + band.tokens, NM_PAGE) - first_page;
         if (job->bands) counter->cache_bytes += pages_seen * page_bytes(&op->cache) / larger(1, op->parts);
     }
 }
@@ -265,16 +278,19 @@ static void divide_groups(AttendJob *job) {
 }
 
 static void attend(NmRuntime *runtime, AttendJob *job, int band_heads, bool divides_contexts) {
-    Phase phases[MAX_PHASES] = {store_phase(runtime, job->attention.op, &job->store)};
-    if (!divides_contexts) {
-        phases[1] = (Phase){context_task, job, band_heads, .grain = 1, .needs = stores_for_context};
-        pool_run_phases(runtime->pool, phases, 2);
-        return;
+    const NmAttend *op = job->attention.op;
+    Phase phases[MAX_PHASES];
+    int count = 0;
+    if (op->cache.data) phases[count++] = store_phase(runtime, op, &job->store);
+    if (divides_contexts) {
+        const int partitions = band_heads * job->units_per_band;
+        phases[count++] = (Phase){partition_task, job, partitions, .grain = 1, .needs = stores_for_partition};
+        phases[count++] = (Phase){join_task, job, band_heads, .grain = 1, .needs = partitions_for_join};
+    } else {
+        phases[count++] = (Phase){context_task, job, band_heads, .grain = 1, .needs = stores_for_context};
     }
-    const int partitions = band_heads * job->units_per_band;
-    phases[1] = (Phase){partition_task, job, partitions, .grain = 1, .needs = stores_for_partition};
-    phases[2] = (Phase){join_task, job, band_heads, .grain = 1, .needs = partitions_for_join};
-    pool_run_phases(runtime->pool, phases, 3);
+    if (!op->cache.data) phases[0].needs = NULL;
+    pool_run_phases(runtime->pool, phases, count);
 }
 
 NmStatus run_attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter) {
@@ -301,7 +317,7 @@ NmStatus run_attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter) 
     job.partials = memory + partials;
     cut_bands(&job, counter);
 
-    update_angles(runtime, op);
+    update_angles(runtime, op->step, op->rope);
     attend(runtime, &job, band_heads, divides_contexts);
     return NM_OK;
 }

@@ -1,4 +1,5 @@
 #include "ops/band.h"
+#include "ops/gather.h"
 #include "ops/operand.h"
 #include <float.h>
 #include <math.h>
@@ -14,12 +15,13 @@ typedef struct {
     Operand queries, weights;
     float *scores;    /* There is a tile for each page, which makes them a FLOAT32 operand too. */
     uint8_t *decoded; /* This is scratch for keys_of and values_of. */
+    NmCache gathered; /* This has one span of one head. */
 } BandWork;
 
 static Format format_for_cache(const Attention *attention, NmType type) {
     const NmRuntime *runtime = attention->runtime;
-    const Format format = format_for(runtime, type);
-    if (format == SPLIT_BFLOAT16 && !attention->op->is_precise) return BFLOAT16;
+    const Format format =
+        type == NM_F16 ? format_for_halves(runtime, attention->op->is_precise) : format_for(runtime, type);
     return format == FLOAT32 && attends_in_int16(runtime) ? INT16 : format;
 }
 
@@ -32,7 +34,7 @@ static BandWork lay_out(const Attention *attention, const Band *band, int head, 
                      .kv_head = head / attention->groups_per_kv_head,
                      .rows = rows,
                      .memory = memory,
-                     .key_format = format_for_cache(attention, cache->is_latent ? NM_F16 : cache->key_type),
+                     .key_format = format_for_cache(attention, transposes_keys(cache) ? NM_F16 : cache->key_type),
                      .value_format = format_for_cache(attention, NM_F16),
                      .queries = {.rows = rows, .blocks = head_blocks(cache)},
                      .weights = {.rows = rows, .blocks = attention->span_pages}};
@@ -40,6 +42,9 @@ static BandWork lay_out(const Attention *attention, const Band *band, int head, 
     operand_reserve(runtime, &work.queries, work.key_format, &bytes);
     operand_reserve(runtime, &work.weights, work.value_format, &bytes);
     work.decoded = memory + reserve(&bytes, larger(attention->span_pages, head_blocks(cache) + 1) * SQUARE_BYTES);
+    work.gathered = *cache;
+    work.gathered.heads = 1;
+    work.gathered.data = memory + reserve(&bytes, band->gathers ? attention->span_pages * head_bytes(cache) : 0);
     work.scores = (float *)(memory + bytes);
     return work;
 }
@@ -67,6 +72,9 @@ void prepare_queries(const Attention *attention, const Band *band, int head, uin
 typedef struct {
     int first;
     int count;
+    const NmCache *cache; /* The next two say where in this cache the span lies. */
+    const int32_t *pages;
+    int head;
     const uint8_t **coming; /* For each page, the page of the next span that is fetched meanwhile. */
     int key_slices;         /* So many slices go with the keys, and the rest go with the values. */
     int slice_bytes;
@@ -74,11 +82,10 @@ typedef struct {
 
 static void score_span(const BandWork *work, const Span *span) {
     const NmRuntime *runtime = work->attention->runtime;
-    const NmCache *cache = &work->attention->op->cache;
     const uint8_t *queries = work->memory + work->queries.offsets[work->key_format];
     const uint8_t *later[work->queries.blocks];
     for (int page = 0; page < span->count; page++) {
-        Panel keys = keys_of(runtime, cache, work->band->pages[span->first + page], work->kv_head, work->decoded);
+        Panel keys = keys_of(runtime, span->cache, span->pages[page], span->head, work->decoded);
         for (int block = 0; block < span->key_slices; block++)
             later[block] = span->coming[page] + block * span->slice_bytes;
         keys.next = span->coming[page];
@@ -132,8 +139,8 @@ static void weigh_values(const BandWork *work, const Span *span, float *sums, bo
     Multiply *multiply = multiply_for(runtime, format, NM_F16, work->rows);
     const uint8_t *later[span->count];
     for (int block = 0; block < attention->value_blocks; block++) {
-        Panel values = values_of(runtime->kernels, &attention->op->cache, work->band->pages + span->first, span->count,
-                                 work->kv_head, block, work->decoded);
+        Panel values =
+            values_of(runtime->kernels, span->cache, span->pages, span->count, span->head, block, work->decoded);
         for (int page = 0; page < span->count; page++)
             later[page] = span->coming[page] + (span->key_slices + block) * span->slice_bytes;
         values.later = later;
@@ -175,6 +182,29 @@ static void attend_paired_spans(const BandWork *work, int begin, int end, Partia
     for (int row = 0; row < work->rows; row++) out.states[row].maximum *= (float)M_LN2;
 }
 
+static void find_span(const BandWork *work, int page_count, Span *span) {
+    const Attention *attention = work->attention;
+    span->cache = &attention->op->cache;
+    span->pages = work->band->pages + span->first;
+    span->head = work->kv_head;
+    for (int page = 0; page < span->count; page++) {
+        const int coming_page = smaller(span->first + attention->span_pages + page, page_count - 1);
+        span->coming[page] = cached_keys(span->cache, work->band->pages[coming_page], span->head);
+    }
+}
+
+static void gather_span(const BandWork *work, Span *span) {
+    static const int32_t in_order[TILE_SPAN_PAGES] = {0, 1, 2, 3, 4, 5, 6, 7};
+    const Attention *attention = work->attention;
+    const int end = smaller((span->first + span->count) * NM_PAGE, work->band->position + 1);
+    gather_pages(attention->runtime->kernels, attention->op, work->band->first_row, work->kv_head,
+                 span->first * NM_PAGE, end, &work->gathered);
+    span->cache = &work->gathered;
+    span->pages = in_order;
+    span->head = 0;
+    for (int page = 0; page < span->count; page++) span->coming[page] = work->gathered.data;
+}
+
 void attend_spans(const Attention *attention, const Band *band, int head, int begin, int end, Partial out,
                   uint8_t *memory) {
     const NmCache *cache = &attention->op->cache;
@@ -188,7 +218,7 @@ void attend_spans(const Attention *attention, const Band *band, int head, int be
     const int page_count = divide_up(band->position + band->tokens, NM_PAGE);
     const uint8_t *coming[attention->span_pages];
     Span span = {.coming = coming,
-                 .key_slices = cache->is_latent || cache->key_type == NM_F16 ? head_blocks(cache) : 0};
+                 .key_slices = transposes_keys(cache) || cache->key_type == NM_F16 ? head_blocks(cache) : 0};
     span.slice_bytes = divide_up(head_bytes(cache), span.key_slices + attention->value_blocks);
 
     float shrinks[round_up(work.rows, NM_BLOCK)];
@@ -196,10 +226,8 @@ void attend_spans(const Attention *attention, const Band *band, int head, int be
     for (int index = begin; index < end; index++) {
         span.first = index * attention->span_pages;
         span.count = smaller(attention->span_pages, page_count - span.first);
-        for (int page = 0; page < span.count; page++) {
-            const int coming_page = smaller(span.first + attention->span_pages + page, page_count - 1);
-            coming[page] = cached_keys(cache, band->pages[coming_page], work.kv_head);
-        }
+        if (band->gathers) gather_span(&work, &span);
+        else find_span(&work, page_count, &span);
         score_span(&work, &span);
         mask_unseen(&work, &span);
         attention->runtime->kernels->softmax(work.scores, work.rows, span.count, out.states, shrinks);

@@ -11,6 +11,8 @@ typedef struct {
     int first_row;
     int tokens;
     int position; /* The first token has this position. */
+    /* A band that gathers has one token. Its position is then the last place of what gather.h puts together for it. */
+    bool gathers;
 } Band;
 
 /* The sizes that all the bands of one operation share. */

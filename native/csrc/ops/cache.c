@@ -1,14 +1,16 @@
 #include "ops/cache.h"
 #include "kernels/pack.h"
 #include "kernels/quantise.h"
-#include <math.h>
+#include "ops/rope.h"
 
 size_t nm_cache_page_bytes(const NmCache *cache) { return page_bytes(cache); }
 
 typedef uint16_t EightHalves __attribute__((vector_size(16), aligned(2), may_alias));
 
-/* Transposes 32 by 32 halves. Three rounds of interleaving transpose each 8 by 8 of them. */
-static void transpose_square(const EightHalves *restrict in, EightHalves *restrict out) {
+/* Three rounds of interleaving transpose each 8 by 8 halves. */
+void transpose_square(const void *restrict square, void *restrict transposed) {
+    const EightHalves *in = square;
+    EightHalves *out = transposed;
     enum { ACROSS = NM_PANEL / 8 };
     for (int y = 0; y < ACROSS; y++)
         for (int x = 0; x < ACROSS; x++) {
@@ -45,36 +47,21 @@ static bool has_rounded_keys(const NmRuntime *runtime, const NmCache *cache) {
 
 Panel keys_of(const NmRuntime *runtime, const NmCache *cache, int page, int head, uint8_t *scratch) {
     const int blocks = head_blocks(cache);
-    if (!cache->is_latent)
+    if (!transposes_keys(cache))
         return (Panel){.data = cached_keys(cache, page, head),
                        .type = cache->key_type,
                        .blocks = blocks,
                        .is_rounded = has_rounded_keys(runtime, cache)};
+    uint8_t *decoded = scratch + blocks * SQUARE_BYTES;
     for (int block = 0; block < blocks; block++) {
-        const uint8_t *square = cached_values(cache, page, head, block);
-        if (cache->value_type != NM_F16)
-            square = values_of(runtime->kernels, cache, &page, 1, head, block, scratch + blocks * SQUARE_BYTES).data;
-        transpose_square((const EightHalves *)square, (EightHalves *)(scratch + block * SQUARE_BYTES));
+        const uint8_t *square = cached_keys(cache, page, head) + panel_bytes(cache->key_type, block);
+        if (cache->key_type != NM_F16) {
+            runtime->kernels->blocks_to_halves(cache->key_type, square, NM_PAGE, (uint16_t *)decoded);
+            square = decoded;
+        }
+        transpose_square(square, scratch + block * SQUARE_BYTES);
     }
     return (Panel){.data = scratch, .type = NM_F16, .blocks = blocks};
-}
-
-static float *angles_of(const NmRope *rope, int row) { return rope->angles + (size_t)row * 2 * rope->size; }
-
-/* Writes a cosine for each value of a head, and then the signed sine by which that value's partner is scaled. */
-static void fill_angles(const NmRope *rope, int position, float *angles) {
-    const int size = rope->size;
-    for (int pair = 0; pair < size / 2; pair++) {
-        const int first = rope->adjacent ? 2 * pair : pair;
-        const int second = rope->adjacent ? first + 1 : first + size / 2;
-        const float angle = position * rope->frequencies[pair];
-        const float sine = sinf(angle) * rope->magnitude;
-        const float cosine = cosf(angle) * rope->magnitude;
-        angles[first] = cosine;
-        angles[second] = cosine;
-        angles[size + first] = -sine;
-        angles[size + second] = sine;
-    }
 }
 
 static void encode_blocks(const Kernels *kernels, NmType type, const float *in, int count, uint8_t *out) {
@@ -93,30 +80,30 @@ static void encode_head(const Kernels *kernels, NmType type, const float *head, 
 }
 
 /* Returns the head with zeros up to a multiple of NM_BLOCK, which may be a copy in `scratch`. */
-static const float *padded_head(const NmCache *cache, const float *head, float *scratch) {
-    if (cache->head_size % NM_BLOCK == 0) return head;
-    memset(scratch, 0, head_blocks(cache) * NM_BLOCK * sizeof(float));
-    return memcpy(scratch, head, cache->head_size * sizeof(float));
+static const float *padded_head(const float *head, int size, float *scratch) {
+    if (size % NM_BLOCK == 0) return head;
+    memset(scratch, 0, round_up(size, NM_BLOCK) * sizeof(float));
+    return memcpy(scratch, head, size * sizeof(float));
 }
 
 static void store_key(const NmRuntime *runtime, const NmCache *cache, const float *key, int token, uint8_t *panel,
                       void *scratch) {
     const int padded_size = head_blocks(cache) * NM_BLOCK;
     if (has_rounded_keys(runtime, cache)) {
-        runtime->kernels->round_key(padded_head(cache, key, scratch), head_blocks(cache), token, panel);
+        runtime->kernels->round_key(padded_head(key, cache->head_size, scratch), head_blocks(cache), token, panel);
     } else {
         encode_head(runtime->kernels, cache->key_type, key, cache->head_size, scratch);
         pack_column(cache->key_type, scratch, padded_size, token, panel);
     }
 }
 
-static void store_value(const Kernels *kernels, const NmCache *cache, const float *value, int head, int page, int token,
-                        uint8_t *scratch) {
-    const int block_bytes = column_bytes(cache->value_type, NM_BLOCK);
-    encode_head(kernels, cache->value_type, value, cache->head_size, scratch);
-    for (int block = 0; block < head_blocks(cache); block++)
-        memcpy(cached_values(cache, page, head, block) + token * block_bytes, scratch + block * block_bytes,
-               block_bytes);
+/* Writes a head as one row of each of its squares. */
+static void store_as_rows(const Kernels *kernels, NmType type, const float *head, int size, int token, uint8_t *squares,
+                          uint8_t *scratch) {
+    const int block_bytes = column_bytes(type, NM_BLOCK);
+    encode_head(kernels, type, head, size, scratch);
+    for (int block = 0; block < divide_up(size, NM_BLOCK); block++)
+        memcpy(squares + panel_bytes(type, block) + token * block_bytes, scratch + block * block_bytes, block_bytes);
 }
 
 static void store_pairs(const TileKernels *tiles, const NmCache *cache, const float *key, const float *value, int head,
@@ -124,11 +111,12 @@ static void store_pairs(const TileKernels *tiles, const NmCache *cache, const fl
     const int blocks = head_blocks(cache);
     uint32_t pairs[blocks * NM_BLOCK / 2];
     uint32_t (*keys)[NM_PAGE] = (void *)cached_keys(cache, page, head);
-    tiles->prepare[BFLOAT16](padded_head(cache, key, scratch), NM_BLOCK, blocks, pairs, piece_bytes(BFLOAT16));
+    tiles->prepare[BFLOAT16](padded_head(key, cache->head_size, scratch), NM_BLOCK, blocks, pairs,
+                             piece_bytes(BFLOAT16));
     for (int pair = 0; pair < blocks * NM_BLOCK / 2; pair++) keys[pair][token] = pairs[pair];
 
-    value = padded_head(cache, value, scratch);
-    for (int block = 0; block < blocks; block++)
+    value = padded_head(value, cache->value_size, scratch);
+    for (int block = 0; block < value_blocks(cache); block++)
         tiles->store_value(value + block * NM_BLOCK, token, cached_values(cache, page, head, block));
 }
 
@@ -147,19 +135,23 @@ static void store_row(const NmRuntime *runtime, const NmAttend *op, int head, in
     if (token == 0) memset(cached_keys(cache, page, head), 0, head_bytes(cache));
     float key[cache->head_size];
     place_head(runtime->kernels, op, op->key_norm, row_at(&op->keys, row) + head * cache->head_size, row, key);
-    const float *value = cache->is_latent ? key : row_at(&op->values, row) + head * cache->head_size;
+    const float *value = cache->is_latent ? key : row_at(&op->values, row) + head * cache->value_size;
     if (has_paired_pages(runtime, op)) {
         store_pairs(runtime->tiles, cache, key, value, head, page, token, scratch);
         return;
     }
-    if (!cache->is_latent) store_key(runtime, cache, key, token, cached_keys(cache, page, head), scratch);
-    store_value(runtime->kernels, cache, value, head, page, token, scratch);
+    uint8_t *keys = cached_keys(cache, page, head);
+    if (cache->has_key_rows)
+        store_as_rows(runtime->kernels, cache->key_type, key, cache->head_size, token, keys, scratch);
+    else if (!cache->is_latent) store_key(runtime, cache, key, token, keys, scratch);
+    store_as_rows(runtime->kernels, cache->value_type, value, cache->value_size, token,
+                  cached_values(cache, page, head, 0), scratch);
 }
 
 static void prefetch_row(const NmAttend *op, int head, int row) {
-    const int size = op->cache.head_size;
-    prefetch_floats(row_at(&op->keys, row) + head * size, size);
-    if (!op->cache.is_latent) prefetch_floats(row_at(&op->values, row) + head * size, size);
+    const NmCache *cache = &op->cache;
+    prefetch_floats(row_at(&op->keys, row) + head * cache->head_size, cache->head_size);
+    if (!cache->is_latent) prefetch_floats(row_at(&op->values, row) + head * cache->value_size, cache->value_size);
 }
 
 static int pages_touched(const NmSequence *sequence) {
@@ -169,7 +161,7 @@ static int pages_touched(const NmSequence *sequence) {
 /* Stores one head of a sequence's rows that fall in its page number `index`. */
 static void store_page(const NmRuntime *runtime, const NmAttend *op, const NmSequence *sequence, int index, int head,
                        void *scratch) {
-    const int page = op->step->pages[sequence->first_page + index];
+    const int page = pages_of(op, sequence)[index];
     const uint8_t *cached = cached_keys(&op->cache, page, head);
     const size_t bytes = head_bytes(&op->cache);
     for (size_t offset = 0; offset < bytes; offset += CACHE_LINE) __builtin_prefetch(cached + offset);
@@ -196,23 +188,6 @@ static void store_task(const void *argument, int begin, int end, void *scratch) 
         }
         store_page(job->runtime, job->op, sequence, sequence->position / NM_PAGE + pages_before, head, scratch);
     }
-}
-
-/* A unit is one row. */
-static void angles_task(const void *argument, int begin, int end, void *scratch) {
-    const NmAttend *op = argument;
-    (void)scratch;
-    const NmSequence *sequence = op->step->sequences;
-    for (int row = begin; row < end; row++) {
-        while (row >= sequence->first_row + sequence->rows) sequence++;
-        fill_angles(op->rope, sequence->position + row - sequence->first_row, angles_of(op->rope, row));
-    }
-}
-
-void update_angles(NmRuntime *runtime, const NmAttend *op) {
-    const NmStep *step = op->step;
-    if (op->rope->filled_in_step != step->number) pool_run(runtime->pool, angles_task, op, step->rows, 1);
-    op->rope->filled_in_step = step->number;
 }
 
 Phase store_phase(const NmRuntime *runtime, const NmAttend *op, StoreJob *job) {

@@ -5,7 +5,7 @@
  *
  * So attention runs on the same products as the weights do. Head sizes are padded to 32. Quantised values have a
  * quantisation block for each 32, and become halves a few pages at a time. A latent cache has only values, and its keys
- * are their transpose. */
+ * are their transpose. Sparse attention lays its keys out as values too, and transposes them when they are read. */
 #pragma once
 #include "runtime/runtime.h"
 
@@ -16,16 +16,14 @@ enum { SQUARE_BYTES = NM_PAGE * NM_PANEL * 2 }; /* A square is 32 halves of each
 /* One head's rows lie too far apart for the CPU to prefetch them. So they are fetched this many rows ahead. */
 enum { ROWS_AHEAD = 4 };
 
-INLINE void prefetch_floats(const float *floats, int count) {
-    for (int i = 0; i < count; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(floats + i);
-}
-
 INLINE int head_blocks(const NmCache *cache) { return divide_up(cache->head_size, NM_BLOCK); }
+INLINE int value_blocks(const NmCache *cache) { return divide_up(cache->value_size, NM_BLOCK); }
+INLINE bool transposes_keys(const NmCache *cache) { return cache->is_latent || cache->has_key_rows; }
 INLINE size_t key_bytes(const NmCache *cache) {
     return cache->is_latent ? 0 : panel_bytes(cache->key_type, head_blocks(cache));
 }
 INLINE size_t head_bytes(const NmCache *cache) {
-    return key_bytes(cache) + panel_bytes(cache->value_type, head_blocks(cache));
+    return key_bytes(cache) + panel_bytes(cache->value_type, value_blocks(cache));
 }
 INLINE size_t page_bytes(const NmCache *cache) { return cache->heads * head_bytes(cache); }
 
@@ -35,7 +33,7 @@ INLINE bool attends_in_int16(const NmRuntime *runtime) { return runtime->kernels
 /* Returns whether the pages hold pairs of BF16 in place of halves, which tiles can load as they are. */
 INLINE bool has_paired_pages(const NmRuntime *runtime, const NmAttend *op) {
     const NmCache *cache = &op->cache;
-    return runtime->tiles && !op->is_precise && !cache->is_latent && cache->key_type == NM_F16 &&
+    return runtime->tiles && !op->is_precise && !transposes_keys(cache) && cache->key_type == NM_F16 &&
            cache->value_type == NM_F16;
 }
 
@@ -47,8 +45,13 @@ INLINE uint8_t *cached_values(const NmCache *cache, int page, int head, int bloc
     return cached_keys(cache, page, head) + key_bytes(cache) + panel_bytes(cache->value_type, block);
 }
 
-/* Computes the rope's angles, unless an earlier layer has done so in this step. */
-void update_angles(NmRuntime *runtime, const NmAttend *op);
+/* Returns the sequence's page table for this operation. */
+INLINE const int32_t *pages_of(const NmAttend *op, const NmSequence *sequence) {
+    return op->step->pages + sequence->first_page + (op->window ? op->step->window_tables_at : 0);
+}
+
+/* Transposes 32 by 32 halves. */
+void transpose_square(const void *restrict square, void *restrict transposed);
 
 /* Norms one head of a query or a key, and rotates it to the position of its row. */
 void place_head(const Kernels *kernels, const NmAttend *op, NmHeadNorm norm, const float *head, int row, float *out);

@@ -107,7 +107,7 @@ static void add_chunk(Dispatch *dispatch, const NmExpert *expert, int rows, size
                    .hidden = {.rows = rows, .blocks = block_count(&expert->down)}};
     size_t scratch_bytes = SCRATCH_TILES * rows * NM_PANEL * sizeof(float);
     operand_reserve(runtime, &chunk.in, format_for(runtime, expert->gate.type), &scratch_bytes);
-    operand_reserve(runtime, &chunk.in, format_for(runtime, expert->up.type), &scratch_bytes);
+    if (has_up(dispatch->op)) operand_reserve(runtime, &chunk.in, format_for(runtime, expert->up.type), &scratch_bytes);
     operand_reserve(runtime, &chunk.hidden, format_for(runtime, expert->down.type), bytes);
     if (scratch_bytes > dispatch->scratch_bytes) dispatch->scratch_bytes = scratch_bytes;
     dispatch->row.formats |= chunk.in.formats;

@@ -50,5 +50,7 @@ typedef struct {
     float *kept_tiles; /* Unless this is NULL, down's tiles wait here for the sum. */
 } Dispatch;
 
+INLINE bool has_up(const NmExperts *op) { return op->activation.kind != NM_SQUARED_RELU; }
+
 /* Returns false if there is not enough memory. */
 bool group_by_expert(NmRuntime *runtime, const NmExperts *op, Dispatch *dispatch);

@@ -58,22 +58,23 @@ static void multiply_gate_and_up(const Dispatch *job, const Chunk *chunk, int in
                                  uint8_t *scratch) {
     const NmExpert *expert = chunk->expert;
     Panel gate = panel_at(&expert->gate, index);
-    Panel up = panel_at(&expert->up, index);
+    Panel up = has_up(job->op) ? panel_at(&expert->up, index) : (Panel){0};
     if (index + 1 == panel_count(&expert->gate) && chunk + 1 < job->chunks + job->chunk_count) {
         gate.next = chunk[1].expert->gate.data;
         up.next = chunk[1].expert->up.data;
     }
-    if (!is_bundled(job->runtime, &chunk->in, &gate) || job->runtime->reading.streams == 1) {
-        /* In a single stream, each panel of up comes between two panels of gate. */
+    const bool is_single_stream = !is_bundled(job->runtime, &chunk->in, &gate) || job->runtime->reading.streams == 1;
+    if (up.data && is_single_stream) {
+        /* Each panel of up then comes between two panels of gate. */
         up.next = gate.next;
         gate.next = up.data;
-    } else if (is_first) {
+    } else if (up.data && is_first) {
         prefetch_start(&up);
     }
     if (is_first) prefetch_start(&gate);
     if (is_first || index == 0) gather_rows(job, chunk, scratch);
     bundle_multiply(bundle, &chunk->in, scratch, &gate, gate_tile(job, chunk, index, scratch));
-    bundle_multiply(bundle, &chunk->in, scratch, &up, (float *)scratch);
+    if (up.data) bundle_multiply(bundle, &chunk->in, scratch, &up, (float *)scratch);
 }
 
 /* Applies the activation to one panel. Whoever finishes the last panel of a piece rounds that piece for down. */
@@ -100,7 +101,7 @@ static bool has_single_rows(const Dispatch *job) { return job->visit_count < 2 *
 
 /* Returns how many panels of gate, each with its panel of up, a thread reads side by side. */
 static int gate_and_up_ways(const Dispatch *job) {
-    return has_single_rows(job) ? larger(1, job->runtime->reading.streams / 2) : 1;
+    return has_single_rows(job) ? larger(1, job->runtime->reading.streams / (1 + has_up(job->op))) : 1;
 }
 
 static const Chunk *chunk_of_panel(const Dispatch *job, int panel) {
@@ -114,11 +115,11 @@ static const Chunk *chunk_of_panel(const Dispatch *job, int panel) {
 static void gate_and_up_panels_task(const void *argument, int begin, int end, void *scratch) {
     const Dispatch *job = argument;
     const int turns = divide_up(end - begin, gate_and_up_ways(job));
-    const Chunk *chunks[NM_MAX_STREAMS / 2];
+    const Chunk *chunks[NM_MAX_STREAMS];
     const Chunk *last = job->chunks + job->chunk_count - 1;
     Bundle bundle = {.runtime = job->runtime};
     for (int turn = 0; turn < turns; turn++) {
-        int panels[NM_MAX_STREAMS / 2];
+        int panels[NM_MAX_STREAMS];
         int ways = 0;
         for (int unit = begin + turn; unit < end; unit += turns) {
             const Chunk *chunk = turn == 0 ? chunk_of_panel(job, unit) : chunks[ways];

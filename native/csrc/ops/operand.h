@@ -27,6 +27,11 @@ INLINE Format format_for(const NmRuntime *runtime, NmType type) {
     return is_folded(type) ? LONG_RUNS : SHORT_RUNS;
 }
 
+/* Returns the format for the halves of a cache. Only precise products on tiles keep all their bits. */
+INLINE Format format_for_halves(const NmRuntime *runtime, bool is_precise) {
+    return runtime->tiles && !is_precise ? BFLOAT16 : format_for(runtime, NM_F16);
+}
+
 INLINE bool is_on_tiles(const NmRuntime *runtime, NmType type, int rows) {
     const Format format = format_for(runtime, type);
     if (is_bf16(format)) return rows > 1 || type == NM_F16;

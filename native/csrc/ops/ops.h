@@ -14,11 +14,22 @@ void run_splice(NmRuntime *runtime, const NmSplice *op);
 void run_copy(NmRuntime *runtime, const NmCopy *op);
 void run_route(NmRuntime *runtime, const NmRouting *op);
 void run_scale_routes(const NmScale *op);
+void run_rotate(NmRuntime *runtime, const NmRotate *op);
+void run_keep_states(NmRuntime *runtime, const NmHiddenStates *op);
+void run_recall_states(NmRuntime *runtime, const NmHiddenStates *op);
+void run_remember(NmRuntime *runtime, const NmRemember *op);
+void run_pool(NmRuntime *runtime, const NmPool *op);
+void run_convolve(NmRuntime *runtime, const NmConvolve *op);
+void run_ngrams(NmRuntime *runtime, const NmNGrams *op);
+void run_merge_streams(NmRuntime *runtime, const NmMergeStreams *op);
+void run_update_streams(NmRuntime *runtime, const NmUpdateStreams *op);
+void run_match_streams(NmRuntime *runtime, const NmMatchStreams *op);
+void run_recur(NmRuntime *runtime, const NmRecur *op, NmCounter *counter);
 
 /* These need shared scratch memory, so they can fail. They add their products to the counter. */
 NmStatus run_project(NmRuntime *runtime, const NmProject *op, NmCounter *counter);
 NmStatus run_attend(NmRuntime *runtime, const NmAttend *op, NmCounter *counter);
-NmStatus run_delta_net(NmRuntime *runtime, const NmDeltaNet *op, NmCounter *counter);
+NmStatus run_choose(NmRuntime *runtime, const NmChoose *op, NmCounter *counter);
 NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter);
 NmStatus run_sample(NmRuntime *runtime, const NmSample *op);
 

@@ -22,7 +22,7 @@ static void mask_worse_groups(const NmRouting *op, float *scores) {
     for (int group = 0; group < op->groups; group++) {
         NmRoute best[2];
         keep_largest(scores + group * size, size, 2, best);
-        group_scores[group] = best[0].weight + (op->is_sigmoid ? best[1].weight : 0);
+        group_scores[group] = best[0].weight + (op->scoring != NM_SOFTMAX ? best[1].weight : 0);
     }
     NmRoute ranking[NM_MAX_GROUPS];
     keep_largest(group_scores, op->groups, op->groups, ranking);
@@ -32,15 +32,22 @@ static void mask_worse_groups(const NmRouting *op, float *scores) {
     }
 }
 
-/* Writes the scores by which the experts are ranked. `softmax` is used only by a router that has no sigmoid. */
+/* `softmax` is used only by a router that scores by it. */
+static float score_of(const NmRouting *op, float logit, Softmax softmax) {
+    if (op->scoring == NM_SIGMOID) return logistic(logit);
+    if (op->scoring == NM_ROOT_SOFTPLUS) return sqrtf(softplus(logit));
+    return expf(logit - softmax.maximum) / softmax.sum;
+}
+
+/* Writes the scores by which the experts are ranked. */
 static void score_experts(const Kernels *kernels, const NmRouting *op, const float *logits, Softmax softmax,
                           float *scores) {
     const int count = op->logits.width;
-    if (op->is_sigmoid) {
+    if (op->scoring == NM_SIGMOID) {
         for (int i = 0; i < op->logits.stride; i++) scores[i] = 1;
         kernels->gate(logits, false, op->logits.stride, scores);
     } else {
-        for (int i = 0; i < count; i++) scores[i] = expf(logits[i] - softmax.maximum) / softmax.sum;
+        for (int i = 0; i < count; i++) scores[i] = score_of(op, logits[i], softmax);
     }
     if (op->preferences)
         for (int i = 0; i < count; i++) scores[i] += op->preferences[i];
@@ -50,34 +57,42 @@ static void score_experts(const Kernels *kernels, const NmRouting *op, const flo
 static void weigh_routes(const NmRouting *op, const float *logits, Softmax softmax, NmRoute *routes) {
     float total = 1e-20f;
     for (int k = 0; k < op->top_k; k++) {
-        const float logit = logits[routes[k].expert];
-        if (op->is_sigmoid) routes[k].weight = 1 / (1 + expf(-logit));
-        else routes[k].weight = expf(logit - softmax.maximum) / softmax.sum;
+        routes[k].weight = score_of(op, logits[routes[k].expert], softmax);
         total += routes[k].weight;
     }
     const float factor = op->normalise ? op->scale / total : op->scale;
     for (int k = 0; k < op->top_k; k++) routes[k].weight *= factor;
 }
 
-static void route_row(const Kernels *kernels, const NmRouting *op, const float *logits, NmRoute *routes,
-                      float *scores) {
+/* The numbers come from a file, so they are not trusted. */
+static void take_given(const NmRouting *op, const float *given, NmRoute *routes) {
+    for (int k = 0; k < op->top_k; k++) routes[k].expert = fminf(fmaxf(given[k], 0), op->logits.width - 1);
+}
+
+static void route_row(const Kernels *kernels, const NmRouting *op, int row, float *scores) {
+    const float *logits = row_at(&op->logits, row);
+    NmRoute *routes = (NmRoute *)row_at(&op->routes, row);
+    const bool has_softmax = op->scoring == NM_SOFTMAX;
     const int count = op->logits.width;
     /* A softmax keeps the logits' order, so the plainest routers need it only for the experts that they route to. */
-    const bool ranks_by_logits = !op->is_sigmoid && !op->preferences && op->groups == 1;
+    const bool ranks_by_logits = has_softmax && !op->preferences && op->groups == 1;
     const bool sum_cancels = ranks_by_logits && op->normalise;
     Softmax softmax = {.maximum = kernels->maximum(logits, count), .sum = 1};
-    if (!op->is_sigmoid && !sum_cancels) softmax.sum = kernels->sum_exp(logits, count, 1, softmax.maximum);
+    if (has_softmax && !sum_cancels) softmax.sum = kernels->sum_exp(logits, count, 1, softmax.maximum);
 
-    if (!ranks_by_logits) score_experts(kernels, op, logits, softmax, scores);
-    keep_largest(ranks_by_logits ? logits : scores, count, op->top_k, routes);
+    if (op->given.data) {
+        take_given(op, row_at(&op->given, row), routes);
+    } else {
+        if (!ranks_by_logits) score_experts(kernels, op, logits, softmax, scores);
+        keep_largest(ranks_by_logits ? logits : scores, count, op->top_k, routes);
+    }
     weigh_routes(op, logits, softmax, routes);
 }
 
 static void route_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;
     const NmRouting *op = job->op;
-    for (int row = begin; row < end; row++)
-        route_row(job->kernels, op, row_at(&op->logits, row), (NmRoute *)row_at(&op->routes, row), scratch);
+    for (int row = begin; row < end; row++) route_row(job->kernels, op, row, scratch);
 }
 
 void run_route(NmRuntime *runtime, const NmRouting *op) {

@@ -22,6 +22,14 @@ static void embed_task(const void *argument, int begin, int end, void *scratch) 
 
 void run_embed(NmRuntime *runtime, const NmEmbed *op) { run_on_rows(runtime, embed_task, op, *op->out.count, 1); }
 
+static void layer_norm(const Kernels *kernels, const NmNorm *op, const float *in, float *out) {
+    float mean = 0;
+    for (int i = 0; i < op->size; i++) mean += in[i] / op->size;
+    for (int i = 0; i < op->size; i++) out[i] = in[i] - mean;
+    kernels->norm(out, op->weight, op->size, op->epsilon, out);
+    for (int i = 0; i < op->size; i++) out[i] += op->bias[i];
+}
+
 static void norm_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;
     const NmNorm *op = job->op;
@@ -29,8 +37,10 @@ static void norm_task(const void *argument, int begin, int end, void *scratch) {
     for (int row = begin; row < end; row++) {
         const float *in = row_at(&op->in, row);
         float *out = row_at(&op->out, row);
-        for (int i = 0; i < op->in.width; i += op->size)
-            job->kernels->norm(in + i, op->weight, op->size, op->epsilon, out + i);
+        for (int i = 0; i < op->in.width; i += op->size) {
+            if (op->bias) layer_norm(job->kernels, op, in + i, out + i);
+            else job->kernels->norm(in + i, op->weight + i % op->weight_size, op->size, op->epsilon, out + i);
+        }
     }
 }
 
@@ -87,12 +97,22 @@ void run_soft_cap(NmRuntime *runtime, const NmSoftCap *op) {
     run_on_rows(runtime, soft_cap_task, op, *op->rows.count, 1);
 }
 
+static void gate_heads(const NmGate *op, const float *gates, float *values) {
+    const int size = op->out.width / op->in.width;
+    for (int head = 0; head < op->in.width; head++) {
+        const float factor = logistic(gates[head]) * (op->is_silu ? gates[head] : 1);
+        for (int i = 0; i < size; i++) values[head * size + i] *= factor;
+    }
+}
+
 static void gate_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;
     const NmGate *op = job->op;
     (void)scratch;
-    for (int row = begin; row < end; row++)
-        job->kernels->gate(row_at(&op->in, row), op->is_silu, op->in.stride, row_at(&op->out, row));
+    for (int row = begin; row < end; row++) {
+        if (op->in.width < op->out.width) gate_heads(op, row_at(&op->in, row), row_at(&op->out, row));
+        else job->kernels->gate(row_at(&op->in, row), op->is_silu, op->in.stride, row_at(&op->out, row));
+    }
 }
 
 void run_gate(NmRuntime *runtime, const NmGate *op) { run_on_rows(runtime, gate_task, op, *op->out.count, ROW_GRAIN); }

@@ -25,7 +25,7 @@ static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     switch (op->kind) {
     case NM_PROJECT: return run_project(runtime, op->arguments, op->counter);
     case NM_ATTEND: return run_attend(runtime, op->arguments, op->counter);
-    case NM_DELTA_NET: return run_delta_net(runtime, op->arguments, op->counter);
+    case NM_CHOOSE: return run_choose(runtime, op->arguments, op->counter);
     case NM_EXPERTS: return run_experts(runtime, op->arguments, op->counter);
     case NM_SAMPLE: return run_sample(runtime, op->arguments);
     case NM_WAIT: return channel_await(runtime, op->arguments, nm_run);
@@ -42,6 +42,17 @@ static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     case NM_SCALE_ROUTES: run_scale_routes(op->arguments); break;
     case NM_SOFT_CAP: run_soft_cap(runtime, op->arguments); break;
     case NM_GATE: run_gate(runtime, op->arguments); break;
+    case NM_RECUR: run_recur(runtime, op->arguments, op->counter); break;
+    case NM_ROTATE: run_rotate(runtime, op->arguments); break;
+    case NM_REMEMBER: run_remember(runtime, op->arguments); break;
+    case NM_KEEP_STATES: run_keep_states(runtime, op->arguments); break;
+    case NM_RECALL_STATES: run_recall_states(runtime, op->arguments); break;
+    case NM_POOL: run_pool(runtime, op->arguments); break;
+    case NM_CONVOLVE: run_convolve(runtime, op->arguments); break;
+    case NM_NGRAMS: run_ngrams(runtime, op->arguments); break;
+    case NM_MERGE_STREAMS: run_merge_streams(runtime, op->arguments); break;
+    case NM_UPDATE_STREAMS: run_update_streams(runtime, op->arguments); break;
+    case NM_MATCH_STREAMS: run_match_streams(runtime, op->arguments); break;
     case NM_REWEIGH: run_reweigh(runtime, op->arguments); break;
     case NM_SPLICE: run_splice(runtime, op->arguments); break;
     case NM_COPY: run_copy(runtime, op->arguments); break;

@@ -3,38 +3,44 @@
 from dataclasses import replace
 
 from numoe.checkpoint import recipes
-from numoe.checkpoint.settings import Settings, unsupported
-from numoe.graph.parameters import Routing
+from numoe.checkpoint.settings import Settings
+from numoe.graph.parameters import Rope, Routing, Scoring
 from numoe.models.bounds import bounded, check_bounds
 from numoe.models.families.family import PREFERENCES, SHARED_EXPERT, BlockTensors, Family, columns_in, take
 from numoe.models.hyperparameters import FolderHyperparameters, Hyperparameters
 from numoe.models.rope import gguf_scaling, yarn_growth
+from numoe.models.sublayers.base import Branch
 from numoe.models.sublayers.latent_attention import LatentAttention
 
 
 class DeepSeek(Family):
     def arrange_block(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> None:
         """Older files have one matrix that makes keys and values. Its key part is transposed, to meet the queries."""
-        attention = self.attention(settings, layer, tensors)
+        attention = self.latent_attention(settings, layer, tensors)
         check_bounds(attention, settings.where)
         attention.check(settings.where)
         sizes = (attention.unrotated_size, attention.value_size)
         fused = take(tensors, "attn_kv_b.weight", (attention.heads * sum(sizes), attention.rank))
         if "attn_k_b.weight" in tensors:
             for name in tensors.keys() & {"attn_k_b.weight", "attn_v_b.weight"}:
-                tensors[name] = tensors[name].as_matrix()
+                tensors[name] = recipes.flattened(tensors[name])
         elif fused:
             key_columns, value_columns = recipes.columns_by_heads(fused, sizes)
             to_keys = recipes.some_columns(fused, key_columns)
             tensors["attn_k_b.weight"] = recipes.transposed_heads(to_keys, attention.heads)
             tensors["attn_v_b.weight"] = recipes.some_columns(fused, value_columns)
 
-    def attention(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> LatentAttention:
+    def attention(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> Branch:
+        return self.latent_attention(settings, layer, tensors)
+
+    def latent_attention(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> LatentAttention:
         """YaRN's growth is applied to whole scores here, and not just to the part of a head that is rotated."""
         keys = settings.keys
         plain = settings.attention(layer)
         if isinstance(settings, FolderHyperparameters):
             rope = replace(plain.rope, adjacent=keys.get("rope_interleave", bool, True))
+            if not keys.get("qk_rope_head_dim", int):
+                rope = Rope()
             head_size = keys.get("qk_nope_head_dim", int) + rope.size
             value_size = keys.get("v_head_dim", int)
             rank = keys.get("kv_lora_rank", int)
@@ -64,10 +70,7 @@ class DeepSeek(Family):
             return super().routing(settings)
         keys = settings.keys
         is_v2 = keys.get("model_type", str) == "deepseek_v2"
-        scoring = keys.get("scoring_func", str, "softmax" if is_v2 else "sigmoid")
-        if scoring not in ("softmax", "sigmoid"):
-            raise unsupported(keys.where, f"the scoring function {scoring!r:.40}")
-        routing = replace(settings.routing(normalises=not is_v2), is_sigmoid=scoring == "sigmoid")
+        routing = settings.routing(normalises=not is_v2, scoring=Scoring.SOFTMAX if is_v2 else Scoring.SIGMOID)
         if is_v2 and keys.get("topk_method", str, "greedy") == "greedy":
             return replace(routing, groups=1, used_groups=1)
         return routing

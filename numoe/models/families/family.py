@@ -1,17 +1,20 @@
 """The plain Llama or Mixtral, whose methods a family overrides where it differs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from numoe.checkpoint import recipes
+from numoe.checkpoint.settings import Settings
 from numoe.checkpoint.tensor import Tensor
-from numoe.graph.parameters import Routing
+from numoe.graph.parameters import SWIGLU, Activation, ActivationKind, Routing, Scoring
+from numoe.graph.weights import Tensors
 from numoe.models.hyperparameters import Hyperparameters
 from numoe.models.model import Block
 from numoe.models.sublayers.attention import GroupedQueryAttention, HeadNorms
-from numoe.models.sublayers.base import Module, RmsNorm
-from numoe.models.sublayers.feed_forward import DenseFeedForward, RoutedExperts, Router
-from numoe.models.sublayers.residual import MixtureOfExperts, PreNorm
+from numoe.models.sublayers.base import Branch, Reader, RmsNorm, Sublayer
+from numoe.models.sublayers.feed_forward import DenseFeedForward, MixtureOfExperts, RoutedExperts, Router
+from numoe.models.sublayers.residual import PreNorm
 from numoe.models.sublayers.vocabulary import OutputLayer, OutputProjection, TokenEmbedding
 
 BlockTensors = dict[str, Tensor]  # They go by GGUF's names, without "blk.N.".
@@ -35,83 +38,117 @@ class Family:
     needs: tuple[str, ...] = ()  # Every block that can have these tensors must have them.
     allows: tuple[str, ...] = ()  # These tensors are used if a block has them.
     adjacent_rope_in_gguf: bool = False
-    normalises_routes: bool = True  # This holds unless the file says otherwise.
+    normalises_routes: bool = True  # This and the next hold unless the file says otherwise.
+    scoring: Scoring = Scoring.SOFTMAX
     # These are GGUF's names for a block's tensors in a Hugging Face folder, where the usual ones do not hold.
     folder_names: Mapping[str, str] = field(default_factory=dict)
 
+    layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention", "linear_attention")
+    own_scales: ClassVar[tuple[str, ...]] = ()  # Its sublayers apply these, although they are named as a matrix's.
     # Some files have other names for the tensors of a block.
     synonyms: ClassVar[Mapping[str, str]] = {
         "post_attention_norm.weight": "ffn_norm.weight",
         "attn_sinks": "attn_sinks.weight",
         "ssm_a": "ssm_a.weight",
+        "ssm_d": "ssm_d.weight",
         "ssm_dt.bias": "ssm_dt.weight",
     }
 
-    # These methods bring tensors into the form that the sublayers name.
+    # These methods bring settings and tensors into the form that the sublayers name.
+
+    def usual_config(self, keys: Settings) -> dict[str, Any]:
+        """Returns settings of a config.json under the usual keys, where this family has keys of its own for them."""
+        return {}
 
     def arrange_block(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> None:
         """A tensor that makes no sense is left as it is, for the check of shapes to report."""
 
-    def arrange_output_norm(self, settings: Hyperparameters, weight: Tensor) -> Tensor:
-        return weight
+    def arrange_ends(self, settings: Hyperparameters, tensors: dict[str, Tensor]) -> None:
+        """This is the same for the tensors outside the blocks."""
 
     # These methods describe the model.
 
-    def embedding(self, settings: Hyperparameters) -> TokenEmbedding:
+    def embedding(self, settings: Hyperparameters, tensors: Tensors) -> TokenEmbedding:
+        """`tensors` has all the model's, by their full names."""
         return TokenEmbedding(settings.hidden, settings.vocabulary)
 
     def block(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> Block:
-        attention = PreNorm(rms_norm("attn_norm", settings), self.attention(settings, layer, tensors))
-        return attention, self.feed_forward(settings, tensors)
-
-    def output(self, settings: Hyperparameters, is_tied: bool) -> OutputLayer:
-        projection = OutputProjection(settings.hidden, settings.vocabulary, is_tied)
-        return OutputLayer(rms_norm("output_norm", settings), projection)
-
-    def attention(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> Module:
-        return self.grouped_query_attention(settings, layer, tensors)
-
-    def grouped_query_attention(
-        self, settings: Hyperparameters, layer: int, tensors: BlockTensors
-    ) -> GroupedQueryAttention:
-        biases = [name for name in (*QKV_BIASES, *OUTPUT_BIAS) if self._has((name,), tensors)]
-        return replace(
-            settings.attention(layer),
-            norms=HeadNorms(settings.norm_epsilon) if self._has(HEAD_NORMS, tensors) else None,
-            biased=frozenset(name.removesuffix(".bias") for name in biases),
-            has_sinks=self._has(SINKS, tensors),
+        return (
+            self.sublayer(settings, "attn", self.attention(settings, layer, tensors)),
+            self.sublayer(settings, "ffn", self.feed_forward(settings, layer, tensors)),
         )
 
-    def feed_forward(self, settings: Hyperparameters, tensors: BlockTensors) -> PreNorm | MixtureOfExperts:
-        hidden = settings.hidden
-        norm = rms_norm("ffn_norm", settings)
-        routing = self.routing(settings)  # A dense model's file may have these keys too, and they count as read.
-        if not settings.experts or "ffn_up.weight" in tensors:
-            return PreNorm(norm, DenseFeedForward(hidden, columns_in(tensors, "ffn_up")))
+    def sublayer(self, settings: Hyperparameters, stem: str, branch: Branch) -> Sublayer:
+        """Joins a branch to the residual stream."""
+        return PreNorm(rms_norm(f"{stem}_norm", settings), branch)
 
+    def output(self, settings: Hyperparameters, is_tied: bool) -> OutputLayer:
+        return OutputLayer(
+            self.output_reader(settings), OutputProjection(settings.hidden, settings.vocabulary, is_tied)
+        )
+
+    def output_reader(self, settings: Hyperparameters) -> Reader:
+        return rms_norm("output_norm", settings)
+
+    def attention(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> Branch:
+        return self.with_options(settings.attention(layer), settings, tensors)
+
+    def with_options(
+        self, attention: GroupedQueryAttention, settings: Hyperparameters, tensors: BlockTensors
+    ) -> GroupedQueryAttention:
+        """Gives the attention the norms, biases and sinks that the family or the block has."""
+        names = tensors.keys() | set(QKV_BIASES) if "attn_qkv.bias" in tensors else tensors.keys()
+        biases = [name for name in (*QKV_BIASES, *OUTPUT_BIAS) if self._has((name,), names)]
+        return replace(
+            attention,
+            norms=HeadNorms(settings.norm_epsilon) if self._has(HEAD_NORMS, names) else None,
+            biased=frozenset(name.removesuffix(".bias") for name in biases),
+            has_sinks=self._has(SINKS, names),
+        )
+
+    def feed_forward(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> Branch:
+        self.routing(settings)  # A dense model's file may have these keys too, and they count as read.
+        if not settings.experts or "ffn_up.weight" in tensors:
+            activation = self.activation(settings, layer, is_routed=False)
+            return DenseFeedForward(settings.hidden, columns_in(tensors, "ffn_up"), activation=activation)
+        return self.mixture(settings, layer, tensors)
+
+    def mixture(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> MixtureOfExperts:
         router = Router(
-            hidden,
+            settings.hidden,
             settings.experts,
-            routing,
+            self.routing(settings),
             has_bias=self._has(ROUTER_BIAS, tensors),
             has_preferences=self._has(PREFERENCES, tensors),
         )
         shared = None
         if self._has(SHARED_EXPERT, tensors):
-            width = columns_in(tensors, "ffn_up_shexp")
-            is_gated = self._has(SHARED_EXPERT_GATE, tensors)
-            shared = DenseFeedForward(hidden, width, is_shared_expert=True, has_sigmoid_gate=is_gated)
-        return MixtureOfExperts(norm, router, self.routed_experts(settings, tensors), shared)
+            shared = DenseFeedForward(
+                settings.hidden,
+                columns_in(tensors, "ffn_up_shexp"),
+                is_shared_expert=True,
+                has_sigmoid_gate=self._has(SHARED_EXPERT_GATE, tensors),
+                activation=self.activation(settings, layer, is_routed=False),
+            )
+        return MixtureOfExperts(router, shared, self.routed_experts(settings, layer, tensors))
 
     def routing(self, settings: Hyperparameters) -> Routing:
-        return settings.routing(self.normalises_routes)
+        return settings.routing(self.normalises_routes, self.scoring)
 
-    def routed_experts(self, settings: Hyperparameters, tensors: BlockTensors) -> RoutedExperts:
-        width = settings.expert_width() or columns_in(tensors, "ffn_up_exps")
-        return RoutedExperts(settings.hidden, settings.experts, width, has_biases=self._has(EXPERT_BIASES, tensors))
+    def routed_experts(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> RoutedExperts:
+        return RoutedExperts(
+            settings.hidden,
+            settings.experts,
+            width=settings.expert_width() or columns_in(tensors, "ffn_up_exps"),
+            has_biases=self._has(EXPERT_BIASES, tensors),
+            activation=self.activation(settings, layer, is_routed=True),
+        )
 
-    def _has(self, names: tuple[str, ...], tensors: BlockTensors) -> bool:
-        return any(name in self.needs or (name in self.allows and name in tensors) for name in names)
+    def activation(self, settings: Hyperparameters, layer: int, is_routed: bool) -> Activation:
+        return SWIGLU
+
+    def _has(self, names: tuple[str, ...], present: Container[str]) -> bool:
+        return any(name in self.needs or (name in self.allows and name in present) for name in names)
 
 
 def rms_norm(stem: str, settings: Hyperparameters) -> RmsNorm:
@@ -129,3 +166,28 @@ def take(tensors: BlockTensors, name: str, shape: tuple[int, ...], unless: tuple
     if name not in tensors or tensors[name].shape != shape or any(other in tensors for other in unless):
         return None
     return tensors.pop(name)
+
+
+def rearrange(tensors: dict[str, Tensor], names: Iterable[str], change: Callable[[Tensor], Tensor]) -> None:
+    """Changes those of the named tensors that are there."""
+    for name in tensors.keys() & set(names):
+        tensors[name] = change(tensors[name])
+
+
+def plus_one(weight: Tensor) -> Tensor:
+    """Some folders have the weights of a norm as their distance from 1."""
+    return recipes.mapped(weight, lambda values: values + 1)
+
+
+def rates_from_logarithms(logarithms: Tensor) -> Tensor:
+    def negated_exponentials(values: Any) -> Any:
+        import numpy as np
+
+        return -np.exp(values)
+
+    return recipes.mapped(logarithms, negated_exponentials)
+
+
+def limited(kind: ActivationKind, limit: float) -> Activation:
+    """A limit of 0 means that there is none."""
+    return Activation(kind, limit) if limit else SWIGLU

@@ -9,22 +9,21 @@ x = (x + post_ffw_norm(dense + routed)) * layer_output_scale
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import ClassVar
 
 from numoe.checkpoint import recipes
 from numoe.checkpoint.settings import unsupported
 from numoe.graph.builder import GraphBuilder
-from numoe.graph.parameters import Geglu, Rope, Routing
+from numoe.graph.parameters import GEGLU, Activation, Rope, Routing
 from numoe.graph.rows import Rows
-from numoe.graph.weights import Vector
+from numoe.graph.weights import Tensors, Vector
 from numoe.models.families.family import BlockTensors, Family, columns_in, rms_norm
 from numoe.models.hyperparameters import FolderHyperparameters, GgufHyperparameters, Hyperparameters
 from numoe.models.model import Block
 from numoe.models.rope import Scaling, make_rope
 from numoe.models.sublayers.attention import GroupedQueryAttention, HeadNorms
 from numoe.models.sublayers.base import RESIDUAL, Layer, LayerTensors, Module, RmsNorm, Shapes, Sublayer, columns_of
-from numoe.models.sublayers.feed_forward import DenseFeedForward, RoutedExperts, Router
+from numoe.models.sublayers.feed_forward import DenseFeedForward, Router
 from numoe.models.sublayers.vocabulary import OutputLayer, OutputProjection, TokenEmbedding
 from numoe.plan import Shard
 
@@ -47,20 +46,20 @@ class NormedValuesAttention(GroupedQueryAttention):
         return shapes
 
     def project(
-        self, graph: GraphBuilder, tensors: LayerTensors, x: Rows, query_columns: range, kv_heads: range
+        self, graph: GraphBuilder, tensors: LayerTensors, x: Rows, heads: range, kv_heads: range
     ) -> tuple[Rows, ...]:
         if self.values_are_keys:
             key_matrix = tensors.matrix("attn_k", columns_of(kv_heads, self.head_size))
-            queries, keys = graph.project(x, tensors.matrix("attn_q", query_columns), key_matrix)
+            queries, keys = graph.project(x, tensors.matrix("attn_q", columns_of(heads, self.head_size)), key_matrix)
             values = keys
         else:
-            queries, keys, values = super().project(graph, tensors, x, query_columns, kv_heads)
+            queries, keys, values = super().project(graph, tensors, x, heads, kv_heads)
         assert self.norms
-        return queries, keys, graph.unit_norm(values, self.head_size, self.norms.epsilon)
+        return queries, keys, graph.norm_groups(values, self.head_size, self.norms.epsilon)
 
 
 @dataclass(frozen=True)
-class Branch(Sublayer):
+class Sandwich(Sublayer):
     """Adds post_norm(module(pre_norm(residual))) to the value named `target`, which starts from zero."""
 
     pre_norm: RmsNorm
@@ -68,18 +67,11 @@ class Branch(Sublayer):
     post_norm: RmsNorm
     target: str
 
-    @property
-    def modules(self) -> tuple[Module, ...]:
-        return (self.module,)
-
-    def shapes(self) -> Shapes:
-        return self.pre_norm.shapes() | self.post_norm.shapes()
-
     def inputs(self, layer: Layer) -> list[Rows]:
         return [self.pre_norm.build(layer, layer.values[RESIDUAL])]
 
     def build(self, layer: Layer) -> None:
-        partial_results = layer.run(self.modules, *self.inputs(layer))
+        partial_results = layer.run((self.module,), *self.inputs(layer))
         result = self.post_norm.build(layer, layer.graph.sum(partial_results))
         if self.target in layer.values:
             layer.graph.add(layer.values[self.target], result)
@@ -88,24 +80,19 @@ class Branch(Sublayer):
 
 
 @dataclass(frozen=True)
-class RoutedBranch(Branch):
+class RoutedSandwich(Sandwich):
     """The router has a norm of its own, and each expert's result has a scale."""
 
     router: Router
 
-    def shapes(self) -> Shapes:
-        scales: Shapes = {_ROUTER_SCALE: (self.router.hidden,), _EXPERT_SCALES: (self.router.experts,)}
-        return super().shapes() | self.router.shapes() | scales
+    def stage_shapes(self) -> Shapes:
+        return {_ROUTER_SCALE: (self.router.hidden,), _EXPERT_SCALES: (self.router.experts,)}
 
     def inputs(self, layer: Layer) -> list[Rows]:
         prefix = layer.tensors.prefix
         router_input = layer.graph.norm(layer.values[RESIDUAL], prefix + _ROUTER_SCALE, self.pre_norm.epsilon)
         routes = self.router.build(layer, router_input)
         return [*super().inputs(layer), layer.graph.scale_routes(routes, Vector(prefix + _EXPERT_SCALES))]
-
-    def check(self, where: Path) -> None:
-        super().check(where)
-        self.router.check(where)
 
 
 @dataclass(frozen=True)
@@ -114,24 +101,13 @@ class JoinBranches(Sublayer):
 
     norm: RmsNorm
 
-    @property
-    def modules(self) -> tuple[Module, ...]:
-        return ()
-
-    def shapes(self) -> Shapes:
-        return self.norm.shapes()
-
     def build(self, layer: Layer) -> None:
         layer.graph.add(layer.values[RESIDUAL], self.norm.build(layer, layer.values.pop(_FEED_FORWARD)))
 
 
 @dataclass(frozen=True)
 class ScaleResidual(Sublayer):
-    @property
-    def modules(self) -> tuple[Module, ...]:
-        return ()
-
-    def shapes(self) -> Shapes:
+    def stage_shapes(self) -> Shapes:
         return {_OUTPUT_SCALE: (1,)}
 
     def build(self, layer: Layer) -> None:
@@ -147,6 +123,7 @@ class CappedProjection(OutputProjection):
 
 
 class Gemma4(Family):
+    own_scales: ClassVar[tuple[str, ...]] = (_ROUTER_SCALE, _EXPERT_SCALES)
     synonyms: ClassVar[Mapping[str, str]] = {}  # Here post_attention_norm and ffn_norm are two tensors.
 
     def arrange_block(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> None:
@@ -155,21 +132,21 @@ class Gemma4(Family):
         if scale and scale.shape == (settings.hidden,):
             tensors[_ROUTER_SCALE] = recipes.mapped(scale, lambda values: values / math.sqrt(settings.hidden))
 
-    def embedding(self, settings: Hyperparameters) -> TokenEmbedding:
+    def embedding(self, settings: Hyperparameters, tensors: Tensors) -> TokenEmbedding:
         return TokenEmbedding(settings.hidden, settings.vocabulary, scale=math.sqrt(max(1, settings.hidden)))
 
     def block(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> Block:
-        def branch(pre_norm: str, module: Module, post_norm: str, target: str) -> Branch:
-            return Branch(rms_norm(pre_norm, settings), module, rms_norm(post_norm, settings), target)
+        def branch(pre_norm: str, module: Module, post_norm: str, target: str) -> Sandwich:
+            return Sandwich(rms_norm(pre_norm, settings), module, rms_norm(post_norm, settings), target)
 
         attention = branch("attn_norm", self.attention(settings, layer, tensors), "post_attention_norm", RESIDUAL)
-        dense = DenseFeedForward(settings.hidden, columns_in(tensors, "ffn_up"), activation=Geglu())
+        dense = DenseFeedForward(settings.hidden, columns_in(tensors, "ffn_up"), activation=GEGLU)
         if not _has_experts(settings):
             return attention, branch("ffn_norm", dense, "post_ffw_norm", RESIDUAL), ScaleResidual()
 
-        routed = RoutedBranch(
+        routed = RoutedSandwich(
             rms_norm("pre_ffw_norm_2", settings),
-            self.routed_experts(settings, tensors),
+            self.routed_experts(settings, layer, tensors),
             rms_norm("post_ffw_norm_2", settings),
             _FEED_FORWARD,
             Router(settings.hidden, settings.experts, self.routing(settings)),
@@ -194,8 +171,8 @@ class Gemma4(Family):
             return Routing(top_k=settings.keys.get("top_k_experts", int))
         return super().routing(settings)
 
-    def routed_experts(self, settings: Hyperparameters, tensors: BlockTensors) -> RoutedExperts:
-        return replace(super().routed_experts(settings, tensors), activation=Geglu())
+    def activation(self, settings: Hyperparameters, layer: int, is_routed: bool) -> Activation:
+        return GEGLU
 
     def output(self, settings: Hyperparameters, is_tied: bool) -> OutputLayer:
         plain = super().output(settings, is_tied)
@@ -212,33 +189,12 @@ def _has_experts(settings: Hyperparameters) -> bool:
 
 
 def _gguf_attention(settings: GgufHyperparameters, layer: int, tensors: BlockTensors) -> NormedValuesAttention:
-    keys = settings.keys
-
-    def head_and_rope(suffix: str) -> tuple[int, Rope]:
-        head_size = keys.get(f"attention.key_length{suffix}", int)
-        if keys.get(f"attention.value_length{suffix}", int, head_size) != head_size:
-            raise unsupported(keys.where, "keys and values of different sizes")
-        rotated = keys.get(f"rope.dimension_count{suffix}", int, head_size)
-        base = keys.get(f"rope.freq_base{suffix}", float)
-        return head_size, make_rope(rotated, base, False, Scaling("default"), keys.where)
-
-    # Both kinds are read for every block, so that no key counts as unknown in a model that has only one kind.
-    full_size, full_rope = head_and_rope("")
-    sliding_size, sliding_rope = head_and_rope("_swa")
-    window = keys.get("attention.sliding_window", int)
-    slides = settings.of_block("attention.sliding_window_pattern", layer)
-    if slides not in (0, 1) or (slides and not window):
-        raise unsupported(keys.where, "a sliding window that lacks its length, or a flag for each block")
+    plain = settings.attention_by_pattern(layer)
+    if plain.value_size != plain.head_size:
+        raise unsupported(settings.where, "keys and values of different sizes")
     return NormedValuesAttention(
-        settings.hidden,
-        heads=keys.get("attention.head_count", int),
-        kv_heads=settings.of_block("attention.head_count_kv", layer),
-        head_size=sliding_size if slides else full_size,
-        rope=sliding_rope if slides else replace(full_rope, divisors=settings.rope_divisors),
-        scale=1.0,
-        window=window if slides else 0,
-        norms=HeadNorms(settings.norm_epsilon),
-        values_are_keys="attn_v.weight" not in tensors,
+        **vars(replace(plain, scale=1.0, norms=HeadNorms(settings.norm_epsilon))),
+        values_are_keys=tensors.keys().isdisjoint({"attn_v.weight", "attn_qkv.weight"}),
     )
 
 

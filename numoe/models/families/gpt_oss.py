@@ -5,7 +5,7 @@ from dataclasses import replace
 from numoe.checkpoint import recipes
 from numoe.checkpoint.weight_types import FLOATS
 from numoe.errors import InputError
-from numoe.graph.parameters import ClampedSwiglu
+from numoe.graph.parameters import Activation, ActivationKind
 from numoe.models.families.family import (
     EXPERT_BIASES,
     OUTPUT_BIAS,
@@ -19,9 +19,6 @@ from numoe.models.families.family import (
 from numoe.models.hyperparameters import FolderHyperparameters, Hyperparameters
 from numoe.models.rope import gguf_scaling, make_rope
 from numoe.models.sublayers.base import Module
-from numoe.models.sublayers.feed_forward import RoutedExperts
-
-_ACTIVATION = ClampedSwiglu(limit=7.0, slope=1.702)
 
 
 class GptOss(Family):
@@ -41,7 +38,7 @@ class GptOss(Family):
                 tensors[f"{stem}.bias"] = recipes.every_other(biases, first)
 
     def attention(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> Module:
-        attention = self.grouped_query_attention(settings, layer, tensors)
+        attention = self.with_options(settings.attention(layer), settings, tensors)
         if isinstance(settings, FolderHyperparameters):
             return attention
         keys = settings.keys
@@ -55,13 +52,9 @@ class GptOss(Family):
             attention, rope=replace(rope, divisors=attention.rope.divisors), window=window if layer % 2 == 0 else 0
         )
 
-    def routed_experts(self, settings: Hyperparameters, tensors: BlockTensors) -> RoutedExperts:
-        activation = _ACTIVATION
-        if isinstance(settings, FolderHyperparameters):
-            limit = settings.keys.get("swiglu_limit", float, activation.limit)
-            slope = settings.keys.get("swiglu_alpha", float, activation.slope)
-            activation = ClampedSwiglu(limit, slope)
-        return replace(super().routed_experts(settings, tensors), activation=activation)
+    def activation(self, settings: Hyperparameters, layer: int, is_routed: bool) -> Activation:
+        limit = settings.keys.get("swiglu_limit", float, 7.0)
+        return Activation(ActivationKind.CLAMPED_SWIGLU, limit, slope=settings.keys.get("swiglu_alpha", float, 1.702))
 
 
 FAMILY = GptOss("gpt-oss", ("gpt_oss",), needs=(*QKV_BIASES, *OUTPUT_BIAS, *SINKS, *ROUTER_BIAS, *EXPERT_BIASES))

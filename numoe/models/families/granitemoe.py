@@ -3,23 +3,22 @@
 from dataclasses import replace
 
 from numoe.checkpoint.settings import unsupported
+from numoe.graph.weights import Tensors
 from numoe.models.families.family import BlockTensors, Family, rms_norm
-from numoe.models.hyperparameters import GgufHyperparameters, Hyperparameters
-from numoe.models.model import Block
-from numoe.models.sublayers.base import Module
+from numoe.models.hyperparameters import Hyperparameters
+from numoe.models.sublayers.base import Branch, Module, Sublayer
 from numoe.models.sublayers.residual import PreNorm
 from numoe.models.sublayers.vocabulary import OutputLayer, TokenEmbedding
 
 
 class Granite(Family):
-    def embedding(self, settings: Hyperparameters) -> TokenEmbedding:
+    def embedding(self, settings: Hyperparameters, tensors: Tensors) -> TokenEmbedding:
         scale = _multiplier(settings, "embedding_scale", "embedding_multiplier")
-        return replace(super().embedding(settings), scale=scale)
+        return replace(super().embedding(settings, tensors), scale=scale)
 
-    def block(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> Block:
+    def sublayer(self, settings: Hyperparameters, stem: str, branch: Branch) -> Sublayer:
         scale = _multiplier(settings, "residual_scale", "residual_multiplier")
-        attention = PreNorm(rms_norm("attn_norm", settings), self.attention(settings, layer, tensors), scale)
-        return attention, replace(self.feed_forward(settings, tensors), scale=scale)
+        return PreNorm(rms_norm(f"{stem}_norm", settings), branch, scale)
 
     def attention(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> Module:
         # In Granite's GGUF files, this key says whether heads are rotated at all.
@@ -35,8 +34,7 @@ class Granite(Family):
 
 def _multiplier(settings: Hyperparameters, gguf_key: str, folder_key: str, default: float = 1.0) -> float:
     """A multiplier of 0 means that there is none."""
-    key = gguf_key if isinstance(settings, GgufHyperparameters) else folder_key
-    return settings.keys.optional(key, float) or default
+    return settings.get(gguf_key, folder_key, float, 0.0) or default
 
 
 FAMILY = Granite("granitemoe", ("granitemoe",), adjacent_rope_in_gguf=True)

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from numoe.graph.parameters import Delta
+from numoe.graph.parameters import RecurrentHeads
 from numoe.models.families import qwen3next
 from numoe.models.hyperparameters import GgufHyperparameters, Hyperparameters
 
 
 class Qwen35(qwen3next.Qwen3Next):
-    def delta(self, settings: Hyperparameters) -> Delta:
-        return replace(super().delta(settings), is_tiled=isinstance(settings, GgufHyperparameters))
+    def recurrent_heads(self, settings: Hyperparameters) -> RecurrentHeads:
+        return replace(super().recurrent_heads(settings), is_tiled=isinstance(settings, GgufHyperparameters))
 
 
 FAMILY = Qwen35("qwen35moe", ("qwen3_5_moe", "qwen3_5_moe_text"), needs=qwen3next.FAMILY.needs)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numoe.checkpoint.byte_ranges import files_of
 from numoe.checkpoint.changes import UNCHANGED, Changes
-from numoe.checkpoint.stamps import stamp_of
+from numoe.checkpoint.stamps import Stamp, stamp_of
 from numoe.models.model import LanguageModel
 from numoe.models.reading.folder import read_folder
 from numoe.models.reading.gguf import read_gguf
@@ -17,4 +17,9 @@ def open_model(path: Path, quantize: str = "none", changes: Changes = UNCHANGED)
     model = read_folder(path, quantize, changes) if os.path.isdir(path) else read_gguf(path, changes)
     files = files_of(path) + [Path(adapter.path) for adapter in changes.adapters]
     stamps = tuple(stamp_of(file) for file in files)
-    return replace(model, checkpoint=replace(model.checkpoint, stamps=stamps))
+    return _stamped(model, stamps)
+
+
+def _stamped(model: LanguageModel, stamps: tuple[Stamp, ...]) -> LanguageModel:
+    predictor = model.predictor and _stamped(model.predictor, stamps)
+    return replace(model, checkpoint=replace(model.checkpoint, stamps=stamps), predictor=predictor)

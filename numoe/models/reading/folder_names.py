@@ -5,14 +5,30 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from numoe.checkpoint.tensor import Checkpoint, Tensor
-from numoe.checkpoint.weight_types import NATIVE
+from numoe.checkpoint.weight_types import INTEGERS, NATIVE
 from numoe.errors import InputError
+from numoe.graph.weights import NGRAM_TABLE
+from numoe.models.reading.assembly import HASHES_PREFIX, may_hold_integers
 
 # These tables leave out the endings "weight" and "bias".
-_MODEL_NAMES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+_MODEL_NAMES = {
+    **dict.fromkeys(("embed_tokens", "embeddings", "word_embeddings", "embed"), "token_embd"),
+    **dict.fromkeys(("norm", "norm_f"), "output_norm"),
+    **dict.fromkeys(("lm_head", "head"), "output"),
+    **{f"hc_head{joint}{part}": f"output_hc_{part}" for part in ("fn", "base", "scale") for joint in ("_", ".hc_")},
+    "hyper_connection_mixer.hc_norm": "output_hc_norm",
+    "hyper_connection_mixer.input_mix_weight_down": "output_hc_down",
+    "hyper_connection_mixer.input_mix_weight_up": "output_hc_up",
+}
 _BLOCK_NAMES = {
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
+    **dict.fromkeys(("enorm", "pre_fc_norm_embedding"), "nextn.enorm"),
+    **dict.fromkeys(("hnorm", "pre_fc_norm_hidden"), "nextn.hnorm"),
+    **dict.fromkeys(("eh_proj", "fc"), "nextn.eh_proj"),
+    "embed_tokens": "nextn.embed_tokens",
+    "shared_head.norm": "nextn.shared_head_norm",
+    "shared_head.head": "nextn.shared_head_head",
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
     "self_attn.v_proj": "attn_v",
@@ -58,45 +74,74 @@ _BLOCK_NAMES = {
     "mlp.shared_experts.down_proj": "ffn_down_shexp",
 }
 _EXPERT_NAMES = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
-_IN_BLOCK = re.compile(r"model\.layers\.(\d{1,9})\.(?:mlp\.experts\.(\d{1,9})\.)?(.+)")
+_NGRAM_HASHES = {
+    "ple.ple_embedding.layer_multipliers": "multipliers",
+    "ple.ple_embedding.ngram_heads_offsets": "offsets",
+    "ple.ple_embedding.ngram_heads_vocab_sizes": "sizes",
+}
+_NGRAM_TABLE_PART = re.compile(r"ple\.ple_embedding\.ngram_embedding(?:\.shard_(0|[1-9][0-9]{0,8}))?\.weight")
+_PREFIXES = re.compile(r"^((model|language_model|backbone)\.)+")
+_IN_BLOCK = re.compile(r"layers\.(\d{1,9})\.(?:(?:mlp|mixer|ffn)\.experts\.(\d{1,9})\.)?(.+)")
 _UNUSED = re.compile(
     r"(model\.)?(visual|vision_\w+|embed_vision|multi_modal_projector|mm_projector|mtp)\.|.*rotary_emb\.inv_freq$"
 )
 
 
-def with_gguf_names(stored: dict[str, Tensor], folder: Path, family_names: Mapping[str, str]) -> Checkpoint:
+def with_gguf_names(
+    stored: dict[str, Tensor], folder: Path, family_names: Mapping[str, str], layers: int
+) -> Checkpoint:
     """`family_names` has whole GGUF names. A name with no counterpart stays as it is, for a later check to report."""
     tensors = {}
     skipped = {}
+    has_qwens_predictor = "mtp.fc.weight" in stored and "mtp.pre_fc_norm_hidden.weight" in stored
     for name, tensor in stored.items():
+        if has_qwens_predictor:
+            name = _as_extra_block(name, layers)
         if _UNUSED.match(name):
             skipped[name] = tensor
             continue
-        if tensor.type.number not in NATIVE:
+        gguf_name = _gguf_name(name, family_names)
+        is_table = tensor.type in INTEGERS and may_hold_integers(gguf_name)
+        if tensor.type.number not in NATIVE and not is_table:
             raise InputError(
                 f"{folder}: {name!r:.200} is {tensor.type.name!r}. "
-                "numoe reads F32, F16 and BF16 safetensors, and FP8 and MXFP4 ones with their scales."
+                "numoe reads F32, F16 and BF16 safetensors, and FP8, MXFP4 and NVFP4 ones with their scales."
             )
-        gguf_name = _gguf_name(name, family_names)
         if gguf_name in tensors:
             raise InputError(f"{folder} has {name!r:.200} and another tensor for the same purpose.")
         tensors[gguf_name] = tensor
     return Checkpoint(folder, tensors, skipped)
 
 
+def _as_extra_block(name: str, layers: int) -> str:
+    """Qwen keeps its block for multi-token prediction apart. Others number it after the model's blocks."""
+    name = re.sub(r"^mtp\.norm\.", "mtp.shared_head.norm.", name)
+    return re.sub(r"^mtp\.(layers\.0\.|(?!layers\.))", f"layers.{layers}.", name)
+
+
 def _gguf_name(name: str, family_names: Mapping[str, str]) -> str:
-    ending = "bias" if name.endswith("bias") else "weight"
-    stem = name[: -len(ending) - 1] if name.endswith(ending) else name
-    stem = stem.replace("language_model.", "").replace("block_sparse_moe", "mlp")
-    match = _IN_BLOCK.fullmatch(stem)
+    path = _PREFIXES.sub("", name).replace("block_sparse_moe", "mlp")
+    ending = "bias" if path.endswith("bias") else "weight"
+    match = _IN_BLOCK.fullmatch(path)
     if match is None:
-        return f"{_MODEL_NAMES[stem]}.{ending}" if stem in _MODEL_NAMES else name
+        stem = _MODEL_NAMES.get(_stem_of(path))
+        return f"{stem}.{ending}" if stem else name
 
     layer, expert, rest = match.groups()
-    if expert and rest in _EXPERT_NAMES:
-        return f"blk.{layer}.ffn_{_EXPERT_NAMES[rest]}.{expert}.{ending}"
-    if not expert and rest in family_names and ending == "weight":
-        return f"blk.{layer}.{family_names[rest]}"
-    if not expert and rest in _BLOCK_NAMES:
-        return f"blk.{layer}.{_BLOCK_NAMES[rest]}.{ending}"
-    return f"blk.{layer}.{name}"
+    if expert:
+        projection = _EXPERT_NAMES.get(_stem_of(rest))
+        return f"blk.{layer}.ffn_{projection}.{expert}.{ending}" if projection else f"blk.{layer}.{name}"
+    table_part = _NGRAM_TABLE_PART.fullmatch(rest)
+    if table_part:
+        return f"{NGRAM_TABLE}.{table_part[1] or 0}.weight"
+    if rest in _NGRAM_HASHES:
+        return HASHES_PREFIX + _NGRAM_HASHES[rest]
+    own_name = family_names.get(rest.removesuffix(".weight"))
+    if own_name:
+        return f"blk.{layer}.{own_name}"
+    stem = _BLOCK_NAMES.get(_stem_of(rest))
+    return f"blk.{layer}.{stem}.{ending}" if stem else f"blk.{layer}.{name}"
+
+
+def _stem_of(name: str) -> str:
+    return re.sub(r"[._](weight|bias)$", "", name)

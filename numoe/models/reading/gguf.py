@@ -5,17 +5,19 @@ from pathlib import Path
 
 from numoe.checkpoint.changes import Changes
 from numoe.checkpoint.gguf_splits import read_splits, splits_of
+from numoe.checkpoint.scales import with_gguf_scales
 from numoe.checkpoint.settings import Settings
 from numoe.checkpoint.tensor import Checkpoint, Tensor
-from numoe.checkpoint.weight_types import F32, NATIVE, Q8_0
+from numoe.checkpoint.weight_types import F32, INTEGERS, NATIVE, Q8_0
 from numoe.errors import InputError
 from numoe.models.families.registry import find_family
 from numoe.models.hyperparameters import GgufHyperparameters
 from numoe.models.model import LanguageModel
 from numoe.models.reading.adapters import with_adapter
-from numoe.models.reading.assembly import assemble, check_tensors, stays_float32
+from numoe.models.reading.assembly import assemble, check_tensors, may_hold_integers, stays_float32
 from numoe.models.reading.gguf_keys import refuse_unread_keys
 from numoe.models.reading.overrides import overridden_metadata
+from numoe.models.reading.predictor import assemble_predictor, has_only_a_predictor, with_predictor
 
 _VISION_PREFIXES = ("v.", "mm.")
 _OTHER_FILES = {"adapter": "an adapter", "imatrix": "an importance matrix", "mmproj": "a vision projector"}
@@ -28,11 +30,11 @@ def read_gguf(path: Path, changes: Changes) -> LanguageModel:
 
     tensors = {}
     skipped = {}
-    for name, tensor in header.tensors.items():
+    for name, tensor in with_gguf_scales(header.tensors, path, family.own_scales).items():
         if name.startswith(_VISION_PREFIXES):
             skipped[name] = tensor
         else:
-            tensors[name] = _with_held_type(name, tensor)
+            tensors[name] = _with_held_type(name, tensor, path)
     if "token_embd.weight" not in tensors:
         raise InputError(f"{path} lacks the tensor token_embd.weight. It may hold only a vocabulary.")
     for adapter in changes.adapters:
@@ -41,10 +43,13 @@ def read_gguf(path: Path, changes: Changes) -> LanguageModel:
     metadata = overridden_metadata(header.metadata, changes.metadata, architecture, path)
     keys = Settings(metadata, path, f"{architecture}.")
     settings = GgufHyperparameters(keys, tensors, family.adjacent_rope_in_gguf)
-    model = assemble(family, settings, Checkpoint(splits_of(path)[0], tensors, skipped))
+    stored = Checkpoint(splits_of(path)[0], tensors, skipped)
+    if has_only_a_predictor(settings, stored):
+        return assemble_predictor(family, settings, stored)
+    model = assemble(family, settings, stored)
     refuse_unread_keys(keys.unread(), metadata, architecture, path)
     check_tensors(model)
-    return model
+    return with_predictor(model, family, settings, stored)
 
 
 def _architecture(general: Settings) -> str:
@@ -57,7 +62,9 @@ def _architecture(general: Settings) -> str:
     return architecture
 
 
-def _with_held_type(name: str, tensor: Tensor) -> Tensor:
+def _with_held_type(name: str, tensor: Tensor, path: Path) -> Tensor:
+    if tensor.type in INTEGERS and not may_hold_integers(name):
+        raise InputError(f"{path}: {name!r:.200} has weight type {tensor.type.name}, which numoe cannot decode.")
     if stays_float32(name, tensor):
         return replace(tensor, held_as=F32)
     if tensor.type.number not in NATIVE:

@@ -14,7 +14,7 @@ _HARMLESS_SECTIONS = ("general", "tokenizer", "split", "quantize", "imatrix", "t
 # An architecture's keys that repeat what the tensors' shapes say, or that matter only to images or embeddings.
 _HARMLESS_KEYS = re.compile(
     r"vocab_size|(expert_(shared_)?)?feed_forward_length|expert_(shared|used)_count|leading_dense_block_count"
-    r"|attention\.(q_lora_rank|value_length|layer_norm_epsilon|recurrent_layers)|ssm\.inner_size"
+    r"|attention\.(q_lora_rank|value_length|recurrent_layers)|ssm\.inner_size"
     r"|full_attention_interval|rope\.scaling\.finetuned|tensor_data_layout|pooling_type"
     r"|rope\.dimension_sections|.*mrope.*|vision\..*|.*_token_id"
 )

@@ -1,4 +1,4 @@
-"""Gated feed-forward networks: dense ones, routed experts, and the router that chooses among those."""
+"""Feed-forward networks: dense ones, routed experts, and the router that chooses among those."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,14 +6,14 @@ from pathlib import Path
 
 from numoe.errors import InputError
 from numoe.graph.builder import GraphBuilder
-from numoe.graph.parameters import SWIGLU, Activation, Routing
+from numoe.graph.parameters import SWIGLU, Activation, Routing, Scoring
 from numoe.graph.rows import Rows
 from numoe.graph.weights import ExpertWeights, Matrix, Vector
-from numoe.models.sublayers.base import Division, Layer, LayerTensors, Module, Shapes
+from numoe.models.sublayers.base import Branch, Division, Layer, LayerTensors, Module, Part, Shapes
+from numoe.models.sublayers.vocabulary import Lookup
 from numoe.plan import EXPERTS, Shard
 
-_PROJECTIONS = ("gate", "up", "down")
-_SIGMOID_GATE = Routing(top_k=1, normalise=False, is_sigmoid=True)
+_SIGMOID_GATE = Routing(top_k=1, normalise=False, scoring=Scoring.SIGMOID)
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,12 @@ class DenseFeedForward(Module):
     @property
     def _stems(self) -> list[str]:
         suffix = "_shexp" if self.is_shared_expert else ""
-        return [f"ffn_{projection}{suffix}" for projection in _PROJECTIONS]
+        return [f"ffn_{projection}{suffix}" for projection in self.activation.projections]
 
     def shapes(self) -> Shapes:
-        gate, up, down = self._stems
-        shapes: Shapes = {
-            f"{gate}.weight": (self.width, self.hidden),
-            f"{up}.weight": (self.width, self.hidden),
-            f"{down}.weight": (self.hidden, self.width),
-        }
+        *inward, down = self._stems
+        shapes: Shapes = {f"{stem}.weight": (self.width, self.hidden) for stem in inward}
+        shapes[f"{down}.weight"] = (self.hidden, self.width)
         if self.has_sigmoid_gate:
             shapes["ffn_gate_inp_shexp.weight"] = (1, self.hidden)
         return shapes
@@ -68,7 +65,7 @@ class RoutedExperts(Module):
 
     def shapes(self) -> Shapes:
         shapes: Shapes = {}
-        for projection in _PROJECTIONS:
+        for projection in self.activation.projections:
             matrix = (self.hidden, self.width) if projection == "down" else (self.width, self.hidden)
             shapes[f"ffn_{projection}_exps.weight"] = (self.experts, *matrix)
             if self.has_biases:
@@ -80,14 +77,14 @@ class RoutedExperts(Module):
 
     def build(self, graph: GraphBuilder, tensors: LayerTensors, shard: Shard, inputs: Sequence[Rows]) -> Rows:
         x, routes = inputs
-        stems = [f"ffn_{projection}_exps" for projection in _PROJECTIONS]
+        stems = [f"ffn_{projection}_exps" for projection in self.activation.projections]
         biases = tuple(tensors.name(stem, "bias") for stem in stems) if self.has_biases else ()
         weights = ExpertWeights(tuple(map(tensors.name, stems)), shard.slices, biases)
         return graph.experts(x, routes, weights, self.activation, label=self.kind, streamed=shard.streamed)
 
 
 @dataclass(frozen=True)
-class Router:
+class Router(Part):
     """It is small, so it runs on the stage."""
 
     hidden: int
@@ -95,8 +92,12 @@ class Router:
     routing: Routing
     has_bias: bool = False
     has_preferences: bool = False  # They sway the choice of experts, but not the weights.
+    given: str = ""  # This may name a value that has each row's experts. The router then only weighs them.
 
-    def shapes(self) -> Shapes:
+    def takes(self) -> dict[str, int]:
+        return {self.given: self.routing.top_k} if self.given else {}
+
+    def stage_shapes(self) -> Shapes:
         shapes: Shapes = {"ffn_gate_inp.weight": (self.experts, self.hidden)}
         if self.has_bias:
             shapes["ffn_gate_inp.bias"] = (self.experts,)
@@ -108,7 +109,9 @@ class Router:
         name = layer.tensors.name
         bias = Vector(name("ffn_gate_inp", "bias")) if self.has_bias else None
         preferences = Vector(name("exp_probs_b", "bias")) if self.has_preferences else None
-        return layer.graph.route(x, Matrix(name("ffn_gate_inp"), bias=bias), self.routing, layer.number, preferences)
+        given = layer.values.pop(self.given) if self.given else None
+        matrix = Matrix(name("ffn_gate_inp"), bias=bias)
+        return layer.graph.route(x, matrix, self.routing, layer.number, preferences, given)
 
     def check(self, where: Path) -> None:
         groups = self.routing.groups
@@ -121,3 +124,52 @@ class Router:
         candidates = self.experts // groups * used_groups
         if top_k > candidates:
             raise InputError(f"{where}: each token is to use {top_k} of only {candidates} experts.")
+
+
+@dataclass(frozen=True)
+class ExpertLookup(Lookup):
+    """A table that has each token's experts in one block. The value has the table's name."""
+
+    vocabulary: int
+    top_k: int
+
+    @property
+    def width(self) -> int:
+        return self.top_k
+
+    def global_shapes(self) -> Shapes:
+        return {self.name: (self.vocabulary, self.top_k)}
+
+    def build(self, graph: GraphBuilder) -> Rows:
+        return graph.embed(Matrix(self.name), scale=1.0)
+
+
+@dataclass(frozen=True)
+class MixtureOfExperts(Branch):
+    """A shared expert runs beside the routed ones, so both cost one call to each worker."""
+
+    router: Router
+    shared: DenseFeedForward | None
+    routed: RoutedExperts
+
+    def run(self, layer: Layer, x: Rows) -> list[Rows]:
+        modules = (self.shared, self.routed) if self.shared else (self.routed,)
+        return layer.run(modules, x, self.router.build(layer, x))
+
+
+@dataclass(frozen=True)
+class LatentMixture(MixtureOfExperts):
+    """The routed experts work on narrower rows than the router and the shared expert do."""
+
+    def stage_shapes(self) -> Shapes:
+        return {
+            "ffn_latent_down.weight": (self.routed.hidden, self.router.hidden),
+            "ffn_latent_up.weight": (self.router.hidden, self.routed.hidden),
+        }
+
+    def run(self, layer: Layer, x: Rows) -> list[Rows]:
+        routes = self.router.build(layer, x)
+        (latent,) = layer.project(x, "ffn_latent_down")
+        mixed = layer.graph.sum(layer.run((self.routed,), latent, routes))
+        (routed,) = layer.project(mixed, "ffn_latent_up")
+        return [routed, *self.shared.run(layer, x)] if self.shared else [routed]

@@ -13,7 +13,7 @@ from numoe.graph.builder import WHOLE, GraphBuilder
 from numoe.graph.parameters import Attention, Rope
 from numoe.graph.rows import Rows
 from numoe.models.sublayers.attention import check_rope_fits, head_granule, rope_shapes
-from numoe.models.sublayers.base import Division, LayerTensors, Module, Shapes, columns_of
+from numoe.models.sublayers.base import CacheKind, Division, LayerTensors, Module, Shapes, columns_of
 from numoe.plan import Shard
 
 
@@ -22,7 +22,6 @@ class LatentAttention(Module):
     """A shard has some query heads. Every shard computes and caches the whole latent."""
 
     kind = "attention"
-    cache = "pages"
 
     heads: int
     head_size: int  # This is the size of a query, whose last values are rotated.
@@ -32,6 +31,11 @@ class LatentAttention(Module):
     scale: float
     epsilon: float
     query_rank: int = 0  # If this is set, the queries come from a latent of their own.
+    # If this is set, the inputs also have the queries' latent, and an indexer's choices of so many tokens each.
+    ratio: int = 0
+
+    def cache(self) -> CacheKind:
+        return "pages"
 
     @property
     def unrotated_size(self) -> int:
@@ -47,9 +51,10 @@ class LatentAttention(Module):
             "attn_v_b.weight": (values, self.rank),
             "attn_output.weight": (self.hidden, values),
         }
-        if self.query_rank:
+        if self.query_rank and not self.ratio:
             shapes["attn_q_a.weight"] = (self.query_rank, self.hidden)
             shapes["attn_q_a_norm.weight"] = (self.query_rank,)
+        if self.query_rank:
             shapes["attn_q_b.weight"] = (queries, self.query_rank)
         else:
             shapes["attn_q.weight"] = (queries, self.hidden)
@@ -63,18 +68,25 @@ class LatentAttention(Module):
 
     def build(self, graph: GraphBuilder, tensors: LayerTensors, shard: Shard, inputs: Sequence[Rows]) -> Rows:
         (heads,) = shard.slices
-        queries, latent_and_key = self._project(graph, tensors, inputs[0], heads)
+        queries, latent_and_key = self._project(graph, tensors, inputs, heads)
 
-        unrotated = graph.splice([(queries, slice(self.unrotated_size))], len(heads))
-        (absorbed,) = graph.project(unrotated, tensors.matrix("attn_k_b", columns_of(heads, self.rank)))
-        queries = graph.splice([(absorbed, WHOLE), (queries, slice(self.unrotated_size, None))], len(heads))
+        to_latents = tensors.matrix("attn_k_b", columns_of(heads, self.rank))
+        if self.rope.size:
+            unrotated = graph.splice([(queries, slice(self.unrotated_size))], len(heads))
+            (absorbed,) = graph.project(unrotated, to_latents)
+            queries = graph.splice([(absorbed, WHOLE), (queries, slice(self.unrotated_size, None))], len(heads))
+        else:
+            (queries,) = graph.project(queries, to_latents)
 
         latent = graph.splice([(latent_and_key, slice(self.rank))])
         latent = graph.norm(latent, tensors.name("attn_kv_a_norm"), self.epsilon)
         keys = graph.splice([(latent, WHOLE), (latent_and_key, slice(self.rank, None))])
 
-        attention = Attention(keys.width, self.rope, self.scale, rope_at=self.rank, latent_size=self.rank)
-        mixed_latents = graph.attend(queries, keys, None, attention, cache=tensors.prefix + self.kind)
+        attention = Attention(
+            keys.width, self.rope, self.scale, rope_at=self.rank, latent_size=self.rank, ratio=self.ratio or 1
+        )
+        choices = inputs[2] if self.ratio else None
+        mixed_latents = graph.attend(queries, keys, None, attention, tensors.prefix + self.kind, choices)
         value_columns = columns_of(heads, self.value_size)
         (mixed,) = graph.project(mixed_latents, tensors.matrix("attn_v_b", value_columns))
         return graph.project(mixed, tensors.matrix("attn_output", inputs=value_columns))[0]
@@ -86,13 +98,20 @@ class LatentAttention(Module):
         if self.unrotated_size not in range(32, 513, 32):
             raise unsupported(where, "a latent with heads whose unrotated part is not a multiple of 32 long")
 
-    def _project(self, graph: GraphBuilder, tensors: LayerTensors, x: Rows, heads: range) -> tuple[Rows, ...]:
+    def _project(
+        self, graph: GraphBuilder, tensors: LayerTensors, inputs: Sequence[Rows], heads: range
+    ) -> tuple[Rows, ...]:
         """Returns the queries, and each row's latent followed by its key."""
+        x = inputs[0]
         query_columns = columns_of(heads, self.head_size)
         to_latent = tensors.matrix("attn_kv_a_mqa")
         if not self.query_rank:
             return graph.project(x, tensors.matrix("attn_q", query_columns), to_latent)
-        query_latent, latent_and_key = graph.project(x, tensors.matrix("attn_q_a"), to_latent)
-        query_latent = graph.norm(query_latent, tensors.name("attn_q_a_norm"), self.epsilon)
+        if self.ratio:
+            query_latent = inputs[1]
+            (latent_and_key,) = graph.project(x, to_latent)
+        else:
+            query_latent, latent_and_key = graph.project(x, tensors.matrix("attn_q_a"), to_latent)
+            query_latent = graph.norm(query_latent, tensors.name("attn_q_a_norm"), self.epsilon)
         (queries,) = graph.project(query_latent, tensors.matrix("attn_q_b", query_columns))
         return queries, latent_and_key

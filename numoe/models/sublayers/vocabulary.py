@@ -1,30 +1,58 @@
 """The two ends of a model: from tokens to rows, and from rows to tokens. A shard has a slice of the tokens."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from numoe.graph.builder import WHOLE, GraphBuilder
+from numoe.graph.builder import GraphBuilder
 from numoe.graph.rows import Rows
 from numoe.limits import PANEL_COLUMNS
-from numoe.models.sublayers.base import RESIDUAL, Division, Layer, LayerTensors, Module, RmsNorm, Shapes, Sublayer
+from numoe.models.sublayers.base import RESIDUAL, Division, Layer, LayerTensors, Module, Part, Reader, Shapes, Sublayer
 from numoe.plan import EMBEDDINGS, OUTPUT, Shard
 
 
 @dataclass(frozen=True)
+class Lookup(Part, ABC):
+    """A value that follows from the tokens, and that a block takes. So only the first stage needs the tokens."""
+
+    name: str
+
+    @property
+    @abstractmethod
+    def width(self) -> int: ...
+
+    @abstractmethod
+    def build(self, graph: GraphBuilder) -> Rows: ...
+
+
+@dataclass(frozen=True)
 class TokenEmbedding(Module):
+    """Its result is each token's embedding, and then the lookups' values. With lookups, it is not divided."""
+
     kind = EMBEDDINGS
 
     vocabulary: int
     scale: float = 1.0
+    streams: int = 1  # The residual stream starts as so many copies.
+    lookups: tuple[Lookup, ...] = ()
 
     def shapes(self) -> Shapes:
         return {"token_embd.weight": (self.vocabulary, self.hidden)}
 
     def division(self, tensors: LayerTensors) -> Division:
-        return Division(self.vocabulary, PANEL_COLUMNS)
+        return Division(self.vocabulary, self.vocabulary if self.lookups else PANEL_COLUMNS)
 
     def build(self, graph: GraphBuilder, tensors: LayerTensors, shard: Shard, inputs: Sequence[Rows]) -> Rows:
-        return graph.embed(tensors.matrix("token_embd", shard.slices[0]), self.scale)
+        embedded = graph.embed(tensors.matrix("token_embd", shard.slices[0]), self.scale)
+        return graph.join([embedded, *(lookup.build(graph) for lookup in self.lookups)])
+
+    def result_width(self, shard: Shard) -> int:
+        return self.hidden + sum(lookup.width for lookup in self.lookups)
+
+    def values_in(self, graph: GraphBuilder, result: Rows) -> dict[str, Rows]:
+        embedded, *looked_up = graph.split(result, [self.hidden, *(lookup.width for lookup in self.lookups)])
+        values = {lookup.name: rows for lookup, rows in zip(self.lookups, looked_up, strict=True)}
+        return {RESIDUAL: graph.join([embedded] * self.streams), **values}
 
 
 @dataclass(frozen=True)
@@ -57,21 +85,11 @@ class OutputProjection(Module):
 class OutputLayer(Sublayer):
     """It uses up the residual stream, and samples."""
 
-    norm: RmsNorm
+    reader: Reader
     projection: OutputProjection
     logit_divisor: float = 1.0
 
-    @property
-    def modules(self) -> tuple[Module, ...]:
-        return (self.projection,)
-
-    def shapes(self) -> Shapes:
-        return self.norm.shapes()
-
     def build(self, layer: Layer) -> None:
-        x = self.norm.build(layer, layer.values.pop(RESIDUAL))
-        slices = layer.run(self.modules, x)
-        logits = slices[0]
-        if len(slices) > 1:
-            logits = layer.graph.splice([(rows, WHOLE) for rows in slices])
+        x = self.reader.build(layer, layer.values.pop(RESIDUAL))
+        logits = layer.graph.join(self.projection.run(layer, x))
         layer.graph.sample(logits, 1 / self.logit_divisor)

@@ -68,6 +68,7 @@ def _cases(args: Namespace) -> Iterator[tuple[dict[str, Any], Namespace, Deploym
         raise InputError(f"The lists and --sweep together ask for more than {sweep.MAX_COMBINATIONS} runs.")
     for listed, own_args in args.variants:
         own_args.ctx_size = own_args.ctx_size or _workload_from(own_args).pages * PAGE_TOKENS
+        own_args.swa_full = True  # Each repetition goes back to the same prefix, whose window must still be there.
         deployment = deployment_from(own_args)
         for settings in swept:
             yield {**listed, **settings}, own_args, sweep.applied(deployment, settings)

@@ -240,9 +240,10 @@ _PLACEMENT = [
         "-cuda --cuda-params -op --offload-policy -grt --graph-reduce-type VALUE",
         "-bs --backend-sampling; BACKEND_SAMPLING",
     ),
+    _works("--swa-full", "SWA_FULL"),
     *_idle(
         "All requests share one paged KV cache, which always keeps their prefixes.",
-        "--swa-full --swa-compress; SWA_FULL",
+        "--swa-compress",
         "-dt --defrag-thold N; DEFRAG_THOLD",
         "-kvu --kv-unified -no-kvu --no-kv-unified; KV_UNIFIED",
         "-cb --cont-batching -nocb --no-cont-batching; CONT_BATCHING",
@@ -269,8 +270,9 @@ _DRAFTS = [
     _works("--draft-max --draft --draft-n --spec-draft-n-max N", "SPEC_DRAFT_N_MAX"),
     _works("--draft-min --draft-n-min --spec-draft-n-min N", "SPEC_DRAFT_N_MIN"),
     _becomes("--spec-type KINDS", "--draft-max 0", "none"),
+    _becomes("--spec-type KINDS", "--mtp", "draft-mtp", "mtp"),
     *_idle(
-        "numoe drafts by lookup and with -md, as far as that pays. Drafts never change an answer.",
+        "numoe drafts by lookup, multi-token prediction and -md, as far as that pays. Drafts never change an answer.",
         "--spec-type KINDS; SPEC_TYPE",
         "--spec-default",
         "--spec-draft-p-min --draft-p-min --spec-draft-p-split --draft-p-split --spec-draft-sampling VALUE",

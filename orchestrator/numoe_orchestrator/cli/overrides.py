@@ -85,6 +85,8 @@ def _model(model: Model, args: Namespace) -> Model:
         step_rows=min(args.ubatch_size or model.step_rows, args.batch_size or MAX_STEP_ROWS),
         cache_type_k=args.cache_type_k,
         cache_type_v=args.cache_type_v,
+        swa_full=args.swa_full,
+        mtp=args.mtp if args.draft_max and args.command not in ("bench", "perplexity") else False,
         **{key: getattr(args, key) or None for key in ROPE_OVERRIDES},
     )
     if args.rope_freq_scale:

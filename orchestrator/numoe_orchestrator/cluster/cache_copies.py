@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from numoe.cache_entries import HEADER, DamagedEntryError, failure_text, lay_out, read_parts, write_parts
+from numoe.plan import CacheItem
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.cluster.cluster import Cluster
 
@@ -31,20 +32,20 @@ class Outcome(NamedTuple):
 class CacheCopier:
     """A local worker opens the files itself. For a remote worker, the orchestrator does."""
 
-    def __init__(self, cluster: Cluster, holds_states: bool) -> None:
+    def __init__(self, cluster: Cluster, kind: CacheItem) -> None:
         self._cluster = cluster
         self._caches: dict[int, list[_Sizes]] = {}  # The keys are the workers' numbers.
         self._savers: dict[str, int] = {}  # Where several workers hold a part, the first saves it.
         sizes: _Sizes = {}
         for index, member in enumerate(cluster.members):
             for cache in member.caches.caches:
-                if cache.holds_states == holds_states:
+                if cache.kind == kind:
                     self._caches.setdefault(index, []).append(dict(cache.parts))
                     self._savers = dict.fromkeys(cache.parts, index) | self._savers
                     sizes.update(cache.parts)
         self._offsets, self.entry_bytes = lay_out(sizes)
         # Only a copier with the same format can read this one's entries.
-        self.format = hashlib.sha256(HEADER + repr((holds_states, sorted(sizes.items()))).encode()).digest()
+        self.format = hashlib.sha256(HEADER + repr((kind, sorted(sizes.items()))).encode()).digest()
 
     async def save(self, entries: Sequence[Entry]) -> Outcome:
         """The entries' files must exist."""

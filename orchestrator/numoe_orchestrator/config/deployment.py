@@ -136,6 +136,13 @@ class Model(Section):
         description="Of a model with recurrent blocks: one for each running request, and others for prefixes. "
         "The default is 8.",
     )
+    swa_full: bool = Field(
+        default=False, description="As --swa-full: layers that have a sliding window keep the whole context too."
+    )
+    mtp: bool | None = Field(
+        default=None,
+        description="Whether to draft by multi-token prediction. The default is to, if the model has it and it fits.",
+    )
     lora: Annotated[tuple[Adapter, ...], _ADAPTERS, written_as(write_adapters)] = Field(
         default=(), description="LoRA adapters in GGUF, each as FILE or FILE:SCALE."
     )

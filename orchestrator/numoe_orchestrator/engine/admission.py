@@ -86,8 +86,8 @@ class Admission:
         if table_entries <= max_page_table_entries(self.cache.page_count):
             for sequence in sequences:
                 self.cache.grow(sequence, sequence.input_count + extra)
-        spare = min(len(sequence.cache.pages) * PAGE_TOKENS - sequence.input_count for sequence in sequences)
-        return min(extra, spare)
+        spare = min(self.cache.room_of(sequence) - sequence.input_count for sequence in sequences)
+        return max(0, min(extra, spare))  # A long prompt has no pages for its last window yet.
 
     def preempt(self, sequence: Sequence) -> None:
         """Takes a running sequence's pages, and puts it at the front of the queue."""

@@ -29,7 +29,11 @@ class Batch:
         end = start + count
         recurrent = sequence.recurrent
         state = StateSlots(recurrent.source, recurrent.slot, recurrent.settled, settles=end + self.max_steps - 1)
-        return sequence.policy.next_rows(sequence, start, end, state, self.max_steps)
+        rows = sequence.policy.next_rows(sequence, start, end, state, self.max_steps)
+        cache = sequence.cache
+        if not cache.window_pages:
+            return rows
+        return replace(rows, window_pages=cache.window_pages, first_window_page=cache.first_window_page)
 
     def _draft_rows(self, sequence: Sequence, count: int) -> SequenceRows:
         start = sequence.draft.computed

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from numoe.limits import MAX_OUTPUTS, MAX_STEP_ROWS, max_page_table_entries
+from numoe.limits import MAX_OUTPUTS, MAX_STEP_ROWS, MAX_STEPS, max_page_table_entries
 from numoe.plan import ModelPlan
 from numoe_orchestrator.engine.sequence import Sequence
 
-MAX_STEPS = 256  # A multi-step is never longer than this.
 CHUNK_ROWS = 256  # A chunk has this many rows until the speed is known. A step that ends a prompt is filled no further.
 CHUNK_SECONDS = 0.5  # Prompts get this much time in a step that some request's next token waits for.
 _LEAST_CHUNK_ROWS = 32

@@ -14,6 +14,7 @@ from numoe_orchestrator.engine.batch import DRAFT, SERVED, Batch
 from numoe_orchestrator.engine.kv_cache.disk import DiskTier
 from numoe_orchestrator.engine.kv_cache.pages import PagedCache
 from numoe_orchestrator.engine.kv_cache.states import RecurrentCache
+from numoe_orchestrator.engine.kv_cache.windows import WindowPages
 from numoe_orchestrator.engine.sequence import Sequence
 from numoe_orchestrator.engine.speculative.advisor import DraftLengths
 from numoe_orchestrator.engine.speculative.speculator import Speculator, count_accepted
@@ -153,7 +154,7 @@ class Scheduler:
 
         if result.tokens:
             sequence.worker_losses = 0
-            self._speculator.roll_back(sequence, old_length + accepted)
+            self._speculator.roll_back(sequence, old_length, accepted)
         if drafted:
             request = batch.draft_requests[sequence]
             self._speculator.note_verified(sequence, request, drafted, accepted)
@@ -164,7 +165,8 @@ class Scheduler:
 def _cache_for(models: tuple[ModelPlan, ...]) -> PagedCache:
     pages = models[SERVED].pages
     slots = max(model.slots for model in models)
+    windows = WindowPages(models[SERVED]) if models[SERVED].window_pages else None
     if not slots:
-        return PagedCache(pages)
+        return PagedCache(pages, windows)
     draft_has_states = any(model.slots for model in models[DRAFT:])
-    return RecurrentCache(pages, slots, draft_has_states)
+    return RecurrentCache(pages, slots, draft_has_states, windows)

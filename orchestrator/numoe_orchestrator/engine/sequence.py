@@ -45,6 +45,8 @@ class CacheState:
     """Where a sequence's keys and values are."""
 
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)  # `SequenceRows` explains this and the next.
+    first_window_page: int = 0
     computed: int = 0  # This many tokens have their keys and values in the pages.
     reused: int | None = None  # The prefix cache had this many tokens when the sequence was first admitted.
     is_pinned: bool = False  # A benchmark's pages outlive the sequence, and are never shared.

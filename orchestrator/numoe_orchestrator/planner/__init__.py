@@ -6,7 +6,7 @@ from numoe.checkpoint.stamps import Stamp
 from numoe.errors import InputError
 from numoe.limits import PAGE_TOKENS
 from numoe.plan import Plan
-from numoe_orchestrator.config.deployment import Deployment
+from numoe_orchestrator.config.deployment import Deployment, Draft, Placement
 from numoe_orchestrator.hardware.machine import Hardware
 from numoe_orchestrator.planner import advice, search
 from numoe_orchestrator.planner.budgets import Shortfall
@@ -30,13 +30,17 @@ class Planned:
 def make_plan(
     deployment: Deployment, served: ProfiledModel, hardware: Hardware, draft: ProfiledModel | None = None
 ) -> Planned:
-    """What cannot fit is an InputError that gives the shortfall, and the nearest setting that does fit."""
+    """What cannot fit is an InputError that gives the shortfall, and the nearest setting that does fit.
+
+    `draft` is the deployment's draft model, or else the served model's own predictor.
+    """
     workers = gather_workers(deployment, hardware)
     problem = Problem(deployment.model, deployment.placement, served, workers)
     fits = [_best_fit(problem)]
     stamps = served.model.checkpoint.stamps
-    if deployment.draft and draft:
-        draft_problem = Problem(deployment.draft.model, deployment.draft.placement, draft, workers, is_draft=True)
+    if draft:
+        settings = deployment.draft or _predictor_settings(deployment)
+        draft_problem = Problem(settings.model, settings.placement, draft, workers, is_draft=True)
         fits = _fit_both(problem, draft_problem, fits[0].plan.pages)
         stamps += draft.model.checkpoint.stamps
 
@@ -66,7 +70,21 @@ def _fit_both(problem: Problem, draft: Problem, pages_alone: int) -> list[Fit]:
     draft_settings = draft.settings.changed(context=problem.settings.context, states=problem.settings.states)
     draft_fit = _best_fit(replace(draft, settings=draft_settings, max_pages=pages_alone))
     fit = _best_fit(replace(problem, taken=draft_fit.usage, max_pages=draft_fit.plan.pages))
-    return [fit, replace(draft_fit, plan=replace(draft_fit.plan, pages=fit.plan.pages))]
+    draft_plan = replace(draft_fit.plan, pages=fit.plan.pages, is_predictor=draft.model.is_predictor)
+    return [fit, replace(draft_fit, plan=draft_plan)]
+
+
+def _predictor_settings(deployment: Deployment) -> Draft:
+    """A predictor that came with the model has those of its settings that name no layer."""
+    served = deployment.placement
+    placement = Placement().changed(
+        gpu_layers=0 if served.gpu_layers == 0 else "auto",
+        cpu_moe=served.cpu_moe if served.cpu_moe in ("auto", False) else True,
+        no_host=True,
+        repack=served.repack,
+        split=served.split,
+    )
+    return Draft(model=deployment.model, placement=placement)
 
 
 def _settled(deployment: Deployment, workers: WorkerSet, fits: list[Fit]) -> Deployment:

@@ -44,6 +44,7 @@ class Shortfall(Exception):
         missing = size_text(need - budget.size)
         super().__init__(f"needs {size_text(need)} on {budget.place}, which has {available}: {missing} too little.")
         self.budget = budget
+        self.need = need
 
 
 def budgets_of(problem: Problem, may_spill: bool) -> list[MemoryBudget]:

@@ -60,7 +60,7 @@ def _settings_of(plan: Plan) -> dict[str, Any]:
         "quantisation": model.quantize,
         "buffer of the CPU's weights": model.buffer,
         "shortest step that streams": model.offload_rows,
-        "draft model": plan.models[1].path if len(plan.models) > 1 else "none",
+        "draft model": _draft_of(plan),
     }
 
 
@@ -83,3 +83,10 @@ def _slices_by_holder(plan: Plan, kind: str, layer: int) -> dict[str, tuple[rang
         plan.workers[shard.worker].name + " (streamed)" * shard.streamed: shard.slices
         for shard in plan.models[0].shards_of(kind, layer)
     }
+
+
+def _draft_of(plan: Plan) -> str:
+    if len(plan.models) == 1:
+        return "none"
+    draft = plan.models[1]
+    return f"the predictor in {draft.path}" if draft.is_predictor else draft.path

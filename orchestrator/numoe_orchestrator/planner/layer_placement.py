@@ -52,7 +52,9 @@ class GpuFiller:
         self._expert_bytes = []
         for layer in range(self._blocks + 1):
             graphs = problem.profiled.unrouted_costs(layer)
-            self._layer_bytes.append(sum(costs.weight_bytes for costs in graphs) + problem.state_bytes(graphs))
+            self._layer_bytes.append(
+                sum(costs.weight_bytes for costs in graphs) + problem.state_bytes(graphs, on_gpu=True)
+            )
             self._page_bytes.append(problem.page_bytes(graphs, on_gpu=True))
             self._expert_bytes.append(divide_up(problem.profiled.routed_bytes(layer), max(1, problem.model.experts)))
 

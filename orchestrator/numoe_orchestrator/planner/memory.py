@@ -2,10 +2,10 @@
 
 from numoe.graph.costs import GraphCosts
 from numoe.graph.rows import FLOAT_BYTES, RowsShape
-from numoe.limits import max_page_table_entries
+from numoe.limits import PAGE_TOKENS, max_page_table_entries
 from numoe.plan import EMBEDDINGS, EXPERTS, OUTPUT, ModelPlan, Shard
 from numoe_orchestrator.planner.problem import Problem
-from numoe_orchestrator.planner.scratch import cpu_rows_bytes, gpu_rows_bytes
+from numoe_orchestrator.planner.scratch import cpu_rows_bytes, gpu_rows_bytes, gpu_scores_bytes
 from numoe_orchestrator.planner.usage import Usage
 
 MIB = 1 << 20
@@ -27,7 +27,8 @@ def gpu_compute_bytes(problem: Problem, worker: int, streams: bool) -> int:
     profiled = problem.profiled
     size = gpu_rows_bytes(profiled.all_costs, problem.step_rows)
     size += problem.model.residual_shape(0).buffer_bytes(problem.step_rows)  # It stays alive beside a shard's rows.
-    size += FLOAT_BYTES * max_page_table_entries(problem.pages)
+    size += 2 * FLOAT_BYTES * max_page_table_entries(problem.pages)
+    size += gpu_scores_bytes(profiled.all_costs, problem.pages * PAGE_TOKENS)
     if streams:
         size += _streaming_bytes(problem)
     if not problem.is_draft:
@@ -46,7 +47,8 @@ def _worker_usage(problem: Problem, plan: ModelPlan, worker: int, shards: list[S
             layers += stage.blocks(problem.model.layers)
     stage_graphs = [profiled.stage_work(layer).costs for layer in layers]
     shard_graphs = [profiled.shard_costs(shard) for shard in shards]
-    usage = Usage(page=problem.page_bytes(shard_graphs, is_gpu), states=problem.state_bytes(shard_graphs))
+    graphs = stage_graphs + shard_graphs
+    usage = Usage(page=problem.page_bytes(graphs, is_gpu), states=problem.state_bytes(graphs, is_gpu))
 
     buffer = _buffer_of(problem, plan, worker)
     for costs in stage_graphs:
@@ -56,7 +58,7 @@ def _worker_usage(problem: Problem, plan: ModelPlan, worker: int, shards: list[S
             _hold(usage, costs, buffer)
 
     if not is_gpu:
-        usage.compute = cpu_rows_bytes(_distinct(stage_graphs + shard_graphs), plan.step_rows)
+        usage.compute = cpu_rows_bytes(_distinct(graphs), plan.step_rows)
         usage.compute += _handed_bytes(problem, plan, worker, layers, shards)
         if not problem.is_draft:
             usage.compute += CPU_PROCESS_BYTES + _THREAD_SCRATCH_BYTES * problem.workers.plans[worker].threads

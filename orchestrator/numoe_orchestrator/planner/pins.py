@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from numoe.errors import InputError
 from numoe.plan import EMBEDDINGS, EXPERTS, OUTPUT, even_slice
 from numoe_orchestrator.config.deployment import Rule
+from numoe_orchestrator.hardware.number_lists import format_list
 from numoe_orchestrator.planner.hosts import layers_on_later_hosts
 from numoe_orchestrator.planner.problem import Problem
 
@@ -35,11 +36,29 @@ def read_pins(problem: Problem) -> Pins:
         _Overrides(problem, pins).apply()
     for number, rule in enumerate(problem.placement.rules, 1):
         _apply_rule(problem, pins, rule, f"Rule {number}")
+    _keep_off_lacking_gpus(problem, pins)
     for layer, worker in layers_on_later_hosts(problem).items():
         pins.layers[layer] = (worker,)
         if layer < problem.model.layers:
             pins.experts[layer] = dict.fromkeys(range(problem.model.experts), (worker,))
     return pins
+
+
+def _keep_off_lacking_gpus(problem: Problem, pins: Pins) -> None:
+    """A layer stays on the CPU if a GPU that it may go to lacks one of its operations. Its experts need not."""
+    workers = problem.workers
+    kept: dict[str, list[int]] = {}
+    for layer in range(problem.model.layers + 1 if workers.gpus else 0):
+        kinds = {workers.plans[worker].kind for worker in pins.layers.get(layer, workers.gpus)}
+        for costs in problem.profiled.unrouted_costs(layer):
+            for kind in kinds & costs.lacked_by:
+                pins.layers[layer] = workers.cpus
+                kept.setdefault(kind, []).append(layer)
+    for kind, layers in kept.items():
+        pins.notices.append(
+            f"The {kind} backend lacks a part of layers {format_list(sorted(set(layers)))}, so those stay on the CPU. "
+            "Their experts can still go to the GPU."
+        )
 
 
 def _group_named(problem: Problem, target: str, where: str) -> WorkerGroup:

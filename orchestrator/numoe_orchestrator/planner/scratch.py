@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from numoe.graph.costs import GraphCosts
 from numoe.graph.rows import FLOAT_BYTES, RowsShape, stride_of
+from numoe.limits import SCORED_ROWS
 
 _INT8_BYTES = 1.7  # An activation takes this much as int8, with its scales and the scratch's room to grow.
 _ATTENTION_STATE_FLOATS = 33  # A head's running sums take up to this many floats beyond its size.
@@ -33,6 +34,12 @@ def gpu_rows_bytes(graphs: Sequence[GraphCosts], step_rows: int) -> int:
     return _buffer_bytes(buffers, step_rows) + FLOAT_BYTES * step_rows * sum(_gpu_scratch(graphs).values())
 
 
+def gpu_scores_bytes(graphs: Sequence[GraphCosts], context: int) -> int:
+    """An indexer scores every entry, for a few rows at a time."""
+    ratios = [costs.indexer_ratio for costs in graphs if costs.indexer_ratio]
+    return FLOAT_BYTES * SCORED_ROWS * (context // min(ratios)) if ratios else 0
+
+
 def widest_gpu_row(graphs: Sequence[GraphCosts]) -> int:
     """Returns the most floats that any one array on a GPU has for each row of a step."""
     widths = list(_gpu_scratch(graphs).values())
@@ -52,6 +59,11 @@ def _gpu_scratch(graphs: Sequence[GraphCosts]) -> dict[object, int]:
         for cache in costs.kv_caches:
             heads = cache.query_heads + _GPU_HEAD_PADDING * cache.kv_heads
             arrays["attention", heads, cache.key_size] = heads * (cache.key_size + _ATTENTION_STATE_FLOATS)
+        for reading in costs.entry_readings:
+            if reading.most_seen:
+                arrays["attention", reading.macs] = (
+                    reading.macs
+                )  # This is twice its queries, which is more than enough.
         for width in costs.recurrent_widths:
             arrays["convolved", width] = 2 * width  # It also has each sequence's ring of earlier rows.
         for rows in costs.expert_rows:

@@ -40,7 +40,7 @@ class _Concession(NamedTuple):
 
 def best_fit(problem: Problem) -> Fit:
     pins = read_pins(problem)
-    fits = [_with_offload_rows(problem, fit) for fit in _fits(problem, pins)]
+    fits = [_with_offload_rows(problem, fit) for fit in _fits_with_either_pool(problem, pins)]
     if len(fits) > 1:
         seconds = [CostModel(problem, fit.plan).request_seconds() for fit in fits]
         fits = [fit for fit, taken in zip(fits, seconds, strict=True) if _CLEARLY_FASTER * taken <= min(seconds)]
@@ -49,10 +49,28 @@ def best_fit(problem: Problem) -> Fit:
 
 def does_fit(problem: Problem) -> bool:
     try:
-        next(_fits(problem, read_pins(problem)))
+        next(_fits_with_either_pool(problem, read_pins(problem)))
     except Shortfall:
         return False
     return True
+
+
+def _fits_with_either_pool(problem: Problem, pins: Pins) -> Iterator[Fit]:
+    """A pool for the windows makes a long context cheap, but a short one dear. The longer contexts come first."""
+    if not problem.can_free_windows:
+        yield from _fits(problem, pins)
+        return
+    fits: list[Fit] = []
+    shortfalls = []
+    for frees_windows in (True, False):
+        try:
+            fits += _fits(replace(problem, frees_windows=frees_windows), pins)
+        except Shortfall as shortfall:
+            shortfalls.append(shortfall)
+    if not fits:
+        raise min(shortfalls, key=lambda shortfall: shortfall.need)
+    useful_pages = min(pages_for(USEFUL_CONTEXT), max(fit.plan.pages for fit in fits))
+    yield from sorted((fit for fit in fits if fit.plan.pages >= useful_pages), key=lambda fit: -fit.plan.pages)
 
 
 def _fits(problem: Problem, pins: Pins) -> Iterator[Fit]:
@@ -124,6 +142,8 @@ def _balance(
         if not exceeded:
             pages = min(budget.pages(usage, layers.pages) for budget in budgets)
             plan = replace(plan, pages=pages, step_rows=min(plan.step_rows, pages * PAGE_TOKENS))
+            if problem.frees_windows:
+                plan = replace(plan, window_pages=problem.window_pages(pages), window=problem.model.longest_window)
             no_host = (buffer != "host") if problem.workers.gpus else problem.placement.no_host
             fit = Fit(plan, own_usage, layers.settings.changed(split=split, no_host=no_host))
             return _with_divided_contexts(problem, fit, sharder, budgets)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from numoe.graph.costs import GraphCosts
 from numoe.graph.rows import FLOAT_BYTES
 from numoe.limits import LEAST_PARTITION_TOKENS, PAGE_TOKENS
 from numoe.plan import EXPERTS, ModelPlan, Shard
@@ -97,7 +98,10 @@ class CostModel:
         if residual.only_outputs:
             return seconds  # What a stage does to one row is too little to count.
         rates = self._rates[worker]
-        seconds += self._compute_seconds(worker, work.costs.weight_bytes, 0, step.rows * work.costs.weight_count)
+        entry_bytes, entry_macs = _entry_work(work.costs, step)
+        float_macs = step.rows * work.costs.float_count + entry_macs
+        quantised_macs = step.rows * (work.costs.weight_count - work.costs.float_count)
+        seconds += self._compute_seconds(worker, work.costs.weight_bytes + entry_bytes, quantised_macs, float_macs)
         return seconds + rates.block + _ROW_PASSES * FLOAT_BYTES * step.rows * residual.width / rates.bandwidth
 
     def _group_seconds(self, group: ModuleGroup, layer: int, stage_worker: int, step: _Step) -> float:
@@ -129,8 +133,11 @@ class CostModel:
             used = (mean + 0.8 * math.sqrt(math.log2(shard_count) / step.rows) * deviation) / shard.size
         read_bytes = costs.weight_bytes * min(1, step.rows * used) + FLOAT_BYTES * costs.state_floats
         float_macs = _STATE_MACS * step.rows * costs.state_floats
+        entry_bytes, entry_macs = _entry_work(costs, step)
+        read_bytes += entry_bytes
+        float_macs += entry_macs
         for cache in costs.kv_caches:
-            seen = min(step.context, cache.window or step.context)
+            seen = min(step.context, cache.most_seen or step.context)
             seen = min(seen, max(LEAST_PARTITION_TOKENS, seen // shard.context.parts))
             read_bytes += seen * self._problem.cache_page_bytes(cache) / PAGE_TOKENS
             float_macs += step.rows * seen * 2 * cache.query_heads * cache.key_size
@@ -171,3 +178,14 @@ class CostModel:
             return 0
         ends = (self._rates[caller], self._rates[callee])
         return max(end.call for end in ends) + FLOAT_BYTES * floats / min(end.link for end in ends)
+
+
+def _entry_work(costs: GraphCosts, step: _Step) -> tuple[int, int]:
+    """Returns the bytes of entries that a step reads, and its multiply-adds with them."""
+    read_bytes = 0
+    macs = 0
+    for reading in costs.entry_readings:
+        seen = min(step.context // reading.entries.ratio, reading.most_seen or step.context)
+        read_bytes += 2 * seen * reading.entries.size
+        macs += step.rows * seen * reading.macs
+    return read_bytes, macs

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -12,6 +13,7 @@ from numoe.plan import BUFFERS
 from numoe.platform.memory import resident_bytes
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.cluster.cluster import Cluster
+from numoe_orchestrator.engine.speculative.advisor import Source
 from numoe_orchestrator.planner import Planned
 from numoe_orchestrator.service.service import STATES, Service
 from numoe_orchestrator.service.status import PLACEMENT_KEYS, placement_of
@@ -64,7 +66,7 @@ class StateCollector(Collector):
         labels = ["model_name", "source"]
         drafted = CounterMetricFamily("numoe_spec_decode_num_draft_tokens", "Tokens drafted.", labels=labels)
         accepted = CounterMetricFamily("numoe_spec_decode_num_accepted_tokens", "Tokens accepted.", labels=labels)
-        for source in ("lookup", "draft"):
+        for source in get_args(Source):
             drafted.add_metric([self._model, source], totals.draft_tokens[source])
             accepted.add_metric([self._model, source], totals.accepted_tokens[source])
         yield drafted

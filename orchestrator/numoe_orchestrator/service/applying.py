@@ -8,7 +8,7 @@ from numoe_orchestrator.config.deployment import Deployment, Model, Placement
 # These stay unless the new file sets them, as do the model's settings and the draft. Other keys of the placement stay
 # only if a flag set them: leaving out a rule that an earlier file had is the way to remove it.
 _LASTING_KEYS = frozenset({"threads", "threads_batch", "cpus", "isa"})
-_KEYS_FOR_ANY_MODEL = {"quantize", "context", "step_rows", "cache_type_k", "cache_type_v", "states"}
+_KEYS_FOR_ANY_MODEL = {"quantize", "context", "step_rows", "cache_type_k", "cache_type_v", "states", "swa_full"}
 WORKERS = "workers"
 
 

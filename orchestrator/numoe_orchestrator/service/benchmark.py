@@ -113,7 +113,7 @@ class Benchmark:
         tokens = self._prefixes[index] + self._random_tokens(prompt)
         forced = tokens + self._random_tokens(steps)
         policy = Generating(self._sampler, max_length=len(forced), forced=forced)
-        return Sequence(tokens, policy, cache=CacheState(self._pages[index], computed, is_pinned=True))
+        return Sequence(tokens, policy, cache=CacheState(self._pages[index], computed=computed, is_pinned=True))
 
     def _random_tokens(self, count: int) -> list[int]:
         return random.choices(self._vocabulary, k=count)

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 
 from numoe.checkpoint.tensor import Checkpoint
-from numoe.checkpoint.weight_types import NATIVE
+from numoe.checkpoint.weight_types import INTEGERS, NATIVE
 from numoe.limits import PAGE_TOKENS
 from numoe_orchestrator.config.deployment import Deployment, Placement
 from numoe_orchestrator.hardware.number_lists import format_list
@@ -18,7 +18,11 @@ def log_checkpoint(checkpoint: Checkpoint) -> None:
     skipped = checkpoint.skipped
     if skipped:
         log.info("Skipping %d tensors that generating text does not need, such as %.80r.", len(skipped), min(skipped))
-    converted = [tensor for tensor in checkpoint.tensors.values() if tensor.type.number not in NATIVE]
+    converted = [
+        tensor
+        for tensor in checkpoint.tensors.values()
+        if tensor.type.number not in NATIVE and tensor.type not in INTEGERS
+    ]
     if converted:
         counts = Counter(tensor.type.name for tensor in converted)
         log.warning(
@@ -62,9 +66,11 @@ def _log_gpus_and_hosts(planned: Planned) -> None:
         if gpu.name:
             remark = ", which is software and very slow" if gpu.is_software else ""
             log.info("%s is %s%s.", planned.plan.workers[index].name, gpu.name, remark)
-    attention_shards = [shard for shard in planned.plan.models[0].shards if shard.kind == "attention"]
+    model_plan = planned.plan.models[0]
     for index, host in worker_set.hosts.items():
-        blocks = format_list(shard.layer for shard in attention_shards if shard.worker == index)
+        blocks = format_list(
+            block for block in range(model_plan.block_count) if model_plan.stage_of(block).worker == index
+        )
         link = f"{1e3 * host.round_trip:.1f} ms there and back, {host.link / 1e6:.0f} MB/s"
         log.info("%s takes blocks %s (%s).", host.worker.name, blocks, link)
 

@@ -21,6 +21,9 @@ from numoe_orchestrator.planner import Planned, make_plan
 from numoe_orchestrator.planner.profiled_model import ProfiledModel
 from numoe_orchestrator.planner.workers import default_gpu_workers
 from numoe_orchestrator.service import notices
+from numoe_orchestrator.service.predictors import find_predictor
+
+_LEAST_CONTEXT_KEPT = 0.75
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,14 @@ class Planning:
                 "Remote workers take no adapters. Merge the adapter into the model with llama-export-lora."
             )
         deployment, hardware = _with_gpus(self._options, deployment, replace(self._hardware, hosts=hosts))
-        draft = None
+        served = self._profiled(deployment.model, deployment.placement, counts)
+        if served.model.is_predictor:
+            raise InputError(f"{served.model.checkpoint.path} only drafts for a model. Give it with -md.")
         if deployment.draft:
             draft = self._profiled(deployment.draft.model, deployment.draft.placement)
-        served = self._profiled(deployment.model, deployment.placement, counts)
-        planned = make_plan(deployment, served, hardware, draft)
+            planned = _plan_with_draft(deployment, served, hardware, draft)
+        else:
+            planned = self._plan_with_own_predictor(deployment, served, hardware)
         notices.log_plan(deployment, planned, self._options.asked_to_quantize)
         return planned
 
@@ -64,11 +70,49 @@ class Planning:
             notices.log_checkpoint(self._models[key].checkpoint)
         return self._models[key]
 
+    def _plan_with_own_predictor(self, deployment: Deployment, served: ProfiledModel, hardware: Hardware) -> Planned:
+        """By default, a predictor gives way if it does not fit, or if it would leave a much shorter context."""
+        settings = deployment.model
+        predictor = None
+        if settings.mtp is not False:
+            predictor = find_predictor(served.model, lambda file: self.model(settings.changed(source=str(file))))
+        if settings.mtp:
+            if predictor is None:
+                cause = served.model.predictor_obstacle or "it has no block for that, and no mtp file is beside it."
+                raise InputError(f"The model cannot draft by multi-token prediction: {cause}")
+            return _plan_with_draft(deployment, served, hardware, ProfiledModel(predictor))
+
+        alone = make_plan(deployment, served, hardware)
+        obstacle = "" if settings.mtp is False else served.model.predictor_obstacle
+        if predictor:
+            try:
+                planned = _plan_with_draft(deployment, served, hardware, ProfiledModel(predictor))
+                if planned.plan.models[0].pages >= _LEAST_CONTEXT_KEPT * alone.plan.models[0].pages:
+                    return planned
+                obstacle = "It would shorten the context. --mtp insists on it."
+            except InputError as error:
+                obstacle = str(error)
+        if not obstacle:
+            return alone
+        return replace(alone, notices=(*alone.notices, f"Multi-token prediction is off. {obstacle}"))
+
     def _profiled(self, settings: Model, placement: Placement, counts: Profile | None = None) -> ProfiledModel:
         model = self.model(settings)
         if not counts and placement.profile:
             counts = load_profile(Path(placement.profile), model)
         return ProfiledModel(model, counts or None)
+
+
+def _plan_with_draft(
+    deployment: Deployment, served: ProfiledModel, hardware: Hardware, draft: ProfiledModel
+) -> Planned:
+    if not draft.model.is_predictor:
+        return make_plan(deployment, served, hardware, draft)
+    if not served.model.is_predicted_by(draft.model):
+        raise InputError(f"{draft.model.checkpoint.path} was made to draft for another model.")
+    if any(worker.is_remote for worker in deployment.workers):
+        raise InputError("A predictor needs all of its model on one host.")
+    return make_plan(deployment, replace(served, model=served.model.keeping_states()), hardware, draft)
 
 
 def this_machine(numa: str | None = None) -> Hardware:

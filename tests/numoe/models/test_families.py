@@ -215,13 +215,15 @@ def test_glm_flash_is_deepseek_v3_by_another_name(tmp_path):
         assert_matches(server.client, model, EXACT)
 
 
-@pytest.mark.parametrize(("family", "is_sigmoid"), [("deepseek-v2", False), ("deepseek-v3", True), ("glm4moe", True)])
-def test_a_file_that_does_not_name_its_gating(tmp_path, family, is_sigmoid):
+@pytest.mark.parametrize(
+    ("family", "scoring"), [("deepseek-v2", "SOFTMAX"), ("deepseek-v3", "SIGMOID"), ("glm4moe", "SIGMOID")]
+)
+def test_a_file_that_does_not_name_its_gating(tmp_path, family, scoring):
     def forget(out):
         out.kv_data[0].pop(f"{FAMILIES[family][1]}.expert_gating_func", None)
 
     path = write_gguf(tmp_path / "m.gguf", make_model(family), family, edit_keys=forget)
-    assert open_model(path).blocks[-1][1].router.routing.is_sigmoid == is_sigmoid
+    assert open_model(path).blocks[-1][1].branch.router.routing.scoring.name == scoring
 
 
 def test_mxfp4_safetensors(tmp_path):

@@ -14,10 +14,11 @@ from tests.numoe.models.test_families import LLAMA_SCORES, VECTORS
 from tests.numoe.models.test_models import EXACT, ROUNDED, TOKENS, assert_matches, distance
 from tests.support.gpus import machine_with
 from tests.support.llama_cpp import run_llama
-from tests.support.processes import refusal, serving
+from tests.support.processes import serving
 from tests.support.tiny_gguf import add_tokenizer
 from tests.support.tiny_models import scores_of
 from tests.support.tiny_tokenizer import VOCABULARY
+from tests.worker.backends.gpu.test_gpu import assert_matches as assert_matches_briefly
 
 HEAD = 32
 FULL_HEAD = 64
@@ -186,7 +187,9 @@ def test_arithmetic_that_is_not_implemented_is_refused(model, tmp_path, settings
         open_model(save(model, tmp_path, **settings))
 
 
-def test_a_gpu_worker_says_what_to_do(model, tmp_path):
-    path = write_gguf(tmp_path / "m.gguf", model)
-    flags = ("--gpu", "webgpu", "-ngl", 99, "-c", 128)
-    assert "--gpu none" in refusal("run", "-m", path, "-p", "a", *flags, machine=machine_with("webgpu"))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["webgpu", "cuda"])
+def test_with_a_gpu_worker(model, tmp_path, kind):
+    flags = ("--gpu", kind, "-c", 128, "--n-cpu-moe", 1, *VECTORS)
+    with serving("-m", write_gguf(tmp_path / "m.gguf", model), *flags, machine=machine_with(kind)) as server:
+        assert_matches_briefly(server.client, model)

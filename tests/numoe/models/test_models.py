@@ -24,10 +24,10 @@ def distance(scores, model):
     return np.abs(np.array(scores) - scores_of(model, TOKENS)).mean()
 
 
-def without_a_choice(family):
+def without_a_choice(family, **changes):
     """Every token uses every expert. Rounded activations flip near-tied routers, and the flips would drown all else."""
     counts = (SETTINGS[family].get(name) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
-    return make_model(family, num_experts_per_tok=next(filter(None, counts)))
+    return make_model(family, num_experts_per_tok=next(filter(None, counts)), **changes)
 
 
 def assert_matches(client, model, allowed):

@@ -1,13 +1,15 @@
 """`numoe plan`, the example files, and expert profiles, as a user meets them."""
 
 import json
+import math
 import shutil
 
 import jsonschema
 import pytest
 import yaml
 
-from benchmarks.shapes import write_shape
+from benchmarks.shape_files import write_shape
+from benchmarks.shapes import SHAPES
 from numoe.errors import InputError
 from numoe.limits import MAX_STEP_ROWS
 from numoe.models.reading import open_model
@@ -64,6 +66,44 @@ def test_deepseek_v3_on_two_sockets_and_one_gpu(tmp_path):
     assert [layer["experts"] for layer in plan["layers"][2:4]] == [[], ["cpu0", "cpu1"]]
     assert sum(worker["weights"] for worker in plan["workers"]) == pytest.approx(671e9 * 18 / 32, rel=0.01)
     assert plan["workers"][2]["context"] == 61 * 32768 * 576 * 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "billions"),
+    [
+        ("gemma4", 25),
+        ("qwen4", 177),
+        ("nemotron", 32),
+        ("deepseek4", 284),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in {
+                "qwen35dense": 27,
+                "minimax": 229,
+                "deepseek32": 672,
+                "glm5": 744,
+                "glm5next": 313,
+                "mimo2": 309,
+                "step35": 197,
+                "ling2": 103,
+                "qwen3vl": 30.5,
+                "clover": 35,
+            }.items()
+        ),
+    ],
+)
+def test_whole_models_on_the_example_server(tmp_path, shape, billions):
+    write_shape(tmp_path / "m.gguf", shape, SHAPES[shape].layers, lambda *_: None, has_weights=False)
+    tensors = open_model(tmp_path / "m.gguf").checkpoint.tensors
+    assert sum(math.prod(tensor.shape) for tensor in tensors.values()) == pytest.approx(billions * 1e9, rel=0.02)
+    command = ("plan", "-m", tmp_path / "m.gguf", "--hardware", SERVER)
+    if billions > 600:
+        assert "GiB too little. --no-repack" in refusal(*command)
+        return
+    plan = numoe_json(*command)
+    held = sum(tensor.held_bytes for name, tensor in tensors.items() if name != "per_layer_token_embd.weight")
+    assert sum(worker["weights"] for worker in plan["workers"]) == pytest.approx(held, rel=0.04)
+    assert any(worker["weights"] for worker in plan["workers"] if worker["kind"] == "cuda")
 
 
 def test_plan_for_another_machine_and_write_its_settings(granite, tmp_path):

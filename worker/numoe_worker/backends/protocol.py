@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Protocol
 from numoe.checkpoint.weight_types import F16, WeightType
 from numoe.graph.builder import Graph
 from numoe.graph.operations import Operation
+from numoe.graph.parameters import Attention
 from numoe.graph.rows import Rows
+from numoe.plan import CacheItem
 from numoe_worker.backends.host.caches import HeldCache
 from numoe_worker.backends.host.recorder import HostRows
 from numoe_worker.backends.host.runtime import Runtime
@@ -26,12 +28,17 @@ class CacheSettings:
     key_type: WeightType = F16
     value_type: WeightType = F16
     is_precise: bool = False  # No weight is quantised, so a coarser attention would be the model's largest error.
+    window_pages: int = 0  # With 0, layers that have a window use the same pages as the others.
+
+    def kind_of(self, attention: Attention) -> CacheItem:
+        return "window" if attention.window and self.window_pages else "page"
+
+    def items_of(self, kind: CacheItem) -> int:
+        return {"page": self.pages, "window": self.window_pages, "state": self.slots}[kind]
 
 
 class Backend(Protocol):
     """A worker runs one graph at a time, or waits with no value of its own alive. So its graphs share buffers."""
-
-    def supports(self, operation: Operation) -> bool: ...
 
     def start_graph(self, graph: Graph) -> Graph:
         """Returns the graph in the form that is to be recorded next, and assigns buffers to its values."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from numoe.checkpoint.weight_types import F32, WeightType
 from numoe.graph.builder import GraphBuilder
-from numoe.graph.parameters import SWIGLU, Activation, ClampedSwiglu, Routing
+from numoe.graph.parameters import SWIGLU, Activation, ActivationKind, Routing, Scoring
 from numoe.graph.rows import Rows
 from numoe.graph.weights import ExpertWeights, Matrix, Vector
 from numoe_worker.checks.folding import expected_weights, inputs_per_scale
@@ -23,7 +23,7 @@ def check_routing(isa: str, routing: Routing, count: int = 24) -> float:
     """A sigmoid's choice has preferences."""
 
     def build(graph: GraphBuilder, x: Rows) -> Rows:
-        return graph.route(x, Matrix("r.w"), routing, 0, Vector("p") if routing.is_sigmoid else None)
+        return graph.route(x, Matrix("r.w"), routing, 0, Vector("p") if routing.scoring == Scoring.SIGMOID else None)
 
     rng = np.random.default_rng(11)
     logits = rng.normal(size=(30, count))
@@ -36,14 +36,14 @@ def check_routing(isa: str, routing: Routing, count: int = 24) -> float:
 
 def _expected_routes(logits: Array, preferences: Array, routing: Routing) -> Array:
     """Returns each row's weight for every expert."""
-    if routing.is_sigmoid:
+    if routing.scoring == Scoring.SIGMOID:
         weights = sigmoid(logits)
         scores = weights + preferences
     else:
         weights = softmax(logits)
         scores = weights.copy()
     groups = scores.reshape(len(logits), routing.groups, -1)
-    counted = 2 if routing.is_sigmoid else 1
+    counted = 2 if routing.scoring == Scoring.SIGMOID else 1
     group_scores = np.sort(groups)[..., -counted:].sum(axis=-1)
     groups[group_scores < np.sort(group_scores)[:, -routing.used_groups, None]] = -np.inf
     weights[scores < np.sort(scores)[:, -routing.top_k, None]] = 0
@@ -70,7 +70,7 @@ def check_experts(
     tensors["router.weight"] = random_tensor(rng, F32, _EXPERTS, _HIDDEN)
     gate, up, down, router = (expected_weights(isa, tensor) for tensor in tensors.values())
 
-    has_biases = isinstance(activation, ClampedSwiglu)
+    has_biases = activation.kind == ActivationKind.CLAMPED_SWIGLU
     biases = {}
     for name, (columns, _) in shapes.items():
         values = rng.normal(size=(_EXPERTS, columns)).astype(np.float32)
@@ -103,7 +103,7 @@ def check_experts(
 
 
 def _activated(gates: Array, ups: Array, activation: Activation) -> Array:
-    if isinstance(activation, ClampedSwiglu):
+    if activation.kind == ActivationKind.CLAMPED_SWIGLU:
         gates = np.minimum(gates, activation.limit)
         ups = np.clip(ups, -activation.limit, activation.limit) + 1
         return np.asarray(gates * sigmoid(activation.slope * gates) * ups)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
+from numoe.checkpoint.contents import decoded
 from numoe.checkpoint.weight_types import WeightType
 from numoe.graph.weights import Matrix
 from numoe.step import SequenceRows
@@ -25,11 +26,8 @@ def decode(stored: Stored) -> Array:
     """A GPU can be checked without the gguf package. The CPU's decoding, which is tested against it, then stands in."""
     if not find_spec("gguf"):
         return _decode_on_cpu(stored)
-    import gguf
-
     raw = np.frombuffer(stored.data, np.uint8).reshape(-1, stored.type.bytes_for(stored.shape[-1]))
-    with np.errstate(all="ignore"):
-        values: Array = gguf.dequantize(raw, gguf.GGMLQuantizationType(stored.type.number))
+    values: Array = decoded(raw, stored.type)
     return values.astype(np.float64).reshape(stored.shape)
 
 

@@ -1,4 +1,4 @@
-"""Checks of the operations that remember a sequence: attention, and the gated delta-net."""
+"""Checks of attention."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,14 +8,13 @@ import numpy as np
 
 from numoe.checkpoint.weight_types import F16, Q8_0, WeightType
 from numoe.graph.builder import GraphBuilder
-from numoe.graph.parameters import Attention, Delta, Recurrence, Rope
+from numoe.graph.parameters import Attention, Rope
 from numoe.graph.rows import Rows
-from numoe.graph.weights import Vector
 from numoe.limits import pages_for
-from numoe.step import SequenceRows, StateSlots
+from numoe.step import SequenceRows
 from numoe_worker.backends.protocol import CacheSettings
 from numoe_worker.checks.harness import CACHE, Array, Harness, stored_floats
-from numoe_worker.checks.reference import error_of, sigmoid, softmax
+from numoe_worker.checks.reference import error_of, softmax
 
 
 class _Heads(NamedTuple):
@@ -108,65 +107,3 @@ def _as_cached(heads: Array, kind: WeightType) -> Array:
     largest_code = 127 if kind == Q8_0 else 7
     rounded: Array = np.minimum(np.round(blocks / scale), largest_code) * scale
     return rounded.reshape(*heads.shape[:2], -1)[..., :size]
-
-
-class _DeltaWeights(NamedTuple):
-    taps: Array
-    rates: Array
-    offsets: Array
-
-
-def check_delta_net(isa: str, delta: Delta) -> float:
-    """Two sequences go on from a snapshot. One goes past draft tokens, of which only the first were right."""
-    rng = np.random.default_rng(9)
-    convolved = (2 * delta.key_heads + delta.value_heads) * delta.head_size
-    width = convolved + 2 * delta.value_heads
-    weights = _DeltaWeights(
-        taps=rng.normal(size=(delta.taps, convolved)),
-        rates=-rng.uniform(0, 0.5, delta.value_heads),
-        offsets=rng.normal(size=delta.value_heads),
-    )
-    tensors = {name: stored_floats(values) for name, values in weights._asdict().items()}
-    recurrence = Recurrence(delta, Vector("taps"), Vector("rates"), Vector("offsets"))
-    harness = Harness(isa, tensors, [width], lambda graph, x: graph.delta_net(x, recurrence, "cache"))
-
-    def run(*texts: tuple[Array, int, StateSlots]) -> float:
-        """Each text is all its inputs so far, with the position that the step starts at."""
-        sequences = [SequenceRows([0] * (len(x) - start), start, [0, 0], state) for x, start, state in texts]
-        actual = harness.run(np.concatenate([x[start:] for x, start, _ in texts]), sequences=sequences)
-        expected = [_expected_delta_net(x, delta, weights)[start:] for x, start, _ in texts]
-        return error_of(actual, np.concatenate(expected))
-
-    one, other, drafted = rng.normal(size=(3, 40, width))
-    other[:18] = one[:18]
-    drafted[:24] = one[:24]
-    return max(
-        run((drafted[:2], 0, StateSlots(1, 1, 0, 2)), (one[:18], 0, StateSlots(0, 0, 0, 18))),
-        run((drafted[:31], 18, StateSlots(0, 1, 18, 19)), (other[:19], 18, StateSlots(0, 2, 18, 19))),
-        run((one[:25], 24, StateSlots(1, 1, 19, 19))),
-        run((other[:20], 19, StateSlots(2, 2, 19, 99)), (one[:27], 25, StateSlots(1, 1, 19, 27))),
-        run((one[:28], 27, StateSlots(1, 1, 27, 28)), (other[:1], 0, StateSlots(2, 2, 0, 1))),
-    )
-
-
-def _expected_delta_net(x: Array, delta: Delta, weights: _DeltaWeights) -> Array:
-    heads = delta.value_heads
-    size = delta.head_size
-    convolved = weights.taps.shape[1]
-    padded = np.pad(x[:, :convolved], ((delta.taps - 1, 0), (0, 0)))
-    mixed = np.sum([padded[tap : tap + len(x)] * weights.taps[tap] for tap in range(delta.taps)], axis=0)
-    mixed = (mixed * sigmoid(mixed)).reshape(len(x), -1, size)
-    normed = mixed / np.sqrt((mixed * mixed).sum(axis=-1, keepdims=True) + 1e-6)
-    key_heads = np.arange(heads) % delta.key_heads if delta.is_tiled else np.arange(heads) * delta.key_heads // heads
-
-    state = np.zeros((heads, size, size))
-    out = []
-    for position in range(len(x)):
-        query = normed[position, key_heads] / np.sqrt(size)
-        key = normed[position, delta.key_heads + key_heads]
-        alpha, beta = x[position, convolved:].reshape(2, heads)
-        state *= np.exp(weights.rates * np.logaddexp(0, alpha + weights.offsets))[:, None, None]
-        error = mixed[position, -heads:] - np.einsum("hk,hkv->hv", key, state)
-        state += np.einsum("hk,hv,h->hkv", key, error, sigmoid(beta))
-        out.append(np.einsum("hk,hkv->hv", query, state).ravel())
-    return np.array(out)

@@ -7,14 +7,15 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from numoe.checkpoint.weight_types import CODED, FLOATS, NATIVE, Q4_0, Q8_0
-from numoe.graph.parameters import ClampedSwiglu, Delta, Routing
+from numoe.graph.parameters import Activation, ActivationKind, RecurrentHeads, Routing, Scoring
 from numoe.graph.weights import Vector
 from numoe_worker.checks.experts import check_experts, check_routing
 from numoe_worker.checks.harness import CACHE, is_gpu
 from numoe_worker.checks.not_numbers import check_not_numbers
 from numoe_worker.checks.outputs import check_greedy, check_score
 from numoe_worker.checks.products import check_embed, check_heads, check_norm_and_add, check_project
-from numoe_worker.checks.sequences import check_attention, check_delta_net, plain_attention
+from numoe_worker.checks.recurrent import check_recurrence
+from numoe_worker.checks.sequences import check_attention, plain_attention
 from numoe_worker.checks.tolerances import FLOAT32_ERROR, INT8_ERROR, attention_error, product_error
 
 _Result = tuple[str, float, float]  # This is an operation, its error, and the error that is allowed.
@@ -49,10 +50,14 @@ def _products(isa: str) -> Iterator[_Result]:
 
 def _experts(isa: str) -> Iterator[_Result]:
     kinds = (Q4_0, Q4_0, Q8_0)
-    grouped = Routing(top_k=5, is_sigmoid=True, scale=2.5, groups=4, used_groups=2)
+    grouped = Routing(top_k=5, scoring=Scoring.SIGMOID, scale=2.5, groups=4, used_groups=2)
     yield "route and experts", check_experts(isa, kinds, (1, 40)), INT8_ERROR
     yield "grouped routing", check_routing(isa, grouped), FLOAT32_ERROR
-    yield "clamped experts", check_experts(isa, kinds, (1, 40), activation=ClampedSwiglu(2, 1.7)), INT8_ERROR
+    yield (
+        "clamped experts",
+        check_experts(isa, kinds, (1, 40), activation=Activation(ActivationKind.CLAMPED_SWIGLU, 2, 1.7)),
+        INT8_ERROR,
+    )
 
 
 def _sequences(isa: str) -> Iterator[_Result]:
@@ -68,7 +73,7 @@ def _sequences(isa: str) -> Iterator[_Result]:
     yield "latent attention", check_attention(isa, steps, latent, kv_heads=1, group=20), allowed
     quantised = replace(CACHE, key_type=Q8_0, value_type=Q4_0)
     yield "a quantised cache", check_attention(isa, steps, plain_attention(48), cache=quantised), INT8_ERROR
-    yield "delta-net", check_delta_net(isa, Delta(2, 4, 32, 4)), FLOAT32_ERROR
+    yield "delta-net", check_recurrence(isa, RecurrentHeads(2, 4, 32, 32, 4)), FLOAT32_ERROR
 
 
 def _outputs(isa: str) -> Iterator[_Result]:

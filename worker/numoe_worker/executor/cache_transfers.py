@@ -10,7 +10,7 @@ from numoe_worker.executor.executor import Executor
 
 
 def list_caches(executor: Executor) -> pb.HeldCaches:
-    caches = [pb.HeldCache(holds_states=cache.holds_states, parts=cache.part_sizes) for cache in executor.held_caches]
+    caches = [pb.HeldCache(kind=cache.kind, parts=cache.part_sizes) for cache in executor.held_caches]
     return pb.HeldCaches(caches=caches, holds_any=any(each.backend.memory()["context"] for each in executor.models))
 
 
@@ -63,10 +63,9 @@ def _checked_caches(executor: Executor, transfer: pb.CacheTransfer) -> list[Held
     """Returns the caches that the transfer names parts of."""
     if transfer.epoch != executor.plan.epoch:
         raise UnavailableError("The transfer is for another plan than the worker holds.")
-    plan = executor.plan.models[0]
     caches = [cache for cache in executor.held_caches if any(name in transfer.offsets for name in cache.spans)]
     for cache in caches:
-        count = plan.slots if cache.holds_states else plan.pages
+        count = executor.models[0].cache_settings.items_of(cache.kind)
         if not all(0 <= entry.index < count for entry in transfer.entries):
             raise InputError("The transfer's pages or slots do not fit the plan.")
     return caches

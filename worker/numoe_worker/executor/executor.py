@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from numoe.checkpoint.stamps import check_unchanged
 from numoe.errors import InputError, UnavailableError
+from numoe.models.model import LanguageModel
 from numoe.models.reading import open_model
 from numoe.partition import Partition
 from numoe.plan import Plan
@@ -25,6 +26,7 @@ from numoe_worker.backends.host.step import run_steps, run_without_sampling
 from numoe_worker.executor.plan_checks import check_model_plan
 from numoe_worker.executor.recorded_model import RecordedModel
 from numoe_worker.executor.step_checks import check_step
+from numoe_worker.transport.hidden_states import HiddenStates
 from numoe_worker.transport.shared_memory import SharedFile, bytes_of
 from numoe_worker.transport.streams import HostResult
 
@@ -56,13 +58,16 @@ class Executor:
         self.tuning: Tuning | None = None
         self._interrupted = ffi.new("uint64_t *")  # Steps up to this number are to end.
 
-        models = []
+        models = _open_models(plan)
         partitions = []
-        for model_plan in plan.models:
-            models.append(open_model(Path(model_plan.path), model_plan.quantize, model_plan.changes))
-            check_model_plan(model_plan, models[-1], plan)
-            partitions.append(Partition(models[-1], model_plan, plan, worker))
+        for model, model_plan in zip(models, plan.models, strict=True):
+            check_model_plan(model_plan, model, plan)
+            partitions.append(Partition(model, model_plan, plan, worker))
         self.shared = SharedFile(shared_memory, plan, worker, partitions)
+        self._hidden_states = None
+        if models[-1].is_predictor:
+            width = models[-1].embedding.lookups[0].width
+            self._hidden_states = HiddenStates(self.shared, max(each.pages for each in plan.models), width)
         self.models = [
             RecordedModel(
                 index,
@@ -73,6 +78,7 @@ class Executor:
                 self.worker,
                 self.device,
                 self._weight_memory,
+                self._hidden_states,
             )
             for index, model_plan in enumerate(plan.models)
         ]
@@ -80,7 +86,10 @@ class Executor:
     @cached_property
     def held_caches(self) -> list[HeldCache]:
         """Those of the served model."""
-        return self.models[0].backend.held_caches(self.runtime)
+        caches = self.models[0].backend.held_caches(self.runtime)
+        if self._hidden_states and self.index == self.plan.models[0].stages[0].worker:
+            caches.append(self._hidden_states.held())
+        return caches
 
     def load(self) -> Iterator[LoadProgress]:
         self._weight_memory.free_the_rest()
@@ -177,6 +186,18 @@ class Executor:
         recorded = self._model_for(step)
         check_step(step, recorded.plan, recorded.model.vocabulary)
         return recorded
+
+
+def _open_models(plan: Plan) -> list[LanguageModel]:
+    opened = cache(open_model)
+    models = [opened(Path(each.path), each.quantize, each.changes) for each in plan.models]
+    if len(models) == 2 and plan.models[1].is_predictor:
+        predictor = models[1].predictor or models[1]
+        if not models[0].is_predictor and models[0].is_predicted_by(predictor):
+            return [models[0].keeping_states(), predictor]
+    if any(model.is_predictor for model in models) or any(each.is_predictor for each in plan.models):
+        raise InputError("The plan has a predictor that does not fit its model.")
+    return models
 
 
 def _copy_into(rows: memoryview, residual: bytes) -> None:

@@ -48,6 +48,8 @@ def _can_start(worker: WorkerPlan) -> bool:
 def _check_sizes(model_plan: ModelPlan, model: LanguageModel) -> None:
     least_slots = 1 if model.is_recurrent else 0
     _require("pages", 1 <= model_plan.pages <= pages_for(BOUNDS["context_length"][-1]))
+    _require("window pages", 0 <= model_plan.window_pages <= pages_for(BOUNDS["context_length"][-1]))
+    _require("window", not model_plan.window_pages or model_plan.window == model.longest_window)
     _require("slots", least_slots <= model_plan.slots <= MAX_SLOTS)
     _require("cache types", model_plan.key_type in CACHE_TYPES and model_plan.value_type in CACHE_TYPES)
     _require("rows", 1 <= model_plan.step_rows <= MAX_STEP_ROWS and model_plan.offload_rows >= 0)

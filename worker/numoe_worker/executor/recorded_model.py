@@ -8,6 +8,8 @@ from numoe.errors import InputError
 from numoe.graph import operations as ops
 from numoe.graph.builder import Graph
 from numoe.graph.rows import Rows
+from numoe.graph.support import runs_on
+from numoe.graph.weights import NGRAM_TABLE
 from numoe.models.model import LanguageModel
 from numoe.partition import Partition, Program
 from numoe.plan import Callee, ModelPlan, WorkerPlan
@@ -19,6 +21,7 @@ from numoe_worker.backends.gpu.backend import GpuBackend
 from numoe_worker.backends.gpu.device import Device
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.protocol import Backend, CacheSettings
+from numoe_worker.transport.hidden_states import HiddenStates
 from numoe_worker.transport.shared_memory import SharedFile, SharedMemoryTransport
 
 _WORD_BYTES = 4  # A GPU copies whole words, and so may read this far past the last tensor.
@@ -37,15 +40,19 @@ class RecordedModel:
         worker: WorkerPlan,
         device: Device | None,
         weight_memory: WeightMemory,
+        hidden_states: HiddenStates | None,
     ) -> None:
+        self._hidden_states = hidden_states
         self._index = index
         self._weight_memory = weight_memory
         self._worker = worker
         self.model = model
         self.plan = plan
         self.stages = partition.stages  # These are the stages of this host.
-        self.mapped_files = OpenFiles(model.checkpoint.stamps if plan.buffer == "mapped" else ())
+        reads_files = plan.buffer == "mapped" or any(name.startswith(NGRAM_TABLE) for name in model.checkpoint.tensors)
+        self.mapped_files = OpenFiles(model.checkpoint.stamps if reads_files else ())
         self.recorder = Recorder(shared.step_region(plan.pages, model.vocabulary), plan.step_rows)
+        self.cache_settings = _cache_settings(model, plan)
         self.backend = self._make_backend(device, _map_host_buffers(shared, model, plan))
         self.transport = SharedMemoryTransport(shared, self.recorder, index, partition)
         self.entry: Any = None  # If a step enters this host at this worker, this is the program that it starts.
@@ -69,15 +76,11 @@ class RecordedModel:
     def _make_backend(self, device: Device | None, host_buffers: dict[str, Any]) -> Backend:
         plan = self.plan
         checkpoint = self.model.checkpoint
-        is_precise = all(tensor.held_as in FLOATS for tensor in checkpoint.tensors.values())
-        key_type = CACHE_TYPES[plan.key_type]
-        value_type = CACHE_TYPES[plan.value_type]
-        cache_settings = CacheSettings(plan.pages, plan.slots, key_type, value_type, is_precise)
         if device:
-            return GpuBackend(device, self.recorder, checkpoint, cache_settings, host_buffers)
+            return GpuBackend(device, self.recorder, checkpoint, self.cache_settings, host_buffers)
         origin = (self._index, checkpoint.stamps, plan.quantize, plan.changes)
         weights = Weights(checkpoint, plan.buffer, host_buffers, self._weight_memory, origin)
-        return CpuBackend(self.recorder, weights, cache_settings)
+        return CpuBackend(self.recorder, weights, self.cache_settings)
 
     def _record_program(self, program: Program) -> None:
         recorded = self._record_graph(program.callee, program.graph)
@@ -136,13 +139,12 @@ class RecordedModel:
                 self.backend.read_from_host(operation.out, self.transport.result_of(operation.callee))
         elif isinstance(operation, ops.Exchange):
             self.transport.record_exchange(operation)
-        elif self.backend.supports(operation):
+        elif self._hidden_states and isinstance(operation, ops.KeepStates | ops.RecallStates):
+            self._hidden_states.record(operation, self.recorder, self.backend)
+        elif runs_on(self._worker.kind, operation):
             self.backend.record(operation)
         else:
-            raise InputError(
-                f"{self.model.architecture} needs a kind of {type(operation).__name__} operation that numoe has only "
-                "on the CPU. Run it with --gpu none."
-            )
+            raise InputError(f"The plan gives a {self._worker.kind} worker an operation that it lacks.")
 
     def _write_shared(self, rows: Rows, host: HostRows) -> None:
         self._count_written(host)
@@ -151,6 +153,13 @@ class RecordedModel:
     def _count_written(self, host: HostRows) -> None:
         size = host.shape.buffer_bytes(self.plan.step_rows)
         self._written[host.data] = max(size, self._written.get(host.data, 0))
+
+
+def _cache_settings(model: LanguageModel, plan: ModelPlan) -> CacheSettings:
+    is_precise = all(tensor.held_as in FLOATS for tensor in model.checkpoint.tensors.values())
+    key_type = CACHE_TYPES[plan.key_type]
+    value_type = CACHE_TYPES[plan.value_type]
+    return CacheSettings(plan.pages, plan.slots, key_type, value_type, is_precise, plan.window_pages)
 
 
 def _map_host_buffers(shared: SharedFile, model: LanguageModel, plan: ModelPlan) -> dict[str, Any]:

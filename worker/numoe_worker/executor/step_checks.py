@@ -9,6 +9,7 @@ from numoe.limits import (
     MAX_RECENT,
     MAX_TOP,
     MAX_UNSETTLED,
+    first_page_in_window,
     mask_bytes,
     max_page_table_entries,
     pages_for,
@@ -26,6 +27,7 @@ def check_step(step: Step, plan: ModelPlan, vocabulary: int) -> None:
     _require("steps", step.max_steps >= 1)
     for rows in sequences:
         _check_rows(rows, step.max_steps, plan, vocabulary)
+        _check_window(rows, step.max_steps, plan)
         _check_sampling(rows, step.max_steps, vocabulary)
     if plan.slots:
         _check_states(step, plan.slots)
@@ -38,6 +40,15 @@ def _check_rows(rows: SequenceRows, max_steps: int, plan: ModelPlan, vocabulary:
     _require("positions", rows.position >= 0 and pages_for(_end_of(rows, max_steps)) <= len(rows.pages))
     for tokens in (rows.tokens, rows.targets, rows.recent, rows.forced, rows.biases):
         _require("tokens", _are_below(tokens, vocabulary))
+
+
+def _check_window(rows: SequenceRows, max_steps: int, plan: ModelPlan) -> None:
+    _require("window pages", _are_below(rows.window_pages, plan.window_pages))
+    end = rows.first_window_page + len(rows.window_pages)
+    _require("window pages", 0 <= rows.first_window_page <= end <= len(rows.pages))
+    if plan.window_pages:
+        _require("window pages", rows.first_window_page <= first_page_in_window(rows.position, plan.window))
+        _require("window pages", pages_for(_end_of(rows, max_steps)) <= end)
 
 
 def _check_sampling(rows: SequenceRows, max_steps: int, vocabulary: int) -> None:

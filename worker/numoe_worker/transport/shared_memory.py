@@ -1,6 +1,6 @@
 """The transport between the workers of one host. They all map one file, and lay it out alike:
 
-    switchboard | for each model: step, host buffers, buffers of rows
+    switchboard | hidden states, if there is a predictor | for each model: step, host buffers, buffers of rows
 
 One stage runs at a time, so calls whose rows have the same width share their buffers.
 """
@@ -59,8 +59,8 @@ class SharedFile:
         return region
 
     def step_region(self, pages: int, vocabulary: int) -> Any:
-        """Maps an NmStep, with its page tables, and for each output a mask and DRY's breakers."""
-        table_bytes = ffi.sizeof("int32_t") * max_page_table_entries(pages)
+        """Maps an NmStep, with its two kinds of page table, and for each output a mask and DRY's breakers."""
+        table_bytes = 2 * ffi.sizeof("int32_t") * max_page_table_entries(pages)
         size = ffi.sizeof("NmStep") + table_bytes + 2 * MAX_OUTPUTS * mask_bytes(vocabulary)
         return ffi.cast("NmStep *", self.region(size))
 

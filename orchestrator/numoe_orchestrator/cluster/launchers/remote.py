@@ -144,11 +144,10 @@ def _tensor_names_for(model: LanguageModel, plan: ModelPlan, worker: int) -> lis
     for stage in plan.stages:
         if stage.worker == worker:
             for layer in stage.layers:
-                names.update(model.stage_shapes(layer))
+                names.update(model.stage_shapes(layer), model.global_shapes(layer))
     for shard in plan.shards:
         if shard.worker == worker:
             names.update(model.module_shapes(shard.kind, shard.layer))
-            names.update(model.module(shard.kind, shard.layer).global_shapes())
     return [name for name in model.checkpoint.tensors if name in names]
 
 

@@ -76,6 +76,7 @@ def add_placement_flags(parser: ArgumentParser) -> None:
         help="of cached keys: f16 (default), q8_0, q4_0",
     )
     add("-ctv", "--cache-type-v", action=StoreCacheType, metavar="TYPE", help="the same for values")
+    add("--swa-full", action="store_const", const=True, help="never free the pages that a sliding window has left")
     add("--connect-timeout", type=number(0), default=0, metavar="SECONDS", help="to wait for remote workers to start")
 
     _add_change_flags(parser)
@@ -135,7 +136,9 @@ def _add_draft_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group(
         "draft tokens (default: looked up in the text so far, where that pays)"
     ).add_argument
-    add("-md", "--model-draft", type=text, metavar="MODEL", help="a small model that drafts tokens too")
+    add("--mtp", action="store_const", const=True, help="insist on multi-token prediction (default: where it fits)")
+    add("--no-mtp", dest="mtp", action="store_const", const=False, help="do not load the blocks for it")
+    add("-md", "--model-draft", type=text, metavar="MODEL", help="a small model, or an mtp file, that drafts too")
     add("-hfd", "--hf-repo-draft", type=text, metavar="OWNER/NAME[:TYPE]", help="the same, as a GGUF on the hub")
     add("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft", type=layer_count, metavar="N", help="its -ngl")
     add("-cmoed", "--cpu-moe-draft", action="store_true", help="its --cpu-moe")

@@ -11,10 +11,13 @@ from numoe.checkpoint.byte_ranges import fingerprint
 from numoe.checkpoint.tensor import Checkpoint
 from numoe.errors import NumoeError
 from numoe.limits import PAGE_TOKENS
+from numoe.plan import CacheItem
 from numoe_orchestrator.cluster.cache_copies import CacheCopier, Entry
 from numoe_orchestrator.cluster.cluster import Cluster
 from numoe_orchestrator.engine.kv_cache.folder import EntryFolder, entry_name
-from numoe_orchestrator.engine.kv_cache.pages import Location, PagedCache, keys_of, reusable_keys
+from numoe_orchestrator.engine.kv_cache.pages import PagedCache, keys_of, reusable_keys
+from numoe_orchestrator.engine.kv_cache.pool import Location
+from numoe_orchestrator.engine.kv_cache.windows import WindowPages
 from numoe_orchestrator.engine.sequence import Sequence
 
 FLUSH_SECONDS = 3  # Saving may delay a new placement, or the service's end, by this much.
@@ -26,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class _Shelf(NamedTuple):
-    """One kind of entry, which is pages or snapshots."""
+    """One kind of entry, which is pages, the pages of windows, or snapshots."""
 
     copier: CacheCopier
     kind: bytes
@@ -39,6 +42,7 @@ class _Shelf(NamedTuple):
 class DiskTier:
     _pages: _Shelf
     _states: _Shelf | None
+    _windows: tuple[_Shelf, WindowPages] | None
     _on_restored: OnRestored
 
     def __init__(self, folder: EntryFolder, checkpoint: Checkpoint) -> None:
@@ -53,10 +57,13 @@ class DiskTier:
     @asynccontextmanager
     async def attached(self, cluster: Cluster, cache: PagedCache, on_restored: OnRestored) -> AsyncIterator[None]:
         """Only inside this may `note` and `start_restoring` be called."""
-        self._pages = self._shelf(cluster, False, cache.locate_page)
+        self._pages = self._shelf(cluster, "page", cache.locate_page)
         self._states = None
         if cluster.plan.models[0].slots:
-            self._states = self._shelf(cluster, True, cache.locate_snapshot)
+            self._states = self._shelf(cluster, "state", cache.locate_snapshot)
+        self._windows = None
+        if cache.windows:
+            self._windows = (self._shelf(cluster, "window", cache.windows.pool.locate), cache.windows)
         self._on_restored = on_restored
         self._tasks = {asyncio.create_task(self._keep_saving())}
         try:
@@ -85,38 +92,72 @@ class DiskTier:
         end = first
         while end < len(keys) and self._pages.name(keys[end]) in self._folder:
             end += 1
-        while self._states and end > first and self._states.name(keys[end - 1]) not in self._folder:
+        while end > first and not self._can_go_on_from(keys, end):
             end -= 1
         if end == first:
             return False
         self._folder.mark_used(self._names_of(keys[:end]))
-        task = asyncio.create_task(self._restore(sequence, keys[first:end], sequence.cache.pages[first:end]))
+        task = asyncio.create_task(self._restore(sequence, keys[:end], first))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return True
 
-    def _shelf(self, cluster: Cluster, holds_states: bool, locate: Callable[[bytes], Location | None]) -> _Shelf:
+    def _can_go_on_from(self, keys: list[bytes], page_count: int) -> bool:
+        if self._states and self._states.name(keys[page_count - 1]) not in self._folder:
+            return False
+        if not self._windows:
+            return True
+        shelf, windows = self._windows
+        return windows.has_last_window(keys, page_count, lambda key: shelf.name(key) in self._folder)
+
+    @property
+    def _page_shelves(self) -> list[_Shelf]:
+        return [self._pages, self._windows[0]] if self._windows else [self._pages]
+
+    def _shelf(self, cluster: Cluster, item: CacheItem, locate: Callable[[bytes], Location | None]) -> _Shelf:
         """Its kind is a digest of all that decides an entry's bytes, apart from the tokens."""
-        copier = CacheCopier(cluster, holds_states)
+        copier = CacheCopier(cluster, item)
         model = cluster.plan.models[0]
         facts = (self._weights, model.quantize, model.changes, model.key_type, model.value_type, copier.format)
         return _Shelf(copier, hashlib.sha256(repr(facts).encode()).digest(), locate)
 
     def _names_of(self, keys: list[bytes]) -> list[str]:
-        shelves = [self._pages, self._states] if self._states else [self._pages]
+        shelves = [*self._page_shelves, self._states] if self._states else self._page_shelves
         return [shelf.name(key) for key in keys for shelf in shelves]
 
-    async def _restore(self, sequence: Sequence, keys: list[bytes], pages: list[int]) -> None:
+    async def _restore(self, sequence: Sequence, keys: list[bytes], first: int) -> None:
+        """The sequence has the pages before `first` already."""
         try:
-            restored = await self._read(self._pages, keys, pages)
-            if self._states:  # Pages are no use without the state that follows the last of them.
-                is_whole = restored == len(keys) and await self._read(
-                    self._states, keys[-1:], [sequence.recurrent.slot]
-                )
-                restored = len(keys) if is_whole else 0
+            restored = await self._read(self._pages, keys[first:], sequence.cache.pages[first : len(keys)])
+            if self._states or self._windows:  # Pages are then no use without what follows the last of them.
+                is_whole = first + restored == len(keys) and await self._restore_ending(sequence, keys)
+                restored = restored if is_whole else 0
         except NumoeError:
             restored = 0  # The engine hears of a lost worker by itself.
         self._on_restored(sequence, restored)
+
+    async def _restore_ending(self, sequence: Sequence, keys: list[bytes]) -> bool:
+        """Restores the last window and the state. The sequence keeps its own window unless both are whole."""
+        if not self._windows:
+            return await self._restore_state(sequence, keys[-1])
+        shelf, windows = self._windows
+        window = windows.last_window(len(keys))
+        if len(window) > windows.pool.available:
+            return False
+        pages = windows.pool.take(len(window))
+        is_whole = False
+        try:
+            has_window = await self._read(shelf, keys[window.start :], pages) == len(window)
+            is_whole = has_window and await self._restore_state(sequence, keys[-1])
+        finally:
+            if is_whole:
+                windows.replace(sequence.cache, window.start, pages)
+            else:
+                windows.pool.release(pages)
+        return is_whole
+
+    async def _restore_state(self, sequence: Sequence, key: bytes) -> bool:
+        return not self._states or await self._read(self._states, [key], [sequence.recurrent.slot]) == 1
 
     async def _read(self, shelf: _Shelf, keys: list[bytes], indices: list[int]) -> int:
         """Returns how many entries were whole, from the first on."""
@@ -144,9 +185,9 @@ class DiskTier:
 
     async def _save(self, keys: list[bytes], is_last_time: bool) -> None:
         room = self._folder.limit - (self._states.copier.entry_bytes if self._states else 0)  # A longer text is cut.
-        keys = keys[: max(0, room) // self._pages.copier.entry_bytes]
+        keys = keys[: max(0, room) // sum(shelf.copier.entry_bytes for shelf in self._page_shelves)]
         names = self._names_of(keys)
-        for shelf, at_once in ((self._pages, _ENTRIES_AT_ONCE), (self._states, 1)):
+        for shelf, at_once in (*((shelf, _ENTRIES_AT_ONCE) for shelf in self._page_shelves), (self._states, 1)):
             if shelf is None:
                 continue
             missing = [key for key in keys if shelf.name(key) not in self._folder and shelf.locate(key)]

@@ -4,29 +4,19 @@ A full page never changes, so all sequences that start with the same tokens can 
 of those sequences has gone, until its memory is needed.
 """
 
-from collections import OrderedDict
-from typing import NamedTuple
+import itertools
 
 from numoe.limits import PAGE_TOKENS, pages_for
+from numoe_orchestrator.engine.kv_cache.pool import Location, PagePool
+from numoe_orchestrator.engine.kv_cache.windows import WindowPages
 from numoe_orchestrator.engine.sequence import Sequence
 
 
-class Location(NamedTuple):
-    """While a key's location stays equal, the memory there has not been written to."""
-
-    number: int  # This names a page or a slot.
-    takings: int  # It has been given to a sequence so many times.
-
-
 class PagedCache:
-    def __init__(self, page_count: int) -> None:
+    def __init__(self, page_count: int, windows: WindowPages | None = None) -> None:
         self.page_count = page_count
-        self._users = [0] * page_count
-        self._takings = [0] * page_count
-        self._free = list(reversed(range(page_count)))  # Used pages come back on top, since they are resident already.
-        self._idle: OrderedDict[int, None] = OrderedDict()  # These are kept but unused, the least recently used first.
-        self._page_by_key: dict[bytes, int] = {}
-        self._key_by_page: dict[int, bytes] = {}
+        self.windows = windows
+        self._pool = PagePool(page_count)
         self._filled_by_draft: set[int] = set()  # The draft model has computed these pages too.
 
     @property
@@ -34,7 +24,7 @@ class PagedCache:
         """The fraction of the pages that sequences hold."""
         if not self.page_count:
             return 0
-        return 1 - self._available / self.page_count
+        return 1 - self._pool.available / self.page_count
 
     def admit(self, sequence: Sequence) -> bool:
         """Gives the sequence its longest cached prefix, and pages for its other inputs.
@@ -43,18 +33,19 @@ class PagedCache:
         """
         prefix = self._usable_prefix(sequence)
         missing = pages_for(sequence.input_count) - len(prefix) - len(sequence.cache.pages)
-        revived = sum(page in self._idle for page in prefix)
-        if missing + revived > self._available:
+        if not self._pool.can_give(prefix, missing):
             return False
+        if self.windows:
+            if not self.windows.can_admit(prefix, sequence.input_count):
+                return False
+            self.windows.admit(sequence.cache, prefix)
 
-        for page in prefix:
-            self._users[page] += 1
-            self._idle.pop(page, None)
-        sequence.cache.pages += prefix
+        shared_pages = self._pool.share(prefix)
+        sequence.cache.pages += shared_pages
         sequence.cache.computed += len(prefix) * PAGE_TOKENS
         if sequence.cache.reused is None:
             sequence.cache.reused = sequence.cache.computed
-        sequence.draft.computed = self._count_filled_by_draft(prefix) * PAGE_TOKENS
+        sequence.draft.computed = self._count_filled_by_draft(shared_pages) * PAGE_TOKENS
         return self.grow(sequence, sequence.input_count)
 
     def is_prefix_coming(self, sequence: Sequence, others: list[Sequence]) -> bool:
@@ -74,11 +65,25 @@ class PagedCache:
     def grow(self, sequence: Sequence, token_count: int) -> bool:
         """Gives the sequence pages for so many tokens in all. Returns False, and gives none, if there are too few."""
         missing = pages_for(token_count) - len(sequence.cache.pages)
-        if missing > self._available:
+        if missing > self._pool.available:
             return False
-        for _ in range(missing):
-            sequence.cache.pages.append(self._take_page())
+        if self.windows:
+            missing_in_window = self.windows.missing(sequence.cache, token_count)
+            if missing_in_window > self.windows.pool.available:
+                return False
+            sequence.cache.window_pages += self.windows.pool.take(missing_in_window)
+        new_pages = self._pool.take(missing)
+        self._filled_by_draft.difference_update(new_pages)
+        sequence.cache.pages += new_pages
         return True
+
+    def room_of(self, sequence: Sequence) -> int:
+        """Returns how many tokens the sequence has pages for."""
+        cache = sequence.cache
+        page_count = len(cache.pages)
+        if self.windows:
+            page_count = min(page_count, cache.first_window_page + len(cache.window_pages))
+        return page_count * PAGE_TOKENS
 
     def commit(self, sequence: Sequence, old_computed: int, had_drafts: bool = False) -> None:
         """Adds to the prefix cache the pages that the sequence has filled since it had `old_computed` tokens."""
@@ -87,7 +92,9 @@ class PagedCache:
             return
         keys = keys_of(sequence, sequence.cache.computed)
         for index in range(first, len(keys)):
-            self._remember(keys[index], sequence.cache.pages[index])
+            self._pool.remember(keys[index], sequence.cache.pages[index])
+        if self.windows:
+            self.windows.commit(sequence.cache, keys, first)
 
     def take_restored(self, sequence: Sequence, page_count: int) -> None:
         """The next so many pages of a newly admitted sequence have been filled from the disk."""
@@ -99,8 +106,7 @@ class PagedCache:
         self.commit(sequence, old_computed)
 
     def locate_page(self, key: bytes) -> Location | None:
-        page = self._page_by_key.get(key)
-        return None if page is None else Location(page, self._takings[page])
+        return self._pool.locate(key)
 
     def locate_snapshot(self, key: bytes) -> Location | None:
         return None
@@ -111,48 +117,12 @@ class PagedCache:
             return
         pages = sequence.cache.pages
         self._filled_by_draft.update(pages[: sequence.draft.computed // PAGE_TOKENS])
-        for page in reversed(pages):
-            self._users[page] -= 1
-            if self._users[page]:
-                continue
-            if page in self._key_by_page:
-                self._idle[page] = None
-            else:
-                self._free.append(page)
+        self._pool.release(reversed(pages))
+        if self.windows:
+            self.windows.replace(sequence.cache)
         sequence.cache.pages = []
         sequence.cache.computed = 0
         sequence.draft.computed = 0
-
-    @property
-    def _available(self) -> int:
-        return len(self._free) + len(self._idle)
-
-    def _take_page(self) -> int:
-        if self._free:
-            page = self._free.pop()
-        else:
-            page, _ = self._idle.popitem(last=False)
-        self._forget(page)
-        self._filled_by_draft.discard(page)
-        self._users[page] = 1
-        self._takings[page] += 1
-        return page
-
-    def _remember(self, key: bytes, page: int) -> None:
-        twin = self._page_by_key.get(key)
-        if twin is not None and twin in self._idle:
-            # An idle page with the same contents would be forgotten sooner than this page, so it gives way.
-            self._forget(twin)
-            del self._idle[twin]
-            self._free.append(twin)
-        if key not in self._page_by_key:
-            self._page_by_key[key] = page
-            self._key_by_page[page] = key
-
-    def _forget(self, page: int) -> None:
-        key = self._key_by_page.pop(page, None)
-        if key is not None:
-            del self._page_by_key[key]
 
     def _count_filled_by_draft(self, pages: list[int]) -> int:
         for index, page in enumerate(pages):
@@ -160,17 +130,18 @@ class PagedCache:
                 return index
         return len(pages)
 
-    def _usable_prefix(self, sequence: Sequence) -> list[int]:
-        """Returns the pages of the cached prefix that the sequence can go on from. Without states, that is all."""
-        return self._cached_prefix(sequence)
+    def _usable_prefix(self, sequence: Sequence) -> list[bytes]:
+        """Returns the keys of the longest cached prefix that the sequence can go on from."""
+        keys = self._cached_prefix(sequence)
+        while keys and not self._can_go_on_from(keys):
+            keys.pop()
+        return keys
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        pages = []
-        for key in reusable_keys(sequence):
-            if key not in self._page_by_key:
-                break
-            pages.append(self._page_by_key[key])
-        return pages
+    def _can_go_on_from(self, keys: list[bytes]) -> bool:
+        return not self.windows or self.windows.has_last_window(keys, len(keys), self.windows.pool.__contains__)
+
+    def _cached_prefix(self, sequence: Sequence) -> list[bytes]:
+        return list(itertools.takewhile(self._pool.__contains__, reusable_keys(sequence)))
 
 
 def keys_of(sequence: Sequence, token_count: int) -> list[bytes]:

@@ -9,7 +9,9 @@ later prompts may part there too. The rest are at the ends of messages, since ag
 from collections import OrderedDict
 
 from numoe.limits import PAGE_TOKENS
-from numoe_orchestrator.engine.kv_cache.pages import Location, PagedCache, keys_of, reusable_keys
+from numoe_orchestrator.engine.kv_cache.pages import PagedCache, keys_of, reusable_keys
+from numoe_orchestrator.engine.kv_cache.pool import Location
+from numoe_orchestrator.engine.kv_cache.windows import WindowPages
 from numoe_orchestrator.engine.sequence import Sequence
 
 _TAIL_TOKENS = 8  # Templates end a prompt with a few tokens that they leave out of the next turn's prompt.
@@ -18,8 +20,10 @@ _SLOTS_PER_MESSAGE_STOP = 3  # A prompt leaves most of the slots to other conver
 
 
 class RecurrentCache(PagedCache):
-    def __init__(self, page_count: int, slot_count: int, draft_has_states: bool) -> None:
-        super().__init__(page_count)
+    def __init__(
+        self, page_count: int, slot_count: int, draft_has_states: bool, windows: WindowPages | None = None
+    ) -> None:
+        super().__init__(page_count, windows)
         self._draft_has_states = draft_has_states
         self._most_message_stops = slot_count // _SLOTS_PER_MESSAGE_STOP + 1
         self._slot_takings = [0] * slot_count
@@ -90,12 +94,8 @@ class RecurrentCache(PagedCache):
         sequence.recurrent.snapshot_positions = []
         super().release(sequence)
 
-    def _usable_prefix(self, sequence: Sequence) -> list[int]:
-        keys = reusable_keys(sequence)
-        pages = self._cached_prefix(sequence)
-        while pages and keys[len(pages) - 1] not in self._snapshots:
-            pages.pop()
-        return pages
+    def _can_go_on_from(self, keys: list[bytes]) -> bool:
+        return keys[-1] in self._snapshots and super()._can_go_on_from(keys)
 
     def _message_stops(self, sequence: Sequence, first: int, last: int) -> list[int]:
         """Returns the ends of some messages, spread between two other stops. All are counted in pages."""

@@ -7,18 +7,20 @@ it pays.
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from numoe_orchestrator.engine.sequence import Sequence
 from numoe_orchestrator.engine.speculative.costs import DraftCosts
 from numoe_orchestrator.engine.speculative.lookup import Lookup
 
 _MIN_SPEEDUP = 1.1  # Drafting must promise this much, since it also ends a multi-step.
-_USUAL_LENGTHS = (1, 2, 4, 8, 16, 32)
+_USUAL_LENGTHS = (1, 2, 3, 4, 8, 16, 32)
 _WATCHED_TOKENS = 6  # After an accepted draft token, the sequence takes single steps for this many tokens.
 _VERDICT_DECAY = 0.95  # Each new verdict leaves the older verdicts this much of their weight.
 _IDLE_DECAY = 0.995  # Each token without a verdict does the same, so that a draft model that failed is tried again.
 _PRIOR_WEIGHT = 2  # An assumed acceptance rate counts as this many verdicts.
+
+Source = Literal["lookup", "draft", "mtp"]
 
 
 class DraftLengths(NamedTuple):
@@ -28,11 +30,11 @@ class DraftLengths(NamedTuple):
 
 class DraftRequest(NamedTuple):
     length: int
-    from_model: bool = False  # Otherwise the tokens come from prompt lookup.
+    source: Source = "lookup"
 
     @property
-    def source(self) -> str:
-        return "draft" if self.from_model else "lookup"
+    def from_model(self) -> bool:
+        return self.source != "lookup"
 
 
 @dataclass
@@ -64,10 +66,11 @@ class _DraftHistory:
 
 
 class DraftAdvisor:
-    def __init__(self, lengths: DraftLengths, has_draft_model: bool) -> None:
+    def __init__(self, lengths: DraftLengths, model_source: Source | None) -> None:
+        """`model_source` is the kind of the draft model, if there is one."""
         self.costs = DraftCosts()
         self._is_forced = lengths.least > 0
-        self._has_draft_model = has_draft_model
+        self._model_source = model_source
         candidates = sorted({*_USUAL_LENGTHS, lengths.least, lengths.most})
         self._lengths = [length for length in candidates if max(1, lengths.least) <= length <= lengths.most]
         self._histories: dict[Sequence, _DraftHistory] = defaultdict(_DraftHistory)
@@ -83,10 +86,10 @@ class DraftAdvisor:
             return None
 
         options = []
-        if self._has_draft_model:
-            options += self._options(history.model_acceptance.rate, batch_size, from_model=True)
+        if self._model_source:
+            options += self._options(history.model_acceptance.rate, batch_size, self._model_source)
         if history.lookup.has_match:
-            options += self._options(history.lookup_acceptance.rate, batch_size, from_model=False)
+            options += self._options(history.lookup_acceptance.rate, batch_size, "lookup")
         if not options:
             return None
         speedup, request = max(options)
@@ -123,12 +126,12 @@ class DraftAdvisor:
     def forget(self, sequence: Sequence) -> None:
         self._histories.pop(sequence, None)
 
-    def _options(self, acceptance: float, batch_size: int, from_model: bool) -> list[tuple[float, DraftRequest]]:
+    def _options(self, acceptance: float, batch_size: int, source: Source) -> list[tuple[float, DraftRequest]]:
         """Returns a request for each length, after the speed-up that it is expected to give."""
-        drafting_cost = self.costs.draft_token if from_model else 0.0
+        drafting_cost = 0.0 if source == "lookup" else self.costs.draft_token
         options = []
         for length in self._lengths:
             expected_tokens = (1 - acceptance ** (length + 1)) / (1 - acceptance)
             cost = 1 + length * (drafting_cost + self.costs.verified_row(batch_size, length))
-            options.append((expected_tokens / cost, DraftRequest(length, from_model)))
+            options.append((expected_tokens / cost, DraftRequest(length, source)))
         return options

@@ -8,9 +8,7 @@ from numoe.step import SequenceResult
 from numoe_orchestrator.engine.batch import DRAFT, Batch
 from numoe_orchestrator.engine.batching import fill_draft_step
 from numoe_orchestrator.engine.sequence import Sequence
-from numoe_orchestrator.engine.speculative.advisor import DraftAdvisor, DraftLengths, DraftRequest
-
-_USUAL_DRAFT_ROWS = 2  # A draft model that has kept up is never more tokens behind than this.
+from numoe_orchestrator.engine.speculative.advisor import DraftAdvisor, DraftLengths, DraftRequest, Source
 
 # This tries to find the sequences pages for so many more tokens, and returns how many they have room for.
 ReservePages = Callable[[list[Sequence], int], int]
@@ -22,7 +20,11 @@ class Speculator:
             # A recurrent state stays behind the draft tokens, and can be only so far behind.
             lengths = DraftLengths(min(lengths.least, MAX_UNSETTLED - 1), min(lengths.most, MAX_UNSETTLED - 1))
         self._draft_model = models[DRAFT] if len(models) > DRAFT else None
-        self._advisor = DraftAdvisor(lengths, has_draft_model=self._draft_model is not None)
+        self._has_predictor = models[-1].is_predictor
+        model_source: Source = "mtp" if self._has_predictor else "draft"
+        self._advisor = DraftAdvisor(lengths, model_source if self._draft_model else None)
+        # A draft model that has kept up is never more tokens behind than this.
+        self._usual_draft_rows = 1 + lengths.most if self._has_predictor else 2
         self._reserve_pages = reserve_pages
         self._max_outputs = min(MAX_OUTPUTS, *(model.step_rows for model in models))
         self._unverified: dict[Sequence, DraftRequest] = {}
@@ -53,7 +55,7 @@ class Speculator:
     ) -> None:
         """Takes the draft model's result. The served model will verify it in a batch of `batch_size` sequences."""
         was_catching_up = any(
-            count > _USUAL_DRAFT_ROWS and not sequence.draft.tokens for sequence, count in batch.rows.items()
+            count > self._usual_draft_rows and not sequence.draft.tokens for sequence, count in batch.rows.items()
         )
         if not was_catching_up:  # Catching up is not the draft model's usual cost.
             token_count = sum(len(result.tokens) for result in results.values())
@@ -82,8 +84,12 @@ class Speculator:
                 self.roll_back(sequence, sequence.cache.computed)
         return requests
 
-    def roll_back(self, sequence: Sequence, valid_length: int) -> None:
-        """Drops the draft tokens, and whatever the draft model has computed beyond `valid_length` tokens."""
+    def roll_back(self, sequence: Sequence, length: int, accepted: int = 0) -> None:
+        """Drops the draft tokens, which followed `length` tokens, and what the draft model has computed wrongly.
+
+        A predictor has read its own hidden states for them, so it reads the accepted ones again with the true states.
+        """
+        valid_length = length if self._has_predictor else length + accepted
         sequence.draft.tokens = []
         sequence.draft.computed = min(sequence.draft.computed, valid_length, len(sequence.tokens) - 1)
 
@@ -132,7 +138,7 @@ class Speculator:
         length = self._reserve_pages([sequence], min(request.length, max_new_tokens - 1))
         if not length:
             return
-        self._unverified[sequence] = DraftRequest(length, request.from_model)
+        self._unverified[sequence] = DraftRequest(length, request.source)
         sequence.draft.tokens = [] if request.from_model else self._advisor.look_up(sequence, length)
 
 

@@ -3,6 +3,9 @@
 The launches are those of a real recording, at the shapes of Qwen3-30B-A3B, on tensors that have no memory.
 """
 
+import inspect
+import re
+from array import array
 from dataclasses import replace
 
 import pytest
@@ -11,12 +14,20 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from benchmarks.shape_files import write_shape
 from numoe.checkpoint.weight_types import F16, F32, NATIVE, Q4_0, Q8_0
-from numoe.graph.parameters import ClampedSwiglu, Delta, Routing
+from numoe.graph.parameters import Activation, ActivationKind, Routing, Scoring
+from numoe.models.reading import open_model
+from numoe.partition import whole_graph
+from numoe_native import ffi
 from numoe_worker.backends.gpu import ops
-from numoe_worker.backends.gpu.cuda import kernels
-from numoe_worker.backends.gpu.cuda.launches import OPTIONS, Launcher
+from numoe_worker.backends.gpu.backend import GpuBackend
+from numoe_worker.backends.gpu.cuda import launches, placed_launches
+from numoe_worker.backends.gpu.cuda.launch import OPTIONS
+from numoe_worker.backends.gpu.cuda.launches import Launcher
 from numoe_worker.backends.gpu.device import Scratch, Sizes
+from numoe_worker.backends.host.recorder import Recorder
+from numoe_worker.backends.protocol import CacheSettings
 from numoe_worker.checks.sequences import plain_attention
 
 # The most shared memory that one program may have, from CUDA's table of compute capabilities.
@@ -27,6 +38,14 @@ MEMORY = torch.empty(64, dtype=torch.uint8, device="meta")
 
 
 class NoDevice:
+    largest = 1 << 40
+
+    def __init__(self):
+        self.recorded = []
+
+    def prepare(self, submission, sizes):
+        self.recorded += submission.ops
+
     def allocate(self, size):
         return MEMORY
 
@@ -63,8 +82,25 @@ def every_operation():
         ops.Experts(hidden, rows(16), hidden, gate, gate, down, 128, MEMORY, MEMORY),
         ops.Gate(hidden, hidden, is_silu=True),
         ops.Splice(hidden, hidden, runs=16, size=64, x_at=0, out_at=64),
-        ops.DeltaNet(rows(8256), rows(4096), Delta(16, 32, 128, 4, True), MEMORY, MEMORY, MEMORY, MEMORY),
     ]
+
+
+def operations_of(shape, layers, folder):
+    """Records some blocks of a published model's shape."""
+    write_shape(folder / "m.gguf", shape, layers, lambda *_: None, has_weights=False)
+    model = open_model(folder / "m.gguf")
+    divisors = model.checkpoint.tensors.get("rope_freqs.weight")
+    if divisors:
+        with open(folder / "m.gguf", "r+b") as file:
+            file.seek(divisors.extents[0].offset)
+            file.write(array("f", [1] * divisors.shape[0]))
+    device = NoDevice()
+    recorder = Recorder(ffi.new("NmStep *", {"pages": 1}), step_rows=64)
+    backend = GpuBackend(device, recorder, model.checkpoint, CacheSettings(pages=128, slots=2))
+    with recorder.program():
+        for operation in backend.start_graph(whole_graph(model, range(layers))).operations:
+            backend.record(operation)
+    return [op for op in device.recorded if not isinstance(op, ops.Project)]
 
 
 def compile_launch(launch, architecture):
@@ -84,7 +120,7 @@ def compile_launch(launch, architecture):
 
 def compile_all(recorded, architecture):
     """Returns the compiled kernels, by name."""
-    launcher = Launcher(Sizes(2048, 4096, MEMORY), Scratch(NoDevice()))
+    launcher = Launcher(Sizes(2048, 4096, MEMORY, slots=2), Scratch(NoDevice()))
     compiled = {}
     for op in recorded:
         for launch in launcher.launches_for(op):
@@ -95,19 +131,25 @@ def compile_all(recorded, architecture):
 
 def names_of_all_kernels():
     names = set()
-    for module in (kernels.attention, kernels.delta_net, kernels.products, kernels.routing, kernels.rows):
-        for name, value in vars(module).items():
-            if isinstance(value, triton.JITFunction) and not name.startswith("_"):
-                names.add(name)
-    return names - {"decode"}  # The products import this helper.
+    for module in (launches, placed_launches):
+        names.update(re.findall(r"Launch\(\s*(?:\w+\.)+(\w+),", inspect.getsource(module)))
+    return names
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_of_a_block(architecture):
     compiled = compile_all(every_operation(), architecture)
-    assert set(compiled) == names_of_all_kernels()
     assert "mma" in compiled["matrix_matrix"].asm["ptx"]
     assert "mma" in compiled["attend"].asm["ptx"]
+
+
+def test_the_layers_of_published_models(tmp_path):
+    """The architectures take turns, and those with the least shared memory get the largest heads."""
+    cases = [("qwen4", 4, 80), ("nemotron", 6, 90), ("gemma4", 6, 89), ("deepseek4", 3, 120), ("glm5next", 4, 120)]
+    compiled = compile_all(every_operation(), 80)
+    for shape, layers, architecture in cases:
+        compiled |= compile_all(operations_of(shape, layers, tmp_path), architecture)
+    assert set(compiled) >= names_of_all_kernels() > {"recur", "pool", "attend_to_entries"}
 
 
 @pytest.mark.parametrize("kind", NATIVE.values(), ids=lambda kind: kind.name)
@@ -134,7 +176,19 @@ def test_what_only_some_families_have():
     biases = (MEMORY, MEMORY, MEMORY)
     recorded = [
         replace(op, attention=replace(op.attention, window=128), sinks=MEMORY, cache=cache),
-        ops.Route(rows(256), rows(16), Routing(8, True, True, 2.5, 8, 4), MEMORY, MEMORY),
-        ops.Experts(hidden, rows(8), hidden, gate, gate, (), 32, MEMORY, MEMORY, biases, ClampedSwiglu(7, 1.7)),
+        ops.Route(rows(256), rows(16), Routing(8, True, Scoring.SIGMOID, 2.5, 8, 4), MEMORY, MEMORY),
+        ops.Experts(
+            hidden,
+            rows(8),
+            hidden,
+            gate,
+            gate,
+            (),
+            32,
+            MEMORY,
+            MEMORY,
+            biases,
+            Activation(ActivationKind.CLAMPED_SWIGLU, 7, 1.7),
+        ),
     ]
     assert compile_all(recorded, 89)

@@ -10,13 +10,14 @@ import pytest
 
 from numoe.checkpoint.weight_types import BF16, F16, F32, Q4_0, Q8_0
 from numoe.errors import InputError
-from numoe.graph.parameters import Delta, Routing
+from numoe.graph.parameters import RecurrentHeads, Routing
 from numoe.graph.weights import Matrix
 from numoe.v1.worker_pb2 import ReportReply
 from numoe_worker.checks.experts import check_experts
 from numoe_worker.checks.harness import Harness, Stored, open_gpu
 from numoe_worker.checks.products import check_project
-from numoe_worker.checks.sequences import check_attention, check_delta_net, plain_attention
+from numoe_worker.checks.recurrent import check_recurrence
+from numoe_worker.checks.sequences import check_attention, plain_attention
 from numoe_worker.checks.tolerances import FLOAT32_ERROR, attention_error, product_error
 from tests.support.plans import TYPES
 
@@ -78,7 +79,7 @@ def test_a_context_of_several_passes_and_partitions():
 
 
 def test_a_delta_net_whose_heads_are_tiled_and_not_a_power_of_two():
-    assert check_delta_net(GPU, Delta(2, 4, 96, 4, is_tiled=True)) < FLOAT32_ERROR
+    assert check_recurrence(GPU, RecurrentHeads(2, 4, 96, 96, 4, is_tiled=True)) < FLOAT32_ERROR
 
 
 def test_a_tie_goes_to_the_lower_expert_and_the_choices_are_counted():

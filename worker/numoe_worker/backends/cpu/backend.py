@@ -2,18 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from numoe.graph import operations as ops
 from numoe.graph.buffers import BufferName, assign_buffers
 from numoe.graph.builder import Graph
-from numoe.graph.parameters import Activation, ClampedSwiglu, Geglu, Rope
+from numoe.graph.parameters import Rope
 from numoe.graph.rows import FLOAT_BYTES, ROUTE_FLOATS, Rows
 from numoe_native import ffi, lib
 from numoe_worker.backends.cpu import fusion
+from numoe_worker.backends.cpu.caches import Caches
 from numoe_worker.backends.cpu.weights import Weights
-from numoe_worker.backends.host.caches import HeldCache, page_spans, state_spans
-from numoe_worker.backends.host.memory import Arena
+from numoe_worker.backends.host.caches import HeldCache
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.host.runtime import Runtime
 from numoe_worker.backends.protocol import CacheSettings
@@ -24,33 +24,36 @@ if TYPE_CHECKING:  # The checks of a GPU run without protobuf.
 _FIRST_EXPERT = ffi.new("NmRoute *", (0, 1.0))  # With a stride of 0, every row has this route.
 
 
-class _Cache(NamedTuple):
-    op: ops.Attend | ops.DeltaNet  # This is the first operation that uses it.
-    data: Any
-    item_bytes: int  # This is the size of a page or a slot.
-
-
 class CpuBackend:
     def __init__(self, recorder: Recorder, weights: Weights, cache_settings: CacheSettings) -> None:
         self.weights = weights
         self._recorder = recorder
-        self._cache_settings = cache_settings
+        self._is_precise = cache_settings.is_precise
         self._buffers: dict[BufferName, HostRows] = {}
         self._places: dict[Rows, HostRows] = {}  # These are the values of the graph that is being recorded.
-        self._cache_arena = Arena()
-        self._caches: dict[str, _Cache] = {}
+        self._caches = Caches(cache_settings)
+        self._vectors_of_ones: dict[int, Any] = {}
         self._ropes: dict[Rope, Any] = {}
         self._expert_tokens: dict[int, Any] = {}
         self._recorders: dict[type[ops.Operation], Callable[[Any], None]] = {
             ops.Embed: self._embed,
             ops.Norm: self._norm,
-            ops.UnitNorm: self._unit_norm,
             fusion.ProjectInto: self._project,
             ops.Attend: self._attend,
             fusion.NormedAttend: self._attend,
             ops.Reweigh: self._reweigh,
-            ops.DeltaNet: self._delta_net,
-            fusion.GatedDeltaNet: self._delta_net,
+            ops.AttendToEntries: self._attend_to_entries,
+            ops.Rotate: self._rotate,
+            ops.Remember: self._remember,
+            ops.Pool: self._pool,
+            ops.Choose: self._choose,
+            ops.Convolve: self._convolve,
+            ops.LookUpNGrams: self._look_up_ngrams,
+            ops.MergeStreams: self._merge_streams,
+            ops.UpdateStreams: self._update_streams,
+            ops.MatchStreams: self._match_streams,
+            ops.Recur: self._recur,
+            fusion.GatedRecur: self._recur,
             ops.Route: self._route,
             ops.ScaleRoutes: self._scale_routes,
             ops.Experts: self._experts,
@@ -65,9 +68,6 @@ class CpuBackend:
             ops.KeepOutputs: self._keep_outputs,
             ops.Sample: self._sample,
         }
-
-    def supports(self, operation: ops.Operation) -> bool:
-        return type(operation) in self._recorders
 
     def start_graph(self, graph: Graph) -> Graph:
         graph = fusion.fuse(graph, self.weights.tensors)
@@ -96,10 +96,10 @@ class CpuBackend:
         return self.weights.load(runtime)
 
     def memory(self) -> Counter[str]:
-        return self.weights.held + Counter(context=self._cache_arena.allocated)
+        return self.weights.held + Counter(context=self._caches.allocated)
 
     def held_caches(self, runtime: Runtime) -> list[HeldCache]:
-        return [_held_cache(cache, runtime.isa) for cache in self._caches.values()]
+        return self._caches.held(runtime.isa)
 
     def add_counters(self, report: "ReportReply") -> None:
         for layer, counts in self._expert_tokens.items():
@@ -118,14 +118,19 @@ class CpuBackend:
         )
 
     def _norm(self, op: ops.Norm) -> None:
-        weight = self.weights.vector(op.weight)
+        weight = self.weights.vector(op.weight) if op.weight else self._ones(op.size)
         self._emit(
-            "norm", lib.NM_NORM, "NmNorm", in_=op.x, out=op.out, weight=weight, size=len(weight), epsilon=op.epsilon
+            "norm",
+            lib.NM_NORM,
+            "NmNorm",
+            in_=op.x,
+            out=op.out,
+            weight=weight,
+            size=op.size,
+            weight_size=len(weight),
+            epsilon=op.epsilon,
+            bias=self.weights.vector(op.bias),
         )
-
-    def _unit_norm(self, op: ops.UnitNorm) -> None:
-        ones = self._recorder.keep(ffi.new("float[]", [1.0] * op.size))
-        self._emit("norm", lib.NM_NORM, "NmNorm", in_=op.x, out=op.out, weight=ones, size=op.size, epsilon=op.epsilon)
 
     def _project(self, op: fusion.ProjectInto) -> None:
         for first in range(0, len(op.matrices), lib.NM_MAX_PROJECTIONS):
@@ -147,36 +152,135 @@ class CpuBackend:
 
     def _attend(self, op: ops.Attend) -> None:
         attention = op.attention
-        settings = self._cache_settings
-        is_latent = op.values is None
-        value_type = settings.key_type if is_latent else settings.value_type
-        fields = (ffi.NULL, op.kv_heads, attention.head_size, settings.key_type.number, value_type.number, is_latent)
-        cache = ffi.new("NmCache *", fields)
-        norms = {}
+        fields: dict[str, Any] = {}
         if isinstance(op, fusion.NormedAttend):
-            norms = {"query_norm": self._head_norm(op.query_norm), "key_norm": self._head_norm(op.key_norm)}
-        division = {}
+            fields |= {"query_norm": self._head_norm(op.query_norm), "key_norm": self._head_norm(op.key_norm)}
         if op.log_sums:
-            division = {"part": attention.context.number, "parts": attention.context.parts, "log_sums": op.log_sums}
-        cache.data = self._cache(op, settings.pages, lib.nm_cache_page_bytes(cache))
-        self._emit(
+            fields |= {"part": attention.context.number, "parts": attention.context.parts, "log_sums": op.log_sums}
+        if op.choices:
+            fields["sparse"] = {"choices": self._struct_of(op.choices), "entries": {"ratio": attention.ratio}}
+        self._emit_attention(
+            op, values=op.values or op.keys, cache=self._caches.kv(op), window=attention.window, **fields
+        )
+
+    def _attend_to_entries(self, op: ops.AttendToEntries) -> None:
+        size = op.attention.head_size
+        sparse = {"window": op.attention.window, "history": self._caches.history(op.history, op.keys)}
+        if op.entries:
+            sparse["entries"] = self._caches.entries(op.entries)
+        if op.choices:
+            sparse["choices"] = self._struct_of(op.choices)
+        no_cache = (ffi.NULL, 1, size, size, lib.NM_F16, lib.NM_F16, True)
+        self._emit_attention(op, cache=no_cache, query_norm=(self._ones(size), op.epsilon), sparse=sparse)
+
+    def _emit_attention(self, op: ops.Attend | ops.AttendToEntries, **fields: Any) -> None:
+        attention = op.attention
+        self._emit_in_step(
             "attention",
             lib.NM_ATTEND,
             "NmAttend",
-            step=self._recorder.step,
             queries=op.queries,
             keys=op.keys,
-            values=op.values or op.keys,
             out=op.out,
-            cache=cache[0],
             scale=attention.scale,
             rope=self._rope(attention.rope),
             rope_at=attention.rope_at,
-            window=attention.window,
             sinks=self.weights.vector(attention.sinks),
-            is_precise=settings.is_precise,
-            **norms,
-            **division,
+            is_precise=self._is_precise,
+            **fields,
+        )
+
+    def _rotate(self, op: ops.Rotate) -> None:
+        rope = self._rope(op.rope)
+        self._emit_in_step(
+            "rope", lib.NM_ROTATE, "NmRotate", rows=op.x, rope=rope, head_size=op.head_size, rope_at=op.rope_at
+        )
+
+    def _remember(self, op: ops.Remember) -> None:
+        self._emit_in_step(
+            "copy", lib.NM_REMEMBER, "NmRemember", in_=op.x, history=self._caches.history(op.history, op.x)
+        )
+
+    def _pool(self, op: ops.Pool) -> None:
+        pooling = op.pooling
+        self._emit_in_step(
+            "pool",
+            lib.NM_POOL,
+            "NmPool",
+            in_=op.x,
+            history=self._caches.history(op.history, op.x) if op.history else {},
+            entries=self._caches.entries(op.entries),
+            place_logits=self.weights.vector(pooling.place_logits),
+            overlaps=pooling.overlaps,
+            norm=(self.weights.vector(pooling.norm), pooling.epsilon),
+            rope=self._rope(pooling.rope),
+            rope_at=pooling.rope_at,
+        )
+
+    def _choose(self, op: ops.Choose) -> None:
+        self._emit_in_step(
+            "indexer",
+            lib.NM_CHOOSE,
+            "NmChoose",
+            queries=op.x,
+            weights=op.head_weights or {},
+            out=op.out,
+            entries=self._caches.entries(op.entries),
+            is_precise=self._is_precise,
+        )
+
+    def _convolve(self, op: ops.Convolve) -> None:
+        self._emit_in_step(
+            "n-grams",
+            lib.NM_CONVOLVE,
+            "NmConvolve",
+            in_=op.x,
+            out=op.out,
+            history=self._caches.history(op.history, op.x),
+            filter=self.weights.vector(op.filter),
+            taps=op.taps,
+            dilation=op.dilation,
+        )
+
+    def _look_up_ngrams(self, op: ops.LookUpNGrams) -> None:
+        hashes = op.hashes
+        arrays = {name: getattr(hashes, name) for name in ("multipliers", "offsets", "sizes")}
+        self._emit_in_step(
+            "n-grams",
+            lib.NM_NGRAMS,
+            "NmNGrams",
+            tokens=op.tokens,
+            out=op.out,
+            history=self._caches.history(op.history, op.tokens),
+            parts=self.weights.mapped_table(op.table),
+            heads=len(hashes.sizes),
+            heads_per_order=len(hashes.sizes) // (len(hashes.multipliers) - 1),
+            separator=hashes.separator,
+            **{name: self._recorder.keep(ffi.new("uint64_t[]", values)) for name, values in arrays.items()},
+        )
+
+    def _merge_streams(self, op: ops.MergeStreams) -> None:
+        gates: object = op.gates or {}
+        self._emit(
+            "streams", lib.NM_MERGE_STREAMS, "NmMergeStreams", in_=op.x, gates=gates, out=op.out, epsilon=op.epsilon
+        )
+
+    def _update_streams(self, op: ops.UpdateStreams) -> None:
+        self._emit(
+            "streams",
+            lib.NM_UPDATE_STREAMS,
+            "NmUpdateStreams",
+            rows=op.x,
+            addend=op.addend,
+            gates=op.gates,
+            gates_at=op.gates_at,
+            iterations=op.iterations,
+            epsilon=op.epsilon,
+        )
+
+    def _match_streams(self, op: ops.MatchStreams) -> None:
+        self._emit(
+            "n-grams", lib.NM_MATCH_STREAMS, "NmMatchStreams", in_=op.x, keys=op.keys, values=op.values, out=op.out
         )
 
     def _reweigh(self, op: ops.Reweigh) -> None:
@@ -190,26 +294,25 @@ class CpuBackend:
             parts=len(op.all_log_sums),
         )
 
-    def _delta_net(self, op: ops.DeltaNet) -> None:
+    def _recur(self, op: ops.Recur) -> None:
         recurrence = op.recurrence
-        sizes = vars(recurrence.delta)
-        slot_bytes = lib.nm_slot_bytes(ffi.new("NmDeltaNet *", {**sizes, "in": self._struct_of(op.x)}))
-        slots = self._cache(op, self._cache_settings.slots, slot_bytes)
         gating = {}
-        if isinstance(op, fusion.GatedDeltaNet):
-            gating = {"norm": self._head_norm(op.norm), "gates": op.gates}
-        self._emit(
-            "delta-net",
-            lib.NM_DELTA_NET,
-            "NmDeltaNet",
-            step=self._recorder.step,
+        if isinstance(op, fusion.GatedRecur):
+            gating = {"norm": self._head_norm(op.norm), "gates": op.gates, "gates_by_silu": op.is_silu}
+        self._emit_in_step(
+            "recurrence",
+            lib.NM_RECUR,
+            "NmRecur",
             in_=op.x,
             out=op.out,
             filter=self.weights.vector(recurrence.filter),
+            bias=self.weights.vector(recurrence.bias),
             rates=self.weights.vector(recurrence.rates),
             offsets=self.weights.vector(recurrence.offsets),
-            slots=ffi.cast("float *", slots),
-            **sizes,
+            skips=self.weights.vector(recurrence.skips),
+            lowest_log_decay=recurrence.lowest_log_decay,
+            slots=self._caches.states(op),
+            **vars(recurrence.heads),
             **gating,
         )
 
@@ -225,6 +328,7 @@ class CpuBackend:
             routes=op.out,
             preferences=self.weights.vector(op.preferences),
             expert_tokens=expert_tokens,
+            given=op.given or {},
             **vars(op.routing),
         )
 
@@ -246,7 +350,7 @@ class CpuBackend:
             top_k=op.top_k,
             expert_count=len(experts),
             experts=experts,
-            activation=_activation_fields(op.activation),
+            activation=vars(op.activation),
             **shared,
         )
 
@@ -295,6 +399,9 @@ class CpuBackend:
         fields = {name: self._places[value] if isinstance(value, Rows) else value for name, value in arguments.items()}
         self._recorder.emit(label, kind, struct, **fields)
 
+    def _emit_in_step(self, label: str, kind: int, struct: str, /, **arguments: Any) -> None:
+        self._emit(label, kind, struct, step=self._recorder.step, **arguments)
+
     def _pointers_to(self, values: tuple[Rows, ...]) -> Any:
         return self._recorder.keep(ffi.new("float *[]", [self._places[rows].data for rows in values]))
 
@@ -313,10 +420,10 @@ class CpuBackend:
     def _head_norm(self, norm: ops.Norm) -> tuple[Any, float]:
         return self.weights.vector(norm.weight), norm.epsilon
 
-    def _cache(self, op: ops.Attend | ops.DeltaNet, items: int, item_bytes: int) -> Any:
-        if op.cache not in self._caches:
-            self._caches[op.cache] = _Cache(op, self._cache_arena.allocate(items * item_bytes), item_bytes)
-        return self._caches[op.cache].data
+    def _ones(self, count: int) -> Any:
+        if count not in self._vectors_of_ones:
+            self._vectors_of_ones[count] = ffi.new("float[]", [1.0] * count)
+        return self._vectors_of_ones[count]
 
     def _rope(self, rope: Rope) -> Any:
         """Layers with the same rope share one NmRope, so that a step computes its angles once."""
@@ -327,28 +434,3 @@ class CpuBackend:
             fields = (frequencies, rope.size, rope.adjacent, rope.magnitude, angles)
             self._ropes[rope] = recorder.keep(ffi.new("NmRope *", fields))
         return self._ropes[rope]
-
-
-def _held_cache(cache: _Cache, isa: str) -> HeldCache:
-    """Each instruction set encodes the pages in the form that it multiplies fastest."""
-    op = cache.op
-    name = f"{op.cache} {isa}"
-    if isinstance(op, ops.Attend):
-        spans = page_spans(name, op.attention.first_kv_head, op.kv_heads, cache.item_bytes)
-    else:
-        spans = state_spans(name, op)
-    return HeldCache(
-        isinstance(op, ops.DeltaNet),
-        cache.item_bytes,
-        spans,
-        read_bytes=lambda offset, size: memoryview(ffi.buffer(cache.data + offset, size)),
-        write_bytes=lambda offset, data: ffi.memmove(cache.data + offset, data, len(data)),
-    )
-
-
-def _activation_fields(activation: Activation) -> dict[str, Any]:
-    if isinstance(activation, ClampedSwiglu):
-        return {"kind": lib.NM_CLAMPED_SWIGLU, "limit": activation.limit, "slope": activation.slope}
-    if isinstance(activation, Geglu):
-        return {"kind": lib.NM_GEGLU}
-    return {"kind": lib.NM_SWIGLU}

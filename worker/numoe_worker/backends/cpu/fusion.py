@@ -46,11 +46,12 @@ class NormedAttend(ops.Attend):
 
 
 @dataclass(frozen=True)
-class GatedDeltaNet(ops.DeltaNet):
-    """It norms each head of its result, and multiplies that by the SiLU of `gates`."""
+class GatedRecur(ops.Recur):
+    """It norms each head of its result, and multiplies that by the sigmoid or the SiLU of `gates`."""
 
     norm: ops.Norm
     gates: Rows
+    is_silu: bool
 
     @property
     def reads(self) -> tuple[Rows, ...]:
@@ -87,7 +88,7 @@ def fuse(graph: Graph, tensors: Tensors) -> Graph:
         ops.Project: fuser.join_projections,
         ops.Splice: fuser.project_in_place,
         ops.Attend: fuser.norm_heads,
-        ops.Gate: fuser.gate_delta_net,
+        ops.Gate: fuser.gate_recurrence,
         ops.Add: lambda add: fuser.add_shared_expert(add) or fuser.add_sum(add),
     }
     for operation in graph.operations:
@@ -142,14 +143,15 @@ class _Fuser:
         self.done[-2:] = [NormedAttend(**vars(before_norms), query_norm=query_norm, key_norm=key_norm)]
         return True
 
-    def gate_delta_net(self, gate: ops.Gate) -> bool:
-        delta_net = self._before(2, ops.DeltaNet)
+    def gate_recurrence(self, gate: ops.Gate) -> bool:
+        recur = self._before(2, ops.Recur)
         norm = self._before(1, ops.Norm)
-        if not (delta_net and norm and gate.is_silu) or norm.x is not delta_net.out or self._readers[norm.x] != 1:
+        if not (recur and norm) or norm.x is not recur.out or self._readers[norm.x] != 1:
             return False
-        if not self._only_norms_heads(norm, gate.x, delta_net.recurrence.delta.head_size):
+        if not self._only_norms_heads(norm, gate.x, recur.recurrence.heads.value_size):
             return False
-        self.done[-2:] = [GatedDeltaNet(**vars(replace(delta_net, out=gate.x)), norm=norm, gates=gate.by)]
+        gated = GatedRecur(**vars(replace(recur, out=gate.x)), norm=norm, gates=gate.by, is_silu=gate.is_silu)
+        self.done[-2:] = [gated]
         return True
 
     def add_shared_expert(self, add: ops.Add) -> bool:
@@ -179,7 +181,9 @@ class _Fuser:
         return operation if isinstance(operation, kind) and type(operation) is kind else None
 
     def _only_norms_heads(self, norm: ops.Norm, heads: Rows, head_size: int) -> bool:
-        return norm.out is heads and norm.weight.size(self._tensors) == head_size
+        if norm.weight is None or norm.bias:
+            return False
+        return norm.out is heads and norm.size == norm.weight.size(self._tensors) == head_size
 
     def _depth(self, project: ProjectInto) -> int:
         return project.matrices[0].shape(self._tensors)[1]

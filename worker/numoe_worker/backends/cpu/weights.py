@@ -1,5 +1,6 @@
 """Finds a place for each weight that a graph names, in the buffer that the plan says."""
 
+import mmap
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any
 from numoe.checkpoint.files import map_file
 from numoe.checkpoint.tensor import Checkpoint
 from numoe.graph.rows import FLOAT_BYTES, stride_of
-from numoe.graph.weights import ExpertWeights, Matrix, Vector, Weight
+from numoe.graph.weights import ExpertWeights, MappedTable, Matrix, Vector, Weight
 from numoe.limits import round_up
 from numoe.plan import Buffer
+from numoe.platform.memory import expect_random_reads
 from numoe_native import ffi, lib
 from numoe_worker.backends.cpu.weight_memory import WeightMemory
 from numoe_worker.backends.host.codebooks import give_to_kernels
@@ -45,7 +47,7 @@ class Weights:
         self._vector_arena = Arena()
         self._to_load: list[TensorSlice] = []
         self._placed: dict[Weight, Any] = {}
-        self._files: dict[Path, Any] = {}
+        self._mappings: dict[Path, mmap.mmap] = {}
 
     @property
     def bytes_to_load(self) -> int:
@@ -77,17 +79,30 @@ class Weights:
             self._placed[weights] = self._place_experts(weights)
         return self._placed[weights]
 
+    def mapped_table(self, table: MappedTable) -> Any:
+        """Returns an array of NmMatrix. Its rows are read in no order, so the system is told not to read ahead."""
+        if table not in self._placed:
+            parts = []
+            for tensor in (self.tensors[name] for name in table.names):
+                path, offset = tensor.extents[0]
+                give_to_kernels(tensor.type)
+                data = self._mapped(path) + offset
+                expect_random_reads(self._mappings[path], offset, tensor.file_bytes)
+                parts.append((data, tensor.type.number, *tensor.shape, tensor.column_bytes))
+            self._placed[table] = ffi.new("NmMatrix[]", parts)
+        return self._placed[table]
+
     def load(self, runtime: Runtime) -> Iterator[int]:
         yield from load_slices(runtime, self._to_load)
         self._to_load.clear()
 
     def _place_experts(self, weights: ExpertWeights) -> Any:
-        gate, up, down = weights.names
+        *inward, down = weights.names
         sources = {}
         for index, columns in enumerate(weights.slices):
             if columns:
-                sources[index, gate] = self._slice(gate, index, columns, None)
-                sources[index, up] = self._slice(up, index, columns, None)
+                for name in inward:
+                    sources[index, name] = self._slice(name, index, columns, None)
                 sources[index, down] = self._slice(down, index, None, columns)
         self._place(weights, [(name, source) for (_, name), source in sources.items()])
 
@@ -95,7 +110,10 @@ class Weights:
         for index, columns in enumerate(weights.slices):
             if columns:
                 expert = experts[index]
-                expert.gate, expert.up, expert.down = (sources[index, name].target for name in weights.names)
+                expert.gate = sources[index, inward[0]].target
+                if len(inward) > 1:
+                    expert.up = sources[index, inward[1]].target
+                expert.down = sources[index, down].target
                 self._place_biases(expert, weights, index)
         return experts
 
@@ -165,6 +183,6 @@ class Weights:
             self._to_load += sources
 
     def _mapped(self, path: Path) -> Any:
-        if path not in self._files:
-            self._files[path] = ffi.from_buffer("uint8_t[]", map_file(path))
-        return self._files[path]
+        if path not in self._mappings:
+            self._mappings[path] = map_file(path)
+        return ffi.cast("uint8_t *", ffi.from_buffer(self._mappings[path]))

@@ -3,26 +3,25 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numoe.checkpoint.tensor import Checkpoint
 from numoe.graph import operations
 from numoe.graph.buffers import BufferName, assign_buffers
 from numoe.graph.builder import Graph
-from numoe.graph.parameters import ClampedSwiglu, Geglu, Rope
-from numoe.graph.rows import FLOAT_BYTES, ROUTE_FLOATS, Rows, RowsShape, stride_of
-from numoe.graph.weights import ExpertWeights
-from numoe.limits import PAGE_TOKENS, PANEL_COLUMNS
+from numoe.graph.parameters import Attention, Entries, History, Pooling, Rope
+from numoe.graph.rows import ROUTE_FLOATS, Rows, RowsShape, stride_of
+from numoe.graph.weights import ExpertWeights, Vector
 from numoe_native import ffi, lib
 from numoe_worker.backends.gpu import ops
+from numoe_worker.backends.gpu.caches import DeviceCaches
 from numoe_worker.backends.gpu.device import Device, Transfer, filled
 from numoe_worker.backends.gpu.player import Player
 from numoe_worker.backends.gpu.streaming import Streamer
-from numoe_worker.backends.gpu.weights import DeviceWeights, items_per_binding
-from numoe_worker.backends.host.caches import HeldCache, Spans, page_spans, state_spans
+from numoe_worker.backends.gpu.weights import DeviceWeights
+from numoe_worker.backends.host.caches import HeldCache
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.host.runtime import Runtime
 from numoe_worker.backends.host.vectors import VectorReader
@@ -51,7 +50,6 @@ class GpuBackend:
         self._device = device
         self._recorder = recorder
         self._tensors = checkpoint.tensors
-        self._cache_settings = cache_settings
         self._reader = VectorReader(checkpoint)
         self._weights = DeviceWeights(device, checkpoint)
         self._streamer = Streamer(device, checkpoint, streamed)
@@ -59,17 +57,17 @@ class GpuBackend:
         self._buffers: dict[BufferName, ops.DeviceRows] = {}
         self._places: dict[Rows, ops.DeviceRows] = {}  # These are the values of the graph that is being recorded.
         self._host_logits: HostRows | None = None
-        self._kv_caches: dict[str, list[ops.Cache]] = {}
-        self._states: dict[str, ops.Memory] = {}
-        self._cache_users: dict[str, operations.Attend | operations.DeltaNet] = {}
-        self._cache_bytes = 0
+        self._caches = DeviceCaches(device, cache_settings)
         self._tables: dict[tuple[int, ...], ops.Memory] = {}
         self._expert_sizes: dict[ExpertWeights, _ExpertSize] = {}
         self._recorders: dict[type[operations.Operation], Callable[[Any], None]] = {
             operations.Norm: self._norm,
             operations.Project: self._project,
             operations.Attend: self._attend,
-            operations.DeltaNet: self._delta_net,
+            operations.Recur: self._recur,
+            operations.Scale: self._scale,
+            operations.ScaleRoutes: self._scale_routes,
+            operations.SoftCap: self._soft_cap,
             operations.Route: self._route,
             operations.Experts: self._experts,
             operations.Add: self._add,
@@ -78,11 +76,6 @@ class GpuBackend:
             operations.KeepOutputs: self._keep_outputs,
             operations.Sample: self._sample,
         }
-
-    def supports(self, operation: operations.Operation) -> bool:
-        if isinstance(operation, operations.Experts) and isinstance(operation.activation, Geglu):
-            return False
-        return type(operation) in self._recorders
 
     def start_graph(self, graph: Graph) -> Graph:
         self._places = {}
@@ -94,7 +87,7 @@ class GpuBackend:
         return graph
 
     def record(self, operation: operations.Operation) -> None:
-        self._recorders[type(operation)](operation)
+        self._recorders.get(type(operation), self._place)(operation)
 
     def read_from_host(self, rows: Rows, host: HostRows) -> None:
         if self._player.submission.ops:  # Uploads come before the operations that they are submitted with.
@@ -112,17 +105,10 @@ class GpuBackend:
         return self._weights.load(runtime)
 
     def memory(self) -> Counter[str]:
-        return Counter(device=self._weights.held, context=self._cache_bytes)
+        return Counter(device=self._weights.held, context=self._caches.allocated)
 
     def held_caches(self, runtime: Runtime) -> list[HeldCache]:
-        held: list[HeldCache] = []
-        for name, op in self._cache_users.items():
-            if isinstance(op, operations.Attend):
-                held += self._held_pages(op)
-            else:
-                slot_bytes = FLOAT_BYTES * ops.slot_floats(op.recurrence.delta, stride_of(op.x.width))
-                held.append(self._held(True, self._states[name], slot_bytes, state_spans(f"{name} gpu", op)))
-        return held
+        return self._caches.held(self._player)
 
     def add_counters(self, report: "ReportReply") -> None:
         self._player.refresh_tally()
@@ -144,9 +130,10 @@ class GpuBackend:
         report.gpu.moved_bytes["weights"] += self._streamer.sent_bytes
 
     def _norm(self, op: operations.Norm) -> None:
-        weight = self._weights.vector(op.weight)
-        size = op.weight.size(self._tensors)
-        self._emit(ops.Norm(self._places[op.x], self._places[op.out], weight, size, op.epsilon))
+        weight = self._weights.vector(op.weight) if op.weight else self._table([_ONE_AS_BITS] * op.size)
+        runs = op.weight.size(self._tensors) // op.size if op.weight else 1
+        bias = self._weights.vector(op.bias)
+        self._emit(ops.Norm(self._places[op.x], self._places[op.out], weight, op.size, op.epsilon, runs, bias))
 
     def _project(self, op: operations.Project) -> None:
         for matrix, out in zip(op.matrices, op.outs, strict=True):
@@ -159,32 +146,49 @@ class GpuBackend:
         queries, keys, values, out = (self._places[x] for x in (op.queries, op.keys, op.values or op.keys, op.out))
         turns = self._turns(attention.rope)
         sinks = self._weights.vector(attention.sinks)
-        if op.cache not in self._kv_caches:
-            self._kv_caches[op.cache] = self._allocate_kv_cache(op)
-            self._cache_users[op.cache] = op
-        for cache in self._kv_caches[op.cache]:
-            self._emit(ops.Attend(queries, keys, values, out, cache, attention, turns, sinks))
+        choices = self._places[op.choices] if op.choices else None
+        for cache in self._caches.kv(op):
+            self._emit(ops.Attend(queries, keys, values, out, cache, attention, turns, sinks, choices))
 
-    def _delta_net(self, op: operations.DeltaNet) -> None:
+    def _recur(self, op: operations.Recur) -> None:
         recurrence = op.recurrence
-        x = self._places[op.x]
-        if op.cache not in self._states:
-            size = FLOAT_BYTES * self._cache_settings.slots * ops.slot_floats(recurrence.delta, x.stride)
-            items_per_binding(self._device, "the states", size)
-            self._states[op.cache] = self._device.allocate(size)
-            self._cache_users[op.cache] = op
-            self._cache_bytes += size
-        taps = self._weights.vector(recurrence.filter)
-        rates = self._weights.vector(recurrence.rates)
-        offsets = self._weights.vector(recurrence.offsets)
+        vector = self._weights.vector
         self._emit(
-            ops.DeltaNet(x, self._places[op.out], recurrence.delta, taps, rates, offsets, self._states[op.cache])
+            ops.Recur(
+                self._places[op.x],
+                self._places[op.out],
+                recurrence,
+                filter=vector(recurrence.filter),
+                rates=vector(recurrence.rates),
+                offsets=vector(recurrence.offsets),
+                slots=self._caches.states(op),
+                bias=vector(recurrence.bias),
+                skips=vector(recurrence.skips),
+            )
         )
+
+    def _place(self, op: operations.Operation) -> None:
+        """Finds a place for everything in the operation's fields, and in those of its settings."""
+        memories: dict[Hashable, ops.Memory] = {}
+        settings = [value for value in vars(op).values() if isinstance(value, Attention | Pooling)]
+        for value in (value for holder in (op, *settings) for value in vars(holder).values()):
+            match value:
+                case Vector():
+                    memories[value] = self._weights.vector(value)
+                case Rope():
+                    memories[value] = self._turns(self._reader.divided(value))
+                case Entries():
+                    memories[value] = self._caches.entries(value)
+                case History():
+                    remembered = op.keys if isinstance(op, operations.AttendToEntries) else op.reads[0]
+                    memories[value] = self._caches.history(value, stride_of(remembered.width))
+        self._emit(ops.Placed(op, {rows: self._places[rows] for rows in (*op.reads, *op.writes)}, memories))
 
     def _route(self, op: operations.Route) -> None:
         counts = self._player.tally.counters(op.counted_layer, op.x.width)
         preferences = self._weights.vector(op.preferences)
-        self._emit(ops.Route(self._places[op.x], self._places[op.out], op.routing, counts, preferences))
+        given = self._places[op.given] if op.given else None
+        self._emit(ops.Route(self._places[op.x], self._places[op.out], op.routing, counts, preferences, given))
 
     def _experts(self, op: operations.Experts) -> None:
         names = op.experts.names
@@ -208,20 +212,20 @@ class GpuBackend:
             bytes=sum(tensor.held_bytes for tensor in tensors) // count,
         )
         biases = tuple(self._weights.biases(name, in_slabs) for name in op.experts.biases)
-        gate, up, down = slabs
+        *gates, up, down = slabs
         self._emit(
             ops.Experts(
                 x=self._places[op.x],
                 routes=self._places[op.routes] if op.routes else self._routes_to_first_expert(op.x.shape),
                 out=self._places[op.out],
-                gate=gate,
+                gate=gates[0] if gates else (),
                 up=up,
                 down=down,
                 count=count,
                 places=self._table(places),
                 visits=self._player.tally.counters(op.experts, 2),
                 biases=biases or (None, None, None),
-                clamp=op.activation if isinstance(op.activation, ClampedSwiglu) else None,
+                activation=op.activation,
             )
         )
         if op.streamed:  # The next block's experts are sent for while these run.
@@ -229,6 +233,15 @@ class GpuBackend:
 
     def _add(self, op: operations.Add) -> None:
         self._emit(ops.Add(self._places[op.x], self._places[op.addend], op.scale))
+
+    def _scale(self, op: operations.Scale) -> None:
+        self._emit(ops.Rescale(self._places[op.x], ops.RescaleKind.BY_FACTOR, self._weights.vector(op.factor)))
+
+    def _scale_routes(self, op: operations.ScaleRoutes) -> None:
+        self._emit(ops.Rescale(self._places[op.x], ops.RescaleKind.ROUTES, self._weights.vector(op.factors)))
+
+    def _soft_cap(self, op: operations.SoftCap) -> None:
+        self._emit(ops.Rescale(self._places[op.x], ops.RescaleKind.SOFT_CAP, limit=op.limit))
 
     def _gate(self, op: operations.Gate) -> None:
         self._emit(ops.Gate(self._places[op.x], self._places[op.by], op.is_silu))
@@ -262,48 +275,11 @@ class GpuBackend:
         return self._tables[key]
 
     def _turns(self, rope: Rope) -> ops.Memory:
-        """Gives each frequency in 2^-32 of a turn, as an int32."""
-        fractions = [round(frequency / math.tau * 2**32) for frequency in rope.frequencies]
+        """Gives each frequency in 2^-32 of a turn, as an int32. No memory may be empty, so no rope has one of 0."""
+        fractions = [round(frequency / math.tau * 2**32) for frequency in rope.frequencies or (0.0,)]
         return self._table([(fraction + 2**31) % 2**32 - 2**31 for fraction in fractions])
 
     def _routes_to_first_expert(self, shape: RowsShape) -> ops.DeviceRows:
         row = [0] * stride_of(ROUTE_FLOATS)
         row[1] = _ONE_AS_BITS
         return ops.DeviceRows(self._table(row * self._recorder.step_rows), ROUTE_FLOATS, shape.only_outputs)
-
-    def _held_pages(self, op: operations.Attend) -> Iterator[HeldCache]:
-        blocks_per_head = PAGE_TOKENS * stride_of(op.attention.head_size) // PANEL_COLUMNS
-        for cache in self._kv_caches[op.cache]:
-            halves = {"keys": (cache.keys, cache.key_type)}
-            if op.values:
-                halves["values"] = (cache.values, cache.value_type)
-            for half, (memory, kind) in halves.items():
-                heads = len(cache.heads)
-                page_bytes = heads * blocks_per_head * ops.cached_block_bytes(kind)
-                first_head = op.attention.first_kv_head + cache.heads.start
-                spans = page_spans(f"{op.cache} gpu {half}", first_head, heads, page_bytes, runs=PAGE_TOKENS)
-                yield self._held(False, memory, page_bytes, spans)
-
-    def _held(self, holds_states: bool, memory: ops.Memory, item_bytes: int, spans: Spans) -> HeldCache:
-        read = partial(self._player.read_range, memory)
-        return HeldCache(holds_states, item_bytes, spans, read, partial(self._player.write_range, memory))
-
-    def _allocate_kv_cache(self, op: operations.Attend) -> list[ops.Cache]:
-        """Each entry has as many KV heads as one binding holds."""
-        settings = self._cache_settings
-        blocks_per_head = settings.pages * PAGE_TOKENS * stride_of(op.attention.head_size) // PANEL_COLUMNS
-        key_bytes = blocks_per_head * ops.cached_block_bytes(settings.key_type)
-        value_bytes = blocks_per_head * ops.cached_block_bytes(settings.value_type) if op.values else 0
-        heads_per_binding = items_per_binding(self._device, "the KV cache", max(key_bytes, value_bytes))
-
-        caches = []
-        for first in range(0, op.kv_heads, heads_per_binding):
-            heads = range(first, min(op.kv_heads, first + heads_per_binding))
-            keys = self._device.allocate(len(heads) * key_bytes)
-            if op.values:
-                values = self._device.allocate(len(heads) * value_bytes)
-                caches.append(ops.Cache(keys, values, heads, settings.key_type, settings.value_type))
-            else:
-                caches.append(ops.Cache(keys, keys, heads, settings.key_type, settings.key_type))
-        self._cache_bytes += op.kv_heads * (key_bytes + value_bytes)
-        return caches

@@ -100,12 +100,19 @@ class Scratch:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._memories: dict[tuple[str, int], Memory] = {}
+        self._integers: dict[int, Memory] = {}
         self._codebooks: dict[WeightType, Memory] = {}
 
     def get(self, purpose: str, size: int) -> Memory:
         if (purpose, size) not in self._memories:
             self._memories[purpose, size] = self._device.allocate(size)
         return self._memories[purpose, size]
+
+    def integer(self, value: int) -> Memory:
+        """Returns memory that holds the value as an int32. As a constant, each value would need a kernel of its own."""
+        if value not in self._integers:
+            self._integers[value] = filled(self._device, array("i", [value]))
+        return self._integers[value]
 
     def codebook(self, kind: WeightType) -> Memory | None:
         """Returns None for a weight type that has no codebook."""

@@ -1,13 +1,14 @@
 """The operations that a GPU runs, as plain data. Each names its input rows `x` and its output rows `out`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 from numoe.checkpoint.weight_types import F16, WeightType
-from numoe.graph.parameters import Attention, ClampedSwiglu, Delta, Routing
-from numoe.graph.rows import stride_of
-from numoe.limits import RING_ROWS
+from numoe.graph.operations import Operation
+from numoe.graph.parameters import SWIGLU, Activation, Attention, Recurrence, RecurrentHeads, Routing, Scoring
+from numoe.graph.rows import Rows, stride_of
 from numoe_worker.backends.gpu import step_table
 from numoe_worker.backends.gpu.step_table import Grid, Shape
 
@@ -15,6 +16,7 @@ Memory = Any  # Whatever a device's `allocate` returns.
 Constants = Mapping[str, int | float | bool | str]  # The values that a kernel is compiled for.
 
 FEW_ROWS = 4  # Up to this many rows, each reads the weights for itself.
+RING_ROWS = 16  # A recurrent state remembers this many inputs. A GPU has no chunks, so these are fewer than a CPU's.
 UNLIMITED = 1 << 30  # Stands for "no limit" in a kernel's constants.
 
 # In a batched product, each run of a row's inputs has its own columns. Their number is a multiple of this, and no
@@ -91,13 +93,15 @@ def cached_block_bytes(kind: WeightType) -> int:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm over each run of `size` values in a row."""
+    """RMS norm over each run of `size` values in a row. With a bias, it is a layer norm."""
 
     x: DeviceRows
     out: DeviceRows
     weight: Memory
     size: int
     epsilon: float
+    weight_runs: int = 1  # The weight is for this many runs, and then repeats.
+    bias: Memory = None
 
 
 @dataclass(frozen=True)
@@ -120,10 +124,11 @@ class Attend:
     attention: Attention
     turns: Memory  # Each rotary pair's angle per position, in units of 2^-32 of a turn.
     sinks: Memory = None
+    choices: DeviceRows | None = None
 
     @property
     def value_size(self) -> int:
-        return self.attention.latent_size or self.attention.head_size
+        return self.out.width * self.attention.head_size // self.queries.width
 
     @property
     def group(self) -> int:
@@ -145,6 +150,8 @@ class Attend:
             "MAGNITUDE": float(attention.rope.magnitude),
             "SCALE": float(attention.scale),
             "SLIDING_WINDOW": attention.window or UNLIMITED,
+            "WINDOW_TABLES_AT": step_table.WINDOW_TABLES_AT,
+            "HAS_WINDOW": bool(attention.window),
             "HAS_SINKS": self.sinks is not None,
             "OUT_STRIDE": self.out.stride,
             "KV_HEADS": len(self.cache.heads),
@@ -155,39 +162,50 @@ class Attend:
 
 
 @dataclass(frozen=True)
-class DeltaNet:
-    """A gated delta-net.
+class Recur:
+    """A recurrent layer.
 
-    As on the CPU, a sequence's slot holds each value head's state, [key dimension][value dimension], and then a ring
-    of its last input rows. A state is settled up to some position, and catches up from there by way of the ring.
+    A sequence's slot holds each value head's state, [key dimension][value dimension], and then a ring of its last input
+    rows. A state is settled up to some position, and catches up from there by way of the ring.
     """
 
     x: DeviceRows
     out: DeviceRows
-    delta: Delta
+    recurrence: Recurrence
     filter: Memory
     rates: Memory
     offsets: Memory
     slots: Memory
+    bias: Memory = None
+    skips: Memory = None
+
+    @property
+    def heads(self) -> RecurrentHeads:
+        return self.recurrence.heads
 
     @property
     def convolved_heads(self) -> int:
         """How many heads of queries, keys and values a row has. The alphas and betas follow them."""
-        return 2 * self.delta.key_heads + self.delta.value_heads
+        return 2 * self.heads.key_heads + self.heads.value_heads
 
     @property
     def constants(self) -> Constants:
-        delta = self.delta
+        heads = self.heads
         return {
-            "KEY_HEADS": delta.key_heads,
-            "VALUE_HEADS": delta.value_heads,
-            "HEAD_SIZE": delta.head_size,
-            "TAPS": delta.taps,
-            "IS_TILED": delta.is_tiled,
-            "CONVOLVED": self.x.width - 2 * delta.value_heads,
+            "RULE": int(heads.rule),
+            "KEY_HEADS": heads.key_heads,
+            "VALUE_HEADS": heads.value_heads,
+            "HEAD_SIZE": heads.key_size,
+            "VALUE_SIZE": heads.value_size,
+            "TAPS": heads.taps,
+            "IS_TILED": heads.is_tiled,
+            "HAS_BIAS": self.bias is not None,
+            "HAS_SKIPS": self.skips is not None,
+            "LOWEST_LOG_DECAY": float(self.recurrence.lowest_log_decay),
+            "CONVOLVED": heads.convolved_width,
             "STRIDE": self.x.stride,
             "RING_ROWS": RING_ROWS,
-            "SLOT_FLOATS": slot_floats(delta, self.x.stride),
+            "SLOT_FLOATS": slot_floats(heads, self.x.stride),
             "ROWS_AT": step_table.ROWS_AT,
             "POSITIONS_AT": step_table.POSITIONS_AT,
             "SEQUENCES_AT": step_table.SEQUENCES_AT,
@@ -203,8 +221,8 @@ class DeltaNet:
         return 4 * self.x.stride * (step_rows + RING_ROWS * slots)
 
 
-def slot_floats(delta: Delta, input_stride: int) -> int:
-    return delta.value_heads * delta.head_size**2 + RING_ROWS * input_stride
+def slot_floats(heads: RecurrentHeads, input_stride: int) -> int:
+    return heads.state_floats + RING_ROWS * input_stride
 
 
 @dataclass(frozen=True)
@@ -216,6 +234,7 @@ class Route:
     routing: Routing
     counts: Memory  # An int32 for each expert: how often it has been chosen.
     preferences: Memory = None  # A bias on the scores, which changes the choice but not the weights.
+    given: DeviceRows | None = None  # Each row's experts, as floats.
 
     @property
     def constants(self) -> Constants:
@@ -225,7 +244,9 @@ class Route:
             "EXPERTS": self.logits.width,
             "TOP_K": routing.top_k,
             "NORMALISE": routing.normalise,
-            "IS_SIGMOID": routing.is_sigmoid,
+            "IS_SIGMOID": routing.scoring == Scoring.SIGMOID,
+            "IS_SOFTMAX": routing.scoring == Scoring.SOFTMAX,
+            "GIVEN_STRIDE": self.given.stride if self.given else 0,
             "SCALE": float(routing.scale),
             "GROUPS": routing.groups,
             "USED_GROUPS": routing.used_groups,
@@ -242,14 +263,14 @@ class Experts:
     x: DeviceRows
     routes: DeviceRows
     out: DeviceRows
-    gate: tuple[Slab, ...]
+    gate: tuple[Slab, ...]  # Some activations have none.
     up: tuple[Slab, ...]
     down: tuple[Slab, ...]
     count: int  # How many experts the router chooses from.
     places: Memory  # An int32 for each expert: its place in the slabs, or -1 if it is not here.
     visits: Memory  # Two int32 counters: the assignments that were run here, and the reads of an expert's weights.
     biases: tuple[Memory, ...] = (None, None, None)  # Those of gate, up and down, each as [place][column].
-    clamp: ClampedSwiglu | None = None
+    activation: Activation = SWIGLU
 
     @property
     def top_k(self) -> int:
@@ -272,11 +293,48 @@ class Add:
 
 @dataclass(frozen=True)
 class Gate:
-    """Multiplies `x` by the sigmoid or the SiLU of `by`, in place."""
+    """Multiplies `x` by the sigmoid or the SiLU of `by`, in place. Each value of `by` is for a run of values."""
 
     x: DeviceRows
     by: DeviceRows
     is_silu: bool
+
+    @property
+    def constants(self) -> Constants:
+        return {
+            "COUNT_AT": self.x.count_at,
+            "WIDTH": self.x.width,
+            "STRIDE": self.x.stride,
+            "BY_STRIDE": self.by.stride,
+            "RUN": self.x.width // self.by.width,
+            "IS_SILU": self.is_silu,
+        }
+
+
+@dataclass(frozen=True)
+class Rescale:
+    """Changes `x` in place. The kind says how."""
+
+    x: DeviceRows
+    kind: "RescaleKind"
+    factors: Memory = None
+    limit: float = 1.0
+
+    @property
+    def constants(self) -> Constants:
+        return {
+            "COUNT_AT": self.x.count_at,
+            "WIDTH": self.x.width,
+            "STRIDE": self.x.stride,
+            "KIND": int(self.kind),
+            "LIMIT": float(self.limit),
+        }
+
+
+class RescaleKind(IntEnum):
+    BY_FACTOR = 0  # Every value is multiplied by the first factor.
+    ROUTES = 1  # Each route's weight is multiplied by its expert's factor.
+    SOFT_CAP = 2  # Every value becomes limit * tanh(value / limit).
 
 
 @dataclass(frozen=True)
@@ -313,4 +371,13 @@ class KeepOutputs:
     out: DeviceRows
 
 
-Op = Norm | Project | Attend | DeltaNet | Route | Experts | Add | Gate | Splice | KeepOutputs
+@dataclass(frozen=True)
+class Placed:
+    """An operation of the graph that needs nothing but the places of what it names."""
+
+    operation: Operation
+    rows: Mapping[Rows, DeviceRows]
+    memories: Mapping[Hashable, Memory]  # The keys are its vectors, its rope, its history and its entries.
+
+
+Op = Norm | Project | Attend | Recur | Route | Experts | Add | Gate | Rescale | Splice | KeepOutputs | Placed

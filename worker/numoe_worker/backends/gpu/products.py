@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from numoe.checkpoint.weight_types import CODED
+from numoe.graph.parameters import SWIGLU
 from numoe.graph.rows import stride_of
 from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import FEW_ROWS, UNLIMITED, Constants, DeviceRows, Experts, Memory, Slab
@@ -40,7 +41,7 @@ class ExpertProducts:
             return DeviceRows(memory, width, op.x.only_outputs)
 
         self.op = op
-        self.hidden = scratch_rows("hidden", op.gate[0].columns)
+        self.hidden = scratch_rows("hidden", op.up[0].columns)
         self.results = scratch_rows("results", op.out.width)
         self.order = scratch.get("order", 4 * (max_assignments + 1 + 3 * max_tiles))
         self.constants: Constants = {
@@ -86,13 +87,13 @@ class Product:
     bias: Memory = None
     experts: ExpertProducts | None = None  # A dense product has none.
     rows_per_input: int = 1  # How many rows of the output read each row of `x`.
-    is_gated: bool = False  # Whether the output holds the gate's result, and gets the SwiGLU of the two.
+    is_gated: bool = False  # Whether the output gets the activation. Until then it holds the gate's result, if any.
 
     @property
     def constants(self) -> Constants:
         slab = self.slab
         routing = self.experts.constants if self.experts else _DENSE_CONSTANTS
-        clamp = self.experts.op.clamp if self.experts else None
+        activation = self.experts.op.activation if self.experts else SWIGLU
         runs = self.x.width // slab.depth
         return {
             **routing,
@@ -109,8 +110,9 @@ class Product:
             "COUNT_AT": self.x.count_at,
             "ROWS_PER_INPUT": self.rows_per_input,
             "IS_GATED": self.is_gated,
-            "LIMIT": float(clamp.limit) if clamp else 0.0,
-            "SLOPE": float(clamp.slope) if clamp else 1.0,
+            "ACTIVATION": int(activation.kind),
+            "LIMIT": float(activation.limit),
+            "SLOPE": float(activation.slope),
             "HAS_BIAS": self.bias is not None,
             "RUN_COLUMNS": self.out.width // runs if runs > 1 else UNLIMITED,
             "IS_ROUTED": self.experts is not None,

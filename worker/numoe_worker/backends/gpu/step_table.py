@@ -1,6 +1,6 @@
 """A step as a GPU's kernels read it. The step table is one array of int32:
 
-header        the numbers of rows, of outputs, of context partitions and of sequences
+header        the numbers of rows, of outputs, of context partitions and of sequences, and NmStep.window_tables_at
 output rows   the index of each row that needs logits
 positions     for each row, its position and where its page table starts in this same array
 sequences     only for a recurrent model: each sequence's first row, rows, position and NmState
@@ -16,7 +16,8 @@ ROWS_AT = 0
 OUTPUTS_AT = 1
 PARTITIONS_AT = 2
 SEQUENCES_AT = 3
-OUTPUT_ROWS_AT = 4
+WINDOW_TABLES_AT = 4
+OUTPUT_ROWS_AT = 5
 POSITIONS_AT = OUTPUT_ROWS_AT + MAX_OUTPUTS
 SEQUENCE_INTS = 7
 
@@ -48,7 +49,7 @@ def next_power_of_two(size: int) -> int:
 
 
 def table_bytes(step_rows: int, pages: int) -> int:
-    return 4 * (POSITIONS_AT + 2 * step_rows + SEQUENCE_INTS * MAX_OUTPUTS + max_page_table_entries(pages))
+    return 4 * (POSITIONS_AT + 2 * step_rows + SEQUENCE_INTS * MAX_OUTPUTS + 2 * max_page_table_entries(pages))
 
 
 def flatten(step: Any, is_recurrent: bool) -> tuple[Shape, memoryview]:
@@ -77,12 +78,13 @@ def flatten(step: Any, is_recurrent: bool) -> tuple[Shape, memoryview]:
         table[start + 1 : end : 2] = array("i", [page_tables_at + sequence.first_page]) * sequence.rows
         longest = max(longest, length)
         page_count = sequence.first_page + pages_for(length)
-    table.extend(step.pages[0:page_count])
+    table.extend(step.pages[0 : step.window_tables_at + page_count])
 
     context = max(_MIN_PARTITION_TOKENS, next_power_of_two(longest))
     partitions = max(1, min(_MAX_PARTITIONS, MAX_ROW_PARTITIONS // rows, context // _MIN_PARTITION_TOKENS))
     table[ROWS_AT] = rows
     table[OUTPUTS_AT] = step.output_count
+    table[WINDOW_TABLES_AT] = step.window_tables_at
     table[PARTITIONS_AT] = partitions
     shape = Shape(
         rows=rows,

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from numoe.graph import operations as ops
+from numoe.graph.parameters import Rule
 from numoe.graph.rows import FLOAT_BYTES, stride_of
-from numoe.limits import RING_ROWS
+from numoe.plan import CacheItem
 
 Spans = dict[str, list[slice]]  # For each part, this has where its bytes lie within one page or state.
 
@@ -15,7 +16,7 @@ Spans = dict[str, list[slice]]  # For each part, this has where its bytes lie wi
 class HeldCache:
     """An array of one layer's pages or states, which are its items."""
 
-    holds_states: bool
+    kind: CacheItem
     item_bytes: int
     spans: Spans
     read_bytes: Callable[[int, int], memoryview]  # It takes an offset and a size.
@@ -49,26 +50,31 @@ def page_spans(name: str, first_head: int, heads: int, page_bytes: int, runs: in
     }
 
 
-def state_spans(name: str, op: ops.DeltaNet) -> Spans:
-    """A part is a key head, with its value heads. native/csrc/ops/delta_net.c has the layout of a slot."""
-    delta = op.recurrence.delta
-    size = delta.head_size
-    group = delta.value_heads // delta.key_heads
-    values_at = 2 * delta.key_heads * size
-    alphas_at = values_at + delta.value_heads * size
+def whole_spans(name: str, item_bytes: int) -> Spans:
+    return {name: [_span(0, item_bytes)]}
+
+
+def state_spans(name: str, op: ops.Recur, ring_rows: int) -> Spans:
+    """A part is a key head, with its value heads. native/csrc/ops/recurrent.c has the layout of a slot."""
+    heads = op.recurrence.heads
+    head_floats = heads.key_size * heads.value_size
+    values_at = 2 * heads.key_heads * heads.key_size
+    betas_at = heads.convolved_width + heads.value_heads * heads.alphas_per_head
     spans = {}
-    for key_head in range(delta.key_heads):
-        value_heads = range(key_head * group, (key_head + 1) * group)
-        if delta.is_tiled:
-            value_heads = range(key_head, delta.value_heads, delta.key_heads)
+    for key_head in range(heads.key_heads):
+        value_heads = range(key_head * heads.group, (key_head + 1) * heads.group)
+        if heads.is_tiled:
+            value_heads = range(key_head, heads.value_heads, heads.key_heads)
         # Each run is a first float and a number of floats.
-        runs = [(head * size * size, size * size) for head in value_heads]
-        input_runs = [(key_head * size, size), ((delta.key_heads + key_head) * size, size)]
+        runs = [(head * head_floats, head_floats) for head in value_heads]
+        input_runs = [(head * heads.key_size, heads.key_size) for head in (key_head, heads.key_heads + key_head)]
         for head in value_heads:
-            input_runs += [(values_at + head * size, size), (alphas_at + head, 1)]
-            input_runs.append((alphas_at + delta.value_heads + head, 1))
-        for row in range(RING_ROWS):
-            row_at = delta.value_heads * size * size + row * stride_of(op.x.width)
+            input_runs.append((values_at + head * heads.value_size, heads.value_size))
+            input_runs.append((heads.convolved_width + head * heads.alphas_per_head, heads.alphas_per_head))
+            if heads.rule != Rule.MAMBA:
+                input_runs.append((betas_at + head, 1))
+        for row in range(ring_rows):
+            row_at = heads.state_floats + row * stride_of(op.x.width)
             runs += [(row_at + first, count) for first, count in input_runs]
         part = f"{name} {op.recurrence.first_key_head + key_head}"
         spans[part] = [_span(FLOAT_BYTES * first, FLOAT_BYTES * count) for first, count in runs]

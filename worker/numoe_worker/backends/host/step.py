@@ -1,6 +1,7 @@
 """Writes a step as the NmStep that the kernels read, and runs it.
 
-An NmStep ends in one array of int32, which has every sequence's page table and then every mask.
+An NmStep ends in one array of int32, which has every sequence's page table, then those for the windows if
+they have pages of their own, and then every mask. A window's table is as long as the other, and partly stale.
 """
 
 from collections.abc import Iterator
@@ -21,12 +22,16 @@ def write_step(native: Any, step: Step) -> None:
     first_row = 0
     first_page = 0
     first_output = 0
-    mask_at = sum(len(rows.pages) for rows in step.sequences)
+    table_entries = sum(len(rows.pages) for rows in step.sequences)
+    window_tables_at = table_entries if any(rows.window_pages for rows in step.sequences) else 0
+    mask_at = table_entries + window_tables_at
     for index, rows in enumerate(step.sequences):
         row_count = len(rows.tokens)
         native.sequences[index] = (first_row, row_count, rows.position, first_page, vars(rows.state))
         native.tokens[first_row : first_row + row_count] = list(rows.tokens)
         native.pages[first_page : first_page + len(rows.pages)] = list(rows.pages)
+        window_at = window_tables_at + first_page + rows.first_window_page
+        native.pages[window_at : window_at + len(rows.window_pages)] = list(rows.window_pages)
         masks = rows.mask + rows.breakers
         ffi.memmove(native.pages + mask_at, masks, len(masks))
         for offset in range(rows.output_count):
@@ -42,6 +47,7 @@ def write_step(native: Any, step: Step) -> None:
         first_output += rows.output_count
         mask_at += len(masks) // _INT_BYTES
     native.epoch = step.epoch
+    native.window_tables_at = window_tables_at
     native.rows = first_row
     native.sequence_count = len(step.sequences)
     native.output_count = first_output

@@ -6,12 +6,14 @@ from functools import lru_cache, partial
 
 import torch
 
+from numoe.graph.operations import Remember
 from numoe.limits import round_up
 from numoe_worker.backends.gpu import ops
 from numoe_worker.backends.gpu.cuda.card import Card, Interpreter, Work
 from numoe_worker.backends.gpu.cuda.driver import LARGEST_BINDING
 from numoe_worker.backends.gpu.cuda.graphs import Graphs
-from numoe_worker.backends.gpu.cuda.launches import OPTIONS, Launch, Launcher
+from numoe_worker.backends.gpu.cuda.launch import OPTIONS, Launch
+from numoe_worker.backends.gpu.cuda.launches import Launcher
 from numoe_worker.backends.gpu.device import Scratch, Sizes, Submission, WeightCopy, out_of_memory
 from numoe_worker.backends.gpu.ops import DeviceRows, Memory
 from numoe_worker.backends.gpu.step_table import Shape
@@ -138,7 +140,7 @@ def _touched_tensors(recorded: list[ops.Op], shape: Shape) -> list[torch.Tensor]
     tensors = []
     seen_rows = set()
     for op in recorded:
-        for value in vars(op).values():
+        for value in (op.rows if isinstance(op, ops.Placed) else vars(op)).values():
             if isinstance(value, DeviceRows) and value not in seen_rows:
                 seen_rows.add(value)
                 tensors.append(value.memory[: value.used_bytes(shape)])
@@ -146,6 +148,8 @@ def _touched_tensors(recorded: list[ops.Op], shape: Shape) -> list[torch.Tensor]
             tensors.append(op.counts)
         elif isinstance(op, ops.Experts):
             tensors.append(op.visits)
-        elif isinstance(op, ops.DeltaNet):
+        elif isinstance(op, ops.Recur):
             tensors.append(op.slots)
+        elif isinstance(op, ops.Placed) and isinstance(op.operation, Remember):
+            tensors.append(op.memories[op.operation.history])
     return tensors

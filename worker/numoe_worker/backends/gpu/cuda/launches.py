@@ -1,48 +1,38 @@
 """The kernel launches that make up each operation, and their tile sizes. All blocks share the compiled kernels."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import singledispatchmethod
-from typing import Any
 
 import torch
 
 from numoe.graph.rows import stride_of
-from numoe.limits import RING_ROWS
 from numoe_worker.backends.gpu import ops
-from numoe_worker.backends.gpu.cuda.kernels import attention, delta_net, products, routing, rows
+from numoe_worker.backends.gpu.cuda.kernels import attention, products, recurrent, routing, rows, sparse_attention
+from numoe_worker.backends.gpu.cuda.launch import (
+    CHUNK,
+    MIN_DOT_SIZE,
+    TILE_SIZE,
+    Launch,
+    LaunchMaker,
+    flat_grid,
+    floats,
+    head_lanes,
+    ints,
+    tile_keys,
+)
+from numoe_worker.backends.gpu.cuda.placed_launches import PlacedLauncher
 from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import Constants
 from numoe_worker.backends.gpu.products import ExpertProducts, Product, divide_up
-from numoe_worker.backends.gpu.step_table import MAX_ROW_PARTITIONS, Grid, Shape, next_power_of_two
+from numoe_worker.backends.gpu.step_table import Grid, Shape, next_power_of_two
 
-OPTIONS = {"num_warps": 4, "num_stages": 2}
-_CHUNK = 1024  # How many values a program of an elementwise kernel takes.
-_RING_CHUNK = 256  # How many values of each of a ring's rows a program takes.
 _VECTOR_WEIGHTS = 4096  # How many weights a matrix-vector program decodes at a time: 32 for each thread.
-_TILE_SIZE = 64  # The columns and the depth of a matrix-matrix tile, and the most tokens in a tile of keys.
-_MIN_DOT_SIZE = 16  # Tensor cores need at least this much in each dimension.
-_ATTENTION_TILE_VALUES = 64 * 128  # A tile of queries or keys must fit the shared memory.
 
 
-@dataclass(frozen=True)
-class Launch:
-    kernel: Any
-    tensors: tuple[torch.Tensor, ...]
-    known_constants: Constants  # These may be more than the kernel takes.
-    grid: Callable[[Shape], Grid]
-
-    @property
-    def constants(self) -> Constants:
-        names = self.kernel.arg_names[len(self.tensors) :]
-        return {name: self.known_constants[name] for name in names}
-
-
-class Launcher:
+class Launcher(LaunchMaker):
     def __init__(self, sizes: Sizes, scratch: Scratch) -> None:
-        self._sizes = sizes
-        self._scratch = scratch
-        self._step = _ints(sizes.table)
+        super().__init__(sizes, scratch)
+        self._for_placed = PlacedLauncher(sizes, scratch)
 
     @singledispatchmethod
     def launches_for(self, op: ops.Op) -> Iterator[Launch]:
@@ -51,83 +41,91 @@ class Launcher:
     @launches_for.register
     def _norm(self, op: ops.Norm) -> Iterator[Launch]:
         lanes = next_power_of_two(op.size)
-        runs = max(1, _CHUNK // lanes)
+        runs = max(1, CHUNK // lanes)
         runs_in_row = op.x.width // op.size
         constants = {
             "COUNT_AT": op.x.count_at,
             "STRIDE": op.x.stride,
             "SIZE": op.size,
             "EPSILON": op.epsilon,
+            "WEIGHT_RUNS": op.weight_runs,
+            "HAS_BIAS": op.bias is not None,
             "LANES": lanes,
             "RUNS": runs,
             "RUNS_IN_ROW": runs_in_row,
         }
-        tensors = (self._step, _floats(op.x.memory), _floats(op.weight), _floats(op.out.memory))
-        yield Launch(rows.norm, tensors, constants, _flat_grid(op.x, runs_in_row, runs))
+        tensors = (
+            self._step,
+            floats(op.x.memory),
+            floats(op.weight),
+            self._optional_floats(op.bias),
+            floats(op.out.memory),
+        )
+        yield Launch(rows.norm, tensors, constants, flat_grid(op.x, runs_in_row, runs))
 
     @launches_for.register
     def _add(self, op: ops.Add) -> Iterator[Launch]:
-        constants = {"COUNT_AT": op.x.count_at, "STRIDE": op.x.stride, "SCALE": op.scale, "CHUNK": _CHUNK}
-        tensors = (self._step, _floats(op.addend.memory), _floats(op.x.memory))
-        yield Launch(rows.add, tensors, constants, _flat_grid(op.x, op.x.stride, _CHUNK))
+        constants = {"COUNT_AT": op.x.count_at, "STRIDE": op.x.stride, "SCALE": op.scale, "CHUNK": CHUNK}
+        tensors = (self._step, floats(op.addend.memory), floats(op.x.memory))
+        yield Launch(rows.add, tensors, constants, flat_grid(op.x, op.x.stride, CHUNK))
 
     @launches_for.register
     def _gate(self, op: ops.Gate) -> Iterator[Launch]:
-        constants = {"COUNT_AT": op.x.count_at, "STRIDE": op.x.stride, "IS_SILU": op.is_silu, "CHUNK": _CHUNK}
-        tensors = (self._step, _floats(op.by.memory), _floats(op.x.memory))
-        yield Launch(rows.gate, tensors, constants, _flat_grid(op.x, op.x.stride, _CHUNK))
+        constants = {**op.constants, "CHUNK": CHUNK}
+        tensors = (self._step, floats(op.by.memory), floats(op.x.memory))
+        yield Launch(rows.gate, tensors, constants, flat_grid(op.x, op.x.stride, CHUNK))
 
     @launches_for.register
     def _splice(self, op: ops.Splice) -> Iterator[Launch]:
-        constants = {**op.constants, "CHUNK": _CHUNK}
-        tensors = (self._step, _floats(op.x.memory), _floats(op.out.memory))
-        yield Launch(rows.splice, tensors, constants, _flat_grid(op.x, op.runs * op.size, _CHUNK))
+        constants = {**op.constants, "CHUNK": CHUNK}
+        tensors = (self._step, floats(op.x.memory), floats(op.out.memory))
+        yield Launch(rows.splice, tensors, constants, flat_grid(op.x, op.runs * op.size, CHUNK))
 
     @launches_for.register
     def _keep_outputs(self, op: ops.KeepOutputs) -> Iterator[Launch]:
-        constants = {"STRIDE": op.x.stride, "CHUNK": _CHUNK}
-        tensors = (self._step, _floats(op.x.memory), _floats(op.out.memory))
-        yield Launch(rows.keep_outputs, tensors, constants, _flat_grid(op.out, op.x.stride, _CHUNK))
+        constants = {"STRIDE": op.x.stride, "CHUNK": CHUNK}
+        tensors = (self._step, floats(op.x.memory), floats(op.out.memory))
+        yield Launch(rows.keep_outputs, tensors, constants, flat_grid(op.out, op.x.stride, CHUNK))
 
     @launches_for.register
-    def _delta_net(self, op: ops.DeltaNet) -> Iterator[Launch]:
-        tokens = _floats(self._scratch.get("tokens", op.tokens_bytes(self._sizes.step_rows, self._sizes.slots)))
-        slots = _floats(op.slots)
-        inputs = _floats(op.x.memory)
-        constants = {
-            **op.constants,
-            "LANES": next_power_of_two(op.delta.head_size),
-            "HEAD_LANES": next_power_of_two(op.delta.value_heads),
-            "TOKENS": RING_ROWS,
-            "CHUNK": _RING_CHUNK,
-        }
+    def _recur(self, op: ops.Recur) -> Iterator[Launch]:
+        tokens = floats(self._scratch.get("tokens", op.tokens_bytes(self._sizes.step_rows, self._sizes.slots)))
+        slots = floats(op.slots)
+        lanes = next_power_of_two(max(op.heads.key_size, op.heads.value_size))
+        copying_programs = divide_up(op.x.width - op.heads.convolved_width, lanes)
         yield Launch(
-            delta_net.convolve,
-            (self._step, slots, inputs, _floats(op.filter), _floats(op.rates), _floats(op.offsets), tokens),
-            constants,
-            lambda shape: (op.convolved_heads + 1, divide_up(op.tokens(shape), RING_ROWS)),
+            recurrent.convolve,
+            (self._step, slots, floats(op.x.memory), floats(op.filter), self._optional_floats(op.bias), tokens),
+            {**op.constants, "LANES": lanes, "TOKENS": ops.RING_ROWS},
+            lambda shape: (op.convolved_heads + copying_programs, divide_up(op.tokens(shape), ops.RING_ROWS)),
         )
+        weights = (floats(op.rates), floats(op.offsets), self._optional_floats(op.skips))
         yield Launch(
-            delta_net.delta_rule,
-            (self._step, slots, tokens, _floats(op.out.memory)),
-            constants,
+            recurrent.recur,
+            (self._step, slots, tokens, *weights, floats(op.out.memory)),
+            {**op.constants, "LANES": next_power_of_two(op.heads.key_size)},
             lambda shape: (op.out.width // 32, shape.sequences),
         )
-        yield Launch(
-            delta_net.save_inputs,
-            (self._step, slots, inputs),
-            constants,
-            lambda shape: (divide_up(op.x.stride, _RING_CHUNK), shape.sequences),
-        )
+        yield self._remember(op.x, op.slots, ops.RING_ROWS, ops.slot_floats(op.heads, op.x.stride))
+
+    @launches_for.register
+    def _rescale(self, op: ops.Rescale) -> Iterator[Launch]:
+        tensors = (self._step, self._optional_floats(op.factors), floats(op.x.memory))
+        yield Launch(rows.rescale, tensors, {**op.constants, "CHUNK": CHUNK}, flat_grid(op.x, op.x.stride, CHUNK))
+
+    @launches_for.register
+    def _placed(self, op: ops.Placed) -> Iterator[Launch]:
+        return self._for_placed.launches_for(op.operation, op)
 
     @launches_for.register
     def _route(self, op: ops.Route) -> Iterator[Launch]:
         lanes = next_power_of_two(op.logits.width)
-        rows_per_program = max(1, _CHUNK // lanes)
+        rows_per_program = max(1, CHUNK // lanes)
         constants = {**op.constants, "LANES": lanes, "ROWS": rows_per_program}
+        given = self._optional_floats(op.given.memory if op.given else None)
         score_bias = self._optional_floats(op.preferences)
-        tensors = (self._step, _floats(op.logits.memory), _ints(op.routes.memory), _ints(op.counts), score_bias)
-        yield Launch(routing.route, tensors, constants, _flat_grid(op.logits, 1, rows_per_program))
+        tensors = (self._step, floats(op.logits.memory), ints(op.routes.memory), ints(op.counts), score_bias, given)
+        yield Launch(routing.route, tensors, constants, flat_grid(op.logits, 1, rows_per_program))
 
     @launches_for.register
     def _project(self, op: ops.Project) -> Iterator[Launch]:
@@ -136,13 +134,13 @@ class Launcher:
     @launches_for.register
     def _experts(self, op: ops.Experts) -> Iterator[Launch]:
         experts = ExpertProducts(op, self._scratch, self._sizes)
-        constants = {**experts.constants, "CHUNK": _CHUNK}
-        routes = _ints(op.routes.memory)
-        places = _ints(op.places)
-        counters = _ints(op.visits)
+        constants = {**experts.constants, "CHUNK": CHUNK}
+        routes = ints(op.routes.memory)
+        places = ints(op.places)
+        counters = ints(op.visits)
         yield Launch(
             routing.sort_by_expert,
-            (self._step, routes, places, _ints(experts.order), counters),
+            (self._step, routes, places, ints(experts.order), counters),
             constants,
             lambda shape: (op.count if experts.is_sorted(shape) else 0,),
         )
@@ -150,64 +148,73 @@ class Launcher:
             yield from self._product(product)
         yield Launch(
             routing.combine,
-            (self._step, _floats(experts.results.memory), routes, places, _floats(op.out.memory), counters),
+            (self._step, floats(experts.results.memory), routes, places, floats(op.out.memory), counters),
             constants,
-            _flat_grid(op.out, op.out.stride, _CHUNK),
+            flat_grid(op.out, op.out.stride, CHUNK),
         )
 
     @launches_for.register
     def _attend(self, op: ops.Attend) -> Iterator[Launch]:
         yield self._store_kv(op, op.keys, op.cache.keys, {"BYTES": op.constants["KEY_BYTES"]})
         if not op.attention.latent_size:
-            yield self._store_kv(op, op.values, op.cache.values, {"BYTES": op.constants["VALUE_BYTES"], "ROPE_SIZE": 0})
+            for_values = {"BYTES": op.constants["VALUE_BYTES"], "ROPE_SIZE": 0, "HEAD_SIZE": op.value_size}
+            yield self._store_kv(op, op.values, op.cache.values, for_values)
 
-        query_heads = op.out.width // op.value_size
-        partial_count = max(self._sizes.step_rows, MAX_ROW_PARTITIONS) * query_heads
-        partials = _floats(self._scratch.get("attention", 4 * partial_count * (op.value_size + 2)))
+        partials = self._partials(op.out.width // op.value_size, op.value_size)
         dim = next_power_of_two(stride_of(op.value_size))
-        yield self._attend_to_partitions(op, dim, partials, is_generation=True)
-        yield self._attend_to_partitions(op, dim, partials, is_generation=False)
+        if op.choices:
+            yield self._attend_to_chosen(op, op.choices, dim, partials)
+        else:
+            yield self._attend_to_partitions(op, dim, partials, is_generation=True)
+            yield self._attend_to_partitions(op, dim, partials, is_generation=False)
+        yield self._merge(partials, op.out, op.sinks, op.constants, len(op.cache.heads) * op.group, dim)
 
-        heads_per_program = max(1, _CHUNK // dim)
-        yield Launch(
-            attention.merge,
-            (self._step, partials, _floats(op.out.memory), self._optional_floats(op.sinks)),
-            {**op.constants, "DIM": dim, "TILE_HEADS": heads_per_program},
-            _flat_grid(op.out, len(op.cache.heads) * op.group, heads_per_program),
+    def _attend_to_chosen(self, op: ops.Attend, choices: ops.DeviceRows, dim: int, partials: torch.Tensor) -> Launch:
+        lanes = head_lanes(op.group, dim)
+        constants = {
+            **op.constants,
+            **_tile_constants(op, dim),
+            "RATIO": op.attention.ratio,
+            "TOP": choices.width,
+            "CHOICES_STRIDE": choices.stride,
+            "LANES": lanes,
+        }
+        head_tiles = len(op.cache.heads) * divide_up(op.group, lanes)
+        inputs = (ints(op.turns), floats(op.queries.memory), ints(choices.memory), op.cache.keys, op.cache.values)
+        return Launch(
+            sparse_attention.attend_to_chosen,
+            (self._step, *inputs, partials),
+            constants,
+            lambda shape: (head_tiles, shape.rows, shape.partitions),
         )
 
     def _store_kv(self, op: ops.Attend, source: ops.DeviceRows, cache: ops.Memory, overrides: Constants) -> Launch:
         dim = next_power_of_two(stride_of(op.attention.head_size))
-        tokens = max(1, 2 * _CHUNK // dim)
+        tokens = max(1, 2 * CHUNK // dim)
         return Launch(
             attention.store_kv,
-            (self._step, _ints(op.turns), _floats(source.memory), cache),
-            {**op.constants, **overrides, "STRIDE": op.keys.stride, "TOKENS": tokens, "DIM": dim},
+            (self._step, ints(op.turns), floats(source.memory), cache),
+            {**op.constants, **overrides, "STRIDE": source.stride, "TOKENS": tokens, "DIM": dim},
             lambda shape: (len(op.cache.heads), divide_up(shape.rows, tokens)),
         )
 
     def _attend_to_partitions(self, op: ops.Attend, dim: int, partials: torch.Tensor, is_generation: bool) -> Launch:
         """Returns the launch for generation steps, or the launch for all other steps."""
-        tile_keys = max(_MIN_DOT_SIZE, min(_TILE_SIZE, _ATTENTION_TILE_VALUES // dim))
         if is_generation:  # Rows of different sequences share no keys, so each row has programs of its own.
-            lanes = min(tile_keys, max(_MIN_DOT_SIZE, next_power_of_two(op.group)))
+            lanes = head_lanes(op.group, dim)
             tile_heads = min(lanes, op.group)
             tokens = 1
         else:
-            lanes = tile_keys
+            lanes = tile_keys(dim)
             tile_heads = min(lanes, op.group)
             tokens = lanes // tile_heads
         head_tiles = len(op.cache.heads) * divide_up(op.group, tile_heads)
-        tail = op.attention.head_size - dim
         constants = {
             **op.constants,
-            "DIM": dim,
-            "TAIL": max(_MIN_DOT_SIZE, next_power_of_two(tail)) if tail > 0 else 0,
-            "TILE_KEYS": tile_keys,
+            **_tile_constants(op, dim),
             "TILE_HEADS": tile_heads,
             "LANES": lanes,
             "TOKENS": tokens,
-            "IS_LATENT": bool(op.attention.latent_size),
         }
 
         def grid(shape: Shape) -> Grid:
@@ -215,7 +222,7 @@ class Launcher:
                 return (0,)
             return head_tiles, divide_up(shape.rows, tokens), shape.partitions
 
-        tensors = (self._step, _ints(op.turns), _floats(op.queries.memory), op.cache.keys, op.cache.values, partials)
+        tensors = (self._step, ints(op.turns), floats(op.queries.memory), op.cache.keys, op.cache.values, partials)
         return Launch(attention.attend, tensors, constants, grid)
 
     def _product(self, product: Product) -> Iterator[Launch]:
@@ -223,15 +230,15 @@ class Launcher:
         constants = {**product.constants, "TYPE": slab.type.name}
         operands = (
             slab.memory,
-            _floats(product.x.memory),
-            _floats(product.out.memory),
+            floats(product.x.memory),
+            floats(product.out.memory),
             self._optional_floats(product.bias),
             self._optional_floats(self._scratch.codebook(slab.type)),
         )
         if product.experts:
-            routes = _ints(product.experts.op.routes.memory)
-            places = _ints(product.experts.op.places)
-            order = _ints(product.experts.order)
+            routes = ints(product.experts.op.routes.memory)
+            places = ints(product.experts.op.places)
+            order = ints(product.experts.order)
         else:  # A dense product reads none of these.
             routes = places = order = self._step
 
@@ -247,22 +254,16 @@ class Launcher:
         yield Launch(
             products.matrix_matrix,
             (*operands, self._step, order),
-            {**constants, "TILE_COLUMNS": _TILE_SIZE, "TILE_DEPTH": _TILE_SIZE},
-            lambda shape: (divide_up(slab.columns, _TILE_SIZE), product.tiles(shape)),
+            {**constants, "TILE_COLUMNS": TILE_SIZE, "TILE_DEPTH": TILE_SIZE},
+            lambda shape: (divide_up(slab.columns, TILE_SIZE), product.tiles(shape)),
         )
 
-    def _optional_floats(self, memory: ops.Memory | None) -> torch.Tensor:
-        """A kernel needs a pointer even for what it will not read, so the step table stands in for None."""
-        return _floats(self._sizes.table if memory is None else memory)
 
-
-def _floats(memory: torch.Tensor) -> torch.Tensor:
-    return memory.view(torch.float32)
-
-
-def _ints(memory: torch.Tensor) -> torch.Tensor:
-    return memory.view(torch.int32)
-
-
-def _flat_grid(over: ops.DeviceRows, items_per_row: int, items_per_program: int) -> Callable[[Shape], Grid]:
-    return lambda shape: (divide_up(shape.count(over.only_outputs) * items_per_row, items_per_program),)
+def _tile_constants(op: ops.Attend, dim: int) -> Constants:
+    tail = op.attention.head_size - dim
+    return {
+        "DIM": dim,
+        "TAIL": max(MIN_DOT_SIZE, next_power_of_two(tail)) if tail > 0 else 0,
+        "TILE_KEYS": tile_keys(dim),
+        "IS_LATENT": bool(op.attention.latent_size),
+    }

@@ -1,6 +1,5 @@
 """A `Device` on wgpu. A `Memory` is a storage buffer."""
 
-from array import array
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import wgpu
 
 from numoe.errors import InputError
 from numoe.limits import round_up
-from numoe_worker.backends.gpu.device import Scratch, Sizes, Submission, WeightCopy, filled, out_of_memory
+from numoe_worker.backends.gpu.device import Scratch, Sizes, Submission, WeightCopy, out_of_memory
 from numoe_worker.backends.gpu.ops import Memory
 from numoe_worker.backends.gpu.step_table import Grid, Shape
 from numoe_worker.backends.gpu.webgpu.launches import Launcher
@@ -47,7 +46,6 @@ class WebGpuDevice:
         self._scratch = Scratch(self)
         self._pipelines = Pipelines(self._device)
         self._staging_buffers: dict[int, wgpu.GPUBuffer] = {}  # By size.
-        self._integers: dict[int, Memory] = {}
 
     def allocate(self, size: int) -> Memory:
         if size > self.largest:
@@ -72,7 +70,7 @@ class WebGpuDevice:
 
     def finish(self) -> None:
         """A read waits for all that is before it in the queue."""
-        self.read([self._integer(0)])
+        self.read([self._scratch.integer(0)])
 
     def pin(self, host: memoryview) -> None:
         """WebGPU cannot pin: every transfer goes through its own staging buffers."""
@@ -109,7 +107,7 @@ class WebGpuDevice:
 
     def _prepare_dispatches(self, submission: Submission, sizes: Sizes) -> Callable[[Shape], list[list[_Dispatch]]]:
         """Returns a function that gives a step's dispatches, cut into one or more command buffers."""
-        launcher = Launcher(sizes, self._scratch, self._integer)
+        launcher = Launcher(sizes, self._scratch)
         bound = []
         for op in submission.ops:
             for launch in launcher.launches_for(op):
@@ -159,12 +157,6 @@ class WebGpuDevice:
                 offset += len(host)
         finally:
             staging.unmap()
-
-    def _integer(self, value: int) -> Memory:
-        """Returns a buffer that holds just this int32."""
-        if value not in self._integers:
-            self._integers[value] = filled(self, array("i", [value]))
-        return self._integers[value]
 
     def _staging_buffer(self, size: int) -> wgpu.GPUBuffer:
         if size not in self._staging_buffers:

@@ -6,7 +6,6 @@ from functools import partial, singledispatchmethod
 
 from numoe.checkpoint.weight_types import NATIVE
 from numoe.graph.rows import stride_of
-from numoe.limits import RING_ROWS
 from numoe_worker.backends.gpu import ops, step_table
 from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import Constants
@@ -29,12 +28,10 @@ class Launch:
 
 
 class Launcher:
-    def __init__(self, sizes: Sizes, scratch: Scratch, integer: Callable[[int], ops.Memory]) -> None:
-        """`integer` returns a buffer that holds its argument."""
+    def __init__(self, sizes: Sizes, scratch: Scratch) -> None:
         self._sizes = sizes
         self._step = sizes.table
         self._scratch = scratch
-        self._integer = integer
 
     @singledispatchmethod
     def launches_for(self, op: ops.Op) -> Iterator[Launch]:
@@ -42,7 +39,12 @@ class Launcher:
 
     @launches_for.register
     def _norm(self, op: ops.Norm) -> Iterator[Launch]:
-        constants = {"SIZE": op.size, "STRIDE": op.x.stride, "EPSILON": float(op.epsilon)}
+        constants = {
+            "SIZE": op.size,
+            "STRIDE": op.x.stride,
+            "EPSILON": float(op.epsilon),
+            "WEIGHT_RUNS": op.weight_runs,
+        }
         grid = op.x.grid(op.x.width // op.size)
         yield Launch(("norm",), constants, (op.x.memory, op.weight, op.out.memory), grid)
 
@@ -54,9 +56,13 @@ class Launcher:
 
     @launches_for.register
     def _gate(self, op: ops.Gate) -> Iterator[Launch]:
-        constants = {"STRIDE": op.x.stride, "IS_SILU": op.is_silu}
-        grid = op.x.grid(divide_up(op.x.stride, _THREADS))
-        yield Launch(("gate",), constants, (op.by.memory, op.x.memory), grid)
+        grid = op.x.grid(divide_up(op.x.width, _THREADS))
+        yield Launch(("gate",), op.constants, (op.by.memory, op.x.memory), grid)
+
+    @launches_for.register
+    def _rescale(self, op: ops.Rescale) -> Iterator[Launch]:
+        grid = op.x.grid(divide_up(op.x.width, _THREADS))
+        yield Launch(("rescale",), op.constants, (self._optional(op.factors), op.x.memory), grid)
 
     @launches_for.register
     def _splice(self, op: ops.Splice) -> Iterator[Launch]:
@@ -70,7 +76,7 @@ class Launcher:
         yield Launch(("keep_outputs",), constants, (self._step, op.x.memory, op.out.memory), grid)
 
     @launches_for.register
-    def _delta_net(self, op: ops.DeltaNet) -> Iterator[Launch]:
+    def _recur(self, op: ops.Recur) -> Iterator[Launch]:
         tokens = self._scratch.get("tokens", op.tokens_bytes(self._sizes.step_rows, self._sizes.slots))
         yield Launch(
             ("delta_net", "convolve"),
@@ -88,7 +94,7 @@ class Launcher:
             ("delta_net", "save_inputs"),
             op.constants,
             (self._step, op.slots, op.x.memory),
-            lambda shape: (divide_up(op.x.stride, _THREADS), RING_ROWS, shape.sequences),
+            lambda shape: (divide_up(op.x.stride, _THREADS), ops.RING_ROWS, shape.sequences),
         )
 
     @launches_for.register
@@ -138,7 +144,7 @@ class Launcher:
         partials = self._scratch.get("attention", 16 * partial_count * (padded_value_size + 2))
         inputs = (self._step, op.turns, op.queries.memory, op.cache.keys, op.cache.values)
         for index in range(divide_up(self._sizes.cache_tokens, _PASS_TOKENS)):
-            bindings = (*inputs, self._integer(index), partials)
+            bindings = (*inputs, self._scratch.integer(index), partials)
             yield Launch(("rope", "attend"), constants, bindings, partial(_attention_grid, quads, index))
         yield Launch(
             ("merge",),
@@ -156,6 +162,7 @@ class Launcher:
             return
         # Values are not rotated, so their rotary dimensions are put past their end.
         for_values = {**for_keys, "BYTES": constants["VALUE_BYTES"], "ROPE_AT": head_size}
+        for_values |= {"HEAD_SIZE": op.value_size, "STRIDE": op.values.stride}
         yield Launch(("rope", "store_kv"), for_values, (self._step, op.turns, op.values.memory, op.cache.values), grid)
 
     def _product(self, product: Product) -> Iterator[Launch]:

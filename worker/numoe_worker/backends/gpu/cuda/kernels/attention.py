@@ -19,8 +19,9 @@ from numoe_worker.backends.gpu import step_table
 _ROWS_AT = tl.constexpr(step_table.ROWS_AT)
 _PARTITIONS_AT = tl.constexpr(step_table.PARTITIONS_AT)
 _POSITIONS_AT = tl.constexpr(step_table.POSITIONS_AT)
+_WINDOW_TABLES_AT = tl.constexpr(step_table.WINDOW_TABLES_AT)
 _PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
-_LOWEST = tl.constexpr(-1e30)
+LOWEST = tl.constexpr(-1e30)
 _RADIANS_PER_UNIT = tl.constexpr(math.tau / 2**32)
 
 # The sizes of a quantisation block of 32 values, which tell the cache's types apart.
@@ -29,7 +30,7 @@ _Q8_BYTES = tl.constexpr(36)
 
 
 @triton.jit
-def _load_rotated(
+def load_rotated(
     heads: tl.tensor,
     dims: tl.tensor,
     position: tl.tensor,
@@ -61,22 +62,25 @@ def _load_rotated(
 
 
 @triton.jit
-def _first_block(
+def first_block_of(
     step: tl.tensor,
     page_table: tl.tensor,
     position: tl.tensor,
     head: tl.tensor,
     KV_HEADS: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
+    HAS_WINDOW: tl.constexpr,
 ) -> tl.tensor:
     """Returns the index in the cache of the first quantisation block of a token's head."""
+    if HAS_WINDOW:
+        page_table += tl.load(step + _WINDOW_TABLES_AT)
     page = tl.load(step + (page_table + position // _PAGE_TOKENS))
     token = page * _PAGE_TOKENS + position % _PAGE_TOKENS
     return (token * KV_HEADS + head) * (PADDED_SIZE // 32)
 
 
 @triton.jit
-def _load_cached(
+def load_cached(
     cache: tl.tensor,
     first_block: tl.tensor,
     dims: tl.tensor,
@@ -101,6 +105,19 @@ def _load_cached(
 
 
 @triton.jit
+def add_tile(
+    scores: tl.tensor, is_visible: tl.tensor, values: tl.tensor, sums: tl.tensor, highest: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Takes one step of the online softmax, and returns its last three arguments as they are after that."""
+    scores = tl.where(is_visible, scores, LOWEST)
+    new_highest = tl.maximum(highest, tl.max(scores, 1))
+    terms = tl.where(is_visible, tl.exp(scores - new_highest[:, None]), 0.0)
+    rescale = tl.exp(highest - new_highest)
+    sums = tl.dot(terms.to(tl.float16), values, sums * rescale[:, None])
+    return sums, new_highest, total * rescale + tl.sum(terms, 1)
+
+
+@triton.jit
 def store_kv(
     step: tl.tensor,
     turns: tl.tensor,
@@ -117,6 +134,7 @@ def store_kv(
     KV_HEADS: tl.constexpr,
     FIRST_HEAD: tl.constexpr,
     STRIDE: tl.constexpr,
+    HAS_WINDOW: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
     """Caches one head of TOKENS rows: either their keys, or their values, for which ROPE_SIZE is 0."""
@@ -129,8 +147,8 @@ def store_kv(
     position = tl.load(step + _POSITIONS_AT + 2 * row)
     page_table = tl.load(step + _POSITIONS_AT + 2 * row + 1)
     heads = rows + (row * STRIDE + (FIRST_HEAD + head) * HEAD_SIZE)
-    values = _load_rotated(heads, dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
-    first_block = _first_block(step, page_table, position, head, KV_HEADS, PADDED_SIZE)[:, None]
+    values = load_rotated(heads, dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
+    first_block = first_block_of(step, page_table, position, head, KV_HEADS, PADDED_SIZE, HAS_WINDOW)[:, None]
     if BYTES == _F16_BYTES:
         target = cache.to(tl.pointer_type(tl.float16)) + (first_block * 32 + dims[None, :])
         tl.store(target, values.to(tl.float16), is_real & (dims < PADDED_SIZE)[None, :])
@@ -183,6 +201,7 @@ def attend(
     TILE_HEADS: tl.constexpr,
     SCALE: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
+    HAS_WINDOW: tl.constexpr,
     IS_LATENT: tl.constexpr,
     TOKENS: tl.constexpr,
     LANES: tl.constexpr,
@@ -208,11 +227,11 @@ def attend(
     partial = partials + ((row * partitions + partition) * (KV_HEADS * GROUP) + head) * (VALUE_SIZE + 2)
 
     heads = queries + (row * STRIDE + (FIRST_HEAD * GROUP + head) * HEAD_SIZE)
-    query = _load_rotated(heads, dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
+    query = load_rotated(heads, dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
     query = (query * SCALE).to(tl.float16)
     if TAIL > 0:
         tail_dims = DIM + tl.arange(0, TAIL)
-        tail = _load_rotated(heads, tail_dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
+        tail = load_rotated(heads, tail_dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
         tail = (tail * SCALE).to(tl.float16)
 
     # This loop runs once for each sequence among the rows. A sequence is known by its page table.
@@ -221,26 +240,22 @@ def attend(
         in_sequence = is_real & (lane_page_table == page_table)
         oldest = tl.maximum(0, tl.load(step + _POSITIONS_AT + 2 * first_row) + 1 - SLIDING_WINDOW)
         newest = tl.max(tl.where(in_sequence, position, 0))
-        highest = tl.full((LANES,), _LOWEST, tl.float32)
+        highest = tl.full((LANES,), LOWEST, tl.float32)
         total = tl.full((LANES,), 0, tl.float32)
         sums = tl.full((LANES, DIM), 0, tl.float32)
         for start in range(oldest + partition * TILE_KEYS, newest + 1, partitions * TILE_KEYS):
             token = start + tl.arange(0, TILE_KEYS)
-            first_block = _first_block(step, page_table, tl.minimum(token, newest), kv_head, KV_HEADS, PADDED_SIZE)
+            first_block = first_block_of(
+                step, page_table, tl.minimum(token, newest), kv_head, KV_HEADS, PADDED_SIZE, HAS_WINDOW
+            )
             is_visible = (token[None, :] <= position[:, None]) & (token[None, :] > position[:, None] - SLIDING_WINDOW)
-            keys = _load_cached(cached_keys, first_block, dims, PADDED_SIZE, KEY_BYTES)
+            keys = load_cached(cached_keys, first_block, dims, PADDED_SIZE, KEY_BYTES)
             scores = tl.dot(query, tl.trans(keys))
             if TAIL > 0:
-                key_tails = _load_cached(cached_keys, first_block, tail_dims, PADDED_SIZE, KEY_BYTES)
+                key_tails = load_cached(cached_keys, first_block, tail_dims, PADDED_SIZE, KEY_BYTES)
                 scores = tl.dot(tail, tl.trans(key_tails), scores)
-            scores = tl.where(is_visible, scores, _LOWEST)
-            new_highest = tl.maximum(highest, tl.max(scores, 1))
-            terms = tl.where(is_visible, tl.exp(scores - new_highest[:, None]), 0.0)
-            rescale = tl.exp(highest - new_highest)
-            values = keys if IS_LATENT else _load_cached(cached_values, first_block, dims, PADDED_SIZE, VALUE_BYTES)
-            sums = tl.dot(terms.to(tl.float16), values, sums * rescale[:, None])
-            total = total * rescale + tl.sum(terms, 1)
-            highest = new_highest
+            values = keys if IS_LATENT else load_cached(cached_values, first_block, dims, PADDED_SIZE, VALUE_BYTES)
+            sums, highest, total = add_tile(scores, is_visible, values, sums, highest, total)
         tl.store(partial[:, None] + dims[None, :], sums, in_sequence[:, None] & (dims < VALUE_SIZE)[None, :])
         tl.store(partial + VALUE_SIZE, highest, in_sequence)
         tl.store(partial + VALUE_SIZE + 1, total, in_sequence)
@@ -274,7 +289,7 @@ def merge(
         highest = tl.load(sinks + (FIRST_HEAD * GROUP + head))
         total = tl.full((TILE_HEADS, 1), 1, tl.float32)
     else:
-        highest = tl.full((TILE_HEADS, 1), _LOWEST, tl.float32)
+        highest = tl.full((TILE_HEADS, 1), LOWEST, tl.float32)
         total = tl.full((TILE_HEADS, 1), 0, tl.float32)
     sums = tl.full((TILE_HEADS, DIM), 0, tl.float32)
     for partition in range(partitions):

@@ -6,10 +6,43 @@ A program takes TILE_COLUMNS columns, and walks along them TILE_DEPTH weights at
 import triton
 import triton.language as tl
 
+from numoe.graph.parameters import ActivationKind
+from numoe_worker.backends.gpu.cuda.kernels.functions import sigmoid
 from numoe_worker.backends.gpu.cuda.kernels.weights import decode
 from numoe_worker.backends.gpu.products import TILE_ROWS
 
 _TILE_ROWS = tl.constexpr(TILE_ROWS)
+_SWIGLU = tl.constexpr(int(ActivationKind.SWIGLU))
+_CLAMPED_SWIGLU = tl.constexpr(int(ActivationKind.CLAMPED_SWIGLU))
+_GEGLU = tl.constexpr(int(ActivationKind.GEGLU))
+_LIMITED_SILU = tl.constexpr(int(ActivationKind.LIMITED_SILU))
+_SQUARED_RELU = tl.constexpr(int(ActivationKind.SQUARED_RELU))
+
+
+@triton.jit
+def _limited(values: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Unlike `minimum`, `where` lets a NaN through."""
+    return tl.where(values > LIMIT, LIMIT, values)
+
+
+@triton.jit
+def _activated(
+    gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr
+) -> tl.tensor:
+    if ACTIVATION == _SWIGLU:
+        gate *= sigmoid(gate)
+    elif ACTIVATION == _GEGLU:
+        gate *= sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate))
+    else:
+        up = -_limited(-_limited(up, LIMIT), LIMIT)
+        if ACTIVATION == _LIMITED_SILU:
+            gate = _limited(gate * sigmoid(gate), LIMIT)
+        else:
+            gate = _limited(gate, LIMIT)
+            gate *= sigmoid(SLOPE * gate)
+        if ACTIVATION == _CLAMPED_SWIGLU:
+            up += 1
+    return gate * up
 
 
 @triton.jit
@@ -18,17 +51,16 @@ def _store_result(
     values: tl.tensor,
     mask: tl.tensor,
     IS_GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
-    """With IS_GATED, the output holds the gate's result, and this is SwiGLU. A LIMIT of 0 means no clamp."""
+    """With IS_GATED, the output holds the gate's result if there is a gate, and gets the activation."""
     if IS_GATED:
-        gate = tl.load(out, mask, other=0.0)
-        if LIMIT > 0:  # Unlike `minimum` and `maximum`, `where` lets a NaN through.
-            gate = tl.where(gate > LIMIT, LIMIT, gate)
-            values = tl.where(values < -LIMIT, -LIMIT, values)
-            values = tl.where(values > LIMIT, LIMIT, values) + 1
-        values *= gate / (1 + tl.exp(tl.minimum(-SLOPE * gate, 80.0)))
+        if ACTIVATION == _SQUARED_RELU:
+            values = tl.where(values < 0, 0.0, values * values)
+        else:
+            values = _activated(tl.load(out, mask, other=0.0), values, ACTIVATION, LIMIT, SLOPE)
     tl.store(out, values, mask)
 
 
@@ -56,6 +88,7 @@ def matrix_vector(
     RUN_COLUMNS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     IS_GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     SLOPE: tl.constexpr,
     IS_ROUTED: tl.constexpr,
@@ -89,7 +122,7 @@ def matrix_vector(
     totals = tl.sum(sums, 1)
     if HAS_BIAS:
         totals += tl.load(bias + column, column < COLUMNS, other=0.0)
-    _store_result(out + (row * OUT_STRIDE + column), totals, column < COLUMNS, IS_GATED, LIMIT, SLOPE)
+    _store_result(out + (row * OUT_STRIDE + column), totals, column < COLUMNS, IS_GATED, ACTIVATION, LIMIT, SLOPE)
 
 
 @triton.jit
@@ -116,6 +149,7 @@ def matrix_matrix(
     RUN_COLUMNS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     IS_GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     SLOPE: tl.constexpr,
     IS_ROUTED: tl.constexpr,
@@ -160,4 +194,4 @@ def matrix_matrix(
     if HAS_BIAS:
         sums += tl.load(bias + column, column < COLUMNS, other=0.0)[:, None]
     mask = (column < COLUMNS)[:, None] & (index < end)[None, :]
-    _store_result(out + ((row * OUT_STRIDE)[None, :] + column[:, None]), sums, mask, IS_GATED, LIMIT, SLOPE)
+    _store_result(out + ((row * OUT_STRIDE)[None, :] + column[:, None]), sums, mask, IS_GATED, ACTIVATION, LIMIT, SLOPE)

@@ -3,17 +3,10 @@
 import triton
 import triton.language as tl
 
+from numoe_worker.backends.gpu.cuda.kernels.functions import LOWEST_KEY, sigmoid, softplus, sort_keys
 from numoe_worker.backends.gpu.products import TILE_ROWS
 
 _TILE_ROWS = tl.constexpr(TILE_ROWS)
-_EXCLUDED = tl.constexpr(1 - 2**31)  # A sort key below every score's.
-
-
-@triton.jit
-def _sort_keys(scores: tl.tensor) -> tl.tensor:
-    """Returns integers that sort as the scores do, so that even NaNs have an order."""
-    bits = scores.to(tl.int32, bitcast=True)
-    return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _EXCLUDED + 1)
 
 
 @triton.jit
@@ -24,8 +17,36 @@ def _ranks(keys: tl.tensor, owner: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
         has_best_key = keys == tl.max(keys, 1)[:, None]
         is_best = owner == tl.min(tl.where(has_best_key, owner, 1 << 30), 1)[:, None]
         rank = tl.where(is_best, k, rank)
-        keys = tl.where(is_best, _EXCLUDED, keys)
+        keys = tl.where(is_best, LOWEST_KEY, keys)
     return rank
+
+
+@triton.jit
+def _weigh_given(
+    given: tl.tensor,
+    is_row: tl.tensor,
+    weights: tl.tensor,
+    expert: tl.tensor,
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    SCALE: tl.constexpr,
+) -> None:
+    """The experts' numbers come from a file, so they are not trusted. They may repeat."""
+    total = tl.full(is_row.shape, 1e-20, tl.float32)
+    for is_writing in tl.static_range(2):
+        for k in range(TOP_K):
+            chosen = tl.minimum(tl.maximum(tl.load(given + k, is_row, other=0.0).to(tl.int32), 0), EXPERTS - 1)
+            weight = tl.sum(tl.where(expert == chosen, weights, 0.0), 1)[:, None]
+            if is_writing:
+                weight *= SCALE / total if NORMALISE else SCALE
+                tl.store(pairs + 2 * k, chosen, is_row)
+                tl.store(pairs + 2 * k + 1, weight.to(tl.int32, bitcast=True), is_row)
+                tl.atomic_add(counts + chosen, chosen * 0 + 1, is_row, sem="relaxed")
+            else:
+                total += weight
 
 
 @triton.jit
@@ -35,11 +56,14 @@ def route(
     routes: tl.tensor,
     counts: tl.tensor,
     score_bias: tl.tensor,
+    given: tl.tensor,
     COUNT_AT: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALISE: tl.constexpr,
     IS_SIGMOID: tl.constexpr,
+    IS_SOFTMAX: tl.constexpr,
+    GIVEN_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
     GROUPS: tl.constexpr,
     USED_GROUPS: tl.constexpr,
@@ -54,26 +78,33 @@ def route(
     expert = tl.broadcast_to(tl.arange(0, LANES)[None, :], (ROWS, LANES))
     is_real = (row < tl.load(step + COUNT_AT)) & (expert < EXPERTS)
     scores = tl.load(logits + (row * LOGITS_STRIDE + expert), is_real, other=-1e30)
-    if IS_SIGMOID:
-        weights = 1 / (1 + tl.exp(tl.minimum(-scores, 80.0)))
-        scores = weights
-    else:
+    if IS_SOFTMAX:
         weights = tl.exp(scores - tl.max(scores, 1)[:, None])
         weights /= tl.sum(weights, 1)[:, None]
+    else:
+        weights = sigmoid(scores) if IS_SIGMOID else tl.sqrt(softplus(scores))
+        scores = weights
+    if GIVEN_STRIDE:
+        is_row = row < tl.load(step + COUNT_AT)
+        pairs = routes + row * ROUTES_STRIDE
+        _weigh_given(
+            given + row * GIVEN_STRIDE, is_row, weights, expert, pairs, counts, EXPERTS, TOP_K, NORMALISE, SCALE
+        )
+        return
     if HAS_SCORE_BIAS:
         scores = weights + tl.load(score_bias + expert, expert < EXPERTS, other=0.0)
-    keys = tl.where(is_real, _sort_keys(scores), _EXCLUDED)
+    keys = tl.where(is_real, sort_keys(scores), LOWEST_KEY)
 
-    if GROUPS > 1:  # A group's score is that of its best expert, or with a sigmoid the sum of its best two.
+    if GROUPS > 1:  # A group's score is the sum of its best two experts, or with a softmax that of its best.
         group = expert // (EXPERTS // GROUPS)
-        group_keys = tl.full((ROWS, LANES), _EXCLUDED, tl.int32)
+        group_keys = tl.full((ROWS, LANES), LOWEST_KEY, tl.int32)
         for index in range(GROUPS):
             in_group = group == index
-            rank_in_group = _ranks(tl.where(in_group, keys, _EXCLUDED), expert, 2)
-            is_counted = rank_in_group < (2 if IS_SIGMOID else 1)
+            rank_in_group = _ranks(tl.where(in_group, keys, LOWEST_KEY), expert, 2)
+            is_counted = rank_in_group < (1 if IS_SOFTMAX else 2)
             group_score = tl.sum(tl.where(is_counted, scores, 0.0), 1)
-            group_keys = tl.where(in_group, _sort_keys(group_score)[:, None], group_keys)
-        keys = tl.where(_ranks(group_keys, group, USED_GROUPS) < USED_GROUPS, keys, _EXCLUDED)
+            group_keys = tl.where(in_group, sort_keys(group_score)[:, None], group_keys)
+        keys = tl.where(_ranks(group_keys, group, USED_GROUPS) < USED_GROUPS, keys, LOWEST_KEY)
 
     rank = _ranks(keys, expert, TOP_K)
     is_chosen = is_real & (rank < TOP_K)

@@ -4,7 +4,11 @@ import triton
 import triton.language as tl
 
 from numoe_worker.backends.gpu import step_table
+from numoe_worker.backends.gpu.cuda.kernels.functions import sigmoid
+from numoe_worker.backends.gpu.ops import RescaleKind
 
+_ROUTES = tl.constexpr(int(RescaleKind.ROUTES))
+_SOFT_CAP = tl.constexpr(int(RescaleKind.SOFT_CAP))
 _OUTPUTS_AT = tl.constexpr(step_table.OUTPUTS_AT)
 _OUTPUT_ROWS_AT = tl.constexpr(step_table.OUTPUT_ROWS_AT)
 
@@ -14,12 +18,15 @@ def norm(
     step: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     COUNT_AT: tl.constexpr,
     STRIDE: tl.constexpr,
     RUNS_IN_ROW: tl.constexpr,
     SIZE: tl.constexpr,
     EPSILON: tl.constexpr,
+    WEIGHT_RUNS: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
     RUNS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -29,8 +36,13 @@ def norm(
     offset = run // RUNS_IN_ROW * STRIDE + run % RUNS_IN_ROW * SIZE + lane
     mask = (run < tl.load(step + COUNT_AT) * RUNS_IN_ROW) & (lane < SIZE)
     values = tl.load(x + offset, mask, other=0.0)
+    if HAS_BIAS:
+        values = tl.where(mask, values - tl.sum(values, 1)[:, None] / SIZE, 0.0)
     factor = 1 / tl.sqrt(tl.sum(values * values, 1) / SIZE + EPSILON)
-    tl.store(out + offset, values * factor[:, None] * tl.load(weight + lane, lane < SIZE), mask)
+    values = values * factor[:, None] * tl.load(weight + (run % WEIGHT_RUNS * SIZE + lane), mask, other=0.0)
+    if HAS_BIAS:
+        values += tl.load(bias + lane, lane < SIZE, other=0.0)
+    tl.store(out + offset, values, mask)
 
 
 @triton.jit
@@ -56,15 +68,45 @@ def gate(
     x: tl.tensor,
     COUNT_AT: tl.constexpr,
     STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BY_STRIDE: tl.constexpr,
+    RUN: tl.constexpr,
     IS_SILU: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     offset = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
-    mask = offset < tl.load(step + COUNT_AT) * STRIDE
-    gates = tl.load(by + offset, mask, other=0.0)
-    values = tl.load(x + offset, mask, other=0.0) / (1 + tl.exp(tl.minimum(-gates, 80.0)))
+    mask = (offset < tl.load(step + COUNT_AT) * STRIDE) & (offset % STRIDE < WIDTH)
+    gates = tl.load(by + (offset // STRIDE * BY_STRIDE + offset % STRIDE // RUN), mask, other=0.0)
+    values = tl.load(x + offset, mask, other=0.0) * sigmoid(gates)
     if IS_SILU:
         values *= gates
+    tl.store(x + offset, values, mask)
+
+
+@triton.jit
+def rescale(
+    step: tl.tensor,
+    factors: tl.tensor,
+    x: tl.tensor,
+    COUNT_AT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    offset = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    mask = (offset < tl.load(step + COUNT_AT) * STRIDE) & (offset % STRIDE < WIDTH)
+    if KIND == _ROUTES:
+        mask &= offset % 2 == 1
+    values = tl.load(x + offset, mask, other=0.0)
+    if KIND == _SOFT_CAP:
+        values = LIMIT * (sigmoid(2 * values / LIMIT) - sigmoid(-2 * values / LIMIT))
+    elif KIND == _ROUTES:
+        experts = tl.load(x.to(tl.pointer_type(tl.int32)) + (offset - 1), mask, other=0)
+        values *= tl.load(factors + experts)
+    else:
+        values *= tl.load(factors)
     tl.store(x + offset, values, mask)
 
 

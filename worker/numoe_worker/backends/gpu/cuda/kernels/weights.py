@@ -89,11 +89,20 @@ def _unpack_32(block: tl.tensor, group: tl.tensor, TYPE: tl.constexpr) -> tuple[
         pairs = _fp4_pairs(block + 1, group * 4)
         scale = (tl.load(block).to(tl.int32) << 23).to(tl.float32, bitcast=True) * 0.5
         minimum = scale * -12
+    elif TYPE == "FP4_H":
+        pairs = _fp4_pairs(block + 4, group * 4)
+        scale = _half(block + 2 * group)
+        minimum = scale * -12
     else:
         scale = _half(block)
         if TYPE == "Q4_0":
             pairs = _bit_plane(block + 2, group * 4, 4)
             minimum = scale * -8
+        elif TYPE == "Q2_H":
+            pair = tl.arange(0, 8)[None, None, :]
+            packed = tl.load((block + 2).to(tl.pointer_type(tl.uint16))[:, :, None] + pair % 4).to(tl.int32)
+            pairs = (packed >> (4 * group[:, :, None] + pair // 4 * 2)) & 0x0303
+            minimum = -scale
         elif TYPE == "Q4_1":
             pairs = _bit_plane(block + 4, group * 4, 4)
             minimum = _half(block + 2)

@@ -1,4 +1,4 @@
-// What the shaders of a gated delta-net share. `DeltaNet` in gpu/ops.py has the constants and the layout of a slot.
+// What the shaders of a gated delta-net share. `Recur` in gpu/ops.py has the constants and the layout of a slot.
 
 @group(0) @binding(0) var<storage> step: array<u32>;
 @group(0) @binding(1) var<storage, read_write> slots: array<f32>;

@@ -17,5 +17,5 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     var total = 0.0;
     for (var i = 0u; i < 64u; i++) { total += squares[i]; }
     let factor = inverseSqrt(total / f32(SIZE) + EPSILON);
-    for (var i = thread; i < SIZE; i += 64u) { out[first + i] = x[first + i] * factor * weight[i]; }
+    for (var i = thread; i < SIZE; i += 64u) { out[first + i] = x[first + i] * factor * weight[id.x % WEIGHT_RUNS * SIZE + i]; }
 }

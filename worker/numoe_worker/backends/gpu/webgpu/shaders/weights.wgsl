@@ -154,6 +154,14 @@ fn decode(column: u32, group_in_column: u32) -> mat4x4f {
                             (bits_at(block + 2u + sub_block / 4u, sub_block % 4u * 2u, 2u) << 4u);
             return centred(codes, half_at(block) * (f32(sub_scale) - 32.0), 128.0);
         }
+        case FP4_H: {
+            let codes = look_up(FP4_LEVELS, bit_plane(block + 4u, nibble, 4u, 0u));
+            return centred(codes, half_at(block + 2u * group), 12.0);
+        }
+        case Q2_H: {
+            let words = vec2u(word_at(block + 2u), word_at(block + 6u)) >> vec2u(nibble);
+            return centred(vec4u(words, words >> vec2u(2u)) & vec4u(0x03030303u), half_at(block), 1.0);
+        }
         default: { // MXFP4, whose scale is a bare exponent.
             let codes = look_up(FP4_LEVELS, bit_plane(block + 1u, nibble, 4u, 0u));
             let scale = bitcast<f32>(bits_at(block, 0u, 8u) << 23u) * 0.5;

@@ -2,6 +2,7 @@
 #include "ops/history.h"
 #include "kernels/pack.h"
 #include "ops/ops.h"
+#include "platform/platform.h"
 
 /* A unit is one sequence. */
 static void remember_task(const void *argument, int begin, int end, void *scratch) {
@@ -55,25 +56,40 @@ static uint64_t hash_of(const NmNGrams *op, int row, int order) {
     return hash;
 }
 
-/* A unit is one head of one row, so that threads wait for the disk side by side. */
+/* A unit is one head of one row. Returns its entry of the table, as a matrix of one column. */
+static NmMatrix entry_for(const NmNGrams *op, int unit) {
+    const int head = unit % op->heads;
+    const uint64_t hash = hash_of(op, unit / op->heads, 2 + head / op->heads_per_order);
+    int64_t entry = op->offsets[head] + hash % op->sizes[head];
+    const NmMatrix *part = op->parts;
+    for (; entry >= part->columns; part++) entry -= part->columns;
+    return (NmMatrix){part->data + entry * part->stride, part->type, 1, part->depth, part->stride};
+}
+
+/* All the entries are asked for before any is read, so that the disk can fetch them side by side. */
+static void ask_task(const void *argument, int begin, int end, void *scratch) {
+    const RowJob *job = argument;
+    (void)scratch;
+    for (int unit = begin; unit < end; unit++) {
+        const NmMatrix entry = entry_for(job->op, unit);
+        expect_to_read(entry.data, entry.stride);
+    }
+}
+
 static void ngrams_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;
     const NmNGrams *op = job->op;
-    const int size = op->parts[0].depth;
     for (int unit = begin; unit < end; unit++) {
-        const int row = unit / op->heads;
-        const int head = unit % op->heads;
-        int64_t entry = op->offsets[head] + hash_of(op, row, 2 + head / op->heads_per_order) % op->sizes[head];
-        const NmMatrix *part = op->parts;
-        for (; entry >= part->columns; part++) entry -= part->columns;
-        const NmMatrix column = {part->data + entry * part->stride, part->type, 1, size, part->stride};
-        const Panel panel = panel_at(&column, 0);
+        const NmMatrix entry = entry_for(op, unit);
+        const Panel panel = panel_at(&entry, 0);
         pack_and_decode(job->kernels, &panel, 0, 1, scratch);
-        memcpy(row_at(&op->out, row) + head * size, scratch, size * sizeof(float));
+        memcpy(row_at(&op->out, unit / op->heads) + unit % op->heads * entry.depth, scratch,
+               entry.depth * sizeof(float));
     }
 }
 
 void run_ngrams(NmRuntime *runtime, const NmNGrams *op) {
     for (int row = 0; row < op->step->rows; row++) *row_at(&op->tokens, row) = op->step->tokens[row];
+    run_on_rows(runtime, ask_task, op, op->step->rows * op->heads, 1);
     run_on_rows(runtime, ngrams_task, op, op->step->rows * op->heads, 1);
 }

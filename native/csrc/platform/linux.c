@@ -61,6 +61,11 @@ bool read_file_at(int file, int64_t offset, size_t bytes, uint8_t *out) {
     return true;
 }
 
+void expect_to_read(const void *start, size_t bytes) {
+    const size_t into_page = (uintptr_t)start % getpagesize();
+    madvise((uint8_t *)start - into_page, into_page + bytes, MADV_WILLNEED);
+}
+
 bool thread_start(Thread *thread, void *(*function)(void *), void *argument) {
     pthread_t started;
     if (pthread_create(&started, NULL, function, argument)) return false;

@@ -22,6 +22,9 @@ void unmap(void *memory, size_t bytes);
 /* Returns false if the file ends early or cannot be read. Several threads may read one file at once. */
 bool read_file_at(int file, int64_t offset, size_t bytes, uint8_t *out);
 
+/* Starts to read these bytes of a mapped file, unless they are in memory. It does not wait for them. */
+void expect_to_read(const void *start, size_t bytes);
+
 /* ---- Threads ---- */
 
 typedef uintptr_t Thread;

@@ -90,6 +90,7 @@ def units_for(machine: str, isas: Iterable[str] | None = None) -> Units:
     for folder in COMMON_FOLDERS:
         for path in sorted((SOURCES / folder).glob("*.c")):
             units[path] = []
+    units[SOURCES / "platform" / "linux_reader.c"] = []
     return units | detection_units(machine)
 
 

@@ -24,6 +24,14 @@ MAX_WORKERS = 64
 
 _MAX_PAGE_TABLE_ENTRIES = 1 << 20
 
+EXPERT_MEMORY_ROWS = 32  # A cache of experts weighs the routes of about this many recent rows.
+_LEAST_STAGING_BYTES = 24 << 20
+
+
+def staging_bytes(expert_bytes: int) -> int:
+    """Returns the size of the memory through which a CPU worker reads missing experts of this size in their file."""
+    return max(_LEAST_STAGING_BYTES, 2 * expert_bytes)
+
 
 def divide_up(count: int, size: int) -> int:
     return -(-count // size)

@@ -46,7 +46,7 @@ class Partition:
         self._model = model
         self._model_plan = model_plan
         self._gpus = plan.gpu_workers
-        self._worker = worker
+        self.worker = worker
         self.stages = [stage for stage in model_plan.stages if plan.share_host(stage.worker, worker)]
         self.signatures: dict[Callee, Signature] = {}
         self.partials: list[tuple[int, RowsShape]] = []  # Workers exchange partial results of these shapes.
@@ -55,12 +55,12 @@ class Partition:
     def programs(self) -> Iterator[Program]:
         """Yields those of the worker."""
         for program in self._stage_programs:
-            if program.callee.worker == self._worker:
+            if program.callee.worker == self.worker:
                 yield program
         for callee, signature in self.signatures.items():
-            if isinstance(callee, ShardCall) and callee.worker == self._worker:
+            if isinstance(callee, ShardCall) and callee.worker == self.worker:
                 yield Program(callee, call_graph(self._model, callee, signature.inputs))
-            elif isinstance(callee, Replica) and callee.worker == self._worker:
+            elif isinstance(callee, Replica) and callee.worker == self.worker:
                 builder = _StageBuilder(self._model, callee.worker, self._call_finder(streams=False), signature.inputs)
                 yield Program(callee, builder.finish_replica(callee.stage, self._team_of(callee.stage)))
 

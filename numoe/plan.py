@@ -81,6 +81,7 @@ class Shard:
     slices: tuple[range, ...]  # There is one of tokens, heads or columns. Routed experts have one for each expert.
     streamed: bool = False  # The weights stay in the host's memory, and go to the worker's GPU for each long step.
     context: ContextPart = WHOLE_CONTEXT
+    cached: tuple[int, ...] = ()  # If this is set, a GPU holds only so many of the experts at a time, at first these.
 
     @cached_property
     def size(self) -> int:
@@ -124,6 +125,9 @@ class ModelPlan:
     window_pages: int = 0
     window: int = 0  # This is the longest of those windows.
     is_predictor: bool = False  # This draft model is its checkpoint's block for multi-token prediction.
+    # For each block, these are the experts that its stage's GPU caches at first. Others from the CPU workers follow.
+    cached_experts: tuple[tuple[int, ...], ...] = ()
+    resident_fraction: float = 1.0  # CPU workers keep this much of their experts in memory, and read others as needed.
 
     @property
     def block_count(self) -> int:
@@ -165,7 +169,25 @@ class ModelPlan:
         shards = self.shards_of(kind, layer)
         if streams and any(shard.streamed for shard in shards):
             return [shard for shard in shards if shard.worker in gpus]
-        return [shard for shard in shards if not shard.streamed]
+        cache = [self.cache_shards[layer]] if kind == EXPERTS and layer in self.cache_shards else []
+        return [shard for shard in shards if not shard.streamed] + cache
+
+    @cached_property
+    def cache_shards(self) -> dict[int, Shard]:
+        """For each block with a cache of experts, this has a shard of all that its GPU does not hold anyway."""
+        caches = {}
+        for layer, cached in enumerate(self.cached_experts):
+            if cached:
+                gpu = self.stage_of(layer).worker
+                others = [shard.slices for shard in self.shards_behind_cache(layer)]
+                slices = tuple(range(max(each.stop for each in of_expert)) for of_expert in zip(*others, strict=True))
+                caches[layer] = Shard(gpu, layer, EXPERTS, slices, cached=cached)
+        return caches
+
+    def shards_behind_cache(self, layer: int) -> list[Shard]:
+        """Returns the shards that run an expert while the block's cache lacks it."""
+        gpu = self.stage_of(layer).worker
+        return [shard for shard in self.shards_of(EXPERTS, layer) if shard.worker != gpu and not shard.streamed]
 
     @cached_property
     def _workers_by_block(self) -> dict[int, set[int]]:

@@ -56,6 +56,8 @@ def _model_to_proto(model: ModelPlan) -> pb.ModelPlan:
         window_pages=model.window_pages,
         window=model.window,
         is_predictor=model.is_predictor,
+        cached_experts=[pb.CachedExperts(experts=experts) for experts in model.cached_experts],
+        resident_fraction=model.resident_fraction,
         overrides=model.changes.overrides,
         adapters=[pb.Adapter(**adapter._asdict()) for adapter in model.changes.adapters],
     )
@@ -77,6 +79,8 @@ def _model_from_proto(message: pb.ModelPlan) -> ModelPlan:
         window_pages=message.window_pages,
         window=message.window,
         is_predictor=message.is_predictor,
+        cached_experts=tuple(tuple(block.experts) for block in message.cached_experts),
+        resident_fraction=message.resident_fraction,
         changes=Changes(tuple(message.overrides), tuple(Adapter(each.path, each.scale) for each in message.adapters)),
     )
 

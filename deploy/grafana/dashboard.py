@@ -169,6 +169,7 @@ def _requests() -> list[timeseries.Panel]:
 
 def _workers() -> list[statetimeline.Panel | timeseries.Panel]:
     was_not_lost = f"({_rate('worker_restarts_total', 'worker')} == bool 0)"
+    cache_queries = _rate("expert_cache_queries_total", "worker")
     timeline = statetimeline.Panel().mappings(_words("Lost", "Up")).unit("none").span(24).height(5)
     return [
         _filled(
@@ -194,6 +195,19 @@ def _workers() -> list[statetimeline.Panel | timeseries.Panel]:
             "What each worker holds. The KV cache counts once it has been used.",
             "bytes",
             {_WORKER: _sum("worker_resident_bytes", "worker")},
+        ),
+        _graph(
+            "Expert cache hits",
+            "How often a GPU has an expert in its cache, or a CPU worker need not read one from the disk.",
+            "percentunit",
+            {_WORKER: f"{_rate('expert_cache_hits_total', 'worker')} / {cache_queries}"},
+        ),
+        _graph("Expert cache queries", "Experts looked for in a cache.", "ops", {_WORKER: cache_queries}),
+        _graph(
+            "Expert cache traffic",
+            "Experts on their way to a GPU, or from the disk.",
+            "Bps",
+            {_WORKER: _rate("expert_cache_read_bytes_total", "worker")},
         ),
     ]
 

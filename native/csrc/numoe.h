@@ -183,6 +183,20 @@ int nm_tile_rows(const NmRuntime *runtime, NmType type);
 size_t nm_matrix_bytes(const NmMatrix *matrix);
 NmStatus nm_load(NmRuntime *runtime, const NmSource *sources, int count);
 
+/* A dispatch of WebGPU, and the three functions of its C interface that encode one. */
+typedef struct {
+    void *pipeline, *bind_group;
+    uint32_t workgroups[3];
+} NmDispatch;
+
+typedef struct {
+    void (*set_pipeline)(void *pass, void *pipeline);
+    void (*set_bind_group)(void *pass, uint32_t index, void *group, size_t offset_count, const uint32_t *offsets);
+    void (*dispatch)(void *pass, uint32_t x, uint32_t y, uint32_t z);
+} NmEncoder;
+
+void nm_encode_dispatches(const NmEncoder *encoder, void *pass, const NmDispatch *dispatches, int count);
+
 /* Measures what products with `bytes` of such weights reach: reading for one row, and arithmetic for many. */
 NmStatus nm_measure_products(NmRuntime *runtime, NmType type, size_t bytes, NmPeakRates *reached);
 
@@ -505,6 +519,32 @@ typedef struct {
     float limit, slope;
 } NmActivation;
 
+/* An expert that lies in its file, and has a slot of an NmExpertStore while it is much used. */
+typedef struct {
+    NmExpert *expert;
+    NmSource sources[3]; /* These are its matrices, without their data. Their files may be opened for direct reads. */
+    int32_t source_count;
+    uint8_t *slot; /* This is NULL while it is not in memory. */
+    float use;     /* This is the fraction of recent rows that were routed to it. */
+    uint64_t last_call;
+} NmStoredExpert;
+
+/* Memory for as many of a worker's experts as fit. It has a slot for every expert of any one layer. */
+typedef struct {
+    uint8_t *slots;
+    int64_t slot_bytes;
+    int32_t slot_count, used_slots;
+    NmStoredExpert **owners; /* There is one for each slot. */
+    uint8_t *staging;        /* Files are read into this, which is aligned to a page and holds at least one expert. */
+    int64_t staging_bytes;
+    float memory_rows; /* A row's routes fade from `use` over about this many later rows. */
+    uint64_t calls, queries, hits, read_bytes;
+    void *reader; /* The first read makes this. */
+} NmExpertStore;
+
+/* Frees what reading has needed. */
+void nm_close_store(NmExpertStore *store);
+
 typedef struct {
     NmRows in, routes, out;
     int32_t top_k, expert_count;
@@ -512,6 +552,10 @@ typedef struct {
     NmActivation activation;
     const NmExpert *shared; /* Unless this is NULL, every row also meets it, with the weight of one shared route. */
     NmRows shared_routes;
+    const uint8_t *are_elsewhere; /* Unless this is NULL, it marks the experts that a GPU runs from its cache. */
+    uint32_t *routed_rows;        /* Unless this is NULL, it counts each expert's rows for that cache. */
+    NmExpertStore *store;         /* Unless this is NULL, the experts are those of `stored`. */
+    NmStoredExpert *stored;
 } NmExperts;
 
 /* Multiplies `out` by sigmoid(in), and with `is_silu` also by `in`. If `in` is narrower, it has a value for each head.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from numoe.checkpoint.stamps import Stamp
-from numoe.checkpoint.weight_types import WeightType
+from numoe.checkpoint.weight_types import FLOATS, WeightType
 
 MAX_TENSOR_MATRICES = 4096
 
@@ -70,6 +70,15 @@ class Tensor:
     @property
     def is_mappable(self) -> bool:
         return self.type == self.held_as and not self.recipe
+
+    @property
+    def needs_decoding(self) -> bool:
+        """The kernels convert only floats, so another type that changes goes through float32."""
+        return self.type != self.held_as and self.type not in FLOATS
+
+    @property
+    def needs_numpy(self) -> bool:
+        return self.needs_decoding or bool(self.recipe)
 
     @property
     def input_granule(self) -> int:

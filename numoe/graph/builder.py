@@ -203,9 +203,10 @@ class GraphBuilder:
         activation: Activation = SWIGLU,
         label: str = "experts",
         streamed: bool = False,
+        cached: tuple[int, ...] = (),
     ) -> Rows:
         out = Rows(x.shape)
-        self.append(ops.Experts(x, out, routes, experts, activation, label, streamed))
+        self.append(ops.Experts(x, out, routes, experts, activation, label, streamed, cached))
         return out
 
     def add(self, x: Rows, addend: Rows, scale: float = 1.0) -> Rows:

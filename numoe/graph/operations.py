@@ -401,6 +401,7 @@ class Experts(Mapped):
     activation: Activation
     label: str  # Profiles show the operation under this name.
     streamed: bool
+    cached: tuple[int, ...]  # `Shard` explains this and `streamed`.
 
     @property
     def top_k(self) -> int:

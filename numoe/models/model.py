@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from numoe.checkpoint.tensor import Checkpoint
+from numoe.checkpoint.tensor import Checkpoint, Tensor
 from numoe.graph.builder import GraphBuilder
 from numoe.graph.rows import Rows, RowsShape
 from numoe.models.sublayers.attention import GroupedQueryAttention
@@ -75,6 +75,16 @@ class LanguageModel:
     def experts(self) -> int:
         """The number of experts that a router chooses from, which is 0 in a dense model."""
         return max((self.division(EXPERTS, layer).experts for layer in self.routed_layers), default=0)
+
+    @cached_property
+    def expert_tensors(self) -> list[Tensor]:
+        shapes = [self.module_shapes(EXPERTS, layer) for layer in self.routed_layers]
+        return [self.checkpoint.tensors[name] for own in shapes for name, shape in own.items() if len(shape) == 3]
+
+    @property
+    def can_read_experts(self) -> bool:
+        """Says whether the kernels can pack its experts straight from their files, and so during a step."""
+        return bool(self.expert_tensors) and not any(tensor.needs_numpy for tensor in self.expert_tensors)
 
     @cached_property
     def is_recurrent(self) -> bool:

@@ -1,6 +1,8 @@
 """Private memory, shared memory, and how much of it this process holds."""
 
 import contextlib
+import fcntl
+import io
 import mmap
 import os
 import re
@@ -15,8 +17,7 @@ _MAP_NORESERVE = 0x4000
 def reserve_private(size: int) -> mmap.mmap:
     """Returns zeroed memory that costs nothing until it is touched, on huge pages where the system has them."""
     region = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    with contextlib.suppress(OSError):
-        region.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(region)
     return region
 
 
@@ -40,6 +41,20 @@ def map_shared(descriptor: int, offset: int, size: int) -> mmap.mmap:
     # Unlike truncating, this never shrinks a file that another process has grown further.
     os.posix_fallocate(descriptor, offset + size - 1, 1)
     return mmap.mmap(descriptor, size, offset=offset)
+
+
+def prefer_huge_pages(region: mmap.mmap) -> None:
+    """For shared memory, the system obeys only if transparent_hugepage/shmem_enabled says "advise" or more."""
+    with contextlib.suppress(OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+
+
+def open_uncached(path: Path) -> io.FileIO:
+    """Opens a file for aligned reads that leave the system's cache of files alone, where the file system has those."""
+    file = io.FileIO(path)
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+    return file
 
 
 def path_of(descriptor: int) -> Path:

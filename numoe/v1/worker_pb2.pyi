@@ -988,6 +988,8 @@ class ModelPlan(_message.Message):
     WINDOW_PAGES_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
     IS_PREDICTOR_FIELD_NUMBER: _builtins.int
+    CACHED_EXPERTS_FIELD_NUMBER: _builtins.int
+    RESIDENT_FRACTION_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     quantize: _builtins.str
     pages: _builtins.int
@@ -1000,6 +1002,7 @@ class ModelPlan(_message.Message):
     window_pages: _builtins.int
     window: _builtins.int
     is_predictor: _builtins.bool
+    resident_fraction: _builtins.float
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]: ...
     @_builtins.property
@@ -1010,6 +1013,8 @@ class ModelPlan(_message.Message):
 
     @_builtins.property
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
+    @_builtins.property
+    def cached_experts(self) -> _containers.RepeatedCompositeFieldContainer[Global___CachedExperts]: ...
     def __init__(
         self,
         *,
@@ -1029,10 +1034,12 @@ class ModelPlan(_message.Message):
         window_pages: _builtins.int = ...,
         window: _builtins.int = ...,
         is_predictor: _builtins.bool = ...,
+        cached_experts: _abc.Iterable[Global___CachedExperts] | None = ...,
+        resident_fraction: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "buffer", b"buffer", "is_predictor", b"is_predictor", "key_type", b"key_type", "offload_rows", b"offload_rows", "overrides", b"overrides", "pages", b"pages", "path", b"path", "quantize", b"quantize", "shards", b"shards", "slots", b"slots", "stages", b"stages", "step_rows", b"step_rows", "value_type", b"value_type", "window", b"window", "window_pages", b"window_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "buffer", b"buffer", "cached_experts", b"cached_experts", "is_predictor", b"is_predictor", "key_type", b"key_type", "offload_rows", b"offload_rows", "overrides", b"overrides", "pages", b"pages", "path", b"path", "quantize", b"quantize", "resident_fraction", b"resident_fraction", "shards", b"shards", "slots", b"slots", "stages", b"stages", "step_rows", b"step_rows", "value_type", b"value_type", "window", b"window", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1088,6 +1095,28 @@ class Stage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Stage: _TypeAlias = Stage  # noqa: Y015
+
+@_typing.final
+class CachedExperts(_message.Message):
+    """The experts of one block that a GPU's cache starts with."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def experts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        experts: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CachedExperts: _TypeAlias = CachedExperts  # noqa: Y015
 
 @_typing.final
 class Shard(_message.Message):
@@ -1613,6 +1642,7 @@ class ReportReply(_message.Message):
     RESIDENT_BY_NODE_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     TUNING_FIELD_NUMBER: _builtins.int
+    EXPERT_CACHE_FIELD_NUMBER: _builtins.int
     isa: _builtins.str
     """The instruction set in use, or a GPU's backend."""
     resident_bytes: _builtins.int
@@ -1653,6 +1683,10 @@ class ReportReply(_message.Message):
     def tuning(self) -> _control_pb2.Tuning:
         """Only from a CPU worker that has loaded."""
 
+    @_builtins.property
+    def expert_cache(self) -> Global___ExpertCacheTotals:
+        """Only from a worker that has a cache of experts."""
+
     def __init__(
         self,
         *,
@@ -1668,14 +1702,43 @@ class ReportReply(_message.Message):
         resident_by_node: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         gpu: Global___GpuTotals | None = ...,
         tuning: _control_pb2.Tuning | None = ...,
+        expert_cache: Global___ExpertCacheTotals | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "tuning", b"tuning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expert_cache", b"expert_cache", "gpu", b"gpu", "tuning", b"tuning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "call_buckets", b"call_buckets", "call_seconds", b"call_seconds", "gpu", b"gpu", "isa", b"isa", "macs", b"macs", "memory", b"memory", "operations", b"operations", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "routing", b"routing", "tuning", b"tuning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "call_buckets", b"call_buckets", "call_seconds", b"call_seconds", "expert_cache", b"expert_cache", "gpu", b"gpu", "isa", b"isa", "macs", b"macs", "memory", b"memory", "operations", b"operations", "resident_by_node", b"resident_by_node", "resident_bytes", b"resident_bytes", "routing", b"routing", "tuning", b"tuning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReportReply: _TypeAlias = ReportReply  # noqa: Y015
+
+@_typing.final
+class ExpertCacheTotals(_message.Message):
+    """A GPU counts each row's routes. A CPU worker counts each expert once a step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUERIES_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
+    READ_BYTES_FIELD_NUMBER: _builtins.int
+    queries: _builtins.int
+    hits: _builtins.int
+    read_bytes: _builtins.int
+    """What it has copied from the model's files."""
+    def __init__(
+        self,
+        *,
+        queries: _builtins.int = ...,
+        hits: _builtins.int = ...,
+        read_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hits", b"hits", "queries", b"queries", "read_bytes", b"read_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertCacheTotals: _TypeAlias = ExpertCacheTotals  # noqa: Y015
 
 @_typing.final
 class GpuTotals(_message.Message):
@@ -1927,6 +1990,7 @@ class Gpu(_message.Message):
     LARGEST_BINDING_FIELD_NUMBER: _builtins.int
     BANDWIDTH_FIELD_NUMBER: _builtins.int
     OBSTACLE_FIELD_NUMBER: _builtins.int
+    LINK_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name, for people."""
     free_bytes: _builtins.int
@@ -1941,6 +2005,8 @@ class Gpu(_message.Message):
     """Its memory's bandwidth, in bytes a second. It is 0 if the driver does not say."""
     obstacle: _builtins.str
     """Why it cannot be used, if so."""
+    link: _builtins.float
+    """The rate of copies from the host, in bytes a second. It is 0 if that is not known."""
     def __init__(
         self,
         *,
@@ -1951,10 +2017,11 @@ class Gpu(_message.Message):
         largest_binding: _builtins.int = ...,
         bandwidth: _builtins.float = ...,
         obstacle: _builtins.str = ...,
+        link: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bandwidth", b"bandwidth", "free_bytes", b"free_bytes", "is_software", b"is_software", "largest_binding", b"largest_binding", "name", b"name", "obstacle", b"obstacle", "shares_memory", b"shares_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bandwidth", b"bandwidth", "free_bytes", b"free_bytes", "is_software", b"is_software", "largest_binding", b"largest_binding", "link", b"link", "name", b"name", "obstacle", b"obstacle", "shares_memory", b"shares_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

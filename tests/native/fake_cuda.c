@@ -1,8 +1,10 @@
 /* As much of NVIDIA's driver as lists the cards. FAKE_CARDS has each card's compute capability and free GiB, like
  * "120:31,75:8", and FAKE_CUDA has the driver's version, like 13000. A card with nothing free cannot be opened. */
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { MOST_CARDS = 8 };
 enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100 };
@@ -72,6 +74,28 @@ int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     *total_bytes = 2 * *free_bytes;
     return SUCCESS;
 }
+
+/* Each copy takes as long as it would at 100 GB/s within the card, and at 3 GB/s from the host. */
+int cuMemAlloc_v2(uint64_t *memory, size_t size) {
+    *memory = size;
+    return SUCCESS;
+}
+
+int cuMemAllocHost_v2(void **memory, size_t size) { return (*memory = malloc(size)) ? SUCCESS : OUT_OF_MEMORY; }
+int cuMemFree_v2(uint64_t memory) { return memory ? SUCCESS : INVALID_VALUE; }
+
+int cuMemFreeHost(void *memory) {
+    free(memory);
+    return SUCCESS;
+}
+
+int cuMemcpyDtoD_v2(uint64_t to, uint64_t from, size_t size) {
+    return to == from ? INVALID_VALUE : usleep(2 * size / 100000);
+}
+int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t size) {
+    return to && from ? usleep(size / 3000) : INVALID_VALUE;
+}
+int cuCtxSynchronize(void) { return SUCCESS; }
 
 int cuDeviceGetAttribute(int *value, int key, int device) {
     switch (key) {

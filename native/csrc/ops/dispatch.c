@@ -28,7 +28,10 @@ static NmRoute route_at(const NmExperts *op, int row, int k) {
     return (NmRoute){.expert = op->expert_count, .weight = ((const NmRoute *)row_at(&op->shared_routes, row))->weight};
 }
 
-static bool is_held(const NmExperts *op, int expert) { return expert_at(op, expert)->gate.columns > 0; }
+static bool is_held(const NmExperts *op, int expert) {
+    const bool is_elsewhere = op->are_elsewhere && expert < op->expert_count && op->are_elsewhere[expert];
+    return !is_elsewhere && expert_at(op, expert)->gate.columns > 0;
+}
 
 static Range rows_of_section(const Sorting *sorting, int section) {
     const int rows = *sorting->dispatch->op->in.count;

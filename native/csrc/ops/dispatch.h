@@ -18,6 +18,7 @@ typedef struct {
     size_t first_float;         /* This counts their floats. */
     Operand in;                 /* This lies in a thread's scratch, after SCRATCH_TILES tiles. */
     Operand hidden;
+    bool is_skipped; /* Gate and up pass it over, since its expert is still being read, or it was done before. */
 } Chunk;
 
 enum { SCRATCH_TILES = 1 + RUN_BLOCKS }; /* The first is for up, and the others are for gate. */

@@ -5,6 +5,7 @@
  * a thread owns whole output columns, so the experts add up in a fixed order. */
 #include "ops/bundle.h"
 #include "ops/dispatch.h"
+#include "ops/expert_store.h"
 #include "ops/ops.h"
 
 enum { MOST_SUM_GRAIN = 16, GATE_PIECES_PER_THREAD = 12 };
@@ -126,13 +127,15 @@ static void gate_and_up_panels_task(const void *argument, int begin, int end, vo
             while (chunk < last && unit >= chunk[1].first_panel) chunk++;
             chunks[ways] = chunk;
             panels[ways] = unit - chunk->first_panel;
-            multiply_gate_and_up(job, chunk, panels[ways], turn == 0, &bundle,
-                                 (uint8_t *)scratch + ways * job->scratch_bytes);
+            if (!chunk->is_skipped)
+                multiply_gate_and_up(job, chunk, panels[ways], turn == 0, &bundle,
+                                     (uint8_t *)scratch + ways * job->scratch_bytes);
             ways++;
         }
         bundle_finish(&bundle);
         for (int way = 0; way < ways; way++)
-            activate(job, chunks[way], panels[way], (uint8_t *)scratch + way * job->scratch_bytes);
+            if (!chunks[way]->is_skipped)
+                activate(job, chunks[way], panels[way], (uint8_t *)scratch + way * job->scratch_bytes);
     }
 }
 
@@ -144,6 +147,7 @@ static void gate_and_up_runs_task(const void *argument, int begin, int end, void
     Bundle bundle = {.runtime = job->runtime};
     for (int unit = begin; unit < end; unit++) {
         while (chunk < last && unit >= chunk[1].first_run) chunk++;
+        if (chunk->is_skipped) continue;
         const int first = (unit - chunk->first_run) * RUN_BLOCKS;
         for (int index = first; index < smaller(first + RUN_BLOCKS, chunk->hidden.blocks); index++) {
             multiply_gate_and_up(job, chunk, index, unit == begin && index == first, &bundle, scratch);
@@ -282,11 +286,33 @@ static void run_with_kept_tiles(const Dispatch *job) {
     pool_run_phases(runtime->pool, phases, 3);
 }
 
+static void count_routes(const NmExperts *op) {
+    for (int row = 0; row < *op->in.count; row++) {
+        const NmRoute *routes = (const NmRoute *)row_at(&op->routes, row);
+        for (int k = 0; k < op->top_k; k++) op->routed_rows[routes[k].expert]++;
+    }
+}
+
+/* While the disk reads the missing experts, the others go through gate and up. */
+static NmStatus fetch_missing_experts(NmRuntime *runtime, Dispatch *job) {
+    NmStoredExpert *missing[job->op->expert_count];
+    Fetch fetch;
+    if (!start_fetch(job, missing, &fetch)) return NM_NO_MEMORY;
+    if (!fetch.count) return NM_OK;
+    Phase gate_and_up = gate_and_up_phase(job);
+    pool_run_phases(runtime->pool, &gate_and_up, 1);
+    for (int i = 0; i < job->chunk_count; i++) job->chunks[i].is_skipped = !job->chunks[i].is_skipped;
+    return finish_fetch(runtime, &fetch);
+}
+
 NmStatus run_experts(NmRuntime *runtime, const NmExperts *op, NmCounter *counter) {
     Dispatch job;
     if (!group_by_expert(runtime, op, &job)) return NM_NO_MEMORY;
     if (gate_and_up_ways(&job) * job.scratch_bytes > THREAD_SCRATCH_BYTES) return NM_NO_MEMORY;
     pool_run(runtime->pool, fill_task, &job, *op->in.count, ROW_GRAIN);
+    if (op->routed_rows) count_routes(op);
+    const NmStatus status = op->store ? fetch_missing_experts(runtime, &job) : NM_OK;
+    if (status != NM_OK) return status;
     if (job.kept_tiles && job.chunk_count) {
         run_with_kept_tiles(&job);
     } else {

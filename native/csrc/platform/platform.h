@@ -25,6 +25,20 @@ bool read_file_at(int file, int64_t offset, size_t bytes, uint8_t *out);
 /* Starts to read these bytes of a mapped file, unless they are in memory. It does not wait for them. */
 void expect_to_read(const void *start, size_t bytes);
 
+/* Reads several ranges of files at once, while the caller goes on. Where the system cannot, each read is done as it
+ * starts. Offsets, sizes and addresses must be multiples of READ_ALIGNMENT. */
+enum { READ_ALIGNMENT = 4096, MAX_READS = 192 };
+typedef struct Reader Reader;
+
+Reader *reader_new(void);
+void reader_free(Reader *reader);
+
+/* Starts read `number`, which is below MAX_READS. The file may end within the range. */
+void reader_start(Reader *reader, int number, int file, int64_t offset, size_t bytes, uint8_t *out);
+
+/* Waits for that read. Returns how many bytes it got, or a negative number if it failed. */
+int64_t reader_wait(Reader *reader, int number);
+
 /* ---- Threads ---- */
 
 typedef uintptr_t Thread;

@@ -80,7 +80,7 @@ class RoutedExperts(Module):
         stems = [f"ffn_{projection}_exps" for projection in self.activation.projections]
         biases = tuple(tensors.name(stem, "bias") for stem in stems) if self.has_biases else ()
         weights = ExpertWeights(tuple(map(tensors.name, stems)), shard.slices, biases)
-        return graph.experts(x, routes, weights, self.activation, label=self.kind, streamed=shard.streamed)
+        return graph.experts(x, routes, weights, self.activation, self.kind, shard.streamed, shard.cached)
 
 
 @dataclass(frozen=True)

@@ -179,6 +179,7 @@ _PLACEMENT = [
     _works("-nr --no-repack", "!REPACK"),
     _works("--no-host", "NO_HOST"),
     _becomes("--no-op-offload", "--no-host"),
+    _works("--moe-cache-mib MIB", "MOE_CACHE_MIB"),
     _works("-ngl --gpu-layers --n-gpu-layers N", "N_GPU_LAYERS"),
     _works("-cmoe --cpu-moe", "CPU_MOE"),
     _works("-ncmoe --n-cpu-moe N", "N_CPU_MOE"),
@@ -202,7 +203,6 @@ _PLACEMENT = [
         "-fitc --fit-ctx N; FIT_CTX",
         "-kvo --kv-offload -nkvo --no-kv-offload; KV_OFFLOAD",
         "--op-offload",
-        "--moe-cache-mib MIB; MOE_CACHE_MIB",
         "--max-gpu -wgt --worst-graph-tokens N",
     ),
     *_idle(

@@ -17,7 +17,7 @@ from numoe_orchestrator.config.deployment import (
     load_deployment,
     read_overrides,
 )
-from numoe_orchestrator.config.file_values import PROPORTIONS
+from numoe_orchestrator.config.file_values import CACHE_SIZE, PROPORTIONS
 from numoe_orchestrator.config.model_changes import read_adapters, read_metadata_overrides
 
 _KEYS_FOR_DRAFT = ("quantize", "step_rows", "cache_type_k", "cache_type_v", "states")
@@ -130,6 +130,8 @@ def _placement(placement: Placement, args: Namespace) -> Placement:
         profile=args.expert_profile,
     )
     changes.update(_gpu_layer_changes(args.n_gpu_layers, args.cpu_moe, args.n_cpu_moe))
+    if args.expert_cache is not None:
+        changes["expert_cache"] = read_flag("--expert-cache", CACHE_SIZE.read, args.expert_cache)
     if args.tensor_split:
         changes["tensor_split"] = read_flag("-ts", PROPORTIONS.read, args.tensor_split)
     entries = [word.replace(";", ",") for word in args.override_tensor or ()]  # llama-bench has semicolons there.

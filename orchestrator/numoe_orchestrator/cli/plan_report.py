@@ -46,6 +46,10 @@ def _settings(planned: Planned) -> dict[str, Any]:
         settings["split"] = placement.split
     if worker_set.gpus:
         settings.update(gpu_layers=placement.gpu_layers, cpu_moe=placement.cpu_moe, no_host=placement.no_host)
+    if model.cached_experts:
+        settings["cached_experts"] = sum(map(len, model.cached_experts))
+    if model.resident_fraction < 1:
+        settings["resident_fraction"] = round(model.resident_fraction, 2)
     if model.offload_rows:
         settings["offload_rows"] = placement.offload_rows
     return settings

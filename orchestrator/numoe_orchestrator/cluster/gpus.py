@@ -82,6 +82,7 @@ def _gpu_from(kind: str, device: int, found: pb.Gpu, host_memory: int) -> Gpu:
         memory,
         name=found.name,
         bandwidth=found.bandwidth or None,
+        link=found.link or None,
         is_software=found.is_software,
         shares_memory=found.shares_memory,
         largest_binding=found.largest_binding or None,

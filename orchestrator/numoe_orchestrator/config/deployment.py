@@ -14,8 +14,10 @@ from numoe_orchestrator.config import serve_keys, yaml_file
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIONS, ROPE_SCALINGS, SPLITS
 from numoe_orchestrator.config.file_values import (
+    CACHE_SIZE,
     PROPORTIONS,
     SIZE,
+    WRITTEN_AS_CACHE_SIZE,
     WRITTEN_AS_PATH,
     WRITTEN_AS_RANGES,
     WRITTEN_AS_SIZE,
@@ -242,7 +244,7 @@ class Rule(Section):
 
 
 class Placement(Section):
-    removable = frozenset({"tensor_split", "profile", "threads", "threads_batch", "cpus", "isa"})
+    removable = frozenset({"expert_cache", "tensor_split", "profile", "threads", "threads_batch", "cpus", "isa"})
 
     gpu_layers: Annotated[int | str, one_of(int, "all", "auto")] = Field(
         default="auto",
@@ -250,6 +252,11 @@ class Placement(Section):
     )
     cpu_moe: Annotated[bool | int | str, one_of(bool, int, "auto")] = Field(
         default="auto", description="Keeps routed experts on the CPU: all of them, or those of the first N blocks."
+    )
+    expert_cache: Annotated[int | str | None, CACHE_SIZE, WRITTEN_AS_CACHE_SIZE] = Field(
+        default=None,
+        description="Memory on each GPU for the CPU's most recently used experts: a size, auto for all that is spare, "
+        "or 0. By default there is a cache if it pays, and if gpu_layers and cpu_moe are auto.",
     )
     no_host: Annotated[bool | str, one_of(bool, "auto")] = Field(
         default="auto",

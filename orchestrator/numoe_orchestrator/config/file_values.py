@@ -176,8 +176,22 @@ PROPORTIONS = ValueKind(
     _read_proportions, {"type": "string"}, {"type": "array", "items": {"type": "number", "minimum": 0}}
 )
 SIZE = _quantity("30GiB", least=_MIB, is_rate=False)
+
+
+def _read_cache_size(value: Any) -> int | str:
+    word = str(value).strip().lower()
+    if word == "auto":
+        return word
+    if _parse_quantity(word, is_rate=False) == 0:
+        return 0
+    size: int = SIZE.read(value)
+    return size
+
+
+CACHE_SIZE = ValueKind(_read_cache_size, {"type": ["string", "integer"], "pattern": f"^(auto|{_QUANTITY})$"})
 RATE = _quantity("120GB/s", least=10**6, is_rate=True)
 
 WRITTEN_AS_RANGES = written_as(_write_numbers)
 WRITTEN_AS_SIZE = written_as(_write_size)
+WRITTEN_AS_CACHE_SIZE = written_as(lambda size: _write_size(size) if size and size != "auto" else size)
 WRITTEN_AS_PATH = written_as(_write_path)

@@ -16,7 +16,7 @@ _WITH_OTHER_KEYS = """
     override_kv
     rope_scaling rope_scale rope_freq_scale rope_freq_base yarn_orig_ctx yarn_attn_factor yarn_beta_slow yarn_beta_fast
     cpu_workers threads threads_batch cpu_range cpu_mask isa split repack expert_profile
-    n_gpu_layers cpu_moe n_cpu_moe override_tensor tensor_split no_host offload_rows
+    n_gpu_layers cpu_moe n_cpu_moe override_tensor tensor_split no_host offload_rows expert_cache
     model_draft hf_repo_draft gpu_layers_draft cpu_moe_draft n_cpu_moe_draft
     grpc http metrics_listen cors_origin cache_dir cache_disk
 """

@@ -15,10 +15,12 @@ def holders_by_part(model: ModelPlan, names: list[str]) -> dict[str, Any]:
     block_count = model.block_count
     layers = []
     for layer in range(block_count):
-        entry = {"attention": holders("attention", layer), "experts": holders("experts", layer)}
+        entry: dict[str, Any] = {"attention": holders("attention", layer), "experts": holders("experts", layer)}
         dense = holders("dense", layer)
         if dense:
             entry["dense"] = dense
+        if layer in model.cache_shards:
+            entry["cached_experts"] = len(model.cached_experts[layer])
         streamed_to = holders("experts", layer, streamed=True)
         if streamed_to:
             entry["streamed_to"] = streamed_to
@@ -60,6 +62,8 @@ def _settings_of(plan: Plan) -> dict[str, Any]:
         "quantisation": model.quantize,
         "buffer of the CPU's weights": model.buffer,
         "shortest step that streams": model.offload_rows,
+        "number of cached experts": sum(map(len, model.cached_experts)),
+        "fraction of the CPU's experts in memory": round(model.resident_fraction, 2),
         "draft model": _draft_of(plan),
     }
 

@@ -9,6 +9,7 @@ from numoe.errors import InputError
 from numoe.limits import divide_up
 from numoe_orchestrator.config.deployment import Placement, Rule
 from numoe_orchestrator.planner.dealing import runs_by_proportion, runs_within
+from numoe_orchestrator.planner.expert_cache import first_cached_experts
 from numoe_orchestrator.planner.memory import gpu_compute_bytes
 from numoe_orchestrator.planner.pins import Pins, WorkerGroup
 from numoe_orchestrator.planner.problem import Problem
@@ -23,6 +24,7 @@ class LayerPlacement:
     experts: tuple[tuple[WorkerGroup, ...], ...]  # These are by block and expert.
     pages: int  # The GPUs have room for this many.
     settings: Placement  # These settings say just this, with nothing left to `auto`.
+    cached_experts: tuple[tuple[int, ...], ...] = ()  # `ModelPlan` explains these.
 
 
 class _Trial(NamedTuple):
@@ -75,20 +77,28 @@ class GpuFiller:
             if all(space.free_bytes >= trial.pages * space.page_bytes for space in spaces.values()):
                 break
 
+        cache = self._placement.expert_cache or 0
+        stated_cache_bytes = cache if isinstance(cache, int) and trial.cpu_moe else 0
         pages = wanted_pages
         for space in spaces.values():
             if space.page_bytes:
-                pages = min(pages, max(least_pages, space.free_bytes // space.page_bytes))
+                pages = min(pages, max(least_pages, (space.free_bytes - stated_cache_bytes) // space.page_bytes))
+        spare_bytes = {gpu: space.free_bytes - pages * space.page_bytes for gpu, space in spaces.items()}
+        cache_bytes = {
+            gpu: spare if isinstance(cache, str) else min(spare, cache) for gpu, spare in spare_bytes.items()
+        }
         if self._is_auto and trial.cpu_moe:
-            free_bytes = {gpu: space.free_bytes - pages * space.page_bytes for gpu, space in spaces.items()}
-            experts = self._best_experts(owners, free_bytes)
+            experts = self._best_experts(owners, {gpu: spare_bytes[gpu] - cache_bytes[gpu] for gpu in spaces})
         else:
             experts = {layer: self._free_experts(layer) for layer in owners if trial.cpu_moe <= layer < self._blocks}
+        layer_groups = self._layer_groups(owners)
+        expert_groups = tuple(self._expert_groups(layer, owners, experts) for layer in range(self._blocks))
         return LayerPlacement(
-            self._layer_groups(owners),
-            tuple(self._expert_groups(layer, owners, experts) for layer in range(self._blocks)),
+            layer_groups,
+            expert_groups,
             pages,
             self._as_settings(trial.gpu_layers, owners, experts),
+            first_cached_experts(self._problem, layer_groups, expert_groups, cache_bytes) if cache else (),
         )
 
     def _trials(self, wanted_pages: int, least_pages: int) -> Iterator[_Trial]:

@@ -1,8 +1,10 @@
 """What a model's plan takes on each worker."""
 
+import math
+
 from numoe.graph.costs import GraphCosts
 from numoe.graph.rows import FLOAT_BYTES, RowsShape
-from numoe.limits import PAGE_TOKENS, max_page_table_entries
+from numoe.limits import PAGE_TOKENS, max_page_table_entries, staging_bytes
 from numoe.plan import EMBEDDINGS, EXPERTS, OUTPUT, ModelPlan, Shard
 from numoe_orchestrator.planner.problem import Problem
 from numoe_orchestrator.planner.scratch import cpu_rows_bytes, gpu_rows_bytes, gpu_scores_bytes
@@ -54,12 +56,20 @@ def _worker_usage(problem: Problem, plan: ModelPlan, worker: int, shards: list[S
     for costs in stage_graphs:
         _hold(usage, costs, buffer)
     for shard, costs in zip(shards, shard_graphs, strict=True):
-        if not shard.streamed and not _uses_the_embeddings(problem, plan, shard):
+        if shard.kind == EXPERTS and plan.resident_fraction < 1 and not is_gpu:
+            usage.buffers[buffer] += math.ceil(plan.resident_fraction * costs.weight_bytes)
+        elif not shard.streamed and not _uses_the_embeddings(problem, plan, shard):
             _hold(usage, costs, buffer)
+    for layer, cache in plan.cache_shards.items():
+        if cache.worker == worker:
+            usage.buffers[buffer] += len(cache.cached) * profiled.routed_bytes(layer) // problem.model.experts
 
     if not is_gpu:
         usage.compute = cpu_rows_bytes(_distinct(graphs), plan.step_rows)
         usage.compute += _handed_bytes(problem, plan, worker, layers, shards)
+        if plan.resident_fraction < 1:
+            largest_matrix = max(tensor.file_bytes // tensor.matrices for tensor in problem.model.expert_tensors)
+            usage.compute += staging_bytes(3 * largest_matrix)
         if not problem.is_draft:
             usage.compute += CPU_PROCESS_BYTES + _THREAD_SCRATCH_BYTES * problem.workers.plans[worker].threads
     elif shards:

@@ -32,6 +32,7 @@ class Problem:
     taken: tuple[Usage, ...] = ()  # This is what another model uses on each worker.
     max_pages: int | None = None
     frees_windows: bool = False  # Layers that have a window then have a smaller pool of pages.
+    resident_fraction: float = 1.0  # `ModelPlan` explains this.
 
     @property
     def model(self) -> LanguageModel:

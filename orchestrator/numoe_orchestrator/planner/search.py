@@ -1,6 +1,9 @@
 """Tries each choice that is left to `auto`, fits it to the memory, and keeps the fastest."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,6 +12,7 @@ from numoe.plan import Buffer, ModelPlan
 from numoe_orchestrator.config.choices import SPLITS
 from numoe_orchestrator.config.deployment import Placement
 from numoe_orchestrator.planner.budgets import MemoryBudget, Shortfall, budgets_of
+from numoe_orchestrator.planner.gpu_choices import other_uses_of_gpus
 from numoe_orchestrator.planner.layer_placement import GpuFiller, LayerPlacement
 from numoe_orchestrator.planner.memory import usage_of
 from numoe_orchestrator.planner.pins import Pins, read_pins
@@ -20,6 +24,8 @@ from numoe_orchestrator.planner.usage import Usage
 _REBALANCINGS = 6
 _CLEARLY_FASTER = 0.97  # A later choice must take less than this fraction of the time. The cost model is no finer.
 _SHORTEST_STREAMED_STEP = 32
+_AMPLE_CONTEXT = 32768  # A faster use of the GPUs may shorten a default context to this.
+_RESIDENT_STEPS = 128
 
 
 @dataclass(frozen=True)
@@ -40,11 +46,57 @@ class _Concession(NamedTuple):
 
 def best_fit(problem: Problem) -> Fit:
     pins = read_pins(problem)
-    fits = [_with_offload_rows(problem, fit) for fit in _fits_with_either_pool(problem, pins)]
+    fits = _fits_in_memory_or_not(problem, pins)
+    least_pages = min(fits[0].plan.pages, pages_for(_AMPLE_CONTEXT))
+    for placement in other_uses_of_gpus(problem):
+        with suppress(Shortfall):
+            other = replace(problem, placement=placement)
+            fits += [fit for fit in _fits_in_memory_or_not(other, read_pins(other)) if fit.plan.pages >= least_pages]
+    fits = [_with_offload_rows(problem, fit) for fit in fits]
     if len(fits) > 1:
         seconds = [CostModel(problem, fit.plan).request_seconds() for fit in fits]
         fits = [fit for fit, taken in zip(fits, seconds, strict=True) if _CLEARLY_FASTER * taken <= min(seconds)]
     return replace(fits[0], notices=tuple(pins.notices))
+
+
+def _fits_in_memory_or_not(problem: Problem, pins: Pins) -> list[Fit]:
+    try:
+        return list(_fits_with_either_pool(problem, pins))
+    except Shortfall as shortfall:
+        fit = None if shortfall.budget.is_gpu else _fit_with_experts_on_disk(problem, pins)
+        if fit is None:
+            raise
+        return [fit]
+
+
+def _fit_with_experts_on_disk(problem: Problem, pins: Pins) -> Fit | None:
+    """This is for weights that are too large. Where a shorter context or another setting would do, the user is told."""
+    placement = problem.placement
+    can_read = problem.model.can_read_experts and not problem.is_draft and not problem.workers.hosts
+    if not can_read or placement.no_host is False or not placement.repack:
+        return None
+    useful_context = min(USEFUL_CONTEXT, problem.pages * PAGE_TOKENS)
+    plainest = placement.changed(split="auto", rules=(), override_tensor=())
+    if does_fit(replace(problem, settings=problem.settings.changed(context=useful_context), placement=plainest)):
+        return None
+
+    # A worker that had a slice of every expert would read most of each.
+    split = "experts" if placement.split == "auto" else placement.split
+    settings = problem.settings.changed(context=problem.settings.context or useful_context)
+    problem = replace(problem, settings=settings, placement=placement.changed(split=split, no_host=True))
+
+    def fit_at(step: int) -> Fit | None:
+        try:
+            return next(_fits_with_either_pool(replace(problem, resident_fraction=step / _RESIDENT_STEPS), pins))
+        except Shortfall:
+            return None
+
+    # Every expert of one block must fit, even of the largest.
+    sizes = [problem.profiled.routed_bytes(layer) for layer in problem.model.routed_layers]
+    steps = range(math.ceil(_RESIDENT_STEPS * max(sizes) / sum(sizes)), _RESIDENT_STEPS)
+    fitting = bisect_left(steps, True, key=lambda step: fit_at(step) is None)
+    # The last step is left to the system, which needs some memory for its cache of files.
+    return fit_at(steps[max(0, fitting - 2)]) if fitting else None
 
 
 def does_fit(problem: Problem) -> bool:

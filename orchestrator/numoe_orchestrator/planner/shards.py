@@ -56,6 +56,8 @@ class Sharder:
             key_type=settings.cache_type_k,
             value_type=settings.cache_type_v,
             changes=settings.changes,
+            cached_experts=self._placement.cached_experts,
+            resident_fraction=self._problem.resident_fraction,
         )
 
     def divide_contexts(self, plan: ModelPlan) -> ModelPlan:

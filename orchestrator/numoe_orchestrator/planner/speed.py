@@ -30,6 +30,9 @@ _STATE_MACS = 3  # A row does this many multiply-adds with each float of a recur
 # Packing a panel for every product leaves these fractions of a CPU's rates.
 _UNPACKED_BANDWIDTH = 0.55
 _UNPACKED_ARITHMETIC = 0.85
+# A cache of some fraction of the experts is hit at that fraction to this power. It is fitted to Granite's routing.
+_LOCALITY = 0.5
+_DISK_BANDWIDTH = 2e9
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,12 @@ class CostModel:
             if plan.team_of(stage, self._gpus):
                 self._layers_of_teams.update(stage.blocks(problem.model.layers))
         # These go by identity, because hashing a shard of many experts is slow.
-        self._costs = {id(shard): self._profiled.shard_costs(shard) for shard in plan.shards}
-        self._columns = {id(shard): self._columns_per_row(shard) for shard in plan.shards if shard.kind == EXPERTS}
+        shards = (*plan.shards, *plan.cache_shards.values())
+        self._costs = {id(shard): self._profiled.shard_costs(shard) for shard in shards}
+        self._columns = {id(shard): self._columns_per_row(shard) for shard in shards if shard.kind == EXPERTS}
+        self._cached_fractions = {
+            layer: len(cache.cached) / sum(map(bool, cache.slices)) for layer, cache in plan.cache_shards.items()
+        }
 
     def estimate(self) -> Estimate:
         return Estimate(PROMPT / self._prompt_seconds(PROMPT), 1 / self.step_seconds(1, GENERATED // 2))
@@ -131,7 +138,10 @@ class CostModel:
             # Routing is random, and the wait is for the unluckiest worker.
             mean, deviation = self._columns[id(shard)]
             used = (mean + 0.8 * math.sqrt(math.log2(shard_count) / step.rows) * deviation) / shard.size
-        read_bytes = costs.weight_bytes * min(1, step.rows * used) + FLOAT_BYTES * costs.state_floats
+        held, met = self._part_beside_cache(shard)
+        used *= met
+        weight_bytes = costs.weight_bytes * min(held, step.rows * used)
+        read_bytes = weight_bytes + FLOAT_BYTES * costs.state_floats
         float_macs = _STATE_MACS * step.rows * costs.state_floats
         entry_bytes, entry_macs = _entry_work(costs, step)
         read_bytes += entry_bytes
@@ -145,7 +155,20 @@ class CostModel:
         seconds = self._compute_seconds(shard.worker, read_bytes, step.rows * costs.weight_count * used, float_macs)
         if shard.streamed:
             return max(seconds, costs.weight_bytes / self._rates[shard.worker].link)
+        if shard.kind == EXPERTS and shard.worker not in self._gpus:
+            resident = self._plan.resident_fraction
+            missed = max(1 - _hit_rate(resident), weight_bytes / costs.weight_bytes - resident)
+            return seconds + shard_count * missed * weight_bytes / _DISK_BANDWIDTH
         return seconds
+
+    def _part_beside_cache(self, shard: Shard) -> tuple[float, float]:
+        """Returns the fractions of its experts, and of their rows, that a shard runs where a GPU has a cache."""
+        cached = self._cached_fractions.get(shard.layer, 0) if shard.kind == EXPERTS else 0
+        if shard.cached:
+            return cached, _hit_rate(cached)
+        if shard.worker in self._gpus:
+            return 1, 1
+        return 1 - cached, 1 - _hit_rate(cached)
 
     def _columns_per_row(self, shard: Shard) -> _ColumnsPerRow:
         top_k = self._profiled.stage_work(shard.layer).top_k
@@ -178,6 +201,10 @@ class CostModel:
             return 0
         ends = (self._rates[caller], self._rates[callee])
         return max(end.call for end in ends) + FLOAT_BYTES * floats / min(end.link for end in ends)
+
+
+def _hit_rate(cached_fraction: float) -> float:
+    return float(cached_fraction**_LOCALITY)
 
 
 def _entry_work(costs: GraphCosts, step: _Step) -> tuple[int, int]:

@@ -38,6 +38,7 @@ class StateCollector(Collector):
             yield from _plan_metrics(self._supervisor.arrangement.planned)
             yield from _worker_metrics(cluster)
             yield from _gpu_metrics(cluster)
+            yield from _expert_cache_metrics(cluster)
             yield _routing_metric(cluster)
 
     def _service_metrics(self) -> Iterator[Metric]:
@@ -146,6 +147,18 @@ def _gpu_metrics(cluster: Cluster) -> list[Metric]:
         for what, size in sorted(report.gpu.moved_bytes.items()):
             moved.add_metric([worker.name, what], size)
     return [family for family in (submissions, waits, moved) if family.samples]
+
+
+def _expert_cache_metrics(cluster: Cluster) -> list[Metric]:
+    """Every worker has these, which stay 0 without a cache."""
+    queries = CounterMetricFamily("numoe_expert_cache_queries", "Experts looked for in a cache.", labels=["worker"])
+    hits = CounterMetricFamily("numoe_expert_cache_hits", "Those that were there.", labels=["worker"])
+    read = CounterMetricFamily("numoe_expert_cache_read_bytes", "Experts brought into a cache.", labels=["worker"])
+    for worker, report in zip(cluster.plan.workers, cluster.reports, strict=True):
+        queries.add_metric([worker.name], report.expert_cache.queries)
+        hits.add_metric([worker.name], report.expert_cache.hits)
+        read.add_metric([worker.name], report.expert_cache.read_bytes)
+    return [queries, hits, read]
 
 
 def _routing_metric(cluster: Cluster) -> Metric:

@@ -46,6 +46,15 @@ def log_plan(deployment: Deployment, planned: Planned, asked_to_quantize: bool) 
         log.info("--quantize changes nothing here: a GGUF file keeps its own types.")
     _log_unmet_placement(deployment.placement, planned)
 
+    if model_plan.resident_fraction < 1:
+        log.warning(
+            "The model is larger than the memory. %.0f%% of the CPU's experts fit, and others are read from the disk "
+            "as tokens need them, which is several times slower. A smaller quantisation may fit.",
+            100 * model_plan.resident_fraction,
+        )
+    if deployment.placement.expert_cache and not model_plan.cached_experts:
+        log.info("There is no cache of experts: no block on a GPU has experts on the CPU, or no memory is spare.")
+
     context = model_plan.pages * PAGE_TOKENS
     if not deployment.model.context and context < model.context_length:
         log.info("The context is %d tokens, which is what fits in memory.", context)

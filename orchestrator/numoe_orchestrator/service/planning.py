@@ -87,9 +87,13 @@ class Planning:
         if predictor:
             try:
                 planned = _plan_with_draft(deployment, served, hardware, ProfiledModel(predictor))
-                if planned.plan.models[0].pages >= _LEAST_CONTEXT_KEPT * alone.plan.models[0].pages:
+                served_plan = planned.plan.models[0]
+                if served_plan.resident_fraction < 1:
+                    obstacle = "The model needs all the memory. --mtp insists on it."
+                elif served_plan.pages >= _LEAST_CONTEXT_KEPT * alone.plan.models[0].pages:
                     return planned
-                obstacle = "It would shorten the context. --mtp insists on it."
+                else:
+                    obstacle = "It would shorten the context. --mtp insists on it."
             except InputError as error:
                 obstacle = str(error)
         if not obstacle:

@@ -37,6 +37,23 @@ def check_model_plan(model_plan: ModelPlan, model: LanguageModel, plan: Plan) ->
     output_slices = [shard.slices[0] for shard in model_plan.shards_of(OUTPUT, model.layers)]
     _require("output shards", _are_consecutive(output_slices, model.vocabulary))
     _require("hosts", all(plan.share_host(shard.worker, model_plan.caller_of(shard).worker) for shard in shards))
+    _require("cached experts", len(model_plan.cached_experts) in (0, model.layers))
+    cached_layers = [layer for layer, experts in enumerate(model_plan.cached_experts) if experts]
+    _require("cached experts", all(_can_cache(layer, model_plan, model, plan) for layer in cached_layers))
+    is_packed = model_plan.buffer == "packed"
+    can_read_experts = is_packed and model.can_read_experts and 0 < model_plan.resident_fraction < 1
+    _require("resident experts", model_plan.resident_fraction == 1 or can_read_experts)
+
+
+def _can_cache(layer: int, model_plan: ModelPlan, model: LanguageModel, plan: Plan) -> bool:
+    behind = {shard.worker for shard in model_plan.shards_behind_cache(layer)}
+    if model_plan.stage_of(layer).worker not in plan.gpu_workers or not behind or behind & plan.gpu_workers:
+        return False
+    shard = model_plan.cache_shards[layer]
+    whole = range(model.division(EXPERTS, layer).size)
+    cacheable = {expert for expert, columns in enumerate(shard.slices) if columns == whole}
+    is_each_whole = shard.size == len(cacheable) * len(whole)
+    return is_each_whole and len(cacheable.intersection(shard.cached)) == len(shard.cached)
 
 
 def _can_start(worker: WorkerPlan) -> bool:

@@ -19,6 +19,7 @@ from numoe_worker.backends.cpu.weight_memory import WeightMemory
 from numoe_worker.backends.cpu.weights import Weights
 from numoe_worker.backends.gpu.backend import GpuBackend
 from numoe_worker.backends.gpu.device import Device
+from numoe_worker.backends.host.cache_table import CacheTable
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.protocol import Backend, CacheSettings
 from numoe_worker.transport.hidden_states import HiddenStates
@@ -49,11 +50,14 @@ class RecordedModel:
         self.model = model
         self.plan = plan
         self.stages = partition.stages  # These are the stages of this host.
-        reads_files = plan.buffer == "mapped" or any(name.startswith(NGRAM_TABLE) for name in model.checkpoint.tensors)
+        has_mapped_table = any(name.startswith(NGRAM_TABLE) for name in model.checkpoint.tensors)
+        reads_files = plan.buffer == "mapped" or plan.resident_fraction < 1 or has_mapped_table
         self.mapped_files = OpenFiles(model.checkpoint.stamps if reads_files else ())
         self.recorder = Recorder(shared.step_region(plan.pages, model.vocabulary), plan.step_rows)
         self.cache_settings = _cache_settings(model, plan)
-        self.backend = self._make_backend(device, _map_host_buffers(shared, model, plan))
+        host_buffers = _map_host_buffers(shared, model, plan)
+        cache_table = CacheTable(shared.region, model, plan, partition.worker) if plan.cache_shards else None
+        self.backend = self._make_backend(device, host_buffers, cache_table)
         self.transport = SharedMemoryTransport(shared, self.recorder, index, partition)
         self.entry: Any = None  # If a step enters this host at this worker, this is the program that it starts.
         self._written: dict[Any, int] = {}
@@ -73,14 +77,16 @@ class RecordedModel:
         """The host's memory for rows: the worker's own buffers, and the shared ones that it fills."""
         return self.recorder.arena.allocated + sum(self._written.values())
 
-    def _make_backend(self, device: Device | None, host_buffers: dict[str, Any]) -> Backend:
+    def _make_backend(
+        self, device: Device | None, host_buffers: dict[str, Any], cache_table: CacheTable | None
+    ) -> Backend:
         plan = self.plan
         checkpoint = self.model.checkpoint
         if device:
-            return GpuBackend(device, self.recorder, checkpoint, self.cache_settings, host_buffers)
+            return GpuBackend(device, self.recorder, checkpoint, self.cache_settings, host_buffers, cache_table)
         origin = (self._index, checkpoint.stamps, plan.quantize, plan.changes)
-        weights = Weights(checkpoint, plan.buffer, host_buffers, self._weight_memory, origin)
-        return CpuBackend(self.recorder, weights, self.cache_settings)
+        weights = Weights(checkpoint, plan.buffer, host_buffers, self._weight_memory, origin, plan.resident_fraction)
+        return CpuBackend(self.recorder, weights, self.cache_settings, cache_table)
 
     def _record_program(self, program: Program) -> None:
         recorded = self._record_graph(program.callee, program.graph)
@@ -172,7 +178,7 @@ def _map_host_buffers(shared: SharedFile, model: LanguageModel, plan: ModelPlan)
             if len(shape) == 3:
                 sizes[name] = model.checkpoint.tensors[name].held_bytes
 
-    place = ffi.cast("uint8_t *", shared.region(sum(sizes.values()) + _WORD_BYTES))
+    place = ffi.cast("uint8_t *", shared.region(sum(sizes.values()) + _WORD_BYTES, wants_huge_pages=bool(sizes)))
     places = {}
     for name, size in sizes.items():
         places[name] = place

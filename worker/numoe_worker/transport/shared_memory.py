@@ -1,6 +1,7 @@
 """The transport between the workers of one host. They all map one file, and lay it out alike:
 
-    switchboard | hidden states, if there is a predictor | for each model: step, host buffers, buffers of rows
+    switchboard | hidden states, if there is a predictor | each model's part
+    a model's part: step | host buffers | the table of cached experts | buffers of rows
 
 One stage runs at a time, so calls whose rows have the same width share their buffers.
 """
@@ -14,7 +15,7 @@ from numoe.graph.rows import FLOAT_BYTES, RowsShape, stride_of
 from numoe.limits import MAX_OUTPUTS, mask_bytes, max_page_table_entries, round_up
 from numoe.partition import Partition
 from numoe.plan import Callee, Plan, Stage
-from numoe.platform.memory import map_shared
+from numoe.platform.memory import HUGE_PAGE_BYTES, map_shared, prefer_huge_pages
 from numoe_native import ffi, lib
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 
@@ -50,10 +51,15 @@ class SharedFile:
         """Returns the index of the callee's program in its worker's `programs`."""
         return self._numbers[model, callee]
 
-    def region(self, size: int) -> Any:
+    def region(self, size: int, wants_huge_pages: bool = False) -> Any:
         """Maps the next `size` bytes. Every worker must ask for the same sizes in the same order."""
         size = round_up(size, mmap.PAGESIZE)
-        region = ffi.from_buffer(map_shared(self._descriptor, self._size, size))
+        if wants_huge_pages:
+            self._size = round_up(self._size, HUGE_PAGE_BYTES)
+        mapping = map_shared(self._descriptor, self._size, size)
+        if wants_huge_pages:
+            prefer_huge_pages(mapping)
+        region = ffi.from_buffer(mapping)
         self._size += size
         self._regions.append(region)
         return region

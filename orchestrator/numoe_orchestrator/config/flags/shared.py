@@ -120,6 +120,8 @@ def _add_gpu_flags(parser: ArgumentParser) -> None:
         metavar="REGEX=TARGET",
         help="TARGET is CPU, CUDA0 or a worker",
     )
+    add("--expert-cache", metavar="SIZE|auto|0", help="memory on each GPU for the CPU's most recently used experts")
+    add("--moe-cache-mib", dest="expert_cache", type=lambda mib: f"{mib}MiB", metavar="N", help="the same, in MiB")
     add("-ts", "--tensor-split", metavar="N,N", help="each GPU's proportion of the blocks")
     add("--no-host", "--amx", action="store_const", const=True, help="pack the CPU's weights")
     add(

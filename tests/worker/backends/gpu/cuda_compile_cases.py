@@ -5,6 +5,8 @@ The launches are those of a real recording, at the shapes of Qwen3-30B-A3B, on t
 
 import inspect
 import re
+import subprocess
+import tempfile
 from array import array
 from dataclasses import replace
 
@@ -23,7 +25,6 @@ from numoe_native import ffi
 from numoe_worker.backends.gpu import ops
 from numoe_worker.backends.gpu.backend import GpuBackend
 from numoe_worker.backends.gpu.cuda import launches, placed_launches
-from numoe_worker.backends.gpu.cuda.launch import OPTIONS
 from numoe_worker.backends.gpu.cuda.launches import Launcher
 from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.host.recorder import Recorder
@@ -31,7 +32,7 @@ from numoe_worker.backends.protocol import CacheSettings
 from numoe_worker.checks.sequences import plain_attention
 
 # The most shared memory that one program may have, from CUDA's table of compute capabilities.
-SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 ARCHITECTURES = list(SHARED_BYTES)
 POINTER_TYPES = {torch.uint8: "*u8", torch.int32: "*i32", torch.float16: "*fp16", torch.float32: "*fp32"}
 MEMORY = torch.empty(64, dtype=torch.uint8, device="meta")
@@ -112,10 +113,25 @@ def compile_launch(launch, architecture):
     for name in launch.constants:
         signature[name] = "constexpr"
     source = ASTSource(launch.kernel, signature, launch.constants, alignments)
-    kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), OPTIONS)
+    kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), launch.options)
     assert kernel.asm["cubin"]
     assert kernel.metadata.shared <= SHARED_BYTES[architecture], launch.constants
+    if kernel.name == "matrix_matrix" and launch.constants["TYPE"] != "F32":
+        assert multiplies_halves(kernel)
+        assert not spilled_bytes(kernel), launch.constants
     return kernel
+
+
+def multiplies_halves(kernel):
+    return re.search(r"mma\S*\.f32\.f16\.f16|tcgen05\.mma\S*kind::f16", kernel.asm["ptx"])
+
+
+def spilled_bytes(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
 def compile_all(recorded, architecture):
@@ -140,7 +156,8 @@ def names_of_all_kernels():
 def test_every_kernel_of_a_block(architecture):
     compiled = compile_all(every_operation(), architecture)
     assert "mma" in compiled["matrix_matrix"].asm["ptx"]
-    assert "mma" in compiled["attend"].asm["ptx"]
+    assert multiplies_halves(compiled["attend"])
+    assert not spilled_bytes(compiled["attend"])
 
 
 def test_the_layers_of_published_models(tmp_path):

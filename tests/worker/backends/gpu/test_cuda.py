@@ -6,6 +6,8 @@ import subprocess
 import pytest
 import torch
 
+from numoe.errors import InputError
+from numoe_worker.backends.gpu.cuda import toolchain
 from numoe_worker.backends.gpu.cuda.device import whole_pages
 from numoe_worker.backends.gpu.cuda.graphs import MAX_GRAPH_ROWS, Graphs
 from numoe_worker.backends.gpu.step_table import Shape
@@ -71,7 +73,9 @@ class CountingStep:
     def __init__(self, graph_adds):
         self.total = torch.zeros(1)
         self.ways = []  # How the step has been run.
-        self.run = Graphs(self._capture).around(self._launch, lambda shape: [self.total])
+        self.run = Graphs(self._capture).around(
+            self._launch, lambda shape: ((shape.rows,),), lambda shape: [self.total]
+        )
         self._graph_adds = graph_adds
 
     def _launch(self, shape):
@@ -88,14 +92,41 @@ class CountingStep:
         self.total.add_(self._graph_adds)
 
 
-def test_a_graph_that_agrees_is_replayed_for_generation_only():
+def test_a_graph_that_agrees_is_replayed_for_tokens_and_drafts():
     step = CountingStep(graph_adds=1)
     step.run(ONE_TOKEN)
     step.run(ONE_TOKEN._replace(context=512))
-    step.run(ONE_TOKEN._replace(is_generation=False))
-    step.run(ONE_TOKEN._replace(rows=MAX_GRAPH_ROWS + 1))
-    assert step.total.item() == 4
-    assert step.ways == ["plain", "graph", "graph", "plain", "plain"]
+    assert step.ways == ["plain", "graph", "graph"]
+    drafts = ONE_TOKEN._replace(rows=4, outputs=4, is_generation=False)
+    step.run(drafts)
+    step.run(drafts)
+    assert step.ways[3:] == ["plain", "graph"]
+    for _ in range(2):
+        step.run(drafts._replace(outputs=1))
+        step.run(drafts._replace(rows=MAX_GRAPH_ROWS + 1, outputs=MAX_GRAPH_ROWS + 1))
+    assert step.ways[5:] == 4 * ["plain"]
+    assert step.total.item() == 8
+
+
+@pytest.mark.parametrize(
+    ("error", "cure"),
+    [
+        (PermissionError(13, "Permission denied", "/.triton"), "TRITON_CACHE_DIR"),
+        (ImportError("launcher.so: failed to map segment from shared object"), "TRITON_CACHE_DIR"),
+        (RuntimeError("Triton Error [CUDA]: device kernel image is invalid"), "Update the driver"),
+        (AssertionError("libcuda.so cannot found!"), "TRITON_LIBCUDA_PATH"),
+        (ValueError("something\nelse"), "something else. Try --gpu webgpu"),
+    ],
+    ids=str,
+)
+def test_a_first_kernel_that_fails_gets_a_cure(error, cure):
+    assert cure in toolchain.explain(error)
+
+
+def test_missing_headers_are_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda name: str(tmp_path))
+    with pytest.raises(InputError, match="python3-dev"):
+        toolchain.check_c_tools()
 
 
 @pytest.mark.parametrize(("graph_adds", "reason"), [(2, "differed"), (None, "is not permitted")])

@@ -13,6 +13,7 @@ from numoe_native import ffi, lib
 from numoe_worker.backends.cpu import fusion
 from numoe_worker.backends.cpu.caches import Caches
 from numoe_worker.backends.cpu.weights import Weights
+from numoe_worker.backends.host.cache_table import CacheTable
 from numoe_worker.backends.host.caches import HeldCache
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.host.runtime import Runtime
@@ -25,7 +26,10 @@ _FIRST_EXPERT = ffi.new("NmRoute *", (0, 1.0))  # With a stride of 0, every row 
 
 
 class CpuBackend:
-    def __init__(self, recorder: Recorder, weights: Weights, cache_settings: CacheSettings) -> None:
+    def __init__(
+        self, recorder: Recorder, weights: Weights, cache_settings: CacheSettings, cache_table: CacheTable | None = None
+    ) -> None:
+        self._cache_table = cache_table
         self.weights = weights
         self._recorder = recorder
         self._is_precise = cache_settings.is_precise
@@ -104,6 +108,11 @@ class CpuBackend:
     def add_counters(self, report: "ReportReply") -> None:
         for layer, counts in self._expert_tokens.items():
             report.routing[layer].counts[:] = list(counts)
+        if self.weights.store:
+            store = self.weights.store.native
+            report.expert_cache.queries += store.queries
+            report.expert_cache.hits += store.hits
+            report.expert_cache.read_bytes += store.read_bytes
 
     def _embed(self, op: ops.Embed) -> None:
         self._emit(
@@ -336,10 +345,14 @@ class CpuBackend:
         self._emit("top-k", lib.NM_SCALE_ROUTES, "NmScale", rows=op.x, factors=self.weights.vector(op.factors))
 
     def _experts(self, op: ops.Experts) -> None:
-        shared = {}
+        options: dict[str, Any] = {}
         if isinstance(op, fusion.ExpertsWithShared):
-            shared = {"shared": self.weights.experts(op.shared.experts), "shared_routes": self._routes_of(op.shared)}
+            options = {"shared": self.weights.experts(op.shared.experts), "shared_routes": self._routes_of(op.shared)}
         experts = self.weights.experts(op.experts)
+        if self.weights.store and op.experts in self.weights.stored:
+            options |= {"store": self.weights.store.native, "stored": self.weights.stored[op.experts]}
+        if self._cache_table:
+            options |= self._cache_table.fields_for(op.experts)
         self._emit(
             op.label,
             lib.NM_EXPERTS,
@@ -351,7 +364,7 @@ class CpuBackend:
             expert_count=len(experts),
             experts=experts,
             activation=vars(op.activation),
-            **shared,
+            **options,
         )
 
     def _add(self, op: ops.Add) -> None:

@@ -14,6 +14,7 @@ from numoe.limits import round_up
 from numoe.plan import Buffer
 from numoe.platform.memory import expect_random_reads
 from numoe_native import ffi, lib
+from numoe_worker.backends.cpu.expert_store import ExpertStore
 from numoe_worker.backends.cpu.weight_memory import WeightMemory
 from numoe_worker.backends.host.codebooks import give_to_kernels
 from numoe_worker.backends.host.loading import TensorSlice, load_slices
@@ -35,7 +36,10 @@ class Weights:
         streamed: Mapping[str, Any] = {},
         memory: WeightMemory | None = None,
         origin: Hashable = None,
+        resident_fraction: float = 1.0,
     ) -> None:
+        self.store = ExpertStore(resident_fraction) if resident_fraction < 1 else None
+        self.stored: dict[ExpertWeights, Any] = {}  # These are arrays of NmStoredExpert.
         self.held: Counter[str] = Counter()  # These are bytes, by buffer.
         self.matrices: list[Any] = []  # This has every NmMatrix that has a place.
         self.reader = VectorReader(checkpoint)
@@ -93,6 +97,9 @@ class Weights:
         return self._placed[table]
 
     def load(self, runtime: Runtime) -> Iterator[int]:
+        if self.store:
+            self.store.allocate()
+            self.held["packed"] += self.store.size
         yield from load_slices(runtime, self._to_load)
         self._to_load.clear()
 
@@ -104,7 +111,9 @@ class Weights:
                 for name in inward:
                     sources[index, name] = self._slice(name, index, columns, None)
                 sources[index, down] = self._slice(down, index, None, columns)
-        self._place(weights, [(name, source) for (_, name), source in sources.items()])
+        store = self.store if len(self.tensors[down].shape) == 3 else None
+        if not store:
+            self._place(weights, [(name, source) for (_, name), source in sources.items()])
 
         experts = ffi.new("NmExpert[]", len(weights.slices))
         for index, columns in enumerate(weights.slices):
@@ -115,6 +124,9 @@ class Weights:
                     expert.up = sources[index, inward[1]].target
                 expert.down = sources[index, down].target
                 self._place_biases(expert, weights, index)
+        if store:
+            by_expert = {index: [sources[index, name] for name in weights.names] for index, _ in sources}
+            self.stored[weights] = store.add_layer(experts, by_expert)
         return experts
 
     def _place_biases(self, expert: Any, weights: ExpertWeights, index: int) -> None:
@@ -149,8 +161,6 @@ class Weights:
         else:
             matrix.stride = kind.bytes_for(len(inputs))
             size = len(columns) * matrix.stride
-        self.matrices.append(matrix[0])
-        self.held[self._buffer_for(name)] += size
         return TensorSlice(tensor, index, columns, inputs, matrix[0], size)
 
     def _place(self, weight: Weight, sources: list[tuple[str, TensorSlice]]) -> None:
@@ -159,6 +169,8 @@ class Weights:
         for name, source in sources:
             tensor = source.tensor
             target = source.target
+            self.matrices.append(target)
+            self.held[self._buffer_for(name)] += source.size
             if self._buffer_for(name) == "mapped":
                 target.data = self._mapped(source.path) + source.offset
                 target.stride = tensor.column_bytes

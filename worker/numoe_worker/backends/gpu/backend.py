@@ -18,9 +18,11 @@ from numoe_native import ffi, lib
 from numoe_worker.backends.gpu import ops
 from numoe_worker.backends.gpu.caches import DeviceCaches
 from numoe_worker.backends.gpu.device import Device, Transfer, filled
+from numoe_worker.backends.gpu.expert_cache import CachedLayer, ExpertCache
 from numoe_worker.backends.gpu.player import Player
 from numoe_worker.backends.gpu.streaming import Streamer
 from numoe_worker.backends.gpu.weights import DeviceWeights
+from numoe_worker.backends.host.cache_table import CacheTable
 from numoe_worker.backends.host.caches import HeldCache
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.host.runtime import Runtime
@@ -46,7 +48,10 @@ class GpuBackend:
         checkpoint: Checkpoint,
         cache_settings: CacheSettings,
         streamed: Mapping[str, Any] = {},
+        cache_table: CacheTable | None = None,
     ) -> None:
+        self._cache_table = cache_table
+        self._expert_cache = ExpertCache(device, checkpoint, cache_table) if cache_table else None
         self._device = device
         self._recorder = recorder
         self._tensors = checkpoint.tensors
@@ -54,6 +59,8 @@ class GpuBackend:
         self._weights = DeviceWeights(device, checkpoint)
         self._streamer = Streamer(device, checkpoint, streamed)
         self._player = Player(device, recorder, cache_settings, self._streamer)
+        if self._expert_cache:
+            self._player.before_step = self._expert_cache.start_step
         self._buffers: dict[BufferName, ops.DeviceRows] = {}
         self._places: dict[Rows, ops.DeviceRows] = {}  # These are the values of the graph that is being recorded.
         self._host_logits: HostRows | None = None
@@ -102,7 +109,9 @@ class GpuBackend:
         return self._weights.bytes_to_load
 
     def load(self, runtime: Runtime) -> Iterator[int]:
-        return self._weights.load(runtime)
+        yield from self._weights.load(runtime)
+        for _ in self._device.warm_up():
+            yield 0
 
     def memory(self) -> Counter[str]:
         return Counter(device=self._weights.held, context=self._caches.allocated)
@@ -128,6 +137,11 @@ class GpuBackend:
         report.gpu.moved_bytes["rows"] += events["rows_bytes"]
         report.gpu.moved_bytes["steps"] += events["steps_bytes"]
         report.gpu.moved_bytes["weights"] += self._streamer.sent_bytes
+        if self._expert_cache:
+            report.gpu.moved_bytes["experts"] += self._expert_cache.copied_bytes
+            report.expert_cache.queries += self._expert_cache.queries
+            report.expert_cache.hits += self._expert_cache.hits
+            report.expert_cache.read_bytes += self._expert_cache.copied_bytes
 
     def _norm(self, op: operations.Norm) -> None:
         weight = self._weights.vector(op.weight) if op.weight else self._table([_ONE_AS_BITS] * op.size)
@@ -199,12 +213,8 @@ class GpuBackend:
             in_slabs = tuple(range(count))
             turn, slabs = self._streamer.add(names, held)
         else:
-            in_slabs = held
-            slabs = [self._weights.experts(name, held) for name in names]
-        places = [-1] * count
-        for place, expert in enumerate(in_slabs):
-            if op.experts.slices[expert]:
-                places[expert] = place
+            in_slabs = op.cached or held
+            slabs = [self._weights.experts(name, in_slabs) for name in names]
 
         tensors = [self._tensors[name] for name in names]
         self._expert_sizes[op.experts] = _ExpertSize(
@@ -212,6 +222,7 @@ class GpuBackend:
             bytes=sum(tensor.held_bytes for tensor in tensors) // count,
         )
         biases = tuple(self._weights.biases(name, in_slabs) for name in op.experts.biases)
+        places = self._cache_places(op, slabs, biases) if op.cached else self._fixed_places(op, in_slabs)
         *gates, up, down = slabs
         self._emit(
             ops.Experts(
@@ -222,7 +233,7 @@ class GpuBackend:
                 up=up,
                 down=down,
                 count=count,
-                places=self._table(places),
+                places=places,
                 visits=self._player.tally.counters(op.experts, 2),
                 biases=biases or (None, None, None),
                 activation=op.activation,
@@ -230,6 +241,27 @@ class GpuBackend:
         )
         if op.streamed:  # The next block's experts are sent for while these run.
             self._player.end_submission(turn)
+
+    def _fixed_places(self, op: operations.Experts, in_slabs: tuple[int, ...]) -> ops.Memory:
+        places = [-1] * len(op.experts.slices)
+        for place, expert in enumerate(in_slabs):
+            if op.experts.slices[expert]:
+                places[expert] = place
+        return self._table(places)
+
+    def _cache_places(
+        self, op: operations.Experts, slabs: list[tuple[ops.Slab, ...]], biases: tuple[ops.Memory, ...]
+    ) -> ops.Memory:
+        assert self._expert_cache
+        assert self._cache_table
+        layer = self._cache_table.layer_of(op.experts)
+        assert layer is not None
+        experts = op.experts
+        memory = CachedLayer(
+            dict(zip(experts.names, slabs, strict=True)), dict(zip(experts.biases, biases, strict=True))
+        )
+        cacheable = [expert for expert, columns in enumerate(experts.slices) if columns]
+        return self._expert_cache.add_layer(layer, memory, cacheable, op.cached, op.top_k)
 
     def _add(self, op: operations.Add) -> None:
         self._emit(ops.Add(self._places[op.x], self._places[op.addend], op.scale))

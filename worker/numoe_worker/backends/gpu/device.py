@@ -4,7 +4,7 @@ A backend is a package beside this file, with the functions `find_gpus` and `ope
 """
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
@@ -40,6 +40,7 @@ class Found(NamedTuple):
     shares_memory: bool = False
     bandwidth: float = 0
     obstacle: str = ""
+    link: float = 0
 
 
 @dataclass
@@ -89,6 +90,12 @@ class Device(Protocol):
 
     def stream(self, buffer: int, copies: Sequence[WeightCopy]) -> None:
         """Starts to fill a stream buffer once the submissions that read it are over. Later readers wait for it."""
+
+    def copy_aside(self, copy: WeightCopy) -> None:
+        """Any thread may call this, for memory that no kernel is using. Submissions after its return see the copy."""
+
+    def warm_up(self) -> Iterator[None]:
+        """Compiles every kernel that the prepared submissions may launch, and yields after each."""
 
     def prepare(self, submission: Submission, sizes: Sizes) -> Callable[[Shape], None]:
         """Allocates all that the submission needs, and returns a function that runs it without allocating."""

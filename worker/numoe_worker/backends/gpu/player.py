@@ -25,6 +25,7 @@ class Player:
     def __init__(self, device: Device, recorder: Recorder, settings: CacheSettings, streamer: Streamer) -> None:
         self.submission = Submission()  # The submission that is being recorded.
         self.tally = Tally(device)
+        self.before_step: Callable[[], None] = lambda: None  # This is called before a step's first submission.
         self._device = device
         self._recorder = recorder
         self._streamer = streamer
@@ -95,6 +96,7 @@ class Player:
         step = self._recorder.step
         if step.number == self._step_number:
             return
+        self.before_step()
         self._shape, table = flatten(step, is_recurrent=self._sizes.slots > 0)
         self._step_number = step.number
         self._device.write(self._sizes.table, 0, table)

@@ -20,7 +20,7 @@ from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import FEW_ROWS, UNLIMITED, Constants, DeviceRows, Experts, Memory, Slab
 from numoe_worker.backends.gpu.step_table import Shape
 
-TILE_ROWS = 32
+TILE_ROWS = 32  # No tile is lower than this.
 
 _DENSE_CONSTANTS: Constants = {"TOP_K": 1, "ROUTES_STRIDE": 0, "TILES_AT": 0}
 
@@ -61,10 +61,13 @@ class ExpertProducts:
     def is_sorted(self, shape: Shape) -> bool:
         return self.assignments(shape) > self.op.max_unsorted
 
-    def max_tiles(self, shape: Shape) -> int:
+    def rows_per_matrix(self, shape: Shape) -> int:
+        return self.assignments(shape) // self.op.count
+
+    def max_tiles(self, shape: Shape, tile_rows: int) -> int:
         if not self.is_sorted(shape):
             return 0
-        return self.assignments(shape) // TILE_ROWS + self.op.count
+        return self.assignments(shape) // tile_rows + self.op.count
 
     def products(self) -> Iterator["Product"]:
         op = self.op
@@ -118,12 +121,15 @@ class Product:
             "IS_ROUTED": self.experts is not None,
         }
 
-    def tiles(self, shape: Shape) -> int:
+    def rows_per_matrix(self, shape: Shape) -> int:
+        return self.experts.rows_per_matrix(shape) if self.experts else shape.count(self.x.only_outputs)
+
+    def tiles(self, shape: Shape, tile_rows: int = TILE_ROWS) -> int:
         """Returns how many tiles the matrix-matrix kernel is launched for."""
         if self.experts:
-            return self.experts.max_tiles(shape)
+            return self.experts.max_tiles(shape, tile_rows)
         rows = shape.count(self.x.only_outputs)
-        return divide_up(rows, TILE_ROWS) if rows > FEW_ROWS else 0
+        return divide_up(rows, tile_rows) if rows > FEW_ROWS else 0
 
     def untiled_rows(self, shape: Shape) -> int:
         """Returns how many rows the matrix-vector kernel is launched for."""

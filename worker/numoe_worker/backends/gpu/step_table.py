@@ -20,10 +20,11 @@ WINDOW_TABLES_AT = 4
 OUTPUT_ROWS_AT = 5
 POSITIONS_AT = OUTPUT_ROWS_AT + MAX_OUTPUTS
 SEQUENCE_INTS = 7
+_SLOT_AT = 4  # This is where a sequence has the slot that the step writes.
 
 # With few rows, attention cuts the context into partitions, so that the GPU has enough to do at once.
-MAX_ROW_PARTITIONS = 64  # Bounds rows times partitions, in a step that has several partitions.
-_MAX_PARTITIONS = 16
+MAX_ROW_PARTITIONS = 256  # Bounds rows times partitions, in a step that has several partitions.
+_MAX_PARTITIONS = 128
 _MIN_PARTITION_TOKENS = 256
 
 Grid = tuple[int, ...]  # A launch whose grid has a 0 in it is skipped.
@@ -50,6 +51,12 @@ def next_power_of_two(size: int) -> int:
 
 def table_bytes(step_rows: int, pages: int) -> int:
     return 4 * (POSITIONS_AT + 2 * step_rows + SEQUENCE_INTS * MAX_OUTPUTS + 2 * max_page_table_entries(pages))
+
+
+def slots_in(table: Any, shape: Shape) -> list[int]:
+    """Returns the slots that a step writes. `table` is an array of int32."""
+    first = POSITIONS_AT + 2 * shape.rows + _SLOT_AT
+    return [int(table[first + SEQUENCE_INTS * index]) for index in range(shape.sequences)]
 
 
 def flatten(step: Any, is_recurrent: bool) -> tuple[Shape, memoryview]:

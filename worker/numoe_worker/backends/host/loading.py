@@ -10,7 +10,7 @@ from typing import Any
 
 from numoe.checkpoint.contents import float_columns, raw_columns
 from numoe.checkpoint.tensor import Tensor
-from numoe.checkpoint.weight_types import F32, FLOATS
+from numoe.checkpoint.weight_types import F32
 from numoe.platform.memory import drop_from_cache
 from numoe.platform.processes import allow_cpus
 from numoe.platform.topology import unused_memory_on
@@ -44,14 +44,6 @@ class TensorSlice:
         first_column = tensor.extents[self.index].offset + self.columns.start * tensor.column_bytes
         return first_column + tensor.type.bytes_for(self.inputs.start)
 
-    @property
-    def needs_decoding(self) -> bool:
-        return self.tensor.type != self.tensor.held_as and self.tensor.type not in FLOATS
-
-    @property
-    def needs_numpy(self) -> bool:
-        return self.needs_decoding or bool(self.tensor.recipe)
-
 
 def load_slices(runtime: Runtime, slices: Sequence[TensorSlice]) -> Iterator[int]:
     """Yields the bytes that each batch has filled."""
@@ -69,10 +61,10 @@ def load_slices(runtime: Runtime, slices: Sequence[TensorSlice]) -> Iterator[int
         pool = ThreadPoolExecutor(runtime.threads, initializer=allow_cpus, initargs=(runtime.cpus,))
         stack.enter_context(pool)
         for batch in _batches(slices):
-            _fill(runtime, [source_in_file(each) for each in batch if not each.needs_numpy])
+            _fill(runtime, [source_in_file(each) for each in batch if not each.tensor.needs_numpy])
             chunks: list[TensorSlice] = []
             for each in batch:
-                if each.needs_numpy:
+                if each.tensor.needs_numpy:
                     chunks += _chunks_of(each)
             for first in range(0, len(chunks), runtime.threads):
                 _fill(runtime, list(pool.map(_source_in_memory, chunks[first : first + runtime.threads])))
@@ -125,7 +117,7 @@ def _chunks_of(whole: TensorSlice) -> Iterator[TensorSlice]:
 
 def _source_in_memory(chunk: TensorSlice) -> _Source:
     """A type that the kernels do not know goes through float32."""
-    if chunk.needs_decoding:
+    if chunk.tensor.needs_decoding:
         kind = F32
         values = float_columns(chunk.tensor, chunk.index, chunk.columns)
     else:

@@ -2,13 +2,12 @@
 
 import os
 import runpy
-import shutil
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
 from numoe.errors import InputError
-from numoe_worker.backends.gpu.cuda import driver
+from numoe_worker.backends.gpu.cuda import driver, toolchain
 from numoe_worker.backends.gpu.device import Device, Found
 
 
@@ -16,8 +15,7 @@ def find_gpus() -> list[Found]:
     if _is_interpreted():
         return [Found(driver.INTERPRETER, 0, driver.LARGEST_BINDING, is_software=True, shares_memory=True)]
     cards = driver.list_cards(_torch_cuda_version())
-    if not _has_c_compiler():
-        raise InputError("Triton needs a C compiler at run time. Install GCC, or name one in CC.")
+    toolchain.check_c_tools()
     return cards
 
 
@@ -46,7 +44,3 @@ def _torch_cuda_version() -> tuple[int, ...]:
     if not build["cuda"]:
         raise InputError(f"torch {build['__version__']} was built without CUDA. Install one for CUDA from pytorch.org.")
     return tuple(int(number) for number in build["cuda"].split(".")[:2])
-
-
-def _has_c_compiler() -> bool:
-    return any(shutil.which(name) for name in (os.environ.get("CC"), "gcc", "clang") if name)

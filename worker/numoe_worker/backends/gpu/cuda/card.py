@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from numoe.errors import InputError
-from numoe_worker.backends.gpu.cuda import driver
+from numoe_worker.backends.gpu.cuda import driver, toolchain
+from numoe_worker.backends.gpu.cuda.kernels import rows
+from numoe_worker.backends.gpu.cuda.launch import Launch
 
 Work = Callable[[], None]
 Capture = Callable[[Work], Work]  # Captures some launches in a CUDA graph, and returns the graph's replay.
@@ -29,6 +31,11 @@ class Interpreter:
 
     def pin(self, spans: list[range]) -> None: ...
 
+    def compile(self, launch: Launch) -> None: ...
+
+    def aside(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def filling(self, buffer: int) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -45,9 +52,21 @@ class Card:
             self._compute_stream = cuda.current_stream()
             self._copy_stream = cuda.Stream()
             self._capture_stream = cuda.Stream()
+            self._side_stream = cuda.Stream()
         except RuntimeError as error:
             raise InputError(f"CUDA cannot open device {number}: {str(error).splitlines()[0]}") from None
         self._last_uses: dict[int, Any] = defaultdict(cuda.Event)  # By stream buffer.
+        self._try_a_kernel()
+
+    def compile(self, launch: Launch) -> None:
+        launch.kernel.warmup(*launch.tensors, grid=(1,), **launch.constants, **launch.options)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Copies go on a stream of their own, and only the calling thread waits for them."""
+        with cuda.device(self.torch_device), cuda.stream(self._side_stream):
+            yield
+        self._side_stream.synchronize()
 
     def wait(self) -> None:
         """Waits for the kernels. Streamed weights may still be on their way."""
@@ -85,6 +104,14 @@ class Card:
                 graph.capture_end()
         replay: Work = graph.replay
         return replay
+
+    def _try_a_kernel(self) -> None:
+        """This finds out before the model loads whether Triton can compile, and whether the driver takes the result."""
+        try:
+            rows.clear[(1,)](torch.ones(1, device=self.torch_device))
+            self.wait()
+        except Exception as error:  # Triton, its compilers and the driver each have errors of their own.
+            raise InputError(toolchain.explain(error)) from None
 
     @contextmanager
     def _after_last_use(self, buffer: int, stream: Any) -> Iterator[None]:

@@ -1,18 +1,18 @@
 """A `Device` on torch, which holds the memory, and Triton. A `Memory` is a tensor of bytes."""
 
 import mmap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 
 import torch
 
 from numoe.graph.operations import Remember
 from numoe.limits import round_up
-from numoe_worker.backends.gpu import ops
+from numoe_worker.backends.gpu import ops, step_table
 from numoe_worker.backends.gpu.cuda.card import Card, Interpreter, Work
 from numoe_worker.backends.gpu.cuda.driver import LARGEST_BINDING
-from numoe_worker.backends.gpu.cuda.graphs import Graphs
-from numoe_worker.backends.gpu.cuda.launch import OPTIONS, Launch
+from numoe_worker.backends.gpu.cuda.graphs import Graphs, Grids
+from numoe_worker.backends.gpu.cuda.launch import Launch, ints
 from numoe_worker.backends.gpu.cuda.launches import Launcher
 from numoe_worker.backends.gpu.device import Scratch, Sizes, Submission, WeightCopy, out_of_memory
 from numoe_worker.backends.gpu.ops import DeviceRows, Memory
@@ -30,6 +30,7 @@ class CudaDevice:
         self._scratch = Scratch(self)
         self._graphs = Graphs(card.capture)
         self._spans_to_pin: list[range] = []
+        self._uncompiled: dict[object, Launch] = {}
 
     def allocate(self, size: int) -> Memory:
         try:
@@ -62,11 +63,19 @@ class CudaDevice:
             for memory, offset, data in copies:
                 memory[offset : offset + len(data)].copy_(_host_tensor(data), non_blocking=True)
 
+    def copy_aside(self, copy: WeightCopy) -> None:
+        with self._card.aside():
+            self.write(*copy)
+
+    def warm_up(self) -> Iterator[None]:
+        while self._uncompiled:
+            self._card.compile(self._uncompiled.popitem()[1])
+            yield
+
     def prepare(self, submission: Submission, sizes: Sizes) -> Callable[[Shape], None]:
         uploads = [(rows, _host_tensor(host)) for rows, host in submission.uploads]
         downloads = [(rows, _host_tensor(host)) for rows, host in submission.downloads]
-        launch_all = self._prepare_launches(submission.ops, sizes)
-        compute = self._graphs.around(launch_all, partial(_touched_tensors, submission.ops))
+        compute = self._prepare_launches(submission.ops, sizes)
 
         def replay(shape: Shape) -> None:
             self._pin_pending()
@@ -91,21 +100,26 @@ class CudaDevice:
         launches: list[Launch] = []
         for op in recorded:
             launches += launcher.launches_for(op)
+        for launch in launches:
+            self._uncompiled[launch.kernel, tuple(launch.constants.items())] = launch
 
         @lru_cache(_CACHED_SHAPES)
-        def calls_for(shape: Shape) -> list[Work]:
-            calls: list[Work] = []
-            for launch in launches:
-                grid = launch.grid(shape)
-                if 0 not in grid:
-                    calls.append(partial(launch.kernel[grid], *launch.tensors, **launch.constants, **OPTIONS))
-            return calls
+        def grids_for(shape: Shape) -> Grids:
+            return tuple(launch.grid(shape) for launch in launches)
+
+        @lru_cache(_CACHED_SHAPES)
+        def calls_for(grids: Grids) -> list[Work]:
+            return [
+                partial(launch.kernel[grid], *launch.tensors, **launch.constants, **launch.options)
+                for launch, grid in zip(launches, grids, strict=True)
+                if 0 not in grid
+            ]
 
         def launch_all(shape: Shape) -> None:
-            for call in calls_for(shape):
+            for call in calls_for(grids_for(shape)):
                 call()
 
-        return launch_all
+        return self._graphs.around(launch_all, grids_for, partial(_touched_tensors, recorded, sizes))
 
     def _pin_pending(self) -> None:
         if self._spans_to_pin:
@@ -135,8 +149,13 @@ def _host_tensor(data: memoryview) -> torch.Tensor:
     return torch.frombuffer(bytearray(data) if data.readonly else data, dtype=torch.uint8)
 
 
-def _touched_tensors(recorded: list[ops.Op], shape: Shape) -> list[torch.Tensor]:
+def _touched_tensors(recorded: list[ops.Op], sizes: Sizes, shape: Shape) -> list[torch.Tensor]:
     """Returns what must be restored to run the operations again. The KV cache would only get the same values again."""
+    slots = step_table.slots_in(ints(sizes.table), shape)
+
+    def written_slots(memory: Memory, slot_floats: int) -> list[torch.Tensor]:
+        return [memory[4 * slot_floats * slot : 4 * slot_floats * (slot + 1)] for slot in slots]
+
     tensors = []
     seen_rows = set()
     for op in recorded:
@@ -149,7 +168,8 @@ def _touched_tensors(recorded: list[ops.Op], shape: Shape) -> list[torch.Tensor]
         elif isinstance(op, ops.Experts):
             tensors.append(op.visits)
         elif isinstance(op, ops.Recur):
-            tensors.append(op.slots)
+            tensors += written_slots(op.slots, ops.slot_floats(op.heads, op.x.stride))
         elif isinstance(op, ops.Placed) and isinstance(op.operation, Remember):
-            tensors.append(op.memories[op.operation.history])
+            history = op.operation.history
+            tensors += written_slots(op.memories[history], history.rows * op.rows[op.operation.x].stride)
     return tensors

@@ -1,6 +1,8 @@
 """Asks NVIDIA's driver directly. torch takes seconds to import, and says little about why it finds no card."""
 
+import math
 import os
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -8,6 +10,7 @@ import cffi
 
 from numoe.errors import InputError
 from numoe_worker.backends.gpu.device import Found
+from numoe_worker.backends.gpu.rates import TRIAL_BYTES, bytes_per_second
 
 INTERPRETER = "Triton's interpreter"
 LARGEST_BINDING = 2**31 - 256  # Kernels count bytes in 32 bits.
@@ -25,6 +28,13 @@ int cuDevicePrimaryCtxRelease_v2(int device);
 int cuCtxSetCurrent(void *context);
 int cuMemGetInfo_v2(size_t *free, size_t *total);
 int cuMemHostRegister_v2(uintptr_t start, size_t size, unsigned flags);
+int cuMemAlloc_v2(uint64_t *memory, size_t size);
+int cuMemFree_v2(uint64_t memory);
+int cuMemAllocHost_v2(void **memory, size_t size);
+int cuMemFreeHost(void *memory);
+int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t size);
+int cuMemcpyDtoD_v2(uint64_t to, uint64_t from, size_t size);
+int cuCtxSynchronize(void);
 """
 _ERROR_NO_DEVICE = 100
 
@@ -105,37 +115,56 @@ def _describe_card(device: int, torch_cuda: tuple[int, ...]) -> Found:
     _library().cuDeviceGetName(name, len(name) - 1, device)
     major = _attribute(device, _CAPABILITY_MAJOR)
     minor = _attribute(device, _CAPABILITY_MINOR)
-    transfers_per_second = 2 * _attribute(device, _MEMORY_CLOCK_KHZ) * 1e3
-    free = 0
-    if (major, minor) < _MIN_CAPABILITY:
-        obstacle = f"its compute capability is {major}.{minor}, not 8.0 or more. Try --gpu webgpu"
-    elif (major, minor) >= _BLACKWELL_CAPABILITY and torch_cuda < _CUDA_FOR_BLACKWELL:
-        obstacle = "it needs a torch for CUDA 12.8 or later"
-    else:
-        free, obstacle = _free_bytes(device)
-    return Found(
+    nominal_bandwidth = 2e3 * _attribute(device, _MEMORY_CLOCK_KHZ) * _attribute(device, _MEMORY_BUS_BITS) / 8
+    found = Found(
         name=_ffi.string(name).decode(errors="replace"),
-        free_bytes=free,
+        free_bytes=0,
         largest_binding=LARGEST_BINDING,
         shares_memory=bool(_attribute(device, _INTEGRATED)),
-        bandwidth=transfers_per_second * _attribute(device, _MEMORY_BUS_BITS) / 8,
-        obstacle=obstacle,
+        bandwidth=nominal_bandwidth,
     )
+    if (major, minor) < _MIN_CAPABILITY:
+        return found._replace(obstacle=f"its compute capability is {major}.{minor}, not 8.0 or more. Try --gpu webgpu")
+    if (major, minor) >= _BLACKWELL_CAPABILITY and torch_cuda < _CUDA_FOR_BLACKWELL:
+        return found._replace(obstacle="it needs a torch for CUDA 12.8 or later")
+    return _tried(device, found)
 
 
-def _free_bytes(device: int) -> tuple[int, str]:
-    """Returns what is left beside other programs and a context such as the worker's, or else 0 and the reason."""
+def _tried(device: int, found: Found) -> Found:
+    """Adds what is left beside other programs and a context such as the worker's, or else why there is no context."""
     cuda = _library()
     context = _ffi.new("void **")
     free = _ffi.new("size_t *")
     total = _ffi.new("size_t *")
     error = cuda.cuDevicePrimaryCtxRetain(context, device)
     if error:
-        return 0, _error_text(error)
-    error = cuda.cuCtxSetCurrent(context[0])
-    if not error:
-        error = cuda.cuMemGetInfo_v2(free, total)
-    cuda.cuDevicePrimaryCtxRelease_v2(device)
-    if error:
-        return 0, _error_text(error)
-    return free[0], ""
+        return found._replace(obstacle=_error_text(error))
+    try:
+        error = cuda.cuCtxSetCurrent(context[0]) or cuda.cuMemGetInfo_v2(free, total)
+        return found._replace(obstacle=_error_text(error)) if error else _timed(found._replace(free_bytes=free[0]))
+    finally:
+        cuda.cuDevicePrimaryCtxRelease_v2(device)
+
+
+def _timed(found: Found) -> Found:
+    """A card that has no room for the trial keeps its nominal bandwidth."""
+    cuda = _library()
+    on_card = _ffi.new("uint64_t *")
+    on_host = _ffi.new("void **")
+
+    def copy_within() -> None:
+        cuda.cuMemcpyDtoD_v2(on_card[0] + TRIAL_BYTES, on_card[0], TRIAL_BYTES)
+        cuda.cuCtxSynchronize()
+
+    with ExitStack() as stack:
+        if cuda.cuMemAlloc_v2(on_card, 2 * TRIAL_BYTES):
+            return found
+        stack.callback(cuda.cuMemFree_v2, on_card[0])
+        found = found._replace(
+            bandwidth=min(found.bandwidth or math.inf, bytes_per_second(copy_within, 2 * TRIAL_BYTES))
+        )
+        if cuda.cuMemAllocHost_v2(on_host, TRIAL_BYTES):
+            return found
+        stack.callback(cuda.cuMemFreeHost, on_host[0])
+        link = bytes_per_second(lambda: cuda.cuMemcpyHtoD_v2(on_card[0], on_host[0], TRIAL_BYTES), TRIAL_BYTES)
+        return found._replace(link=link)

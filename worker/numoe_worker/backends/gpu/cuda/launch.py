@@ -13,7 +13,6 @@ from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import Constants
 from numoe_worker.backends.gpu.step_table import MAX_ROW_PARTITIONS, Grid, Shape, next_power_of_two
 
-OPTIONS = {"num_warps": 4, "num_stages": 2}
 CHUNK = 1024  # How many values a program of an elementwise kernel takes.
 TILE_SIZE = 64  # The columns and the depth of a matrix-matrix tile, and the most tokens in a tile of keys.
 MIN_DOT_SIZE = 16  # Tensor cores need at least this much in each dimension.
@@ -28,6 +27,11 @@ class Launch:
     tensors: tuple[torch.Tensor, ...]
     known_constants: Constants  # These may be more than the kernel takes.
     grid: Callable[[Shape], Grid]
+    warps: int = 4
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": 2}
 
     @property
     def constants(self) -> Constants:

@@ -1,7 +1,7 @@
 """The kernel launches that make up each operation, and their tile sizes. All blocks share the compiled kernels."""
 
 from collections.abc import Iterator
-from functools import singledispatchmethod
+from functools import partial, singledispatchmethod
 
 import torch
 
@@ -23,9 +23,10 @@ from numoe_worker.backends.gpu.cuda.launch import (
 from numoe_worker.backends.gpu.cuda.placed_launches import PlacedLauncher
 from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import Constants
-from numoe_worker.backends.gpu.products import ExpertProducts, Product, divide_up
+from numoe_worker.backends.gpu.products import TILE_ROWS, ExpertProducts, Product, divide_up
 from numoe_worker.backends.gpu.step_table import Grid, Shape, next_power_of_two
 
+_TILE_HEIGHTS = (TILE_ROWS, 2 * TILE_ROWS, 4 * TILE_ROWS)
 _VECTOR_WEIGHTS = 4096  # How many weights a matrix-vector program decodes at a time: 32 for each thread.
 
 
@@ -138,12 +139,18 @@ class Launcher(LaunchMaker):
         routes = ints(op.routes.memory)
         places = ints(op.places)
         counters = ints(op.visits)
-        yield Launch(
-            routing.sort_by_expert,
-            (self._step, routes, places, ints(experts.order), counters),
-            constants,
-            lambda shape: (op.count if experts.is_sorted(shape) else 0,),
-        )
+
+        def sorting_grid(tile_rows: int, shape: Shape) -> Grid:
+            is_used = experts.is_sorted(shape) and tile_rows == _tile_rows_for(experts.rows_per_matrix(shape))
+            return (op.count if is_used else 0,)
+
+        for tile_rows in _TILE_HEIGHTS:
+            yield Launch(
+                routing.sort_by_expert,
+                (self._step, routes, places, ints(experts.order), counters),
+                {**constants, "TILE_ROWS": tile_rows},
+                partial(sorting_grid, tile_rows),
+            )
         for product in experts.products():
             yield from self._product(product)
         yield Launch(
@@ -251,12 +258,24 @@ class Launcher(LaunchMaker):
             {**constants, "TILE_COLUMNS": tile_columns, "TILE_DEPTH": tile_depth},
             lambda shape: (divide_up(slab.columns, tile_columns), product.untiled_rows(shape)),
         )
-        yield Launch(
-            products.matrix_matrix,
-            (*operands, self._step, order),
-            {**constants, "TILE_COLUMNS": TILE_SIZE, "TILE_DEPTH": TILE_SIZE},
-            lambda shape: (divide_up(slab.columns, TILE_SIZE), product.tiles(shape)),
-        )
+
+        def tiled_grid(tile_rows: int, shape: Shape) -> Grid:
+            is_used = tile_rows == _tile_rows_for(product.rows_per_matrix(shape))
+            return divide_up(slab.columns, TILE_SIZE), product.tiles(shape, tile_rows) if is_used else 0
+
+        for tile_rows in _TILE_HEIGHTS:
+            yield Launch(
+                products.matrix_matrix,
+                (*operands, self._step, order),
+                {**constants, "TILE_ROWS": tile_rows, "TILE_COLUMNS": TILE_SIZE, "TILE_DEPTH": TILE_SIZE},
+                partial(tiled_grid, tile_rows),
+                warps=4 if tile_rows == TILE_ROWS else 8,
+            )
+
+
+def _tile_rows_for(rows: int) -> int:
+    """A tile's rows share its decoded weights, so it is as tall as three quarters of it can be filled."""
+    return max(height for height in _TILE_HEIGHTS if height == TILE_ROWS or 4 * rows >= 3 * height)
 
 
 def _tile_constants(op: ops.Attend, dim: int) -> Constants:

@@ -8,10 +8,12 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from numoe.errors import InputError
-from numoe_worker.backends.gpu.device import Found
+from numoe_worker.backends.gpu.device import Found, WeightCopy
+from numoe_worker.backends.gpu.rates import TRIAL_BYTES, bytes_per_second
 from numoe_worker.backends.gpu.webgpu.device import WebGpuDevice, largest_binding
 from numoe_worker.backends.gpu.webgpu.vulkan_memory import free_bytes
 
+_COPIES = 8
 _ADAPTER_RANKS = {"DiscreteGPU": 0, "IntegratedGPU": 1, "Unknown": 2, "CPU": 3}  # The lowest is preferred.
 
 
@@ -33,8 +35,24 @@ def find_gpus() -> list[Found]:
             shares_memory=info["adapter_type"] in ("CPU", "IntegratedGPU"),
             largest_binding=largest_binding(adapter),
         )
-        gpus.append(gpu)
+        gpus.append(gpu if gpu.is_software else timed(adapter, gpu))
     return gpus
+
+
+def timed(adapter: Any, gpu: Found) -> Found:
+    """An adapter that has no room for the trial is left as it is."""
+    try:
+        device = WebGpuDevice(adapter)
+        size = min(TRIAL_BYTES, device.largest)
+        source = device.allocate(size)
+        target = device.allocate(size)
+    except (InputError, wgpu.GPUError):
+        return gpu
+    upload = [WeightCopy(source, 0, memoryview(bytearray(size)))]
+    link = bytes_per_second(lambda: device.stream(0, upload), size)
+    # One copy would take no longer than the wait for it.
+    bandwidth = bytes_per_second(lambda: device.copy_within(source, target, _COPIES), 2 * _COPIES * size)
+    return gpu._replace(bandwidth=bandwidth, link=link)
 
 
 def open_device(number: int) -> WebGpuDevice:

@@ -1,16 +1,18 @@
 """A `Device` on wgpu. A `Memory` is a storage buffer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import wgpu
 
 from numoe.errors import InputError
 from numoe.limits import round_up
+from numoe_native import ffi
 from numoe_worker.backends.gpu.device import Scratch, Sizes, Submission, WeightCopy, out_of_memory
 from numoe_worker.backends.gpu.ops import Memory
-from numoe_worker.backends.gpu.step_table import Grid, Shape
+from numoe_worker.backends.gpu.step_table import Shape
+from numoe_worker.backends.gpu.webgpu.encoding import encode, handle_of
 from numoe_worker.backends.gpu.webgpu.launches import Launcher
 from numoe_worker.backends.gpu.webgpu.pipelines import Pipelines
 
@@ -23,12 +25,6 @@ _CACHED_SHAPES = 64  # A submission remembers its dispatches for this many shape
 # The most dispatches times rows in one command buffer. Drivers reset a GPU that spends seconds on a command buffer,
 # as it would on all the blocks of a prompt.
 _MAX_COMMAND_BUFFER_WORK = 2048
-
-
-class _Dispatch(NamedTuple):
-    pipeline: Any
-    bind_group: Any
-    workgroups: Grid
 
 
 def largest_binding(adapter: wgpu.GPUAdapter) -> int:
@@ -82,6 +78,21 @@ class WebGpuDevice:
                 self.write(memory, offset + start, data[start : start + _MAX_WRITE_BYTES])
         self.finish()
 
+    def copy_aside(self, copy: WeightCopy) -> None:
+        """There is one queue, so the next submission has the last part of this copy before it."""
+        self.write(*copy)
+
+    def copy_within(self, source: Memory, target: Memory, times: int) -> None:
+        encoder = self._device.create_command_encoder()
+        for _ in range(times):
+            encoder.copy_buffer_to_buffer(source, 0, target, 0, source.size)
+        self._queue.submit([encoder.finish()])
+        self.finish()
+
+    def warm_up(self) -> Iterator[None]:
+        """`prepare` has compiled the shaders."""
+        return iter(())
+
     def prepare(self, submission: Submission, sizes: Sizes) -> Callable[[Shape], None]:
         command_buffers_for = self._prepare_dispatches(submission, sizes)
         staging = None
@@ -105,8 +116,8 @@ class WebGpuDevice:
 
         return replay
 
-    def _prepare_dispatches(self, submission: Submission, sizes: Sizes) -> Callable[[Shape], list[list[_Dispatch]]]:
-        """Returns a function that gives a step's dispatches, cut into one or more command buffers."""
+    def _prepare_dispatches(self, submission: Submission, sizes: Sizes) -> Callable[[Shape], list[Any]]:
+        """Returns a function that gives a step's dispatches, as an array of NmDispatch for each command buffer."""
         launcher = Launcher(sizes, self._scratch)
         bound = []
         for op in submission.ops:
@@ -115,26 +126,22 @@ class WebGpuDevice:
                 bound.append((pipeline, bind_group, launch.grid))
 
         @lru_cache(_CACHED_SHAPES)
-        def command_buffers_for(shape: Shape) -> list[list[_Dispatch]]:
+        def command_buffers_for(shape: Shape) -> list[Any]:
             dispatches = []
             for pipeline, bind_group, grid in bound:
                 workgroups = grid(shape)
                 if 0 not in workgroups:
-                    dispatches.append(_Dispatch(pipeline, bind_group, workgroups))
-            if not dispatches:
-                return [[]]
+                    dispatches.append((handle_of(pipeline), handle_of(bind_group), (*workgroups, 1, 1)[:3]))
             per_buffer = max(1, _MAX_COMMAND_BUFFER_WORK // shape.rows)
-            return [dispatches[first : first + per_buffer] for first in range(0, len(dispatches), per_buffer)]
+            firsts = range(0, max(1, len(dispatches)), per_buffer)
+            return [ffi.new("NmDispatch[]", dispatches[first : first + per_buffer]) for first in firsts]
 
         return command_buffers_for
 
-    def _encode(self, dispatches: list[_Dispatch]) -> wgpu.GPUCommandEncoder:
+    def _encode(self, dispatches: Any) -> wgpu.GPUCommandEncoder:
         encoder = self._device.create_command_encoder()
         compute_pass = encoder.begin_compute_pass()
-        for pipeline, bind_group, workgroups in dispatches:
-            compute_pass.set_pipeline(pipeline)
-            compute_pass.set_bind_group(0, bind_group)
-            compute_pass.dispatch_workgroups(*workgroups)
+        encode(compute_pass, dispatches)
         compute_pass.end()
         return encoder
 

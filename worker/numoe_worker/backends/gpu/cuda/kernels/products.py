@@ -9,9 +9,9 @@ import triton.language as tl
 from numoe.graph.parameters import ActivationKind
 from numoe_worker.backends.gpu.cuda.kernels.functions import sigmoid
 from numoe_worker.backends.gpu.cuda.kernels.weights import decode
-from numoe_worker.backends.gpu.products import TILE_ROWS
 
-_TILE_ROWS = tl.constexpr(TILE_ROWS)
+# Some models have activations beyond the largest half, so all are divided by this. Then they may reach a million.
+_HEADROOM = tl.constexpr(16.0)
 _SWIGLU = tl.constexpr(int(ActivationKind.SWIGLU))
 _CLAMPED_SWIGLU = tl.constexpr(int(ActivationKind.CLAMPED_SWIGLU))
 _GEGLU = tl.constexpr(int(ActivationKind.GEGLU))
@@ -155,12 +155,13 @@ def matrix_matrix(
     IS_ROUTED: tl.constexpr,
     COUNT_AT: tl.constexpr,
     TILES_AT: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
 ) -> None:
     """A program takes one tile of rows, on tensor cores.
 
-    TF32 has the range that activations need. F32 weights, which routers have, get float32's precision.
+    It multiplies halves, and adds in float32. F32 weights, which routers have, get float32's precision.
     """
     first_column = tl.program_id(0) * TILE_COLUMNS
     column = first_column + tl.arange(0, TILE_COLUMNS)
@@ -175,22 +176,27 @@ def matrix_matrix(
             return
         weights += matrix * (COLUMNS * COLUMN_BYTES)
         bias += (FIRST + matrix) * COLUMNS
-        index = start + tl.arange(0, _TILE_ROWS)
+        index = start + tl.arange(0, TILE_ROWS)
         row = tl.load(order + tl.minimum(index, end - 1))
     else:
         out += FIRST
         bias += FIRST
         x += (FIRST + first_column) // RUN_COLUMNS * DEPTH
         end = tl.load(step + COUNT_AT)
-        index = tile_index * _TILE_ROWS + tl.arange(0, _TILE_ROWS)
+        index = tile_index * TILE_ROWS + tl.arange(0, TILE_ROWS)
         row = tl.minimum(index, end - 1)
     columns = weights + tl.minimum(column, COLUMNS - 1) * COLUMN_BYTES
-    sums = tl.full((TILE_COLUMNS, _TILE_ROWS), 0, tl.float32)
+    sums = tl.full((TILE_COLUMNS, TILE_ROWS), 0, tl.float32)
     for first in range(0, DEPTH, TILE_DEPTH):
         inputs = (first + tl.arange(0, TILE_DEPTH))[:, None]
         values = tl.load(x + ((row // ROWS_PER_INPUT * X_STRIDE)[None, :] + inputs), inputs < DEPTH, other=0.0)
         decoded = decode(columns, codebook, first, TYPE, IS_CODED, BLOCK_WEIGHTS, BLOCK_BYTES, DEPTH, TILE_DEPTH)
-        sums = tl.dot(decoded, values, sums, input_precision="tf32x3" if TYPE == "F32" else "tf32")
+        if TYPE == "F32":
+            sums = tl.dot(decoded, values, sums, input_precision="tf32x3")
+        else:
+            sums = tl.dot(decoded.to(tl.float16), (values * (1 / _HEADROOM)).to(tl.float16), sums)
+    if TYPE != "F32":
+        sums *= _HEADROOM
     if HAS_BIAS:
         sums += tl.load(bias + column, column < COLUMNS, other=0.0)[:, None]
     mask = (column < COLUMNS)[:, None] & (index < end)[None, :]

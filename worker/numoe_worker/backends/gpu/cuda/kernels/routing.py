@@ -4,9 +4,6 @@ import triton
 import triton.language as tl
 
 from numoe_worker.backends.gpu.cuda.kernels.functions import LOWEST_KEY, sigmoid, softplus, sort_keys
-from numoe_worker.backends.gpu.products import TILE_ROWS
-
-_TILE_ROWS = tl.constexpr(TILE_ROWS)
 
 
 @triton.jit
@@ -143,6 +140,7 @@ def sort_by_expert(
     TOP_K: tl.constexpr,
     ROUTES_STRIDE: tl.constexpr,
     TILES_AT: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     """A program takes one place. It numbers its tiles without hearing from the others, so its last may be empty."""
@@ -160,12 +158,12 @@ def sort_by_expert(
         tl.store(order + (end - 1 + tl.cumsum(is_here.to(tl.int32))), assignment, is_here)
         end += tl.sum(is_here.to(tl.int32))
 
-    for index in range(end // _TILE_ROWS - start // _TILE_ROWS + 1):
-        tile = order + (TILES_AT + 1 + 3 * (start // _TILE_ROWS + place + index))
+    for index in range(end // TILE_ROWS - start // TILE_ROWS + 1):
+        tile = order + (TILES_AT + 1 + 3 * (start // TILE_ROWS + place + index))
         tl.store(tile, place)
-        tl.store(tile + 1, start + index * _TILE_ROWS)
-        tl.store(tile + 2, tl.minimum(start + (index + 1) * _TILE_ROWS, end))
-    tl.store(order + TILES_AT, end // _TILE_ROWS + EXPERTS, place == EXPERTS - 1)
+        tl.store(tile + 1, start + index * TILE_ROWS)
+        tl.store(tile + 2, tl.minimum(start + (index + 1) * TILE_ROWS, end))
+    tl.store(order + TILES_AT, end // TILE_ROWS + EXPERTS, place == EXPERTS - 1)
     tl.atomic_add(counters + 1, (end > start).to(tl.int32), sem="relaxed")
 
 

@@ -142,3 +142,9 @@ def keep_outputs(step: tl.tensor, x: tl.tensor, out: tl.tensor, STRIDE: tl.const
     row = tl.load(step + _OUTPUT_ROWS_AT + offset // STRIDE, mask, other=0)
     values = tl.load(x + (row * STRIDE + offset % STRIDE), mask)
     tl.store(out + offset, values, mask)
+
+
+@triton.jit
+def clear(value: tl.tensor) -> None:
+    """This is the smallest kernel, for trying the compiler."""
+    tl.store(value, 0.0)

@@ -4,13 +4,15 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Explain in three sentences what a mixture-of-experts language model is.
 
 BIN := $(VENV)/bin
+WHEELS := build/wheels
+SOURCES := native:orchestrator:worker
 FORMATTED_C := $(shell find native/csrc tests/native tests/amxsim -name '*.[ch]')
 export MODEL PROMPT
 
 # pip then compiles only this CPU's kernels when it installs the checkout. Targets that need all depend on `kernels`.
 export NUMOE_BUILD_THIS_CPU := 1
 
-.PHONY: run kernels this-cpus-kernels test pytest tools lint format bench fuzz hardware-check proto schema dashboard
+.PHONY: run kernels this-cpus-kernels test pytest tools lint format bench fuzz wheels hardware-check proto schema dashboard
 
 run: this-cpus-kernels $(VENV)/installed
 	$(BIN)/numoe run -m "$$MODEL" -p "$$PROMPT" -n 200 $(ARGS)
@@ -54,11 +56,30 @@ fuzz: kernels $(VENV)/dev-installed $(VENV)/installed
 	$(BIN)/pip install --quiet --group fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
+# These are for a machine that has no network. WHEELS_PYTHON is its Python's version.
+wheels: $(VENV)/made
+	rm -rf $(WHEELS)
+	mkdir -p $(WHEELS)
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+		> $(WHEELS)/requirements.txt
+	$(BIN)/pip download --quiet --only-binary :all: --dest $(WHEELS) $(if $(WHEELS_PYTHON),--python-version $(WHEELS_PYTHON)) \
+		setuptools -r $(WHEELS)/requirements.txt
+
+ifeq ($(wildcard $(WHEELS)/*.whl),)
 # Where nothing can be installed, it makes do with the packages that $(PYTHON) has.
 hardware-check:
 	-$(MAKE) $(VENV)/gpu-installed
 	python=$$([ -e $(VENV)/installed ] && echo $(BIN)/python || echo $(PYTHON)); $$python native/compile.py && \
-		PYTHONPATH=native:orchestrator:worker $$python -m benchmarks.hardware_check $(ARGS)
+		PYTHONPATH=$(SOURCES) $$python -m benchmarks.hardware_check $(ARGS)
+else
+# The wheels are unpacked beside the packages of $(PYTHON), which has torch and triton.
+hardware-check: export PYTHONPATH := $(abspath $(WHEELS)-unpacked):$(SOURCES)
+hardware-check:
+	rm -rf $(WHEELS)-unpacked
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $(WHEELS)-unpacked $(WHEELS)/*.whl
+	$(PYTHON) native/compile.py
+	$(PYTHON) -m benchmarks.hardware_check --no-peer --minutes 7 $(ARGS)
+endif
 
 proto: $(VENV)/dev-installed
 	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -Iproto --python_out=. --grpc_python_out=. \

@@ -34,6 +34,7 @@ from numoe_worker.checks.tolerances import INT8_ERROR
 
 PROMPT = 512
 GENERATED = 128
+_HOST_TRIALS = 21
 _EPSILON = 1e-6
 _ROPE = Rope(tuple(1e6 ** (-i / 64) for i in range(64)))
 _BLOCK_BYTES = 360 << 20  # A block of Qwen3-30B-A3B takes this much, with its KV cache.
@@ -79,6 +80,8 @@ def check_gpu(name: str, gpu: Found, report: Report) -> int:
     layers = min(ModelSizes.layers, (gpu.free_bytes - _SPARE_BYTES) // _BLOCK_BYTES)
     if layers > 0 and not gpu.is_software:
         _time(name, ModelSizes(layers), gpu.bandwidth, report)
+    if name.startswith("webgpu"):  # A thread that waits for CUDA spins, so its time would not be the host's share.
+        report.say(f"The host's share of a token, at {ModelSizes.layers} blocks, is {1000 * host_seconds(name):.2f} ms.")
     return report.failures
 
 
@@ -153,6 +156,19 @@ def _model_error(name: str) -> float:
     cpu = _harness("portable", SMALL, weights)
     steps = [(rows[:40], 0), *((rows[at : at + 1], at) for at in range(40, 43))]
     return max(error_of(_step(gpu, *step), _step(cpu, *step)) for step in steps)
+
+
+def host_seconds(name: str) -> float:
+    """Returns the processor time that a generated token costs the thread which drives the GPU, whatever its widths."""
+    sizes = replace(SMALL, layers=ModelSizes.layers)
+    harness = _harness(name, sizes, _random_weights(sizes))
+    row = np.random.default_rng(3).normal(size=(1, sizes.hidden))
+    seconds = []
+    for position in range(_HOST_TRIALS):
+        started = time.thread_time()
+        _step(harness, row, position)
+        seconds.append(time.thread_time() - started)
+    return statistics.median(seconds)
 
 
 def _time(name: str, sizes: ModelSizes, bandwidth: float, report: Report) -> None:

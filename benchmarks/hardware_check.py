@@ -1,6 +1,7 @@
 """Checks numoe on this machine's CPUs and GPUs, and writes one report to attach to a bug."""
 
 import argparse
+import math
 import platform
 import sys
 import tempfile
@@ -55,22 +56,25 @@ def _check_gpus(only_kind: str | None, report: Report, output: Path) -> list[str
 def _check_service(model: str | None, gpu_kinds: list[str], report: Report, with_peer: bool) -> None:
     from benchmarks import growth_check, service_check, shape_files  # They need packages that may be missing.
 
-    report.heading("The CPU and its kernels")
-    service_check.show(report, "doctor", "--kernels", "--gpu", "none")
     with tempfile.TemporaryDirectory() as folder:
         if not model:
             model = f"{folder}/qwen3-{_RANDOM_MODEL_LAYERS}.gguf"
             shape_files.write_shape(Path(model), "qwen3", _RANDOM_MODEL_LAYERS, add_tokenizer=lambda *_: None)
+        report.heading("Speed")
+        service_check.sweep(model, gpu_kinds, report)
         report.heading("Each placement, against one CPU worker")
         with report.section():
             service_check.check_placements(model, gpu_kinds, report)
-        report.heading("Speed")
-        service_check.sweep(model, gpu_kinds, report)
-        with report.section():
-            growth_check.show_growth(model, report)
+        if report.has_time_for("the CPU's kernels"):
+            report.heading("The CPU and its kernels")
+            service_check.show(report, "doctor", "--kernels", "--gpu", "none")
+        if report.has_time_for("growth with threads"):
+            with report.section():
+                growth_check.show_growth(model, report)
     if numoe_native.obstacle("amx") is None:
-        amx_check.show_products(report)
-        if with_peer:
+        if report.has_time_for("AMX's rates"):
+            amx_check.show_products(report)
+        if with_peer and report.has_time_for("llama.cpp"):
             amx_check.show_peer(report)
 
 
@@ -85,10 +89,11 @@ def main() -> int:
         default=True,
         help="with AMX, build llama.cpp and time it beside numoe, which needs PyPI and Hugging Face",
     )
+    parser.add_argument("--minutes", type=float, default=math.inf, help="begin no further check after this long")
     args = parser.parse_args()
 
     args.output.write_text("")
-    report = Report(args.output)
+    report = Report(args.output, 60 * args.minutes)
     _show_versions(report)
     gpu_kinds = _check_gpus(args.gpu, report, args.output)
     missing = _missing_package()
@@ -98,6 +103,8 @@ def main() -> int:
         report.say(f"Only GPUs were checked: the service needs {missing}, which is not installed.")
         if not gpu_kinds:  # Nothing at all has been checked.
             report.failures += 1
+    if report.left_out:
+        report.say(f"There was no time for: {'; '.join(report.left_out)}.")
     report.say(f"**{report.failures} checks failed.**" if report.failures else "**Every check passed.**")
     print(f"The report is {args.output.absolute()}", file=sys.stderr)
     return 1 if report.failures else 0

@@ -1,6 +1,8 @@
 """Markdown tables, and a report that goes to the terminal and to a file as it comes, so that a crash loses nothing."""
 
 import itertools
+import math
+import time
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,14 +29,22 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
 
 
 class Report:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, seconds: float = math.inf) -> None:
         self.failures = 0
+        self.left_out: list[str] = []
+        self._deadline = time.monotonic() + seconds
         self._path = path
 
     def say(self, text: str, end: str = "\n\n") -> None:
         print(text, end=end, flush=True)
         with open(self._path, "a") as file:
             file.write(text + end)
+
+    def has_time_for(self, name: str) -> bool:
+        """Notes what there was no time for."""
+        if time.monotonic() >= self._deadline:
+            self.left_out.append(name)
+        return not self.left_out
 
     def heading(self, title: str) -> None:
         self.say(f"## {title}")

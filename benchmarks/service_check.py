@@ -16,6 +16,7 @@ from numoe import Client
 ALLOWED_DISTANCE = 0.15
 _PROMPT = list(range(10, 42))
 _GENERATED_TOKENS = 96
+_EXPERT_CACHE = "320MiB"  # This is a quarter of the random model's experts.
 _DOES_NOT_FIT = "too little."  # This is in the refusal of a placement that does not fit, which is no failure.
 
 
@@ -38,7 +39,7 @@ def check_placements(model: str, gpu_kinds: Sequence[str], report: Report) -> No
     refusals = []
 
     def checks() -> Iterator[tuple[str, float, float]]:
-        for flags in placements:
+        for flags in filter(report.has_time_for, placements):
             try:
                 with _client_of(model, flags) as client:
                     yield f"`{flags}`", _distance(client.score(tokens), expected), ALLOWED_DISTANCE
@@ -54,23 +55,30 @@ def check_placements(model: str, gpu_kinds: Sequence[str], report: Report) -> No
 
 def sweep(model: str, gpu_kinds: Sequence[str], report: Report) -> None:
     bench = ("bench", "-m", model, "-p", "128,4096", "-n", "32", "-r", "1")
-    show(report, *bench, "--gpu", "none")
     for kind in gpu_kinds:
-        show(report, *bench, "--gpu", kind, "-ngl", "all", "--cpu-moe", "--sweep", "no_host=true,false")
+        offloaded = (*bench, "--gpu", kind, "-ngl", "all")
+        if report.has_time_for(f"no_host on {kind}"):
+            show(report, *offloaded, "--cpu-moe", "--sweep", "no_host=true,false")
+        if report.has_time_for(f"the expert cache on {kind}"):
+            show(report, *offloaded, "--cpu-moe", "--no-host", "--expert-cache", _EXPERT_CACHE)
+    if report.has_time_for("the CPU's speed"):
+        show(report, *bench, "--gpu", "none")
 
 
 def _placements(gpu_kinds: Sequence[str]) -> list[str]:
     """Returns the flags of each placement that is checked."""
     machine = json.loads(subprocess.check_output([*NUMOE_MODULE, "doctor", "--json", "--gpu", "none"]))
     workers = max(2, len(machine["nodes"]))
-    placements = [f"--gpu none --isa {isa}" for isa in machine["isas"][:3]]
-    for split in ("width", "experts", "layers"):
-        placements.append(f"--gpu none --cpu-workers {workers} --split {split}")
-    placements.append("--gpu none --no-repack")
+    placements = []
     for kind in gpu_kinds:
+        placements.append(f"--gpu {kind} -ngl all --cpu-moe --no-host --expert-cache {_EXPERT_CACHE}")
         for offload in ("-ngl all", "-ngl 2", "-ngl all --cpu-moe", "-ngl all --n-cpu-moe 1"):
             placements.append(f"--gpu {kind} {offload} --no-host")
             placements.append(f"--gpu {kind} {offload} --host-buffers --offload-rows 64")
+    placements += [f"--gpu none --isa {isa}" for isa in machine["isas"][:3]]
+    for split in ("width", "experts", "layers"):
+        placements.append(f"--gpu none --cpu-workers {workers} --split {split}")
+    placements.append("--gpu none --no-repack")
     return placements
 
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16numoe/v1/control.proto\x12\x08numoe.v1\"\x0f\n\rStatusRequest\"\xa1\x01\n\x0bStatusReply\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\x05\x12\'\n\x07workers\x18\x04 \x03(\x0b\x32\x16.numoe.v1.WorkerStatus\x12\x12\n\nvocabulary\x18\x05 \x01(\x05\x12&\n\tplacement\x18\x06 \x01(\x0b\x32\x13.numoe.v1.Placement\"\x9e\x01\n\tPlacement\x12\r\n\x05split\x18\x01 \x01(\t\x12\x12\n\ngpu_layers\x18\x02 \x01(\t\x12\x0f\n\x07\x63pu_moe\x18\x03 \x01(\t\x12\x0f\n\x07no_host\x18\x04 \x01(\t\x12(\n\x06layers\x18\x05 \x03(\x0b\x32\x18.numoe.v1.BlockPlacement\x12\x12\n\nembeddings\x18\x06 \x03(\t\x12\x0e\n\x06output\x18\x07 \x03(\t\"X\n\x0e\x42lockPlacement\x12\x11\n\tattention\x18\x01 \x03(\t\x12\x0f\n\x07\x65xperts\x18\x02 \x03(\t\x12\r\n\x05\x64\x65nse\x18\x03 \x03(\t\x12\x13\n\x0bstreamed_to\x18\x04 \x03(\t\"\x1e\n\rRehearseReply\x12\r\n\x05moves\x18\x01 \x03(\t\"\x0f\n\rExportRequest\"!\n\x0b\x45xportReply\x12\x12\n\ndeployment\x18\x01 \x01(\t\"\xc3\x03\n\x0cWorkerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0b\n\x03isa\x18\x05 \x01(\t\x12\x0c\n\x04\x63pus\x18\x06 \x03(\x05\x12\x0f\n\x07threads\x18\x07 \x01(\x05\x12\x16\n\tnuma_node\x18\x08 \x01(\x05H\x00\x88\x01\x01\x12\x32\n\x06memory\x18\t \x03(\x0b\x32\".numoe.v1.WorkerStatus.MemoryEntry\x12\x16\n\x0eresident_bytes\x18\n \x01(\x04\x12\x44\n\x10resident_by_node\x18\x0b \x03(\x0b\x32*.numoe.v1.WorkerStatus.ResidentByNodeEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x0c \x01(\t\x12 \n\x06tuning\x18\r \x01(\x0b\x32\x10.numoe.v1.Tuning\x1a-\n\x0bMemoryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x35\n\x13ResidentByNodeEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x0c\n\n_numa_node\"\xc5\x01\n\x06Tuning\x12\x14\n\x0cread_streams\x18\x01 \x01(\x05\x12\x16\n\x0eprefetch_bytes\x18\x02 \x01(\x05\x12\x18\n\x10is_reading_timed\x18\x03 \x01(\x08\x12\x31\n\ttile_rows\x18\x04 \x03(\x0b\x32\x1e.numoe.v1.Tuning.TileRowsEntry\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x1a/\n\rTileRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"5\n\x0c\x41pplyRequest\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12\x11\n\trebalance\x18\x02 \x01(\x08\"\x10\n\x0eRoutingRequest\"6\n\x0cRoutingReply\x12&\n\x06layers\x18\x01 \x03(\x0b\x32\x16.numoe.v1.LayerRouting\"\x1e\n\x0cLayerRouting\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x04\x32\xaf\x02\n\x07\x43ontrol\x12\x38\n\x06Status\x12\x17.numoe.v1.StatusRequest\x1a\x15.numoe.v1.StatusReply\x12;\n\x07Routing\x12\x18.numoe.v1.RoutingRequest\x1a\x16.numoe.v1.RoutingReply\x12\x36\n\x05\x41pply\x12\x16.numoe.v1.ApplyRequest\x1a\x15.numoe.v1.StatusReply\x12;\n\x08Rehearse\x12\x16.numoe.v1.ApplyRequest\x1a\x17.numoe.v1.RehearseReply\x12\x38\n\x06\x45xport\x12\x17.numoe.v1.ExportRequest\x1a\x15.numoe.v1.ExportReplyB\x1e\n\x08numoe.v1P\x01Z\x10numoe/v1;numoev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16numoe/v1/control.proto\x12\x08numoe.v1\"\x0f\n\rStatusRequest\"\xa1\x01\n\x0bStatusReply\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\x05\x12\'\n\x07workers\x18\x04 \x03(\x0b\x32\x16.numoe.v1.WorkerStatus\x12\x12\n\nvocabulary\x18\x05 \x01(\x05\x12&\n\tplacement\x18\x06 \x01(\x0b\x32\x13.numoe.v1.Placement\"\x9e\x01\n\tPlacement\x12\r\n\x05split\x18\x01 \x01(\t\x12\x12\n\ngpu_layers\x18\x02 \x01(\t\x12\x0f\n\x07\x63pu_moe\x18\x03 \x01(\t\x12\x0f\n\x07no_host\x18\x04 \x01(\t\x12(\n\x06layers\x18\x05 \x03(\x0b\x32\x18.numoe.v1.BlockPlacement\x12\x12\n\nembeddings\x18\x06 \x03(\t\x12\x0e\n\x06output\x18\x07 \x03(\t\"p\n\x0e\x42lockPlacement\x12\x11\n\tattention\x18\x01 \x03(\t\x12\x0f\n\x07\x65xperts\x18\x02 \x03(\t\x12\r\n\x05\x64\x65nse\x18\x03 \x03(\t\x12\x13\n\x0bstreamed_to\x18\x04 \x03(\t\x12\x16\n\x0e\x63\x61\x63hed_experts\x18\x05 \x01(\x05\"\x1e\n\rRehearseReply\x12\r\n\x05moves\x18\x01 \x03(\t\"\x0f\n\rExportRequest\"!\n\x0b\x45xportReply\x12\x12\n\ndeployment\x18\x01 \x01(\t\"\xc3\x03\n\x0cWorkerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0b\n\x03isa\x18\x05 \x01(\t\x12\x0c\n\x04\x63pus\x18\x06 \x03(\x05\x12\x0f\n\x07threads\x18\x07 \x01(\x05\x12\x16\n\tnuma_node\x18\x08 \x01(\x05H\x00\x88\x01\x01\x12\x32\n\x06memory\x18\t \x03(\x0b\x32\".numoe.v1.WorkerStatus.MemoryEntry\x12\x16\n\x0eresident_bytes\x18\n \x01(\x04\x12\x44\n\x10resident_by_node\x18\x0b \x03(\x0b\x32*.numoe.v1.WorkerStatus.ResidentByNodeEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x0c \x01(\t\x12 \n\x06tuning\x18\r \x01(\x0b\x32\x10.numoe.v1.Tuning\x1a-\n\x0bMemoryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x35\n\x13ResidentByNodeEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x0c\n\n_numa_node\"\xc5\x01\n\x06Tuning\x12\x14\n\x0cread_streams\x18\x01 \x01(\x05\x12\x16\n\x0eprefetch_bytes\x18\x02 \x01(\x05\x12\x18\n\x10is_reading_timed\x18\x03 \x01(\x08\x12\x31\n\ttile_rows\x18\x04 \x03(\x0b\x32\x1e.numoe.v1.Tuning.TileRowsEntry\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x1a/\n\rTileRowsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"5\n\x0c\x41pplyRequest\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12\x11\n\trebalance\x18\x02 \x01(\x08\"\x10\n\x0eRoutingRequest\"6\n\x0cRoutingReply\x12&\n\x06layers\x18\x01 \x03(\x0b\x32\x16.numoe.v1.LayerRouting\"\x1e\n\x0cLayerRouting\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x04\x32\xaf\x02\n\x07\x43ontrol\x12\x38\n\x06Status\x12\x17.numoe.v1.StatusRequest\x1a\x15.numoe.v1.StatusReply\x12;\n\x07Routing\x12\x18.numoe.v1.RoutingRequest\x1a\x16.numoe.v1.RoutingReply\x12\x36\n\x05\x41pply\x12\x16.numoe.v1.ApplyRequest\x1a\x15.numoe.v1.StatusReply\x12;\n\x08Rehearse\x12\x16.numoe.v1.ApplyRequest\x1a\x17.numoe.v1.RehearseReply\x12\x38\n\x06\x45xport\x12\x17.numoe.v1.ExportRequest\x1a\x15.numoe.v1.ExportReplyB\x1e\n\x08numoe.v1P\x01Z\x10numoe/v1;numoev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,31 +45,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PLACEMENT']._serialized_start=218
   _globals['_PLACEMENT']._serialized_end=376
   _globals['_BLOCKPLACEMENT']._serialized_start=378
-  _globals['_BLOCKPLACEMENT']._serialized_end=466
-  _globals['_REHEARSEREPLY']._serialized_start=468
-  _globals['_REHEARSEREPLY']._serialized_end=498
-  _globals['_EXPORTREQUEST']._serialized_start=500
-  _globals['_EXPORTREQUEST']._serialized_end=515
-  _globals['_EXPORTREPLY']._serialized_start=517
-  _globals['_EXPORTREPLY']._serialized_end=550
-  _globals['_WORKERSTATUS']._serialized_start=553
-  _globals['_WORKERSTATUS']._serialized_end=1004
-  _globals['_WORKERSTATUS_MEMORYENTRY']._serialized_start=890
-  _globals['_WORKERSTATUS_MEMORYENTRY']._serialized_end=935
-  _globals['_WORKERSTATUS_RESIDENTBYNODEENTRY']._serialized_start=937
-  _globals['_WORKERSTATUS_RESIDENTBYNODEENTRY']._serialized_end=990
-  _globals['_TUNING']._serialized_start=1007
-  _globals['_TUNING']._serialized_end=1204
-  _globals['_TUNING_TILEROWSENTRY']._serialized_start=1157
-  _globals['_TUNING_TILEROWSENTRY']._serialized_end=1204
-  _globals['_APPLYREQUEST']._serialized_start=1206
-  _globals['_APPLYREQUEST']._serialized_end=1259
-  _globals['_ROUTINGREQUEST']._serialized_start=1261
-  _globals['_ROUTINGREQUEST']._serialized_end=1277
-  _globals['_ROUTINGREPLY']._serialized_start=1279
-  _globals['_ROUTINGREPLY']._serialized_end=1333
-  _globals['_LAYERROUTING']._serialized_start=1335
-  _globals['_LAYERROUTING']._serialized_end=1365
-  _globals['_CONTROL']._serialized_start=1368
-  _globals['_CONTROL']._serialized_end=1671
+  _globals['_BLOCKPLACEMENT']._serialized_end=490
+  _globals['_REHEARSEREPLY']._serialized_start=492
+  _globals['_REHEARSEREPLY']._serialized_end=522
+  _globals['_EXPORTREQUEST']._serialized_start=524
+  _globals['_EXPORTREQUEST']._serialized_end=539
+  _globals['_EXPORTREPLY']._serialized_start=541
+  _globals['_EXPORTREPLY']._serialized_end=574
+  _globals['_WORKERSTATUS']._serialized_start=577
+  _globals['_WORKERSTATUS']._serialized_end=1028
+  _globals['_WORKERSTATUS_MEMORYENTRY']._serialized_start=914
+  _globals['_WORKERSTATUS_MEMORYENTRY']._serialized_end=959
+  _globals['_WORKERSTATUS_RESIDENTBYNODEENTRY']._serialized_start=961
+  _globals['_WORKERSTATUS_RESIDENTBYNODEENTRY']._serialized_end=1014
+  _globals['_TUNING']._serialized_start=1031
+  _globals['_TUNING']._serialized_end=1228
+  _globals['_TUNING_TILEROWSENTRY']._serialized_start=1181
+  _globals['_TUNING_TILEROWSENTRY']._serialized_end=1228
+  _globals['_APPLYREQUEST']._serialized_start=1230
+  _globals['_APPLYREQUEST']._serialized_end=1283
+  _globals['_ROUTINGREQUEST']._serialized_start=1285
+  _globals['_ROUTINGREQUEST']._serialized_end=1301
+  _globals['_ROUTINGREPLY']._serialized_start=1303
+  _globals['_ROUTINGREPLY']._serialized_end=1357
+  _globals['_LAYERROUTING']._serialized_start=1359
+  _globals['_LAYERROUTING']._serialized_end=1389
+  _globals['_CONTROL']._serialized_start=1392
+  _globals['_CONTROL']._serialized_end=1695
 # @@protoc_insertion_point(module_scope)

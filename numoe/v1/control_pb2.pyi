@@ -143,6 +143,9 @@ class BlockPlacement(_message.Message):
     EXPERTS_FIELD_NUMBER: _builtins.int
     DENSE_FIELD_NUMBER: _builtins.int
     STREAMED_TO_FIELD_NUMBER: _builtins.int
+    CACHED_EXPERTS_FIELD_NUMBER: _builtins.int
+    cached_experts: _builtins.int
+    """How many of its experts a GPU's cache holds."""
     @_builtins.property
     def attention(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its attention, or its recurrent layer."""
@@ -166,10 +169,11 @@ class BlockPlacement(_message.Message):
         experts: _abc.Iterable[_builtins.str] | None = ...,
         dense: _abc.Iterable[_builtins.str] | None = ...,
         streamed_to: _abc.Iterable[_builtins.str] | None = ...,
+        cached_experts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "dense", b"dense", "experts", b"experts", "streamed_to", b"streamed_to"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "cached_experts", b"cached_experts", "dense", b"dense", "experts", b"experts", "streamed_to", b"streamed_to"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -50,7 +50,7 @@ def test_cpu_moe_keeps_the_first_blocks_experts_but_not_their_routers(cpu_moe, f
 
 
 def test_auto_places_attention_first_and_then_fills_the_gpu_with_experts():
-    result = planned(SMALL_GPU)
+    result = planned(SMALL_GPU, expert_cache=0)
     first = result.settings.placement.cpu_moe
     assert layers_on(result, "gpu0", "attention") == EVERY
     assert layers_on(result, "gpu0", "experts") == EVERY[first:]
@@ -171,7 +171,8 @@ def test_a_workers_own_budget():
 
 
 def test_a_profile_puts_the_most_used_experts_on_the_gpu():
-    hot, plain = planned(SMALL_GPU, counts=SKEWED, no_host=True), planned(SMALL_GPU, no_host=True)
+    hot = planned(SMALL_GPU, counts=SKEWED, no_host=True, expert_cache=0)
+    plain = planned(SMALL_GPU, no_host=True, expert_cache=0)
     chosen = experts_on(hot, 1, 1)
     assert chosen == list(range(len(chosen)))
     assert 5 < len(chosen) < 64
@@ -207,9 +208,9 @@ def test_a_profile_evens_the_load_among_cpu_workers(split):
         (machine(gpus=[2]), {"gpu_layers": 99, "cpu_moe": True, "context": 40960}, r"-c \d+ fits"),
         (machine(gpus=[1]), {"gpu_layers": 99, "cpu_moe": True}, r"-ngl \d+ fits"),
         (machine([(8, 18)], is_wsl=True), {"context": 40960}, r"on this machine.*-c \d+ fits.*\.wslconfig"),
-        (machine([(8, 8)]), {}, "--no-repack"),
+        (machine([(8, 8)]), {"model": header(dense=range(48), dense_width=98304)}, "--no-repack"),
         (machine([(8, 0.1)]), {}, "No one setting"),
-        (machine([(8, 8), (8, 64)]), {"workers": [{"numa_node": 0}]}, "on NUMA node 0"),
+        (machine([(8, 1), (8, 64)]), {"workers": [{"numa_node": 0}]}, "on NUMA node 0"),
     ],
 )
 def test_a_refusal_gives_the_shortfall_and_what_fits(hardware, options, cause):
@@ -223,11 +224,12 @@ def test_the_context_that_is_offered_is_the_one_that_a_default_shrinks_to():
 
 
 def test_a_draft_has_its_own_placement_and_takes_room_from_the_model():
-    keys = {"model": {"source": "m", "context": 4096}, "placement": {"no_host": True}}
+    keys = {"model": {"source": "m", "context": 4096}, "placement": {"no_host": True, "expert_cache": 0}}
     deployment = Deployment(**keys, draft={"model": "d", "placement": {"cpu_moe": 2, "no_host": True}})
     result = make_plan(deployment, ProfiledModel(QWEN3), SMALL_GPU, ProfiledModel(header(layers=6)))
     assert [shard.worker for shard in result.plan.models[1].shards if shard.kind == "experts"] == [0, 0, 1, 1, 1, 1]
-    assert result.settings.placement.cpu_moe > planned(SMALL_GPU, no_host=True).settings.placement.cpu_moe + 4
+    alone = planned(SMALL_GPU, no_host=True, expert_cache=0)
+    assert result.settings.placement.cpu_moe > alone.settings.placement.cpu_moe + 4
     assert result.usage[1].need(result.plan.models[0].pages) <= 8 * GIB
 
 

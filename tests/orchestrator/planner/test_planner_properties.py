@@ -4,6 +4,7 @@ import random
 import re
 from dataclasses import replace
 
+import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
@@ -72,6 +73,7 @@ placements = st.fixed_dictionaries(
         "repack": any_of([True, True, False]),
         "split": any_of(["width", "experts", "layers"]),
         "threads": st.integers(1, 100),
+        "expert_cache": any_of([0, "auto", "100MiB"]),
     },
 )
 pins = st.just({}) | st.fixed_dictionaries(
@@ -135,6 +137,11 @@ def expected_weight_bytes(plan, model, workers):
         divided = model.module_shapes(kind, layer).keys() - repeated
         size += (parts_of(plan.shards_of(kind, layer)) - 1) * sum(tensors[name].held_bytes for name in divided)
 
+    for layer, experts in enumerate(plan.cached_experts):
+        if experts:
+            routed = sum(tensors[name].held_bytes for name in model.module_shapes("experts", layer))
+            size += len(experts) * routed // model.experts
+
     in_shards = {name for kind, layer in model.all_modules for name in model.module_shapes(kind, layer)}
     gpus = {index for index, worker in enumerate(workers) if worker.is_gpu}
     for stage in plan.stages:
@@ -142,6 +149,11 @@ def expected_weight_bytes(plan, model, workers):
         replicated = [name for name in tensors.keys() - in_shards if name.startswith(blocks)]
         size += len(plan.team_of(stage, gpus)[1:]) * sum(tensors[name].held_bytes for name in replicated)
     return size
+
+
+def bytes_of_experts(shard, model):
+    whole = sum(model.checkpoint.tensors[name].held_bytes for name in model.module_shapes("experts", shard.layer))
+    return whole * sum(map(len, shard.slices)) / (model.experts * model.module("experts", shard.layer).width)
 
 
 def expected_page_bytes(plan, model):
@@ -156,7 +168,14 @@ def expected_page_bytes(plan, model):
 
 def assert_within_budgets(result, model, hardware):
     plan, workers = result.plan.models[0], result.plan.workers
-    assert sum(usage.buffers.total() for usage in result.usage) == expected_weight_bytes(plan, model, workers)
+    held_bytes = sum(usage.buffers.total() for usage in result.usage)
+    if plan.resident_fraction == 1:
+        assert held_bytes == expected_weight_bytes(plan, model, workers)
+    else:
+        on_cpus = [shard for shard in plan.shards if shard.kind == "experts" and not workers[shard.worker].is_gpu]
+        on_disk = (1 - plan.resident_fraction) * sum(bytes_of_experts(shard, model) for shard in on_cpus)
+        rounding = len(on_cpus)
+        assert held_bytes == pytest.approx(expected_weight_bytes(plan, model, workers) - on_disk, abs=rounding)
     assert sum(usage.page for usage in result.usage) == expected_page_bytes(plan, model)
     needs = [(worker, usage.need(plan.pages)) for worker, usage in zip(workers, result.usage, strict=True)]
     for node in hardware.nodes:

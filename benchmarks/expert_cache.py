@@ -55,8 +55,10 @@ def routing_of_reply(client: Client, question: str) -> Routing:
         counted = np.array(client.routing()) - total
         total += counted
         # The tokens since the prefix cache's last whole page are computed again, and were counted before.
-        routes.append(counted - earlier if counted.sum() > earlier.sum() else counted)
+        has_repeated = counted.sum(axis=1, keepdims=True) > earlier.sum(axis=1, keepdims=True)
+        routes.append(counted - has_repeated * earlier)
         earlier = counted
+    assert np.isin(routes, (0, 1)).all(), "A token has been routed in two ways."
     return np.array(routes, np.uint32)
 
 

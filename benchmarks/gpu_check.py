@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ from numoe.models.sublayers.vocabulary import OutputLayer, OutputProjection, Tok
 from numoe.plan import OUTPUT
 from numoe.step import Sampler, SequenceRows
 from numoe_worker.backends.gpu.device import Found, backend_named
-from numoe_worker.checks.harness import CACHE, Array, Harness, Stored, stored_floats
+from numoe_worker.checks.harness import CACHE, Array, Harness, Stored, open_gpu, stored_floats
 from numoe_worker.checks.reference import error_of
 from numoe_worker.checks.suite import check_kernels
 from numoe_worker.checks.tolerances import INT8_ERROR
@@ -80,8 +81,8 @@ def check_gpu(name: str, gpu: Found, report: Report) -> int:
     layers = min(ModelSizes.layers, (gpu.free_bytes - _SPARE_BYTES) // _BLOCK_BYTES)
     if layers > 0 and not gpu.is_software:
         _time(name, ModelSizes(layers), gpu.bandwidth, report)
-    if name.startswith("webgpu"):  # A thread that waits for CUDA spins, so its time would not be the host's share.
-        report.say(f"The host's share of a token, at {ModelSizes.layers} blocks, is {1000 * host_seconds(name):.2f} ms.")
+    if name.startswith("webgpu"):
+        _time_host(name, report)
     return report.failures
 
 
@@ -158,17 +159,23 @@ def _model_error(name: str) -> float:
     return max(error_of(_step(gpu, *step), _step(cpu, *step)) for step in steps)
 
 
-def host_seconds(name: str) -> float:
-    """Returns the processor time that a generated token costs the thread which drives the GPU, whatever its widths."""
+def _time_host(name: str, report: Report) -> None:
+    """Measures the processor time that a generated token costs the thread which drives WebGPU, whatever its widths."""
     sizes = replace(SMALL, layers=ModelSizes.layers)
     harness = _harness(name, sizes, _random_weights(sizes))
+    device: Any = open_gpu(name)
     row = np.random.default_rng(3).normal(size=(1, sizes.hidden))
-    seconds = []
+    trials = []
     for position in range(_HOST_TRIALS):
+        device.overlapped_seconds = 0
         started = time.thread_time()
         _step(harness, row, position)
-        seconds.append(time.thread_time() - started)
-    return statistics.median(seconds)
+        trials.append((time.thread_time() - started - device.overlapped_seconds, device.overlapped_seconds))
+    exposed, overlapped = 1000 * np.median(trials, axis=0)
+    report.say(
+        f"At {sizes.layers} blocks, the host adds {exposed:.1f} ms to a token, and works {overlapped:.1f} ms more "
+        "while the GPU does."
+    )
 
 
 def _time(name: str, sizes: ModelSizes, bandwidth: float, report: Report) -> None:

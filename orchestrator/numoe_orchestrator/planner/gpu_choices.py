@@ -21,11 +21,10 @@ def other_uses_of_gpus(problem: Problem) -> Iterator[Placement]:
         return
 
     fastest_first = sorted(gpus, key=lambda gpu: -problem.workers.rates[gpu].bandwidth)
+    if may_cache and len(gpus) > 1:
+        yield _divided_by_memory(problem, fastest_first).changed(expert_cache="auto")
     for count in range(1, len(gpus)):
-        takers = fastest_first[:count]
-        fewer = placement.changed(
-            tensor_split=tuple(max(1, gpus[gpu].memory >> 30) if gpu in takers else 0 for gpu in gpus)
-        )
+        fewer = _divided_by_memory(problem, fastest_first[:count])
         choices = [fewer]
         if leaves_experts_open:
             choices.append(fewer.changed(rules=(*placement.rules, *_rules_for_experts(problem, fastest_first[count:]))))
@@ -34,6 +33,13 @@ def other_uses_of_gpus(problem: Problem) -> Iterator[Placement]:
             yield from (choice.changed(expert_cache="auto") for choice in choices)
     if placement.cpu_moe == "auto" and placement.no_host is not False and not placement.expert_cache:
         yield placement.changed(gpu_layers=0)
+
+
+def _divided_by_memory(problem: Problem, takers: list[int]) -> Placement:
+    """Gives these GPUs numbers of layers that follow their memory, whatever the layers' sizes are."""
+    gpus = problem.workers.gpus
+    proportions = tuple(max(1, gpus[gpu].memory >> 30) if gpu in takers else 0 for gpu in gpus)
+    return problem.placement.changed(tensor_split=proportions)
 
 
 def _rules_for_experts(problem: Problem, helpers: list[int]) -> Iterator[Rule]:

@@ -30,7 +30,8 @@ _STATE_MACS = 3  # A row does this many multiply-adds with each float of a recur
 # Packing a panel for every product leaves these fractions of a CPU's rates.
 _UNPACKED_BANDWIDTH = 0.55
 _UNPACKED_ARITHMETIC = 0.85
-# A cache of some fraction of the experts is hit at that fraction to this power. It is fitted to Granite's routing.
+# A cache of some fraction of the experts is hit at that fraction to this power. That holds for a quarter of Granite's,
+# and is too low for a half.
 _LOCALITY = 0.5
 _DISK_BANDWIDTH = 2e9
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from numoe.limits import EXPERT_MEMORY_ROWS
 
 # A copy costs as much as many uses. So a newcomer must lead the expert that it replaces by this fraction of the rows.
-_LEAD = 0.08
+_LEAD = 0.16
 
 
 class Swap(NamedTuple):

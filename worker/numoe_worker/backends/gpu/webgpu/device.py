@@ -1,5 +1,6 @@
 """A `Device` on wgpu. A `Memory` is a storage buffer."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -26,6 +27,8 @@ _CACHED_SHAPES = 64  # A submission remembers its dispatches for this many shape
 # as it would on all the blocks of a prompt.
 _MAX_COMMAND_BUFFER_WORK = 2048
 
+_Downloads = list[tuple[Memory, memoryview]]
+
 
 def largest_binding(adapter: wgpu.GPUAdapter) -> int:
     adapter_limit: int = min(adapter.limits[name] for name in _SIZE_LIMITS)
@@ -36,6 +39,7 @@ class WebGpuDevice:
     def __init__(self, adapter: wgpu.GPUAdapter) -> None:
         self.largest = largest_binding(adapter)
         self.allocated = 0
+        self.overlapped_seconds = 0.0  # The host has spent this much processor time on encoding while the GPU worked.
         self._name = adapter.info["device"]
         self._device = adapter.request_device_sync(required_limits=dict.fromkeys(_SIZE_LIMITS, self.largest))
         self._queue = self._device.queue
@@ -58,7 +62,8 @@ class WebGpuDevice:
     def read(self, memories: Sequence[Memory]) -> list[bytes]:
         staging = self._staging_buffer(sum(memory.size for memory in memories) + 4)
         downloads = [(memory, memoryview(bytearray(memory.size))) for memory in memories]
-        self._submit_and_download(self._device.create_command_encoder(), staging, downloads)
+        self._queue.submit([self._encode(ffi.new("NmDispatch[]", 0), staging, downloads)])
+        _fetch(staging, downloads)
         return [bytes(host) for _, host in downloads]
 
     def read_range(self, memory: Memory, offset: int, size: int) -> memoryview:
@@ -94,10 +99,10 @@ class WebGpuDevice:
         return iter(())
 
     def prepare(self, submission: Submission, sizes: Sizes) -> Callable[[Shape], None]:
+        """A command buffer serves once. So while a token's runs, the host encodes the same for the next token."""
         command_buffers_for = self._prepare_dispatches(submission, sizes)
-        staging = None
-        if submission.downloads:
-            staging = self._staging_buffer(sum(len(host) for _, host in submission.downloads))
+        staging = self._staging_buffer(sum(len(host) for _, host in submission.downloads))
+        encoded_ahead: dict[Shape, wgpu.GPUCommandBuffer] = {}
 
         def replay(shape: Shape) -> None:
             for rows, host in submission.uploads:
@@ -106,13 +111,17 @@ class WebGpuDevice:
                     self._queue.write_buffer(rows.memory, 0, host[:size])
             *earlier, last = command_buffers_for(shape)
             for dispatches in earlier:
-                self._queue.submit([self._encode(dispatches).finish()])
-            encoder = self._encode(last)
-            if staging is None:
-                self._queue.submit([encoder.finish()])
-            else:
-                downloads = [(rows.memory, host[: rows.used_bytes(shape)]) for rows, host in submission.downloads]
-                self._submit_and_download(encoder, staging, downloads)
+                self._queue.submit([self._encode(dispatches, staging, [])])
+            downloads = [(rows.memory, host[: rows.used_bytes(shape)]) for rows, host in submission.downloads]
+            self._queue.submit([encoded_ahead.get(shape) or self._encode(last, staging, downloads)])
+
+            encoded_ahead.clear()
+            if shape.outputs == shape.rows:
+                started = time.thread_time()
+                encoded_ahead[shape] = self._encode(last, staging, downloads)
+                self.overlapped_seconds += time.thread_time() - started
+            if downloads:
+                _fetch(staging, downloads)
 
         return replay
 
@@ -138,32 +147,18 @@ class WebGpuDevice:
 
         return command_buffers_for
 
-    def _encode(self, dispatches: Any) -> wgpu.GPUCommandEncoder:
+    def _encode(self, dispatches: Any, staging: wgpu.GPUBuffer, downloads: _Downloads) -> wgpu.GPUCommandBuffer:
+        """After the dispatches, the start of each buffer in `downloads` is copied to `staging`."""
         encoder = self._device.create_command_encoder()
         compute_pass = encoder.begin_compute_pass()
         encode(compute_pass, dispatches)
         compute_pass.end()
-        return encoder
-
-    def _submit_and_download(
-        self, encoder: Any, staging: wgpu.GPUBuffer, downloads: list[tuple[Memory, memoryview]]
-    ) -> None:
-        """Fills each view of the host's memory from the start of its buffer, once the encoder's commands have run."""
-        total = 0
+        offset = 0
         for memory, host in downloads:
             if len(host) > 0:
-                encoder.copy_buffer_to_buffer(memory, 0, staging, total, len(host))
-                total += len(host)
-        self._queue.submit([encoder.finish()])
-        staging.map_sync(wgpu.MapMode.READ, 0, max(4, total))
-        try:
-            mapped: Any = staging.read_mapped(copy=False)
-            offset = 0
-            for _, host in downloads:
-                host[:] = mapped[offset : offset + len(host)]
+                encoder.copy_buffer_to_buffer(memory, 0, staging, offset, len(host))
                 offset += len(host)
-        finally:
-            staging.unmap()
+        return encoder.finish()
 
     def _staging_buffer(self, size: int) -> wgpu.GPUBuffer:
         if size not in self._staging_buffers:
@@ -175,3 +170,16 @@ class WebGpuDevice:
             return self._device.create_buffer(size=round_up(max(size, 1), 64), usage=usage)
         except wgpu.GPUError:
             raise out_of_memory(self._name, size, self.allocated) from None
+
+
+def _fetch(staging: wgpu.GPUBuffer, downloads: _Downloads) -> None:
+    """Waits for what has been submitted, and then fills each view of the host's memory."""
+    staging.map_sync(wgpu.MapMode.READ, 0, max(4, sum(len(host) for _, host in downloads)))
+    try:
+        mapped: Any = staging.read_mapped(copy=False)
+        offset = 0
+        for _, host in downloads:
+            host[:] = mapped[offset : offset + len(host)]
+            offset += len(host)
+    finally:
+        staging.unmap()

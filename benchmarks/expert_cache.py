@@ -64,7 +64,7 @@ def routing_of_reply(client: Client, question: str) -> Routing:
 
 def most_used(routing: Routing, fraction: float) -> Held:
     ranks = np.argsort(np.argsort(-routing.sum(axis=0, dtype=int), axis=1, kind="stable"), axis=1)
-    return np.less(ranks, round(fraction * routing.shape[2]))
+    return np.asarray(ranks < round(fraction * routing.shape[2]), np.bool_)
 
 
 def fixed_choice(replies: Sequence[Routing], fraction: float) -> float:

@@ -23,6 +23,7 @@ _CONNECTION_FAILURES = ("failed to connect", "errors resolving", "DNS resolution
 class Client:
     """Calls a service at HOST:PORT. `token` defaults to NUMOE_TOKEN, and `timeout` is in seconds for each call.
 
+    `model` names one of the service's models for every call. `generate` and `stream` also take it as an option.
     Unless `plaintext`, it uses TLS if NUMOE_TLS_CA is set, with NUMOE_TLS_CERT and NUMOE_TLS_KEY if they are too.
     Replies are the messages of inference.proto and control.proto. Failures are `NumoeError`s.
     """
@@ -34,7 +35,9 @@ class Client:
         token: str | None = None,
         timeout: float | None = None,
         plaintext: bool = False,
+        model: str = "",
     ) -> None:
+        self.model = model
         self._address = address
         security = Security.from_environment()
         transport_security = Security() if plaintext else security
@@ -50,11 +53,11 @@ class Client:
         Other options are the fields of `GenerateRequest` and `Sampling`. A field that holds JSON also takes a dict.
         """
         with self._errors():
-            return self._inference.Generate(_request(prompt, **options), **self._options)
+            return self._inference.Generate(self._request(prompt, options), **self._options)
 
     def stream(self, prompt: str | None = None, **options: Any) -> Iterator[pb.GenerateReply]:
         """Like `generate`, but yields the reply as it grows. Closing the iterator cancels the request."""
-        call = self._inference.GenerateStream(_request(prompt, **options), **self._options)
+        call = self._inference.GenerateStream(self._request(prompt, options), **self._options)
         try:
             with self._errors():
                 yield from call
@@ -64,51 +67,71 @@ class Client:
     def score(self, token_ids: Sequence[int]) -> list[float]:
         """Returns the log-probability of each token after the first, given those before it."""
         with self._errors():
-            reply = self._inference.Score(pb.ScoreRequest(token_ids=token_ids), **self._options)
+            reply = self._inference.Score(pb.ScoreRequest(token_ids=token_ids, model=self.model), **self._options)
         return list(reply.logprobs)
+
+    def embed(self, inputs: Sequence[str | Sequence[int]], **options: Any) -> list[list[float]]:
+        """Returns a vector for each text, or list of tokens. Options are the fields of `EmbedRequest`."""
+        if isinstance(inputs, str):
+            raise TypeError("give a list of texts")
+        given = [
+            pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=each) for each in inputs
+        ]
+        options.setdefault("model", self.model)
+        with self._errors():
+            reply = self._inference.Embed(pb.EmbedRequest(inputs=given, **options), **self._options)
+        return [list(embedding.values) for embedding in reply.embeddings]
+
+    def rerank(self, query: str, documents: Sequence[str]) -> list[float]:
+        """Returns each document's score, from 0 to 1."""
+        request = pb.RerankRequest(query=query, documents=documents, model=self.model)
+        with self._errors():
+            return list(self._inference.Rerank(request, **self._options).scores)
 
     def tokenize(self, text: str) -> list[int]:
         with self._errors():
-            reply = self._inference.Tokenize(pb.TokenizeRequest(text=text), **self._options)
+            reply = self._inference.Tokenize(pb.TokenizeRequest(text=text, model=self.model), **self._options)
         return list(reply.token_ids)
 
     def tokenize_prompt(self, prompt: str | None = None, **options: Any) -> list[int]:
         """Returns the tokens that `generate` would continue."""
         with self._errors():
-            reply = self._inference.TokenizePrompt(_request(prompt, **options), **self._options)
+            reply = self._inference.TokenizePrompt(self._request(prompt, options), **self._options)
         return list(reply.token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         with self._errors():
-            reply = self._inference.Detokenize(pb.DetokenizeRequest(token_ids=token_ids), **self._options)
+            reply = self._inference.Detokenize(
+                pb.DetokenizeRequest(token_ids=token_ids, model=self.model), **self._options
+            )
         return reply.text
 
     def status(self) -> control_pb2.StatusReply:
         with self._errors():
-            return self._control.Status(control_pb2.StatusRequest(), **self._options)
+            return self._control.Status(control_pb2.StatusRequest(model=self.model), **self._options)
 
     def routing(self) -> list[list[int]]:
         """Returns, for each block, how many rows have been sent to each of its experts."""
         with self._errors():
-            reply = self._control.Routing(control_pb2.RoutingRequest(), **self._options)
+            reply = self._control.Routing(control_pb2.RoutingRequest(model=self.model), **self._options)
         return [list(layer.counts) for layer in reply.layers]
 
     def apply(self, deployment: str = "", *, rebalance: bool = False) -> control_pb2.StatusReply:
         """Moves to the placement in the text of a deployment file. The client's token must be the admin token."""
-        request = control_pb2.ApplyRequest(deployment=deployment, rebalance=rebalance)
+        request = control_pb2.ApplyRequest(deployment=deployment, rebalance=rebalance, model=self.model)
         with self._errors():
             return self._control.Apply(request, **self._options)
 
     def rehearse(self, deployment: str = "", *, rebalance: bool = False) -> list[str]:
         """Returns a sentence for each thing that `apply` would move."""
-        request = control_pb2.ApplyRequest(deployment=deployment, rebalance=rebalance)
+        request = control_pb2.ApplyRequest(deployment=deployment, rebalance=rebalance, model=self.model)
         with self._errors():
             return list(self._control.Rehearse(request, **self._options).moves)
 
     def export(self) -> str:
         """Returns the deployment in force as a file's text. A service that has keys asks for the admin token."""
         with self._errors():
-            return str(self._control.Export(control_pb2.ExportRequest(), **self._options).deployment)
+            return str(self._control.Export(control_pb2.ExportRequest(model=self.model), **self._options).deployment)
 
     def close(self) -> None:
         self._channel.close()
@@ -118,6 +141,9 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _request(self, prompt: str | None, options: dict[str, Any]) -> pb.GenerateRequest:
+        return _request(prompt, **{"model": self.model, **options})
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

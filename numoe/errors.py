@@ -29,3 +29,15 @@ class DeadlineError(NumoeError):
     """The request took longer than its time limit."""
 
     status = "DEADLINE_EXCEEDED"
+
+
+class UnknownModelError(InputError):
+    """The service has no model of that name."""
+
+    status = "NOT_FOUND"
+
+
+class UnsupportedError(InputError):
+    """The model cannot do this kind of work, or has not been set up for it."""
+
+    status = "UNIMPLEMENTED"

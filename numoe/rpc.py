@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import grpc
 
-from numoe.errors import BusyError, InputError, NumoeError, UnavailableError
+from numoe.errors import BusyError, InputError, NumoeError, UnavailableError, UnknownModelError, UnsupportedError
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 MAX_MESSAGE_BYTES = 32 << 20
@@ -39,6 +39,8 @@ _ERROR_OF_STATUS: dict[grpc.StatusCode, type[NumoeError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InputError,
     grpc.StatusCode.UNAUTHENTICATED: InputError,
     grpc.StatusCode.PERMISSION_DENIED: InputError,
+    grpc.StatusCode.NOT_FOUND: UnknownModelError,
+    grpc.StatusCode.UNIMPLEMENTED: UnsupportedError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: BusyError,
 }

@@ -85,6 +85,7 @@ class SequenceRows:
     pages: Sequence[int] = ()  # This is the sequence's whole page table.
     state: StateSlots = StateSlots()
     targets: Sequence[int] = ()  # For each row, this has the token that follows it.
+    returned_states: int = 0  # So many of the last rows give their final hidden states, instead of scores or tokens.
     window_pages: Sequence[int] = ()  # If windows have pages of their own, this is the end of their table.
     first_window_page: int = 0  # The pages before this one have been freed.
 
@@ -103,7 +104,7 @@ class SequenceRows:
     def output_count(self) -> int:
         """The number of rows that need logits."""
         if self.sampler is None:
-            return len(self.targets)
+            return len(self.targets) + self.returned_states
         return 1 + self.draft_count
 
     @property
@@ -141,12 +142,14 @@ class SequenceResult:
     top_tokens: list[int] = field(default_factory=list)  # Each token has `top_logprobs` of them, the likeliest first.
     top_logprobs: list[float] = field(default_factory=list)
     surprise_limit: float = 0  # This is Mirostat's state after the last token.
+    states: bytes = b""  # These are the hidden states that were asked for, one after another, in float32.
 
     def extend(self, later: "SequenceResult") -> None:
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.top_tokens += later.top_tokens
         self.top_logprobs += later.top_logprobs
+        self.states += later.states
         self.surprise_limit = later.surprise_limit
 
 

@@ -28,7 +28,12 @@ def result_to_proto(result: StepResult) -> pb.StepResult:
 def result_from_proto(message: pb.StepResult) -> StepResult:
     return [
         SequenceResult(
-            list(each.tokens), list(each.logprobs), list(each.top_tokens), list(each.top_logprobs), each.surprise_limit
+            list(each.tokens),
+            list(each.logprobs),
+            list(each.top_tokens),
+            list(each.top_logprobs),
+            each.surprise_limit,
+            each.states,
         )
         for each in message.sequences
     ]
@@ -49,6 +54,7 @@ def _rows_to_proto(rows: SequenceRows) -> pb.SequenceRows:
         pages=rows.pages,
         state=pb.StateSlots(**vars(rows.state)),
         targets=rows.targets,
+        returned_states=rows.returned_states,
         sampler=_sampler_to_proto(rows.sampler) if rows.sampler else None,
         draft_count=rows.draft_count,
         recent=rows.recent,
@@ -72,6 +78,7 @@ def _rows_from_proto(message: pb.SequenceRows) -> SequenceRows:
         pages=list(message.pages),
         state=StateSlots(state.source, state.slot, state.settled, state.settles),
         targets=list(message.targets),
+        returned_states=message.returned_states,
         sampler=sampler_from_proto(message.sampler) if message.HasField("sampler") else None,
         draft_count=message.draft_count,
         recent=list(message.recent),

@@ -8,6 +8,7 @@ for name in list(os.environ):
     if name.startswith("NUMOE_") and name.endswith(("_TOKEN", "_CA", "_CERT", "_KEY")):
         del os.environ[name]
 os.environ.pop("NUMOE_ISA", None)
+os.environ["NUMOE_CORE_GROUP"] = f"tests-{os.getpid()}"  # Tests that run side by side must not see each other.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 

@@ -9,6 +9,7 @@ mkdir -p "$tools/bin"
 packages=()
 [ -d /usr/include/simde ] || packages+=(libsimde-dev)
 [ -n "$(compgen -G '/usr/share/vulkan/icd.d/lvp_icd*')" ] || packages+=(mesa-vulkan-drivers)
+command -v chromium >/dev/null || packages+=(chromium)
 command -v clang >/dev/null || packages+=(clang)
 command -v ip >/dev/null || packages+=(iproute2)
 command -v numactl >/dev/null || packages+=(numactl)

@@ -38,6 +38,7 @@ def test_the_wheel_runs_outside_the_checkout(wheel, granite, tmp_path):
     """The new environment gets only what the wheel asks for, so a dependency that is not declared fails here."""
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == PACKAGES
+    assert {"index.html", "main.js", "page.css"} < {name.rpartition("server/page/")[2] for name in names}
 
     programs = tmp_path / "env" / "bin"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", programs.parent], check=True)

@@ -267,6 +267,9 @@ class GraphBuilder:
         self.append(ops.RecallStates(out))
         return out
 
+    def return_states(self, x: Rows) -> None:
+        self.append(ops.ReturnStates(x))
+
     def sample(self, logits: Rows, scale: float) -> None:
         self.append(ops.Sample(logits, scale))
 

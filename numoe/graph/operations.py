@@ -520,6 +520,21 @@ class RecallStates(Operation):
 
 
 @dataclass(frozen=True)
+class ReturnStates(Operation):
+    """Leaves the rows that the output layer has read where the step's result can take them."""
+
+    x: Rows
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return (self.x,)
+
+    @property
+    def writes(self) -> tuple[Rows, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
 class Sample(Operation):
     """Samples or scores each row, as the step asks."""
 

@@ -27,6 +27,8 @@ from numoe.plan import EMBEDDINGS, EXPERTS, Shard
 
 Block = tuple[Sublayer, ...]
 
+CLASSIFIER = "cls.output.weight"  # A reranker has this among its skipped tensors, since no worker needs it.
+
 
 @dataclass(frozen=True)
 class LanguageModel:

@@ -28,7 +28,7 @@ if _version_not_supported:
 class InferenceStub:
     """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading, is stopping or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE. An unknown model is NOT_FOUND.
     """
 
     def __init__(self, channel):
@@ -52,6 +52,16 @@ class InferenceStub:
                 request_serializer=numoe_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_inference__pb2.ScoreReply.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/numoe.v1.Inference/Embed',
+                request_serializer=numoe_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_inference__pb2.EmbedReply.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/numoe.v1.Inference/Rerank',
+                request_serializer=numoe_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_inference__pb2.RerankReply.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/numoe.v1.Inference/Tokenize',
                 request_serializer=numoe_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -72,7 +82,7 @@ class InferenceStub:
 class InferenceServicer:
     """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading, is stopping or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE. An unknown model is NOT_FOUND.
     """
 
     def Generate(self, request, context):
@@ -92,6 +102,20 @@ class InferenceServicer:
 
     def Score(self, request, context):
         """Says how likely the model finds a text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Makes a vector of each text. A model that is not set up for it gives UNIMPLEMENTED, as it does for Rerank.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Says how well each document answers a query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -136,6 +160,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=numoe_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
                     response_serializer=numoe_dot_v1_dot_inference__pb2.ScoreReply.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=numoe_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_inference__pb2.EmbedReply.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=numoe_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=numoe_dot_v1_dot_inference__pb2.RerankReply.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=numoe_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
@@ -162,7 +196,7 @@ def add_InferenceServicer_to_server(servicer, server):
 class Inference:
     """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading, is stopping or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE. An unknown model is NOT_FOUND.
     """
 
     @staticmethod
@@ -236,6 +270,60 @@ class Inference:
             '/numoe.v1.Inference/Score',
             numoe_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
             numoe_dot_v1_dot_inference__pb2.ScoreReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Inference/Embed',
+            numoe_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            numoe_dot_v1_dot_inference__pb2.EmbedReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Inference/Rerank',
+            numoe_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            numoe_dot_v1_dot_inference__pb2.RerankReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -29,7 +29,7 @@ GRPC_VERSION: str
 class InferenceStub:
     """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading, is stopping or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE. An unknown model is NOT_FOUND.
     """
 
     @_typing.overload
@@ -44,6 +44,10 @@ class InferenceStub:
     """
     Score: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreReply]
     """Says how likely the model finds a text."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedReply]
+    """Makes a vector of each text. A model that is not set up for it gives UNIMPLEMENTED, as it does for Rerank."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankReply]
+    """Says how well each document answers a query."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeReply]
     """Adds no tokens of its own. A control token that is spelled out in the text becomes that token."""
     TokenizePrompt: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.TokenizeReply]
@@ -55,7 +59,7 @@ class InferenceStub:
 class InferenceAsyncStub(InferenceStub):
     """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading, is stopping or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE. An unknown model is NOT_FOUND.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -67,6 +71,10 @@ class InferenceAsyncStub(InferenceStub):
     """
     Score: _aio.UnaryUnaryMultiCallable[_inference_pb2.ScoreRequest, _inference_pb2.ScoreReply]  # type: ignore[assignment]
     """Says how likely the model finds a text."""
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedReply]  # type: ignore[assignment]
+    """Makes a vector of each text. A model that is not set up for it gives UNIMPLEMENTED, as it does for Rerank."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankReply]  # type: ignore[assignment]
+    """Says how well each document answers a query."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeReply]  # type: ignore[assignment]
     """Adds no tokens of its own. A control token that is spelled out in the text becomes that token."""
     TokenizePrompt: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.TokenizeReply]  # type: ignore[assignment]
@@ -77,7 +85,7 @@ class InferenceAsyncStub(InferenceStub):
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """The public API. If the service has keys, calls carry one as `authorization: Bearer KEY`.
     Bad input is INVALID_ARGUMENT, a full queue is RESOURCE_EXHAUSTED, and a model that is still
-    loading, is stopping or has lost a worker is UNAVAILABLE.
+    loading, is stopping or has lost a worker is UNAVAILABLE. An unknown model is NOT_FOUND.
     """
 
     @_abc_1.abstractmethod
@@ -105,6 +113,22 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.ScoreReply, _abc.Awaitable[_inference_pb2.ScoreReply]]:
         """Says how likely the model finds a text."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedReply, _abc.Awaitable[_inference_pb2.EmbedReply]]:
+        """Makes a vector of each text. A model that is not set up for it gives UNIMPLEMENTED, as it does for Rerank."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.RerankReply, _abc.Awaitable[_inference_pb2.RerankReply]]:
+        """Says how well each document answers a query."""
 
     @_abc_1.abstractmethod
     def Tokenize(

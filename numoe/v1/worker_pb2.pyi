@@ -1310,6 +1310,7 @@ class SequenceRows(_message.Message):
     SURPRISE_LIMIT_FIELD_NUMBER: _builtins.int
     WINDOW_PAGES_FIELD_NUMBER: _builtins.int
     FIRST_WINDOW_PAGE_FIELD_NUMBER: _builtins.int
+    RETURNED_STATES_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     draft_count: _builtins.int
     mask: _builtins.bytes
@@ -1317,6 +1318,7 @@ class SequenceRows(_message.Message):
     breakers: _builtins.bytes
     surprise_limit: _builtins.float
     first_window_page: _builtins.int
+    returned_states: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1357,10 +1359,11 @@ class SequenceRows(_message.Message):
         surprise_limit: _builtins.float = ...,
         window_pages: _abc.Iterable[_builtins.int] | None = ...,
         first_window_page: _builtins.int = ...,
+        returned_states: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "sampler", b"sampler", "state", b"state", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "breakers", b"breakers", "draft_count", b"draft_count", "first_window_page", b"first_window_page", "forced", b"forced", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "sampler", b"sampler", "state", b"state", "stop_tokens", b"stop_tokens", "surprise_limit", b"surprise_limit", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "window_pages", b"window_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "breakers", b"breakers", "draft_count", b"draft_count", "first_window_page", b"first_window_page", "forced", b"forced", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "returned_states", b"returned_states", "sampler", b"sampler", "state", b"state", "stop_tokens", b"stop_tokens", "surprise_limit", b"surprise_limit", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
@@ -1431,7 +1434,9 @@ class SequenceResult(_message.Message):
     TOP_TOKENS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     SURPRISE_LIMIT_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
     surprise_limit: _builtins.float
+    states: _builtins.bytes
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1448,10 +1453,11 @@ class SequenceResult(_message.Message):
         top_tokens: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         surprise_limit: _builtins.float = ...,
+        states: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "surprise_limit", b"surprise_limit", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "states", b"states", "surprise_limit", b"surprise_limit", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,7 +12,7 @@ from numoe.checkpoint.weight_types import F32, INTEGERS, NATIVE, Q8_0
 from numoe.errors import InputError
 from numoe.models.families.registry import find_family
 from numoe.models.hyperparameters import GgufHyperparameters
-from numoe.models.model import LanguageModel
+from numoe.models.model import CLASSIFIER, LanguageModel
 from numoe.models.reading.adapters import with_adapter
 from numoe.models.reading.assembly import assemble, check_tensors, may_hold_integers, stays_float32
 from numoe.models.reading.gguf_keys import refuse_unread_keys
@@ -31,7 +31,7 @@ def read_gguf(path: Path, changes: Changes) -> LanguageModel:
     tensors = {}
     skipped = {}
     for name, tensor in with_gguf_scales(header.tensors, path, family.own_scales).items():
-        if name.startswith(_VISION_PREFIXES):
+        if name.startswith(_VISION_PREFIXES) or name == CLASSIFIER:
             skipped[name] = tensor
         else:
             tensors[name] = _with_held_type(name, tensor, path)

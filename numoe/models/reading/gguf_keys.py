@@ -15,7 +15,7 @@ _HARMLESS_SECTIONS = ("general", "tokenizer", "split", "quantize", "imatrix", "t
 _HARMLESS_KEYS = re.compile(
     r"vocab_size|(expert_(shared_)?)?feed_forward_length|expert_(shared|used)_count|leading_dense_block_count"
     r"|attention\.(q_lora_rank|value_length|recurrent_layers)|ssm\.inner_size"
-    r"|full_attention_interval|rope\.scaling\.finetuned|tensor_data_layout|pooling_type"
+    r"|full_attention_interval|rope\.scaling\.finetuned|tensor_data_layout|pooling_type|classifier\.output_labels"
     r"|rope\.dimension_sections|.*mrope.*|vision\..*|.*_token_id"
 )
 _ROTATED_WEIGHTS = re.compile(r"^prism\.|hadamard", re.IGNORECASE)

@@ -92,4 +92,5 @@ class OutputLayer(Sublayer):
     def build(self, layer: Layer) -> None:
         x = self.reader.build(layer, layer.values.pop(RESIDUAL))
         logits = layer.graph.join(self.projection.run(layer, x))
+        layer.graph.return_states(x)
         layer.graph.sample(logits, 1 / self.logit_divisor)

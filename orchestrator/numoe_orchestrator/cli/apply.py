@@ -22,7 +22,7 @@ def main(args: Namespace) -> None:
     token = Security.from_environment().admin_token
     if not token:
         raise InputError("Set NUMOE_ADMIN_TOKEN to the one that the service was started with.")
-    with Client(str(address or rpc.DEFAULT_ADDRESS), token=token) as client:
+    with Client(str(address or rpc.DEFAULT_ADDRESS), token=token, model=args.model) as client:
         if not args.dry_run:
             print_status(client.apply(text, rebalance=args.rebalance), args.json)
             return

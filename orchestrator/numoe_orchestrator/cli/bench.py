@@ -13,7 +13,7 @@ from numoe_orchestrator.cli import bench_profile, bench_table, display, sweep
 from numoe_orchestrator.cli.bench_table import Run
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
-from numoe_orchestrator.cli.setup import setup_from
+from numoe_orchestrator.cli.setup import catalog_from
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.service.benchmark import Benchmark, Workload
 
@@ -88,7 +88,7 @@ def _run(
 ) -> tuple[Run | None, dict[str, Any]]:
     """Returns what the table shows, and what --json prints. A sweep measures no placement twice."""
     workload = _workload_from(args)
-    with Session(setup_from(args, deployment)) as session:
+    with Session(catalog_from(args, deployment)) as session:
         case = (id(args), session.service.supervisor.arrangement.planned.plan)
         if case in measured:
             twin = bench_table.settings_text(measured[case]["same_as"])

@@ -58,7 +58,7 @@ _BENCH = [
     _idle_at("-nopo --no-op-offload [0|1]", "0", command="bench"),
     _becomes("-nopo --no-op-offload [0|1]", "--no-host", command="bench"),
     _idle_at("-embd --embeddings 0|1", "0", command="bench"),
-    *_refused("numoe makes no embeddings.", "-embd --embeddings 0|1", command="bench"),
+    *_refused("numoe times only prompts and generation.", "-embd --embeddings 0|1", command="bench"),
     *_refused("Use -o, and redirect standard output.", "-oe --output-err FORMAT", command="bench"),
     *_idle(
         "numoe has one way of doing this.",
@@ -115,10 +115,14 @@ _MODEL = [
         "--fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-30b-default",
         "--fim-qwen-7b-spec --fim-qwen-14b-spec",
     ),
-    *_refused(
-        "Start one service for each model.",
-        "--models-dir PATH; MODELS_DIR",
-        "--models-preset PATH; MODELS_PRESET",
+    _works("--models-dir PATH", "MODELS_DIR"),
+    _works("--models-max N", "MODELS_MAX"),
+    _works("--sleep-idle-seconds SECONDS"),
+    *_refused("List the models under `models` in a deployment file.", "--models-preset PATH; MODELS_PRESET"),
+    *_idle(
+        "A model loads when a request names it, and the planner says what fits.",
+        "--models-autoload --no-models-autoload",
+        "--models-memory-margin N",
     ),
     *_refused("Adapters are merged at start-up. Leave out those that should not apply.", "--lora-init-without-apply"),
     *_refused(
@@ -142,12 +146,11 @@ _MODEL = [
         "-hffv --hf-file-v FILE",
         "--vision-gemma-4b-default --vision-gemma-12b-default",
     ),
-    *_refused(
-        "numoe makes no embeddings. Use llama-server for those.",
-        "--embedding --embeddings; EMBEDDINGS",
-        "--rerank --reranking; RERANKING",
-        "--embd-gemma-default",
-    ),
+    _works("--embedding --embeddings", "EMBEDDINGS"),
+    _works("--pooling KIND", "POOLING", "Every kind but `none`."),
+    _becomes("--rerank --reranking", "--pooling rank", variable="RERANKING"),
+    *_idle("An embedding has length 1, unless its request says otherwise.", "--embd-normalize KIND"),
+    *_refused("numoe embeds only with decoders, such as Qwen3-Embedding.", "--embd-gemma-default"),
     *_idle(
         "It belongs to a feature that numoe lacks, and that another option would switch on.",
         "-gaw --grp-attn-w N",
@@ -157,9 +160,6 @@ _MODEL = [
         "--image-min-tokens --image-max-tokens --mtmd-batch-max-tokens -tm --threads-mtmd N",
         "--video-fps --video-timestamp-interval --video-ffmpeg-dir --media-path VALUE",
         "--tts-use-guide-tokens",
-        "--pooling --embd-normalize KIND",
-        "--models-max --models-memory-margin N",
-        "--models-autoload --no-models-autoload",
         "--adaptive-decay --dynatemp-exp N",
     ),
 ]
@@ -224,7 +224,6 @@ _PLACEMENT = [
         "-dexp --defer-experts -prexp --prefetch-experts",
         "--check-tensors -vq --validate-quants",
         "--warmup --no-warmup",
-        "--sleep-idle-seconds SECONDS",
     ),
     *_idle(
         "The kernels have one way of doing this.",
@@ -381,9 +380,10 @@ _SERVER = [
     _works("--no-slots", "!ENDPOINT_SLOTS"),
     _works("--log-disable"),
     _becomes("--log-jsonl", "--log-format json"),
+    _works("--ui --webui", "UI"),
+    _works("--no-ui --no-webui", "!UI"),
     *_idle(
-        "numoe has no web page.",
-        "--ui --webui --no-ui --no-webui; UI",
+        "numoe's page is its own, and keeps its settings in the browser.",
         "--ui-config --webui-config --ui-config-file --webui-config-file --path VALUE",
         "--no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent",
     ),

@@ -34,7 +34,7 @@ def main(args: Namespace) -> None:
     samples = _LoadSamples()
     with (
         ThreadPoolExecutor(args.parallel) as pool,
-        Client(str(args.grpc or rpc.DEFAULT_ADDRESS), token=client_key(args)) as client,
+        Client(str(args.grpc or rpc.DEFAULT_ADDRESS), token=client_key(args), model=args.model) as client,
     ):
         vocabulary = range(client.status().vocabulary)
         prefix = random.choices(vocabulary, k=args.shared)

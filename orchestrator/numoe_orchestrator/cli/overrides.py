@@ -5,12 +5,13 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-from numoe.errors import InputError
+from numoe.errors import InputError, UnknownModelError
 from numoe.limits import MAX_STEP_ROWS
 from numoe_orchestrator.config.deployment import (
     ROPE_OVERRIDES,
     Deployment,
     Draft,
+    ListedModel,
     Model,
     Placement,
     Worker,
@@ -19,12 +20,16 @@ from numoe_orchestrator.config.deployment import (
 )
 from numoe_orchestrator.config.file_values import CACHE_SIZE, PROPORTIONS
 from numoe_orchestrator.config.model_changes import read_adapters, read_metadata_overrides
+from numoe_orchestrator.config.model_list import one_model
 
 _KEYS_FOR_DRAFT = ("quantize", "step_rows", "cache_type_k", "cache_type_v", "states")
 
 
 def deployment_from(args: Namespace) -> Deployment:
-    deployment = deployment_with_source(args)
+    return with_flags(deployment_with_source(args), args)
+
+
+def with_flags(deployment: Deployment, args: Namespace) -> Deployment:
     model = _model(deployment.model, args)
     return deployment.changed(
         model=model,
@@ -35,16 +40,33 @@ def deployment_from(args: Namespace) -> Deployment:
 
 
 def deployment_with_source(args: Namespace) -> Deployment:
-    """Applies only the flags that name the model."""
+    """Applies only the flags that name the model. Where there are several, -m may give the name of one."""
+    whole = whole_deployment(args)
+    try:
+        return one_model(whole, args.model or "")
+    except UnknownModelError as error:
+        raise InputError(f"{error} Give its name with -m.") from None
+
+
+def whole_deployment(args: Namespace) -> Deployment:
+    """Applies only the flags that name models."""
     if args.hf_file and not args.hf_repo:
         raise InputError("-hff names a file in a repository. Name that with -hf.")
     source = _hub_source(args.hf_repo, args.hf_file) or args.model
+    folder = getattr(args, "models_dir", None)
+    if folder == "":
+        raise InputError("--models-dir is empty, perhaps because a variable is not set.")
+    listed = (ListedModel(folder=folder),) if folder else ()
     if args.file:
         deployment = _deployment_file(args)
     elif source and source.strip():
         deployment = Deployment(model=Model(source=source))
+    elif listed:
+        deployment = Deployment(models=listed)
     else:
         raise InputError("Name a model with -m MODEL, or a deployment file with -f FILE.")
+    if listed:
+        deployment = deployment.changed(models=listed)
     return deployment.changed(model=deployment.model.changed(**_given(source=source)))
 
 
@@ -86,6 +108,7 @@ def _model(model: Model, args: Namespace) -> Model:
         cache_type_k=args.cache_type_k,
         cache_type_v=args.cache_type_v,
         swa_full=args.swa_full,
+        pooling=getattr(args, "pooling", None),
         mtp=args.mtp if args.draft_max and args.command not in ("bench", "perplexity") else False,
         **{key: getattr(args, key) or None for key in ROPE_OVERRIDES},
     )

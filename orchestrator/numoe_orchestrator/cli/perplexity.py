@@ -10,7 +10,7 @@ from numoe.v1.inference_pb2 import ScoreRequest
 from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
-from numoe_orchestrator.cli.setup import setup_from
+from numoe_orchestrator.cli.setup import catalog_from
 from numoe_orchestrator.config.expert_profile import save_profile
 from numoe_orchestrator.config.text_files import read_text
 from numoe_orchestrator.requests.callers import Caller
@@ -26,7 +26,7 @@ def main(args: Namespace) -> None:
     if args.ctx_size < 4:
         raise InputError("-c must be at least 4 to leave anything to score.")
     text = read_text(args.text, MAX_TEXT_CHARACTERS).replace("\r\n", "\n").removesuffix("\n")
-    with Session(setup_from(args, deployment_from(args))) as session:
+    with Session(catalog_from(args, deployment_from(args))) as session:
         losses = _losses(session, text, args)
         if args.save_profile:
             save_profile(session.call(session.service.routing()), args.save_profile)

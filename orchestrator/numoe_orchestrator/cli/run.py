@@ -12,7 +12,7 @@ from numoe_orchestrator.cli import display
 from numoe_orchestrator.cli.conversation import Conversation
 from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Ports, Session
-from numoe_orchestrator.cli.setup import setup_from
+from numoe_orchestrator.cli.setup import catalog_from
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.expert_profile import save_profile
 from numoe_orchestrator.config.flags.parsing import unescaped
@@ -27,10 +27,10 @@ def main(args: Namespace) -> None:
     prompt = _text_of(args.prompt, args.prompt_file, args.escape)
     if prompt == "" or (prompt is None and args.json):
         raise InputError("Give a prompt with -p TEXT.")
-    setup = setup_from(args, deployment_from(args))
+    catalog = catalog_from(args, deployment_from(args))
     token = secrets.token_hex(16)
     with (
-        Session(setup, Ports(grpc=Address("127.0.0.1", 0)), keyring=Keyring([ApiKey(token)])) as session,
+        Session(catalog, Ports(grpc=Address("127.0.0.1", 0)), keyring=Keyring([ApiKey(token)])) as session,
         Client(str(session.ports.grpc), token=token, plaintext=True) as client,
     ):
         has_template = session.service.inference.tokenizer.vocabulary.chat_template is not None

@@ -3,7 +3,6 @@
 import logging
 import signal
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from numoe import __version__
@@ -16,7 +15,7 @@ from numoe_orchestrator.cli.logs import log_as_a_service, log_only_errors
 from numoe_orchestrator.cli.main import Interrupted
 from numoe_orchestrator.cli.serve_settings import served_deployment
 from numoe_orchestrator.cli.session import Ports, Session, end_process_in_time
-from numoe_orchestrator.cli.setup import setup_from
+from numoe_orchestrator.cli.setup import catalog_from
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.deployment import Serve
 from numoe_orchestrator.config.origins import Origins
@@ -45,19 +44,19 @@ def main(args: Namespace) -> None:
         log_only_errors()
 
     log.info("Starting numoe %s.", __version__)
-    setup = replace(setup_from(args, deployment), cache_folder=cache_folder)
-    with Session(setup, ports, security, keyring, Origins(serve.cors_origins)) as session:
+    catalog = catalog_from(args, deployment, cache_folder)
+    with Session(catalog, ports, security, keyring, Origins(serve.cors_origins), args.webui) as session:
         try:
             _announce(session, args.json)
             session.wait_for_a_signal_or_failure()
         except Interrupted as interruption:
             if interruption.signal_number == signal.SIGTERM:
                 log.info("Draining.")
-                session.call(session.services.drain(args.drain_timeout))
+                session.call(session.models.drain(args.drain_timeout))
             raise
         finally:
             log.info("Stopping.")
-            end_process_in_time(status=1 if session.service.failure else 0)
+            end_process_in_time(status=1 if session.models.failure else 0)
 
 
 def _announce(session: Session, as_json: bool) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from numoe_orchestrator.cli.flags import export_settings, parser_for
-from numoe_orchestrator.cli.overrides import deployment_from, read_flag
+from numoe_orchestrator.cli.overrides import deployment_from, read_flag, whole_deployment, with_flags
 from numoe_orchestrator.config import serve_keys
 from numoe_orchestrator.config.deployment import Deployment, Serve, load_deployment, with_absolute_paths
 from numoe_orchestrator.config.file_values import SIZE, as_list
@@ -32,7 +32,8 @@ def served_deployment(args: Namespace) -> Deployment:
             _set_flag(parser, action, getattr(in_file, key), args)
     export_settings(args)
     serve = with_absolute_paths(in_file.changed(**from_flags), Path())
-    return deployment_from(args).changed(serve=serve)
+    deployment = with_flags(whole_deployment(args), args) if args.command == "serve" else deployment_from(args)
+    return deployment.changed(serve=serve)
 
 
 def _declared_keys_from(args: Namespace) -> dict[str, Any]:

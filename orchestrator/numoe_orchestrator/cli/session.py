@@ -8,21 +8,21 @@ import queue
 import threading
 import time
 from collections.abc import Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 from numoe.errors import UnavailableError
 from numoe.security import Security
 from numoe_orchestrator.cli.display import loading_bar
-from numoe_orchestrator.cluster.cluster import Progress
+from numoe_orchestrator.cluster.cluster import Progress, ignore_progress
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.origins import Origins
 from numoe_orchestrator.requests.keyring import Keyring
 from numoe_orchestrator.server.grpc_server import start_grpc
 from numoe_orchestrator.server.metrics import Metrics
+from numoe_orchestrator.service.models import Models
 from numoe_orchestrator.service.service import Service
-from numoe_orchestrator.service.services import Services
-from numoe_orchestrator.service.setup import Setup
+from numoe_orchestrator.service.setup import Catalog
 
 Result = TypeVar("Result")
 
@@ -40,21 +40,23 @@ class Ports(NamedTuple):
 
 
 class Session:
-    """Inside `with`, the model answers. On leaving, however that happens, the workers have ended."""
+    """Inside `with`, the models answer. On leaving, however that happens, the workers have ended."""
 
-    services: Services
+    models: Models
 
     def __init__(
         self,
-        setup: Setup,
+        catalog: Catalog,
         ports: Ports | None = None,
         security: Security | None = None,
         keyring: Keyring | None = None,
         origins: Origins | None = None,
+        has_page: bool = False,
     ) -> None:
         self.ports = ports or Ports()  # Once the servers listen, this has the real ports in place of any 0.
         self.load_seconds = 0.0
-        self._setup = setup
+        self._catalog = catalog
+        self._has_page = has_page
         self._security = security or Security()
         self._keyring = keyring or Keyring()
         self._origins = origins or Origins(())
@@ -62,11 +64,15 @@ class Session:
 
     @property
     def service(self) -> Service:
-        return self.services.current
+        """This is for commands that have one model, which stays loaded."""
+        service = self.models.slots[0].service
+        assert service
+        return service
 
     def __enter__(self) -> Self:
         started = time.perf_counter()
-        with loading_bar(self._setup.name) as progress:
+        default = self._catalog.default
+        with loading_bar(default.name) if default else nullcontext(ignore_progress) as progress:
             self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
             self._loop = self._runner.get_loop()
             self._task = self._loop.create_task(self._serve(progress))
@@ -91,9 +97,9 @@ class Session:
 
     def wait_for_a_signal_or_failure(self) -> NoReturn:
         """A service that has failed must end, so that whatever has started it can start it again."""
-        while self.service.failure is None:
+        while self.models.failure is None:
             time.sleep(_SIGNAL_SECONDS)
-        raise UnavailableError(str(self.service.failure))
+        raise UnavailableError(str(self.models.failure))
 
     def _run_loop(self) -> None:
         with self._runner:
@@ -103,10 +109,10 @@ class Session:
         try:
             # The servers start first, to answer health checks, and stop first, to fail requests cleanly.
             async with AsyncExitStack() as workers, AsyncExitStack() as servers:
-                self.services = Services(self._setup)
-                metrics = Metrics(self.services, self._keyring)
+                self.models = Models(self._catalog)
+                metrics = Metrics(self.models, self._keyring)
                 self.ports = await self._start_servers(servers, metrics)
-                await self.services.start(workers, progress, metrics.observer_for)
+                await self.models.start(workers, progress, metrics.observer_for)
                 self._ready.set_result(None)
                 await asyncio.Event().wait()  # Leaving the session cancels this.
         except Exception as error:
@@ -117,12 +123,20 @@ class Session:
     async def _start_servers(self, stack: AsyncExitStack, metrics: Metrics) -> Ports:
         grpc, http, monitoring = self.ports
         if grpc:
-            grpc = await start_grpc(stack, self.services, metrics, grpc, self._security, self._keyring)
+            grpc = await start_grpc(stack, self.models, metrics, grpc, self._security, self._keyring)
         if http:
             from numoe_orchestrator.server.http_server import start_http  # This is slow to import.
 
             http, monitoring = await start_http(
-                stack, self.services, metrics, http, monitoring, self._security, self._keyring, self._origins
+                stack,
+                self.models,
+                metrics,
+                http,
+                monitoring,
+                self._security,
+                self._keyring,
+                self._origins,
+                self._has_page,
             )
         return Ports(grpc, http, monitoring)
 

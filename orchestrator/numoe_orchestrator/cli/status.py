@@ -21,10 +21,11 @@ TIMEOUT_SECONDS = 10
 def main(args: Namespace) -> None:
     address = str(args.grpc or rpc.DEFAULT_ADDRESS)
     if args.export:
-        with Client(address, token=Security.from_environment().admin_token, timeout=TIMEOUT_SECONDS) as client:
+        token = Security.from_environment().admin_token
+        with Client(address, token=token, timeout=TIMEOUT_SECONDS, model=args.model) as client:
             print(client.export(), end="")
         return
-    with Client(address, token=client_key(args), timeout=TIMEOUT_SECONDS) as client:
+    with Client(address, token=client_key(args), timeout=TIMEOUT_SECONDS, model=args.model) as client:
         status = client.status()
         if args.save_profile:
             save_profile(client.routing(), args.save_profile)
@@ -36,7 +37,12 @@ def print_status(status: StatusReply, as_json: bool) -> None:
     if as_json:
         report = {"model": status.model, "state": status.state, "context": status.context, "workers": workers}
         placement = MessageToDict(status.placement, preserving_proto_field_name=True)
-        display.print_json(report | {"placement": placement})
+        models = [{"name": model.name, "state": model.state} for model in status.models]
+        display.print_json(report | {"placement": placement, "models": models})
+        return
+    if len(status.models) > 1 or not workers:
+        display.print_table("Models", ("name", "state"), [[each.name, each.state] for each in status.models], 2)
+    if not workers:
         return
 
     columns = ["name", "kind", "state", "pid", "threads", "numa_node"]

@@ -16,6 +16,7 @@ from numoe.checkpoint.stamps import Stamp, check_unchanged
 from numoe.errors import UnavailableError
 from numoe.models.model import LanguageModel
 from numoe.plan import Plan
+from numoe.platform.core_claims import claiming
 from numoe.platform.memory import shared_memory
 from numoe.step import Step, StepResult
 from numoe.step_proto import result_from_proto, step_to_proto
@@ -24,6 +25,7 @@ from numoe_orchestrator.cluster.launchers import Connection
 from numoe_orchestrator.cluster.launchers.local import LocalWorker
 from numoe_orchestrator.cluster.members import Member
 from numoe_orchestrator.cluster.watchdog import Watchdog
+from numoe_orchestrator.hardware.number_lists import format_list
 
 REPORT_SECONDS = 1
 LOCATE_SECONDS = 5  # A report that locates pages has to walk the page tables.
@@ -76,6 +78,7 @@ class Cluster:
     async def start(self, progress: Progress = ignore_progress) -> None:
         """Returns once every worker has loaded. Whatever happens, the cluster must be closed in the end."""
         try:
+            self._claim_cores()
             self._shared_memory = self._stack.enter_context(shared_memory())
             await self._start_members(range(len(self.members)), progress)
         except OSError as error:
@@ -177,6 +180,22 @@ class Cluster:
             if error.code() is grpc.StatusCode.UNAVAILABLE:
                 await asyncio.wait([self._failure], timeout=_EXPLANATION_SECONDS)
             raise rpc.error_of(error.code(), error.details() or "") from None
+
+    def _claim_cores(self) -> None:
+        """Threads that spin on another process's cores would only keep each other waiting."""
+        spinning = [
+            cpu for worker in self.plan.workers if worker.exclusive and not worker.address for cpu in worker.cpus
+        ]
+        taken = self._stack.enter_context(claiming(spinning))
+        if not taken:
+            return
+        log.warning(
+            "Another numoe is using CPUs %s, so the threads here will not spin, and both will be slower. Give each its "
+            "own with --cpu-range, or serve all the models from one with --models-dir.",
+            format_list(taken),
+        )
+        workers = tuple(each if each.address else replace(each, exclusive=False) for each in self.plan.workers)
+        self.plan = replace(self.plan, workers=workers)
 
     async def _start_members(self, indices: Iterable[int], progress: Progress) -> None:
         latest = {index: pb.LoadProgress() for index in indices}

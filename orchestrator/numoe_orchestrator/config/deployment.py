@@ -12,7 +12,15 @@ from numoe.checkpoint.changes import Adapter, Changes
 from numoe.limits import MAX_SLOTS, MAX_STEP_ROWS, MAX_WORKERS
 from numoe_orchestrator.config import serve_keys, yaml_file
 from numoe_orchestrator.config.addresses import Address
-from numoe_orchestrator.config.choices import CACHE_TYPES, GPU_KINDS, ISAS, QUANTISATIONS, ROPE_SCALINGS, SPLITS
+from numoe_orchestrator.config.choices import (
+    CACHE_TYPES,
+    GPU_KINDS,
+    ISAS,
+    POOLINGS,
+    QUANTISATIONS,
+    ROPE_SCALINGS,
+    SPLITS,
+)
 from numoe_orchestrator.config.file_values import (
     CACHE_SIZE,
     PROPORTIONS,
@@ -34,6 +42,7 @@ from numoe_orchestrator.config.file_values import (
 from numoe_orchestrator.config.model_changes import absolute, read_adapters, read_metadata_overrides, write_adapters
 from numoe_orchestrator.config.origins import read_origins
 
+MAX_MODELS = 256
 MAX_RULES = 2048
 MAX_OVERRIDES = 256
 MAX_PATTERN_CHARACTERS = 4096
@@ -113,7 +122,7 @@ _Positive = Annotated[float, Field(gt=0, lt=1e18)]
 
 class Model(Section):
     source: Annotated[str, WRITTEN_AS_PATH] = Field(
-        min_length=1, description="A GGUF file, a Hugging Face folder, or a hub name."
+        default="", min_length=1, description="A GGUF file, a Hugging Face folder, or a hub name."
     )
     quantize: Annotated[str, one_of(*QUANTISATIONS)] = Field(
         default="q8_0", description="What safetensors become while loading."
@@ -144,6 +153,9 @@ class Model(Section):
     mtp: bool | None = Field(
         default=None,
         description="Whether to draft by multi-token prediction. The default is to, if the model has it and it fits.",
+    )
+    pooling: Annotated[str | None, one_of(*POOLINGS)] = Field(
+        default=None, description="How a text's hidden states become its embedding. The default is the model's own way."
     )
     lora: Annotated[tuple[Adapter, ...], _ADAPTERS, written_as(write_adapters)] = Field(
         default=(), description="LoRA adapters in GGUF, each as FILE or FILE:SCALE."
@@ -302,6 +314,45 @@ class Draft(Section):
     model: ModelOrSource
     placement: Placement = Placement()
 
+    @field_validator("model")
+    @classmethod
+    def _has_a_source(cls, model: Model) -> Model:
+        if not model.source:
+            raise ValueError("source needs a value.")
+        return model
+
+
+class ListedModel(Model):
+    """One of several models, or a folder of them."""
+
+    name: str = Field(
+        default="", min_length=1, max_length=256, description="What requests call it. The default is its file's name."
+    )
+    folder: Annotated[str, WRITTEN_AS_PATH] = Field(
+        default="", min_length=1, description="In place of source, as --models-dir: every model in this folder."
+    )
+    placement: Placement = Field(default=Placement(), description="These keys replace those at the top.")
+    draft: Draft | None = None
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if bool(self.source) == bool(self.folder) or (self.folder and self.name):
+            raise ValueError("give a source, which may have a name, or else a folder.")
+        return self
+
+
+def _folder_as_list(value: Any) -> Any:
+    """`models: DIR` is short for `models: [{folder: DIR}]`."""
+    return [{"folder": value}] if isinstance(value, str) else value
+
+
+_ListedOrSource = Annotated[ListedModel, BeforeValidator(_source_as_model, json_schema_input_type=str | ListedModel)]
+_ListOrFolder = Annotated[
+    tuple[_ListedOrSource, ...],
+    Field(max_length=MAX_MODELS),
+    BeforeValidator(_folder_as_list, json_schema_input_type=str | tuple[_ListedOrSource, ...]),
+]
+
 
 class _DeclaredServe(Section):
     grpc: Annotated[Address, _ADDRESS, _WRITTEN_AS_TEXT] = Field(
@@ -338,13 +389,22 @@ class Deployment(Section):
     removable = frozenset({"draft"})
 
     version: Annotated[Literal[1], BeforeValidator(read_scalar)] = 1
-    model: ModelOrSource
+    model: ModelOrSource = Field(
+        default=Model(), description="The model that is loaded at start-up. With no source, settings for all of models."
+    )
     workers: tuple[Worker, ...] = Field(
         default=(), max_length=MAX_WORKERS, description="The default is one for each NUMA node and one for each GPU."
     )
     placement: Placement = Placement()
     draft: Draft | None = Field(default=None, description="A second, smaller model on the same workers.")
     serve: Serve = Serve()
+    models: _ListOrFolder = Field(default=(), description="Models that load when requests name them, or their folder.")
+
+    @model_validator(mode="after")
+    def _has_a_model(self) -> Self:
+        if not self.model.source and not self.models:
+            raise ValueError(f"{'model.source' if 'model' in self.model_fields_set else 'model'} needs a value.")
+        return self
 
     @field_validator("workers")
     @classmethod
@@ -366,6 +426,7 @@ def _first_repeated(items: list[_Item]) -> _Item | None:
 
 
 _ModelSection = TypeVar("_ModelSection", Deployment, Draft)
+_AnyModel = TypeVar("_AnyModel", bound=Model)
 
 
 def load_deployment(path: Path) -> Deployment:
@@ -373,6 +434,8 @@ def load_deployment(path: Path) -> Deployment:
     deployment = _with_paths_from(path.parent, yaml_file.load(path, Deployment))
     if "serve" in deployment.model_fields_set:
         deployment = deployment.changed(serve=with_absolute_paths(deployment.serve, path.parent))
+    if deployment.models:
+        deployment = deployment.changed(models=tuple(_listed_from(path.parent, each) for each in deployment.models))
     if deployment.draft is None:
         return deployment
     return deployment.changed(draft=_with_paths_from(path.parent, deployment.draft))
@@ -385,13 +448,30 @@ def with_absolute_paths(serve: Serve, folder: Path) -> Serve:
 
 
 def _with_paths_from(folder: Path, section: _ModelSection) -> _ModelSection:
-    model = section.model.changed(source=_path_if_in(folder, section.model.source))
+    return section.changed(
+        model=_model_from(folder, section.model), placement=_placement_from(folder, section.placement)
+    )
+
+
+def _listed_from(folder: Path, listed: ListedModel) -> ListedModel:
+    listed = _model_from(folder, listed)
+    if listed.folder:
+        listed = listed.changed(folder=_path_if_in(folder, listed.folder))
+    if listed.draft:
+        listed = listed.changed(draft=_with_paths_from(folder, listed.draft))
+    return listed.changed(placement=_placement_from(folder, listed.placement))
+
+
+def _model_from(folder: Path, model: _AnyModel) -> _AnyModel:
+    if model.source:
+        model = model.changed(source=_path_if_in(folder, model.source))
     if model.lora:
         model = model.changed(lora=tuple(each._replace(path=_path_if_in(folder, each.path)) for each in model.lora))
-    placement = section.placement
-    if placement.profile:
-        placement = placement.changed(profile=_path_if_in(folder, placement.profile))
-    return section.changed(model=model, placement=placement)
+    return model
+
+
+def _placement_from(folder: Path, placement: Placement) -> Placement:
+    return placement.changed(profile=_path_if_in(folder, placement.profile)) if placement.profile else placement
 
 
 def _path_if_in(folder: Path, name: str) -> str:

@@ -144,6 +144,11 @@ def _without_companions(files: list[str], gguf_type: str) -> list[str]:
     return models or [file for file in ggufs if _MODEL_WITH_FEATURE.search(file)]
 
 
+def is_model_file(name: str) -> bool:
+    """Says whether a file of this name is a GGUF, and not one that only goes with a model."""
+    return bool(_without_companions([name], ""))
+
+
 def _files_of_type(files: list[str], gguf_type: str) -> list[str]:
     """Returns the first model of that type, or with that file's name. A model is one file or several splits."""
     name = re.sub(_GGUF_ENDING, "", gguf_type)

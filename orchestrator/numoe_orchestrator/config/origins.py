@@ -1,5 +1,6 @@
 """Which web pages may call the service, and under which host names."""
 
+import ipaddress
 from collections.abc import Collection
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -57,6 +58,18 @@ class Origins:
         if named is None:
             return False
         return _is_local(named.host) or any(named.host == origin.host for origin in self._allowed)
+
+
+def is_own_page(origin_header: str, host_header: str | None) -> bool:
+    """Says whether a page came from the port that it calls. Only an IP address proves that, since a name can move."""
+    origin = _parse_origin(origin_header)
+    if origin is None or origin != _parse_origin(f"{origin.scheme}://{host_header}"):
+        return False
+    try:
+        ipaddress.ip_address(origin.host)
+    except ValueError:
+        return False
+    return True
 
 
 def _parse_origin(text: str) -> _Origin | None:

@@ -14,6 +14,7 @@ from numoe_orchestrator.engine.kv_cache.disk import DiskTier
 from numoe_orchestrator.engine.scheduler import Scheduler
 from numoe_orchestrator.engine.sequence import Sequence
 from numoe_orchestrator.engine.speculative.advisor import DraftLengths
+from numoe_orchestrator.engine.turns import Turns
 
 
 @dataclass
@@ -34,7 +35,8 @@ class _Follower(NamedTuple):
 class Engine:
     """Keeps one batch in flight for each host, so that all hosts can work at once. Each such loop is a lane."""
 
-    def __init__(self, max_running: int, draft_lengths: DraftLengths, disk: DiskTier | None = None) -> None:
+    def __init__(self, max_running: int, draft_lengths: DraftLengths, disk: DiskTier | None, turns: Turns) -> None:
+        self._turns = turns
         self.scheduler = Scheduler(max_running, draft_lengths, disk)
         self._disk = disk
         self._followers: dict[Sequence, _Follower] = {}
@@ -111,6 +113,7 @@ class Engine:
             async with self._using_disk(cluster):
                 await cluster.unless_failed(*(self._run_lane(cluster, event) for event in self._lane_events))
         finally:
+            self._turns.give_up(self._lane_events[0])
             self._idle_lanes.clear()
             for failed in self.scheduler.stop():
                 self._followers[failed].advanced.set()
@@ -143,10 +146,13 @@ class Engine:
             event.clear()
             batch = self.scheduler.next_batch()
             if batch is None:
+                self._turns.give_up(event)
                 self._idle_lanes.add(event)
                 await event.wait()
                 self._idle_lanes.remove(event)
                 continue
+            if len(self._lane_events) == 1:  # A model that has several hosts is loaded alone.
+                await self._turns.take(event)
             await self._run_batch(cluster, batch, event)
             self.scheduler.end(batch)
             for idle_lane in self._idle_lanes:
@@ -170,7 +176,7 @@ class Engine:
                 if result.tokens or result.logprobs:
                     timeline.first_token = timeline.first_token or now
                     timeline.last_token = now
-                    advanced.set()
+                advanced.set()
 
 
 def _unfinished(sequences: Collection[Sequence]) -> list[Sequence]:

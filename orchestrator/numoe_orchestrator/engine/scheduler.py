@@ -26,6 +26,7 @@ class SchedulerTotals:
 
     preemptions: int = 0
     prompt_tokens_computed: int = 0
+    generated_tokens: int = 0
     draft_tokens: Counter[str] = field(default_factory=Counter)  # The keys are values of `DraftRequest.source`.
     accepted_tokens: Counter[str] = field(default_factory=Counter)
 
@@ -153,6 +154,7 @@ class Scheduler:
             self.totals.prompt_tokens_computed += min(sequence.cache.computed, sequence.prompt_length) - old_computed
 
         if result.tokens:
+            self.totals.generated_tokens += len(sequence.tokens) - old_length
             sequence.worker_losses = 0
             self._speculator.roll_back(sequence, old_length, accepted)
         if drafted:

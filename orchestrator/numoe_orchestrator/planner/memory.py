@@ -112,6 +112,8 @@ def _handed_bytes(problem: Problem, plan: ModelPlan, worker: int, layers: list[i
         shapes += [residual, residual]  # The stream and its normed copy stay alive while the worker's own shards run.
         if len(problem.workers.plans) > 1 and any(stage.worker == worker for stage in plan.stages):
             shapes.append(residual)  # This is the input of a call.
+    if model.layers in layers:
+        shapes.append(RowsShape(model.embedding.hidden, only_outputs=True))  # These are the states that are returned.
     if model.layers in layers and len(plan.shards_of(OUTPUT, model.layers)) > 1:
         shapes.append(RowsShape(model.vocabulary, only_outputs=True))  # The shards' logits are joined here.
 

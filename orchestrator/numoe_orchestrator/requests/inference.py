@@ -118,9 +118,13 @@ class Inference:
                     yield echo
             for output in outputs:
                 self.parser.fit_to_context(output)
+            for progress in _new_progress(outputs):
+                yield progress
             timelines = {output.sequence: output.timeline for output in outputs}
             async with aclosing(self._engine.follow(timelines, self._timeout_seconds)) as advances:
                 async for _ in advances:
+                    for progress in _new_progress(outputs):
+                        yield progress
                     for piece in self._new_pieces(outputs):
                         if all(output.finish_reason for output in outputs):
                             last_piece = piece
@@ -171,3 +175,8 @@ class Inference:
             tokens = NewTokens(count, previous_token_time, output.timeline, output.prompt_tokens, output.cached_tokens)
             self._observer.on_tokens(tokens)
         return piece
+
+
+def _new_progress(outputs: list[OutputProcessor]) -> list[pb.GenerateReply]:
+    pieces = (output.new_progress() for output in outputs)
+    return [piece for piece in pieces if piece is not None]

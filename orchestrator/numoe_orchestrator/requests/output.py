@@ -1,5 +1,6 @@
 """Turns a sequence's new tokens into the pieces of a reply, and joins pieces into a whole reply."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -41,6 +42,7 @@ class OutputProcessor:
         self.index = index
         self.request = request
         self._tokenizer = tokenizer
+        self._sent_progress = -1
         self._text = ReplyText(tokenizer, request, splitter)
         self._wants_no_tokens = request.HasField("max_tokens") and not request.max_tokens
 
@@ -64,6 +66,20 @@ class OutputProcessor:
         if self.sequence.finish_reason in ("stop", "length") and not has_more:
             self._finish(piece, "length" if self._wants_no_tokens else self.sequence.finish_reason)
         return piece
+
+    def new_progress(self) -> pb.GenerateReply | None:
+        """Returns how far the prompt has been read, if the request asks for that and it has changed."""
+        if not self.request.return_progress or self.sent_tokens:
+            return None
+        processed = min(self.sequence.cache.computed, self.prompt_tokens)
+        if processed <= self._sent_progress:
+            return None
+        self._sent_progress = processed
+        seconds = time.monotonic() - self.timeline.scheduled if self.timeline.scheduled else 0
+        progress = pb.PromptProgress(
+            total=self.prompt_tokens, cached=self.cached_tokens, processed=processed, seconds=seconds
+        )
+        return pb.GenerateReply(index=self.index, progress=progress)
 
     def echo(self, scores: list[TokenLogprobs] | None) -> pb.GenerateReply:
         """Returns the piece that repeats the prompt. There is a score for each of its tokens but the first."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from numoe_orchestrator.config.origins import Origins
+from numoe_orchestrator.config.origins import Origins, is_own_page
 
 _PREFLIGHT_SECONDS = 600
 
@@ -22,12 +22,12 @@ def guard_against_pages(
         is_preflight = request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
 
         origin = request.headers.get("Origin")
-        is_foreign_page = origin is not None and not origins.allows_page(origin)
+        host = request.headers.get("Host")
+        is_foreign_page = origin is not None and not origins.allows_page(origin) and not is_own_page(origin, host)
         if is_foreign_page and (is_preflight or not has_key):
             return refusal(request, 403, f"The page {origin!r:.100} may not call. Allow it with --cors-origin.")
 
         # A page can make its own name resolve to loopback. Its requests then carry that name as their Host.
-        host = request.headers.get("Host")
         if is_loopback and not has_key and host is not None and not origins.allows_host(host):
             return refusal(request, 403, f"The host {host!r:.100} is not this one. Allow it with --cors-origin.")
 

@@ -1,7 +1,6 @@
-"""Sends one reply as server-sent events."""
+"""Sends one reply as a stream of events."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from typing import Any
@@ -15,14 +14,14 @@ from numoe_orchestrator.server.apis.translation import Translation
 from numoe_orchestrator.server.http_errors import status_and_message
 
 KEEP_ALIVE_SECONDS = 10  # Coding tools give up on a silent stream, and a prompt can take minutes.
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class EventStream:
     def __init__(self, request: web.Request, translation: Translation[Any]) -> None:
         self._request = request
         self._translation = translation
-        self._response = web.StreamResponse(headers=_STREAM_HEADERS)
+        self._response = web.StreamResponse(headers={"Content-Type": translation.stream_type, **_STREAM_HEADERS})
         # Writes take turns. aiohttp's writers share one wait, so cancelling either of two would cancel both.
         self._write_lock = asyncio.Lock()
 
@@ -52,10 +51,13 @@ class EventStream:
         with suppress(OSError):
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                await self._send(_text_of(self._translation.keep_alive_events()) or self._translation.keep_alive)
+                await self._send(self._text_of(self._translation.keep_alive_events()) or self._translation.keep_alive)
 
     async def _send_events(self, events: Iterable[Json]) -> None:
-        await self._send(_text_of(events))
+        await self._send(self._text_of(events))
+
+    def _text_of(self, events: Iterable[Json]) -> str:
+        return "".join(map(self._translation.text_of, events))
 
     async def _send(self, text: str) -> None:
         try:
@@ -65,12 +67,3 @@ class EventStream:
             if self._request.transport:
                 self._request.transport.abort()
             raise
-
-
-def _text_of(events: Iterable[Json]) -> str:
-    lines = []
-    for event in events:
-        if "type" in event:
-            lines.append(f"event: {event['type']}\n")
-        lines.append(f"data: {json.dumps(event, default=list)}\n\n")
-    return "".join(lines)

@@ -2,20 +2,32 @@
 
 import json
 import logging
+from typing import Any
 
 import pydantic
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from numoe import rpc
-from numoe.errors import BusyError, DeadlineError, InputError, NumoeError, UnavailableError
+from numoe.errors import (
+    BusyError,
+    DeadlineError,
+    InputError,
+    NumoeError,
+    UnavailableError,
+    UnknownModelError,
+    UnsupportedError,
+)
 from numoe_orchestrator.requests.limits import TooLongError
 from numoe_orchestrator.server.apis.fields import Json
 from numoe_orchestrator.server.apis.messages import Message
+from numoe_orchestrator.server.apis.ollama import OllamaChat
 from numoe_orchestrator.server.apis.translation import Translation
 
 _HTTP_STATUSES = {
     InputError.status: 400,
+    UnknownModelError.status: 404,
+    UnsupportedError.status: 501,
     BusyError.status: 429,
     UnavailableError.status: 503,
     DeadlineError.status: 504,
@@ -23,6 +35,14 @@ _HTTP_STATUSES = {
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 TOO_LONG = "context_length_exceeded"
+UNKNOWN_MODEL = "model_not_found"
+UNSUPPORTED = "not_supported"
+_CODES: dict[type[Exception], str] = {
+    TooLongError: TOO_LONG,
+    UnknownModelError: UNKNOWN_MODEL,
+    UnsupportedError: UNSUPPORTED,
+}
+_APIS_BY_PREFIX: dict[str, type[Translation[Any]]] = {"/v1/messages": Message, "/api/": OllamaChat}
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +59,7 @@ def refusal(
     request: web.Request, status: int, message: str, code: str | None = None, param: str | None = None
 ) -> web.Response:
     """Returns an error in the shape that the request's API has."""
-    api = Message if request.path.startswith("/v1/messages") else Translation
+    api = next((api for prefix, api in _APIS_BY_PREFIX.items() if request.path.startswith(prefix)), Translation)
     body = api.error(status, message, code, param)
     return Refusal(status, body, code)
 
@@ -61,8 +81,7 @@ async def errors_as_refusals(request: web.Request, handler: Handler) -> web.Stre
         return refusal(request, 400, f"{field or 'The body'}: {first_error['msg']}.", param=field or None)
     except Exception as error:
         status, message = status_and_message(error)
-        code = TOO_LONG if isinstance(error, TooLongError) else None
-        return refusal(request, status, message, code)
+        return refusal(request, status, message, _CODES.get(type(error)))
 
 
 def status_and_message(error: Exception) -> tuple[int, str]:

@@ -4,17 +4,15 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
 
 from numoe_orchestrator.engine.admission import Admission
 from numoe_orchestrator.requests.observer import RequestSummary
 
 
-class LlamaCollector(Collector):
+class LlamaCollector:
     """As in llama-server, a request counts once it has ended."""
 
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
+    def __init__(self) -> None:
         self._prompt_tokens = 0
         self._prompt_seconds = 0.0
         self._generated_tokens = 0
@@ -28,7 +26,7 @@ class LlamaCollector(Collector):
         self._generation_seconds += summary.generation_seconds
         self._longest = max(self._longest, summary.prompt_tokens + summary.generated_tokens)
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self, admission: Admission) -> Iterator[Metric]:
         counters = (
             ("prompt_tokens", "Prompt tokens computed.", self._prompt_tokens),
             ("prompt_seconds", "Time spent on prompts.", self._prompt_seconds),
@@ -45,9 +43,9 @@ class LlamaCollector(Collector):
                 self._generated_tokens / (self._generation_seconds or 1),
             ),
             ("n_tokens_max", "The tokens of the longest request.", self._longest),
-            ("requests_processing", "Requests that hold pages.", self._admission.running_count),
-            ("requests_deferred", "Requests in the queue.", self._admission.waiting_count),
-            ("kv_cache_usage_ratio", "The part of the KV cache in use.", self._admission.cache.usage),
+            ("requests_processing", "Requests that hold pages.", admission.running_count),
+            ("requests_deferred", "Requests in the queue.", admission.waiting_count),
+            ("kv_cache_usage_ratio", "The part of the KV cache in use.", admission.cache.usage),
         )
         for name, text, value in gauges:
             yield GaugeMetricFamily(f"llamacpp:{name}", text, value)

@@ -8,13 +8,14 @@ from google.protobuf.json_format import MessageToDict
 from numoe import __version__
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.engine.sequence import Sequence
-from numoe_orchestrator.server.api_routes import read_requests, served
+from numoe_orchestrator.server.api_routes import read_requests
 from numoe_orchestrator.server.apis.chat_completions import ChatBody
 from numoe_orchestrator.server.apis.fields import Int32, Items, Json, RequestObject
 from numoe_orchestrator.server.http_errors import refusal
 from numoe_orchestrator.server.json_bodies import json_response, read_body
+from numoe_orchestrator.server.model_choice import served
+from numoe_orchestrator.service.models import Models
 from numoe_orchestrator.service.service import Service
-from numoe_orchestrator.service.services import Services
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 
 
@@ -33,13 +34,13 @@ class _DetokenizeBody(RequestObject):
     tokens: Items[Int32]
 
 
-def add_llama_routes(application: web.Application, services: Services) -> None:
+def add_llama_routes(application: web.Application, models: Models) -> None:
     routes = [
-        web.post("/tokenize", served(services, _tokenize)),
-        web.post("/detokenize", served(services, _detokenize)),
-        web.post("/apply-template", served(services, _apply_template)),
-        web.get("/props", served(services, _properties)),
-        web.get("/slots", served(services, _slots)),
+        web.post("/tokenize", served(models, _tokenize)),
+        web.post("/detokenize", served(models, _detokenize)),
+        web.post("/apply-template", served(models, _apply_template)),
+        web.get("/props", partial(_properties, models, {})),
+        web.get("/slots", partial(_slots, models)),
     ]
     application.add_routes(routes)
 
@@ -76,14 +77,25 @@ async def _apply_template(service: Service, request: web.Request) -> web.Respons
     return web.json_response({"prompt": prompt})
 
 
-async def _properties(service: Service, request: web.Request) -> web.Response:
+async def _properties(models: Models, remembered: dict[str, Json], request: web.Request) -> web.Response:
+    """Monitors poll this. So it keeps no model from sleeping, and wakes one only the first time."""
+    slot = models.slot_to_show(request.query.get("model", ""))
+    if slot.service and slot.state != "loading":
+        remembered[slot.name] = _properties_of(slot.service)
+    elif slot.name not in remembered:
+        async with models.using(slot.name) as service:
+            remembered[slot.name] = _properties_of(service)
+    return web.json_response({**remembered[slot.name], "is_sleeping": slot.service is None})
+
+
+def _properties_of(service: Service) -> Json:
     parser = service.inference.parser
     tokenizer = parser.tokenizer
     settings = MessageToDict(parser.sampling_for(pb.Sampling()), preserving_proto_field_name=True)
     settings["samplers"] = settings["samplers"].split(";")
     settings["seed"] = service.setup.defaults.sampling.seed if service.setup.defaults.sampling.HasField("seed") else -1
     settings["n_predict"] = service.setup.defaults.max_tokens or -1
-    properties = {
+    return {
         "default_generation_settings": {"n_ctx": parser.limits.context, "params": settings},
         "total_slots": service.setup.max_running,
         "model_alias": service.setup.name,
@@ -94,11 +106,13 @@ async def _properties(service: Service, request: web.Request) -> web.Response:
         "eos_token": tokenizer.spelling(tokenizer.vocabulary.eos),
         "build_info": f"numoe {__version__}",
     }
-    return web.json_response(properties)
 
 
-async def _slots(service: Service, request: web.Request) -> web.Response:
+async def _slots(models: Models, request: web.Request) -> web.Response:
     """A slot is a place among the running requests. It shows counts, and never any text."""
+    service = models.slot_to_show(request.query.get("model", "")).service
+    if service is None:
+        return web.json_response([])
     if not service.setup.shows_slots:
         return refusal(request, 501, "The service was started with --no-slots.")
     context = service.inference.parser.limits.context

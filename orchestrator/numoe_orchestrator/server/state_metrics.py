@@ -8,14 +8,12 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from numoe import __version__
 from numoe.plan import BUFFERS
-from numoe.platform.memory import resident_bytes
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.cluster.cluster import Cluster
 from numoe_orchestrator.engine.speculative.advisor import Source
 from numoe_orchestrator.planner import Planned
-from numoe_orchestrator.service.service import STATES, Service
+from numoe_orchestrator.service.service import Service
 from numoe_orchestrator.service.status import PLACEMENT_KEYS, placement_of
 
 _FIRST_CALL_BUCKET_SECONDS = 10e-6  # Each further bucket's bound is twice the bound before it.
@@ -23,13 +21,11 @@ _FIRST_CALL_BUCKET_SECONDS = 10e-6  # Each further bucket's bound is twice the b
 
 class StateCollector(Collector):
     def __init__(self, service: Service) -> None:
-        self._service = service
         self._model = service.setup.name
         self._scheduler = service.engine.scheduler
         self._supervisor = service.supervisor
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._service_metrics()
         yield from self._admission_metrics()
         yield from self._scheduler_totals()
         cluster = self._supervisor.cluster
@@ -40,16 +36,6 @@ class StateCollector(Collector):
             yield from _gpu_metrics(cluster)
             yield from _expert_cache_metrics(cluster)
             yield _routing_metric(cluster)
-
-    def _service_metrics(self) -> Iterator[Metric]:
-        state = GaugeMetricFamily("numoe_state", "1 for the state that the service is in.", labels=["state"])
-        for name in STATES:
-            state.add_metric([name], name == self._service.state)
-        yield state
-        info = GaugeMetricFamily("numoe_build_info", "What is running.", labels=["version", "model_name"])
-        info.add_metric([__version__, self._model], 1)
-        yield info
-        yield GaugeMetricFamily("numoe_orchestrator_resident_bytes", "Memory that it holds.", resident_bytes())
 
     def _admission_metrics(self) -> Iterator[Metric]:
         admission = self._scheduler.admission

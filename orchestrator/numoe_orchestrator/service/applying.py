@@ -29,8 +29,10 @@ def stated_keys(deployment: Deployment) -> Set[str]:
 
 
 def is_another_model(current: Deployment, new: Deployment) -> bool:
-    """Adapters, overrides and the rope's settings make another model too."""
-    return not _has_same_source(current, new) or _merged_model(current, new).changes != current.model.changes
+    """Adapters, overrides, the rope's settings and the pooling make another model too."""
+    model = _merged_model(current, new)
+    is_changed = (model.changes, model.pooling) != (current.model.changes, current.model.pooling)
+    return is_changed or not _has_same_source(current, new)
 
 
 def merged(current: Deployment, new: Deployment, flag_keys: Set[str]) -> Deployment:

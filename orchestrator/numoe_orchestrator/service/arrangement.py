@@ -1,5 +1,7 @@
 """A deployment together with its plan."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -60,3 +62,25 @@ def fits_beside(new: Planned, old: Planned) -> bool:
         if node.memory and node_need > node.memory:
             return False
     return True
+
+
+def fit_together(new: Planned, loaded: Sequence[Planned]) -> bool:
+    """Returns whether the plans have room side by side for good, even once all their contexts are full."""
+    needs: Counter[tuple[str, int | None]] = Counter()  # The keys are a GPU's backend and device, or "cpu" and a node.
+    for planned in (new, *loaded):
+        for worker, usage in zip(planned.plan.workers, planned.usage, strict=True):
+            if worker.address:
+                return False  # A remote worker holds one plan at a time.
+            place = worker.device if worker.is_gpu else worker.numa_node
+            needs[worker.kind, place] += usage.need(planned.plan.models[0].pages)
+
+    hardware = new.problem.workers.hardware
+    if any(needs[gpu.kind, gpu.device] > gpu.memory for gpu in hardware.gpus):
+        return False
+    if any(node.memory and needs["cpu", node.number] > node.memory + node.spill_memory for node in hardware.nodes):
+        return False
+    in_memory = sum(need for (kind, _), need in needs.items() if kind == "cpu")
+    needed_now = sum(
+        usage.need(0) for worker, usage in zip(new.plan.workers, new.usage, strict=True) if not worker.is_gpu
+    )
+    return in_memory <= hardware.memory and needed_now <= read_hardware().memory

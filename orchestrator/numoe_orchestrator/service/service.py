@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from contextlib import AsyncExitStack, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from numoe.errors import NumoeError, UnavailableError
 from numoe.step import Sampler
@@ -13,19 +15,23 @@ from numoe_orchestrator.engine.engine import Engine
 from numoe_orchestrator.engine.kv_cache.disk import DiskTier
 from numoe_orchestrator.engine.policies.generating import Generating
 from numoe_orchestrator.engine.sequence import Sequence
+from numoe_orchestrator.engine.turns import Turns
 from numoe_orchestrator.requests.capacity import Capacity
 from numoe_orchestrator.requests.inference import Inference
 from numoe_orchestrator.requests.limits import TokenLimits
 from numoe_orchestrator.requests.observer import RequestObserver
 from numoe_orchestrator.requests.parser import RequestParser
 from numoe_orchestrator.service.applier import Applier
-from numoe_orchestrator.service.setup import Setup
+from numoe_orchestrator.service.setup import Setup, pooling_of
 from numoe_orchestrator.service.status import placement_of, routing_counts, worker_statuses
 from numoe_orchestrator.service.supervisor import Supervisor
 from numoe_orchestrator.text.chat.chat import Chat
 from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
 
-STATES = ("loading", "serving", "reloading", "down", "draining", "failed")
+if TYPE_CHECKING:
+    from numoe_orchestrator.requests.embedding import Embedder
+
+STATES = ("loading", "serving", "reloading", "down", "draining", "failed", "unloaded")
 STOPPING = "The service is stopping."
 LOADING = "The model is still loading."
 
@@ -33,12 +39,14 @@ log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, setup: Setup, health_changed: asyncio.Event) -> None:
+    _observer: RequestObserver
+
+    def __init__(self, setup: Setup, health_changed: asyncio.Event, turns: Turns) -> None:
         self.setup = setup
         self.health_changed = health_changed
         self.failure: NumoeError | None = None
         self._disk = DiskTier(setup.cache_folder, setup.model.checkpoint) if setup.cache_folder else None
-        self.engine = Engine(setup.max_running, setup.draft_lengths, self._disk)
+        self.engine = Engine(setup.max_running, setup.draft_lengths, self._disk, turns)
         self.supervisor = Supervisor(self.engine, setup.place, self.health_changed.set)
         self.applier = Applier(setup, self.engine, self.supervisor)
         self._capacity = Capacity(setup.max_running + setup.max_waiting)
@@ -56,11 +64,6 @@ class Service:
         if self.supervisor.is_down:
             return "down"
         return "serving" if self.cluster.is_loaded else "reloading"
-
-    @property
-    def is_healthy(self) -> bool:
-        """A reload that goes well is only a pause."""
-        return self.state in ("serving", "reloading")
 
     @property
     def cluster(self) -> Cluster:
@@ -82,8 +85,25 @@ class Service:
         assert self._inference
         return self._inference
 
+    @property
+    def embedder(self) -> "Embedder":
+        self.check_open()
+        return self._embedder
+
+    @cached_property
+    def _embedder(self) -> "Embedder":
+        from numoe_orchestrator.requests.embedding import Embedder  # It needs numpy, which is slow to import.
+
+        setup = self.setup
+        parser = self.inference.parser
+        pooling = pooling_of(setup.deployment, parser.tokenizer.vocabulary, setup.always_embeds)
+        return Embedder(
+            setup.model, pooling, self.engine, parser, self._capacity, self._observer, setup.request_seconds
+        )
+
     async def start(self, stack: AsyncExitStack, progress: Progress, observer: RequestObserver) -> None:
         """Returns once the model has answered. Closing the stack stops everything."""
+        self._observer = observer
         stack.push_async_callback(self.supervisor.close)
         chat = await self._load(stack, progress)
         stack.push_async_callback(cancel_and_wait, asyncio.create_task(self._run()))
@@ -94,16 +114,17 @@ class Service:
 
         await self.engine.complete(Sequence([0], Generating(Sampler(), max_length=2)))
         self.engine.scheduler.totals.prompt_tokens_computed = 0  # That token was no request's.
+        self.engine.scheduler.totals.generated_tokens = 0
         parser = RequestParser(chat, self._token_limits, self.setup.defaults)
         await asyncio.to_thread(parser.check_defaults)
         self._inference = Inference(self.engine, parser, self._capacity, observer, self.setup.request_seconds)
         self.health_changed.set()
 
-    async def status(self) -> control_pb2.StatusReply:
+    async def status(self, locate_pages: bool = True) -> control_pb2.StatusReply:
         workers = []
         cluster = self.supervisor.cluster
         if cluster:
-            await cluster.refresh_reports(locate_pages=True)
+            await cluster.refresh_reports(locate_pages)
             is_started = self._inference is not None
             workers = worker_statuses(cluster, self.supervisor.absent, is_started, self.failure is not None)
         return control_pb2.StatusReply(

@@ -13,6 +13,8 @@ from numoe_orchestrator.cluster.cluster import Progress, ignore_progress
 from numoe_orchestrator.config import yaml_file
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.config.expert_profile import Profile
+from numoe_orchestrator.config.model_list import one_model
+from numoe_orchestrator.engine.turns import Turns
 from numoe_orchestrator.planner.description import moves_between
 from numoe_orchestrator.planner.workers import remote_workers
 from numoe_orchestrator.requests.observer import RequestObserver
@@ -29,9 +31,10 @@ log = logging.getLogger(__name__)
 class Services:
     _observer_for: Callable[[Service], RequestObserver]
 
-    def __init__(self, setup: Setup) -> None:
-        self.health_changed = asyncio.Event()
-        self.current = Service(setup, self.health_changed)
+    def __init__(self, setup: Setup, health_changed: asyncio.Event, turns: Turns) -> None:
+        self.health_changed = health_changed
+        self._turns = turns
+        self.current = Service(setup, health_changed, turns)
         self._stacks = {self.current: AsyncExitStack()}  # Closing a service's stack stops it.
         self._calls: Counter[Service] = Counter()
         self._change: asyncio.Task[None] | None = None  # This is the latest change of model, which may have ended.
@@ -91,6 +94,8 @@ class Services:
     async def _read(self, request: control_pb2.ApplyRequest) -> tuple[Deployment | None, Profile | None]:
         self.current.check_open()
         asked = yaml_file.parse(request.deployment, "The deployment", Deployment) if request.deployment else None
+        if asked:
+            asked = one_model(asked, self.current.setup.name)
         counts = tuple(map(tuple, await self.current.routing())) if request.rebalance else None
         return asked, counts
 
@@ -121,7 +126,7 @@ class Services:
 
     async def _change_model(self, asked: Deployment) -> None:
         setup = await asyncio.to_thread(self._plan_other_model, asked)
-        new = Service(setup, self.health_changed)
+        new = Service(setup, self.health_changed, self._turns)
         async with AsyncExitStack() as stack:
             await new.start(stack, ignore_progress, self._observer_for(new))
             self._stacks[new] = stack.pop_all()

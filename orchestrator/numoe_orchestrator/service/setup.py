@@ -1,6 +1,7 @@
 """Everything that is decided before a service starts any process."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from numoe_orchestrator.engine.kv_cache.folder import EntryFolder
 from numoe_orchestrator.engine.speculative.advisor import DraftLengths
 from numoe_orchestrator.requests.defaults import Defaults
 from numoe_orchestrator.service.arrangement import Placer
+from numoe_orchestrator.text.tokenizer.tokenizer import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,41 @@ class Setup:
     flag_keys: frozenset[str]  # These come from `keys_changed_by_flags`.
     prefills_assistant: bool = True  # Over HTTP, a last message of the assistant's is continued.
     shows_slots: bool = True
-    has_llama_metrics: bool = False
     cache_folder: EntryFolder | None = None  # This keeps the prefix cache across restarts.
+    always_embeds: bool = False  # Even a model that has no pooling of its own makes embeddings.
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A model that requests may name. `Setup` explains the fields."""
+
+    name: str
+    has_alias: bool
+    deployment: Deployment
+    flag_keys: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The models of a process."""
+
+    offers: tuple[Offer, ...]
+    default: Setup | None  # This is for the first offer. It is loaded at start-up, and takes requests that name none.
+    setup_for: Callable[[Offer], Setup]
+    locate: Callable[[str], Path]  # It knows every offer's files, and so downloads nothing.
+    deployment: Deployment  # This lists them all.
+    max_loaded: int
+    idle_seconds: float | None  # A model leaves after it has been idle for this long.
+    max_waiting: int  # This many requests may wait for models to load.
+    has_llama_metrics: bool
+    always_embeds: bool
 
 
 def name_of(source: str) -> str:
     """Returns the name of a model that has no alias."""
     return Path(source).absolute().name if os.path.exists(source) else source.rstrip(":")
+
+
+def pooling_of(deployment: Deployment, vocabulary: Vocabulary, always_embeds: bool) -> str | None:
+    """Returns None for a model that neither embeds nor reranks."""
+    return deployment.model.pooling or vocabulary.pooling or ("last" if always_embeds else None)

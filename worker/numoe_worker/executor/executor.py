@@ -119,6 +119,7 @@ class Executor:
         for result in run_steps(self.runtime, recorded.entry, recorded.recorder.step, step, self._interrupted):
             # A write changes a file's time before its bytes, so a result that passes this came from the old weights.
             recorded.mapped_files.check_unwritten()
+            recorded.returned_states.add_to(result, step)
             yield result
 
     def run_stages(self, step: Step, residual: bytes) -> HostResult:

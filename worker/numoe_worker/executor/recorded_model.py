@@ -23,6 +23,7 @@ from numoe_worker.backends.host.cache_table import CacheTable
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.protocol import Backend, CacheSettings
 from numoe_worker.transport.hidden_states import HiddenStates
+from numoe_worker.transport.returned_states import ReturnedStates
 from numoe_worker.transport.shared_memory import SharedFile, SharedMemoryTransport
 
 _WORD_BYTES = 4  # A GPU copies whole words, and so may read this far past the last tensor.
@@ -55,6 +56,7 @@ class RecordedModel:
         self.mapped_files = OpenFiles(model.checkpoint.stamps if reads_files else ())
         self.recorder = Recorder(shared.step_region(plan.pages, model.vocabulary), plan.step_rows)
         self.cache_settings = _cache_settings(model, plan)
+        self.returned_states = ReturnedStates(shared, model.embedding.hidden, plan.step_rows)
         host_buffers = _map_host_buffers(shared, model, plan)
         cache_table = CacheTable(shared.region, model, plan, partition.worker) if plan.cache_shards else None
         self.backend = self._make_backend(device, host_buffers, cache_table)
@@ -145,6 +147,8 @@ class RecordedModel:
                 self.backend.read_from_host(operation.out, self.transport.result_of(operation.callee))
         elif isinstance(operation, ops.Exchange):
             self.transport.record_exchange(operation)
+        elif isinstance(operation, ops.ReturnStates):
+            self._write_shared(operation.x, self.returned_states.rows)
         elif self._hidden_states and isinstance(operation, ops.KeepStates | ops.RecallStates):
             self._hidden_states.record(operation, self.recorder, self.backend)
         elif runs_on(self._worker.kind, operation):

@@ -36,6 +36,8 @@ def check_step(step: Step, plan: ModelPlan, vocabulary: int) -> None:
 def _check_rows(rows: SequenceRows, max_steps: int, plan: ModelPlan, vocabulary: int) -> None:
     _require("rows", len(rows.tokens) >= 1)
     _require("outputs", not rows.targets or (len(rows.targets) == len(rows.tokens) and rows.sampler is None))
+    _require("states to return", 0 <= rows.returned_states <= len(rows.tokens))
+    _require("states to return", not rows.returned_states or (not rows.targets and rows.sampler is None))
     _require("pages", _are_below(rows.pages, plan.pages))
     _require("positions", rows.position >= 0 and pages_for(_end_of(rows, max_steps)) <= len(rows.pages))
     for tokens in (rows.tokens, rows.targets, rows.recent, rows.forced, rows.biases):

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, BooleanOptionalAction
 from pathlib import Path
 
+from numoe_orchestrator.config.choices import POOLINGS
 from numoe_orchestrator.config.flags.parsing import address, number, text
 from numoe_orchestrator.config.flags.replies import add_reply_flags
 from numoe_orchestrator.config.flags.shared import add_key_flags, add_opt_out_flag, add_placement_flags
@@ -49,5 +50,27 @@ def add_serve_flags(parser: ArgumentParser) -> None:
     add("--metrics", action="store_true", help="add llama-server's names to /metrics")
     add("--log-disable", action="store_true", help="log only errors")
     add("--log-format", type=str.lower, choices=("text", "json"), default="text", help="default: text")
+    add("--webui", "--ui", action=BooleanOptionalAction, default=True, help="serve the page at /")
+    _add_flags_for_models(parser)
     add_placement_flags(parser)
     add_reply_flags(parser)
+
+
+def _add_flags_for_models(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("several models, and embeddings").add_argument
+    add("--models-dir", type=text, metavar="DIR", help="a folder of models, which load when requests name them")
+    add(
+        "--models-max",
+        type=number(0, 256),
+        default=4,
+        metavar="N",
+        help="the most that are loaded at once, or 0 for all that fit (default: 4)",
+    )
+    add(
+        "--sleep-idle-seconds",
+        type=number(-1, 1 << 30),
+        metavar="SECONDS",
+        help="unload a model that has had no request for this long (default: never)",
+    )
+    add("--embeddings", "--embedding", action="store_true", help="embed with models that were not made for it too")
+    add("--pooling", type=str.lower, choices=POOLINGS, help="default: the model's own, or last")

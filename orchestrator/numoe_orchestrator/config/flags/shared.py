@@ -191,6 +191,7 @@ def add_key_flags(parser: ArgumentParser, help_text: str) -> None:
 
 def add_client_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--grpc", type=address, metavar="HOST:PORT", help="default: 127.0.0.1:50051")
+    parser.add_argument("-m", "--model", type=text, default="", metavar="NAME", help="which of the service's models")
     add_tls_flags(parser)
 
 

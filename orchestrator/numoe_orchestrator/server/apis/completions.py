@@ -38,6 +38,7 @@ class CompletionBody(RequestBody):
     response_format: ResponseFormat = ResponseFormat()
     stream_options: _StreamOptions = _StreamOptions()
     best_of: int = 1
+    return_progress: bool = False
 
     @property
     def choice_count(self) -> int:
@@ -54,6 +55,7 @@ class CompletionBody(RequestBody):
         if self.best_of > self.choice_count:
             raise InputError("numoe does not implement a best_of that is more than n.")
         choices = self.n_cmpl if self.n is None else self.n
+        own_fields["return_progress"] = self.return_progress and self.stream
         return self._request_with(self.response_format, n=choices, stop=self.stop, **own_fields)
 
 
@@ -81,6 +83,8 @@ class CompletionTranslation(Translation[_CompletionBodyT]):
         if not self.body.stream:
             self._chunks.append(chunk)
             return
+        if chunk.HasField("progress"):
+            yield {**self._completion([self._choice(chunk)]), **progress_json(chunk.progress)}
         if chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs or chunk.prompt or chunk.finish_reason:
             yield self._completion([self._choice(chunk)], timed=chunk)
         if chunk.HasField("usage") and self.body.stream_options.include_usage:
@@ -142,6 +146,12 @@ def _usage_json(usage: pb.Usage) -> Json:
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
+
+
+def progress_json(progress: pb.PromptProgress) -> Json:
+    """These have llama-server's names."""
+    counts = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
+    return {"prompt_progress": {**counts, "time_ms": round(1000 * progress.seconds)}}
 
 
 def timings_json(timings: pb.Timings) -> Json:

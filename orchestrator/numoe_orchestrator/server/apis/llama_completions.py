@@ -7,7 +7,7 @@ from pydantic import Field
 
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.requests.output import joined
-from numoe_orchestrator.server.apis.completions import CompletionBody, logprobs_json, timings_json
+from numoe_orchestrator.server.apis.completions import CompletionBody, logprobs_json, progress_json, timings_json
 from numoe_orchestrator.server.apis.fields import Int32, Items, Json, RequestObject
 from numoe_orchestrator.server.apis.text_completions import PromptsBody
 from numoe_orchestrator.server.apis.translation import Translation
@@ -65,6 +65,8 @@ class _LlamaTranslation(Translation[_BodyT], Generic[_BodyT]):
         if not self.body.stream:
             self._chunks.append(chunk)
             return
+        if chunk.HasField("progress"):
+            yield {**self._content(chunk), "stop": False, **progress_json(chunk.progress)}
         if chunk.token_ids:
             yield {**self._content(chunk), "stop": False}
         if chunk.finish_reason:

@@ -1,5 +1,6 @@
 """What each API does with a reply."""
 
+import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -21,6 +22,7 @@ class Translation(ABC, Generic[BodyT]):
     """Translates one reply. A client that streams gets the events, and any other client gets the `result`."""
 
     takes: ClassVar[type[RequestBody]]
+    stream_type: ClassVar[str] = "text/event-stream"
     keep_alive: ClassVar[str] = ": keep-alive\n\n"  # A stream gets this text while it has nothing else to say.
     ending: ClassVar[str] = ""  # A stream gets this text last.
 
@@ -29,6 +31,11 @@ class Translation(ABC, Generic[BodyT]):
         self.model = model
         self.prompt_tokens = prompt_tokens
         self.created = int(time.time())
+
+    def text_of(self, event: Json) -> str:
+        """Returns an event as a stream has it."""
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        return f"{name}data: {json.dumps(event, default=list)}\n\n"
 
     def start(self) -> Iterator[Json]:
         """Yields the events that come before the first chunk."""

@@ -19,6 +19,7 @@ MAX_TOKENIZER_BYTES = 256 << 20
 
 TokenizerConfig = dict[str, Any]  # This is the content of tokenizer_config.json.
 
+_POOLING_KEYS = {"mean": "pooling_mode_mean_tokens", "cls": "pooling_mode_cls_token", "last": "pooling_mode_lasttoken"}
 _ORDINARY_TIKTOKEN_ADDITIONS = ("<think>", "</think>")  # All other added tokens are control tokens.
 
 
@@ -40,7 +41,23 @@ def read_folder(folder: Path) -> Vocabulary:
         adds_bos=model is not None and model.encode("").ids[:1] == [bos],
         chat_template=_template(folder / "chat_template.jinja", config, "default"),
         tool_template=_template(folder / "additional_chat_templates/tool_use.jinja", config, "tool_use"),
+        pooling=_pooling(folder),
+        embedded_ending=_tokens_after_a_text(model) if model else (),
     )
+
+
+def _pooling(folder: Path) -> str | None:
+    """This is where sentence-transformers keeps it."""
+    config = _read_optional_json(folder / "1_Pooling/config.json")
+    return next(
+        (name for name, key in _POOLING_KEYS.items() if config.get(key) or config.get("pooling_mode") == name), None
+    )
+
+
+def _tokens_after_a_text(model: tokenizers.Tokenizer) -> tuple[int, ...]:
+    encoded = model.encode("a")
+    own_positions = [position for position, is_added in enumerate(encoded.special_tokens_mask) if not is_added]
+    return tuple(encoded.ids[own_positions[-1] + 1 :]) if own_positions else ()
 
 
 def _read_optional_json(path: Path) -> dict[str, Any]:

@@ -24,6 +24,7 @@ _UNKNOWN = 2
 _CONTROL = 3
 _USER_DEFINED = 4
 
+_POOLINGS = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _SENTENCE_PIECE_DEFAULT_IDS = {"bos": 1, "eos": 2}
 
 # This maps the API's names to the keys under general.sampling.
@@ -75,6 +76,11 @@ def read_gguf(path: Path, changes: Changes) -> Vocabulary:
         tool_template=templates.optional(".tool_use", str),
         sampling=_recommended_sampling(Settings(metadata, path, "general.sampling.")),
         adds_bos=adds_bos,
+        pooling=_POOLINGS.get(
+            Settings(metadata, path).get(f"{metadata.get('general.architecture')}.pooling_type", int, 0)
+        ),
+        embedded_ending=(eos,) if keys.get("add_eos_token", bool, False) and eos is not None else (),
+        rerank_template=templates.optional(".rerank", str),
     )
 
 

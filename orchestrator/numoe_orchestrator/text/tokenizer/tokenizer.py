@@ -33,6 +33,9 @@ class Vocabulary:
     chat_template: str | None = None
     tool_template: str | None = None  # Some models have a second template, for conversations with tools.
     sampling: Mapping[str, float] = field(default_factory=dict)  # The makers' advice, under the API's names.
+    pooling: str | None = None  # A model that was made to embed or to rerank says how.
+    embedded_ending: tuple[int, ...] = ()  # These tokens follow a text that is embedded.
+    rerank_template: str | None = None
 
 
 @cache

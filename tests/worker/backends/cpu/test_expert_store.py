@@ -20,7 +20,9 @@ def deployment_that_is_short(folder, model, workers):
     """Gives each worker what it needs with all of its experts, less a third of its weights."""
     path = folder / "short.yaml"
     flags = ("-m", model, "-c", 128, "--gpu", "none", "--cpu-workers", workers, "--split", "experts")
-    needs = [each["weights"] * 2 // 3 + each["context"] + each["compute"] for each in numoe_json("plan", *flags)["workers"]]
+    needs = [
+        each["weights"] * 2 // 3 + each["context"] + each["compute"] for each in numoe_json("plan", *flags)["workers"]
+    ]
     limits = [{"kind": "cpu", "memory": need} for need in needs]
     deployment = {"model": {"source": str(model), "context": 128}, "workers": limits, "placement": {"split": "experts"}}
     path.write_text(json.dumps(deployment))
@@ -29,7 +31,12 @@ def deployment_that_is_short(folder, model, workers):
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_experts_from_the_disk_give_the_same_bits(tmp_path, workers):
-    model = write_gguf(tmp_path / "m.gguf", make_model("qwen3moe", num_experts=64, hidden_size=512, moe_intermediate_size=512), "qwen3moe", "Q4_0")
+    model = write_gguf(
+        tmp_path / "m.gguf",
+        make_model("qwen3moe", num_experts=64, hidden_size=512, moe_intermediate_size=512),
+        "qwen3moe",
+        "Q4_0",
+    )
     flags, short = deployment_that_is_short(tmp_path, model, workers)
     with serving(*flags) as server:
         expected = answers_of(server.client)

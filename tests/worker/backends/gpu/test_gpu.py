@@ -129,7 +129,7 @@ def test_with_cpu_moe_a_token_is_one_round_trip_a_block_and_moves_only_rows(gran
     assert calls == LAYERS
     assert waits == submissions == LAYERS + 1  # The last submission fetches the logits.
     assert weights == 0
-    assert rows == 4 * (HIDDEN + LAYERS * (2 * HIDDEN + 32) + 416)  # Routes and logits are padded to 32.
+    assert rows == 4 * (2 * HIDDEN + LAYERS * (2 * HIDDEN + 32) + 416)  # Routes and logits are padded to 32.
 
 
 @pytest.mark.parametrize("simulator", [builds.amxsim, builds.stand_in], ids=lambda machine: machine.__name__)

@@ -37,8 +37,8 @@ def write_step(native: Any, step: Step) -> None:
         for offset in range(rows.output_count):
             if rows.sampler is None:
                 output = native.outputs[first_output + offset]
-                output.row = first_row + offset
-                output.target = rows.targets[offset]
+                output.row = first_row + row_count - rows.output_count + offset
+                output.target = rows.targets[offset] if rows.targets else 0  # A returned state's score is not read.
                 output.top_count = rows.top_logprobs or 0
             else:
                 native.outputs[first_output + offset] = _sampled_output(rows, rows.sampler, offset, first_row, mask_at)

@@ -1,0 +1,107 @@
+"""Turns a deployment that lists several models into a deployment for each."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from numoe.errors import InputError, UnknownModelError
+from numoe_orchestrator.config import hub
+from numoe_orchestrator.config.deployment import MAX_MODELS, Deployment, ListedModel, Model
+
+_FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_LATER_SPLIT = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+
+
+def listed_deployments(whole: Deployment) -> dict[str, Deployment]:
+    """The keys are the models' names. `whole.model` is not among them."""
+    deployments: dict[str, Deployment] = {}
+    sources: dict[str, str] = {}
+    for listed in whole.models:
+        for name, source in _models_in(listed.folder) if listed.folder else [(listed.name, listed.source)]:
+            name = name or short_name_of(source)
+            if name.casefold() in sources:
+                raise InputError(f"Two models are named {name!r}: {sources[name.casefold()]} and {source}. Rename one.")
+            if len(sources) == MAX_MODELS:
+                raise InputError(f"There are more than {MAX_MODELS} models.")
+            sources[name.casefold()] = source
+            deployments[name] = _deployment_for(whole, listed.changed(source=source))
+    return deployments
+
+
+def one_model(whole: Deployment, name: str) -> Deployment:
+    """Returns the listed model of that name, or else the deployment's own `model`."""
+    if not whole.models:
+        return whole
+    listed = listed_deployments(whole)
+    if whole.model.source and not find_name(name, listed):
+        return whole.changed(models=())
+    return listed[known_name(name, listed)]
+
+
+def short_name_of(source: str) -> str:
+    name = Path(source).absolute().name if os.path.exists(os.path.expanduser(source)) else source.rstrip(":")
+    return _FILE_ENDING.sub("", name)
+
+
+def find_name(asked: str, names: Collection[str]) -> str | None:
+    """Letter case does not matter. Ollama's clients add ":latest", and llama.cpp's may add ".gguf"."""
+    by_folded = {name.casefold(): name for name in names}
+    folded = asked.casefold()
+    return by_folded.get(folded) or by_folded.get(folded.removesuffix(":latest").removesuffix(".gguf"))
+
+
+def known_name(asked: str, names: Collection[str]) -> str:
+    name = find_name(asked, names)
+    if name is None:
+        problem = f"There is no model {asked!r:.100}." if asked else "Name a model."
+        raise UnknownModelError(f"{problem} The models are: {', '.join(names):.4000}.")
+    return name
+
+
+def _deployment_for(whole: Deployment, listed: ListedModel) -> Deployment:
+    shared = Model() if whole.model.source else whole.model
+    own_settings = {key: getattr(listed, key) for key in listed.model_fields_set & Model.model_fields.keys()}
+    own_placement = {key: getattr(listed.placement, key) for key in listed.placement.model_fields_set}
+    return whole.changed(
+        model=shared.changed(**own_settings),
+        placement=whole.placement.changed(**own_placement),
+        draft=listed.draft,
+        models=(),
+    )
+
+
+def _models_in(name: str) -> list[tuple[str, str]]:
+    """Returns each model's name and path."""
+    try:
+        models = [(_readable(name), str(path)) for name, path in _find_models(Path(name).expanduser().absolute())]
+    except OSError as error:
+        raise InputError(f"Cannot list the models in {error.filename}: {error.strerror}.") from None
+    if not models:
+        raise InputError(f"{name} has no GGUF file, and no folder that holds a model.")
+    return models
+
+
+def _find_models(folder: Path) -> Iterator[tuple[str, Path]]:
+    """A folder within it is named as its model, unless it holds several."""
+    yield from ((short_name_of(str(file)), file) for file in _gguf_files(folder))
+    for inner in sorted(folder.iterdir()):
+        if inner.name.startswith(".") or not inner.is_dir() or not os.access(inner, os.R_OK | os.X_OK):
+            continue
+        files = _gguf_files(inner)
+        if len(files) == 1:
+            yield inner.name, files[0]
+        elif files:
+            yield from ((short_name_of(str(file)), file) for file in files)
+        elif (inner / "config.json").exists():
+            yield inner.name, inner
+
+
+def _gguf_files(folder: Path) -> list[Path]:
+    files = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and path.is_file()]
+    return [file for file in files if hub.is_model_file(file.name) and not _LATER_SPLIT.search(file.name)]
+
+
+def _readable(name: str) -> str:
+    """A file's name need not be UTF-8, but a model's must."""
+    return os.fsencode(name).decode(errors="replace")

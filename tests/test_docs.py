@@ -40,7 +40,7 @@ def folder(granite, tmp_path):
 
 @pytest.fixture(scope="module")
 def server(granite):
-    with serving("-m", granite.gguf, "-n", 8, machine=TOKENS) as server:
+    with serving("-m", granite.gguf, "-n", 8, "--embeddings", machine=TOKENS) as server:
         yield server
 
 

@@ -63,7 +63,7 @@ function percent(fraction) {
 }
 
 function size(bytes) {
-  return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`;
+  return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)}\u00a0GiB` : `${Math.round(bytes / 2 ** 20)}\u00a0MiB`;
 }
 
 function rateCard(title, key) {
@@ -82,7 +82,7 @@ function amxCard(now, rate) {
   const cpus = now.workers.filter((worker) => worker.kind === "cpu" && worker.isa);
   if (!cpus.some((worker) => worker.isa === "amx")) {
     const sets = [...new Set(cpus.map((worker) => worker.isa))].join(", ");
-    return card("AMX", "Not in use", "", note(`The CPU's kernels are ${sets}.`));
+    return card("AMX", "Not in use", "", note(`The kernels use ${sets}.`));
   }
   const onTiles = rate((each) => Object.values(each.work).reduce((total, { macs }) => total + (macs.amx ?? 0), 0));
   if (!onTiles) return card("AMX", "Idle", "", note("The tiles take prompts and batches."));

@@ -206,10 +206,28 @@ class ModelPlan:
 
 
 @dataclass(frozen=True)
+class EncoderPlan:
+    """An image encoder. It runs on the worker that has the served model's first stage."""
+
+    path: str
+    quantize: str
+    most_rows: int  # This limits a picture.
+    # Every worker needs these, to build its part of the served model. `Encoder` explains them.
+    deepstack: int
+    has_axes: bool
+    sees_ahead: bool
+
+    def stored_rows(self, step_rows: int) -> int:
+        """Returns how many rows of encoded pictures the worker may keep."""
+        return 2 * self.most_rows + step_rows
+
+
+@dataclass(frozen=True)
 class Plan:
     epoch: int  # It tells this plan's steps and calls from those of an earlier plan.
     workers: tuple[WorkerPlan, ...]  # Stages and shards name a worker by its index here.
     models: tuple[ModelPlan, ...]  # The model that is served comes first, and then any draft model.
+    encoder: EncoderPlan | None = None
 
     @property
     def gpu_workers(self) -> set[int]:

@@ -1,22 +1,27 @@
 """Converts a plan to worker.proto's messages, and back."""
 
+from dataclasses import fields
 from typing import cast
 
 from numoe.checkpoint.changes import Adapter, Changes
-from numoe.plan import Buffer, ContextPart, ModelPlan, Plan, Shard, Stage, WorkerPlan
+from numoe.plan import Buffer, ContextPart, EncoderPlan, ModelPlan, Plan, Shard, Stage, WorkerPlan
 from numoe.v1 import worker_pb2 as pb
 
 
 def plan_to_proto(plan: Plan) -> pb.Plan:
     workers = [worker_to_proto(worker) for worker in plan.workers]
     models = [_model_to_proto(model) for model in plan.models]
-    return pb.Plan(epoch=plan.epoch, workers=workers, models=models)
+    encoder = pb.EncoderPlan(**vars(plan.encoder)) if plan.encoder else None
+    return pb.Plan(epoch=plan.epoch, workers=workers, models=models, encoder=encoder)
 
 
 def plan_from_proto(message: pb.Plan) -> Plan:
     workers = tuple(worker_from_proto(worker) for worker in message.workers)
     models = tuple(_model_from_proto(model) for model in message.models)
-    return Plan(message.epoch, workers, models)
+    encoder = None
+    if message.HasField("encoder"):
+        encoder = EncoderPlan(**{field.name: getattr(message.encoder, field.name) for field in fields(EncoderPlan)})
+    return Plan(message.epoch, workers, models, encoder)
 
 
 def worker_to_proto(worker: WorkerPlan) -> pb.WorkerPlan:

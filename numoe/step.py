@@ -77,6 +77,41 @@ class StateSlots:
 
 
 @dataclass(frozen=True)
+class PlacedPicture:
+    """A picture in a sequence. It has a row of the step for each cell of its grid, from the top left."""
+
+    handle: bytes  # The worker keeps its encoded rows under this.
+    start: int
+    rows: int  # This and the next are the grid's.
+    columns: int
+    rope_shift: int  # With axes, earlier pictures have moved the positions by this much.
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+    @property
+    def rope_shift_after(self) -> int:
+        """It takes as many positions as its longer side has cells."""
+        return self.rope_shift + max(self.rows, self.columns) - self.size
+
+
+@dataclass(frozen=True)
+class PictureWork:
+    """A picture for the encoder to begin, or without pixels to go on with."""
+
+    handle: bytes
+    rows: int
+    columns: int
+    pixels: bytes  # These are [y][x][colour].
+    kept: Sequence[bytes]  # The worker drops all other pictures.
+
+
+@dataclass(frozen=True)
 class SequenceRows:
     """Consecutive rows of one sequence. With `targets` they are scored, and with a `sampler` they are continued."""
 
@@ -88,6 +123,8 @@ class SequenceRows:
     returned_states: int = 0  # So many of the last rows give their final hidden states, instead of scores or tokens.
     window_pages: Sequence[int] = ()  # If windows have pages of their own, this is the end of their table.
     first_window_page: int = 0  # The pages before this one have been freed.
+    pictures: Sequence[PlacedPicture] = ()  # These have some of the rows.
+    rope_shift: int = 0  # This holds after the last of them.
 
     sampler: Sampler | None = None
     draft_count: int = 0  # The last tokens are draft tokens. A token is sampled before the first, and after each.

@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 
-from numoe.step import Sampler, SequenceResult, SequenceRows, StateSlots, Step, StepResult
+from numoe.step import PlacedPicture, Sampler, SequenceResult, SequenceRows, StateSlots, Step, StepResult
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
 
@@ -66,6 +66,8 @@ def _rows_to_proto(rows: SequenceRows) -> pb.SequenceRows:
         top_logprobs=rows.top_logprobs,
         forced=rows.forced,
         window_pages=rows.window_pages,
+        pictures=[pb.PlacedPicture(**vars(picture)) for picture in rows.pictures],
+        rope_shift=rows.rope_shift,
         first_window_page=rows.first_window_page,
     )
 
@@ -90,5 +92,10 @@ def _rows_from_proto(message: pb.SequenceRows) -> SequenceRows:
         top_logprobs=message.top_logprobs if message.HasField("top_logprobs") else None,
         forced=list(message.forced),
         window_pages=list(message.window_pages),
+        pictures=[
+            PlacedPicture(each.handle, each.start, each.rows, each.columns, each.rope_shift)
+            for each in message.pictures
+        ],
+        rope_shift=message.rope_shift,
         first_window_page=message.first_window_page,
     )

@@ -212,7 +212,15 @@ typedef struct {
 typedef struct {
     int32_t first_row, rows, position, first_page;
     NmState state;
+    int32_t rope_shift; /* Pictures take fewer positions than rows, so a rope that has axes adds this to a position. */
 } NmSequence;
+
+/* Where a row is, in a step that has pictures. */
+typedef struct {
+    int32_t axes[3];  /* A rope that has axes turns by these: the position in the text, the row, and the column. */
+    int32_t sight;    /* In a layer that sees ahead, this is the last position that the row sees. */
+    int32_t is_given; /* Its embedding comes from a picture. */
+} NmPlace;
 
 typedef enum {
     NM_PENALTIES,
@@ -263,9 +271,11 @@ typedef struct {
     uint32_t epoch, number;
     int32_t rows, sequence_count, output_count;
     int32_t window_tables_at; /* For layers that have a window, each page table lies this much further on. */
+    int32_t has_places;
     NmSequence sequences[NM_MAX_OUTPUTS];
     NmOutput outputs[NM_MAX_OUTPUTS];
     int32_t tokens[NM_MAX_ROWS];
+    NmPlace places[NM_MAX_ROWS];
     int32_t pages[]; /* The page tables come first, and then the masks. */
 } NmStep;
 
@@ -305,6 +315,19 @@ typedef struct {
     NmRows out;
 } NmEmbed;
 
+/* Copies the rows that are given by pictures, from `at` on. Other rows are left as they are, or are cleared. */
+typedef struct {
+    const NmStep *step;
+    NmRows given, out;
+    int32_t at;
+    bool keeps_text;
+} NmInsert;
+
+/* Applies the GELU that is approximated by tanh, in place. */
+typedef struct {
+    NmRows rows;
+} NmGelu;
+
 /* Applies an RMS norm to each `size` consecutive values of a row. The weight repeats along the row. */
 typedef struct {
     NmRows in, out;
@@ -332,6 +355,7 @@ typedef struct {
     bool adjacent; /* Pairs are then (2i, 2i + 1) instead of (i, i + size / 2). */
     float magnitude;
     float *angles;
+    const int32_t *axes; /* Unless this is NULL, it has each pair's index into NmPlace.axes. */
     uint32_t filled_in_step;
 } NmRope;
 
@@ -439,6 +463,7 @@ typedef struct {
     int32_t part, parts;
     NmRows log_sums;
     NmSparse sparse;
+    bool sees_ahead; /* A row then sees as far as its NmPlace says. */
 } NmAttend;
 
 /* Scales each head of `rows`, which is attention over one part of a context, by that part's share of the whole. */
@@ -708,6 +733,8 @@ typedef enum {
     NM_SUM,
     NM_SCALE,
     NM_SOFT_CAP,
+    NM_INSERT,
+    NM_GELU,
     NM_GATE,
     NM_REWEIGH,
     NM_SPLICE,

@@ -1,6 +1,6 @@
 """Typed look-ups in a file's metadata, with errors that name the file and the key."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,3 +67,9 @@ class Settings:
             if full_key.startswith(self._prefix) and key not in self._read:
                 unread[key] = value
         return unread
+
+
+def whole_numbers(values: Iterable[Any]) -> tuple[int, ...]:
+    """Returns nothing unless all the values are whole numbers."""
+    numbers = tuple(values)
+    return numbers if all(type(number) is int for number in numbers) else ()

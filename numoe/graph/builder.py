@@ -224,6 +224,19 @@ class GraphBuilder:
         self.append(ops.Scale(x, factor))
         return x
 
+    def gelu(self, x: Rows) -> Rows:
+        self.append(ops.Gelu(x))
+        return x
+
+    def insert_pictures(self, x: Rows) -> Rows:
+        self.append(ops.InsertPictures(x, at=0, keeps_text=True))
+        return x
+
+    def picture_values(self, width: int, at: int) -> Rows:
+        out = Rows(RowsShape(width))
+        self.append(ops.InsertPictures(out, at, keeps_text=False))
+        return out
+
     def soft_cap(self, x: Rows, limit: float) -> Rows:
         self.append(ops.SoftCap(x, limit))
         return x

@@ -520,6 +520,28 @@ class RecallStates(Operation):
 
 
 @dataclass(frozen=True)
+class Gelu(InPlace):
+    """x = gelu(x), with the GELU that is approximated by tanh"""
+
+
+@dataclass(frozen=True)
+class InsertPictures(Operation):
+    """Gives each row of a picture its encoder's values, from `at` on. Other rows stay as they are, or become zeros."""
+
+    x: Rows
+    at: int
+    keeps_text: bool
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return (self.x,) if self.keeps_text else ()
+
+    @property
+    def writes(self) -> tuple[Rows, ...]:
+        return (self.x,)
+
+
+@dataclass(frozen=True)
 class ReturnStates(Operation):
     """Leaves the rows that the output layer has read where the step's result can take them."""
 

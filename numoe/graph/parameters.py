@@ -14,6 +14,7 @@ class Rope:
     adjacent: bool = False  # The values of a pair lie side by side, and not in two halves.
     magnitude: float = 1.0
     divisors: str | None = None  # This names a tensor with a divisor for each frequency, as GGUF has Llama 3's scaling.
+    axes: tuple[int, ...] = ()  # Each pair then turns by a picture's position (0), row (1) or column (2).
 
     @property
     def size(self) -> int:
@@ -32,6 +33,7 @@ class Attention:
     context: ContextPart = WHOLE_CONTEXT
     first_kv_head: int = 0  # A shard's KV heads start at this one of the layer's.
     ratio: int = 1  # Where an indexer has chosen what a row sees, each choice stands for this many tokens.
+    sees_ahead: bool = False  # A picture's rows then see all of that picture.
 
 
 @dataclass(frozen=True)

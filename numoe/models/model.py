@@ -42,6 +42,7 @@ class LanguageModel:
     output: OutputLayer
     predictor: "LanguageModel | None" = None  # This is the checkpoint's block for multi-token prediction.
     predictor_obstacle: str = ""  # If the checkpoint has such a block that cannot run, this says why.
+    rope_sections: tuple[int, ...] = ()  # So many of the rope's pairs turn by a picture's position, row and column.
 
     @property
     def is_predictor(self) -> bool:

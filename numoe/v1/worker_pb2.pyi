@@ -887,25 +887,65 @@ class Plan(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
+    ENCODER_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerPlan]: ...
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelPlan]: ...
+    @_builtins.property
+    def encoder(self) -> Global___EncoderPlan: ...
     def __init__(
         self,
         *,
         epoch: _builtins.int = ...,
         workers: _abc.Iterable[Global___WorkerPlan] | None = ...,
         models: _abc.Iterable[Global___ModelPlan] | None = ...,
+        encoder: Global___EncoderPlan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "models", b"models", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "epoch", b"epoch", "models", b"models", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class EncoderPlan(_message.Message):
+    """An image encoder, and what it changes in the served model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    QUANTIZE_FIELD_NUMBER: _builtins.int
+    MOST_ROWS_FIELD_NUMBER: _builtins.int
+    DEEPSTACK_FIELD_NUMBER: _builtins.int
+    HAS_AXES_FIELD_NUMBER: _builtins.int
+    SEES_AHEAD_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    quantize: _builtins.str
+    most_rows: _builtins.int
+    deepstack: _builtins.int
+    has_axes: _builtins.bool
+    sees_ahead: _builtins.bool
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        quantize: _builtins.str = ...,
+        most_rows: _builtins.int = ...,
+        deepstack: _builtins.int = ...,
+        has_axes: _builtins.bool = ...,
+        sees_ahead: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deepstack", b"deepstack", "has_axes", b"has_axes", "most_rows", b"most_rows", "path", b"path", "quantize", b"quantize", "sees_ahead", b"sees_ahead"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncoderPlan: _TypeAlias = EncoderPlan  # noqa: Y015
 
 @_typing.final
 class WorkerPlan(_message.Message):
@@ -1311,6 +1351,8 @@ class SequenceRows(_message.Message):
     WINDOW_PAGES_FIELD_NUMBER: _builtins.int
     FIRST_WINDOW_PAGE_FIELD_NUMBER: _builtins.int
     RETURNED_STATES_FIELD_NUMBER: _builtins.int
+    PICTURES_FIELD_NUMBER: _builtins.int
+    ROPE_SHIFT_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     draft_count: _builtins.int
     mask: _builtins.bytes
@@ -1319,6 +1361,7 @@ class SequenceRows(_message.Message):
     surprise_limit: _builtins.float
     first_window_page: _builtins.int
     returned_states: _builtins.int
+    rope_shift: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1339,6 +1382,8 @@ class SequenceRows(_message.Message):
     def state(self) -> Global___StateSlots: ...
     @_builtins.property
     def window_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def pictures(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlacedPicture]: ...
     def __init__(
         self,
         *,
@@ -1360,16 +1405,106 @@ class SequenceRows(_message.Message):
         window_pages: _abc.Iterable[_builtins.int] | None = ...,
         first_window_page: _builtins.int = ...,
         returned_states: _builtins.int = ...,
+        pictures: _abc.Iterable[Global___PlacedPicture] | None = ...,
+        rope_shift: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "sampler", b"sampler", "state", b"state", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "breakers", b"breakers", "draft_count", b"draft_count", "first_window_page", b"first_window_page", "forced", b"forced", "mask", b"mask", "pages", b"pages", "position", b"position", "recent", b"recent", "returned_states", b"returned_states", "sampler", b"sampler", "state", b"state", "stop_tokens", b"stop_tokens", "surprise_limit", b"surprise_limit", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "window_pages", b"window_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "breakers", b"breakers", "draft_count", b"draft_count", "first_window_page", b"first_window_page", "forced", b"forced", "mask", b"mask", "pages", b"pages", "pictures", b"pictures", "position", b"position", "recent", b"recent", "returned_states", b"returned_states", "rope_shift", b"rope_shift", "sampler", b"sampler", "state", b"state", "stop_tokens", b"stop_tokens", "surprise_limit", b"surprise_limit", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
 Global___SequenceRows: _TypeAlias = SequenceRows  # noqa: Y015
+
+@_typing.final
+class PlacedPicture(_message.Message):
+    """A picture's place in a sequence."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    ROPE_SHIFT_FIELD_NUMBER: _builtins.int
+    handle: _builtins.bytes
+    start: _builtins.int
+    rows: _builtins.int
+    columns: _builtins.int
+    rope_shift: _builtins.int
+    def __init__(
+        self,
+        *,
+        handle: _builtins.bytes = ...,
+        start: _builtins.int = ...,
+        rows: _builtins.int = ...,
+        columns: _builtins.int = ...,
+        rope_shift: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "handle", b"handle", "rope_shift", b"rope_shift", "rows", b"rows", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlacedPicture: _TypeAlias = PlacedPicture  # noqa: Y015
+
+@_typing.final
+class PictureWork(_message.Message):
+    """A picture to begin, or without pixels to go on with."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    PIXELS_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
+    handle: _builtins.bytes
+    rows: _builtins.int
+    columns: _builtins.int
+    pixels: _builtins.bytes
+    @_builtins.property
+    def kept(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        handle: _builtins.bytes = ...,
+        rows: _builtins.int = ...,
+        columns: _builtins.int = ...,
+        pixels: _builtins.bytes = ...,
+        kept: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "handle", b"handle", "kept", b"kept", "pixels", b"pixels", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PictureWork: _TypeAlias = PictureWork  # noqa: Y015
+
+@_typing.final
+class EncodeReply(_message.Message):
+    """Says how far a picture has come."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_DONE_FIELD_NUMBER: _builtins.int
+    is_done: _builtins.bool
+    def __init__(
+        self,
+        *,
+        is_done: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_done", b"is_done"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncodeReply: _TypeAlias = EncodeReply  # noqa: Y015
 
 @_typing.final
 class StateSlots(_message.Message):

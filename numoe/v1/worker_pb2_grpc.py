@@ -90,6 +90,11 @@ class WorkerStub:
                 request_serializer=numoe_dot_v1_dot_worker__pb2.Step.SerializeToString,
                 response_deserializer=numoe_dot_v1_dot_worker__pb2.StepResult.FromString,
                 _registered_method=True)
+        self.Encode = channel.unary_unary(
+                '/numoe.v1.Worker/Encode',
+                request_serializer=numoe_dot_v1_dot_worker__pb2.PictureWork.SerializeToString,
+                response_deserializer=numoe_dot_v1_dot_worker__pb2.EncodeReply.FromString,
+                _registered_method=True)
         self.RunStage = channel.stream_stream(
                 '/numoe.v1.Worker/RunStage',
                 request_serializer=numoe_dot_v1_dot_worker__pb2.PipelineStep.SerializeToString,
@@ -193,6 +198,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Encode(self, request, context):
+        """Works on a picture for a moment, so that steps can run in between. Its rows then stay with the worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RunStage(self, request_iterator, context):
         """A remote worker runs its stage of each step that comes from the host before, and sends the rows on to the next.
         """
@@ -278,6 +290,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=numoe_dot_v1_dot_worker__pb2.Step.FromString,
                     response_serializer=numoe_dot_v1_dot_worker__pb2.StepResult.SerializeToString,
+            ),
+            'Encode': grpc.unary_unary_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=numoe_dot_v1_dot_worker__pb2.PictureWork.FromString,
+                    response_serializer=numoe_dot_v1_dot_worker__pb2.EncodeReply.SerializeToString,
             ),
             'RunStage': grpc.stream_stream_rpc_method_handler(
                     servicer.RunStage,
@@ -598,6 +615,33 @@ class Worker:
             '/numoe.v1.Worker/Run',
             numoe_dot_v1_dot_worker__pb2.Step.SerializeToString,
             numoe_dot_v1_dot_worker__pb2.StepResult.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Encode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/numoe.v1.Worker/Encode',
+            numoe_dot_v1_dot_worker__pb2.PictureWork.SerializeToString,
+            numoe_dot_v1_dot_worker__pb2.EncodeReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -55,6 +55,8 @@ class WorkerStub:
     """Copies them back."""
     Run: _grpc.UnaryStreamMultiCallable[_worker_pb2.Step, _worker_pb2.StepResult]
     """Runs a step or a multi-step. Only the worker with a model's first stage takes this call."""
+    Encode: _grpc.UnaryUnaryMultiCallable[_worker_pb2.PictureWork, _worker_pb2.EncodeReply]
+    """Works on a picture for a moment, so that steps can run in between. Its rows then stay with the worker."""
     RunStage: _grpc.StreamStreamMultiCallable[_worker_pb2.PipelineStep, _worker_pb2.PipelineResult]
     """A remote worker runs its stage of each step that comes from the host before, and sends the rows on to the next."""
     Interrupt: _grpc.UnaryUnaryMultiCallable[_worker_pb2.InterruptRequest, _worker_pb2.InterruptReply]
@@ -91,6 +93,8 @@ class WorkerAsyncStub(WorkerStub):
     """Copies them back."""
     Run: _aio.UnaryStreamMultiCallable[_worker_pb2.Step, _worker_pb2.StepResult]  # type: ignore[assignment]
     """Runs a step or a multi-step. Only the worker with a model's first stage takes this call."""
+    Encode: _aio.UnaryUnaryMultiCallable[_worker_pb2.PictureWork, _worker_pb2.EncodeReply]  # type: ignore[assignment]
+    """Works on a picture for a moment, so that steps can run in between. Its rows then stay with the worker."""
     RunStage: _aio.StreamStreamMultiCallable[_worker_pb2.PipelineStep, _worker_pb2.PipelineResult]  # type: ignore[assignment]
     """A remote worker runs its stage of each step that comes from the host before, and sends the rows on to the next."""
     Interrupt: _aio.UnaryUnaryMultiCallable[_worker_pb2.InterruptRequest, _worker_pb2.InterruptReply]  # type: ignore[assignment]
@@ -190,6 +194,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.StepResult], _abc.AsyncIterator[_worker_pb2.StepResult]]:
         """Runs a step or a multi-step. Only the worker with a model's first stage takes this call."""
+
+    @_abc_1.abstractmethod
+    def Encode(
+        self,
+        request: _worker_pb2.PictureWork,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.EncodeReply, _abc.Awaitable[_worker_pb2.EncodeReply]]:
+        """Works on a picture for a moment, so that steps can run in between. Its rows then stay with the worker."""
 
     @_abc_1.abstractmethod
     def RunStage(

@@ -69,6 +69,7 @@ typedef struct {
 
     /* These take a multiple of NM_BLOCK values. */
     void (*activate)(float *gate, const float *up, int count, const NmActivation *activation);
+    void (*gelu)(float *values, int count);
     void (*soft_cap)(float *values, int count, float limit);
     void (*gate)(const float *in, bool is_silu, int count, float *out);
     /* Computes the SiLU of the sum of each input times its row of the filter. Those rows are `stride` apart. */

@@ -125,6 +125,11 @@ static void activate(float *gate, const float *up, int count, const NmActivation
     }
 }
 
+static void gelu(float *values, int count) {
+    for (int i = 0; i < count; i += LANES)
+        store_floats(values + i, activated(NM_GEGLU, (NmActivation){0}, load_floats(values + i), splat(1)));
+}
+
 /* tanh(z) is sigmoid(2z) - sigmoid(-2z), which keeps the zeros of a row's padding exact. */
 static void soft_cap(float *values, int count, float limit) {
     for (int i = 0; i < count; i += LANES) {

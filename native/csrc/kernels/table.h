@@ -56,6 +56,7 @@ const Kernels KERNELS = {
     .maximum = maximum,
     .sum_exp = sum_exp,
     .activate = activate,
+    .gelu = gelu,
     .soft_cap = soft_cap,
     .gate = gate,
     .convolve = convolve,

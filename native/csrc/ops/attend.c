@@ -1,4 +1,4 @@
-/* Causal attention. Cuts a step into bands, divides them among the threads, and joins the partitions of each context.
+/* Attention. Cuts a step into bands, divides them among the threads, and joins the partitions of each context.
  * band.h explains these terms.
  *
  * A unit is a band's queries for one group of heads. If there are too few of those, each partition is a unit of its
@@ -39,7 +39,7 @@ typedef struct {
 
 static Context context_of(const Attention *attention, const Band *band) {
     const NmAttend *op = attention->op;
-    const int end = span_of(attention, band->position) + 1;
+    const int end = span_of(attention, last_seen(band, 0)) + 1;
     const int most_seen = op->window ? smaller(end, span_of(attention, op->window) + 1) : end;
     const int parts = larger(1, op->parts);
     const int partition_spans =
@@ -197,6 +197,7 @@ static Needs partitions_for_join(const void *argument, int band_head) {
 static void count_work(const Attention *attention, const Band *band, NmCounter *counter) {
     const NmAttend *op = attention->op;
     uint64_t pairs = (uint64_t)band->tokens * (2 * band->position + band->tokens + 1) / 2;
+    if (band->sight) pairs = (uint64_t)band->tokens * (band->sight + 1);
     if (first_seen(op, band->position)) pairs = (uint64_t)band->tokens * op->window;
     count_macs(attention->runtime, counter, NM_F16, rows_of(attention, band),
                pairs * (op->queries.width + op->out.width) / larger(1, op->parts));
@@ -214,6 +215,16 @@ static void add_band(AttendJob *job, const Band *band, NmCounter *counter) {
     job->band_count++;
 }
 
+/* Shortens the band to the rows that see as its first does: each only up to itself, or all up to one position. */
+static void keep_one_sight(const NmStep *step, Band *band) {
+    const NmPlace *places = step->places + band->first_row;
+    band->sight = places[0].sight > band->position ? places[0].sight : 0;
+    int tokens = 1;
+    while (tokens < band->tokens && places[tokens].sight == (band->sight ? band->sight : band->position + tokens))
+        tokens++;
+    band->tokens = tokens;
+}
+
 /* Returns the band that begins `done` rows into a sequence. */
 static Band band_at(const AttendJob *job, const NmSequence *sequence, int done) {
     const NmAttend *op = job->attention.op;
@@ -224,6 +235,7 @@ static Band band_at(const AttendJob *job, const NmSequence *sequence, int done) 
         const int before_cut = job->band_tokens - position % job->band_tokens;
         band.tokens = smaller(smaller(before_cut, before_gathering), sequence->rows - done);
         band.position = position;
+        if (op->sees_ahead && op->step->has_places) keep_one_sight(op->step, &band);
     } else {
         band.tokens = 1;
         band.position = gathered_count(op, position) - 1;
@@ -245,8 +257,8 @@ static void cut_bands(AttendJob *job, NmCounter *counter) {
             add_band(job, &band, counter);
         }
         const int first_page = first_seen(op, sequence->position) / NM_PAGE;
-        const int pages_seen = divide_up(band.position + band.tokens, NM_PAGE) - first_page;
-        if (job->bands) counter->cache_bytes += pages_seen * page_bytes(&op->cache) / larger(1, op->parts);
+        const int pages = pages_seen(&band) - first_page;
+        if (job->bands) counter->cache_bytes += pages * page_bytes(&op->cache) / larger(1, op->parts);
     }
 }
 

@@ -96,7 +96,7 @@ static void score_span(const BandWork *work, const Span *span) {
     }
 }
 
-/* Masks the scores of the tokens that come after a row's own, or before its window. */
+/* Masks the scores of the tokens that come after a row's sight, or before its window. */
 static void mask_unseen(const BandWork *work, const Span *span) {
     const NmAttend *op = work->attention->op;
     const Band *band = work->band;
@@ -104,10 +104,10 @@ static void mask_unseen(const BandWork *work, const Span *span) {
     const int first_seen_by_all = first_seen(op, band->position + band->tokens - 1);
     for (int page = 0; page < span->count; page++) {
         const int start = (span->first + page) * NM_PAGE;
-        if (start >= first_seen_by_all && start + NM_PAGE <= band->position + 1) continue;
+        if (start >= first_seen_by_all && start + NM_PAGE <= last_seen(band, 0) + 1) continue;
         for (int token = 0; token < band->tokens; token++) {
-            const int last = band->position + token - start;
-            const int earliest = first_seen(op, start + last) - start;
+            const int last = last_seen(band, token) - start;
+            const int earliest = first_seen(op, band->position + token) - start;
             for (int head = 0; head < group; head++) {
                 float *scores = work->scores + (page * work->rows + token * group + head) * NM_PAGE;
                 for (int i = 0; i < smaller(earliest, NM_PAGE); i++) scores[i] = -INFINITY;
@@ -129,7 +129,7 @@ static void weigh_values(const BandWork *work, const Span *span, float *sums, bo
     const Attention *attention = work->attention;
     const NmRuntime *runtime = attention->runtime;
     /* Integers share a scale over the span's tokens. In a band's own span, that would depend on the later ones. */
-    const bool is_own = span->first / attention->span_pages == span_of(attention, work->band->position);
+    const bool is_own = span->first / attention->span_pages == span_of(attention, last_seen(work->band, 0));
     const Format format = is_own && work->value_format == INT16 ? FLOAT32 : work->value_format;
     const void *weights = work->scores;
     if (format != FLOAT32) {
@@ -153,7 +153,7 @@ static void attend_paired_spans(const BandWork *work, int begin, int end, Partia
     const Attention *attention = work->attention;
     const Band *band = work->band;
     const NmCache *cache = &attention->op->cache;
-    const int page_count = divide_up(band->position + band->tokens, NM_PAGE);
+    const int page_count = pages_seen(band);
     SeenTokens seen[work->rows];
     PairedSpan span = {.key_blocks = head_blocks(cache),
                        .value_blocks = attention->value_blocks,
@@ -174,7 +174,7 @@ static void attend_paired_spans(const BandWork *work, int begin, int end, Partia
         for (int token = 0; token < band->tokens; token++) {
             const int position = band->position + token;
             const SeenTokens tokens = {first_seen(attention->op, position) - first * NM_PAGE,
-                                       position + 1 - first * NM_PAGE};
+                                       last_seen(band, token) + 1 - first * NM_PAGE};
             for (int head = 0; head < attention->group; head++) seen[token * attention->group + head] = tokens;
         }
         attention->runtime->tiles->attend(&span);
@@ -215,7 +215,7 @@ void attend_spans(const Attention *attention, const Band *band, int head, int be
         return;
     }
 
-    const int page_count = divide_up(band->position + band->tokens, NM_PAGE);
+    const int page_count = pages_seen(band);
     const uint8_t *coming[attention->span_pages];
     Span span = {.coming = coming,
                  .key_slices = transposes_keys(cache) || cache->key_type == NM_F16 ? head_blocks(cache) : 0};

@@ -11,6 +11,7 @@ typedef struct {
     int first_row;
     int tokens;
     int position; /* The first token has this position. */
+    int sight;    /* Every token sees as far as this position, or as far as its own if that is further. */
     /* A band that gathers has one token. Its position is then the last place of what gather.h puts together for it. */
     bool gathers;
 } Band;
@@ -40,6 +41,10 @@ INLINE int rows_of(const Attention *attention, const Band *band) { return band->
 INLINE int first_seen(const NmAttend *op, int position) {
     return op->window ? larger(0, position + 1 - op->window) : 0;
 }
+
+INLINE int last_seen(const Band *band, int token) { return larger(band->sight, band->position + token); }
+
+INLINE int pages_seen(const Band *band) { return last_seen(band, band->tokens - 1) / NM_PAGE + 1; }
 
 INLINE int span_of(const Attention *attention, int position) { return position / (attention->span_pages * NM_PAGE); }
 

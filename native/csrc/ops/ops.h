@@ -7,6 +7,8 @@ void run_norm(NmRuntime *runtime, const NmNorm *op);
 void run_add(NmRuntime *runtime, const NmAdd *op);
 void run_sum(NmRuntime *runtime, const NmSum *op);
 void run_scale(NmRuntime *runtime, const NmScale *op);
+void run_insert(NmRuntime *runtime, const NmInsert *op);
+void run_gelu(NmRuntime *runtime, const NmGelu *op);
 void run_soft_cap(NmRuntime *runtime, const NmSoftCap *op);
 void run_gate(NmRuntime *runtime, const NmGate *op);
 void run_reweigh(NmRuntime *runtime, const NmReweigh *op);

@@ -2,12 +2,12 @@
 #include "ops/ops.h"
 #include <math.h>
 
-void fill_angles(const NmRope *rope, int position, float *angles) {
+static void fill_angles_by_axes(const NmRope *rope, const int32_t *positions, float *angles) {
     const int size = rope->size;
     for (int pair = 0; pair < size / 2; pair++) {
         const int first = rope->adjacent ? 2 * pair : pair;
         const int second = rope->adjacent ? first + 1 : first + size / 2;
-        const float angle = position * rope->frequencies[pair];
+        const float angle = positions[rope->axes ? rope->axes[pair] : 0] * rope->frequencies[pair];
         const float sine = sinf(angle) * rope->magnitude;
         const float cosine = cosf(angle) * rope->magnitude;
         angles[first] = cosine;
@@ -15,6 +15,10 @@ void fill_angles(const NmRope *rope, int position, float *angles) {
         angles[size + first] = -sine;
         angles[size + second] = sine;
     }
+}
+
+void fill_angles(const NmRope *rope, int position, float *angles) {
+    fill_angles_by_axes(rope, (int32_t[]){position, position, position}, angles);
 }
 
 typedef struct {
@@ -26,8 +30,14 @@ typedef struct {
 static void angles_task(const void *argument, int begin, int end, void *scratch) {
     const AnglesJob *job = argument;
     (void)scratch;
-    for (int row = begin; row < end; row++)
-        fill_angles(job->rope, position_of(sequence_of(job->step, row), row), angles_of(job->rope, row));
+    const NmRope *rope = job->rope;
+    for (int row = begin; row < end; row++) {
+        const NmSequence *sequence = sequence_of(job->step, row);
+        const int position = position_of(sequence, row) + (rope->axes ? sequence->rope_shift : 0);
+        if (rope->axes && job->step->has_places)
+            fill_angles_by_axes(rope, job->step->places[row].axes, angles_of(rope, row));
+        else fill_angles(rope, position, angles_of(rope, row));
+    }
 }
 
 void update_angles(NmRuntime *runtime, const NmStep *step, NmRope *rope) {

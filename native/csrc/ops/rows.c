@@ -22,9 +22,46 @@ static void embed_task(const void *argument, int begin, int end, void *scratch) 
 
 void run_embed(NmRuntime *runtime, const NmEmbed *op) { run_on_rows(runtime, embed_task, op, *op->out.count, 1); }
 
+static void insert_task(const void *argument, int begin, int end, void *scratch) {
+    const RowJob *job = argument;
+    const NmInsert *op = job->op;
+    const size_t bytes = op->out.width * sizeof(float);
+    (void)scratch;
+    for (int row = begin; row < end; row++) {
+        float *out = row_at(&op->out, row);
+        if (op->step->has_places && op->step->places[row].is_given)
+            memcpy(out, row_at(&op->given, row) + op->at, bytes);
+        else if (!op->keeps_text) memset(out, 0, bytes);
+    }
+}
+
+void run_insert(NmRuntime *runtime, const NmInsert *op) {
+    if (op->step->has_places || !op->keeps_text) run_on_rows(runtime, insert_task, op, op->step->rows, ROW_GRAIN);
+}
+
+static void gelu_task(const void *argument, int begin, int end, void *scratch) {
+    const RowJob *job = argument;
+    const NmGelu *op = job->op;
+    (void)scratch;
+    for (int row = begin; row < end; row++) job->kernels->gelu(row_at(&op->rows, row), op->rows.stride);
+}
+
+void run_gelu(NmRuntime *runtime, const NmGelu *op) { run_on_rows(runtime, gelu_task, op, *op->rows.count, ROW_GRAIN); }
+
+/* It keeps many partial sums, so that the compiler can use vectors. */
+static float mean_of(const float *values, int count) {
+    float sums[NM_BLOCK] = {0};
+    const int whole = count / NM_BLOCK * NM_BLOCK;
+    for (int first = 0; first < whole; first += NM_BLOCK)
+        for (int i = 0; i < NM_BLOCK; i++) sums[i] += values[first + i];
+    float total = 0;
+    for (int i = whole; i < count; i++) total += values[i];
+    for (int i = 0; i < NM_BLOCK; i++) total += sums[i];
+    return total / count;
+}
+
 static void layer_norm(const Kernels *kernels, const NmNorm *op, const float *in, float *out) {
-    float mean = 0;
-    for (int i = 0; i < op->size; i++) mean += in[i] / op->size;
+    const float mean = mean_of(in, op->size);
     for (int i = 0; i < op->size; i++) out[i] = in[i] - mean;
     kernels->norm(out, op->weight, op->size, op->epsilon, out);
     for (int i = 0; i < op->size; i++) out[i] += op->bias[i];

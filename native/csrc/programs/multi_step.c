@@ -51,6 +51,7 @@ static void advance(const NmMultiStep *multi_step) {
         if (multi_step->feeds[i].window) add_to_recent(output, multi_step->feeds[i].window);
     }
     step->rows = step->sequence_count;
+    step->has_places = false;
 }
 
 NmStatus nm_run_steps(NmRuntime *runtime, NmMultiStep *multi_step, double seconds) {

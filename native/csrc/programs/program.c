@@ -40,6 +40,8 @@ static NmStatus run_op(NmRuntime *runtime, const NmOp *op) {
     case NM_SUM: run_sum(runtime, op->arguments); break;
     case NM_SCALE: run_scale(runtime, op->arguments); break;
     case NM_SCALE_ROUTES: run_scale_routes(op->arguments); break;
+    case NM_INSERT: run_insert(runtime, op->arguments); break;
+    case NM_GELU: run_gelu(runtime, op->arguments); break;
     case NM_SOFT_CAP: run_soft_cap(runtime, op->arguments); break;
     case NM_GATE: run_gate(runtime, op->arguments); break;
     case NM_RECUR: run_recur(runtime, op->arguments, op->counter); break;

@@ -6,7 +6,7 @@ from pathlib import Path
 from numoe.checkpoint.changes import UNCHANGED, Changes
 from numoe.checkpoint.safetensors_file import read_weights
 from numoe.checkpoint.scales import with_folder_scales
-from numoe.checkpoint.settings import Settings
+from numoe.checkpoint.settings import Settings, whole_numbers
 from numoe.checkpoint.tensor import Tensor
 from numoe.checkpoint.weight_types import F32, FLOATS, Q4_0, Q8_0, WeightType
 from numoe.errors import InputError
@@ -36,13 +36,15 @@ def read_folder(folder: Path, quantize: str, changes: Changes) -> LanguageModel:
     settings.has_extra_blocks |= any(".nextn." in name for name in checkpoint.tensors)
     model = assemble(family, settings, checkpoint)
     check_tensors(model)
+    rope = settings.keys.section("rope_scaling" if settings.keys.optional("rope_scaling", dict) else "rope_parameters")
+    model = replace(model, rope_sections=whole_numbers(rope.optional("mrope_section", list) or ()))
     return _quantized(with_predictor(model, family, settings, checkpoint), quantize)
 
 
 def _quantized(model: LanguageModel, quantize: str) -> LanguageModel:
     predictor = model.predictor and _quantized(model.predictor, quantize)
     held = {
-        name: replace(tensor, held_as=_held_type(name, tensor, quantize))
+        name: replace(tensor, held_as=held_type(name, tensor, quantize))
         for name, tensor in model.checkpoint.tensors.items()
     }
     return replace(model, checkpoint=replace(model.checkpoint, tensors=held), predictor=predictor)
@@ -66,7 +68,7 @@ def _fp8_scale_block(keys: Settings) -> tuple[int, int] | None:
     return None
 
 
-def _held_type(name: str, tensor: Tensor, quantize: str) -> WeightType:
+def held_type(name: str, tensor: Tensor, quantize: str) -> WeightType:
     if stays_float32(name, tensor):
         return F32
     if name.startswith(NGRAM_TABLE):

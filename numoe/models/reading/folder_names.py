@@ -80,10 +80,10 @@ _NGRAM_HASHES = {
     "ple.ple_embedding.ngram_heads_vocab_sizes": "sizes",
 }
 _NGRAM_TABLE_PART = re.compile(r"ple\.ple_embedding\.ngram_embedding(?:\.shard_(0|[1-9][0-9]{0,8}))?\.weight")
-_PREFIXES = re.compile(r"^((model|language_model|backbone)\.)+")
+_PREFIXES = re.compile(r"^((model|language_model|text_model|backbone)\.)+")
 _IN_BLOCK = re.compile(r"layers\.(\d{1,9})\.(?:(?:mlp|mixer|ffn)\.experts\.(\d{1,9})\.)?(.+)")
 _UNUSED = re.compile(
-    r"(model\.)?(visual|vision_\w+|embed_vision|multi_modal_projector|mm_projector|mtp)\.|.*rotary_emb\.inv_freq$"
+    r"(model\.)?(visual|vision_\w+|embed_vision|connector|multi_modal_projector|mm_projector|mtp)\.|.*rotary_emb\.inv_freq$"
 )
 
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from numoe.checkpoint.changes import Changes
+from numoe.checkpoint.gguf_file import Array
 from numoe.checkpoint.gguf_splits import read_splits, splits_of
 from numoe.checkpoint.scales import with_gguf_scales
-from numoe.checkpoint.settings import Settings
+from numoe.checkpoint.settings import Settings, whole_numbers
 from numoe.checkpoint.tensor import Checkpoint, Tensor
 from numoe.checkpoint.weight_types import F32, INTEGERS, NATIVE, Q8_0
 from numoe.errors import InputError
@@ -49,6 +50,9 @@ def read_gguf(path: Path, changes: Changes) -> LanguageModel:
     model = assemble(family, settings, stored)
     refuse_unread_keys(keys.unread(), metadata, architecture, path)
     check_tensors(model)
+    sections = keys.unchecked("rope.dimension_sections")
+    if isinstance(sections, Array):
+        model = replace(model, rope_sections=whole_numbers(sections.numbers()))
     return with_predictor(model, family, settings, stored)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -50,6 +50,7 @@ class GroupedQueryAttention(Module):
     rope: Rope
     scale: float
     window: int = 0
+    sees_ahead: bool = field(default=False, kw_only=True)
     norms: HeadNorms | None = None
     biased: frozenset[str] = frozenset()  # These are the stems of the projections that have a bias.
     has_sinks: bool = False
@@ -126,6 +127,7 @@ class GroupedQueryAttention(Module):
             self.rope,
             self.scale,
             window=self.window,
+            sees_ahead=self.sees_ahead,
             sinks=sinks,
             context=shard.context,
             first_kv_head=kv_heads.start,

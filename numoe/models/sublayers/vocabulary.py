@@ -35,6 +35,7 @@ class TokenEmbedding(Module):
     scale: float = 1.0
     streams: int = 1  # The residual stream starts as so many copies.
     lookups: tuple[Lookup, ...] = ()
+    picture_values: tuple[str, ...] = ()  # With pictures, these name what an encoder gives: RESIDUAL, and any others.
 
     def shapes(self) -> Shapes:
         return {"token_embd.weight": (self.vocabulary, self.hidden)}
@@ -52,6 +53,11 @@ class TokenEmbedding(Module):
     def values_in(self, graph: GraphBuilder, result: Rows) -> dict[str, Rows]:
         embedded, *looked_up = graph.split(result, [self.hidden, *(lookup.width for lookup in self.lookups)])
         values = {lookup.name: rows for lookup, rows in zip(self.lookups, looked_up, strict=True)}
+        for index, name in enumerate(self.picture_values):
+            if name == RESIDUAL:
+                graph.insert_pictures(embedded)
+            else:
+                values[name] = graph.picture_values(self.hidden, at=index * self.hidden)
         return {RESIDUAL: graph.join([embedded] * self.streams), **values}
 
 

@@ -17,7 +17,7 @@ from numoe_orchestrator.requests.output import joined
 _HELP = """/clear forgets the chat, /regen answers again, and /exit or Ctrl-D ends it.
 Ctrl-C stops a reply, and a line that ends in \\ goes on."""
 
-_Turns = list[dict[str, str]]
+_Turns = list[dict[str, Any]]
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +31,12 @@ class Conversation:
         self._prints_replies = prints_replies
         self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._turns: _Turns = []
+        self.next_images: list[bytes] = []  # These go with the next message.
 
     def ask(self, text: str) -> GenerateReply:
         """A reply that is interrupted stays in the conversation, as far as it got."""
-        turns = self._fitted([*self._turns, {"role": "user", "content": text}])
+        turns = self._fitted([*self._turns, {"role": "user", "content": text, "images": self.next_images}])
+        self.next_images = []
         question: dict[str, Any] = {"messages": self._system + turns} if self._is_chat else {"prompt": text}
         stream = self._client.stream(**question)
         pieces: list[GenerateReply] = []

@@ -57,6 +57,7 @@ def _add_run(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("-p", "--prompt", type=text, metavar="TEXT", help="without it, chat")
     add("--prompt-file", type=Path, metavar="FILE", help="the same, from a file")
+    add("--image", type=Path, action="append", default=[], metavar="FILE", help="an image that goes with the prompt")
     add("-sys", "--system-prompt", type=text, metavar="TEXT")
     add("-sysf", "--system-prompt-file", type=Path, metavar="FILE", help="the same, from a file")
     add("-e", "--escape", action="store_true", help="read \\n and the like in those two texts")

@@ -14,6 +14,7 @@ from numoe_orchestrator.service.setup import Offer, name_of
 _FOR_ONE_MODEL = {
     "alias": "--alias",
     "lora": "--lora",
+    "mmproj": "--mmproj",
     "override_kv": "--override-kv",
     "expert_profile": "--expert-profile",
     "model_draft": "-md",
@@ -49,7 +50,7 @@ def offers_from(args: Namespace, deployment: Deployment) -> tuple[Offer, ...]:
                 raise InputError(
                     f"{flag} is for one model. Name that with -m, or list the models in a deployment file."
                 )
-    general_flags = Namespace(**vars(args) | dict.fromkeys(_FOR_ONE_MODEL))
+    general_flags = Namespace(**vars(args) | {name: None for name in _FOR_ONE_MODEL if getattr(args, name)})
     return (*first, *(offer(name, own, general_flags) for name, own in listed.items()))
 
 

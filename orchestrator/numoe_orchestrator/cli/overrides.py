@@ -108,6 +108,8 @@ def _model(model: Model, args: Namespace) -> Model:
         cache_type_k=args.cache_type_k,
         cache_type_v=args.cache_type_v,
         swa_full=args.swa_full,
+        mmproj=False if args.command in ("bench", "perplexity") else args.mmproj,
+        image_max_tokens=args.image_max_tokens,
         pooling=getattr(args, "pooling", None),
         mtp=args.mtp if args.draft_max and args.command not in ("bench", "perplexity") else False,
         **{key: getattr(args, key) or None for key in ROPE_OVERRIDES},

@@ -18,6 +18,7 @@ from numoe_orchestrator.config.expert_profile import save_profile
 from numoe_orchestrator.config.flags.parsing import unescaped
 from numoe_orchestrator.config.text_files import read_text
 from numoe_orchestrator.requests.keyring import ApiKey, Keyring
+from numoe_orchestrator.requests.options import MAX_IMAGE_BYTES
 from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ def main(args: Namespace) -> None:
     prompt = _text_of(args.prompt, args.prompt_file, args.escape)
     if prompt == "" or (prompt is None and args.json):
         raise InputError("Give a prompt with -p TEXT.")
+    images = [_read_image(path) for path in args.image]
     catalog = catalog_from(args, deployment_from(args))
     token = secrets.token_hex(16)
     with (
@@ -42,6 +44,9 @@ def main(args: Namespace) -> None:
             system_prompt=_text_of(args.system_prompt, args.system_prompt_file, args.escape),
             prints_replies=not args.json,
         )
+        if images and (session.service.inference.parser.encoder is None or args.no_conversation or not has_template):
+            raise InputError("--image needs a chat, and a model that has an image encoder. Name one with --mmproj.")
+        conversation.next_images = images
         reply = conversation.ask(prompt) if prompt else None
         if reply is None or (args.conversation and not args.single_turn):
             reply = conversation.chat(args.single_turn) or reply
@@ -86,3 +91,12 @@ def _print_speeds(reply: GenerateReply, load_seconds: float) -> None:
         row("generation", usage.completion_tokens, timings.generation_seconds, timings.generation_tokens_per_second),
     ]
     display.print_table("Speed", ("", "tokens", "seconds", "tokens/s"), rows)
+
+
+def _read_image(path: Path) -> bytes:
+    """The service says what the limit is, if the file is larger."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(MAX_IMAGE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None

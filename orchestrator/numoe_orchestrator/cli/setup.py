@@ -36,7 +36,12 @@ def catalog_from(args: Namespace, deployment: Deployment, cache_folder: EntryFol
     offers = offers_from(args, deployment)
 
     # Downloads happen here, on the main thread, where Ctrl-C can end them.
-    paths = {source: hub.locate(source) for offer in offers for source in _sources_of(offer.deployment)}
+    paths = {}
+    for offer in offers:
+        if offer.deployment.draft:
+            paths[offer.deployment.draft.model.source] = hub.locate(offer.deployment.draft.model.source)
+        settings = offer.deployment.model
+        paths[settings.source] = hub.locate(settings.source, with_mmproj=settings.mmproj is None)
 
     def locate(source: str) -> Path:
         if source not in paths:  # Only `apply` brings other sources.
@@ -77,8 +82,3 @@ def catalog_from(args: Namespace, deployment: Deployment, cache_folder: EntryFol
         has_llama_metrics=flags.get("metrics", False),
         always_embeds=flags.get("embeddings", False),
     )
-
-
-def _sources_of(deployment: Deployment) -> list[str]:
-    draft_sources = [deployment.draft.model.source] if deployment.draft else []
-    return [*draft_sources, deployment.model.source]

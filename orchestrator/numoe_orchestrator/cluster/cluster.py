@@ -18,7 +18,7 @@ from numoe.models.model import LanguageModel
 from numoe.plan import Plan
 from numoe.platform.core_claims import claiming
 from numoe.platform.memory import shared_memory
-from numoe.step import Step, StepResult
+from numoe.step import PictureWork, Step, StepResult
 from numoe.step_proto import result_from_proto, step_to_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.cluster.launchers import Connection
@@ -133,6 +133,13 @@ class Cluster:
                     yield result_from_proto(report)
         finally:
             interrupter.cancel()
+
+    async def encode(self, work: PictureWork) -> bool:
+        """Returns whether the picture is done."""
+        worker = self.workers[self.plan.models[0].stages[0].worker]
+        async with self.errors():
+            reply: pb.EncodeReply = await worker.stub.Encode(pb.PictureWork(**vars(work)), metadata=worker.metadata)
+        return reply.is_done
 
     async def refresh_reports(self, locate_pages: bool = False) -> None:
         """A worker that does not answer keeps its last report."""

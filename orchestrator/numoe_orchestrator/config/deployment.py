@@ -90,6 +90,18 @@ def _read_address(value: Any) -> Address:
     return Address.parse(str(value))
 
 
+def _read_path_or_false(value: Any) -> str | bool:
+    if read_scalar(value) is False:
+        return False
+    if not isinstance(value, str) or not value.strip() or read_scalar(value) is True:
+        raise ValueError("give a file, or false.")
+    return value.strip()
+
+
+def _write_path_or_false(value: str | bool) -> str | bool:
+    return os.path.abspath(value) if isinstance(value, str) else value
+
+
 def _source_as_model(value: Any) -> Any:
     """`model: NAME` is short for `model: {source: NAME}`."""
     return {"source": value} if isinstance(value, str) else value
@@ -99,6 +111,7 @@ _TEXT: JsonSchema = {"type": "string"}
 _LIST_OF_TEXTS: JsonSchema = {"type": "array", "items": _TEXT}
 
 _ADDRESS = ValueKind(_read_address, _TEXT)
+_PATH_OR_FALSE = ValueKind(_read_path_or_false, _TEXT, {"const": False})
 _WRITTEN_AS_TEXT = written_as(str)
 _OVERRIDES = ValueKind(read_overrides, _TEXT, _LIST_OF_TEXTS)
 _WORKER_NAMES = ValueKind(_read_worker_names, _TEXT, _LIST_OF_TEXTS)
@@ -153,6 +166,13 @@ class Model(Section):
     mtp: bool | None = Field(
         default=None,
         description="Whether to draft by multi-token prediction. The default is to, if the model has it and it fits.",
+    )
+    mmproj: Annotated[str | bool | None, _PATH_OR_FALSE, written_as(_write_path_or_false)] = Field(
+        default=None,
+        description="The image encoder's GGUF file, or false for none. The default is the model's own.",
+    )
+    image_max_tokens: int = Field(
+        default=2048, ge=1, le=4096, description="The most tokens for an image, where the encoder takes any size."
     )
     pooling: Annotated[str | None, one_of(*POOLINGS)] = Field(
         default=None, description="How a text's hidden states become its embedding. The default is the model's own way."
@@ -465,6 +485,8 @@ def _listed_from(folder: Path, listed: ListedModel) -> ListedModel:
 def _model_from(folder: Path, model: _AnyModel) -> _AnyModel:
     if model.source:
         model = model.changed(source=_path_if_in(folder, model.source))
+    if isinstance(model.mmproj, str):
+        model = model.changed(mmproj=_path_if_in(folder, model.mmproj))
     if model.lora:
         model = model.changed(lora=tuple(each._replace(path=_path_if_in(folder, each.path)) for each in model.lora))
     return model

@@ -8,7 +8,7 @@ huggingface_hub is imported only where it is used, because importing it takes a 
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
@@ -34,7 +34,7 @@ _GGUF_HEADER_BYTES = 32 << 20  # A vocabulary of 260,000 tokens takes 16 MiB.
 _SAFETENSORS_LENGTH_BYTES = 8  # Such a file starts with the length of its header.
 
 
-def locate(source: str, weights: bool = True) -> Path:
+def locate(source: str, weights: bool = True, with_mmproj: bool = False) -> Path:
     """Downloads what is missing. Without `weights`, a repository of safetensors needs only its small files."""
     path = _find_on_disk(source, weights)
     if path is not None:
@@ -42,7 +42,7 @@ def locate(source: str, weights: bool = True) -> Path:
 
     repository, gguf_type = _parse_hub_name(source)
     if gguf_type is not None:
-        files = _choose_gguf_files(repository, gguf_type)
+        files = _choose_gguf_files(repository, gguf_type, with_mmproj)
         return _download(repository, files) / files[0]
     folder = _download_small_files(repository, weights)
     if not weights:
@@ -144,6 +144,25 @@ def _without_companions(files: list[str], gguf_type: str) -> list[str]:
     return models or [file for file in ggufs if _MODEL_WITH_FEATURE.search(file)]
 
 
+def best_mmproj(files: Iterable[str]) -> list[str]:
+    """Returns one of these files, or none. numoe rounds an encoder's weights itself, so F16 loses nothing."""
+    encoders = sorted(file for file in files if re.search(r"mmproj[^/]*\.gguf$", file, re.IGNORECASE))
+    return sorted(encoders, key=lambda file: "f16" not in file.lower())[:1]
+
+
+def downloaded_mmproj(source: str) -> Path | None:
+    """Finds the image encoder that was downloaded with a GGUF from the hub."""
+    match = None if os.path.exists(os.path.expanduser(source)) else _HUB_NAME.fullmatch(source)
+    if not match or match[2] is None:
+        return None
+    try:
+        snapshot = cached_snapshot(match[1])
+        found = best_mmproj(str(file) for file in snapshot.rglob("*.gguf"))
+    except (OSError, InputError):
+        return None
+    return Path(found[0]) if found else None
+
+
 def is_model_file(name: str) -> bool:
     """Says whether a file of this name is a GGUF, and not one that only goes with a model."""
     return bool(_without_companions([name], ""))
@@ -170,7 +189,7 @@ def _gguf_types(files: list[str]) -> list[str]:
     return sorted(types)
 
 
-def _choose_gguf_files(repository: str, gguf_type: str) -> list[str]:
+def _choose_gguf_files(repository: str, gguf_type: str, with_mmproj: bool = False) -> list[str]:
     """With an empty type, it takes one of the default types, or else the first that the repository has."""
     from huggingface_hub import model_info
 
@@ -180,7 +199,7 @@ def _choose_gguf_files(repository: str, gguf_type: str) -> list[str]:
     for candidate in [gguf_type] if gguf_type else [*_DEFAULT_GGUF_TYPES, *types]:
         chosen = _files_of_type(_without_companions(files, gguf_type), candidate)
         if chosen:
-            return chosen
+            return chosen + (best_mmproj(files) if with_mmproj else [])
 
     wanted = f"{gguf_type} GGUF file" if gguf_type else "GGUF file"
     advice = f"It has {', '.join(types):.300}." if types else "For safetensors, name it with -m and no type."

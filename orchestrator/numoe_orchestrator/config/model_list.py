@@ -26,6 +26,8 @@ def listed_deployments(whole: Deployment) -> dict[str, Deployment]:
                 raise InputError(f"There are more than {MAX_MODELS} models.")
             sources[name.casefold()] = source
             deployments[name] = _deployment_for(whole, listed.changed(source=source))
+            if listed.folder:
+                deployments[name] = _with_own_mmproj(deployments[name], Path(listed.folder))
     return deployments
 
 
@@ -69,6 +71,15 @@ def _deployment_for(whole: Deployment, listed: ListedModel) -> Deployment:
         draft=listed.draft,
         models=(),
     )
+
+
+def _with_own_mmproj(deployment: Deployment, listed_folder: Path) -> Deployment:
+    """An encoder belongs to the models that lie beside it, if they have a folder of their own."""
+    path = Path(deployment.model.source)
+    if deployment.model.mmproj is not None or path.is_dir() or path.parent == listed_folder.expanduser().absolute():
+        return deployment
+    found = hub.best_mmproj(str(file) for file in path.parent.iterdir() if not file.name.startswith("."))
+    return deployment.changed(model=deployment.model.changed(mmproj=found[0])) if found else deployment
 
 
 def _models_in(name: str) -> list[tuple[str, str]]:

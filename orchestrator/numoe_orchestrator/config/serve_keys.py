@@ -18,7 +18,7 @@ _WITH_OTHER_KEYS = """
     cpu_workers threads threads_batch cpu_range cpu_mask isa split repack expert_profile
     n_gpu_layers cpu_moe n_cpu_moe override_tensor tensor_split no_host offload_rows expert_cache
     model_draft hf_repo_draft gpu_layers_draft cpu_moe_draft n_cpu_moe_draft
-    grpc http metrics_listen cors_origin cache_dir cache_disk models_dir pooling
+    grpc http metrics_listen cors_origin cache_dir cache_disk models_dir pooling mmproj image_max_tokens
 """
 _KEYLESS = ("help", "file", "api_key", "hf_token")  # A file names its secrets, and never holds them.
 _RENAMED = {"metrics": "llama_metrics"}  # The key `metrics` is an address.

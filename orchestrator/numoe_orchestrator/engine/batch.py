@@ -30,6 +30,10 @@ class Batch:
         recurrent = sequence.recurrent
         state = StateSlots(recurrent.source, recurrent.slot, recurrent.settled, settles=end + self.max_steps - 1)
         rows = sequence.policy.next_rows(sequence, start, end, state, self.max_steps)
+        if sequence.pictures:
+            begun = [picture.placed for picture in sequence.pictures if picture.placed.start < end]
+            pictures = [picture for picture in begun if picture.end > start]
+            rows = replace(rows, pictures=pictures, rope_shift=begun[-1].rope_shift_after if begun else 0)
         cache = sequence.cache
         if not cache.window_pages:
             return rows

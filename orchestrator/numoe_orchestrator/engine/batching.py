@@ -20,6 +20,7 @@ class _StepBudget:
     rows: int
     outputs: int
     table_entries: int
+    step_rows: int  # `rows` may be less than the step has room for, so that nobody waits long.
 
 
 def fill_step(sequences: list[Sequence], model: ModelPlan, chunk_rows: int = CHUNK_ROWS) -> dict[Sequence, int]:
@@ -28,7 +29,7 @@ def fill_step(sequences: list[Sequence], model: ModelPlan, chunk_rows: int = CHU
     Decoding sequences go first. Prompts are finished one after another, by priority and then the shortest first.
     A step that will give some request a token has no more than a chunk of other prompts' rows.
     """
-    budget = _StepBudget(model.step_rows, MAX_OUTPUTS, max_page_table_entries(model.pages))
+    budget = _StepBudget(model.step_rows, MAX_OUTPUTS, max_page_table_entries(model.pages), model.step_rows)
     rows: dict[Sequence, int] = {}
     prompts = []
     for sequence in sequences:
@@ -65,7 +66,7 @@ def next_chunk_rows(chunk_rows: int, prompt_rows: int, seconds: float) -> int:
 
 def fill_draft_step(sequences: list[Sequence], model: ModelPlan) -> dict[Sequence, int]:
     """Returns the rows with which the draft model catches up with each sequence, as far as they fit."""
-    budget = _StepBudget(model.step_rows, MAX_OUTPUTS, max_page_table_entries(model.pages))
+    budget = _StepBudget(model.step_rows, MAX_OUTPUTS, max_page_table_entries(model.pages), model.step_rows)
     rows = {}
     for sequence in sequences:
         count = min(budget.rows, len(sequence.tokens) - sequence.draft.computed)
@@ -93,6 +94,7 @@ def _add_decoding(sequence: Sequence, rows: dict[Sequence, int], budget: _StepBu
         return
     rows[sequence] = 1
     budget.rows -= size
+    budget.step_rows -= size
     budget.outputs -= size
     budget.table_entries -= table_entries
 
@@ -104,7 +106,11 @@ def _add_prompt(sequence: Sequence, limit: int, rows: dict[Sequence, int], budge
     added = min(sequence.max_rows - present, limit, budget.rows)
     if outputs_every_row:
         added = min(added, budget.outputs)
-    if not added:
+    start = sequence.cache.computed + present
+    picture = sequence.whole_picture_around(start + added) if added > 0 else None
+    if picture:
+        added = picture.end - start if picture.end - start <= budget.step_rows else picture.start - start
+    if added <= 0:
         return
     if not present:
         if not budget.outputs or len(sequence.cache.pages) > budget.table_entries:
@@ -112,7 +118,8 @@ def _add_prompt(sequence: Sequence, limit: int, rows: dict[Sequence, int], budge
         budget.table_entries -= len(sequence.cache.pages)
 
     rows[sequence] = present + added
-    budget.rows -= added
+    budget.rows = max(0, budget.rows - added)
+    budget.step_rows -= added
     if outputs_every_row:
         budget.outputs -= added
     elif not present:

@@ -11,6 +11,7 @@ from numoe.errors import DeadlineError, NumoeError
 from numoe_orchestrator.cluster.cluster import Cluster
 from numoe_orchestrator.engine.batch import SERVED, Batch
 from numoe_orchestrator.engine.kv_cache.disk import DiskTier
+from numoe_orchestrator.engine.pictures import Encoding
 from numoe_orchestrator.engine.scheduler import Scheduler
 from numoe_orchestrator.engine.sequence import Sequence
 from numoe_orchestrator.engine.speculative.advisor import DraftLengths
@@ -108,7 +109,7 @@ class Engine:
         """Runs steps until it is paused. Raises if the cluster fails."""
         lanes = 1 + len(cluster.plan.later_hosts(SERVED))
         self._lane_events = [asyncio.Event() for _ in range(lanes)]
-        self.scheduler.start(cluster.plan.models, lanes, cluster.has_kept_caches)
+        self.scheduler.start(cluster.plan.models, lanes, cluster.has_kept_caches, cluster.plan.encoder)
         try:
             async with self._using_disk(cluster):
                 await cluster.unless_failed(*(self._run_lane(cluster, event) for event in self._lane_events))
@@ -153,13 +154,23 @@ class Engine:
                 continue
             if len(self._lane_events) == 1:  # A model that has several hosts is loaded alone.
                 await self._turns.take(event)
-            await self._run_batch(cluster, batch, event)
-            self.scheduler.end(batch)
+            if isinstance(batch, Encoding):
+                await self._run_encoding(cluster, batch)
+            else:
+                await self._run_batch(cluster, batch, event)
+                self.scheduler.end(batch)
             for idle_lane in self._idle_lanes:
                 idle_lane.set()
 
+    async def _run_encoding(self, cluster: Cluster, encoding: Encoding) -> None:
+        follower = self._followers.get(encoding.sequence)
+        if follower:
+            follower.timeline.scheduled = follower.timeline.scheduled or time.monotonic()
+        self.scheduler.end_encoding(encoding, await cluster.encode(encoding.work))
+
     async def _run_batch(self, cluster: Cluster, batch: Batch, interrupt: asyncio.Event) -> None:
-        followers = [self._followers[sequence] for sequence in batch.rows]
+        # A request may have left while the batch waited for its turn.
+        followers = [self._followers.get(each) or _Follower(asyncio.Event(), Timeline()) for each in batch.rows]
         started = time.monotonic()
         for follower in followers:
             follower.timeline.scheduled = follower.timeline.scheduled or started

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from numoe.limits import MAX_OUTPUTS, PAGE_TOKENS
-from numoe.plan import ModelPlan
+from numoe.plan import EncoderPlan, ModelPlan
 from numoe.step import SequenceResult, StepResult
 from numoe_orchestrator.engine import batching, recovery
 from numoe_orchestrator.engine.admission import Admission
@@ -15,6 +15,7 @@ from numoe_orchestrator.engine.kv_cache.disk import DiskTier
 from numoe_orchestrator.engine.kv_cache.pages import PagedCache
 from numoe_orchestrator.engine.kv_cache.states import RecurrentCache
 from numoe_orchestrator.engine.kv_cache.windows import WindowPages
+from numoe_orchestrator.engine.pictures import Encoding, PictureStore
 from numoe_orchestrator.engine.sequence import Sequence
 from numoe_orchestrator.engine.speculative.advisor import DraftLengths
 from numoe_orchestrator.engine.speculative.speculator import Speculator, count_accepted
@@ -27,6 +28,7 @@ class SchedulerTotals:
     preemptions: int = 0
     prompt_tokens_computed: int = 0
     generated_tokens: int = 0
+    pictures_encoded: int = 0
     draft_tokens: Counter[str] = field(default_factory=Counter)  # The keys are values of `DraftRequest.source`.
     accepted_tokens: Counter[str] = field(default_factory=Counter)
 
@@ -35,6 +37,7 @@ class Scheduler:
     _model: ModelPlan
     _lanes: int
     _speculator: Speculator
+    _pictures: PictureStore | None
 
     def __init__(
         self, max_running: int = MAX_OUTPUTS, draft_lengths: DraftLengths | None = None, disk: DiskTier | None = None
@@ -46,10 +49,18 @@ class Scheduler:
         self._chunk_rows = batching.CHUNK_ROWS
         self._in_flight: set[Sequence] = set()
 
-    def start(self, models: tuple[ModelPlan, ...], lanes: int = 1, keeps_cache: bool = False) -> None:
+    def start(
+        self,
+        models: tuple[ModelPlan, ...],
+        lanes: int = 1,
+        keeps_cache: bool = False,
+        encoder: EncoderPlan | None = None,
+    ) -> None:
         """Starts on workers that run `lanes` batches at once. Their caches are empty, or as they were at `stop`."""
         self._model = models[SERVED]
         self._lanes = lanes
+        step_rows = self._model.step_rows
+        self._pictures = PictureStore(encoder.stored_rows(step_rows), step_rows) if encoder else None
         if not keeps_cache:
             self.admission.cache = _cache_for(models)
         self._speculator = Speculator(models, self._draft_lengths, self.admission.reserve_ahead)
@@ -71,7 +82,7 @@ class Scheduler:
         self.admission.waiting.clear()
         self.admission.running.clear()
 
-    def next_batch(self) -> Batch | None:
+    def next_batch(self) -> Batch | Encoding | None:
         """Returns None if there is nothing to run. The batch's sequences are in flight until `end`."""
         if self._disk:
             for sequence in self.admission.available(self._in_flight):
@@ -85,6 +96,12 @@ class Scheduler:
         is_any_held_back = self._admit_waiting()
 
         sequences = self.admission.available(self._in_flight)[: self._lane_size()]
+        if self._pictures and self._pictures.limit(self.admission.running):
+            is_any_held_back = True
+            encoding = self._pictures.next_encoding(self.admission.running, self.admission.available(self._in_flight))
+            if encoding:
+                self._in_flight.add(encoding.sequence)
+                return encoding
         batch = self._speculator.next_draft_batch(sequences)
         if batch is None:
             batch = self._served_batch(sequences, is_any_held_back)
@@ -110,6 +127,12 @@ class Scheduler:
 
     def end(self, batch: Batch) -> None:
         self._in_flight.difference_update(batch.rows)
+
+    def end_encoding(self, encoding: Encoding, is_done: bool) -> None:
+        assert self._pictures
+        self._pictures.end(encoding, is_done)
+        self._in_flight.discard(encoding.sequence)
+        self.totals.pictures_encoded += is_done
 
     def end_restoring(self, sequence: Sequence, page_count: int) -> None:
         self._in_flight.discard(sequence)

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from numoe.step import SequenceResult, SequenceRows, StateSlots
+from numoe.step import PlacedPicture, SequenceResult, SequenceRows, StateSlots
 from numoe_orchestrator.engine.kv_cache.prefix_keys import PrefixKeys
 
 
@@ -71,6 +71,15 @@ class DraftState:
     settled: int = 0  # This is `RecurrentState.settled` for the draft model.
 
 
+@dataclass(frozen=True)
+class Picture:
+    """An image, or a tile of one, in a sequence. Its pixels stay here, so that it can be encoded again."""
+
+    placed: PlacedPicture  # Its handle is a hash of the pixels, the encoder and the caller.
+    pixels: bytes
+    is_whole: bool  # Its rows see each other, so no step may end among them.
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
@@ -79,6 +88,8 @@ class Sequence:
     cache: CacheState = field(default_factory=CacheState)
     recurrent: RecurrentState = field(default_factory=RecurrentState)
     draft: DraftState = field(default_factory=DraftState)
+    pictures: tuple[Picture, ...] = ()
+    encoded_until: int | None = None  # A picture that is not yet encoded starts here.
     message_ends: tuple[int, ...] = ()  # In a chat, these are the positions at which its messages end.
     priority: int = 0  # A higher priority goes first.
     arrived: float = field(default_factory=time.monotonic)
@@ -103,7 +114,14 @@ class Sequence:
         """The most rows that its next step may have."""
         stops = self.recurrent.snapshot_positions
         end = stops[0] if stops else self.input_count
-        return end - self.cache.computed
+        if self.encoded_until is not None:
+            end = min(end, self.encoded_until)
+        return max(0, end - self.cache.computed)
+
+    def whole_picture_around(self, end: int) -> PlacedPicture | None:
+        """Returns the picture that a step would cut if it ended here, if that must not be cut."""
+        cut = (each.placed for each in self.pictures if each.is_whole and each.placed.start < end < each.placed.end)
+        return next(cut, None)
 
     def fail(self, error: Exception) -> None:
         self.finish_reason = "error"

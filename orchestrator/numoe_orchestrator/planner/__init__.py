@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from numoe.checkpoint.stamps import Stamp
 from numoe.errors import InputError
 from numoe.limits import PAGE_TOKENS
+from numoe.models.vision.encoder import Encoder
+from numoe.models.vision.seeing import with_pictures
 from numoe.plan import Plan
 from numoe_orchestrator.config.deployment import Deployment, Draft, Placement
 from numoe_orchestrator.hardware.machine import Hardware
 from numoe_orchestrator.planner import advice, search
 from numoe_orchestrator.planner.budgets import Shortfall
+from numoe_orchestrator.planner.encoders import plan_of_encoder, usage_of_encoder
 from numoe_orchestrator.planner.problem import Problem
 from numoe_orchestrator.planner.profiled_model import ProfiledModel
 from numoe_orchestrator.planner.search import Fit
@@ -25,10 +28,15 @@ class Planned:
     notices: tuple[str, ...]
     problem: Problem  # This is the problem of the model that is served.
     stamps: tuple[Stamp, ...]  # These describe the files that the plan was made for.
+    encoder: Encoder | None = None
 
 
 def make_plan(
-    deployment: Deployment, served: ProfiledModel, hardware: Hardware, draft: ProfiledModel | None = None
+    deployment: Deployment,
+    served: ProfiledModel,
+    hardware: Hardware,
+    draft: ProfiledModel | None = None,
+    encoder: Encoder | None = None,
 ) -> Planned:
     """What cannot fit is an InputError that gives the shortfall, and the nearest setting that does fit.
 
@@ -36,18 +44,39 @@ def make_plan(
     """
     workers = gather_workers(deployment, hardware)
     problem = Problem(deployment.model, deployment.placement, served, workers)
-    fits = [_best_fit(problem)]
     stamps = served.model.checkpoint.stamps
+    if encoder:
+        problem = _beside_encoder(problem, encoder)
+        stamps += encoder.checkpoint.stamps
+    fits = [_best_fit(problem)]
     if draft:
         settings = deployment.draft or _predictor_settings(deployment)
         draft_problem = Problem(settings.model, settings.placement, draft, workers, is_draft=True)
         fits = _fit_both(problem, draft_problem, fits[0].plan.pages)
         stamps += draft.model.checkpoint.stamps
 
-    usage = tuple(sum(each, Usage()) for each in zip(*(fit.usage for fit in fits), strict=True))
+    usage = _total(problem.taken, *(fit.usage for fit in fits))
     plan = Plan(1, workers.with_spill_nodes(usage, fits[0].plan.pages), tuple(fit.plan for fit in fits))
+    if encoder:
+        plan = replace(plan, encoder=plan_of_encoder(encoder, deployment.model))
     notices = tuple(notice for fit in fits for notice in fit.notices)
-    return Planned(plan, usage, _settled(deployment, workers, fits), notices, problem, stamps)
+    return Planned(plan, usage, _settled(deployment, workers, fits), notices, problem, stamps, encoder)
+
+
+def _beside_encoder(problem: Problem, encoder: Encoder) -> Problem:
+    """The encoder runs on the first CPU worker, which has the first stage."""
+    workers = problem.workers
+    if workers.plans[workers.cpus[0]].address:
+        raise InputError("An image encoder runs on the orchestrator's host. List a worker without an address for it.")
+    taken = [Usage() for _ in workers.plans]
+    taken[workers.cpus[0]] = usage_of_encoder(encoder, problem.settings)
+    model = with_pictures(problem.model, plan_of_encoder(encoder, problem.settings))
+    return replace(problem, profiled=replace(problem.profiled, model=model), taken=tuple(taken))
+
+
+def _total(*usages: tuple[Usage, ...]) -> tuple[Usage, ...]:
+    """Each has an entry for every worker, or none at all."""
+    return tuple(sum(each, Usage()) for each in zip(*filter(None, usages), strict=True))
 
 
 def _best_fit(problem: Problem) -> Fit:
@@ -68,8 +97,8 @@ def _fit_both(problem: Problem, draft: Problem, pages_alone: int) -> list[Fit]:
     if problem.workers.plans[0].address:
         raise InputError("A draft runs on the orchestrator's host. List a worker without an address for it.")
     draft_settings = draft.settings.changed(context=problem.settings.context, states=problem.settings.states)
-    draft_fit = _best_fit(replace(draft, settings=draft_settings, max_pages=pages_alone))
-    fit = _best_fit(replace(problem, taken=draft_fit.usage, max_pages=draft_fit.plan.pages))
+    draft_fit = _best_fit(replace(draft, settings=draft_settings, taken=problem.taken, max_pages=pages_alone))
+    fit = _best_fit(replace(problem, taken=_total(problem.taken, draft_fit.usage), max_pages=draft_fit.plan.pages))
     draft_plan = replace(draft_fit.plan, pages=fit.plan.pages, is_predictor=draft.model.is_predictor)
     return [fit, replace(draft_fit, plan=draft_plan)]
 

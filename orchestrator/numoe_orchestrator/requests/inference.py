@@ -23,7 +23,7 @@ from numoe_orchestrator.requests.options import MAX_SEQUENCES
 from numoe_orchestrator.requests.output import OutputProcessor
 from numoe_orchestrator.requests.parser import RequestParser, needs_constraint
 from numoe_orchestrator.requests.request_log import RequestLog
-from numoe_orchestrator.requests.work_lanes import Result, off_the_loop
+from numoe_orchestrator.requests.work_lanes import LARGE_BYTES, Result, off_the_loop
 
 MAX_DETOKENIZE_TOKENS = 1 << 20
 
@@ -57,12 +57,14 @@ class Inference:
             arrived = time.monotonic()
             size = sum(request.ByteSize() for request in requests)
             has_grammar = any(map(needs_constraint, requests))
-            by_prompt = await off_the_loop(size, lambda: list(map(self.parser.parse, requests)), has_grammar)
+            scopes = [caller.cache_scope(request.cache_salt) for request in requests]
+            if any(message.images for request in requests for message in request.messages):
+                size += LARGE_BYTES  # A small file may have many pixels.
+            by_prompt = await off_the_loop(size, lambda: list(map(self.parser.parse, requests, scopes)), has_grammar)
             for index, output in enumerate(itertools.chain(*by_prompt)):
                 output.index = index
                 output.sequence.priority = caller.key.priority
                 output.timeline.arrived = arrived
-                output.sequence.prefix_keys = PrefixKeys(caller.cache_scope(output.request.cache_salt))
             async with aclosing(self._pieces(by_prompt, caller)) as pieces:
                 yield sum(outputs[0].prompt_tokens for outputs in by_prompt), pieces
 

@@ -9,6 +9,7 @@ from numoe_orchestrator.requests.limits import TokenLimits
 MAX_SEQUENCES = 16
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
+MAX_IMAGE_BYTES = 20 << 20
 MAX_BIAS = 100
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 

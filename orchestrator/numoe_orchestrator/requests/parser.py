@@ -3,15 +3,18 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from numoe.errors import InputError
+from numoe.models.vision.encoder import Encoder
 from numoe.step_proto import sampler_from_proto
 from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.engine.kv_cache.prefix_keys import PrefixKeys
 from numoe_orchestrator.engine.policies.generating import Generating
 from numoe_orchestrator.requests import sampling
 from numoe_orchestrator.requests.breakers import Breakers
 from numoe_orchestrator.requests.defaults import Defaults
+from numoe_orchestrator.requests.images import RequestImages, with_placeholders
 from numoe_orchestrator.requests.json_text import parse_object
 from numoe_orchestrator.requests.limits import TokenLimits
 from numoe_orchestrator.requests.options import check_options
@@ -34,8 +37,17 @@ if TYPE_CHECKING:
 _ENDING_TOKENS = 8  # This much of a prompt's end tells whether the reply starts inside its reasoning.
 
 
+class _Prompt(NamedTuple):
+    tokens: Collection[int]
+    images: RequestImages | None
+    image_order: list[int]
+
+
 class RequestParser:
-    def __init__(self, chat: Chat, current_limits: Callable[[], TokenLimits], defaults: Defaults) -> None:
+    def __init__(
+        self, chat: Chat, current_limits: Callable[[], TokenLimits], defaults: Defaults, encoder: Encoder | None = None
+    ) -> None:
+        self.encoder = encoder
         self.chat = chat
         self.tokenizer = chat.tokenizer
         self._current_limits = current_limits
@@ -47,8 +59,8 @@ class RequestParser:
         """These can change with a new placement."""
         return self._current_limits()
 
-    def parse(self, request: pb.GenerateRequest) -> list[OutputProcessor]:
-        """Returns an output processor for each sequence that the request asks for."""
+    def parse(self, request: pb.GenerateRequest, scope: bytes = b"") -> list[OutputProcessor]:
+        """Returns an output processor for each sequence that the request asks for. `PrefixKeys` explains the scope."""
         self._defaults.fill_in(request)
         schemas = tool_schemas(request)
         check_options(request, self.limits)
@@ -56,7 +68,10 @@ class RequestParser:
         sampler = sampler_from_proto(settings)
         prompt = self._prompt_of(request, schemas)
         limits = self.limits
-        tokens = limits.checked_text(prompt, "prompt")
+        tokens = limits.checked_text(prompt.tokens, "prompt")
+        pictures = prompt.images.pictures(tokens, prompt.image_order, scope) if prompt.images else ()
+        if pictures and request.echo:
+            raise InputError("A prompt that has images cannot be echoed.")
 
         longest = limits.context + 1  # The last token is never read, so it needs no place in the KV cache.
         max_tokens = request.max_tokens or self._defaults.max_tokens or longest
@@ -86,6 +101,8 @@ class RequestParser:
             splitter = make_splitter() if request.messages else None
             outputs.append(OutputProcessor(index, tokens, policy, self.tokenizer, request, splitter))
             outputs[-1].sequence.message_ends = message_ends
+            outputs[-1].sequence.pictures = pictures
+            outputs[-1].sequence.prefix_keys = PrefixKeys(scope, [picture.placed for picture in pictures])
         return outputs
 
     def check_defaults(self) -> None:
@@ -96,7 +113,7 @@ class RequestParser:
         return sampling.resolve(self._recommended_sampling, self._defaults.sampling, asked)
 
     def prompt_of(self, request: pb.GenerateRequest) -> Collection[int]:
-        return self._prompt_of(request, tool_schemas(request))
+        return self._prompt_of(request, tool_schemas(request)).tokens
 
     def fit_to_context(self, output: OutputProcessor) -> None:
         """Checks a sequence again, since a new placement may have shrunk the context after it was parsed."""
@@ -104,7 +121,7 @@ class RequestParser:
         limits.checked_text(output.sequence.tokens, "prompt")
         output.policy.max_length = min(output.policy.max_length, limits.context + 1)
 
-    def _prompt_of(self, request: pb.GenerateRequest, schemas: Tools) -> Collection[int]:
+    def _prompt_of(self, request: pb.GenerateRequest, schemas: Tools) -> _Prompt:
         given = [form for form in (request.prompt, request.messages, request.token_ids) if form]
         if len(given) != 1:
             raise InputError("Give exactly one of prompt, messages and token_ids, and do not leave it empty.")
@@ -112,14 +129,23 @@ class RequestParser:
             return self._chat_prompt(request, schemas)
         if request.tools or request.chat_template_kwargs or request.continue_last_message:
             raise InputError("tools, chat_template_kwargs and continue_last_message need messages.")
-        return request.token_ids or self.tokenizer.with_bos(self.tokenizer.encode(request.prompt))
+        return _Prompt(request.token_ids or self.tokenizer.with_bos(self.tokenizer.encode(request.prompt)), None, [])
 
-    def _chat_prompt(self, request: pb.GenerateRequest, schemas: Tools) -> Collection[int]:
-        messages = template_messages(request)
+    def _chat_prompt(self, request: pb.GenerateRequest, schemas: Tools) -> _Prompt:
+        images = None
+        if self.encoder and any(message.images for message in request.messages):
+            if request.continue_last_message and request.messages[-1].images:
+                raise InputError("A message that is continued cannot have images.")
+            images = RequestImages(request.messages, self.encoder, self.tokenizer)
+        messages = template_messages(request, images.marked if images else with_placeholders)
         tools = template_tools(request, schemas)
         variables = dict(self._defaults.template_variables)
         variables.update(parse_object(request.chat_template_kwargs, "chat_template_kwargs", MAX_TEXT_CHARACTERS))
-        return self.chat.encode(messages, tools, variables, request.continue_last_message)
+        spelling = images.spelling if images else None
+        tokens, order = self.chat.encode_with_images(
+            messages, tools, variables, request.continue_last_message, spelling
+        )
+        return _Prompt(tokens, images, order)
 
     def _message_ends(self, tokens: list[int]) -> tuple[int, ...]:
         stop_tokens = frozenset(self.chat.stop_tokens)

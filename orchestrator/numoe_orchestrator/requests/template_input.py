@@ -1,6 +1,6 @@
 """Checks a request's messages and tools, and gives them the shapes that chat templates take."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numoe.errors import InputError
@@ -39,7 +39,7 @@ def template_tools(request: pb.GenerateRequest, schemas: Tools) -> list[dict[str
     return tools
 
 
-def template_messages(request: pb.GenerateRequest) -> list[dict[str, Any]]:
+def template_messages(request: pb.GenerateRequest, content_of: Callable[[pb.Message], str]) -> list[dict[str, Any]]:
     if len(request.messages) > MAX_MESSAGES or not all(message.role for message in request.messages):
         raise InputError(f"Give up to {MAX_MESSAGES} messages, each with a role.")
     messages = []
@@ -47,13 +47,13 @@ def template_messages(request: pb.GenerateRequest) -> list[dict[str, Any]]:
     for message in request.messages:
         for call in message.tool_calls:
             tool_by_call_id[call.id] = call.name
-        messages.append(_template_message(message, tool_by_call_id))
+        messages.append(_template_message(message, content_of(message), tool_by_call_id))
     return messages
 
 
-def _template_message(message: pb.Message, tool_by_call_id: Mapping[str, str]) -> dict[str, Any]:
+def _template_message(message: pb.Message, content: str, tool_by_call_id: Mapping[str, str]) -> dict[str, Any]:
     """Empty fields are left out, except for the content."""
-    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    fields: dict[str, Any] = {"role": message.role, "content": content}
     if message.reasoning:
         fields["reasoning_content"] = message.reasoning
     if message.tool_calls:

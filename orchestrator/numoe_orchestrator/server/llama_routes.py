@@ -100,7 +100,7 @@ def _properties_of(service: Service) -> Json:
         "total_slots": service.setup.max_running,
         "model_alias": service.setup.name,
         "model_path": service.setup.model.checkpoint.path.name,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": parser.encoder is not None, "audio": False},
         "chat_template": tokenizer.vocabulary.chat_template or "",
         "bos_token": tokenizer.spelling(tokenizer.vocabulary.bos),
         "eos_token": tokenizer.spelling(tokenizer.vocabulary.eos),

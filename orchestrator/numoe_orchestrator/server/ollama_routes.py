@@ -174,6 +174,7 @@ def _capabilities_of(abilities: Abilities) -> list[str]:
         "completion": not abilities.is_made_to_pool,
         "tools": abilities.takes_tools and not abilities.is_made_to_pool,
         "thinking": abilities.can_reason and not abilities.is_made_to_pool,
+        "vision": abilities.reads_images,
         "embedding": abilities.pooling not in (None, "rank"),
     }
     return [name for name in is_able if is_able[name]]

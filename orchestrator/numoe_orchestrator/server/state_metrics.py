@@ -50,6 +50,8 @@ class StateCollector(Collector):
         computed = totals.prompt_tokens_computed
         yield self._counter("numoe_prompt_tokens_computed", "Prompt tokens that went through the model.", computed)
 
+        yield self._counter("numoe_pictures_encoded", "Images, or tiles of them, encoded.", totals.pictures_encoded)
+
         labels = ["model_name", "source"]
         drafted = CounterMetricFamily("numoe_spec_decode_num_draft_tokens", "Tokens drafted.", labels=labels)
         accepted = CounterMetricFamily("numoe_spec_decode_num_accepted_tokens", "Tokens accepted.", labels=labels)

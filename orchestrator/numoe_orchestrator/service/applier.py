@@ -63,6 +63,13 @@ class Applier:
     def _approve(self, new: Arrangement) -> None:
         if new.model.checkpoint.stamps != self._stamps:  # A hub's name may lead to newer files by now.
             raise ModelChangedError(new.model.checkpoint.path)
+        old = self._supervisor.arrangement.planned
+        if old.encoder and (
+            not new.planned.encoder or new.planned.encoder.checkpoint.stamps != old.encoder.checkpoint.stamps
+        ):
+            raise InputError(
+                "The new placement would not have the same image encoder. To drop that, say mmproj: false."
+            )
         needed = self._engine.needed_context
         if needed > new.context:
             raise InputError(

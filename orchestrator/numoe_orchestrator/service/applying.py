@@ -9,6 +9,7 @@ from numoe_orchestrator.config.deployment import Deployment, Model, Placement
 # only if a flag set them: leaving out a rule that an earlier file had is the way to remove it.
 _LASTING_KEYS = frozenset({"threads", "threads_batch", "cpus", "isa"})
 _KEYS_FOR_ANY_MODEL = {"quantize", "context", "step_rows", "cache_type_k", "cache_type_v", "states", "swa_full"}
+_KEYS_OF_THE_MODEL_ITSELF = ("changes", "pooling", "mmproj", "image_max_tokens")
 WORKERS = "workers"
 
 
@@ -29,9 +30,9 @@ def stated_keys(deployment: Deployment) -> Set[str]:
 
 
 def is_another_model(current: Deployment, new: Deployment) -> bool:
-    """Adapters, overrides, the rope's settings and the pooling make another model too."""
+    """Adapters, overrides, the rope's settings, the pooling and the image encoder make another model too."""
     model = _merged_model(current, new)
-    is_changed = (model.changes, model.pooling) != (current.model.changes, current.model.pooling)
+    is_changed = any(getattr(model, key) != getattr(current.model, key) for key in _KEYS_OF_THE_MODEL_ITSELF)
     return is_changed or not _has_same_source(current, new)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from numoe.checkpoint.byte_ranges import files_of
 from numoe.models.reading import open_model
 from numoe_orchestrator.config.deployment import MAX_MODELS
+from numoe_orchestrator.service.planning import encoder_path
 from numoe_orchestrator.service.setup import Catalog, Offer, pooling_of
 from numoe_orchestrator.text.chat.chat import Chat
 from numoe_orchestrator.text.tokenizer.loading import load_tokenizer
@@ -37,6 +38,7 @@ class Abilities:
     is_made_to_pool: bool
     takes_tools: bool
     can_reason: bool
+    reads_images: bool
 
 
 def card_of(catalog: Catalog, offer: Offer) -> ModelCard:
@@ -53,7 +55,8 @@ def abilities_of(catalog: Catalog, offer: Offer) -> Abilities:
     template = vocabulary.chat_template or ""
     takes_tools = "tools" in (vocabulary.tool_template or template) or chat.format.describes_tools
     pooling = pooling_of(offer.deployment, vocabulary, catalog.always_embeds)
-    return Abilities(template, pooling, vocabulary.pooling is not None, takes_tools, chat.can_reason)
+    reads_images = encoder_path(settings, open_model(catalog.locate(settings.source))) is not None
+    return Abilities(template, pooling, vocabulary.pooling is not None, takes_tools, chat.can_reason, reads_images)
 
 
 def _version_of(path: Path) -> tuple[tuple[int, int], ...]:

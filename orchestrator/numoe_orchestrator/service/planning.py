@@ -8,6 +8,8 @@ from numoe.checkpoint.changes import Changes
 from numoe.errors import InputError
 from numoe.models.model import LanguageModel
 from numoe.models.reading import open_model
+from numoe.models.vision.encoder import Encoder
+from numoe.models.vision.reading import has_own_encoder, open_encoder
 from numoe.platform.machine import current_cpu
 from numoe.platform.processes import allow_cpus
 from numoe_orchestrator.cluster.gpus import best_of, find_gpus, gpus_by_default, likely_kinds, with_stated_memory
@@ -55,11 +57,7 @@ class Planning:
         served = self._profiled(deployment.model, deployment.placement, counts)
         if served.model.is_predictor:
             raise InputError(f"{served.model.checkpoint.path} only drafts for a model. Give it with -md.")
-        if deployment.draft:
-            draft = self._profiled(deployment.draft.model, deployment.draft.placement)
-            planned = _plan_with_draft(deployment, served, hardware, draft)
-        else:
-            planned = self._plan_with_own_predictor(deployment, served, hardware)
+        planned = self._plan_with_own_encoder(deployment, served, hardware)
         notices.log_plan(deployment, planned, self._options.asked_to_quantize)
         return planned
 
@@ -70,7 +68,36 @@ class Planning:
             notices.log_checkpoint(self._models[key].checkpoint)
         return self._models[key]
 
-    def _plan_with_own_predictor(self, deployment: Deployment, served: ProfiledModel, hardware: Hardware) -> Planned:
+    def _plan_with_own_encoder(self, deployment: Deployment, served: ProfiledModel, hardware: Hardware) -> Planned:
+        """An encoder that was only found gives way if it cannot run, or if the model needs the memory."""
+        settings = deployment.model
+        path = encoder_path(settings, served.model)
+        if path is None:
+            return self._plan(deployment, served, hardware, None)
+        try:
+            encoder = open_encoder(path, served.model, settings.quantize, settings.image_max_tokens)
+            planned = self._plan(deployment, served, hardware, encoder)
+            if settings.mmproj or planned.plan.models[0].resident_fraction == 1:
+                return planned
+            obstacle = "The model needs all the memory. --mmproj insists on its encoder."
+        except InputError as error:
+            if settings.mmproj:
+                raise
+            obstacle = str(error)
+        planned = self._plan(deployment, served, hardware, None)
+        return replace(planned, notices=(*planned.notices, f"Images are not read. {obstacle}"))
+
+    def _plan(
+        self, deployment: Deployment, served: ProfiledModel, hardware: Hardware, encoder: Encoder | None
+    ) -> Planned:
+        if deployment.draft is None:
+            return self._plan_with_own_predictor(deployment, served, hardware, encoder)
+        draft = self._profiled(deployment.draft.model, deployment.draft.placement)
+        return _plan_with_draft(deployment, served, hardware, draft, encoder)
+
+    def _plan_with_own_predictor(
+        self, deployment: Deployment, served: ProfiledModel, hardware: Hardware, encoder: Encoder | None
+    ) -> Planned:
         """By default, a predictor gives way if it does not fit, or if it would leave a much shorter context."""
         settings = deployment.model
         predictor = None
@@ -80,13 +107,13 @@ class Planning:
             if predictor is None:
                 cause = served.model.predictor_obstacle or "it has no block for that, and no mtp file is beside it."
                 raise InputError(f"The model cannot draft by multi-token prediction: {cause}")
-            return _plan_with_draft(deployment, served, hardware, ProfiledModel(predictor))
+            return _plan_with_draft(deployment, served, hardware, ProfiledModel(predictor), encoder)
 
-        alone = make_plan(deployment, served, hardware)
+        alone = make_plan(deployment, served, hardware, encoder=encoder)
         obstacle = "" if settings.mtp is False else served.model.predictor_obstacle
         if predictor:
             try:
-                planned = _plan_with_draft(deployment, served, hardware, ProfiledModel(predictor))
+                planned = _plan_with_draft(deployment, served, hardware, ProfiledModel(predictor), encoder)
                 served_plan = planned.plan.models[0]
                 if served_plan.resident_fraction < 1:
                     obstacle = "The model needs all the memory. --mtp insists on it."
@@ -108,15 +135,21 @@ class Planning:
 
 
 def _plan_with_draft(
-    deployment: Deployment, served: ProfiledModel, hardware: Hardware, draft: ProfiledModel
+    deployment: Deployment, served: ProfiledModel, hardware: Hardware, draft: ProfiledModel, encoder: Encoder | None
 ) -> Planned:
     if not draft.model.is_predictor:
-        return make_plan(deployment, served, hardware, draft)
+        return make_plan(deployment, served, hardware, draft, encoder)
     if not served.model.is_predicted_by(draft.model):
         raise InputError(f"{draft.model.checkpoint.path} was made to draft for another model.")
     if any(worker.is_remote for worker in deployment.workers):
         raise InputError("A predictor needs all of its model on one host.")
-    return make_plan(deployment, replace(served, model=served.model.keeping_states()), hardware, draft)
+    return make_plan(deployment, replace(served, model=served.model.keeping_states()), hardware, draft, encoder)
+
+
+def encoder_path(settings: Model, model: LanguageModel) -> Path | None:
+    if settings.mmproj is not None:
+        return Path(settings.mmproj).expanduser().absolute() if isinstance(settings.mmproj, str) else None
+    return model.checkpoint.path if has_own_encoder(model) else hub.downloaded_mmproj(settings.source)
 
 
 def this_machine(numa: str | None = None) -> Hardware:

@@ -115,7 +115,9 @@ class Service:
         await self.engine.complete(Sequence([0], Generating(Sampler(), max_length=2)))
         self.engine.scheduler.totals.prompt_tokens_computed = 0  # That token was no request's.
         self.engine.scheduler.totals.generated_tokens = 0
-        parser = RequestParser(chat, self._token_limits, self.setup.defaults)
+        parser = RequestParser(
+            chat, self._token_limits, self.setup.defaults, self.supervisor.arrangement.planned.encoder
+        )
         await asyncio.to_thread(parser.check_defaults)
         self._inference = Inference(self.engine, parser, self._capacity, observer, self.setup.request_seconds)
         self.health_changed.set()

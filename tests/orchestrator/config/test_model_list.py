@@ -77,7 +77,7 @@ def test_m_names_the_default_model_or_the_only_one_of_another_command(file, tmp_
     assert list(offers("-f", file, "-m", "small")) == ["Small", "a"]
     assert list(offers("--models-dir", tmp_path, "-m", tmp_path / "b.gguf")) == ["b", "a"]
     assert deployment_from(parse(["run", "-f", str(file), "-m", "small"])).model.context == 64
-    with pytest.raises(InputError, match="The models are: a, Small. Give its name with -m"):
+    with pytest.raises(InputError, match=r"The models are: a, Small\. Give its name with -m"):
         deployment_from(parse(["run", "-f", str(file)]))
 
 

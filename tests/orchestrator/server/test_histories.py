@@ -67,7 +67,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
         (
             ChatCompletion,
             {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "AAAA"}}]},
-            "[image_url omitted]",
+            "[image omitted]",
         ),
         (ChatCompletion, assistant(tool_calls=[chat_call('{"city": "Os')]), '{\\"city\\": \\"Os'),
         (ChatCompletion, assistant(tool_calls=[chat_call("[1]")]), "[1]"),
@@ -88,7 +88,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
         (Message, assistant({"type": "tool_use", "name": "f", "input": "half"}), "half"),
         (Response, {"type": "computer_call_output", "output": {"image_url": "AAAA"}}, "[computer_call_output omitted]"),
         (Response, {"type": "web_search_call", "action": {}}, "assistant\n[web_search_call omitted]"),
-        (Response, {"type": "function_call_output", "output": [{"type": "input_image"}]}, "[input_image omitted]"),
+        (Response, {"type": "function_call_output", "output": [{"type": "input_image"}]}, "[image omitted]"),
         (
             Response,
             {"type": "custom_tool_call", "name": "f", "namespace": "n", "input": "x"},

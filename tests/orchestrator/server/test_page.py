@@ -1,9 +1,12 @@
 """The page, in headless Chromium against real services."""
 
+import base64
+import io
 import json
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from numoe_orchestrator.config.origins import is_own_page
@@ -148,6 +151,20 @@ def test_settings_editing_and_retrying_reach_the_request_and_outlast_a_reload(pa
     assert [len(each["messages"]) for each in json.loads(Path(exported.value.path()).read_text())] == [2]
     page.get_by_label("Delete Changed").click()
     expect(page.locator("#conversations li")).to_have_count(0)
+
+
+def test_an_image_goes_with_its_message_and_outlasts_a_reload(page, server):
+    visit(page, server, "plain")
+    Image.new("RGB", (3000, 30), "red").save(file := io.BytesIO(), "PNG")
+    files = {"a.png": file.getvalue(), "b.png": b"no image"}
+    page.set_input_files("#picker", [{"name": name, "mimeType": "image/png", "buffer": files[name]} for name in files])
+    expect(page.get_by_text("b.png is no image.")).to_be_visible()
+    image, text = send(page, "Look")["messages"][0]["content"]
+    sent = Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].partition(",")[2])))
+    assert (sent.size, text["text"]) == ((2048, 21), "Look")
+    finished(page)
+    page.reload()
+    expect(page.locator("article.user img")).to_have_js_property("naturalWidth", 2048)
 
 
 def test_loading_and_progress_show_and_a_reply_can_be_stopped(page, server):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from numoe.checkpoint.tensor import Checkpoint, Extent, Tensor
 from numoe.checkpoint.weight_types import F32, WeightType
 from numoe.graph.builder import Graph, GraphBuilder
-from numoe.graph.rows import FLOAT_BYTES, Rows, RowsShape, stride_of
+from numoe.graph.rows import Rows, RowsShape
 from numoe.limits import max_page_table_entries
 from numoe.plan import Buffer, WorkerPlan
 from numoe.platform.memory import path_of, shared_memory
@@ -23,7 +23,7 @@ from numoe_worker.backends.cpu.weights import Weights
 from numoe_worker.backends.gpu.backend import GpuBackend
 from numoe_worker.backends.gpu.device import Device, backend_named
 from numoe_worker.backends.host.memory import Arena
-from numoe_worker.backends.host.recorder import HostRows, Recorder
+from numoe_worker.backends.host.recorder import Recorder
 from numoe_worker.backends.host.runtime import Runtime
 from numoe_worker.backends.host.step import run_without_sampling
 from numoe_worker.backends.protocol import Backend, CacheSettings
@@ -101,11 +101,11 @@ class Harness:
         """Without `sequences`, the step is one sequence with a row for each row of the inputs."""
         step = Step(sequences or [SequenceRows([0] * len(inputs[0]))])
         for rows, values in zip(self._inputs, inputs, strict=True):
-            _as_array(rows, step.row_count)[:] = values
+            rows.as_array(step.row_count)[:] = values
         run_without_sampling(self.runtime, self._program, self.step, step)
         if self._result is None:
             return np.empty(0)
-        return _as_array(self._result, self.recorder.row_count_of(self._result.shape)[0]).copy()
+        return np.array(self._result.as_array(self.recorder.row_count_of(self._result.shape)[0]))
 
     def _record(self, graph: Graph) -> Any:
         with self.recorder.program() as program:
@@ -131,9 +131,3 @@ def _write_checkpoint(path: Path, tensors: Mapping[str, Stored]) -> Checkpoint:
             tensor = Tensor.contiguous(stored.shape, stored.type, starts[id(stored)])
             placed[name] = replace(tensor, held_as=stored.held_as or stored.type)
     return Checkpoint(path, placed)
-
-
-def _as_array(rows: HostRows, count: int) -> Array:
-    stride = stride_of(rows.shape.width)
-    padded = np.frombuffer(ffi.buffer(rows.data, FLOAT_BYTES * count * stride), np.float32).reshape(count, stride)
-    return padded[:, : rows.shape.width]

@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from numoe.checkpoint.stamps import check_unchanged
 from numoe.errors import InputError, UnavailableError
 from numoe.models.model import LanguageModel
 from numoe.models.reading import open_model
+from numoe.models.vision.reading import open_encoder
+from numoe.models.vision.seeing import with_pictures
 from numoe.partition import Partition
-from numoe.plan import Plan
+from numoe.plan import EncoderPlan, Plan
 from numoe.platform.memory import resident_bytes
-from numoe.step import Step, StepResult
+from numoe.step import PictureWork, Step, StepResult
 from numoe.v1.control_pb2 import Tuning
 from numoe_native import ffi, lib
 from numoe_worker.backends.cpu.backend import CpuBackend
@@ -23,12 +25,16 @@ from numoe_worker.backends.gpu.device import Device, backend_named
 from numoe_worker.backends.host.caches import HeldCache
 from numoe_worker.backends.host.runtime import Runtime
 from numoe_worker.backends.host.step import run_steps, run_without_sampling
+from numoe_worker.executor.pictures import EncodedPictures
 from numoe_worker.executor.plan_checks import check_model_plan
 from numoe_worker.executor.recorded_model import RecordedModel
 from numoe_worker.executor.step_checks import check_step
 from numoe_worker.transport.hidden_states import HiddenStates
 from numoe_worker.transport.shared_memory import SharedFile, bytes_of
 from numoe_worker.transport.streams import HostResult
+
+if TYPE_CHECKING:
+    from numoe_worker.executor.recorded_encoder import RecordedEncoder
 
 
 class LoadProgress(NamedTuple):
@@ -68,6 +74,10 @@ class Executor:
         if models[-1].is_predictor:
             width = models[-1].embedding.lookups[0].width
             self._hidden_states = HiddenStates(self.shared, max(each.pages for each in plan.models), width)
+        self.pictures: EncodedPictures | None = None
+        self.encoder: RecordedEncoder | None = None
+        if plan.encoder and worker == plan.models[0].stages[0].worker:
+            self._record_encoder(plan.encoder, models[0])
         self.models = [
             RecordedModel(
                 index,
@@ -79,6 +89,7 @@ class Executor:
                 self.device,
                 self._weight_memory,
                 self._hidden_states,
+                self.pictures,
             )
             for index, model_plan in enumerate(plan.models)
         ]
@@ -95,7 +106,13 @@ class Executor:
         self._weight_memory.free_the_rest()
         done = 0
         total = sum(recorded.backend.bytes_to_load for recorded in self.models)
+        total += self.encoder.backend.bytes_to_load if self.encoder else 0
         yield LoadProgress(done, total, tuple(self.runtime.notices))
+        if self.encoder:
+            for size in self.encoder.load(self.runtime):
+                done += size
+                yield LoadProgress(done, total)
+            check_unchanged(self.encoder.encoder.checkpoint.stamps)
         for recorded in self.models:
             for size in recorded.backend.load(self.runtime):
                 done += size
@@ -115,7 +132,7 @@ class Executor:
 
     def run(self, step: Step) -> Iterator[StepResult]:
         """Runs a step, or a multi-step, that ends on this host."""
-        recorded = self._checked_model_for(step)
+        recorded = self._ready_model_for(step)
         for result in run_steps(self.runtime, recorded.entry, recorded.recorder.step, step, self._interrupted):
             # A write changes a file's time before its bytes, so a result that passes this came from the old weights.
             recorded.mapped_files.check_unwritten()
@@ -124,7 +141,7 @@ class Executor:
 
     def run_stages(self, step: Step, residual: bytes) -> HostResult:
         """Runs this host's stages of a step that crosses several hosts."""
-        recorded = self._checked_model_for(step)
+        recorded = self._ready_model_for(step)
         if step.max_steps != 1:
             raise InputError("The step's rows do not fit the plan.")
         first_stage = recorded.stages[0]
@@ -136,6 +153,12 @@ class Executor:
         run_without_sampling(self.runtime, recorded.entry, recorded.recorder.step, step)
         recorded.mapped_files.check_unwritten()
         return HostResult(bytes(bytes_of(recorded.transport.result_of(first_stage), step.row_count)), [])
+
+    def encode(self, work: PictureWork) -> bool:
+        """Works on a picture for a moment, and returns whether it is done."""
+        if self.encoder is None:
+            raise InputError("This worker has no image encoder.")
+        return self.encoder.work_on(self.runtime, work)
 
     def interrupt(self, epoch: int, number: int) -> None:
         """Ends a multi-step, and all earlier ones, after the current step. It need not have arrived yet."""
@@ -161,6 +184,16 @@ class Executor:
         self.plan = replace(self.plan, epoch=epoch)
         lib.nm_channel_restart(self.shared.channel, epoch)
         self.runtime.resume()
+
+    def _record_encoder(self, plan: EncoderPlan, model: LanguageModel) -> None:
+        from numoe_worker.executor.recorded_encoder import RecordedEncoder  # It needs numpy, which is slow to import.
+
+        encoder = open_encoder(Path(plan.path), model, plan.quantize, plan.most_rows)
+        if self.worker.address or len(encoder.sizes.deepstack) != plan.deepstack:
+            raise InputError("The plan has an image encoder that does not fit it.")
+        step_rows = self.plan.models[0].step_rows
+        self.pictures = EncodedPictures(encoder.row_width, step_rows, plan.stored_rows(step_rows))
+        self.encoder = RecordedEncoder(encoder, plan.quantize, self.worker, self._weight_memory, self.pictures)
 
     def _tune(self) -> tuple[str, ...]:
         """Returns what the user should hear of it."""
@@ -188,10 +221,22 @@ class Executor:
         check_step(step, recorded.plan, recorded.model.vocabulary)
         return recorded
 
+    def _ready_model_for(self, step: Step) -> RecordedModel:
+        recorded = self._checked_model_for(step)
+        if self.pictures:
+            self.pictures.give_to(step)
+        return recorded
+
 
 def _open_models(plan: Plan) -> list[LanguageModel]:
     opened = cache(open_model)
     models = [opened(Path(each.path), each.quantize, each.changes) for each in plan.models]
+    if plan.encoder:
+        if (plan.encoder.has_axes and len(models[0].rope_sections) < 3) or not 0 <= plan.encoder.deepstack <= models[
+            0
+        ].layers:
+            raise InputError("The plan has an image encoder that does not fit its model.")
+        models[0] = with_pictures(models[0], plan.encoder)
     if len(models) == 2 and plan.models[1].is_predictor:
         predictor = models[1].predictor or models[1]
         if not models[0].is_predictor and models[0].is_predicted_by(predictor):

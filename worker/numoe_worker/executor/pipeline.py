@@ -63,6 +63,7 @@ def _next_rows(rows: SequenceRows, result: SequenceResult) -> SequenceRows:
         tokens=[token],
         position=position,
         state=state,
+        pictures=(),
         recent=recent,
         forced=rows.forced[1:],
         surprise_limit=result.surprise_limit,

@@ -13,7 +13,7 @@ from numoe.graph.weights import NGRAM_TABLE
 from numoe.models.model import LanguageModel
 from numoe.partition import Partition, Program
 from numoe.plan import Callee, ModelPlan, WorkerPlan
-from numoe_native import ffi, lib
+from numoe_native import ffi
 from numoe_worker.backends.cpu.backend import CpuBackend
 from numoe_worker.backends.cpu.weight_memory import WeightMemory
 from numoe_worker.backends.cpu.weights import Weights
@@ -22,6 +22,7 @@ from numoe_worker.backends.gpu.device import Device
 from numoe_worker.backends.host.cache_table import CacheTable
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.protocol import Backend, CacheSettings
+from numoe_worker.executor.pictures import EncodedPictures
 from numoe_worker.transport.hidden_states import HiddenStates
 from numoe_worker.transport.returned_states import ReturnedStates
 from numoe_worker.transport.shared_memory import SharedFile, SharedMemoryTransport
@@ -43,7 +44,9 @@ class RecordedModel:
         device: Device | None,
         weight_memory: WeightMemory,
         hidden_states: HiddenStates | None,
+        pictures: EncodedPictures | None,
     ) -> None:
+        self._pictures = pictures
         self._hidden_states = hidden_states
         self._index = index
         self._weight_memory = weight_memory
@@ -101,7 +104,7 @@ class RecordedModel:
 
     def _record_graph(self, callee: Callee, graph: Graph) -> Any:
         with self.recorder.program() as recorded:
-            self._record_threads()
+            self.recorder.emit_threads(self._worker)
             graph = self.backend.start_graph(graph)
             self._place_partials(graph)
             for rows, host in zip(graph.inputs, self.transport.inputs_of(callee), strict=True):
@@ -111,18 +114,6 @@ class RecordedModel:
             if graph.result:
                 self._write_shared(graph.result, self.transport.result_of(callee))
         return recorded
-
-    def _record_threads(self) -> None:
-        worker = self._worker
-        if worker.generation_threads or worker.batch_threads:
-            self.recorder.emit(
-                "threads",
-                lib.NM_THREADS,
-                "NmThreads",
-                step=self.recorder.step,
-                for_one_row=worker.generation_threads or worker.threads,
-                for_more_rows=worker.batch_threads or worker.threads,
-            )
 
     def _place_partials(self, graph: Graph) -> None:
         """A worker makes its partial results right where its team reads them."""
@@ -147,6 +138,9 @@ class RecordedModel:
                 self.backend.read_from_host(operation.out, self.transport.result_of(operation.callee))
         elif isinstance(operation, ops.Exchange):
             self.transport.record_exchange(operation)
+        elif self._pictures and isinstance(operation, ops.InsertPictures):
+            assert isinstance(self.backend, CpuBackend)
+            self.backend.record_insertion(operation, self._pictures.given)
         elif isinstance(operation, ops.ReturnStates):
             self._write_shared(operation.x, self.returned_states.rows)
         elif self._hidden_states and isinstance(operation, ops.KeepStates | ops.RecallStates):

@@ -10,7 +10,7 @@ from numoe.errors import InputError, UnavailableError
 from numoe.plan import Plan
 from numoe.platform.memory import shared_memory
 from numoe.security import Security
-from numoe.step import Step, StepResult
+from numoe.step import PictureWork, Step, StepResult
 from numoe_native import ffi, lib
 from numoe_worker.backends.cpu.weight_memory import WeightMemory
 from numoe_worker.backends.host.runtime import check
@@ -98,6 +98,9 @@ class Runner:
             return self.executor.is_interrupted(step.number) or not is_wanted()
 
         return run_across_hosts(step, [self.run_stages, *later_hosts], is_interrupted)
+
+    def encode(self, work: PictureWork) -> bool:
+        return self._thread.call(lambda: self.executor.encode(work))
 
     def run_stages(self, step: Step, residual: bytes) -> HostResult:
         return self._thread.call(lambda: self.executor.run_stages(step, residual))

@@ -7,6 +7,7 @@ from numoe.limits import (
     MAX_BIASES,
     MAX_OUTPUTS,
     MAX_RECENT,
+    MAX_STEP_ROWS,
     MAX_TOP,
     MAX_UNSETTLED,
     first_page_in_window,
@@ -27,6 +28,7 @@ def check_step(step: Step, plan: ModelPlan, vocabulary: int) -> None:
     _require("steps", step.max_steps >= 1)
     for rows in sequences:
         _check_rows(rows, step.max_steps, plan, vocabulary)
+        _check_pictures(rows)
         _check_window(rows, step.max_steps, plan)
         _check_sampling(rows, step.max_steps, vocabulary)
     if plan.slots:
@@ -42,6 +44,19 @@ def _check_rows(rows: SequenceRows, max_steps: int, plan: ModelPlan, vocabulary:
     _require("positions", rows.position >= 0 and pages_for(_end_of(rows, max_steps)) <= len(rows.pages))
     for tokens in (rows.tokens, rows.targets, rows.recent, rows.forced, rows.biases):
         _require("tokens", _are_below(tokens, vocabulary))
+
+
+def _check_pictures(rows: SequenceRows) -> None:
+    """Each must have some of the rows, and they must be in order."""
+    earlier_end = 0
+    for picture in rows.pictures:
+        _require("pictures", picture.rows > 0 and picture.columns > 0 and picture.size <= MAX_STEP_ROWS)
+        _require(
+            "pictures", earlier_end <= picture.start < rows.position + len(rows.tokens) and picture.end > rows.position
+        )
+        _require("pictures", -picture.start <= picture.rope_shift <= 0)
+        earlier_end = picture.end
+    _require("pictures", -rows.position - len(rows.tokens) - MAX_STEP_ROWS <= rows.rope_shift <= 0)
 
 
 def _check_window(rows: SequenceRows, max_steps: int, plan: ModelPlan) -> None:

@@ -31,4 +31,4 @@ class RemoteHost:
         model = replace(plan.models[0], path=str(path))
         if model.buffer == "host":
             model = replace(model, buffer="packed")  # No GPU of this host streams them.
-        return Plan(plan.epoch, tuple(workers), (model,))
+        return Plan(plan.epoch, tuple(workers), (model,), plan.encoder)

@@ -27,6 +27,8 @@ def report_of(executor: Executor, locate_pages: bool) -> pb.ReportReply:
         report.routing.clear()
         recorded.backend.add_counters(report)
         _add_operations(report, recorded.recorder, executor.runtime)
+    if executor.encoder:
+        _add_operations(report, executor.encoder.recorder, executor.runtime)
     if executor.device:
         report.macs.clear()
         report.macs[isa] = report.operations["gpu"].macs
@@ -38,6 +40,8 @@ def _memory_of(executor: Executor) -> Counter[str]:
     memory: Counter[str] = Counter()
     for recorded in executor.models:
         memory += recorded.backend.memory()
+    if executor.encoder:
+        memory += executor.encoder.backend.weights.held
     if executor.device:
         compute = executor.device.allocated - memory.total()
     else:

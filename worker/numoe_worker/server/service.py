@@ -12,6 +12,7 @@ from numoe import rpc
 from numoe.errors import InputError, NumoeError
 from numoe.plan import Plan
 from numoe.plan_proto import plan_from_proto
+from numoe.step import PictureWork
 from numoe.step_proto import result_to_proto, step_from_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1 import worker_pb2_grpc
@@ -121,6 +122,11 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         with self._call(context):
             for result in self._runner.run(step_from_proto(request), context.is_active):
                 yield result_to_proto(result)
+
+    def Encode(self, request: pb.PictureWork, context: grpc.ServicerContext) -> pb.EncodeReply:
+        with self._call(context):
+            work = PictureWork(request.handle, request.rows, request.columns, request.pixels, list(request.kept))
+            return pb.EncodeReply(is_done=self._runner.encode(work))
 
     def RunStage(
         self, requests: Iterator[pb.PipelineStep], context: grpc.ServicerContext

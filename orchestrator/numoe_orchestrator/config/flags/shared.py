@@ -76,6 +76,9 @@ def add_placement_flags(parser: ArgumentParser) -> None:
         help="of cached keys: f16 (default), q8_0, q4_0",
     )
     add("-ctv", "--cache-type-v", action=StoreCacheType, metavar="TYPE", help="the same for values")
+    add("-mm", "--mmproj", type=text, metavar="FILE", help="the image encoder (default: one that came with the model)")
+    add("--no-mmproj", dest="mmproj", action="store_const", const=False, help="load no image encoder")
+    add("--image-max-tokens", type=number(1, 4096), metavar="N", help="the most for one image (default: 2048)")
     add("--swa-full", action="store_const", const=True, help="never free the pages that a sliding window has left")
     add("--connect-timeout", type=number(0), default=0, metavar="SECONDS", help="to wait for remote workers to start")
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from numoe.errors import InputError
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.server.apis.completions import CompletionBody, CompletionTranslation, logprobs_json
-from numoe_orchestrator.server.apis.fields import Content, Int32, Items, Json, RequestObject, TypedObject, text_of
+from numoe_orchestrator.server.apis.fields import Content, Int32, Items, Json, RequestObject, TypedObject, content_of
 from numoe_orchestrator.server.apis.request_body import can_go_on, with_system_messages_merged
 from numoe_orchestrator.server.apis.tools import Function, free_text_of, only_allowed
 
@@ -64,14 +64,16 @@ class _ChatMessage(RequestObject):
         if self.function_call:
             calls.append(self.function_call.as_call(""))
         placeholders = [call.placeholder for call in self.tool_calls if not call.is_callable]
-        return pb.Message(
+        message = pb.Message(
             role="tool" if self.role == "function" else self.role,
-            content=(text_of(self.content) or self.refusal) + "".join(placeholders),
+            **content_of(self.content),
             name=self.name,
             reasoning=self.reasoning_content or self.reasoning,
             tool_calls=calls,
             tool_call_id=self.tool_call_id,
         )
+        message.content = (message.content or self.refusal) + "".join(placeholders)
+        return message
 
 
 class ChatBody(CompletionBody):

@@ -1,12 +1,15 @@
 """The kinds of value that the requests of several APIs hold."""
 
+import base64
+import itertools
 import json
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from numoe.errors import InputError
+from numoe_orchestrator.requests.images import PLACE
 
 Json = dict[str, Any]
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
@@ -15,6 +18,7 @@ _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # A million wrong items make one error.
 
 TEXT_PART_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+IMAGE_PART_TYPES = ("image_url", "input_image", "image")
 
 
 class RequestObject(BaseModel):
@@ -63,10 +67,30 @@ class TypedObject(RequestObject):
 
 
 class ContentPart(TypedObject):
-    known_types: ClassVar[Collection[str]] = TEXT_PART_TYPES
+    known_types: ClassVar[Collection[str]] = (*TEXT_PART_TYPES, *IMAGE_PART_TYPES)
 
     text: str = ""
     refusal: str = ""
+    image_url: Any = None  # OpenAI's APIs have this, and Anthropic's has the next.
+    source: Any = None
+
+    @property
+    def image(self) -> bytes:
+        """This is empty unless the request itself holds the image."""
+        match self.image_url or self.source:
+            case str(url) | {"url": str(url)} if url.startswith("data:"):
+                return decoded_image(url)
+            case {"data": str(data)}:
+                return decoded_image(data)
+        return b""
+
+
+def decoded_image(text: str) -> bytes:
+    """Takes base64, or a data URL that has it. Anything else gives no bytes."""
+    try:
+        return base64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
+    except ValueError:
+        return b""
 
 
 STRING_AS_TEXT_PART = string_as_list(lambda text: {"type": "text", "text": text})
@@ -74,8 +98,21 @@ Content = Annotated[Items[ContentPart], STRING_AS_TEXT_PART]
 
 
 def text_of(parts: Iterable[ContentPart]) -> str:
+    """This is for where there can be no image."""
     texts = [(part.text or part.refusal) if part.type in TEXT_PART_TYPES else part.placeholder for part in parts]
     return "\n".join(texts)
+
+
+def content_of(parts: Sequence[ContentPart]) -> dict[str, Any]:
+    """Returns a message's fields `content` and `images`."""
+    images = [part.image for part in parts if part.type in IMAGE_PART_TYPES]
+    if not images:
+        return {"content": text_of(parts)}
+    content = ""
+    for is_image, neighbours in itertools.groupby(parts, lambda part: part.type in IMAGE_PART_TYPES):
+        run = list(neighbours)
+        content += PLACE * len(run) if is_image else text_of(run).replace(PLACE, "")
+    return {"content": content, "images": images}
 
 
 class ResponseFormat(RequestObject):

@@ -12,13 +12,13 @@ from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.server.apis.content_blocks import ContentBlock, ContentBlockTranslation
 from numoe_orchestrator.server.apis.fields import (
     STRING_AS_TEXT_PART,
-    TEXT_PART_TYPES,
     Content,
     ContentPart,
     Items,
     Json,
     RequestObject,
     ResponseFormat,
+    content_of,
     optional_json,
     text_of,
 )
@@ -41,7 +41,7 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*(\r?\n)*")
 class _AnthropicContent(ContentPart):
     """A content block in a request. It has the fields of every type of content block."""
 
-    known_types = (*TEXT_PART_TYPES, *_TYPES_BESIDE_TEXT)
+    known_types = (*ContentPart.known_types, *_TYPES_BESIDE_TEXT)
 
     thinking: str = ""
     id: str = ""
@@ -59,10 +59,10 @@ class _AnthropicContent(ContentPart):
         )
 
     def as_result(self) -> pb.Message:
-        text = text_of(self.content)
+        result = pb.Message(role="tool", tool_call_id=self.tool_use_id, **content_of(self.content))
         if self.is_error:
-            text = f"Error: {text}"  # Templates have no other way to show that a tool failed.
-        return pb.Message(role="tool", content=text, tool_call_id=self.tool_use_id)
+            result.content = f"Error: {result.content}"  # Templates have no other way to show that a tool failed.
+        return result
 
 
 class _AnthropicTurn(RequestObject):
@@ -138,7 +138,7 @@ def _messages_of_turn(role: str, contents: list[_AnthropicContent]) -> list[pb.M
         return results
     rest = pb.Message(
         role=role,
-        content=text_of(text_parts),
+        **content_of(text_parts),
         reasoning="".join(content.thinking for content in contents),
         tool_calls=[content.as_call() for content in contents if content.type == "tool_use"],
     )

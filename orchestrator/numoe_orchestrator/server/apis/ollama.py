@@ -12,16 +12,22 @@ from pydantic import Field, model_validator
 
 from numoe.errors import InputError
 from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.requests.images import PLACE
 from numoe_orchestrator.requests.output import joined
-from numoe_orchestrator.server.apis.fields import Items, Json, RequestObject, ResponseFormat, string_as_list
+from numoe_orchestrator.server.apis.fields import (
+    Items,
+    Json,
+    RequestObject,
+    ResponseFormat,
+    decoded_image,
+    string_as_list,
+)
 from numoe_orchestrator.server.apis.request_body import RequestBody, can_go_on, with_system_messages_merged
 from numoe_orchestrator.server.apis.tools import Function
 from numoe_orchestrator.server.apis.translation import Translation
 from numoe_orchestrator.text.tokenizer.infill import Gap, Infill
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 from numoe_orchestrator.text.tool_calls.values import partial_value
-
-_IMAGE_PLACEHOLDER = "[image omitted]"
 
 
 class Keeping(RequestObject):
@@ -80,13 +86,14 @@ class _Message(RequestObject):
     role: str
     content: str = ""
     thinking: str = ""
-    images: list[Any] = Field(default_factory=list)
+    images: Items[str] = Field(default_factory=list)
     tool_calls: Items[_Call] = Field(default_factory=list)
     tool_name: str = ""
 
-    @property
-    def text(self) -> str:
-        return "\n".join([_IMAGE_PLACEHOLDER] * len(self.images) + [self.content])
+    def as_message(self) -> pb.Message:
+        images = [decoded_image(image) for image in self.images]
+        content = PLACE * len(images) + self.content
+        return pb.Message(role=self.role.lower(), content=content, images=images, reasoning=self.thinking)
 
 
 class _ChatBody(_OllamaBody):
@@ -102,7 +109,7 @@ class _ChatBody(_OllamaBody):
         """Ollama's calls need no ids. A result answers the first open call of its tool, or else the first of any."""
         open_calls: list[pb.ToolCall] = []
         for number, given in enumerate(self.messages):
-            message = pb.Message(role=given.role.lower(), content=given.text, reasoning=given.thinking)
+            message = given.as_message()
             if given.tool_calls:
                 open_calls = [call.function.as_call(f"call_{number}_{i}") for i, call in enumerate(given.tool_calls)]
                 message.tool_calls.extend(open_calls)
@@ -120,20 +127,22 @@ class _GenerateBody(_OllamaBody):
     suffix: str = ""
     system: str = ""
     raw: bool = False
-    images: list[Any] = Field(default_factory=list)
+    images: Items[str] = Field(default_factory=list)
     template: str = ""
     context: list[Any] = Field(default_factory=list)
 
     def request(self) -> pb.GenerateRequest:
         if self.template or self.context:
             raise InputError("numoe does not implement template and context. Use raw, or /api/chat.")
+        if self.images and (self.raw or self.suffix):
+            raise InputError("Images go only through the chat template, and so not with raw or suffix.")
         if self.suffix:
             return self._ollama_request()
         if self.raw:
             return self._ollama_request(prompt=self.prompt)
         messages = [pb.Message(role="system", content=self.system)] if self.system else []
-        text = _Message(role="user", content=self.prompt, images=self.images).text
-        return self._ollama_request(messages=[*messages, pb.Message(role="user", content=text)])
+        messages.append(_Message(role="user", content=self.prompt, images=self.images).as_message())
+        return self._ollama_request(messages=messages)
 
     def requests(self, tokenizer: Tokenizer) -> list[pb.GenerateRequest]:
         request = self.request()

@@ -190,7 +190,9 @@ def with_system_messages_merged(messages: Iterable[pb.Message]) -> list[pb.Messa
     merged: list[pb.Message] = []
     for is_system, neighbours in itertools.groupby(messages, lambda message: message.role in ("system", "developer")):
         if is_system:
-            merged.append(pb.Message(role="system", content="\n\n".join(message.content for message in neighbours)))
+            run = list(neighbours)
+            images = [image for message in run for image in message.images]
+            merged.append(pb.Message(role="system", content="\n\n".join(each.content for each in run), images=images))
         else:
             merged += neighbours
     return merged

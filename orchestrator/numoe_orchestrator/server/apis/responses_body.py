@@ -14,6 +14,7 @@ from numoe_orchestrator.server.apis.fields import (
     RequestObject,
     ResponseFormat,
     TypedObject,
+    content_of,
     string_as_list,
     text_of,
 )
@@ -63,7 +64,7 @@ class _InputItem(Function, TypedObject):
 
     def as_message(self) -> pb.Message:
         if self.type == "message":
-            return pb.Message(role=self.role, content=text_of(self.content))
+            return pb.Message(role=self.role, **content_of(self.content))
         if self.type == "reasoning":
             return pb.Message(role="assistant", reasoning=text_of(self.content or self.summary))
         if self.type in _CALL_TYPES:
@@ -71,7 +72,7 @@ class _InputItem(Function, TypedObject):
                 role="assistant", tool_calls=[self.as_call(self.call_id, self.type == "custom_tool_call")]
             )
         if self.type in _RESULT_TYPES:
-            return pb.Message(role="tool", content=text_of(self.output), tool_call_id=self.call_id)
+            return pb.Message(role="tool", tool_call_id=self.call_id, **content_of(self.output))
         return pb.Message(role="assistant" if self.type.endswith("_call") else "user", content=self.placeholder)
 
 
@@ -138,6 +139,7 @@ def _one_turn(messages: list[pb.Message]) -> pb.Message:
     return pb.Message(
         role="assistant",
         content="".join(message.content for message in messages),
+        images=[image for message in messages for image in message.images],
         reasoning="\n\n".join(message.reasoning for message in messages if message.reasoning),
         tool_calls=[call for message in messages for call in message.tool_calls],
     )

@@ -1,6 +1,7 @@
 // The chat: its conversations, and the writing of a reply.
 
 import { Refusal, streamChat } from "./api.js";
+import { hasAttachments, setUpAttachments, takeAttachments } from "./attachments.js";
 import { byId, download, element, quietButton } from "./dom.js";
 import { ReplyView, submitOnEnter, userView } from "./messages.js";
 import { samplingFields, systemMessages } from "./settings.js";
@@ -20,10 +21,11 @@ let host; // This has `model()`, `isLoaded()` and `warn(text)`.
 
 export function setUpChat(page) {
   host = page;
+  setUpAttachments();
   byId("composer").onsubmit = (event) => {
     event.preventDefault();
-    if (writing || !input.value.trim()) return;
-    ask(conversation.messages.length, input.value);
+    if (writing || !(input.value.trim() || hasAttachments())) return;
+    ask(conversation.messages.length, input.value, takeAttachments());
     input.value = "";
     fitInput();
   };
@@ -69,7 +71,7 @@ function showSidebar(isOpen) {
 
 function showList() {
   const items = store.allConversations().map((each) => {
-    const title = each.messages[0]?.content.slice(0, TITLE_CHARACTERS) ?? "";
+    const title = each.messages[0]?.content.slice(0, TITLE_CHARACTERS) || "An image";
     const ariaCurrent = each.id === conversation.id ? "true" : null;
     const opener = quietButton(title, () => open(store.loadConversation(each.id) ?? each), { ariaCurrent });
     opener.classList.add("title");
@@ -87,7 +89,7 @@ function remove({ id }, title) {
 
 function showMessages() {
   const views = conversation.messages.map((message, index) => {
-    if (message.role === "user") return userView(message, (text) => ask(index, text));
+    if (message.role === "user") return userView(message, (text) => ask(index, text, message.images));
     if (message === writing?.message) return writing.view.element;
     return new ReplyView(message, () => retry(index)).element;
   });
@@ -111,9 +113,9 @@ function save(changed) {
   host.warn("The browser has no room to keep this conversation. Export it, and delete some others.");
 }
 
-function ask(index, content) {
+function ask(index, content, images) {
   stop();
-  conversation.messages.splice(index, Infinity, { role: "user", content });
+  conversation.messages.splice(index, Infinity, { role: "user", content, images });
   write();
 }
 
@@ -132,7 +134,7 @@ function stop() {
 }
 
 async function write() {
-  const history = conversation.messages.filter(({ content }) => content).map(({ role, content }) => ({ role, content }));
+  const history = conversation.messages.filter(({ content, images }) => content || images?.length).map(asSent);
   const request = { model: host.model(), messages: [...systemMessages(), ...history], ...samplingFields() };
   const message = { role: "assistant", content: "", reasoning: "", model: request.model };
   const index = conversation.messages.push(message) - 1;
@@ -150,6 +152,11 @@ async function write() {
     if (!reply.controller.signal.aborted) message.failure = failureOf(error);
   }
   if (writing === reply) end(reply);
+}
+
+function asSent({ role, content, images = [] }) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: parts.length ? [...parts, { type: "text", text: content }] : content };
 }
 
 function begin(reply) {

@@ -1,5 +1,6 @@
 // Shows the messages of a conversation.
 
+import { thumbnail } from "./attachments.js";
 import { copyButton, element, note, quietButton, spacer, updateChildren } from "./dom.js";
 import { markdown } from "./markdown.js";
 
@@ -10,7 +11,8 @@ export function userView(message, onEdited) {
 
   function showText() {
     const footer = element("footer", { className: "row" }, copyButton(() => message.content), edit);
-    view.replaceChildren(element("div", { className: "text" }, message.content), footer);
+    const images = (message.images ?? []).map(thumbnail);
+    view.replaceChildren(...images, element("div", { className: "text", hidden: !message.content }, message.content), footer);
   }
 
   function showEditor() {

@@ -5,13 +5,14 @@ letters before rendering. The tokenizer then sees no control token there, and dr
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 from numoe.errors import InputError
+from numoe_orchestrator.text.chat import images
 from numoe_orchestrator.text.chat.history import ChatMessage, for_template, with_tools_described
 from numoe_orchestrator.text.chat.prefill import Prefill, read_prefill, with_prefill
 from numoe_orchestrator.text.chat.repairs import repairs_of, without_roles
@@ -23,6 +24,8 @@ from numoe_orchestrator.text.tool_calls.formats import MISTRAL_THINK_TAGS, forma
 # Unicode sets these noncharacters aside for a program's own use.
 _SHIELDS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 _MAX_OTHER_ROLES = 16  # Each role beside user and assistant costs a trial of the template.
+
+_Rendered = tuple[str, list[int]]  # This is a text, and the numbers of the images in it.
 
 
 class Chat:
@@ -64,6 +67,17 @@ class Chat:
         continues: bool = False,
     ) -> list[int]:
         """Returns the prompt. With `continues`, the last message is the start of the assistant's reply."""
+        return self.encode_with_images(messages, tools, variables, continues, None)[0]
+
+    def encode_with_images(
+        self,
+        messages: Sequence[ChatMessage],
+        tools: Sequence[Any],
+        variables: Mapping[str, Any],
+        continues: bool,
+        spelling: images.ImageSpelling | None,
+    ) -> tuple[list[int], list[int]]:
+        """The messages have marks for their images. Returns the prompt, and the numbers of the images in it."""
         template = self._template_for(messages, tools)
         needs_tools_described = bool(tools) and "tools" not in template.source
         if needs_tools_described and not self.format.describes_tools:
@@ -86,8 +100,9 @@ class Chat:
             history = with_tools_described(history, inputs["tools"], self.format)
         history = self._with_shown_roles(template, history)
 
-        prompt = with_prefill(self._render_or_repair(template, inputs, history), prefill, self.format)
-        return self.tokenizer.with_bos(self.tokenizer.encode(prompt, shield))
+        text, order = self._render_or_repair(partial(self._render_with_images, template, inputs, spelling), history)
+        prompt = with_prefill(text, prefill, self.format)
+        return self.tokenizer.with_bos(self.tokenizer.encode(prompt, shield)), order
 
     def close(self) -> None:
         for template in self._templates():
@@ -132,16 +147,38 @@ class Chat:
             }
         )
 
-    def _render_or_repair(self, template: Template, variables: Mapping[str, Any], messages: list[ChatMessage]) -> str:
+    def _render_with_images(
+        self,
+        template: Template,
+        variables: Mapping[str, Any],
+        spelling: images.ImageSpelling | None,
+        messages: list[ChatMessage],
+    ) -> _Rendered:
+        if spelling is None:
+            return self._render(template, variables, messages), []
+        order = images.order_in(messages)
+        around: list[str] = []
+        with suppress(InputError):
+            around = self._render(template, variables, images.as_parts(messages)).split(spelling.token)
+        if len(around) != len(order) + 1:
+            around = self._render(template, variables, images.spelled_out(messages, spelling)).split(spelling.token)
+        if len(around) != len(order) + 1:
+            raise InputError("The chat template leaves out or repeats a message that has an image.")
+        texts = [spelling.texts[number] for number in order]
+        return "".join(text + image for text, image in zip(around, [*texts, ""], strict=True)), order
+
+    def _render_or_repair(
+        self, render: Callable[[list[ChatMessage]], _Rendered], messages: list[ChatMessage]
+    ) -> _Rendered:
         try:
-            return self._render(template, variables, messages)
+            return render(messages)
         except TemplateRefusal:
             tried = [messages]
             for repaired in repairs_of(messages, self.format):
                 if repaired not in tried:
                     tried.append(repaired)
                     with suppress(TemplateRefusal):
-                        return self._render(template, variables, repaired)
+                        return render(repaired)
             raise
 
     def _try_role(self, template: Template, role: str) -> bool:

@@ -24,7 +24,8 @@ _ORDINARY_TIKTOKEN_ADDITIONS = ("<think>", "</think>")  # All other added tokens
 
 
 def read_folder(folder: Path) -> Vocabulary:
-    config = _read_optional_json(folder / "tokenizer_config.json")
+    # Older models for images keep the template that knows images apart.
+    config = _read_optional_json(folder / "tokenizer_config.json") | _read_optional_json(folder / "chat_template.json")
     model = None
     if (folder / "tokenizer.json").exists():
         model = _from_json(folder / "tokenizer.json", config)

@@ -42,6 +42,7 @@ class CpuBackend:
         self._recorders: dict[type[ops.Operation], Callable[[Any], None]] = {
             ops.Embed: self._embed,
             ops.Norm: self._norm,
+            ops.Gelu: self._gelu,
             fusion.ProjectInto: self._project,
             ops.Attend: self._attend,
             fusion.NormedAttend: self._attend,
@@ -196,6 +197,7 @@ class CpuBackend:
             rope_at=attention.rope_at,
             sinks=self.weights.vector(attention.sinks),
             is_precise=self._is_precise,
+            sees_ahead=attention.sees_ahead,
             **fields,
         )
 
@@ -385,6 +387,12 @@ class CpuBackend:
     def _soft_cap(self, op: ops.SoftCap) -> None:
         self._emit("soft cap", lib.NM_SOFT_CAP, "NmSoftCap", rows=op.x, limit=op.limit)
 
+    def _gelu(self, op: ops.Gelu) -> None:
+        self._emit("gelu", lib.NM_GELU, "NmGelu", rows=op.x)
+
+    def record_insertion(self, op: ops.InsertPictures, given: HostRows) -> None:
+        self._emit_in_step("copy", lib.NM_INSERT, "NmInsert", given=given, out=op.x, at=op.at, keeps_text=op.keeps_text)
+
     def _gate(self, op: ops.Gate) -> None:
         self._emit("gate", lib.NM_GATE, "NmGate", in_=op.by, out=op.x, is_silu=op.is_silu)
 
@@ -444,6 +452,7 @@ class CpuBackend:
             recorder = self._recorder
             frequencies = recorder.keep(ffi.new("float[]", self.weights.reader.divided(rope).frequencies))
             angles = recorder.arena.allocate(FLOAT_BYTES * 2 * rope.size * recorder.step_rows, "float")
-            fields = (frequencies, rope.size, rope.adjacent, rope.magnitude, angles)
+            axes = recorder.keep(ffi.new("int32_t[]", rope.axes)) if rope.axes else ffi.NULL
+            fields = (frequencies, rope.size, rope.adjacent, rope.magnitude, angles, axes)
             self._ropes[rope] = recorder.keep(ffi.new("NmRope *", fields))
         return self._ropes[rope]

@@ -307,9 +307,12 @@ class GpuBackend:
         return self._tables[key]
 
     def _turns(self, rope: Rope) -> ops.Memory:
-        """Gives each frequency in 2^-32 of a turn, as an int32. No memory may be empty, so no rope has one of 0."""
+        """Gives each frequency in 2^-32 of a turn, as an int32. No memory may be empty, so no rope has one of 0.
+
+        The pairs' axes follow, if the rope has any.
+        """
         fractions = [round(frequency / math.tau * 2**32) for frequency in rope.frequencies or (0.0,)]
-        return self._table([(fraction + 2**31) % 2**32 - 2**31 for fraction in fractions])
+        return self._table([(fraction + 2**31) % 2**32 - 2**31 for fraction in fractions] + list(rope.axes))
 
     def _routes_to_first_expert(self, shape: RowsShape) -> ops.DeviceRows:
         row = [0] * stride_of(ROUTE_FLOATS)

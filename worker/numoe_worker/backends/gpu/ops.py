@@ -152,6 +152,8 @@ class Attend:
             "SLIDING_WINDOW": attention.window or UNLIMITED,
             "WINDOW_TABLES_AT": step_table.WINDOW_TABLES_AT,
             "HAS_WINDOW": bool(attention.window),
+            "HAS_AXES": bool(attention.rope.axes),
+            "SEES_AHEAD": attention.sees_ahead,
             "HAS_SINKS": self.sinks is not None,
             "OUT_STRIDE": self.out.stride,
             "KV_HEADS": len(self.cache.heads),

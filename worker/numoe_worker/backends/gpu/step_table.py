@@ -1,13 +1,16 @@
 """A step as a GPU's kernels read it. The step table is one array of int32:
 
-header        the numbers of rows, of outputs, of context partitions and of sequences, and NmStep.window_tables_at
+header        the numbers of rows, of outputs, of context partitions and of sequences, NmStep.window_tables_at,
+              and where the places start, which is 0 without any
 output rows   the index of each row that needs logits
 positions     for each row, its position and where its page table starts in this same array
 sequences     only for a recurrent model: each sequence's first row, rows, position and NmState
 page tables
+places        only after a picture: for each row, the three axes of its NmPlace, and its sight
 """
 
 from array import array
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from numoe.limits import MAX_OUTPUTS, max_page_table_entries, pages_for
@@ -17,9 +20,12 @@ OUTPUTS_AT = 1
 PARTITIONS_AT = 2
 SEQUENCES_AT = 3
 WINDOW_TABLES_AT = 4
-OUTPUT_ROWS_AT = 5
+PLACES_AT = 5
+OUTPUT_ROWS_AT = 6
 POSITIONS_AT = OUTPUT_ROWS_AT + MAX_OUTPUTS
 SEQUENCE_INTS = 7
+PLACE_INTS = 4
+SIGHT_AT = 3
 _SLOT_AT = 4  # This is where a sequence has the slot that the step writes.
 
 # With few rows, attention cuts the context into partitions, so that the GPU has enough to do at once.
@@ -50,7 +56,9 @@ def next_power_of_two(size: int) -> int:
 
 
 def table_bytes(step_rows: int, pages: int) -> int:
-    return 4 * (POSITIONS_AT + 2 * step_rows + SEQUENCE_INTS * MAX_OUTPUTS + 2 * max_page_table_entries(pages))
+    return 4 * (
+        POSITIONS_AT + (2 + PLACE_INTS) * step_rows + SEQUENCE_INTS * MAX_OUTPUTS + 2 * max_page_table_entries(pages)
+    )
 
 
 def slots_in(table: Any, shape: Shape) -> list[int]:
@@ -87,6 +95,10 @@ def flatten(step: Any, is_recurrent: bool) -> tuple[Shape, memoryview]:
         page_count = sequence.first_page + pages_for(length)
     table.extend(step.pages[0 : step.window_tables_at + page_count])
 
+    if step.has_places or any(sequence.rope_shift for sequence in sequences):
+        table[PLACES_AT] = len(table)
+        table.extend(_places_of(step))
+
     context = max(_MIN_PARTITION_TOKENS, next_power_of_two(longest))
     partitions = max(1, min(_MAX_PARTITIONS, MAX_ROW_PARTITIONS // rows, context // _MIN_PARTITION_TOKENS))
     table[ROWS_AT] = rows
@@ -102,3 +114,13 @@ def flatten(step: Any, is_recurrent: bool) -> tuple[Shape, memoryview]:
         sequences=table[SEQUENCES_AT],
     )
     return shape, memoryview(table).cast("B")
+
+
+def _places_of(step: Any) -> Iterator[int]:
+    if step.has_places:
+        for place in step.places[0 : step.rows]:
+            yield from (*place.axes, place.sight)
+        return
+    for sequence in step.sequences[0 : step.sequence_count]:
+        for position in range(sequence.position, sequence.position + sequence.rows):
+            yield from (*[position + sequence.rope_shift] * 3, position)

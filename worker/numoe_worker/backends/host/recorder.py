@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from numoe.graph.rows import RowsShape, stride_of
+from numoe.graph.rows import FLOAT_BYTES, RowsShape, stride_of
+from numoe.plan import WorkerPlan
 from numoe_native import ffi, lib
 from numoe_worker.backends.host.memory import Arena
 
@@ -17,6 +18,14 @@ class HostRows:
 
     data: Any  # This is a float *.
     shape: RowsShape
+
+    def as_array(self, count: int) -> Any:
+        """Returns a numpy view of the first rows, without their padding."""
+        import numpy as np
+
+        stride = stride_of(self.shape.width)
+        padded = np.frombuffer(ffi.buffer(self.data, FLOAT_BYTES * count * stride), np.float32).reshape(count, stride)
+        return padded[:, : self.shape.width]
 
 
 class Recorder:
@@ -60,6 +69,18 @@ class Recorder:
         for name, value in arguments.items():
             fields[name.rstrip("_")] = self.struct_of(value) if isinstance(value, HostRows) else value
         self._ops.append((kind, self.keep(ffi.new(f"{struct} *", fields)), self.counters[label]))
+
+    def emit_threads(self, worker: WorkerPlan) -> None:
+        """From here on, the program uses as many threads as the worker has for a step of its size."""
+        if worker.generation_threads or worker.batch_threads:
+            self.emit(
+                "threads",
+                lib.NM_THREADS,
+                "NmThreads",
+                step=self.step,
+                for_one_row=worker.generation_threads or worker.threads,
+                for_more_rows=worker.batch_threads or worker.threads,
+            )
 
     def allocate_rows(self, shape: RowsShape) -> HostRows:
         return HostRows(self.arena.allocate(shape.buffer_bytes(self.step_rows), "float"), shape)

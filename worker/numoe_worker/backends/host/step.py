@@ -25,9 +25,12 @@ def write_step(native: Any, step: Step) -> None:
     table_entries = sum(len(rows.pages) for rows in step.sequences)
     window_tables_at = table_entries if any(rows.window_pages for rows in step.sequences) else 0
     mask_at = table_entries + window_tables_at
+    has_places = any(rows.pictures for rows in step.sequences)
     for index, rows in enumerate(step.sequences):
         row_count = len(rows.tokens)
-        native.sequences[index] = (first_row, row_count, rows.position, first_page, vars(rows.state))
+        native.sequences[index] = (first_row, row_count, rows.position, first_page, vars(rows.state), rows.rope_shift)
+        if has_places:
+            native.places[first_row : first_row + row_count] = _places_of(rows)
         native.tokens[first_row : first_row + row_count] = list(rows.tokens)
         native.pages[first_page : first_page + len(rows.pages)] = list(rows.pages)
         window_at = window_tables_at + first_page + rows.first_window_page
@@ -47,10 +50,32 @@ def write_step(native: Any, step: Step) -> None:
         first_output += rows.output_count
         mask_at += len(masks) // _INT_BYTES
     native.epoch = step.epoch
+    native.has_places = has_places
     native.window_tables_at = window_tables_at
     native.rows = first_row
     native.sequence_count = len(step.sequences)
     native.output_count = first_output
+
+
+def _places_of(rows: SequenceRows) -> list[tuple[Any, ...]]:
+    """Returns an NmPlace for each row."""
+    places: list[tuple[Any, ...]] = []
+    end = rows.position + len(rows.tokens)
+
+    def add_text(stop: int, shift: int) -> None:
+        places.extend(
+            ((position + shift,) * 3, position, False) for position in range(rows.position + len(places), stop)
+        )
+
+    for picture in rows.pictures:
+        add_text(picture.start, picture.rope_shift)
+        corner = picture.start + picture.rope_shift
+        stop = min(picture.end, end)
+        for position in range(rows.position + len(places), stop):
+            row, column = divmod(position - picture.start, picture.columns)
+            places.append(((corner, corner + row, corner + column), stop - 1, True))
+    add_text(end, rows.rope_shift)
+    return places
 
 
 def run_without_sampling(runtime: Runtime, program: Any, native: Any, step: Step) -> None:

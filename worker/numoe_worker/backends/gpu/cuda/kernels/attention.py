@@ -20,6 +20,9 @@ _ROWS_AT = tl.constexpr(step_table.ROWS_AT)
 _PARTITIONS_AT = tl.constexpr(step_table.PARTITIONS_AT)
 _POSITIONS_AT = tl.constexpr(step_table.POSITIONS_AT)
 _WINDOW_TABLES_AT = tl.constexpr(step_table.WINDOW_TABLES_AT)
+_PLACES_AT = tl.constexpr(step_table.PLACES_AT)
+_PLACE_INTS = tl.constexpr(step_table.PLACE_INTS)
+_SIGHT_AT = tl.constexpr(step_table.SIGHT_AT)
 _PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
 LOWEST = tl.constexpr(-1e30)
 _RADIANS_PER_UNIT = tl.constexpr(math.tau / 2**32)
@@ -27,6 +30,14 @@ _RADIANS_PER_UNIT = tl.constexpr(math.tau / 2**32)
 # The sizes of a quantisation block of 32 values, which tell the cache's types apart.
 _F16_BYTES = tl.constexpr(64)
 _Q8_BYTES = tl.constexpr(36)
+
+
+@triton.jit
+def place_of(step: tl.tensor, row: tl.tensor, field: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Returns one field of the row's place. In a step without places, each is the row's position."""
+    places = tl.load(step + _PLACES_AT)
+    offsets = tl.where(places > 0, places + _PLACE_INTS * row + field, 0)
+    return tl.where(places > 0, tl.load(step + offsets), position)
 
 
 @triton.jit
@@ -40,8 +51,11 @@ def load_rotated(
     ROPE_SIZE: tl.constexpr,
     IS_ADJACENT: tl.constexpr,
     MAGNITUDE: tl.constexpr,
+    HAS_AXES: tl.constexpr = False,
+    step: tl.tensor = None,
+    row: tl.tensor = None,
 ) -> tl.tensor:
-    """Returns [head, dimension] values after rope, padded with zeros."""
+    """Returns [head, dimension] values after rope, padded with zeros. Axes need each head's row of the step."""
     values = tl.load(heads[:, None] + dims[None, :], (dims < HEAD_SIZE)[None, :], other=0.0)
     if ROPE_SIZE > 0:
         rope_dim = dims[None, :] - ROPE_AT
@@ -52,8 +66,12 @@ def load_rotated(
         else:
             pair = rope_dim % (ROPE_SIZE // 2)
             partner = (rope_dim + ROPE_SIZE // 2) % ROPE_SIZE
+        positions = position[:, None]
+        if HAS_AXES:
+            axis = tl.load(turns + (ROPE_SIZE // 2 + pair), is_rotary, other=0)
+            positions = place_of(step, row[:, None], axis, positions)
         # Whole turns overflow out of the integer product. That matters, because sine is accurate only near 0.
-        fraction = position[:, None] * tl.load(turns + pair, is_rotary, other=0)
+        fraction = positions * tl.load(turns + pair, is_rotary, other=0)
         angle = fraction.to(tl.float32) * _RADIANS_PER_UNIT
         partners = tl.load(heads[:, None] + (ROPE_AT + partner), is_rotary, other=0.0)
         rotated = values * tl.cos(angle) + partners * tl.sin(tl.where(rope_dim < partner, -angle, angle))
@@ -134,6 +152,7 @@ def store_kv(
     KV_HEADS: tl.constexpr,
     FIRST_HEAD: tl.constexpr,
     STRIDE: tl.constexpr,
+    HAS_AXES: tl.constexpr,
     HAS_WINDOW: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
@@ -147,7 +166,9 @@ def store_kv(
     position = tl.load(step + _POSITIONS_AT + 2 * row)
     page_table = tl.load(step + _POSITIONS_AT + 2 * row + 1)
     heads = rows + (row * STRIDE + (FIRST_HEAD + head) * HEAD_SIZE)
-    values = load_rotated(heads, dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
+    values = load_rotated(
+        heads, dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE, HAS_AXES, step, row
+    )
     first_block = first_block_of(step, page_table, position, head, KV_HEADS, PADDED_SIZE, HAS_WINDOW)[:, None]
     if BYTES == _F16_BYTES:
         target = cache.to(tl.pointer_type(tl.float16)) + (first_block * 32 + dims[None, :])
@@ -201,6 +222,8 @@ def attend(
     TILE_HEADS: tl.constexpr,
     SCALE: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
+    HAS_AXES: tl.constexpr,
+    SEES_AHEAD: tl.constexpr,
     HAS_WINDOW: tl.constexpr,
     IS_LATENT: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -227,7 +250,10 @@ def attend(
     partial = partials + ((row * partitions + partition) * (KV_HEADS * GROUP) + head) * (VALUE_SIZE + 2)
 
     heads = queries + (row * STRIDE + (FIRST_HEAD * GROUP + head) * HEAD_SIZE)
-    query = load_rotated(heads, dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE)
+    sight = place_of(step, row, _SIGHT_AT, position) if SEES_AHEAD else position
+    query = load_rotated(
+        heads, dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE, HAS_AXES, step, row
+    )
     query = (query * SCALE).to(tl.float16)
     if TAIL > 0:
         tail_dims = DIM + tl.arange(0, TAIL)
@@ -239,7 +265,7 @@ def attend(
         page_table = tl.load(step + _POSITIONS_AT + 2 * first_row + 1)
         in_sequence = is_real & (lane_page_table == page_table)
         oldest = tl.maximum(0, tl.load(step + _POSITIONS_AT + 2 * first_row) + 1 - SLIDING_WINDOW)
-        newest = tl.max(tl.where(in_sequence, position, 0))
+        newest = tl.max(tl.where(in_sequence, sight, 0))
         highest = tl.full((LANES,), LOWEST, tl.float32)
         total = tl.full((LANES,), 0, tl.float32)
         sums = tl.full((LANES, DIM), 0, tl.float32)
@@ -248,7 +274,7 @@ def attend(
             first_block = first_block_of(
                 step, page_table, tl.minimum(token, newest), kv_head, KV_HEADS, PADDED_SIZE, HAS_WINDOW
             )
-            is_visible = (token[None, :] <= position[:, None]) & (token[None, :] > position[:, None] - SLIDING_WINDOW)
+            is_visible = (token[None, :] <= sight[:, None]) & (token[None, :] > position[:, None] - SLIDING_WINDOW)
             keys = load_cached(cached_keys, first_block, dims, PADDED_SIZE, KEY_BYTES)
             scores = tl.dot(query, tl.trans(keys))
             if TAIL > 0:

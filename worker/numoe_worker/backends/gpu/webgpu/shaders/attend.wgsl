@@ -65,14 +65,16 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     let partitions = step[PARTITIONS_AT];
     let position = position_of(row);
     let pass_start = pass_index * PASS_TOKENS * partitions;
-    if pass_start > position { return; }
+    var sight = position;
+    if SEES_AHEAD { sight = place_of(row, SIGHT_AT); }
+    if pass_start > sight { return; }
 
     // A lane past the group's last head repeats that head.
     let heads_in_group = min(quad % QUADS * 4u + vec4u(0u, 1u, 2u, 3u), vec4u(GROUP - 1u));
     let heads = row * STRIDE + ((FIRST_HEAD + kv_head) * GROUP + heads_in_group) * HEAD_SIZE;
     for (var dim = thread; dim < PADDED_SIZE; dim += 64u) {
-        queries[dim] = SCALE * vec4f(rotated(heads.x, dim, position), rotated(heads.y, dim, position),
-                                     rotated(heads.z, dim, position), rotated(heads.w, dim, position));
+        queries[dim] = SCALE * vec4f(rotated(heads.x, dim, row), rotated(heads.y, dim, row),
+                                     rotated(heads.z, dim, row), rotated(heads.w, dim, row));
     }
 
     let partial = ((row * partitions + partition_index) * KV_HEADS * QUADS + quad) * (SUMS + 2u);
@@ -88,7 +90,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     }
     storageBarrier();
 
-    let end = min(position + 1u, pass_start + PASS_TOKENS * partitions);
+    let end = min(sight + 1u, pass_start + PASS_TOKENS * partitions);
     let oldest = max(position + 1u, SLIDING_WINDOW) - SLIDING_WINDOW;
     for (var first = max(pass_start, oldest) + 64u * partition_index; first < end; first += 64u * partitions) {
         // Each thread scores one token.

@@ -13,7 +13,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     let block_index = id.x % (PADDED_SIZE / 32u);
     let row = id.y;
     let position = position_of(row);
-    block[thread] = rotated(row * STRIDE + (FIRST_HEAD + head) * HEAD_SIZE, block_index * 32u + thread, position);
+    block[thread] = rotated(row * STRIDE + (FIRST_HEAD + head) * HEAD_SIZE, block_index * 32u + thread, row);
     workgroupBarrier();
 
     let start = (first_block_of(row, position, head) + block_index) * (BYTES / 4u);

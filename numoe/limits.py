@@ -7,6 +7,7 @@ PANEL_COLUMNS = 32  # This many columns of a matrix are stored and multiplied to
 MAX_STEP_ROWS = 16384
 MAX_STEPS = 256  # A multi-step is never longer than this.
 MAX_OUTPUTS = 128  # This limits a step's sequences, and its rows that need logits.
+MAX_CANVAS = 512  # A diffusion model's step may have this many rows that need logits instead.
 MAX_RECENT = 8192  # The penalties see at most this many tokens.
 MAX_TOP = 20  # An output reports at most this many of the likeliest tokens.
 MAX_BIASES = 320

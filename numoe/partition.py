@@ -213,7 +213,7 @@ class _StageBuilder:
         """Returns a value for what another worker makes."""
         shard = call.shards[0]
         width = self._model.module(shard.kind, shard.layer).result_width(shard)
-        return Rows(RowsShape(width, any(rows.only_outputs for rows in inputs)))
+        return Rows(RowsShape(width, max((rows.shape.most_outputs for rows in inputs), default=0)))
 
     def _receive(self, call: ShardCall, inputs: Sequence[Rows]) -> Rows:
         out = self._result_of(call, inputs)

@@ -112,6 +112,15 @@ class PictureWork:
 
 
 @dataclass(frozen=True)
+class Canvas:
+    """Makes a sequence's rows a diffusion model's canvas. They all see each other, and the open ones are sampled."""
+
+    open_rows: Sequence[int]  # These count from the sequence's first row in the step.
+    temperature: float  # The result's log-probabilities, entropies and states are those at this temperature.
+    guesses: bytes = b""  # These are the states that the last step has returned. Empty stands for zeros.
+
+
+@dataclass(frozen=True)
 class SequenceRows:
     """Consecutive rows of one sequence. With `targets` they are scored, and with a `sampler` they are continued."""
 
@@ -125,6 +134,7 @@ class SequenceRows:
     first_window_page: int = 0  # The pages before this one have been freed.
     pictures: Sequence[PlacedPicture] = ()  # These have some of the rows.
     rope_shift: int = 0  # This holds after the last of them.
+    canvas: Canvas | None = None
 
     sampler: Sampler | None = None
     draft_count: int = 0  # The last tokens are draft tokens. A token is sampled before the first, and after each.
@@ -140,6 +150,8 @@ class SequenceRows:
     @property
     def output_count(self) -> int:
         """The number of rows that need logits."""
+        if self.canvas:
+            return len(self.canvas.open_rows)
         if self.sampler is None:
             return len(self.targets) + self.returned_states
         return 1 + self.draft_count
@@ -180,6 +192,7 @@ class SequenceResult:
     top_logprobs: list[float] = field(default_factory=list)
     surprise_limit: float = 0  # This is Mirostat's state after the last token.
     states: bytes = b""  # These are the hidden states that were asked for, one after another, in float32.
+    entropies: list[float] = field(default_factory=list)  # Each open row of a canvas has one.
 
     def extend(self, later: "SequenceResult") -> None:
         self.tokens += later.tokens
@@ -187,6 +200,7 @@ class SequenceResult:
         self.top_tokens += later.top_tokens
         self.top_logprobs += later.top_logprobs
         self.states += later.states
+        self.entropies += later.entropies
         self.surprise_limit = later.surprise_limit
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 
-from numoe.step import PlacedPicture, Sampler, SequenceResult, SequenceRows, StateSlots, Step, StepResult
+from numoe.step import Canvas, PlacedPicture, Sampler, SequenceResult, SequenceRows, StateSlots, Step, StepResult
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
 
@@ -34,6 +34,7 @@ def result_from_proto(message: pb.StepResult) -> StepResult:
             list(each.top_logprobs),
             each.surprise_limit,
             each.states,
+            list(each.entropies),
         )
         for each in message.sequences
     ]
@@ -68,12 +69,14 @@ def _rows_to_proto(rows: SequenceRows) -> pb.SequenceRows:
         window_pages=rows.window_pages,
         pictures=[pb.PlacedPicture(**vars(picture)) for picture in rows.pictures],
         rope_shift=rows.rope_shift,
+        canvas=pb.Canvas(**vars(rows.canvas)) if rows.canvas else None,
         first_window_page=rows.first_window_page,
     )
 
 
 def _rows_from_proto(message: pb.SequenceRows) -> SequenceRows:
     state = message.state
+    canvas = message.canvas
     return SequenceRows(
         tokens=list(message.tokens),
         position=message.position,
@@ -97,5 +100,8 @@ def _rows_from_proto(message: pb.SequenceRows) -> SequenceRows:
             for each in message.pictures
         ],
         rope_shift=message.rope_shift,
+        canvas=Canvas(list(canvas.open_rows), canvas.temperature, canvas.guesses)
+        if message.HasField("canvas")
+        else None,
         first_window_page=message.first_window_page,
     )

@@ -11,6 +11,7 @@ enum {
     NM_PAGE = 32,         /* tokens in a page of the KV cache */
     NM_MAX_ROWS = 16384,  /* rows in a step */
     NM_MAX_OUTPUTS = 128, /* sequences in a step, and rows that need logits */
+    NM_MAX_CANVAS = 512,  /* rows that need logits, for a diffusion model */
     NM_MAX_RECENT = 8192, /* tokens that the penalties look back on */
     NM_MAX_TOP = 20,      /* likeliest tokens that an output reports */
     NM_MAX_BIASES = 320,  /* tokens whose logits an output shifts */
@@ -215,11 +216,12 @@ typedef struct {
     int32_t rope_shift; /* Pictures take fewer positions than rows, so a rope that has axes adds this to a position. */
 } NmSequence;
 
-/* Where a row is, in a step that has pictures. */
+/* Where a row is, in a step that has pictures or a canvas. */
 typedef struct {
     int32_t axes[3];  /* A rope that has axes turns by these: the position in the text, the row, and the column. */
     int32_t sight;    /* In a layer that sees ahead, this is the last position that the row sees. */
-    int32_t is_given; /* Its embedding comes from a picture. */
+    int32_t anchor;   /* In such a layer, the row has the window of this position. */
+    int32_t is_given; /* The step has values for it, since it belongs to a picture or a canvas. */
 } NmPlace;
 
 typedef enum {
@@ -257,10 +259,12 @@ typedef struct {
     int32_t row, position, target, token;
     float logprob;
     NmSampling sampling;
-    int32_t mask_at;      /* NmStep.pages has here a bit for each token that may be sampled. With 0, all may. */
-    int32_t breakers_at;  /* It has here a bit for each of DRY's sequence breakers. With 0, there are none. */
-    float surprise_limit; /* Mirostat allows so many bits of surprise. Sampling a token updates this. */
-    bool wants_logprobs;  /* A sampled token then gets its `logprob`. `top` gets the likeliest tokens either way. */
+    int32_t mask_at;          /* NmStep.pages has here a bit for each token that may be sampled. With 0, all may. */
+    int32_t breakers_at;      /* It has here a bit for each of DRY's sequence breakers. With 0, there are none. */
+    float surprise_limit;     /* Mirostat allows so many bits of surprise. Sampling a token updates this. */
+    bool wants_logprobs;      /* A sampled token then gets its `logprob`. `top` gets the likeliest tokens either way. */
+    float canvas_temperature; /* Above 0, the row is a canvas's. Its probabilities are taken at this temperature. */
+    float entropy;            /* A canvas's row gets this, in nats. */
     int32_t top_count, bias_count, recent_count;
     NmTokenValue top[NM_MAX_TOP];
     NmTokenValue biases[NM_MAX_BIASES];
@@ -273,7 +277,7 @@ typedef struct {
     int32_t window_tables_at; /* For layers that have a window, each page table lies this much further on. */
     int32_t has_places;
     NmSequence sequences[NM_MAX_OUTPUTS];
-    NmOutput outputs[NM_MAX_OUTPUTS];
+    NmOutput outputs[NM_MAX_CANVAS];
     int32_t tokens[NM_MAX_ROWS];
     NmPlace places[NM_MAX_ROWS];
     int32_t pages[]; /* The page tables come first, and then the masks. */
@@ -315,7 +319,7 @@ typedef struct {
     NmRows out;
 } NmEmbed;
 
-/* Copies the rows that are given by pictures, from `at` on. Other rows are left as they are, or are cleared. */
+/* Copies the rows whose places are given, from `at` on. Other rows are left as they are, or are cleared. */
 typedef struct {
     const NmStep *step;
     NmRows given, out;
@@ -654,6 +658,7 @@ typedef struct {
 typedef struct {
     NmRows rows;
     const float *factors;
+    const NmStep *step; /* With this, NM_SCALE takes the second factor for the rows whose places are given. */
 } NmScale;
 
 /* Replaces each value by limit * tanh(value / limit). */
@@ -672,6 +677,7 @@ typedef struct {
     NmStep *step;
     NmRows logits;
     float scale;
+    float probability_scale; /* Above 0, the logits of a canvas's rows become their probabilities, times this. */
 } NmSample;
 
 typedef struct {

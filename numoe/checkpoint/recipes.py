@@ -1,14 +1,19 @@
 """Tensors that are made from others while loading. Nothing is read, and numpy is not imported, until then."""
 
 import itertools
+import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from numoe.checkpoint.contents import float_columns, raw_columns
+from numoe.checkpoint.contents import decoded, float_columns, raw_columns
 from numoe.checkpoint.tensor import Recipe, Tensor
 from numoe.checkpoint.weight_types import F32, FLOATS, Q8_0, WeightType
 from numoe.limits import divide_up
+
+_BAND_VALUES = 256  # Every type's blocks divide this.
+_COLUMNS_AT_ONCE = 512
 
 
 def made(shape: tuple[int, ...], kind: WeightType, make: Callable[[int, range], Any], *sources: Tensor) -> Tensor:
@@ -60,6 +65,15 @@ def joined(matrices: Sequence[Tensor]) -> Tensor:
         return np.concatenate([float_columns(matrix, 0, range(matrix.columns)) for matrix in matrices])[columns]
 
     return made((sum(matrix.columns for matrix in matrices), matrices[0].shape[-1]), F32, make, *matrices)
+
+
+def joined_vectors(vectors: Sequence[Tensor]) -> Tensor:
+    def make(index: int, columns: range) -> Any:
+        import numpy as np
+
+        return np.concatenate([float_columns(vector, 0, range(1)) for vector in vectors], axis=1)
+
+    return made((sum(vector.shape[0] for vector in vectors),), F32, make, *vectors)
 
 
 def pieces(tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
@@ -125,6 +139,47 @@ def transposed_heads(matrix: Tensor, heads: int) -> Tensor:
     if matrix.held_as in FLOATS or new_depth % Q8_0.block_weights:
         return turned_heads
     return replace(turned_heads, held_as=Q8_0)
+
+
+def transposed_table(table: Tensor) -> Tensor:
+    """Transposes a matrix that has very many columns. Quantisation blocks become Q8_0's."""
+    count, depth = table.shape
+    lock = threading.Lock()
+    bands: dict[int, Any] = {}  # Each costs a pass over the table, so it is kept until all of it has been taken.
+    taken: Counter[int] = Counter()
+
+    def take_from_band(band: int, columns: range) -> Any:
+        values = range(depth)[band * _BAND_VALUES : (band + 1) * _BAND_VALUES]
+        if band not in bands:
+            bands[band] = _transposed_band(table, values)
+        wanted = bands[band][max(0, columns.start - values.start) : columns.stop - values.start]
+        taken[band] += len(wanted)
+        if taken[band] >= len(values):
+            del bands[band], taken[band]
+        return wanted
+
+    def make(index: int, columns: range) -> Any:
+        import numpy as np
+
+        with lock:
+            numbers = range(columns.start // _BAND_VALUES, divide_up(columns.stop, _BAND_VALUES))
+            return np.concatenate([take_from_band(band, columns) for band in numbers])
+
+    turned = made((depth, count), F32, make, table)
+    if table.held_as in FLOATS:
+        return replace(turned, held_as=table.held_as)
+    return turned if count % Q8_0.block_weights else replace(turned, held_as=Q8_0)
+
+
+def _transposed_band(table: Tensor, values: range) -> Any:
+    import numpy as np
+
+    in_column = slice(table.type.bytes_for(values.start), table.type.bytes_for(values.stop))
+    band = np.empty((len(values), table.columns), np.float32)
+    for first in range(0, table.columns, _COLUMNS_AT_ONCE):
+        columns = range(table.columns)[first : first + _COLUMNS_AT_ONCE]
+        band[:, first : columns.stop] = decoded(raw_columns(table, 0, columns)[:, in_column], table.type).T
+    return band
 
 
 def transposed(tensor: Tensor) -> Tensor:

@@ -50,6 +50,9 @@ class Settings:
             raise InputError(f"{self.where} does not say {self._prefix}{key}. Download or convert the model again.")
         return default
 
+    def unprefixed(self) -> "Settings":
+        return Settings(self._values, self.where)
+
     def section(self, key: str) -> "Settings":
         """Returns the settings in a mapping, which are empty if the key is missing."""
         return Settings(self.optional(key, dict) or {}, self.where)

@@ -19,6 +19,7 @@ from numoe.graph.parameters import (
 )
 from numoe.graph.rows import ROUTE_FLOATS, Rows, RowsShape
 from numoe.graph.weights import ExpertWeights, MappedTable, Matrix, Tensors, Vector
+from numoe.limits import MAX_OUTPUTS
 
 WHOLE = slice(None)
 
@@ -220,22 +221,26 @@ class GraphBuilder:
             self.add(total, term)
         return total
 
-    def scale(self, x: Rows, factor: Vector) -> Rows:
-        self.append(ops.Scale(x, factor))
+    def scale(self, x: Rows, factor: Vector, is_by_row: bool = False) -> Rows:
+        self.append(ops.Scale(x, factor, is_by_row))
         return x
 
     def gelu(self, x: Rows) -> Rows:
         self.append(ops.Gelu(x))
         return x
 
-    def insert_pictures(self, x: Rows) -> Rows:
-        self.append(ops.InsertPictures(x, at=0, keeps_text=True))
+    def insert_given(self, x: Rows) -> Rows:
+        self.append(ops.InsertGiven(x, at=0, keeps_text=True))
         return x
 
-    def picture_values(self, width: int, at: int) -> Rows:
+    def given_values(self, width: int, at: int) -> Rows:
         out = Rows(RowsShape(width))
-        self.append(ops.InsertPictures(out, at, keeps_text=False))
+        self.append(ops.InsertGiven(out, at, keeps_text=False))
         return out
+
+    def copy_given_rows(self, x: Rows, source: Rows) -> Rows:
+        self.append(ops.CopyGivenRows(x, source))
+        return x
 
     def soft_cap(self, x: Rows, limit: float) -> Rows:
         self.append(ops.SoftCap(x, limit))
@@ -267,8 +272,8 @@ class GraphBuilder:
         starts = itertools.accumulate(widths, initial=0)
         return [self.splice([(x, slice(start, stop))]) for start, stop in itertools.pairwise(starts)]
 
-    def keep_outputs(self, x: Rows) -> Rows:
-        out = Rows(RowsShape(x.width, only_outputs=True))
+    def keep_outputs(self, x: Rows, most_outputs: int = MAX_OUTPUTS) -> Rows:
+        out = Rows(RowsShape(x.width, most_outputs))
         self.append(ops.KeepOutputs(x, out))
         return out
 
@@ -283,10 +288,10 @@ class GraphBuilder:
     def return_states(self, x: Rows) -> None:
         self.append(ops.ReturnStates(x))
 
-    def sample(self, logits: Rows, scale: float) -> None:
-        self.append(ops.Sample(logits, scale))
+    def sample(self, logits: Rows, scale: float, probability_scale: float = 0) -> None:
+        self.append(ops.Sample(logits, scale, probability_scale))
 
 
 def _with_width(x: Rows, width: int) -> Rows:
     """Returns a new value that has as many rows as `x`."""
-    return Rows(RowsShape(width, x.only_outputs))
+    return Rows(x.shape._replace(width=width))

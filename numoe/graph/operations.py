@@ -446,9 +446,10 @@ class Sum(Operation):
 
 @dataclass(frozen=True)
 class Scale(InPlace):
-    """Multiplies `x` by the one value of a tensor."""
+    """Multiplies `x` by the first value of a tensor."""
 
     factor: Vector
+    is_by_row: bool = False  # A canvas's rows take the second value.
 
     @property
     def weights(self) -> tuple[Weight, ...]:
@@ -525,8 +526,11 @@ class Gelu(InPlace):
 
 
 @dataclass(frozen=True)
-class InsertPictures(Operation):
-    """Gives each row of a picture its encoder's values, from `at` on. Other rows stay as they are, or become zeros."""
+class InsertGiven(Operation):
+    """Gives each row of a picture or a canvas the values that come with the step, from `at` on.
+
+    Other rows stay as they are, or become zeros.
+    """
 
     x: Rows
     at: int
@@ -539,6 +543,17 @@ class InsertPictures(Operation):
     @property
     def writes(self) -> tuple[Rows, ...]:
         return (self.x,)
+
+
+@dataclass(frozen=True)
+class CopyGivenRows(InPlace):
+    """The rows of a picture or a canvas become those of `source`."""
+
+    source: Rows
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return (self.x, self.source)
 
 
 @dataclass(frozen=True)
@@ -562,6 +577,7 @@ class Sample(Operation):
 
     logits: Rows
     scale: float
+    probability_scale: float = 0  # Above 0, a canvas's logits become their probabilities, times this.
 
     @property
     def reads(self) -> tuple[Rows, ...]:
@@ -569,7 +585,7 @@ class Sample(Operation):
 
     @property
     def writes(self) -> tuple[Rows, ...]:
-        return ()
+        return (self.logits,) if self.probability_scale else ()
 
 
 @dataclass(frozen=True)

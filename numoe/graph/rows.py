@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numoe.limits import MAX_OUTPUTS, PANEL_COLUMNS, round_up
+from numoe.limits import PANEL_COLUMNS, round_up
 
 FLOAT_BYTES = 4
 ROUTE_FLOATS = 2  # A route is an expert's number, as an int32, and its weight.
@@ -18,10 +18,14 @@ class RowsShape(NamedTuple):
     """A graph does not know how many rows there are. Each step says that."""
 
     width: int
-    only_outputs: bool = False  # There is a row for each row that needs logits, and not for each row of the step.
+    most_outputs: int = 0  # Above 0, there is a row for each row that needs logits, and not for each row of the step.
+
+    @property
+    def only_outputs(self) -> bool:
+        return self.most_outputs > 0
 
     def capacity(self, step_rows: int) -> int:
-        return min(step_rows, MAX_OUTPUTS) if self.only_outputs else step_rows
+        return min(step_rows, self.most_outputs) if self.only_outputs else step_rows
 
     def buffer_bytes(self, step_rows: int) -> int:
         return FLOAT_BYTES * stride_of(self.width) * self.capacity(step_rows)

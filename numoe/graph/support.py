@@ -5,7 +5,7 @@ from numoe.graph.parameters import Rule, Scoring
 
 GPU_KINDS = ("cuda", "webgpu")
 
-_ONLY_ON_CPUS = (ops.Embed, ops.Gelu, ops.InsertPictures, ops.LookUpNGrams, ops.Reweigh, ops.Sum)
+_ONLY_ON_CPUS = (ops.CopyGivenRows, ops.Embed, ops.Gelu, ops.InsertGiven, ops.LookUpNGrams, ops.Reweigh, ops.Sum)
 _NOT_ON_WEBGPU = (
     ops.AttendToEntries,
     ops.Choose,

@@ -7,6 +7,7 @@ from functools import cached_property
 from numoe.checkpoint.tensor import Checkpoint, Tensor
 from numoe.graph.builder import GraphBuilder
 from numoe.graph.rows import Rows, RowsShape
+from numoe.limits import MAX_CANVAS, MAX_OUTPUTS
 from numoe.models.sublayers.attention import GroupedQueryAttention
 from numoe.models.sublayers.base import (
     RESIDUAL,
@@ -31,6 +32,16 @@ CLASSIFIER = "cls.output.weight"  # A reranker has this among its skipped tensor
 
 
 @dataclass(frozen=True)
+class Diffusion:
+    """A diffusion model writes a canvas of tokens at once, and improves it step by step."""
+
+    canvas_tokens: int
+    # With this, open places hold it, and every step runs the whole text. Without, they hold random tokens, the prompt
+    # is cached, and each step is given the last one's guesses.
+    mask_token: int | None = None
+
+
+@dataclass(frozen=True)
 class LanguageModel:
     """Its layers are the blocks, counted from 0, and then the output layer."""
 
@@ -43,6 +54,7 @@ class LanguageModel:
     predictor: "LanguageModel | None" = None  # This is the checkpoint's block for multi-token prediction.
     predictor_obstacle: str = ""  # If the checkpoint has such a block that cannot run, this says why.
     rope_sections: tuple[int, ...] = ()  # So many of the rope's pairs turn by a picture's position, row and column.
+    diffusion: Diffusion | None = None  # Without this, it writes one token after another.
 
     @property
     def is_predictor(self) -> bool:
@@ -65,6 +77,11 @@ class LanguageModel:
     def layers(self) -> int:
         """The number of blocks, which is also the output layer's number."""
         return len(self.blocks)
+
+    @property
+    def most_outputs(self) -> int:
+        """A step may have this many rows that need logits."""
+        return MAX_CANVAS if self.diffusion else MAX_OUTPUTS
 
     @property
     def vocabulary(self) -> int:
@@ -146,7 +163,7 @@ class LanguageModel:
 
     def residual_shape(self, layer: int) -> RowsShape:
         """Returns the shape of the rows that enter a stage at this layer. They have the carried values side by side."""
-        return RowsShape(sum(self.carried[layer].values()), only_outputs=layer >= self.layers)
+        return RowsShape(sum(self.carried[layer].values()), self.most_outputs if layer >= self.layers else 0)
 
     # Tensors go by their full names in these methods.
 
@@ -213,7 +230,7 @@ class LanguageModel:
         for sublayer in sublayers[:end]:
             sublayer.build(layer)
         for name, rows in layer.values.items():
-            layer.values[name] = layer.graph.keep_outputs(rows)
+            layer.values[name] = layer.graph.keep_outputs(rows, self.most_outputs)
         for sublayer in sublayers[end:]:
             sublayer.build(layer)
 

@@ -71,6 +71,7 @@ class GenerateRequest(_message.Message):
     REASONING_FORMAT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     RETURN_PROGRESS_FIELD_NUMBER: _builtins.int
+    RETURN_CANVAS_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Text to continue, with no chat template."""
     max_tokens: _builtins.int
@@ -113,6 +114,8 @@ class GenerateRequest(_message.Message):
     """One of the service's models, which is loaded if need be. A service that has only one takes any name."""
     return_progress: _builtins.bool
     """A stream says how far the prompt has been read, after each step."""
+    return_canvas: _builtins.bool
+    """A diffusion model's stream shows the text that is taking shape, after each step."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """A conversation for the model's chat template."""
@@ -171,10 +174,11 @@ class GenerateRequest(_message.Message):
         reasoning_format: _builtins.str = ...,
         model: _builtins.str = ...,
         return_progress: _builtins.bool = ...,
+        return_canvas: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_reasoning_budget", b"_reasoning_budget", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "n", b"n", "reasoning_budget", b"reasoning_budget", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_reasoning_budget", b"_reasoning_budget", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_last_message", b"continue_last_message", "echo", b"echo", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "lenient_schema", b"lenient_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "model", b"model", "n", b"n", "partial_tool_calls", b"partial_tool_calls", "prompt", b"prompt", "reasoning_budget", b"reasoning_budget", "reasoning_format", b"reasoning_format", "required_tool", b"required_tool", "return_progress", b"return_progress", "sampling", b"sampling", "single_tool_call", b"single_tool_call", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_reasoning_budget", b"_reasoning_budget", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_last_message", b"continue_last_message", "echo", b"echo", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "lenient_schema", b"lenient_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "model", b"model", "n", b"n", "partial_tool_calls", b"partial_tool_calls", "prompt", b"prompt", "reasoning_budget", b"reasoning_budget", "reasoning_format", b"reasoning_format", "required_tool", b"required_tool", "return_canvas", b"return_canvas", "return_progress", b"return_progress", "sampling", b"sampling", "single_tool_call", b"single_tool_call", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -529,6 +533,7 @@ class GenerateReply(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    CANVAS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Without control tokens or the stop string. For messages, also without reasoning and tool calls."""
     finish_reason: _builtins.str
@@ -543,6 +548,8 @@ class GenerateReply(_message.Message):
     """With echo: the prompt's text."""
     model: _builtins.str
     """The model that has answered."""
+    canvas: _builtins.str
+    """With return_canvas, in pieces that have nothing else: the text that is not settled yet. U+2591 is an open place."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The generated tokens, up to and including the one that ended generation."""
@@ -593,10 +600,11 @@ class GenerateReply(_message.Message):
         prompt_logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
         model: _builtins.str = ...,
         progress: Global___PromptProgress | None = ...,
+        canvas: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "model", b"model", "others", b"others", "progress", b"progress", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "stop_string", b"stop_string", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canvas", b"canvas", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "model", b"model", "others", b"others", "progress", b"progress", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "stop_string", b"stop_string", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1353,6 +1353,7 @@ class SequenceRows(_message.Message):
     RETURNED_STATES_FIELD_NUMBER: _builtins.int
     PICTURES_FIELD_NUMBER: _builtins.int
     ROPE_SHIFT_FIELD_NUMBER: _builtins.int
+    CANVAS_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     draft_count: _builtins.int
     mask: _builtins.bytes
@@ -1384,6 +1385,8 @@ class SequenceRows(_message.Message):
     def window_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def pictures(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlacedPicture]: ...
+    @_builtins.property
+    def canvas(self) -> Global___Canvas: ...
     def __init__(
         self,
         *,
@@ -1407,16 +1410,45 @@ class SequenceRows(_message.Message):
         returned_states: _builtins.int = ...,
         pictures: _abc.Iterable[Global___PlacedPicture] | None = ...,
         rope_shift: _builtins.int = ...,
+        canvas: Global___Canvas | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "sampler", b"sampler", "state", b"state", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "canvas", b"canvas", "sampler", b"sampler", "state", b"state", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "breakers", b"breakers", "draft_count", b"draft_count", "first_window_page", b"first_window_page", "forced", b"forced", "mask", b"mask", "pages", b"pages", "pictures", b"pictures", "position", b"position", "recent", b"recent", "returned_states", b"returned_states", "rope_shift", b"rope_shift", "sampler", b"sampler", "state", b"state", "stop_tokens", b"stop_tokens", "surprise_limit", b"surprise_limit", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "window_pages", b"window_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "biases", b"biases", "breakers", b"breakers", "canvas", b"canvas", "draft_count", b"draft_count", "first_window_page", b"first_window_page", "forced", b"forced", "mask", b"mask", "pages", b"pages", "pictures", b"pictures", "position", b"position", "recent", b"recent", "returned_states", b"returned_states", "rope_shift", b"rope_shift", "sampler", b"sampler", "state", b"state", "stop_tokens", b"stop_tokens", "surprise_limit", b"surprise_limit", "targets", b"targets", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
 Global___SequenceRows: _TypeAlias = SequenceRows  # noqa: Y015
+
+@_typing.final
+class Canvas(_message.Message):
+    """Makes a sequence's rows a diffusion model's canvas."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPEN_ROWS_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    GUESSES_FIELD_NUMBER: _builtins.int
+    temperature: _builtins.float
+    guesses: _builtins.bytes
+    @_builtins.property
+    def open_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        open_rows: _abc.Iterable[_builtins.int] | None = ...,
+        temperature: _builtins.float = ...,
+        guesses: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["guesses", b"guesses", "open_rows", b"open_rows", "temperature", b"temperature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Canvas: _TypeAlias = Canvas  # noqa: Y015
 
 @_typing.final
 class PlacedPicture(_message.Message):
@@ -1570,6 +1602,7 @@ class SequenceResult(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     SURPRISE_LIMIT_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
+    ENTROPIES_FIELD_NUMBER: _builtins.int
     surprise_limit: _builtins.float
     states: _builtins.bytes
     @_builtins.property
@@ -1580,6 +1613,8 @@ class SequenceResult(_message.Message):
     def top_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def entropies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
@@ -1589,10 +1624,11 @@ class SequenceResult(_message.Message):
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         surprise_limit: _builtins.float = ...,
         states: _builtins.bytes = ...,
+        entropies: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "states", b"states", "surprise_limit", b"surprise_limit", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entropies", b"entropies", "logprobs", b"logprobs", "states", b"states", "surprise_limit", b"surprise_limit", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

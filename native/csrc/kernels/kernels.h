@@ -66,6 +66,8 @@ typedef struct {
     float (*maximum)(const float *in, int count);
     /* Returns the sum of exp(scale * in - shift). */
     float (*sum_exp)(const float *in, int count, float scale, float shift);
+    /* With p = exp(scale * value - shift), replaces each value by p * factor. Returns the entropy of the p. */
+    float (*to_probabilities)(float *values, int count, float scale, float shift, float factor);
 
     /* These take a multiple of NM_BLOCK values. */
     void (*activate)(float *gate, const float *up, int count, const NmActivation *activation);

@@ -95,6 +95,28 @@ static float sum_exp(const float *in, int count, float scale, float shift) {
     return sum;
 }
 
+/* A block of values that are all tiny cannot be quantised, so a probability below e to this power becomes 0. */
+#define LEAST_LOG_PROBABILITY -30.0f
+
+static float to_probabilities(float *values, int count, float scale, float shift, float factor) {
+    Floats sums = {0};
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        const Floats logs = greater(splat(LEAST_LOG_PROBABILITY), load_floats(values + i) * scale - shift);
+        const Floats probabilities = (Floats)((Ints)exponential(logs) & (logs > LEAST_LOG_PROBABILITY));
+        sums -= probabilities * logs;
+        store_floats(values + i, probabilities * factor);
+    }
+    float entropy = reduce_sum(sums);
+    for (; i < count; i++) {
+        const float log_probability = fmaxf(LEAST_LOG_PROBABILITY, values[i] * scale - shift);
+        const float probability = log_probability > LEAST_LOG_PROBABILITY ? expf(log_probability) : 0;
+        entropy -= probability * log_probability;
+        values[i] = probability * factor;
+    }
+    return entropy;
+}
+
 INLINE Floats at_most(Floats lanes, float limit) { return -greater(splat(-limit), -lanes); }
 
 INLINE Floats activated(NmActivationKind kind, NmActivation activation, Floats gates, Floats ups) {

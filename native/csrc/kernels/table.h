@@ -55,6 +55,7 @@ const Kernels KERNELS = {
     .rotate = rotate,
     .maximum = maximum,
     .sum_exp = sum_exp,
+    .to_probabilities = to_probabilities,
     .activate = activate,
     .gelu = gelu,
     .soft_cap = soft_cap,

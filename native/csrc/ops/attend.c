@@ -40,11 +40,12 @@ typedef struct {
 static Context context_of(const Attention *attention, const Band *band) {
     const NmAttend *op = attention->op;
     const int end = span_of(attention, last_seen(band, 0)) + 1;
-    const int most_seen = op->window ? smaller(end, span_of(attention, op->window) + 1) : end;
+    const int begin = span_of(attention, first_seen_by(op, band, 0));
+    const int window_spans = band->sight ? end - begin : span_of(attention, op->window) + 1;
+    const int most_seen = op->window ? smaller(end, window_spans) : end;
     const int parts = larger(1, op->parts);
     const int partition_spans =
         larger(LEAST_PARTITION_PAGES / attention->span_pages, divide_up(most_seen, MOST_PARTITIONS * parts));
-    const int begin = span_of(attention, first_seen(op, band->position));
     const int first_partition = divide_up(begin / partition_spans - op->part, parts) * parts + op->part;
     return (Context){begin, end, partition_spans, first_partition, parts};
 }
@@ -218,6 +219,7 @@ static void add_band(AttendJob *job, const Band *band, NmCounter *counter) {
 /* Shortens the band to the rows that see as its first does: each only up to itself, or all up to one position. */
 static void keep_one_sight(const NmStep *step, Band *band) {
     const NmPlace *places = step->places + band->first_row;
+    band->places = places;
     band->sight = places[0].sight > band->position ? places[0].sight : 0;
     int tokens = 1;
     while (tokens < band->tokens && places[tokens].sight == (band->sight ? band->sight : band->position + tokens))

@@ -101,13 +101,13 @@ static void mask_unseen(const BandWork *work, const Span *span) {
     const NmAttend *op = work->attention->op;
     const Band *band = work->band;
     const int group = work->attention->group;
-    const int first_seen_by_all = first_seen(op, band->position + band->tokens - 1);
+    const int first_seen_by_all = first_seen_by(op, band, band->tokens - 1);
     for (int page = 0; page < span->count; page++) {
         const int start = (span->first + page) * NM_PAGE;
         if (start >= first_seen_by_all && start + NM_PAGE <= last_seen(band, 0) + 1) continue;
         for (int token = 0; token < band->tokens; token++) {
             const int last = last_seen(band, token) - start;
-            const int earliest = first_seen(op, band->position + token) - start;
+            const int earliest = first_seen_by(op, band, token) - start;
             for (int head = 0; head < group; head++) {
                 float *scores = work->scores + (page * work->rows + token * group + head) * NM_PAGE;
                 for (int i = 0; i < smaller(earliest, NM_PAGE); i++) scores[i] = -INFINITY;
@@ -172,8 +172,7 @@ static void attend_paired_spans(const BandWork *work, int begin, int end, Partia
             span.coming[i] = cached_keys(cache, band->pages[coming_page], work->kv_head);
         }
         for (int token = 0; token < band->tokens; token++) {
-            const int position = band->position + token;
-            const SeenTokens tokens = {first_seen(attention->op, position) - first * NM_PAGE,
+            const SeenTokens tokens = {first_seen_by(attention->op, band, token) - first * NM_PAGE,
                                        last_seen(band, token) + 1 - first * NM_PAGE};
             for (int head = 0; head < attention->group; head++) seen[token * attention->group + head] = tokens;
         }

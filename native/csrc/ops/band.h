@@ -10,8 +10,9 @@ typedef struct {
     const int32_t *pages; /* This is the whole sequence's page table. */
     int first_row;
     int tokens;
-    int position; /* The first token has this position. */
-    int sight;    /* Every token sees as far as this position, or as far as its own if that is further. */
+    int position;          /* The first token has this position. */
+    int sight;             /* Every token sees as far as this position, or as far as its own if that is further. */
+    const NmPlace *places; /* With these, each token has the window of its anchor. */
     /* A band that gathers has one token. Its position is then the last place of what gather.h puts together for it. */
     bool gathers;
 } Band;
@@ -40,6 +41,10 @@ INLINE int rows_of(const Attention *attention, const Band *band) { return band->
 
 INLINE int first_seen(const NmAttend *op, int position) {
     return op->window ? larger(0, position + 1 - op->window) : 0;
+}
+
+INLINE int first_seen_by(const NmAttend *op, const Band *band, int token) {
+    return first_seen(op, band->places ? band->places[token].anchor : band->position + token);
 }
 
 INLINE int last_seen(const Band *band, int token) { return larger(band->sight, band->position + token); }

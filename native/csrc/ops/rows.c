@@ -111,9 +111,10 @@ void run_sum(NmRuntime *runtime, const NmSum *op) { run_on_rows(runtime, sum_tas
 static void scale_task(const void *argument, int begin, int end, void *scratch) {
     const RowJob *job = argument;
     const NmScale *op = job->op;
-    const float factor = op->factors[0];
+    const bool has_places = op->step && op->step->has_places;
     (void)scratch;
     for (int row = begin; row < end; row++) {
+        const float factor = op->factors[has_places && op->step->places[row].is_given];
         float *values = row_at(&op->rows, row);
         for (int i = 0; i < op->rows.width; i++) values[i] *= factor;
     }

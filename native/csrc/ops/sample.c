@@ -124,14 +124,17 @@ static void write_top_logprobs(Logits logits, float log_total, NmOutput *output,
     }
 }
 
-static void score(Logits logits, int token, NmOutput *output, void *scratch) {
+/* Returns the logits' `log_sum_exp`. */
+static float score(Logits logits, int token, NmOutput *output, void *scratch) {
     const float log_total = log_sum_exp(logits);
     output->logprob = logits.scale * logits.values[token] - log_total;
     if (output->top_count) write_top_logprobs(logits, log_total, output, scratch);
+    return log_total;
 }
 
 /* Samples from a copy, so that the probabilities are the model's own, whatever the request does to the logits. */
-static void sample_with_logprobs(Logits logits, NmOutput *output, const NmStep *step, void *scratch) {
+static void sample_with_logprobs(Logits logits, NmOutput *output, const NmSample *op, void *scratch) {
+    const NmStep *step = op->step;
     Logits copy = logits;
     copy.values = scratch;
     memcpy(copy.values, logits.values, logits.count * sizeof(float));
@@ -140,7 +143,14 @@ static void sample_with_logprobs(Logits logits, NmOutput *output, const NmStep *
     adjust_logits(copy, output, step, rest);
     mask_and_find_peaks(copy, output, step, (Range){0, stretch_count(logits)}, peaks);
     output->token = choose_token(copy, output, step, peaks, rest);
-    if (output->token != NO_TOKEN) score(logits, output->token, output, scratch);
+    if (output->token == NO_TOKEN) return;
+
+    const bool is_on_canvas = output->canvas_temperature > 0;
+    if (is_on_canvas) logits.scale /= output->canvas_temperature;
+    const float log_total = score(logits, output->token, output, scratch);
+    if (is_on_canvas)
+        output->entropy = logits.kernels->to_probabilities(logits.values, logits.count, logits.scale, log_total,
+                                                           op->probability_scale);
 }
 
 typedef struct {
@@ -192,7 +202,7 @@ static void finish_task(const void *argument, int begin, int end, void *scratch)
         const Logits logits = logits_of(job, row);
         if (only_samples(output))
             output->token = choose_token(logits, output, job->op->step, job->peaks + row * job->stretches, scratch);
-        else if (output->target < 0) sample_with_logprobs(logits, output, job->op->step, scratch);
+        else if (output->target < 0) sample_with_logprobs(logits, output, job->op, scratch);
         else score(logits, output->target, output, scratch);
     }
 }

@@ -10,7 +10,7 @@ from numoe.checkpoint.tensor import Tensor
 from numoe.graph.parameters import SWIGLU, Activation, ActivationKind, Routing, Scoring
 from numoe.graph.weights import Tensors
 from numoe.models.hyperparameters import Hyperparameters
-from numoe.models.model import Block
+from numoe.models.model import Block, Diffusion
 from numoe.models.sublayers.attention import GroupedQueryAttention, HeadNorms
 from numoe.models.sublayers.base import Branch, Reader, RmsNorm, Sublayer
 from numoe.models.sublayers.feed_forward import DenseFeedForward, MixtureOfExperts, RoutedExperts, Router
@@ -71,6 +71,9 @@ class Family:
     def embedding(self, settings: Hyperparameters, tensors: Tensors) -> TokenEmbedding:
         """`tensors` has all the model's, by their full names."""
         return TokenEmbedding(settings.hidden, settings.vocabulary)
+
+    def diffusion(self, settings: Hyperparameters) -> Diffusion | None:
+        return None
 
     def block(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> Block:
         return (

@@ -62,7 +62,8 @@ def assemble(family: Family, settings: Hyperparameters, stored: Checkpoint) -> L
     skipped |= {name: tensors.pop(name) for name in list(tensors) if name.startswith(HASHES_PREFIX)}
     context_length = bounded("context_length", settings.context_length, settings.where)
     checkpoint = Checkpoint(stored.path, tensors, skipped)
-    return LanguageModel(family.name, checkpoint, context_length, embedding, tuple(blocks), output)
+    diffusion = family.diffusion(settings)
+    return LanguageModel(family.name, checkpoint, context_length, embedding, tuple(blocks), output, diffusion=diffusion)
 
 
 def sorted_by_layer(family: Family, stored: Checkpoint) -> tuple[dict[str, Tensor], dict[int, BlockTensors]]:

@@ -16,6 +16,8 @@ _MODEL_NAMES = {
     **dict.fromkeys(("norm", "norm_f"), "output_norm"),
     **dict.fromkeys(("lm_head", "head"), "output"),
     **{f"hc_head{joint}{part}": f"output_hc_{part}" for part in ("fn", "base", "scale") for joint in ("_", ".hc_")},
+    "self_conditioning.pre_norm": "self_cond_pre_norm",
+    **{f"self_conditioning.{part}_proj": f"self_cond_{part}" for part in ("gate", "up", "down")},
     "hyper_connection_mixer.hc_norm": "output_hc_norm",
     "hyper_connection_mixer.input_mix_weight_down": "output_hc_down",
     "hyper_connection_mixer.input_mix_weight_up": "output_hc_up",
@@ -80,10 +82,11 @@ _NGRAM_HASHES = {
     "ple.ple_embedding.ngram_heads_vocab_sizes": "sizes",
 }
 _NGRAM_TABLE_PART = re.compile(r"ple\.ple_embedding\.ngram_embedding(?:\.shard_(0|[1-9][0-9]{0,8}))?\.weight")
-_PREFIXES = re.compile(r"^((model|language_model|text_model|backbone)\.)+")
+_PREFIXES = re.compile(r"^((model|language_model|text_model|backbone|decoder)\.)+")
 _IN_BLOCK = re.compile(r"layers\.(\d{1,9})\.(?:(?:mlp|mixer|ffn)\.experts\.(\d{1,9})\.)?(.+)")
+_ENCODER_SCALE = re.compile(r"^model\.encoder\.language_model\.(layers\.\d+)\.layer_scalar$")
 _UNUSED = re.compile(
-    r"(model\.)?(visual|vision_\w+|embed_vision|connector|multi_modal_projector|mm_projector|mtp)\.|.*rotary_emb\.inv_freq$"
+    r"(model\.)?(encoder\.)?(visual|vision_\w+|embed_vision|connector|multi_modal_projector|mm_projector|mtp)\.|.*rotary_emb\.inv_freq$"
 )
 
 
@@ -120,6 +123,7 @@ def _as_extra_block(name: str, layers: int) -> str:
 
 
 def _gguf_name(name: str, family_names: Mapping[str, str]) -> str:
+    name = _ENCODER_SCALE.sub(r"\1.encoder_layer_scalar", name)
     path = _PREFIXES.sub("", name).replace("block_sparse_moe", "mlp")
     ending = "bias" if path.endswith("bias") else "weight"
     match = _IN_BLOCK.fullmatch(path)

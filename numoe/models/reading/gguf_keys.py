@@ -38,7 +38,7 @@ def refuse_unread_keys(unread: Mapping[str, Any], metadata: Mapping[str, Any], a
         if not (is_usual or is_whole_context or _HARMLESS_KEYS.fullmatch(key)):
             raise unsupported(path, f"the key {f'{architecture}.{key}'!r:.200}")
     for key, value in metadata.items():
-        if key.partition(".")[0] in (architecture, *_HARMLESS_SECTIONS):
+        if key.partition(".")[0] in (architecture, *_HARMLESS_SECTIONS) or key == "diffusion.canvas_length":
             continue
         # Publishers add notes under their own names. A note is text, and a setting is not.
         is_note = isinstance(value, str) or (isinstance(value, Array) and not value.numbers())

@@ -55,9 +55,9 @@ class TokenEmbedding(Module):
         values = {lookup.name: rows for lookup, rows in zip(self.lookups, looked_up, strict=True)}
         for index, name in enumerate(self.picture_values):
             if name == RESIDUAL:
-                graph.insert_pictures(embedded)
+                graph.insert_given(embedded)
             else:
-                values[name] = graph.picture_values(self.hidden, at=index * self.hidden)
+                values[name] = graph.given_values(self.hidden, at=index * self.hidden)
         return {RESIDUAL: graph.join([embedded] * self.streams), **values}
 
 

@@ -67,6 +67,7 @@ def _cases(args: Namespace) -> Iterator[tuple[dict[str, Any], Namespace, Deploym
     if len(swept) * len(args.variants) > sweep.MAX_COMBINATIONS:
         raise InputError(f"The lists and --sweep together ask for more than {sweep.MAX_COMBINATIONS} runs.")
     for listed, own_args in args.variants:
+        own_args.has_own_context = bool(own_args.ctx_size)
         own_args.ctx_size = own_args.ctx_size or _workload_from(own_args).pages * PAGE_TOKENS
         own_args.swa_full = True  # Each repetition goes back to the same prefix, whose window must still be there.
         deployment = deployment_from(own_args)
@@ -88,7 +89,12 @@ def _run(
 ) -> tuple[Run | None, dict[str, Any]]:
     """Returns what the table shows, and what --json prints. A sweep measures no placement twice."""
     workload = _workload_from(args)
-    with Session(catalog_from(args, deployment)) as session:
+    catalog = catalog_from(args, deployment)
+    diffusion = catalog.default and catalog.default.model.diffusion
+    if diffusion and not args.has_own_context:  # A canvas may reach beyond the tokens that are asked for.
+        context = args.ctx_size + workload.parallel * diffusion.canvas_tokens
+        catalog = catalog_from(args, deployment.changed(model=deployment.model.changed(context=context)))
+    with Session(catalog) as session:
         case = (id(args), session.service.supervisor.arrangement.planned.plan)
         if case in measured:
             twin = bench_table.settings_text(measured[case]["same_as"])
@@ -109,6 +115,8 @@ def _run(
     report["threads"] = run.threads
     report["buffers"] = {buffer: sum(worker.memory[buffer] for worker in workers) for buffer in BUFFERS}
     report["tests"] = {test: _summary(measurement.rates) for test, measurement in measurements.items()}
+    if setup.model.diffusion:
+        report["step_ms"] = {test: each.step_milliseconds for test, each in measurements.items() if each.canvas_steps}
     if args.profile:
         report["limits"] = {
             name: {"gb_s": limit.bytes_per_second / 1e9, "gop_s": limit.int8_ops_per_second / 1e9}

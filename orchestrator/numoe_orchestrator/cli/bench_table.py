@@ -85,6 +85,7 @@ def _record(run: Run, test: str) -> dict[str, Any]:
         "stddev_ns": round(_deviation(nanoseconds)),
         "avg_ts": statistics.fmean(measurement.rates),
         "stddev_ts": _deviation(measurement.rates),
+        **({"step_ms": measurement.step_milliseconds} if run.model.diffusion else {}),
         "samples_ns": nanoseconds,
         "samples_ts": measurement.rates,
     }
@@ -92,6 +93,8 @@ def _record(run: Run, test: str) -> dict[str, Any]:
 
 def _row(run: Run, test: str) -> dict[str, str]:
     record = _record(run, test)
+    milliseconds = run.measurements[test].step_milliseconds
+    steps = {"ms/step": f"{milliseconds:.1f}" if milliseconds else ""} if run.model.diffusion else {}
     return {
         "model": printable(run.name).replace("|", "\\|"),
         "size": f"{record['model_size'] / _GIB:.2f} GiB",
@@ -101,6 +104,7 @@ def _row(run: Run, test: str) -> dict[str, str]:
         **{key: _value_text(value) for key, value in run.settings.items() if key not in _OWN_COLUMNS},
         "test": f"{test} @ d{run.depth}" if run.depth else test,
         "t/s": f"{record['avg_ts']:.2f} ± {record['stddev_ts']:.2f}",
+        **steps,
     }
 
 

@@ -25,7 +25,16 @@ log = logging.getLogger(__name__)
 class Conversation:
     """Without `is_chat`, each text is continued by itself, with no chat template."""
 
-    def __init__(self, client: Client, *, is_chat: bool, system_prompt: str | None, prints_replies: bool) -> None:
+    def __init__(
+        self,
+        client: Client,
+        *,
+        is_chat: bool,
+        system_prompt: str | None,
+        prints_replies: bool,
+        shows_canvas: bool = False,
+    ) -> None:
+        self._shows_canvas = shows_canvas and prints_replies and sys.stdout.isatty()
         self._client = client
         self._is_chat = is_chat
         self._prints_replies = prints_replies
@@ -38,10 +47,13 @@ class Conversation:
         turns = self._fitted([*self._turns, {"role": "user", "content": text, "images": self.next_images}])
         self.next_images = []
         question: dict[str, Any] = {"messages": self._system + turns} if self._is_chat else {"prompt": text}
-        stream = self._client.stream(**question)
+        stream = self._client.stream(**question, return_canvas=self._shows_canvas)
         pieces: list[GenerateReply] = []
         try:
             with closing(cast(Any, stream)):
+                if self._shows_canvas:
+                    _show_taking_shape(stream, pieces)
+                    _print_last_piece([joined(pieces)])
                 for piece in stream:
                     pieces.append(piece)
                     if self._prints_replies:
@@ -119,6 +131,20 @@ def _print_last_piece(pieces: list[GenerateReply]) -> None:
         text += "\n\n"
     text += printable(piece.text)
     print(text, end="\n" if piece.finish_reason else "", flush=True)
+
+
+def _show_taking_shape(stream: Iterator[GenerateReply], pieces: list[GenerateReply]) -> None:
+    """Adds the stream's settled pieces to the list. What it has shown is gone when it returns."""
+    from rich.live import Live
+    from rich.text import Text
+
+    settled = ""
+    with Live(auto_refresh=False, transient=True) as live:
+        for piece in stream:
+            if not piece.canvas:
+                pieces.append(piece)
+                settled += piece.reasoning + piece.text
+            live.update(Text.assemble(printable(settled), (printable(piece.canvas), "dim")), refresh=True)
 
 
 def _read_messages(is_typed: bool) -> Iterator[str]:

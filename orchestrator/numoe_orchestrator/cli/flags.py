@@ -10,7 +10,7 @@ from numoe_orchestrator.cli.bench_lists import Variant, combinations_in
 from numoe_orchestrator.cli.command_line import CommandLine
 from numoe_orchestrator.config.choices import GPU_KINDS, ISAS
 from numoe_orchestrator.config.flags.parsing import FlagParser, address, counts, number, prompt_and_reply, text
-from numoe_orchestrator.config.flags.replies import add_reply_flags
+from numoe_orchestrator.config.flags.replies import add_diffusion_flags, add_reply_flags
 from numoe_orchestrator.config.flags.serving import add_serve_flags
 from numoe_orchestrator.config.flags.shared import (
     add_client_flags,
@@ -68,6 +68,7 @@ def _add_run(parser: ArgumentParser) -> None:
     add("--log-disable", action="store_true", help="log only errors")
     add_save_profile_flag(parser)
     add_placement_flags(parser)
+    add("--diffusion-visual", action="store_true", help="show a diffusion model's text as it takes shape")
     add_reply_flags(parser)
 
 
@@ -111,6 +112,7 @@ def _add_bench(parser: ArgumentParser) -> None:
     )
     add("--profile", action="store_true", help="show the time of each operation, beside the machine's limits")
     add_placement_flags(parser)
+    add_diffusion_flags(parser)
 
 
 def _add_load(parser: ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """Turns the flags of config/flags/replies.py into the service's defaults."""
 
 from argparse import Namespace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.cli.overrides import positive
 from numoe_orchestrator.config.text_files import read_text
 from numoe_orchestrator.requests import sampling
-from numoe_orchestrator.requests.defaults import Defaults
+from numoe_orchestrator.requests.defaults import Defaults, DiffusionFlags
 from numoe_orchestrator.requests.json_text import parse_object
 from numoe_orchestrator.requests.options import MAX_BIAS
 from numoe_orchestrator.text.tokenizer.folder_vocabulary import MAX_TEMPLATE_BYTES
@@ -36,6 +37,16 @@ def defaults_from(args: Namespace) -> Defaults:
     return Defaults(
         settings, positive(args.predict), _template_variables(args), options, args.reasoning_budget_message or ""
     )
+
+
+def diffusion_flags_from(args: Namespace) -> DiffusionFlags:
+    given = {field.name: vars(args).get(f"diffusion_{field.name}") for field in fields(DiffusionFlags)}
+    flags = DiffusionFlags(**{name: value for name, value in given.items() if value is not None})
+    if not 0 <= flags.eps < 1:
+        raise InputError("--diffusion-eps must be at least 0, and less than 1.")
+    if not 0 <= flags.alg_temp <= 100:
+        raise InputError("--diffusion-alg-temp must be from 0 to 100.")
+    return flags
 
 
 def template_from(args: Namespace) -> str | None:

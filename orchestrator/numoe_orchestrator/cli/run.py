@@ -43,6 +43,7 @@ def main(args: Namespace) -> None:
             is_chat=has_template and not args.no_conversation,
             system_prompt=_text_of(args.system_prompt, args.system_prompt_file, args.escape),
             prints_replies=not args.json,
+            shows_canvas=args.diffusion_visual,
         )
         if images and (session.service.inference.parser.encoder is None or args.no_conversation or not has_template):
             raise InputError("--image needs a chat, and a model that has an image encoder. Name one with --mmproj.")

@@ -1,6 +1,7 @@
 """Turns the flags of a command that starts a service into the `Catalog` of its models."""
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from numoe.errors import InputError
@@ -8,7 +9,7 @@ from numoe.limits import MAX_OUTPUTS
 from numoe.v1.inference_pb2 import Sampling
 from numoe_orchestrator.cli.offers import offers_from
 from numoe_orchestrator.cli.overrides import positive
-from numoe_orchestrator.cli.reply_defaults import defaults_from, template_from
+from numoe_orchestrator.cli.reply_defaults import defaults_from, diffusion_flags_from, template_from
 from numoe_orchestrator.config import hub
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.config.expert_profile import check_destination
@@ -26,6 +27,7 @@ def catalog_from(args: Namespace, deployment: Deployment, cache_folder: EntryFol
     flags = vars(args)  # The flags that only some of the commands have are read from this.
     takes_requests = "chat_template" in flags
     defaults = defaults_from(args) if takes_requests else Defaults(Sampling(), None, {})
+    defaults = replace(defaults, diffusion=diffusion_flags_from(args))
     template = template_from(args) if takes_requests else None
     if args.draft_min > args.draft_max:
         raise InputError(f"--draft-min is {args.draft_min}, which is more than --draft-max, {args.draft_max}.")

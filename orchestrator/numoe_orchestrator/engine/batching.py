@@ -23,13 +23,15 @@ class _StepBudget:
     step_rows: int  # `rows` may be less than the step has room for, so that nobody waits long.
 
 
-def fill_step(sequences: list[Sequence], model: ModelPlan, chunk_rows: int = CHUNK_ROWS) -> dict[Sequence, int]:
+def fill_step(
+    sequences: list[Sequence], model: ModelPlan, chunk_rows: int = CHUNK_ROWS, most_outputs: int = MAX_OUTPUTS
+) -> dict[Sequence, int]:
     """Returns the number of rows for each sequence that fits, without its draft tokens.
 
     Decoding sequences go first. Prompts are finished one after another, by priority and then the shortest first.
     A step that will give some request a token has no more than a chunk of other prompts' rows.
     """
-    budget = _StepBudget(model.step_rows, MAX_OUTPUTS, max_page_table_entries(model.pages), model.step_rows)
+    budget = _StepBudget(model.step_rows, most_outputs, max_page_table_entries(model.pages), model.step_rows)
     rows: dict[Sequence, int] = {}
     prompts = []
     for sequence in sequences:
@@ -88,14 +90,16 @@ def allowed_steps(rows: Mapping[Sequence, int]) -> int:
 
 
 def _add_decoding(sequence: Sequence, rows: dict[Sequence, int], budget: _StepBudget) -> None:
-    size = 1 + len(sequence.draft.tokens)
+    own_rows = sequence.input_count - sequence.cache.computed
+    size = own_rows + len(sequence.draft.tokens)
+    outputs = sequence.policy.decoding_outputs + len(sequence.draft.tokens)
     table_entries = len(sequence.cache.pages)
-    if size > budget.rows or size > budget.outputs or table_entries > budget.table_entries:
+    if size > budget.rows or outputs > budget.outputs or table_entries > budget.table_entries:
         return
-    rows[sequence] = 1
+    rows[sequence] = own_rows
     budget.rows -= size
     budget.step_rows -= size
-    budget.outputs -= size
+    budget.outputs -= outputs
     budget.table_entries -= table_entries
 
 

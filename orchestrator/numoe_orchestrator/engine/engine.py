@@ -36,9 +36,11 @@ class _Follower(NamedTuple):
 class Engine:
     """Keeps one batch in flight for each host, so that all hosts can work at once. Each such loop is a lane."""
 
-    def __init__(self, max_running: int, draft_lengths: DraftLengths, disk: DiskTier | None, turns: Turns) -> None:
+    def __init__(
+        self, max_running: int, draft_lengths: DraftLengths, disk: DiskTier | None, turns: Turns, most_outputs: int
+    ) -> None:
         self._turns = turns
-        self.scheduler = Scheduler(max_running, draft_lengths, disk)
+        self.scheduler = Scheduler(max_running, draft_lengths, disk, most_outputs)
         self._disk = disk
         self._followers: dict[Sequence, _Follower] = {}
         # Each lane has an event. Setting it ends the lane's multi-step, or wakes the lane if it is idle.

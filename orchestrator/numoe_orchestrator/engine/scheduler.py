@@ -40,8 +40,13 @@ class Scheduler:
     _pictures: PictureStore | None
 
     def __init__(
-        self, max_running: int = MAX_OUTPUTS, draft_lengths: DraftLengths | None = None, disk: DiskTier | None = None
+        self,
+        max_running: int = MAX_OUTPUTS,
+        draft_lengths: DraftLengths | None = None,
+        disk: DiskTier | None = None,
+        most_outputs: int = MAX_OUTPUTS,
     ) -> None:
+        self._most_outputs = most_outputs
         self._disk = disk
         self.admission = Admission(PagedCache(0), min(max_running, MAX_OUTPUTS))
         self.totals = SchedulerTotals()
@@ -151,7 +156,7 @@ class Scheduler:
         return math.ceil(len(self.admission.running) / self._lanes)
 
     def _served_batch(self, sequences: list[Sequence], is_any_held_back: bool) -> Batch:
-        rows = batching.fill_step(sequences, self._model, self._chunk_rows)
+        rows = batching.fill_step(sequences, self._model, self._chunk_rows, self._most_outputs)
         batch = Batch(rows, draft_requests=self._speculator.hand_over(sequences, rows))
         must_look_again = is_any_held_back or batch.draft_requests or self._speculator.is_watching(rows)
         if rows and not must_look_again:

@@ -18,8 +18,12 @@ class DecodingPolicy(Protocol):
     @property
     def allows_drafts(self) -> bool: ...
 
+    @property
+    def decoding_outputs(self) -> int:
+        """A step past the prompt needs logits for this many rows, apart from draft tokens."""
+
     def input_count(self, sequence: "Sequence") -> int:
-        """Returns how many of the sequence's present tokens go through the model."""
+        """Returns how many of the sequence's present tokens go through the model, with those of any canvas."""
 
     def max_input_count(self, sequence: "Sequence") -> int:
         """Returns the most tokens of KV cache that the sequence may come to need."""
@@ -28,7 +32,7 @@ class DecodingPolicy(Protocol):
         """Returns how many tokens may come from the prefix cache. A row whose logits are needed must run."""
 
     def is_decoding(self, sequence: "Sequence") -> bool:
-        """Returns whether the sequence is past its prompt, so that its next step is one row."""
+        """Returns whether the sequence is past its prompt, so that its next step has all the inputs that are left."""
 
     def max_steps(self, sequence: "Sequence") -> int:
         """Returns how many steps a worker may take by itself, counting the step that computes the last input."""
@@ -113,7 +117,7 @@ class Sequence:
     def max_rows(self) -> int:
         """The most rows that its next step may have."""
         stops = self.recurrent.snapshot_positions
-        end = stops[0] if stops else self.input_count
+        end = stops[0] if stops else min(self.input_count, len(self.tokens))
         if self.encoded_until is not None:
             end = min(end, self.encoded_until)
         return max(0, end - self.cache.computed)

@@ -113,9 +113,9 @@ def _handed_bytes(problem: Problem, plan: ModelPlan, worker: int, layers: list[i
         if len(problem.workers.plans) > 1 and any(stage.worker == worker for stage in plan.stages):
             shapes.append(residual)  # This is the input of a call.
     if model.layers in layers:
-        shapes.append(RowsShape(model.embedding.hidden, only_outputs=True))  # These are the states that are returned.
+        shapes.append(RowsShape(model.embedding.hidden, model.most_outputs))  # These are the states that are returned.
     if model.layers in layers and len(plan.shards_of(OUTPUT, model.layers)) > 1:
-        shapes.append(RowsShape(model.vocabulary, only_outputs=True))  # The shards' logits are joined here.
+        shapes.append(RowsShape(model.vocabulary, model.most_outputs))  # The shards' logits are joined here.
 
     gpus = set(problem.workers.gpus)
     if any(worker in plan.team_of(stage, gpus) for stage in plan.stages):
@@ -125,7 +125,7 @@ def _handed_bytes(problem: Problem, plan: ModelPlan, worker: int, layers: list[i
     for shard in shards:
         if plan.caller_of(shard).worker != worker:
             width = model.module(shard.kind, shard.layer).result_width(shard)
-            results.add(RowsShape(width, only_outputs=shard.kind == OUTPUT))
+            results.add(RowsShape(width, model.most_outputs if shard.kind == OUTPUT else 0))
     return sum(shape.buffer_bytes(plan.step_rows) for shape in (*shapes, *results))
 
 

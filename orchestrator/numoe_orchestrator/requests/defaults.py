@@ -8,12 +8,24 @@ from numoe.v1 import inference_pb2 as pb
 
 
 @dataclass(frozen=True)
+class DiffusionFlags:
+    """Each is the flag whose name has --diffusion before it. 0 leaves the choice to the model's policy."""
+
+    steps: int = 0
+    algorithm: int | None = None
+    block_length: int = 0
+    eps: float = 0
+    alg_temp: float = 0
+
+
+@dataclass(frozen=True)
 class Defaults:
     sampling: pb.Sampling
     max_tokens: int | None
     template_variables: Mapping[str, Any]
     options: pb.GenerateRequest = field(default_factory=pb.GenerateRequest)  # `fill_in` reads some of its fields.
     budget_message: str = ""  # Reasoning that is over its budget ends with these words.
+    diffusion: DiffusionFlags = field(default_factory=DiffusionFlags)
 
     def fill_in(self, request: pb.GenerateRequest) -> None:
         options = self.options

@@ -99,6 +99,8 @@ class Inference:
             return await off_the_loop(size, work)
 
     async def _scores(self, tokens: list[int], caller: Caller, salt: str, top_logprobs: int = 0) -> list[TokenLogprobs]:
+        if self.parser.canvases:
+            raise InputError("A diffusion model cannot score a text, since it predicts no token from those before it.")
         scoring = Scoring(top_logprobs)
         sequence = Sequence(tokens, scoring, PrefixKeys(caller.cache_scope(salt)), priority=caller.key.priority)
         if sequence.input_count:
@@ -135,6 +137,8 @@ class Inference:
                             self._engine.reschedule()
                         yield piece
                         await asyncio.sleep(0)  # Taking a piece need not wait, and many may be ready.
+                    for canvas in filter(None, (output.new_canvas() for output in outputs)):
+                        yield canvas
         finally:
             for output in outputs:
                 self._observer.on_end(output.sequence.finish_reason, output.timeline)

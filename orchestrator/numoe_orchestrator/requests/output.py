@@ -1,5 +1,6 @@
 """Turns a sequence's new tokens into the pieces of a reply, and joins pieces into a whole reply."""
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,6 +9,8 @@ from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.engine.engine import Timeline
 from numoe_orchestrator.engine.policies.generating import Generating
 from numoe_orchestrator.engine.policies.logprobs import TokenLogprobs
+from numoe_orchestrator.engine.policies.renoising import Renoising
+from numoe_orchestrator.engine.policies.unmasking import Unmasking
 from numoe_orchestrator.engine.sequence import Sequence
 from numoe_orchestrator.requests.reply_text import ReplyText
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
@@ -16,6 +19,9 @@ from numoe_orchestrator.text.tool_calls.splitter import Splitter
 _MOST_TOKENS_IN_PIECE = (
     128  # A client that has fallen behind catches up in pieces, between which others have their turn.
 )
+_OPEN_PLACE = "\u2591"
+
+ReplyPolicy = Generating | Unmasking | Renoising
 
 
 class OutputProcessor:
@@ -25,7 +31,7 @@ class OutputProcessor:
         self,
         index: int,
         prompt: list[int],
-        policy: Generating,
+        policy: ReplyPolicy,
         tokenizer: Tokenizer,
         request: pb.GenerateRequest,
         splitter: Splitter | None,
@@ -43,6 +49,7 @@ class OutputProcessor:
         self.request = request
         self._tokenizer = tokenizer
         self._sent_progress = -1
+        self._shown_steps = 0
         self._text = ReplyText(tokenizer, request, splitter)
         self._wants_no_tokens = request.HasField("max_tokens") and not request.max_tokens
 
@@ -81,6 +88,20 @@ class OutputProcessor:
         )
         return pb.GenerateReply(index=self.index, progress=progress)
 
+    def new_canvas(self) -> pb.GenerateReply | None:
+        """Returns the text that is taking shape, if the request asks for that and a step has changed it."""
+        policy = self.policy
+        if not self.request.return_canvas or isinstance(policy, Generating) or self.sequence.finish_reason:
+            return None
+        if policy.steps_taken == self._shown_steps:
+            return None
+        self._shown_steps = policy.steps_taken
+        text = ""
+        for is_open, run in itertools.groupby(policy.shown, key=lambda token: token is None):
+            places = [token or 0 for token in run]
+            text += _OPEN_PLACE * len(places) if is_open else self._tokenizer.decode(places)
+        return pb.GenerateReply(index=self.index, canvas=text) if text else None
+
     def echo(self, scores: list[TokenLogprobs] | None) -> pb.GenerateReply:
         """Returns the piece that repeats the prompt. There is a score for each of its tokens but the first."""
         prompt = self.sequence.tokens[: self.prompt_tokens]
@@ -91,7 +112,7 @@ class OutputProcessor:
 
     def _add_token(self, token: int, piece: pb.GenerateReply) -> None:
         piece.token_ids.append(token)
-        if self.policy.logprobs:
+        if isinstance(self.policy, Generating) and self.policy.logprobs:
             piece.logprobs.append(self._logprob_entry(token, self.policy.logprobs[self.sent_tokens]))
         if token not in self.policy.stop_tokens:
             self._text.add_token(token, piece)

@@ -14,11 +14,12 @@ from numoe_orchestrator.engine.policies.generating import Generating
 from numoe_orchestrator.requests import sampling
 from numoe_orchestrator.requests.breakers import Breakers
 from numoe_orchestrator.requests.defaults import Defaults
+from numoe_orchestrator.requests.diffusion import CanvasPolicies, refuse_causal_options
 from numoe_orchestrator.requests.images import RequestImages, with_placeholders
 from numoe_orchestrator.requests.json_text import parse_object
 from numoe_orchestrator.requests.limits import TokenLimits
 from numoe_orchestrator.requests.options import check_options
-from numoe_orchestrator.requests.output import OutputProcessor
+from numoe_orchestrator.requests.output import OutputProcessor, ReplyPolicy
 from numoe_orchestrator.requests.template_input import (
     template_messages,
     template_tools,
@@ -45,14 +46,22 @@ class _Prompt(NamedTuple):
 
 class RequestParser:
     def __init__(
-        self, chat: Chat, current_limits: Callable[[], TokenLimits], defaults: Defaults, encoder: Encoder | None = None
+        self,
+        chat: Chat,
+        current_limits: Callable[[], TokenLimits],
+        defaults: Defaults,
+        encoder: Encoder | None = None,
+        canvases: CanvasPolicies | None = None,
     ) -> None:
+        self.canvases = canvases
         self.encoder = encoder
         self.chat = chat
         self.tokenizer = chat.tokenizer
         self._current_limits = current_limits
         self._defaults = defaults
         self._recommended_sampling = sampling.within_limits(self.tokenizer.vocabulary.sampling)
+        if canvases:
+            self._recommended_sampling = canvases.usual_sampling
 
     @property
     def limits(self) -> TokenLimits:
@@ -79,6 +88,8 @@ class RequestParser:
             max_tokens = 1  # The prompt is read, and the output processor drops the token that this gives.
         if not self.chat.can_reason or request.reasoning_budget >= max_tokens:
             request.ClearField("reasoning_budget")  # It cannot be reached, and watching for it would cost speed.
+        if self.canvases:
+            refuse_causal_options(request, sampler)
         top_logprobs = min(request.logprobs, limits.vocabulary) if request.HasField("logprobs") else None
         tools = {} if request.tool_choice == "none" else schemas
         make_splitter = self._splitter_maker(request, tools, tokens)
@@ -89,15 +100,20 @@ class RequestParser:
 
         outputs = []
         for index in range(request.n or 1):
-            policy = Generating(
-                sampler=replace(sampler, seed=(sampler.seed + index) % 2**64),
-                max_length=min(longest, len(tokens) + max_tokens),
-                stop_tokens=self._stop_tokens(request),
-                biases=dict(request.logit_bias),
-                top_logprobs=top_logprobs,
-                constraint=make_constraint(),
-                breakers=breakers,
-            )
+            own_sampler = replace(sampler, seed=(sampler.seed + index) % 2**64)
+            policy: ReplyPolicy
+            if self.canvases:
+                policy = self.canvases.make(len(tokens), own_sampler, max_tokens, self._stop_tokens(request), limits)
+            else:
+                policy = Generating(
+                    sampler=own_sampler,
+                    max_length=min(longest, len(tokens) + max_tokens),
+                    stop_tokens=self._stop_tokens(request),
+                    biases=dict(request.logit_bias),
+                    top_logprobs=top_logprobs,
+                    constraint=make_constraint(),
+                    breakers=breakers,
+                )
             splitter = make_splitter() if request.messages else None
             outputs.append(OutputProcessor(index, tokens, policy, self.tokenizer, request, splitter))
             outputs[-1].sequence.message_ends = message_ends
@@ -120,6 +136,9 @@ class RequestParser:
         limits = self.limits
         limits.checked_text(output.sequence.tokens, "prompt")
         output.policy.max_length = min(output.policy.max_length, limits.context + 1)
+        if not isinstance(output.policy, Generating):
+            limits.checked_text(output.sequence.tokens + output.policy.canvas, "prompt with its canvas")
+            output.policy.room = min(output.policy.room, limits.context)
 
     def _prompt_of(self, request: pb.GenerateRequest, schemas: Tools) -> _Prompt:
         given = [form for form in (request.prompt, request.messages, request.token_ids) if form]

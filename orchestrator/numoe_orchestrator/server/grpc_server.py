@@ -57,6 +57,7 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateReply:
         request.partial_tool_calls = False
         request.return_progress = False
+        request.return_canvas = False
         async with self._generating(request, context) as (name, pieces):
             reply = joined([piece async for piece in pieces])
             reply.model = name

@@ -70,6 +70,8 @@ class Applier:
             raise InputError(
                 "The new placement would not have the same image encoder. To drop that, say mmproj: false."
             )
+        if new.model.diffusion and new.planned.plan.models[0].step_rows < old.plan.models[0].step_rows:
+            raise InputError("The new placement has smaller steps, which a diffusion model's canvases may not fit.")
         needed = self._engine.needed_context
         if needed > new.context:
             raise InputError(

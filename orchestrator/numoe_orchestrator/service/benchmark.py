@@ -14,6 +14,7 @@ from numoe.v1.inference_pb2 import Sampling
 from numoe_orchestrator.engine.policies.generating import Generating
 from numoe_orchestrator.engine.sequence import CacheState, Sequence
 from numoe_orchestrator.requests import sampling
+from numoe_orchestrator.requests.diffusion import CanvasPolicies
 from numoe_orchestrator.service.service import Service
 
 _TOTALS = [total.name for total in pb.OperationTotals.DESCRIPTOR.fields]
@@ -41,8 +42,13 @@ class Measurement:
     generated_tokens: int  # This counts those of all sequences.
     rates: list[float] = field(default_factory=list)  # Each repetition has its tokens a second.
     seconds: float = 0
+    canvas_steps: int = 0  # A diffusion model has taken this many in all the repetitions.
     # For each worker and operation, this has what the repetitions added to its totals.
     operations: dict[tuple[str, str], dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
+
+    @property
+    def step_milliseconds(self) -> float | None:
+        return 1000 * self.seconds / self.canvas_steps if self.canvas_steps else None
 
 
 class Benchmark:
@@ -80,6 +86,9 @@ class Benchmark:
         """Each generated token counts as the step that reads it. Without a prompt, the first is made up."""
         prompt = prompt_tokens or 1
         steps = generated + bool(prompt_tokens)
+        canvases = self._service.inference.parser.canvases
+        if canvases and generated:
+            return await self._measure_canvases(canvases, batch_size, prompt_tokens, generated)
         await self._time_once(batch_size, prompt, steps)  # This warms up.
         measurement = Measurement(prompt_tokens, batch_size * generated)
         await self._add_totals(measurement, sign=-1)
@@ -87,6 +96,27 @@ class Benchmark:
             seconds = await self._time_once(batch_size, prompt, steps)
             measurement.rates.append(batch_size * (prompt_tokens + generated) / seconds)
             measurement.seconds += seconds
+        await self._add_totals(measurement, sign=+1)
+        return measurement
+
+    async def _measure_canvases(
+        self, canvases: CanvasPolicies, batch_size: int, prompt_tokens: int, generated: int
+    ) -> Measurement:
+        """A step of one sequence counts as one. Any depth is part of the prompt, and is timed with it."""
+        measurement = Measurement(prompt_tokens, batch_size * generated)
+        limits = self._service.inference.parser.limits
+        length = self._workload.depth + (prompt_tokens or 1)
+        await self._add_totals(measurement, sign=-1)
+        for _ in range(self._workload.repetitions):
+            policies = [canvases.make(length, self._sampler, generated, frozenset(), limits) for _ in range(batch_size)]
+            if policies[0].max_length < length + generated:
+                raise InputError(f"This benchmark needs -c and -ub of {length + generated}.")
+            started = time.perf_counter()
+            await self._complete([Sequence(self._random_tokens(length), policy) for policy in policies])
+            seconds = time.perf_counter() - started
+            measurement.rates.append(batch_size * (prompt_tokens + generated) / seconds)
+            measurement.seconds += seconds
+            measurement.canvas_steps += sum(policy.steps_taken for policy in policies)
         await self._add_totals(measurement, sign=+1)
         return measurement
 

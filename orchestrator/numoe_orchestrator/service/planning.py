@@ -57,6 +57,8 @@ class Planning:
         served = self._profiled(deployment.model, deployment.placement, counts)
         if served.model.is_predictor:
             raise InputError(f"{served.model.checkpoint.path} only drafts for a model. Give it with -md.")
+        if served.model.diffusion and deployment.draft:
+            raise InputError("A diffusion model takes no draft model, since it writes many tokens at once itself.")
         planned = self._plan_with_own_encoder(deployment, served, hardware)
         notices.log_plan(deployment, planned, self._options.asked_to_quantize)
         return planned
@@ -75,6 +77,8 @@ class Planning:
         if path is None:
             return self._plan(deployment, served, hardware, None)
         try:
+            if served.model.diffusion:
+                raise InputError("numoe has no encoder for a diffusion model.")
             encoder = open_encoder(path, served.model, settings.quantize, settings.image_max_tokens)
             planned = self._plan(deployment, served, hardware, encoder)
             if settings.mmproj or planned.plan.models[0].resident_fraction == 1:
@@ -137,6 +141,8 @@ class Planning:
 def _plan_with_draft(
     deployment: Deployment, served: ProfiledModel, hardware: Hardware, draft: ProfiledModel, encoder: Encoder | None
 ) -> Planned:
+    if draft.model.diffusion:
+        raise InputError("A diffusion model cannot draft for another model.")
     if not draft.model.is_predictor:
         return make_plan(deployment, served, hardware, draft, encoder)
     if not served.model.is_predicted_by(draft.model):

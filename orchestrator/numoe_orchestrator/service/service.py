@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from numoe.errors import NumoeError, UnavailableError
+from numoe.errors import InputError, NumoeError, UnavailableError
 from numoe.step import Sampler
 from numoe.v1 import control_pb2
 from numoe_orchestrator.cluster.cluster import Cluster, Progress
@@ -17,6 +17,7 @@ from numoe_orchestrator.engine.policies.generating import Generating
 from numoe_orchestrator.engine.sequence import Sequence
 from numoe_orchestrator.engine.turns import Turns
 from numoe_orchestrator.requests.capacity import Capacity
+from numoe_orchestrator.requests.diffusion import CanvasPolicies
 from numoe_orchestrator.requests.inference import Inference
 from numoe_orchestrator.requests.limits import TokenLimits
 from numoe_orchestrator.requests.observer import RequestObserver
@@ -46,7 +47,7 @@ class Service:
         self.health_changed = health_changed
         self.failure: NumoeError | None = None
         self._disk = DiskTier(setup.cache_folder, setup.model.checkpoint) if setup.cache_folder else None
-        self.engine = Engine(setup.max_running, setup.draft_lengths, self._disk, turns)
+        self.engine = Engine(setup.max_running, setup.draft_lengths, self._disk, turns, setup.model.most_outputs)
         self.supervisor = Supervisor(self.engine, setup.place, self.health_changed.set)
         self.applier = Applier(setup, self.engine, self.supervisor)
         self._capacity = Capacity(setup.max_running + setup.max_waiting)
@@ -97,6 +98,8 @@ class Service:
         setup = self.setup
         parser = self.inference.parser
         pooling = pooling_of(setup.deployment, parser.tokenizer.vocabulary, setup.always_embeds)
+        if self.setup.model.diffusion:
+            raise InputError("A diffusion model gives no embeddings.")
         return Embedder(
             setup.model, pooling, self.engine, parser, self._capacity, self._observer, setup.request_seconds
         )
@@ -115,9 +118,8 @@ class Service:
         await self.engine.complete(Sequence([0], Generating(Sampler(), max_length=2)))
         self.engine.scheduler.totals.prompt_tokens_computed = 0  # That token was no request's.
         self.engine.scheduler.totals.generated_tokens = 0
-        parser = RequestParser(
-            chat, self._token_limits, self.setup.defaults, self.supervisor.arrangement.planned.encoder
-        )
+        encoder = self.supervisor.arrangement.planned.encoder
+        parser = RequestParser(chat, self._token_limits, self.setup.defaults, encoder, self._canvas_policies())
         await asyncio.to_thread(parser.check_defaults)
         self._inference = Inference(self.engine, parser, self._capacity, observer, self.setup.request_seconds)
         self.health_changed.set()
@@ -213,6 +215,11 @@ class Service:
     def _close(self) -> None:
         self._is_closed = True
         self.health_changed.set()
+
+    def _canvas_policies(self) -> CanvasPolicies | None:
+        diffusion = self.setup.model.diffusion
+        step_rows = self.supervisor.arrangement.planned.plan.models[0].step_rows
+        return CanvasPolicies(diffusion, step_rows, self.setup.defaults.diffusion) if diffusion else None
 
     def _token_limits(self) -> TokenLimits:
         context = self.context

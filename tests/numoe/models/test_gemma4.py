@@ -57,8 +57,8 @@ def make_model(**changes):
     return model.eval()
 
 
-def write_gguf(path, model):
-    out = gguf.GGUFWriter(path, "gemma4")
+def write_gguf(path, model, architecture="gemma4", logit_limit=SETTINGS["final_logit_softcapping"], add_more=None):
+    out = gguf.GGUFWriter(path, architecture)
     slides = [kind == "sliding_attention" for kind in model.config.layer_types]
     out.add_block_count(len(slides))
     out.add_context_length(SETTINGS["max_position_embeddings"])
@@ -74,12 +74,14 @@ def write_gguf(path, model):
     out.add_sliding_window(SETTINGS["sliding_window"])
     out.add_sliding_window_pattern(slides)
     out.add_shared_kv_layers(0)
-    out.add_final_logit_softcapping(SETTINGS["final_logit_softcapping"])
+    out.add_final_logit_softcapping(logit_limit)
     for suffix, size, base in (("", FULL_HEAD, 1e6), ("_swa", HEAD, 1e4)):
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
-            out.add_uint32(f"gemma4.{key}{suffix}", size)
-        out.add_float32(f"gemma4.rope.freq_base{suffix}", base)
+            out.add_uint32(f"{architecture}.{key}{suffix}", size)
+        out.add_float32(f"{architecture}.rope.freq_base{suffix}", base)
     add_tokenizer(out)
+    if add_more:
+        add_more(out)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, len(slides))
     endings = {

@@ -10,6 +10,7 @@ from numoe.checkpoint.stamps import check_unchanged
 from numoe.errors import InputError, UnavailableError
 from numoe.models.model import LanguageModel
 from numoe.models.reading import open_model
+from numoe.models.sublayers.self_conditioning import SelfConditionedEmbedding
 from numoe.models.vision.reading import open_encoder
 from numoe.models.vision.seeing import with_pictures
 from numoe.partition import Partition
@@ -25,6 +26,7 @@ from numoe_worker.backends.gpu.device import Device, backend_named
 from numoe_worker.backends.host.caches import HeldCache
 from numoe_worker.backends.host.runtime import Runtime
 from numoe_worker.backends.host.step import run_steps, run_without_sampling
+from numoe_worker.executor.guesses import Guesses
 from numoe_worker.executor.pictures import EncodedPictures
 from numoe_worker.executor.plan_checks import check_model_plan
 from numoe_worker.executor.recorded_model import RecordedModel
@@ -78,6 +80,10 @@ class Executor:
         self.encoder: RecordedEncoder | None = None
         if plan.encoder and worker == plan.models[0].stages[0].worker:
             self._record_encoder(plan.encoder, models[0])
+        self._guesses: Guesses | None = None
+        if isinstance(models[0].embedding, SelfConditionedEmbedding) and worker == plan.models[0].stages[0].worker:
+            self._guesses = Guesses(models[0].embedding.hidden, plan.models[0].step_rows)
+        giver = self.pictures or self._guesses
         self.models = [
             RecordedModel(
                 index,
@@ -89,7 +95,7 @@ class Executor:
                 self.device,
                 self._weight_memory,
                 self._hidden_states,
-                self.pictures,
+                giver.given if giver else None,
             )
             for index, model_plan in enumerate(plan.models)
         ]
@@ -218,13 +224,16 @@ class Executor:
 
     def _checked_model_for(self, step: Step) -> RecordedModel:
         recorded = self._model_for(step)
-        check_step(step, recorded.plan, recorded.model.vocabulary)
+        model = recorded.model
+        check_step(step, recorded.plan, model.vocabulary, model.embedding.hidden if model.diffusion else 0)
         return recorded
 
     def _ready_model_for(self, step: Step) -> RecordedModel:
         recorded = self._checked_model_for(step)
         if self.pictures:
             self.pictures.give_to(step)
+        if self._guesses:
+            self._guesses.give_to(step)
         return recorded
 
 
@@ -232,9 +241,8 @@ def _open_models(plan: Plan) -> list[LanguageModel]:
     opened = cache(open_model)
     models = [opened(Path(each.path), each.quantize, each.changes) for each in plan.models]
     if plan.encoder:
-        if (plan.encoder.has_axes and len(models[0].rope_sections) < 3) or not 0 <= plan.encoder.deepstack <= models[
-            0
-        ].layers:
+        lacks_axes = plan.encoder.has_axes and len(models[0].rope_sections) < 3
+        if lacks_axes or models[0].diffusion or not 0 <= plan.encoder.deepstack <= models[0].layers:
             raise InputError("The plan has an image encoder that does not fit its model.")
         models[0] = with_pictures(models[0], plan.encoder)
     if len(models) == 2 and plan.models[1].is_predictor:

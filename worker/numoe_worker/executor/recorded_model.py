@@ -7,7 +7,7 @@ from numoe.checkpoint.weight_types import CACHE_TYPES, FLOATS
 from numoe.errors import InputError
 from numoe.graph import operations as ops
 from numoe.graph.builder import Graph
-from numoe.graph.rows import Rows
+from numoe.graph.rows import Rows, RowsShape
 from numoe.graph.support import runs_on
 from numoe.graph.weights import NGRAM_TABLE
 from numoe.models.model import LanguageModel
@@ -22,7 +22,6 @@ from numoe_worker.backends.gpu.device import Device
 from numoe_worker.backends.host.cache_table import CacheTable
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.protocol import Backend, CacheSettings
-from numoe_worker.executor.pictures import EncodedPictures
 from numoe_worker.transport.hidden_states import HiddenStates
 from numoe_worker.transport.returned_states import ReturnedStates
 from numoe_worker.transport.shared_memory import SharedFile, SharedMemoryTransport
@@ -44,9 +43,9 @@ class RecordedModel:
         device: Device | None,
         weight_memory: WeightMemory,
         hidden_states: HiddenStates | None,
-        pictures: EncodedPictures | None,
+        given: HostRows | None,
     ) -> None:
-        self._pictures = pictures
+        self._given = given
         self._hidden_states = hidden_states
         self._index = index
         self._weight_memory = weight_memory
@@ -59,7 +58,9 @@ class RecordedModel:
         self.mapped_files = OpenFiles(model.checkpoint.stamps if reads_files else ())
         self.recorder = Recorder(shared.step_region(plan.pages, model.vocabulary), plan.step_rows)
         self.cache_settings = _cache_settings(model, plan)
-        self.returned_states = ReturnedStates(shared, model.embedding.hidden, plan.step_rows)
+        self.returned_states = ReturnedStates(
+            shared, RowsShape(model.embedding.hidden, model.most_outputs), plan.step_rows
+        )
         host_buffers = _map_host_buffers(shared, model, plan)
         cache_table = CacheTable(shared.region, model, plan, partition.worker) if plan.cache_shards else None
         self.backend = self._make_backend(device, host_buffers, cache_table)
@@ -138,9 +139,9 @@ class RecordedModel:
                 self.backend.read_from_host(operation.out, self.transport.result_of(operation.callee))
         elif isinstance(operation, ops.Exchange):
             self.transport.record_exchange(operation)
-        elif self._pictures and isinstance(operation, ops.InsertPictures):
+        elif self._given and isinstance(operation, ops.InsertGiven):
             assert isinstance(self.backend, CpuBackend)
-            self.backend.record_insertion(operation, self._pictures.given)
+            self.backend.record_insertion(operation, self._given)
         elif isinstance(operation, ops.ReturnStates):
             self._write_shared(operation.x, self.returned_states.rows)
         elif self._hidden_states and isinstance(operation, ops.KeepStates | ops.RecallStates):

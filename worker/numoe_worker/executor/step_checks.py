@@ -3,8 +3,10 @@
 from collections.abc import Collection
 
 from numoe.errors import InputError
+from numoe.graph.rows import FLOAT_BYTES
 from numoe.limits import (
     MAX_BIASES,
+    MAX_CANVAS,
     MAX_OUTPUTS,
     MAX_RECENT,
     MAX_STEP_ROWS,
@@ -19,16 +21,18 @@ from numoe.plan import ModelPlan
 from numoe.step import SequenceRows, Step
 
 
-def check_step(step: Step, plan: ModelPlan, vocabulary: int) -> None:
+def check_step(step: Step, plan: ModelPlan, vocabulary: int, guess_width: int = 0) -> None:
+    """Only a diffusion model has a `guess_width`, which is that of its embeddings."""
     sequences = step.sequences
     _require("sequences", 1 <= len(sequences) <= MAX_OUTPUTS)
     _require("rows", step.row_count <= plan.step_rows)
-    _require("outputs", sum(rows.output_count for rows in sequences) <= MAX_OUTPUTS)
+    _require("outputs", sum(rows.output_count for rows in sequences) <= (MAX_CANVAS if guess_width else MAX_OUTPUTS))
     _require("pages", sum(len(rows.pages) for rows in sequences) <= max_page_table_entries(plan.pages))
     _require("steps", step.max_steps >= 1)
     for rows in sequences:
         _check_rows(rows, step.max_steps, plan, vocabulary)
         _check_pictures(rows)
+        _check_canvas(rows, step.max_steps, guess_width)
         _check_window(rows, step.max_steps, plan)
         _check_sampling(rows, step.max_steps, vocabulary)
     if plan.slots:
@@ -39,7 +43,7 @@ def _check_rows(rows: SequenceRows, max_steps: int, plan: ModelPlan, vocabulary:
     _require("rows", len(rows.tokens) >= 1)
     _require("outputs", not rows.targets or (len(rows.targets) == len(rows.tokens) and rows.sampler is None))
     _require("states to return", 0 <= rows.returned_states <= len(rows.tokens))
-    _require("states to return", not rows.returned_states or (not rows.targets and rows.sampler is None))
+    _require("states to return", not rows.returned_states or bool(rows.canvas) or not (rows.targets or rows.sampler))
     _require("pages", _are_below(rows.pages, plan.pages))
     _require("positions", rows.position >= 0 and pages_for(_end_of(rows, max_steps)) <= len(rows.pages))
     for tokens in (rows.tokens, rows.targets, rows.recent, rows.forced, rows.biases):
@@ -57,6 +61,17 @@ def _check_pictures(rows: SequenceRows) -> None:
         _require("pictures", -picture.start <= picture.rope_shift <= 0)
         earlier_end = picture.end
     _require("pictures", -rows.position - len(rows.tokens) - MAX_STEP_ROWS <= rows.rope_shift <= 0)
+
+
+def _check_canvas(rows: SequenceRows, max_steps: int, guess_width: int) -> None:
+    canvas = rows.canvas
+    if canvas is None:
+        return
+    is_plain = rows.sampler is not None and not rows.draft_count and not rows.pictures and max_steps == 1
+    _require("canvases", guess_width > 0 and is_plain and canvas.temperature > 0)
+    _require("canvases", len(canvas.open_rows) > 0 and _are_below(canvas.open_rows, len(rows.tokens)))
+    _require("canvases", rows.returned_states in (0, len(canvas.open_rows)))
+    _require("canvases", len(canvas.guesses) in (0, FLOAT_BYTES * guess_width * len(rows.tokens)))
 
 
 def _check_window(rows: SequenceRows, max_steps: int, plan: ModelPlan) -> None:

@@ -8,8 +8,7 @@ from numoe_worker.transport.shared_memory import SharedFile
 
 
 class ReturnedStates:
-    def __init__(self, shared: SharedFile, width: int, step_rows: int) -> None:
-        shape = RowsShape(width, only_outputs=True)
+    def __init__(self, shared: SharedFile, shape: RowsShape, step_rows: int) -> None:
         self.rows = HostRows(ffi.cast("float *", shared.region(shape.buffer_bytes(step_rows))), shape)
 
     def add_to(self, results: StepResult, step: Step) -> None:

@@ -11,6 +11,7 @@ def add_reply_flags(parser: ArgumentParser) -> None:
     _add_ending_flags(parser)
     _add_template_flags(parser)
     _add_sampling_flags(parser)
+    add_diffusion_flags(parser)
 
 
 def _add_ending_flags(parser: ArgumentParser) -> None:
@@ -83,3 +84,17 @@ def _add_sampling_flags(parser: ArgumentParser) -> None:
 
 def _breaker(word: str) -> str:
     return "" if word == "none" else unescaped(word)
+
+
+def add_diffusion_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("diffusion models").add_argument
+    add("--diffusion-steps", type=number(1, 4096), metavar="N", help="for a canvas (default: 128 with masks, else 48)")
+    add(
+        "--diffusion-algorithm",
+        type=number(0, 4),
+        metavar="N",
+        help="fills masks by 0 chance, 1 entropy, 2 margin, 3 a random order, 4 probability (default)",
+    )
+    add("--diffusion-block-length", type=number(0), metavar="N", help="masks are filled block by block (default: 32)")
+    add("--diffusion-eps", type=float, metavar="X", help="instead of blocks: time falls from 1 to this")
+    add("--diffusion-alg-temp", type=float, metavar="T", help="adds chance to the order (default: 0)")

@@ -27,7 +27,7 @@ class PrefixKeys:
 
     def up_to(self, tokens: list[int], count: int) -> list[bytes]:
         """Returns the keys of the full pages among the first `count` tokens. Between calls, `tokens` may only grow."""
-        page_count = count // PAGE_TOKENS
+        page_count = min(count, len(tokens)) // PAGE_TOKENS
         for index in range(len(self._keys), page_count):
             previous = self._keys[-1] if self._keys else self._scope
             page = array("i", tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])

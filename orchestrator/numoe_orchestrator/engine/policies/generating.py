@@ -27,6 +27,7 @@ class Generating:
     _surprise_limit: float = field(init=False)  # This is Mirostat's state.
 
     outputs_every_row: ClassVar[bool] = False
+    decoding_outputs: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         self._surprise_limit = 2 * self.sampler.mirostat_tau

@@ -17,6 +17,7 @@ class Pooling:
     _count: int = 0
 
     allows_drafts: ClassVar[bool] = False
+    decoding_outputs: ClassVar[int] = 0
 
     @property
     def outputs_every_row(self) -> bool:

@@ -14,6 +14,7 @@ class Scoring:
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # Each token after the first gets an entry.
 
     outputs_every_row: ClassVar[bool] = True
+    decoding_outputs: ClassVar[int] = 0
     allows_drafts: ClassVar[bool] = False
 
     def input_count(self, sequence: Sequence) -> int:

@@ -68,6 +68,7 @@ class CpuBackend:
             fusion.AddSum: self._add_sum,
             ops.Scale: self._scale,
             ops.SoftCap: self._soft_cap,
+            ops.CopyGivenRows: self._copy_given_rows,
             ops.Gate: self._gate,
             ops.Splice: self._splice,
             ops.KeepOutputs: self._keep_outputs,
@@ -382,7 +383,8 @@ class CpuBackend:
         self._emit("add", lib.NM_SUM, "NmSum", terms=self._pointers_to(terms), count=len(terms), **fields)
 
     def _scale(self, op: ops.Scale) -> None:
-        self._emit("scale", lib.NM_SCALE, "NmScale", rows=op.x, factors=self.weights.vector(op.factor))
+        step = self._recorder.step if op.is_by_row else ffi.NULL
+        self._emit("scale", lib.NM_SCALE, "NmScale", rows=op.x, factors=self.weights.vector(op.factor), step=step)
 
     def _soft_cap(self, op: ops.SoftCap) -> None:
         self._emit("soft cap", lib.NM_SOFT_CAP, "NmSoftCap", rows=op.x, limit=op.limit)
@@ -390,8 +392,11 @@ class CpuBackend:
     def _gelu(self, op: ops.Gelu) -> None:
         self._emit("gelu", lib.NM_GELU, "NmGelu", rows=op.x)
 
-    def record_insertion(self, op: ops.InsertPictures, given: HostRows) -> None:
+    def record_insertion(self, op: ops.InsertGiven, given: HostRows) -> None:
         self._emit_in_step("copy", lib.NM_INSERT, "NmInsert", given=given, out=op.x, at=op.at, keeps_text=op.keeps_text)
+
+    def _copy_given_rows(self, op: ops.CopyGivenRows) -> None:
+        self._emit_in_step("copy", lib.NM_INSERT, "NmInsert", given=op.source, out=op.x, keeps_text=True)
 
     def _gate(self, op: ops.Gate) -> None:
         self._emit("gate", lib.NM_GATE, "NmGate", in_=op.by, out=op.x, is_silu=op.is_silu)
@@ -413,7 +418,7 @@ class CpuBackend:
         self._emit("copy", lib.NM_COPY, "NmCopy", in_=op.x, out=op.out, step=self._recorder.step)
 
     def _sample(self, op: ops.Sample) -> None:
-        self._emit("sample", lib.NM_SAMPLE, "NmSample", step=self._recorder.step, logits=op.logits, scale=op.scale)
+        self._emit_in_step("sample", lib.NM_SAMPLE, "NmSample", **vars(op))
 
     def _emit(self, label: str, kind: int, struct: str, /, **arguments: Any) -> None:
         """Values of the graph stand for their places."""

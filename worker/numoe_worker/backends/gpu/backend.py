@@ -267,7 +267,8 @@ class GpuBackend:
         self._emit(ops.Add(self._places[op.x], self._places[op.addend], op.scale))
 
     def _scale(self, op: operations.Scale) -> None:
-        self._emit(ops.Rescale(self._places[op.x], ops.RescaleKind.BY_FACTOR, self._weights.vector(op.factor)))
+        kind = ops.RescaleKind.BY_ROW if op.is_by_row else ops.RescaleKind.BY_FACTOR
+        self._emit(ops.Rescale(self._places[op.x], kind, self._weights.vector(op.factor)))
 
     def _scale_routes(self, op: operations.ScaleRoutes) -> None:
         self._emit(ops.Rescale(self._places[op.x], ops.RescaleKind.ROUTES, self._weights.vector(op.factors)))
@@ -290,7 +291,10 @@ class GpuBackend:
         if self._host_logits is None:
             self._host_logits = recorder.allocate_rows(op.logits.shape)
         self.write_to_host(op.logits, self._host_logits)
-        recorder.emit("sample", lib.NM_SAMPLE, "NmSample", step=recorder.step, logits=self._host_logits, scale=op.scale)
+        fields = vars(op) | {"logits": self._host_logits}
+        recorder.emit("sample", lib.NM_SAMPLE, "NmSample", step=recorder.step, **fields)
+        if op.probability_scale:
+            self.read_from_host(op.logits, self._host_logits)
 
     def _emit(self, op: ops.Op) -> None:
         self._player.submission.ops.append(op)

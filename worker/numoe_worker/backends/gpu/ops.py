@@ -330,6 +330,9 @@ class Rescale:
             "STRIDE": self.x.stride,
             "KIND": int(self.kind),
             "LIMIT": float(self.limit),
+            "PLACES_AT": step_table.PLACES_AT,
+            "PLACE_INTS": step_table.PLACE_INTS,
+            "IS_GIVEN_AT": step_table.IS_GIVEN_AT,
         }
 
 
@@ -337,6 +340,7 @@ class RescaleKind(IntEnum):
     BY_FACTOR = 0  # Every value is multiplied by the first factor.
     ROUTES = 1  # Each route's weight is multiplied by its expert's factor.
     SOFT_CAP = 2  # Every value becomes limit * tanh(value / limit).
+    BY_ROW = 3  # A row whose place is given is multiplied by the second factor, and any other by the first.
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ output rows   the index of each row that needs logits
 positions     for each row, its position and where its page table starts in this same array
 sequences     only for a recurrent model: each sequence's first row, rows, position and NmState
 page tables
-places        only after a picture: for each row, the three axes of its NmPlace, and its sight
+places        only with a canvas, or after a picture: each row's NmPlace
 """
 
 from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from numoe.limits import MAX_OUTPUTS, max_page_table_entries, pages_for
+from numoe.limits import MAX_CANVAS, MAX_OUTPUTS, max_page_table_entries, pages_for
 
 ROWS_AT = 0
 OUTPUTS_AT = 1
@@ -22,10 +22,12 @@ SEQUENCES_AT = 3
 WINDOW_TABLES_AT = 4
 PLACES_AT = 5
 OUTPUT_ROWS_AT = 6
-POSITIONS_AT = OUTPUT_ROWS_AT + MAX_OUTPUTS
+POSITIONS_AT = OUTPUT_ROWS_AT + MAX_CANVAS
 SEQUENCE_INTS = 7
-PLACE_INTS = 4
+PLACE_INTS = 6
 SIGHT_AT = 3
+ANCHOR_AT = 4
+IS_GIVEN_AT = 5
 _SLOT_AT = 4  # This is where a sequence has the slot that the step writes.
 
 # With few rows, attention cuts the context into partitions, so that the GPU has enough to do at once.
@@ -119,8 +121,8 @@ def flatten(step: Any, is_recurrent: bool) -> tuple[Shape, memoryview]:
 def _places_of(step: Any) -> Iterator[int]:
     if step.has_places:
         for place in step.places[0 : step.rows]:
-            yield from (*place.axes, place.sight)
+            yield from (*place.axes, place.sight, place.anchor, place.is_given)
         return
     for sequence in step.sequences[0 : step.sequence_count]:
         for position in range(sequence.position, sequence.position + sequence.rows):
-            yield from (*[position + sequence.rope_shift] * 3, position)
+            yield from (*[position + sequence.rope_shift] * 3, position, position, False)

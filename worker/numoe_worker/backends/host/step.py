@@ -25,7 +25,7 @@ def write_step(native: Any, step: Step) -> None:
     table_entries = sum(len(rows.pages) for rows in step.sequences)
     window_tables_at = table_entries if any(rows.window_pages for rows in step.sequences) else 0
     mask_at = table_entries + window_tables_at
-    has_places = any(rows.pictures for rows in step.sequences)
+    has_places = any(rows.pictures or rows.canvas for rows in step.sequences)
     for index, rows in enumerate(step.sequences):
         row_count = len(rows.tokens)
         native.sequences[index] = (first_row, row_count, rows.position, first_page, vars(rows.state), rows.rope_shift)
@@ -37,14 +37,8 @@ def write_step(native: Any, step: Step) -> None:
         native.pages[window_at : window_at + len(rows.window_pages)] = list(rows.window_pages)
         masks = rows.mask + rows.breakers
         ffi.memmove(native.pages + mask_at, masks, len(masks))
-        for offset in range(rows.output_count):
-            if rows.sampler is None:
-                output = native.outputs[first_output + offset]
-                output.row = first_row + row_count - rows.output_count + offset
-                output.target = rows.targets[offset] if rows.targets else 0  # A returned state's score is not read.
-                output.top_count = rows.top_logprobs or 0
-            else:
-                native.outputs[first_output + offset] = _sampled_output(rows, rows.sampler, offset, first_row, mask_at)
+        for offset, output in enumerate(_outputs_of(rows, first_row, mask_at)):
+            native.outputs[first_output + offset] = output
         first_row += row_count
         first_page += len(rows.pages)
         first_output += rows.output_count
@@ -57,14 +51,33 @@ def write_step(native: Any, step: Step) -> None:
     native.output_count = first_output
 
 
+def _outputs_of(rows: SequenceRows, first_row: int, mask_at: int) -> Iterator[dict[str, Any]]:
+    """Yields the fields of each NmOutput."""
+    if rows.sampler is None:
+        first_output_row = first_row + len(rows.tokens) - rows.output_count
+        for offset in range(rows.output_count):
+            target = rows.targets[offset] if rows.targets else 0  # A returned state's score is not read.
+            yield {"row": first_output_row + offset, "target": target, "top_count": rows.top_logprobs or 0}
+    elif rows.canvas:
+        shared = _sampled_output(rows, rows.sampler, 0, first_row, mask_at)
+        for row in rows.canvas.open_rows:
+            yield shared | {"row": first_row + row, "position": rows.position + row}
+    else:
+        for drafts in range(rows.output_count):
+            yield _sampled_output(rows, rows.sampler, drafts, first_row, mask_at)
+
+
 def _places_of(rows: SequenceRows) -> list[tuple[Any, ...]]:
     """Returns an NmPlace for each row."""
-    places: list[tuple[Any, ...]] = []
     end = rows.position + len(rows.tokens)
+    if rows.canvas:
+        return [((position,) * 3, end - 1, rows.position, True) for position in range(rows.position, end)]
+    places: list[tuple[Any, ...]] = []
 
     def add_text(stop: int, shift: int) -> None:
         places.extend(
-            ((position + shift,) * 3, position, False) for position in range(rows.position + len(places), stop)
+            ((position + shift,) * 3, position, position, False)
+            for position in range(rows.position + len(places), stop)
         )
 
     for picture in rows.pictures:
@@ -73,7 +86,7 @@ def _places_of(rows: SequenceRows) -> list[tuple[Any, ...]]:
         stop = min(picture.end, end)
         for position in range(rows.position + len(places), stop):
             row, column = divmod(position - picture.start, picture.columns)
-            places.append(((corner, corner + row, corner + column), stop - 1, True))
+            places.append(((corner, corner + row, corner + column), stop - 1, position, True))
     add_text(end, rows.rope_shift)
     return places
 
@@ -139,7 +152,8 @@ def _sampled_output(rows: SequenceRows, sampler: Sampler, drafts: int, first_row
         "surprise_limit": rows.surprise_limit,
         "bias_count": len(rows.biases),
         "biases": list(rows.biases.items()),
-        "wants_logprobs": rows.top_logprobs is not None,
+        "wants_logprobs": rows.top_logprobs is not None or rows.canvas is not None,
+        "canvas_temperature": rows.canvas.temperature if rows.canvas else 0,
         "top_count": rows.top_logprobs or 0,
     }
 
@@ -162,6 +176,8 @@ def _read_result(native: Any, step: Step, feeds: Any, new_steps: slice) -> StepR
                 result.surprise_limit = native.outputs[index].surprise_limit
             if rows.targets or rows.top_logprobs is not None:
                 result.logprobs.append(native.outputs[index].logprob)
+            if rows.canvas:
+                result.entropies.append(native.outputs[index].entropy)
             if rows.top_logprobs:
                 likeliest = native.outputs[index].top[0 : rows.top_logprobs]
                 result.top_tokens.extend(each.token for each in likeliest)

@@ -62,7 +62,7 @@ class Launcher:
     @launches_for.register
     def _rescale(self, op: ops.Rescale) -> Iterator[Launch]:
         grid = op.x.grid(divide_up(op.x.width, _THREADS))
-        yield Launch(("rescale",), op.constants, (self._optional(op.factors), op.x.memory), grid)
+        yield Launch(("rescale",), op.constants, (self._optional(op.factors), op.x.memory, self._step), grid)
 
     @launches_for.register
     def _splice(self, op: ops.Splice) -> Iterator[Launch]:
@@ -136,6 +136,7 @@ class Launcher:
             "PLACES_AT": step_table.PLACES_AT,
             "PLACE_INTS": step_table.PLACE_INTS,
             "SIGHT_AT": step_table.SIGHT_AT,
+            "ANCHOR_AT": step_table.ANCHOR_AT,
             "QUADS": quads_per_head,
             "PASS_TOKENS": _PASS_TOKENS,
             "SUMS": padded_value_size,

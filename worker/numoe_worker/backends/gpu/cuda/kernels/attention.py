@@ -23,6 +23,7 @@ _WINDOW_TABLES_AT = tl.constexpr(step_table.WINDOW_TABLES_AT)
 _PLACES_AT = tl.constexpr(step_table.PLACES_AT)
 _PLACE_INTS = tl.constexpr(step_table.PLACE_INTS)
 _SIGHT_AT = tl.constexpr(step_table.SIGHT_AT)
+_ANCHOR_AT = tl.constexpr(step_table.ANCHOR_AT)
 _PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
 LOWEST = tl.constexpr(-1e30)
 _RADIANS_PER_UNIT = tl.constexpr(math.tau / 2**32)
@@ -251,6 +252,7 @@ def attend(
 
     heads = queries + (row * STRIDE + (FIRST_HEAD * GROUP + head) * HEAD_SIZE)
     sight = place_of(step, row, _SIGHT_AT, position) if SEES_AHEAD else position
+    anchor = place_of(step, row, _ANCHOR_AT, position) if SEES_AHEAD else position
     query = load_rotated(
         heads, dims, position, turns, HEAD_SIZE, ROPE_AT, ROPE_SIZE, IS_ADJACENT, MAGNITUDE, HAS_AXES, step, row
     )
@@ -264,7 +266,10 @@ def attend(
     while first_row < end_row:
         page_table = tl.load(step + _POSITIONS_AT + 2 * first_row + 1)
         in_sequence = is_real & (lane_page_table == page_table)
-        oldest = tl.maximum(0, tl.load(step + _POSITIONS_AT + 2 * first_row) + 1 - SLIDING_WINDOW)
+        first_anchor = tl.load(step + _POSITIONS_AT + 2 * first_row)
+        if SEES_AHEAD:
+            first_anchor = place_of(step, first_row, _ANCHOR_AT, first_anchor)
+        oldest = tl.maximum(0, first_anchor + 1 - SLIDING_WINDOW)
         newest = tl.max(tl.where(in_sequence, sight, 0))
         highest = tl.full((LANES,), LOWEST, tl.float32)
         total = tl.full((LANES,), 0, tl.float32)
@@ -274,7 +279,7 @@ def attend(
             first_block = first_block_of(
                 step, page_table, tl.minimum(token, newest), kv_head, KV_HEADS, PADDED_SIZE, HAS_WINDOW
             )
-            is_visible = (token[None, :] <= sight[:, None]) & (token[None, :] > position[:, None] - SLIDING_WINDOW)
+            is_visible = (token[None, :] <= sight[:, None]) & (token[None, :] > anchor[:, None] - SLIDING_WINDOW)
             keys = load_cached(cached_keys, first_block, dims, PADDED_SIZE, KEY_BYTES)
             scores = tl.dot(query, tl.trans(keys))
             if TAIL > 0:

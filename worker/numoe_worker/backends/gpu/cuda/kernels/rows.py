@@ -9,6 +9,7 @@ from numoe_worker.backends.gpu.ops import RescaleKind
 
 _ROUTES = tl.constexpr(int(RescaleKind.ROUTES))
 _SOFT_CAP = tl.constexpr(int(RescaleKind.SOFT_CAP))
+_BY_ROW = tl.constexpr(int(RescaleKind.BY_ROW))
 _OUTPUTS_AT = tl.constexpr(step_table.OUTPUTS_AT)
 _OUTPUT_ROWS_AT = tl.constexpr(step_table.OUTPUT_ROWS_AT)
 
@@ -93,6 +94,9 @@ def rescale(
     STRIDE: tl.constexpr,
     KIND: tl.constexpr,
     LIMIT: tl.constexpr,
+    PLACES_AT: tl.constexpr,
+    PLACE_INTS: tl.constexpr,
+    IS_GIVEN_AT: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     offset = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
@@ -105,6 +109,10 @@ def rescale(
     elif KIND == _ROUTES:
         experts = tl.load(x.to(tl.pointer_type(tl.int32)) + (offset - 1), mask, other=0)
         values *= tl.load(factors + experts)
+    elif KIND == _BY_ROW:
+        places = tl.load(step + PLACES_AT)
+        is_given = tl.load(step + (places + offset // STRIDE * PLACE_INTS + IS_GIVEN_AT), mask & (places > 0), other=0)
+        values *= tl.load(factors + is_given)
     else:
         values *= tl.load(factors)
     tl.store(x + offset, values, mask)

@@ -66,7 +66,11 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     let position = position_of(row);
     let pass_start = pass_index * PASS_TOKENS * partitions;
     var sight = position;
-    if SEES_AHEAD { sight = place_of(row, SIGHT_AT); }
+    var anchor = position;
+    if SEES_AHEAD {
+        sight = place_of(row, SIGHT_AT);
+        anchor = place_of(row, ANCHOR_AT);
+    }
     if pass_start > sight { return; }
 
     // A lane past the group's last head repeats that head.
@@ -91,7 +95,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     storageBarrier();
 
     let end = min(sight + 1u, pass_start + PASS_TOKENS * partitions);
-    let oldest = max(position + 1u, SLIDING_WINDOW) - SLIDING_WINDOW;
+    let oldest = max(anchor + 1u, SLIDING_WINDOW) - SLIDING_WINDOW;
     for (var first = max(pass_start, oldest) + 64u * partition_index; first < end; first += 64u * partitions) {
         // Each thread scores one token.
         workgroupBarrier();

@@ -2,9 +2,11 @@
 
 @group(0) @binding(0) var<storage> factors: array<f32>;
 @group(0) @binding(1) var<storage, read_write> x: array<u32>; // A route's expert is no float, and must keep its bits.
+@group(0) @binding(2) var<storage> step: array<u32>;
 
 const ROUTES = 1u;
 const SOFT_CAP = 2u;
+const BY_ROW = 3u;
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3u) {
@@ -15,6 +17,8 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         value = LIMIT * tanh(clamp(value / LIMIT, -15.0, 15.0));
     } else if KIND == ROUTES {
         value *= factors[x[offset - 1u]];
+    } else if KIND == BY_ROW && step[PLACES_AT] > 0u {
+        value *= factors[step[step[PLACES_AT] + PLACE_INTS * id.y + IS_GIVEN_AT]];
     } else {
         value *= factors[0];
     }

@@ -20,7 +20,7 @@ def other_uses_of_gpus(problem: Problem) -> Iterator[Placement]:
     if placement.tensor_split:
         return
 
-    fastest_first = sorted(gpus, key=lambda gpu: -problem.workers.rates[gpu].bandwidth)
+    fastest_first = sorted(gpus, key=lambda gpu: (-problem.workers.rates[gpu].bandwidth, -gpus[gpu].memory))
     if may_cache and len(gpus) > 1:
         yield _divided_by_memory(problem, fastest_first).changed(expert_cache="auto")
     for count in range(1, len(gpus)):

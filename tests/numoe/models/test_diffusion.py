@@ -83,7 +83,7 @@ def gemmas_steps(model, tokens, steps, noise, draws):
 
     with (
         model.model.decoder.register_forward_pre_hook(note_canvas, with_kwargs=True),
-        mock.patch("torch.randint", lambda **_: torch.tensor([noise(len(canvases))])),
+        mock.patch("torch.randint", side_effect=lambda **_: torch.tensor([noise(len(canvases))])),
         mock.patch("torch.multinomial", draw),
     ):
         whole = model.generate(

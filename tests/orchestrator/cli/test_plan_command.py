@@ -27,6 +27,7 @@ from tests.support.processes import numoe, numoe_json, refusal, serving
 from tests.support.tiny_gguf import write_gguf
 from tests.support.tiny_models import make_model, random_tokens
 
+NO_COPIES = ("--expert-cache", 0)  # A cache would hold some weights twice, or leave some on the disk.
 SERVER = ROOT / "deploy/hardware/two-xeons-two-gpus.yaml"
 SCHEMA = ROOT / "deploy/deployment.schema.json"
 
@@ -61,7 +62,7 @@ def test_deepseek_v3_on_two_sockets_and_one_gpu(tmp_path):
     write_shape(tmp_path / "v3.gguf", "deepseek3", 61, lambda *_: None, has_weights=False)
     nodes, gpu = [{"cores": 32, "memory": "256GiB", "isa": "amx"}] * 2, {"kind": "cuda", "memory": "24GiB"}
     (tmp_path / "h.yaml").write_text(json.dumps({"nodes": nodes, "gpus": [gpu]}))
-    plan = numoe_json("plan", "-m", tmp_path / "v3.gguf", "--hardware", tmp_path / "h.yaml", "-c", 32768)
+    plan = numoe_json("plan", "-m", tmp_path / "v3.gguf", "--hardware", tmp_path / "h.yaml", "-c", 32768, *NO_COPIES)
     assert {(*layer["attention"], *layer["dense"]) for layer in plan["layers"]} == {("gpu0", "gpu0")}
     assert [layer["experts"] for layer in plan["layers"][2:4]] == [[], ["cpu0", "cpu1"]]
     assert sum(worker["weights"] for worker in plan["workers"]) == pytest.approx(671e9 * 18 / 32, rel=0.01)
@@ -96,7 +97,7 @@ def test_whole_models_on_the_example_server(tmp_path, shape, billions):
     write_shape(tmp_path / "m.gguf", shape, SHAPES[shape].layers, lambda *_: None, has_weights=False)
     tensors = open_model(tmp_path / "m.gguf").checkpoint.tensors
     assert sum(math.prod(tensor.shape) for tensor in tensors.values()) == pytest.approx(billions * 1e9, rel=0.02)
-    command = ("plan", "-m", tmp_path / "m.gguf", "--hardware", SERVER)
+    command = ("plan", "-m", tmp_path / "m.gguf", "--hardware", SERVER, *NO_COPIES)
     if billions > 600:
         assert "GiB too little. --no-repack" in refusal(*command)
         return

@@ -53,7 +53,7 @@ def test_a_high_cost_is_learned_and_slowly_forgotten():
 
 
 def test_the_advisor_waits_for_a_measurement_and_gives_up_on_a_model_that_is_wrong():
-    advisor = DraftAdvisor(DraftLengths(), has_draft_model=True)
+    advisor = DraftAdvisor(DraftLengths(), "draft")
     sequence = decoding([1, 2, 3])
     assert advisor.request_for(sequence, 1) is None
     advisor.note_plain_steps([sequence], steps=1, seconds=1)

@@ -172,7 +172,8 @@ def test_a_folder_reranks_by_its_logits_of_yes_and_no(server, qwen):
     prompt = (
         "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
         'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: '
-        "Given a web search query, retrieve relevant passages that answer the query\n<Query>: fox\n<Document>: dog<|im_end|>\n"
+        "Given a web search query, retrieve relevant passages that answer the query\n"
+        "<Query>: fox\n<Document>: dog<|im_end|>\n"
         "<|im_start|>assistant\n<think>\n\n</think>\n\n"
     )
     with torch.no_grad():

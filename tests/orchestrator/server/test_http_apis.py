@@ -291,7 +291,7 @@ def test_other_refusals(server, gpt, claude):
     with pytest.raises(openai.APIStatusError) as refused:
         gpt.get("/responses", cast_to=object)
     assert (refused.value.status_code, refused.value.response.headers["Allow"]) == (405, "POST")
-    with pytest.raises(openai.NotFoundError):
+    with pytest.raises(openai.APIStatusError, match=r"501.*--embeddings"):
         gpt.embeddings.create(model="any", input="Hi")
     with pytest.raises(InputError, match="not valid JSON"):
         server.client.generate("a", json_schema='{"const": NaN}')

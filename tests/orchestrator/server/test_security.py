@@ -17,7 +17,7 @@ from tests.support.processes import ANY_PORTS, http_get, numoe, numoe_json, refu
 
 TOKENS = {"NUMOE_TOKEN": "for-clients", "NUMOE_WORKER_TOKEN": "for-workers", "NUMOE_ADMIN_TOKEN": "for-admins"}
 HEALTH, APPLY = "/grpc.health.v1.Health/Check", "/numoe.v1.Control/Apply"
-PATHS = ("/metrics", "/v1/models", "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/")
+PATHS = ("/metrics", "/v1/models", "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/x")
 
 
 def methods(*modules):
@@ -60,7 +60,7 @@ def test_each_token_opens_only_its_own_calls(granite, tmp_path):
                     )
                     assert calls is PRIVATE or status_of(channel, HEALTH) == "OK"
             assert {http_get(server.http, path, token)[0] for path in PATHS for token in (None, "for-admins")} == {401}
-            assert [http_get(server.http, path)[0] for path in ("/live", "/health")] == [200, 200]
+            assert [http_get(server.http, path)[0] for path in ("/live", "/health", "/")] == [200] * 3
             status, metrics = http_get(server.http, "/metrics", "for-clients")
         assert (status, "for-" in metrics + server.log) == (200, False)
         assert "token is missing or wrong" in refusal("run", "-p", "a", "-f", file)

@@ -62,7 +62,7 @@ def test_keys_of_the_file_work_as_their_flags_and_a_flag_wins(tmp_path):
 def test_every_flag_of_serve_reaches_the_file(tmp_path):
     """A flag that leaves the written file as it was has no key."""
     values = {"HOST:PORT": "h:1", "SIZE": "1GiB", "REGEX=TARGET": "a=CPU", "KEY=TYPE:VALUE": "a=int:1", "TYPE": "q8_0"}
-    values |= {"TOKEN+BIAS": "1+1", "LETTERS": "k", "ORIGIN": "https://a.example"}
+    values |= {"TOKEN+BIAS": "1+1", "LETTERS": "k", "SIZE|auto|0": "1GiB", "ORIGIN": "https://a.example"}
     keyless = set()
     base = "{model: m, draft: {model: d}, placement: {repack: false}}"
     for action in parser_for("serve").actions[1:]:

@@ -23,10 +23,12 @@ class DraftCosts:
 
     def verified_row(self, batch_size: int, draft_length: int) -> float:
         """Returns what one draft token adds to a step of the served model."""
-        key = _size_class(batch_size, draft_length)
+        batch_magnitude, length_magnitude = key = _size_class(batch_size, draft_length)
         if key in self._row_costs:
             return self._row_costs[key]
-        return _assumed_row_cost(batch_size.bit_length())
+        # If shorter drafts have proved cheap, these are worth a try.
+        assumed = _assumed_row_cost(batch_magnitude)
+        return min(assumed, self._row_costs.get((batch_magnitude, length_magnitude - 1), assumed))
 
     def note_plain_steps(self, batch_size: int, steps: int, seconds: float) -> None:
         step_seconds = seconds / steps

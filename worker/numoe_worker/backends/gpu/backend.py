@@ -18,7 +18,6 @@ from numoe_native import ffi, lib
 from numoe_worker.backends.gpu import ops
 from numoe_worker.backends.gpu.caches import DeviceCaches
 from numoe_worker.backends.gpu.device import Device, Transfer, filled
-from numoe_worker.backends.gpu.expert_cache import CachedLayer, ExpertCache
 from numoe_worker.backends.gpu.player import Player
 from numoe_worker.backends.gpu.streaming import Streamer
 from numoe_worker.backends.gpu.weights import DeviceWeights
@@ -31,6 +30,7 @@ from numoe_worker.backends.protocol import CacheSettings
 
 if TYPE_CHECKING:  # The checks of a GPU run without protobuf.
     from numoe.v1.worker_pb2 import ReportReply
+    from numoe_worker.backends.gpu.expert_cache import ExpertCache
 
 _ONE_AS_BITS = 0x3F800000
 
@@ -51,7 +51,11 @@ class GpuBackend:
         cache_table: CacheTable | None = None,
     ) -> None:
         self._cache_table = cache_table
-        self._expert_cache = ExpertCache(device, checkpoint, cache_table) if cache_table else None
+        self._expert_cache: ExpertCache | None = None
+        if cache_table:
+            from numoe_worker.backends.gpu import expert_cache  # It needs numpy, which CPU workers do without.
+
+            self._expert_cache = expert_cache.ExpertCache(device, checkpoint, cache_table)
         self._device = device
         self._recorder = recorder
         self._tensors = checkpoint.tensors
@@ -252,6 +256,8 @@ class GpuBackend:
     def _cache_places(
         self, op: operations.Experts, slabs: list[tuple[ops.Slab, ...]], biases: tuple[ops.Memory, ...]
     ) -> ops.Memory:
+        from numoe_worker.backends.gpu.expert_cache import CachedLayer
+
         assert self._expert_cache
         assert self._cache_table
         layer = self._cache_table.layer_of(op.experts)

@@ -20,7 +20,8 @@ def show_products(report: Report) -> None:
 def show_peer(report: Report) -> None:
     """A machine that cannot build llama.cpp or fetch Granite gets no comparison. That does not count as a failure."""
     report.heading("AMX: beside llama.cpp")
-    only_speed = ("--depths", "0", "--start", "--split", "--batch", "--serving")  # A flag with no models skips a table.
+    # A flag with no models skips a table.
+    only_speed = ("--depths", "0", "--start", "--split", "--batch", "--serving", "--images", "--diffusion")
     result = _run_module("benchmarks.compare", "--models", *_MODELS, *only_speed)
     report.say(result.stdout.strip())
     if result.returncode:

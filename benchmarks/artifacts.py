@@ -30,7 +30,10 @@ class Artifacts:
         self.peer_python = peer_python or self._build_peer(peer_build)
 
     def model(self, name: str) -> Path:
-        """Writes the model if it is not there yet. Its name is granite-TYPE, SHAPE-LAYERS or SHAPE-LAYERS-TYPE."""
+        """Writes the model if it is not there yet. Its name is granite-TYPE, SHAPE-LAYERS or SHAPE-LAYERS-TYPE.
+
+        smolvlm-text is a language model, and smolvlm-TYPE is its image encoder.
+        """
         path = self._folder / f"{name}.gguf"
         if path.exists():
             return path
@@ -52,6 +55,8 @@ class Artifacts:
         make = (sys.executable, "-m", "benchmarks.make_models")
         quantize = (self.peer_python, HERE / "quantize.py")
         family, _, variant = name.partition("-")
+        if family == "smolvlm":
+            return (sys.executable, "-m", "benchmarks.make_smolvlm", variant, target)
         if "-" in variant:
             source, _, kind = name.rpartition("-")
             return (*quantize, self.model(source), target, kind)
@@ -63,10 +68,19 @@ class Artifacts:
 
     def _build_peer(self, build: str) -> Path:
         folder = self._folder / f"peer-{build}-{cpu_tag()}"
-        if not (folder / "built").exists():
+        stamp = folder / "built"
+        if not stamp.exists() or stamp.read_text() != PEER:
             print_progress(f"Compiling llama.cpp in {folder}, which takes some minutes")
             output_of(sys.executable, "-m", "venv", folder)
-            install = (folder / "bin/pip", "install", "--no-cache-dir", "--no-binary", "llama-cpp-python", PEER)
-            output_of(*install, CMAKE_ARGS=f"{PEER_FLAGS[build]} -DLLAVA_BUILD=OFF", CPATH=str(HERE / "include"))
-            (folder / "built").touch()
+            install = (
+                folder / "bin/pip",
+                "install",
+                "--force-reinstall",
+                "--no-cache-dir",
+                "--no-binary",
+                "llama-cpp-python",
+                PEER,
+            )
+            output_of(*install, CMAKE_ARGS=PEER_FLAGS[build], CPATH=str(HERE / "include"))
+            stamp.write_text(PEER)
         return folder / "bin/python"

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks import footprint, serving
+from benchmarks import footprint, serving, whole_steps
 from benchmarks.artifacts import DEFAULT_FOLDER, HERE, Artifacts
 from benchmarks.commands import NUMOE_SCRIPT, output_of, print_progress
 from benchmarks.report import print_table
@@ -232,6 +232,16 @@ def _print_comparisons(comparison: Comparison, args: argparse.Namespace) -> None
     )
 
 
+def _print_whole_steps(comparison: Comparison, args: argparse.Namespace) -> None:
+    artifacts = comparison.artifacts
+    settings = (comparison.rounds, comparison.threads, comparison.numoe_flags)
+    columns = ["Model", "numoe", "llama.cpp", "Share of its time"]
+    images = (whole_steps.image_row(artifacts, name, *settings) for name in args.images)
+    print_table("Seconds to encode an image:", columns, images)
+    steps = (row for name in args.diffusion for row in whole_steps.diffusion_rows(artifacts, name, *settings))
+    print_table("Seconds for a step of diffusion:", columns, steps)
+
+
 def _print_serving(comparison: Comparison, name: str) -> None:
     model = comparison.artifacts.model(name)
     flags = ("-m", model, "-t", comparison.threads, *comparison.numoe_flags)
@@ -265,6 +275,8 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--serving", nargs="*", default=["granite-Q4_0"], help="trained models, for caching, lookup and hosts"
     )
+    parser.add_argument("--images", nargs="*", default=["smolvlm-F16", "smolvlm-Q8_0"], help="image encoders")
+    parser.add_argument("--diffusion", nargs="*", default=["llada-4"], help="diffusion models")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("-t", "--threads", type=int, help="default: one for each core")
     parser.add_argument("--avx2", action="store_true", help="hold both engines to AVX2")
@@ -276,7 +288,7 @@ def _parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = _parse_arguments()
     artifacts = Artifacts(args.folder, "avx2" if args.avx2 else "native", args.peer)
-    for name in (*args.models, *args.start, *args.split, *args.batch, *args.serving):
+    for name in (*args.models, *args.start, *args.split, *args.batch, *args.serving, *args.images, *args.diffusion):
         artifacts.model(name)  # Every model is written before anything is timed.
     flags = ("--isa", "avx2") if args.avx2 else ()
     machine = json.loads(output_of(NUMOE_SCRIPT, "doctor", "--json", *flags))
@@ -287,6 +299,7 @@ def main() -> None:
 
     comparison = Comparison(artifacts, threads, args.rounds, flags)
     _print_comparisons(comparison, args)
+    _print_whole_steps(comparison, args)
     for name in args.serving:
         _print_serving(comparison, name)
 

@@ -135,6 +135,12 @@ _QWEN3 = {
     **_sizes(hidden=2048, heads=32, kv_heads=4, experts=128, top_k=8, dense_width=6144, expert_width=768),
     **_heads(size=128, context=40960, rope_base=1e6),
 }
+# LLaDA-MoE-7B-A1B
+_LLADA = {
+    **_sizes(hidden=2048, heads=16, kv_heads=16, experts=64, top_k=8, dense_width=8192, expert_width=1024),
+    **_heads(size=128, context=8192, rope_base=5e4),
+    "attention.causal": False,
+}
 # Qwen3.5-35B-A3B
 _QWEN35 = {
     **_sizes(hidden=2048, heads=16, kv_heads=2, experts=256, top_k=8, dense_width=512, expert_width=512),
@@ -333,5 +339,6 @@ SHAPES = {
     "glm5next": ModelShape("glm5-next", 45, 154880, _GLM5_NEXT, shape_blocks.glm5_next),
     "mimo2": ModelShape("mimo2", 48, 152576, _MIMO, shape_blocks.mimo),
     "step35": ModelShape("step35", 45, 128896, _STEP, shape_blocks.step),
+    "llada": ModelShape("llada-moe", 16, 157184, _LLADA, shape_blocks.qwen3),
     "ling2": ModelShape("bailingmoe2", 32, 157184, _LING, shape_blocks.bailing),
 }

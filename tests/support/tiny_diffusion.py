@@ -24,9 +24,10 @@ _NOT_SETTINGS = ("attention_k_eq_v", "hidden_size_per_layer_input", "enable_moe_
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "model_type": "gemma4_vision"}
 
 
-def make_gemma(sharpness):
-    """With a high `sharpness` it is sure of its tokens, so that many are kept."""
+def make_gemma(sharpness, branch_scale=1):
+    """With a high `sharpness` it is sure of its tokens. With weak branches, it repeats them, and so settles."""
     text = {key: value for key, value in test_gemma4.SETTINGS.items() if key not in _NOT_SETTINGS}
+    text["top_k_experts"] = text["num_experts"]  # Rounding changes no route then, which each step would magnify.
     config = transformers.DiffusionGemmaConfig(text_config=text, vision_config=_VISION, canvas_length=CANVAS)
     model = transformers.DiffusionGemmaForBlockDiffusion(config)
     generator = torch.Generator().manual_seed(0)
@@ -34,7 +35,12 @@ def make_gemma(sharpness):
         noise = torch.randn(tensor.shape, generator=generator)
         values = 1 + noise / 4 if noise.ndim < 2 else noise * noise.shape[-1] ** -0.5
         tensor.copy_(values / 2 if name.endswith(("q_norm.weight", "k_norm.weight")) else values)
-    model.model.decoder.norm.weight.data *= sharpness
+    decoder = model.model.decoder
+    decoder.norm.weight.data *= sharpness
+    decoder.self_conditioning.down_proj.weight.data /= 8  # Stronger guesses would magnify rounding with each step.
+    for layer in decoder.layers:
+        layer.post_attention_layernorm.weight.data *= branch_scale
+        layer.post_feedforward_layernorm.weight.data *= branch_scale
     return model.eval()
 
 
@@ -46,7 +52,7 @@ def save_gemma(folder, model):
 
 def write_gemma(path, model):
     """Its tensors are Gemma 4's, and a few more."""
-    causal = test_gemma4.make_model()
+    causal = test_gemma4.make_model(top_k_experts=model.config.text_config.top_k_experts)
     causal.model.load_state_dict(model.model.decoder.state_dict(), strict=False)
     conditioning = model.model.decoder.self_conditioning.state_dict()
     more = {f"self_cond_{name.replace('_proj', '')}": tensor for name, tensor in conditioning.items()}
@@ -62,7 +68,7 @@ def write_gemma(path, model):
 
 
 def make_llada():
-    return make_model("qwen3moe", norm_topk_prob=False)
+    return make_model("qwen3moe", norm_topk_prob=False, num_attention_heads=3, num_key_value_heads=1, head_dim=32)
 
 
 def llada_logits(model, tokens):
@@ -74,7 +80,7 @@ def llada_logits(model, tokens):
 
 def write_llada(path, model):
     out = gguf.GGUFWriter(path, "llada-moe")
-    add_settings(out, model, "qwen3moe")
+    add_settings(out, model, "llada-moe")
     add_tokenizer(out)
     out.add_mask_token_id(MASK)
     out.add_causal_attention(False)

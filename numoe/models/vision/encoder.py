@@ -164,7 +164,8 @@ class Encoder(ABC):
 
         patch = self.sizes.patch
         height, width, _ = pixels.shape
-        values = (pixels / np.float32(255) - np.float32(self.sizes.mean)) / np.float32(self.sizes.deviation)
+        mean, deviation = np.array([self.sizes.mean, self.sizes.deviation], np.float32)
+        values = (pixels / np.float32(255) - mean) / deviation
         by_patch = values.reshape(height // patch, patch, width // patch, patch, COLOURS).transpose(0, 2, 4, 1, 3)
         rows, columns = self.order(Size(width // patch, height // patch))
         return by_patch[rows, columns].reshape(len(rows), -1)

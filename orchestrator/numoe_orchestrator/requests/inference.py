@@ -12,7 +12,7 @@ from numoe.errors import InputError, NumoeError
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.engine.engine import Engine
 from numoe_orchestrator.engine.kv_cache.prefix_keys import PrefixKeys
-from numoe_orchestrator.engine.policies.generating import NOT_NUMBERS
+from numoe_orchestrator.engine.policies.generating import NOT_NUMBERS, Generating
 from numoe_orchestrator.engine.policies.logprobs import TokenLogprobs
 from numoe_orchestrator.engine.policies.scoring import Scoring
 from numoe_orchestrator.engine.sequence import Sequence
@@ -157,7 +157,7 @@ class Inference:
         if not first.request.echo:
             return []
         scores = None
-        if first.policy.top_logprobs is not None:
+        if isinstance(first.policy, Generating) and first.policy.top_logprobs is not None:
             self.parser.fit_to_context(first)
             tokens = list(first.sequence.tokens)
             scores = await self._scores(tokens, caller, first.request.cache_salt, first.policy.top_logprobs)

@@ -92,9 +92,11 @@ def gemmas_steps(model, tokens, steps, noise, draws):
     return whole.sequences[0, len(PROMPT) :].tolist()[:tokens], canvases, probabilities
 
 
-@pytest.mark.parametrize(("form", "sharpness", "most_steps"), [("folder", 1, 4), ("gguf", 3, 6)])
-def test_diffusion_gemma_matches_transformers_step_by_step(tmp_path, form, sharpness, most_steps):
-    model = tiny_diffusion.make_gemma(sharpness)
+@pytest.mark.parametrize(
+    ("form", "sharpness", "branch_scale", "most_steps"), [("folder", 1, 1, 4), ("gguf", 3, 1, 4), ("gguf", 3, 0.2, 48)]
+)
+def test_diffusion_gemma_matches_transformers_step_by_step(tmp_path, form, sharpness, branch_scale, most_steps):
+    model = tiny_diffusion.make_gemma(sharpness, branch_scale)
     save = tiny_diffusion.save_gemma if form == "folder" else tiny_diffusion.write_gemma
     reply, steps = written(save(tmp_path / "model", model), 70, temperature=0.8, steps=most_steps)
 
@@ -106,6 +108,7 @@ def test_diffusion_gemma_matches_transformers_step_by_step(tmp_path, form, sharp
     )
     assert [rows.tokens for rows, _ in steps] == canvases
     assert reply == expected
+    assert (len(steps) < 2 * most_steps) == (branch_scale < 1)
     for (_, result), each in zip(steps, probabilities, strict=True):
         assert np.abs(result.entropies - torch.special.entr(each).sum(-1).numpy()).mean() < EXACT
         assert np.abs(result.logprobs - each[range(CANVAS), result.tokens].log().numpy()).mean() < EXACT

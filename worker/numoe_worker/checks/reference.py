@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from numoe.checkpoint.contents import decoded
-from numoe.checkpoint.weight_types import WeightType
+from numoe.checkpoint.weight_types import FP4_H, WeightType
 from numoe.graph.weights import Matrix
 from numoe.step import SequenceRows
 from numoe_worker.checks.harness import STEP_ROWS, Array, Harness, Stored
@@ -35,6 +35,8 @@ def decode(stored: Stored) -> Array:
 def _ordinary_blocks(kind: WeightType) -> Array:
     """Returns quantisation blocks of random bytes, in which every bit counts. None has a wild scale."""
     raw = np.random.default_rng(0).integers(0, 256, (8192, kind.block_bytes), np.uint8)
+    if kind == FP4_H:  # A quantiser gives every group its largest code. By chance, an eighth of them would lack it.
+        raw[:, -1] |= 0x77
     with np.errstate(all="ignore"):
         peaks = np.abs(decode(Stored(kind, (len(raw), kind.block_weights), raw.tobytes()))).max(axis=1)
     blocks: Array = raw[(peaks > 1 / 64) & (peaks < 1 / 4)]

@@ -111,8 +111,8 @@ def rescale(
         values *= tl.load(factors + experts)
     elif KIND == _BY_ROW:
         places = tl.load(step + PLACES_AT)
-        is_given = tl.load(step + (places + offset // STRIDE * PLACE_INTS + IS_GIVEN_AT), mask & (places > 0), other=0)
-        values *= tl.load(factors + is_given)
+        flags_at = tl.where(places > 0, places + offset // STRIDE * PLACE_INTS + IS_GIVEN_AT, PLACES_AT)
+        values *= tl.load(factors + tl.load(step + flags_at, mask, other=0))  # Without places, the flag reads as 0.
     else:
         values *= tl.load(factors)
     tl.store(x + offset, values, mask)

@@ -10,7 +10,9 @@ from tests.support.tiny_gguf import write_gguf
 from tests.support.tiny_models import make_model, random_tokens
 
 
-@pytest.fixture(params=[builds.amxsim, builds.stand_in], ids=lambda machine: machine.__name__)
+@pytest.fixture(
+    params=[builds.amxsim, pytest.param(builds.stand_in, marks=pytest.mark.slow)], ids=lambda machine: machine.__name__
+)
 def machine(request):
     return request.param()
 

@@ -51,6 +51,7 @@ def test_the_pool_and_the_channels_under_tsan(program):
     assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
 
 
+@pytest.mark.slow
 def test_every_kernel_built_by_clang():
     isa = builds.best_vector_isa()
     machine = builds.by_clang(isa)
@@ -77,6 +78,7 @@ def test_doctor_checks_every_instruction_set():
 def test_python_and_c_agree_on_their_constants():
     assert (limits.PAGE_TOKENS, limits.MAX_STEP_ROWS) == (lib.NM_PAGE, lib.NM_MAX_ROWS)
     assert (limits.MAX_OUTPUTS, limits.MAX_RECENT) == (lib.NM_MAX_OUTPUTS, lib.NM_MAX_RECENT)
+    assert limits.MAX_CANVAS == lib.NM_MAX_CANVAS
     assert (limits.MAX_TOP, limits.MAX_BIASES) == (lib.NM_MAX_TOP, lib.NM_MAX_BIASES)
     assert (limits.RING_ROWS, BOUNDS["groups"][-1]) == (lib.NM_RING, lib.NM_MAX_GROUPS)
     assert limits.MAX_UNSETTLED + BOUNDS["taps"][-1] <= limits.RING_ROWS

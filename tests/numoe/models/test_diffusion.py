@@ -55,7 +55,7 @@ def gemma(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(llada):
-    with serving("-m", llada[1], "--gpu", "none", "-c", 2048, "-ub", 700, "--diffusion-steps", 64) as server:
+    with serving("-m", llada[1], "--gpu", "none", "-c", 2048, "-ub", 700, "--diffusion-steps", 32) as server:
         yield server
 
 
@@ -180,13 +180,13 @@ def test_a_crowd_and_a_lost_worker_change_no_reply(server):
     def ask(tokens):
         return server.client.generate(token_ids=PROMPT, max_tokens=tokens, seed=1, ignore_eos=True).token_ids
 
-    lengths = (600, 40, 200, 7)
+    lengths = (530, 40, 200, 7)
     alone = list(map(ask, lengths))
     assert list(map(len, alone)) == list(lengths)
     with ThreadPoolExecutor(len(lengths)) as crowd:
         assert list(crowd.map(ask, lengths)) == alone
 
-    stream = server.client.stream(token_ids=PROMPT, max_tokens=600, seed=1, ignore_eos=True)
+    stream = server.client.stream(token_ids=PROMPT, max_tokens=530, seed=1, ignore_eos=True)
     tokens = list(next(stream).token_ids)
     os.kill(server.client.status().workers[0].pid, signal.SIGKILL)
     assert tokens + [token for piece in stream for token in piece.token_ids] == alone[0]

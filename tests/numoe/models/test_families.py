@@ -40,7 +40,7 @@ for family, path in job["files"].items():
 
 
 @pytest.mark.parametrize("family", OTHERS)
-@pytest.mark.parametrize(("form", "workers"), [("safetensors", 1), ("gguf", 2)])
+@pytest.mark.parametrize(("form", "workers"), [pytest.param("safetensors", 1, marks=pytest.mark.slow), ("gguf", 2)])
 def test_on_cpu_workers(tiny, family, form, workers):
     flags = ("--quantize", "none", "--cpu-workers", workers, "--split", "width", *VECTORS)
     with serving("-m", getattr(tiny[family], form), *flags) as server:
@@ -282,7 +282,12 @@ def test_recurrent_states_in_batches_from_snapshots_with_drafts_and_computed_aga
 
 
 @pytest.mark.parametrize(
-    ("family", "workers", "isa"), [("qwen3next", 4, "portable"), ("gpt-oss", 6, "portable"), ("qwen3moe", 5, "amx")]
+    ("family", "workers", "isa"),
+    [
+        ("qwen3next", 4, "portable"),
+        ("gpt-oss", 6, "portable"),
+        pytest.param("qwen3moe", 5, "amx", marks=pytest.mark.slow),
+    ],
 )
 def test_workers_that_share_a_kv_head_divide_its_context(tmp_path, family, workers, isa):
     """The context has three partitions."""

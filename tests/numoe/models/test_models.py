@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import numoe_native
+from tests.native.test_kernels import SLOW_ISAS
 from tests.support import builds
 from tests.support.processes import serving
 from tests.support.tiny_families import SETTINGS
@@ -17,6 +18,14 @@ EXACT = 0.005  # float32 weights, with the KV cache in halves
 ROUNDED = 0.08  # activations in int8 or BF16
 MISTAKE = 0.2
 
+every_usable_isa = pytest.mark.parametrize(
+    "isa",
+    [
+        pytest.param(isa, marks=pytest.mark.slow if isa in SLOW_ISAS else ())
+        for isa in numoe_native.ISAS
+        if isa != "neon" or not numoe_native.obstacle(isa)
+    ],
+)
 every_family = pytest.mark.parametrize("family", ["granitemoe", "qwen3moe"])
 
 
@@ -48,7 +57,7 @@ def assert_matches(client, model, allowed):
         ("qwen3moe", "gguf", 1),
     ],
 )
-@pytest.mark.parametrize("isa", [isa for isa in numoe_native.ISAS if isa != "neon" or not numoe_native.obstacle(isa)])
+@every_usable_isa
 def test_float_weights(tiny, family, form, workers, isa):
     flags = ("-m", getattr(tiny[family], form), "--quantize", "none", "--isa", isa, "--cpu-workers", workers)
     with serving(*flags, machine=builds.machine_for(isa)) as server:
@@ -57,7 +66,7 @@ def test_float_weights(tiny, family, form, workers, isa):
 
 
 @pytest.mark.parametrize(("family", "kind", "workers"), [("granitemoe", "Q4_0", 2), ("qwen3moe", "Q8_0", 1)])
-@pytest.mark.parametrize("isa", [isa for isa in numoe_native.ISAS if isa != "neon" or not numoe_native.obstacle(isa)])
+@every_usable_isa
 def test_quantised_weights(tmp_path, family, kind, workers, isa):
     path = write_gguf(tmp_path / "model.gguf", without_a_choice(family), family, kind)
     with serving("-m", path, "--isa", isa, "--cpu-workers", workers, machine=builds.machine_for(isa)) as server:

@@ -26,7 +26,9 @@ def cached(server, model=None, allowed=EXACT, **options):
     return reply.usage.cached_tokens
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen35moe", "deepseek-v2"])
+@pytest.mark.parametrize(
+    "family", ["qwen35moe", *(pytest.param(each, marks=pytest.mark.slow) for each in ("granitemoe", "deepseek-v2"))]
+)
 def test_it_survives_a_crash_and_a_new_placement(family, tmp_path):
     path = write_gguf(tmp_path / "m.gguf", model := without_a_choice(family), family)
     flags = (*EXACTLY, "--cache-dir", folder := tmp_path / "new" / "cache")
@@ -45,6 +47,7 @@ def test_it_survives_a_crash_and_a_new_placement(family, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "kind"), [("qwen35moe", "webgpu"), ("granitemoe", "cuda")])
+@pytest.mark.slow
 def test_a_gpus_caches_are_kept_too(family, kind, tmp_path):
     path = write_gguf(tmp_path / "m.gguf", model := without_a_choice(family), family)
     flags = ("-m", path, "-c", 256, "--gpu", kind, "-ngl", 2, "--cpu-moe", *EXACTLY, "--cache-dir", tmp_path / "cache")

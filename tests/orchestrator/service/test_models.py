@@ -92,6 +92,7 @@ def test_a_stream_is_never_cut_and_later_requests_wait_their_turn(one_at_a_time)
     assert len(loaded(one_at_a_time)) == 1
 
 
+@pytest.mark.slow
 def test_loaded_models_take_turns(two_at_a_time):
     """Each reply must be under way before the other has ended."""
     reply_of(two_at_a_time, "bob")

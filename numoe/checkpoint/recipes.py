@@ -141,9 +141,10 @@ def transposed_heads(matrix: Tensor, heads: int) -> Tensor:
     return replace(turned_heads, held_as=Q8_0)
 
 
-def transposed_table(table: Tensor) -> Tensor:
-    """Transposes a matrix that has very many columns. Quantisation blocks become Q8_0's."""
-    count, depth = table.shape
+def transposed_table(table: Tensor, taken_columns: range) -> Tensor:
+    """Transposes very many columns of a matrix. Quantisation blocks become Q8_0's."""
+    count = len(taken_columns)
+    depth = table.shape[1]
     lock = threading.Lock()
     bands: dict[int, Any] = {}  # Each costs a pass over the table, so it is kept until all of it has been taken.
     taken: Counter[int] = Counter()
@@ -151,7 +152,7 @@ def transposed_table(table: Tensor) -> Tensor:
     def take_from_band(band: int, columns: range) -> Any:
         values = range(depth)[band * _BAND_VALUES : (band + 1) * _BAND_VALUES]
         if band not in bands:
-            bands[band] = _transposed_band(table, values)
+            bands[band] = _transposed_band(table, taken_columns, values)
         wanted = bands[band][max(0, columns.start - values.start) : columns.stop - values.start]
         taken[band] += len(wanted)
         if taken[band] >= len(values):
@@ -171,14 +172,14 @@ def transposed_table(table: Tensor) -> Tensor:
     return turned if count % Q8_0.block_weights else replace(turned, held_as=Q8_0)
 
 
-def _transposed_band(table: Tensor, values: range) -> Any:
+def _transposed_band(table: Tensor, columns: range, values: range) -> Any:
     import numpy as np
 
     in_column = slice(table.type.bytes_for(values.start), table.type.bytes_for(values.stop))
-    band = np.empty((len(values), table.columns), np.float32)
-    for first in range(0, table.columns, _COLUMNS_AT_ONCE):
-        columns = range(table.columns)[first : first + _COLUMNS_AT_ONCE]
-        band[:, first : columns.stop] = decoded(raw_columns(table, 0, columns)[:, in_column], table.type).T
+    band = np.empty((len(values), len(columns)), np.float32)
+    for first in range(0, len(columns), _COLUMNS_AT_ONCE):
+        some = slice(first, first + _COLUMNS_AT_ONCE)
+        band[:, some] = decoded(raw_columns(table, 0, columns[some])[:, in_column], table.type).T
     return band
 
 

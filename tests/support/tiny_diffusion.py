@@ -24,11 +24,11 @@ _NOT_SETTINGS = ("attention_k_eq_v", "hidden_size_per_layer_input", "enable_moe_
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "model_type": "gemma4_vision"}
 
 
-def make_gemma(sharpness, branch_scale=1):
+def make_gemma(sharpness, branch_scale=1, **changes):
     """With a high `sharpness` it is sure of its tokens. With weak branches, it repeats them, and so settles."""
     text = {key: value for key, value in test_gemma4.SETTINGS.items() if key not in _NOT_SETTINGS}
     text["top_k_experts"] = text["num_experts"]  # Rounding changes no route then, which each step would magnify.
-    config = transformers.DiffusionGemmaConfig(text_config=text, vision_config=_VISION, canvas_length=CANVAS)
+    config = transformers.DiffusionGemmaConfig(text_config=text | changes, vision_config=_VISION, canvas_length=CANVAS)
     model = transformers.DiffusionGemmaForBlockDiffusion(config)
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
@@ -94,10 +94,10 @@ def write_llada(path, model):
     return path
 
 
-def canvas_steps(model, sequence):
+def canvas_steps(model, sequence, quantize):
     """Runs the sequence to its end. Returns the rows and the result of each step that had a canvas."""
     plan = plans.planned(plans.machine([(1, 8)]), model, context=512).plan
-    served = replace(plan.models[0], path=str(model.checkpoint.path), quantize="none")
+    served = replace(plan.models[0], path=str(model.checkpoint.path), quantize=quantize)
     plan = replace(plan, models=(served,))
     scheduler = Scheduler(most_outputs=model.most_outputs)
     scheduler.start(plan.models)

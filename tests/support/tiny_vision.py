@@ -87,6 +87,7 @@ def random_image(width, height, seed=0):
 
 def save_qwen(folder, family):
     text = tiny_models.make_model(family)
+    text.config.rope_parameters.setdefault("mrope_section", [11, 11, 10])  # Published folders always say it.
     vision = _SIZES | {"depth": 3, "num_heads": 2, "num_position_embeddings": 36}
     vision |= {"out_hidden_size": text.config.hidden_size}
     if family == "qwen3vlmoe":

@@ -15,7 +15,7 @@ from numoe.models.hyperparameters import Hyperparameters
 from numoe.models.model import Block, Diffusion
 from numoe.models.sublayers.attention import GroupedQueryAttention
 from numoe.models.sublayers.base import RESIDUAL, Layer, Module, Shapes, Sublayer
-from numoe.models.sublayers.self_conditioning import TURNED_EMBEDDINGS, GuessingOutput, SelfConditionedEmbedding
+from numoe.models.sublayers.self_conditioning import GuessingOutput, SelfConditionedEmbedding, turned_embeddings
 from numoe.models.sublayers.vocabulary import OutputLayer, TokenEmbedding
 
 _USUAL_CANVAS_TOKENS = 256
@@ -56,7 +56,8 @@ class DiffusionGemma(gemma4.Gemma4):
     def arrange_ends(self, settings: Hyperparameters, tensors: dict[str, Tensor]) -> None:
         embeddings = tensors.get("token_embd.weight")
         if embeddings and len(embeddings.shape) == 2:
-            tensors[TURNED_EMBEDDINGS] = recipes.transposed_table(embeddings)
+            for name, tokens in turned_embeddings(embeddings.columns).items():
+                tensors[name] = recipes.transposed_table(embeddings, tokens)
 
     def embedding(self, settings: Hyperparameters, tensors: Tensors) -> TokenEmbedding:
         width = columns_in(dict(tensors), "self_cond_up")

@@ -9,14 +9,19 @@ from dataclasses import dataclass
 from numoe.graph.builder import GraphBuilder
 from numoe.graph.parameters import GEGLU
 from numoe.graph.rows import Rows
-from numoe.graph.weights import ExpertWeights
+from numoe.graph.weights import ExpertWeights, Matrix
 from numoe.models.sublayers.base import RESIDUAL, Layer, Shapes
 from numoe.models.sublayers.vocabulary import OutputLayer, TokenEmbedding
 
-TURNED_EMBEDDINGS = "token_embd_turned.weight"  # This is made from the embeddings, with a column for each value.
-
+_TOKENS_IN_PART = 1 << 16  # The kernels cannot load a matrix that is as deep as a whole vocabulary.
 _NORM = "self_cond_pre_norm.weight"
 _NETWORK = ("self_cond_gate.weight", "self_cond_up.weight", "self_cond_down.weight")
+
+
+def turned_embeddings(vocabulary: int) -> dict[str, range]:
+    """Names the parts of the transposed embeddings, and gives each one's tokens."""
+    starts = range(0, vocabulary, _TOKENS_IN_PART)
+    return {f"{start}.token_embd_turned.weight": range(vocabulary)[start : start + _TOKENS_IN_PART] for start in starts}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +48,15 @@ class GuessingOutput(OutputLayer):
     embedding_scale: float
 
     def stage_shapes(self) -> Shapes:
-        return {TURNED_EMBEDDINGS: (self.projection.hidden, self.projection.vocabulary)}
+        parts = turned_embeddings(self.projection.vocabulary)
+        return {name: (self.projection.hidden, len(tokens)) for name, tokens in parts.items()}
 
     def build(self, layer: Layer) -> None:
         x = self.reader.build(layer, layer.values.pop(RESIDUAL))
         logits = layer.graph.join(self.projection.run(layer, x))
         layer.graph.sample(logits, 1 / self.logit_divisor, probability_scale=self.embedding_scale)
-        (guesses,) = layer.project(logits, TURNED_EMBEDDINGS.removesuffix(".weight"))
-        layer.graph.return_states(guesses)
+        guesses: list[Rows] = []
+        for name, tokens in turned_embeddings(logits.width).items():
+            probabilities = layer.graph.splice([(logits, slice(tokens.start, tokens.stop))])
+            guesses += layer.graph.project(probabilities, Matrix(name))
+        layer.graph.return_states(layer.graph.sum(guesses))

@@ -35,9 +35,15 @@ GREEDY = {"token_ids": PROMPT, "temperature": 0, "ignore_eos": True}
 EXACT = 0.02
 
 LLAMA_LOGITS = """
-model = llama_cpp.Llama(job["path"], n_ctx=256, logits_all=True, verbose=False)
-model.eval(job["tokens"])
-result = model.scores[: len(job["tokens"])].tolist()
+model = llama_cpp.llama_model_load_from_file(job["path"].encode(), llama_cpp.llama_model_default_params())
+context = llama_cpp.llama_init_from_model(model, llama_cpp.llama_context_default_params())
+batch = llama_cpp.llama_batch_init(len(job["tokens"]), 0, 1)
+batch.n_tokens = len(job["tokens"])
+for row, token in enumerate(job["tokens"]):
+    batch.token[row], batch.pos[row], batch.n_seq_id[row], batch.logits[row] = token, row, 1, True
+    batch.seq_id[row][0] = 0
+assert llama_cpp.llama_decode(context, batch) == 0
+result = [llama_cpp.llama_get_logits_ith(context, row)[: job["vocabulary"]] for row in range(batch.n_tokens)]
 """
 
 
@@ -59,14 +65,14 @@ def server(llada):
         yield server
 
 
-def written(path, tokens, temperature=0, **flags):
+def written(path, tokens, temperature=0, quantize="none", **flags):
     """Returns the reply, and its steps."""
-    model = open_model(path, "none")
+    model = open_model(path, quantize)
     policies = CanvasPolicies(model.diffusion, 512, DiffusionFlags(**flags))
     sampler = Sampler(temperature=temperature, seed=7)
     policy = policies.make(len(PROMPT), sampler, tokens, frozenset(), TokenLimits(VOCABULARY, 512, ""))
     sequence = Sequence(list(PROMPT), policy)
-    steps = canvas_steps(model, sequence)
+    steps = canvas_steps(model, sequence, quantize)
     return sequence.tokens[len(PROMPT) :], steps
 
 
@@ -148,7 +154,9 @@ def test_llada_matches_a_short_reference(llada, algorithm):
 
 def test_llada_has_llama_cpps_logits(llada):
     _, ((rows, result),) = written(llada[1], 150, steps=1, block_length=150)
-    logits = torch.tensor(run_llama(LLAMA_LOGITS, {"path": str(llada[1]), "tokens": rows.tokens}))
+    logits = torch.tensor(
+        run_llama(LLAMA_LOGITS, {"path": str(llada[1]), "tokens": rows.tokens, "vocabulary": VOCABULARY})
+    )
     expected = logits.log_softmax(-1)[rows.canvas.open_rows].topk(2).values.ravel()
     assert np.abs(result.top_logprobs - expected.numpy()).mean() < EXACT
 
@@ -232,6 +240,18 @@ def test_every_placement_writes_gemmas_reply(gemma, flags):
         assert server.client.generate(max_tokens=1, **GREEDY).usage.cached_tokens == 32
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", ["none", "q8_0"])
+def test_guesses_are_right_with_gemmas_whole_vocabulary(tmp_path, quantize):
+    model = tiny_diffusion.make_gemma(sharpness=3, vocab_size=262144)
+    _, ((rows, result),) = written(tiny_diffusion.save_gemma(tmp_path, model), 1, quantize=quantize, steps=1)
+    with torch.no_grad():
+        logits = model(torch.tensor([PROMPT]), decoder_input_ids=torch.tensor([rows.tokens])).logits[0]
+        expected = ((logits / 0.8).softmax(-1) @ model.model.decoder.embed_tokens.weight * 8).numpy()
+    error = np.abs(np.frombuffer(result.states, np.float32) - expected.ravel()).mean() / np.abs(expected).mean()
+    assert error < (0.005 if quantize == "none" else 0.08)
+
+
 def test_bench_gives_the_time_of_a_step(gemma):
     report = numoe_json("bench", "-m", gemma[1], "--gpu", "none", "-p", 0, "-n", 8, "-r", 1, "--diffusion-steps", 4)
     assert 4 * report["step_ms"]["tg8"] == pytest.approx(1000 * 8 / report["tg"])
@@ -246,6 +266,6 @@ def test_a_quantised_table_is_transposed_band_by_band(tmp_path):
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
-    turned = recipes.transposed_table(read_header(tmp_path / "table.gguf").tensors["table"])
+    turned = recipes.transposed_table(read_header(tmp_path / "table.gguf").tensors["table"], range(32, 1056))
     parts = [float_columns(turned, 0, range(608)[first : first + 96]) for first in range(0, 608, 96)]
-    assert np.array_equal(np.concatenate(parts), gguf.dequantize(blocks, kind).T)
+    assert np.array_equal(np.concatenate(parts), gguf.dequantize(blocks, kind)[32:].T)

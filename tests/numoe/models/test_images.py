@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import signal
+import sys
 
 import numpy as np
 import ollama
@@ -12,7 +13,9 @@ import torch
 import transformers
 from PIL import Image, ImageDraw, ImageFont
 
+from benchmarks.commands import output_of
 from numoe.errors import InputError
+from tests.numoe.models.test_models import ROUNDED
 from tests.numoe.models.test_real_model import downloaded
 from tests.support import tiny_vision
 from tests.support.gpus import machine_with
@@ -194,8 +197,19 @@ def test_smolvlm_reads_a_word(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantize", "allowed"), [("none", 0.05), ("q8_0", 0.3)])
-def test_smolvlm_matches_transformers(quantize, allowed):
+def test_smolvlm_reads_a_word_from_gguf_files(tmp_path):
+    downloaded(SMOL)
+    for kind in ("text", "F16"):
+        output_of(sys.executable, "-m", "benchmarks.make_smolvlm", kind, tmp_path / f"{kind}.gguf")
+    with serving("-m", tmp_path / "text.gguf", "--mmproj", tmp_path / "F16.gguf", "--gpu", "none") as server:
+        messages = asking(with_word(900, 200), text="What is written here?")
+        assert "hello" in server.client.generate(messages=messages, max_tokens=16, temperature=0).text.lower()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", ["none", "q8_0"])
+def test_smolvlm_matches_transformers(quantize):
+    """Rounding moves the unlikely tokens of so small a model by tenths, so only the chosen ones are compared then."""
     folder = downloaded(SMOL)
     reference = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
@@ -210,5 +224,7 @@ def test_smolvlm_matches_transformers(quantize, allowed):
             tokens = torch.tensor([[*prompt, *reply.token_ids[:-1]]])
             with torch.no_grad():
                 logits = reference(input_ids=tokens, pixel_values=inputs["pixel_values"]).logits[0, len(prompt) - 1 :]
-            print("DISTANCE", quantize, distance(reply, logits.log_softmax(-1).numpy()))
-            assert distance(reply, logits.log_softmax(-1).numpy()) < allowed
+            expected = logits.log_softmax(-1).numpy()
+            chosen = np.array([step.logprob for step in reply.logprobs])
+            assert np.abs(chosen - expected[range(len(chosen)), reply.token_ids]).mean() < ROUNDED
+            assert quantize != "none" or distance(reply, expected) < EXACT

@@ -230,7 +230,7 @@ class Launcher(LaunchMaker):
             return head_tiles, divide_up(shape.rows, tokens), shape.partitions
 
         tensors = (self._step, ints(op.turns), floats(op.queries.memory), op.cache.keys, op.cache.values, partials)
-        return Launch(attention.attend, tensors, constants, grid)
+        return Launch(attention.attend, tensors, constants, grid, warps=4 if is_generation else 8)
 
     def _product(self, product: Product) -> Iterator[Launch]:
         slab = product.slab

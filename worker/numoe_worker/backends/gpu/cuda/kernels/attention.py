@@ -26,6 +26,7 @@ _SIGHT_AT = tl.constexpr(step_table.SIGHT_AT)
 _ANCHOR_AT = tl.constexpr(step_table.ANCHOR_AT)
 _PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
 LOWEST = tl.constexpr(-1e30)
+_QUARTER_TURN = tl.constexpr(1 << 30)
 _RADIANS_PER_UNIT = tl.constexpr(math.tau / 2**32)
 
 # The sizes of a quantisation block of 32 values, which tell the cache's types apart.
@@ -39,6 +40,18 @@ def place_of(step: tl.tensor, row: tl.tensor, field: tl.tensor, position: tl.ten
     places = tl.load(step + _PLACES_AT)
     offsets = tl.where(places > 0, places + _PLACE_INTS * row + field, 0)
     return tl.where(places > 0, tl.load(step + offsets), position)
+
+
+@triton.jit
+def sine_of(fraction: tl.tensor) -> tl.tensor:
+    """Takes an angle in 2^-32 of a turn. The library's sine would need local memory, for angles that never occur."""
+    is_beyond = (fraction > _QUARTER_TURN) | (fraction < -_QUARTER_TURN)
+    mirrored = _QUARTER_TURN - (fraction - _QUARTER_TURN)
+    angle = tl.where(is_beyond, mirrored, fraction).to(tl.float32) * _RADIANS_PER_UNIT
+    series = 1 - angle * angle * (1 / 110)
+    for power in tl.static_range(9, 1, -2):
+        series = 1 - angle * angle * (1 / (power * (power - 1))) * series
+    return angle * series
 
 
 @triton.jit
@@ -71,11 +84,11 @@ def load_rotated(
         if HAS_AXES:
             axis = tl.load(turns + (ROPE_SIZE // 2 + pair), is_rotary, other=0)
             positions = place_of(step, row[:, None], axis, positions)
-        # Whole turns overflow out of the integer product. That matters, because sine is accurate only near 0.
+        # Whole turns overflow out of the integer product.
         fraction = positions * tl.load(turns + pair, is_rotary, other=0)
-        angle = fraction.to(tl.float32) * _RADIANS_PER_UNIT
         partners = tl.load(heads[:, None] + (ROPE_AT + partner), is_rotary, other=0.0)
-        rotated = values * tl.cos(angle) + partners * tl.sin(tl.where(rope_dim < partner, -angle, angle))
+        sine = sine_of(fraction)
+        rotated = values * sine_of(fraction + _QUARTER_TURN) + partners * tl.where(rope_dim < partner, -sine, sine)
         values = tl.where(is_rotary, MAGNITUDE * rotated, values)
     return values
 

@@ -50,11 +50,11 @@ def test_the_manual_has_the_table():
 
 def test_all_problems_come_at_once_and_only_near_misses_are_suggested():
     with pytest.raises(InputError) as refused:
-        parse(["serve", "--tempp", "1", "--frobnicate", "2", "-t", "many", "--mmproj", "a.gguf", "--mlock", "-c"])
+        parse(["serve", "--tempp", "1", "--frobnicate", "2", "-t", "many", "--audio", "a.wav", "--mlock", "-c"])
     lines = [line.strip() for line in str(refused.value).splitlines()]
     assert lines[0] == "--tempp is not a flag of this command (did you mean --temp?)."
     assert lines[1] == "--frobnicate is not a flag of this command."
-    assert [word in " ".join(lines[2:]) for word in ("--mmproj is not", "'many'", "-c/--ctx-size")] == [True] * 3
+    assert [word in " ".join(lines[2:]) for word in ("--audio is not", "'many'", "-c/--ctx-size")] == [True] * 3
 
 
 def test_variables_count_where_no_flag_is_typed(monkeypatch):
@@ -71,7 +71,7 @@ def test_variables_count_where_no_flag_is_typed(monkeypatch):
     args = parse(["serve", "--threads", "2"])
     assert (args.ctx_size, args.threads, args.repack, args.metrics, args.cpu_moe) == (99, 2, False, True, False)
     assert (args.port, parse(["run"]).ctx_size, parse(["bench"]).ctx_size) == (None, 99, None)
-    for name, value in (("MMPROJ", "a.gguf"), ("JINJA", "0"), ("NO_HOST", "maybe"), ("TOP_K", "x")):
+    for name, value in (("MMPROJ_URL", "a.gguf"), ("JINJA", "0"), ("NO_HOST", "maybe"), ("TOP_K", "x")):
         monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
         with pytest.raises(InputError, match=f"LLAMA_ARG_{name}"):
             parse(["serve"])

@@ -27,7 +27,7 @@ from tests.support.processes import numoe, numoe_json, refusal, serving
 from tests.support.tiny_gguf import write_gguf
 from tests.support.tiny_models import make_model, random_tokens
 
-NO_COPIES = ("--expert-cache", 0)  # A cache would hold some weights twice, or leave some on the disk.
+NO_COPIES = ("--expert-cache", 0)  # A cache would hold some weights twice.
 SERVER = ROOT / "deploy/hardware/two-xeons-two-gpus.yaml"
 SCHEMA = ROOT / "deploy/deployment.schema.json"
 

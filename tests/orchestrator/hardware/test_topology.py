@@ -155,7 +155,7 @@ def test_a_quota_limits_threads_and_a_memory_limit_the_model(two_sockets, files)
     hardware = two_sockets(files=files)
     assert [(len(cpus), threads) for cpus, threads in layout(hardware, "cpus", "threads", threads=64)] == [(8, 2)] * 2
     with pytest.raises(InputError, match=r"on this machine, which has 3\.82 GiB"):
-        planned(hardware, expert_cache=0)
+        planned(hardware, context=40960)
     from_disk = planned(hardware)
     assert from_disk.plan.models[0].resident_fraction < 1
     assert sum(usage.buffers.total() for usage in from_disk.usage) < 3.82 * GIB

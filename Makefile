@@ -12,7 +12,7 @@ export MODEL PROMPT
 # pip then compiles only this CPU's kernels when it installs the checkout. Targets that need all depend on `kernels`.
 export NUMOE_BUILD_THIS_CPU := 1
 
-.PHONY: run kernels this-cpus-kernels test pytest tools lint format bench fuzz wheels hardware-check proto schema dashboard
+.PHONY: run kernels this-cpus-kernels test pytest tools lint format bench fuzz wheels windows hardware-check proto schema dashboard
 
 run: this-cpus-kernels $(VENV)/installed
 	$(BIN)/numoe run -m "$$MODEL" -p "$$PROMPT" -n 200 $(ARGS)
@@ -55,6 +55,9 @@ bench: kernels $(VENV)/installed
 fuzz: kernels $(VENV)/dev-installed $(VENV)/installed
 	$(BIN)/pip install --quiet --group fuzz
 	$(BIN)/python -m fuzz $(ARGS)
+
+windows: $(VENV)/made
+	PYTHONPATH=. $(BIN)/python deploy/windows/package.py
 
 # These are for a machine that has no network. WHEELS_PYTHON is its Python's version.
 wheels: $(VENV)/made

@@ -22,13 +22,16 @@ SOURCES = Path(__file__).resolve().parent / "csrc"
 PACKAGE = SOURCES.parent / "numoe_native"
 OBJECTS = SOURCES.parent.parent / "build" / "native"
 LIBRARY = PACKAGE / "libnumoe.so"
+WINDOWS_LIBRARY = PACKAGE / "libnumoe.dll"
 DECLARATIONS = PACKAGE / "_declarations.py"
 FINGERPRINT = OBJECTS / "fingerprint"  # It says what LIBRARY was built from.
 
 FLAGS = [
-    *("-std=gnu11", "-O3", "-fPIC", "-fvisibility=hidden", "-D_GNU_SOURCE", "-pthread"),
+    *("-std=gnu11", "-O3", "-fvisibility=hidden", "-D_GNU_SOURCE"),
     *("-ffp-contract=fast", "-fno-math-errno", "-Wall", "-Wextra", "-iquote", str(SOURCES)),
 ]
+LINUX_FLAGS = ["-fPIC", "-pthread"]
+WINDOWS_TARGET = "--target=x86_64-w64-mingw32"  # MinGW's GCC does not align the stack for AVX, so this is for Clang.
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 AVX512_VNNI = [*AVX512, "-mavx512vnni"]
@@ -118,8 +121,9 @@ def compile_unit(command: Sequence[str], source: Path) -> Path:
 
 def compile_units(compiler: Sequence[str], units: Mapping[Path, Sequence[str]]) -> list[Path]:
     OBJECTS.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(lambda path: compile_unit([*compiler, *FLAGS, *units[path]], path), units))
+    flags = FLAGS if WINDOWS_TARGET in compiler else [*FLAGS, *LINUX_FLAGS]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()) as pool:
+        return list(pool.map(lambda path: compile_unit([*compiler, *flags, *units[path]], path), units))
 
 
 def build(
@@ -180,7 +184,7 @@ def build_library(compiler: Sequence[str], isas: Iterable[str]) -> None:
 
 def find_compiler() -> list[str]:
     if sys.platform != "linux" or platform.machine() not in INSTRUCTION_SETS:
-        sys.exit(f"numoe runs on Linux, on {' or '.join(INSTRUCTION_SETS)}. On Windows, use WSL.")
+        sys.exit(f"numoe runs on Linux, on {' or '.join(INSTRUCTION_SETS)}, and on Windows, on x86_64.")
     compiler = shlex.split(os.environ.get("CC", "cc"))
     if not shutil.which(compiler[0]):
         sys.exit(f"Building numoe needs a C compiler, and {compiler[0]} was not found. Install GCC 11 or later.")
@@ -191,6 +195,23 @@ def build_for_every_cpu() -> None:
     compiler = find_compiler()
     write_declarations()
     build_library(compiler, INSTRUCTION_SETS[platform.machine()])
+
+
+def build_for_windows() -> None:
+    """This works on Linux too. The library needs only DLLs that are part of Windows."""
+    compiler = [*shlex.split(os.environ.get("WINDOWS_CC", "clang")), WINDOWS_TARGET]
+    if not shutil.which(compiler[0]):
+        sys.exit(
+            "Building numoe for Windows needs Clang with MinGW's headers. On Windows, install llvm-mingw and put its "
+            "bin folder on the PATH. On Debian, install clang, lld and gcc-mingw-w64-x86-64-win32."
+        )
+    write_declarations()
+    units = {path: flags for path, flags in units_for("x86_64").items() if path.parent.name != "platform"}
+    objects = compile_units(
+        [*compiler, *shlex.split(os.environ.get("CFLAGS", ""))], units | {SOURCES / "platform" / "windows.c": []}
+    )
+    link = ("-shared", "-static", "-fuse-ld=lld", "-lsynchronization")
+    subprocess.run([*compiler, *map(str, objects), *link, "-o", str(WINDOWS_LIBRARY)], check=True)
 
 
 def build_for_this_cpu() -> None:
@@ -210,7 +231,11 @@ def build_for_this_cpu() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--this-cpu", action="store_true", help="build only the best kernels that this CPU can run")
-    if parser.parse_args().this_cpu:
+    parser.add_argument("--windows", action="store_true", help="build the DLL for Windows instead")
+    args = parser.parse_args()
+    if args.windows:
+        build_for_windows()
+    elif args.this_cpu:
         build_for_this_cpu()
     else:
         build_for_every_cpu()

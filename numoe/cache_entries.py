@@ -6,7 +6,6 @@ A part is what one head of one layer has of the page or the state. So any placem
 and each worker reads and writes only its own parts. A part's name says how its numbers are encoded too.
 """
 
-import os
 import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -48,7 +47,8 @@ def read_parts(path: str, key: bytes, offsets: Mapping[str, int], sizes: Mapping
         if file.read(len(HEADER)) != HEADER:
             raise DamagedEntryError
         for name, size in sizes.items():
-            stored = os.pread(file.fileno(), size + _CHECKSUM_BYTES, offsets[name])
+            file.seek(offsets[name])
+            stored = file.read(size + _CHECKSUM_BYTES)
             parts[name] = stored[:size]
             if stored[size:] != _checksum(key, name, parts[name]):
                 raise DamagedEntryError

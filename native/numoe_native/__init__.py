@@ -8,8 +8,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from numoe.platform.machine import LIBRARY_ENDING
+
 ffi: Any = import_module("numoe_native._declarations").ffi
-lib: Any = ffi.dlopen(os.environ.get("NUMOE_NATIVE_LIBRARY") or str(Path(__file__).with_name("libnumoe.so")))
+lib: Any = ffi.dlopen(
+    os.environ.get("NUMOE_NATIVE_LIBRARY") or str(Path(__file__).with_name(f"libnumoe{LIBRARY_ENDING}"))
+)
 
 # The instruction sets are in order of preference. NM_AVX512_VNNI is named "avx512-vnni".
 ISAS: dict[str, int] = {

@@ -1,7 +1,6 @@
 """A checkpoint's files as ranges of bytes, so that a worker on another host can be given just those that it reads."""
 
 import hashlib
-import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -95,7 +94,8 @@ def _digest_of(byte_range: ByteRange) -> bytes:
     try:
         with open(byte_range.file, "rb", buffering=0) as file:
             for offset in range(byte_range.offset, byte_range.end, _READ_BYTES):
-                digest.update(os.pread(file.fileno(), min(_READ_BYTES, byte_range.end - offset), offset))
+                file.seek(offset)
+                digest.update(file.read(min(_READ_BYTES, byte_range.end - offset)))
     except OSError as error:
         raise InputError(f"Cannot read {byte_range.file}: {error.strerror}.") from None
     return digest.digest()

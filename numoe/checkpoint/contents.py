@@ -1,7 +1,6 @@
 """Reads a tensor's values. Only what the kernels cannot read for themselves comes this way, and needs numpy."""
 
 import math
-import os
 import struct
 from array import array
 from typing import Any
@@ -78,8 +77,9 @@ def _decoded_own_type(raw: Any, kind: WeightType) -> Any:
 
 def _read(extent: Extent, offset: int, size: int) -> bytes:
     try:
-        with open(extent.path, "rb", buffering=0) as file:
-            data = os.pread(file.fileno(), size, extent.offset + offset)
+        with open(extent.path, "rb") as file:
+            file.seek(extent.offset + offset)
+            data = file.read(size)
     except OSError as error:
         raise InputError(f"Cannot read {extent.path}: {error.strerror}.") from None
     if len(data) < size:

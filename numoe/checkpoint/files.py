@@ -21,7 +21,7 @@ def map_file(path: Path) -> mmap.mmap:
         if not status.st_size:
             raise InputError(f"{path} is empty. Download it again.")
         with open(path, "rb") as file:
-            return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError:

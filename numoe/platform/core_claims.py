@@ -1,14 +1,14 @@
 """Tells the numoe processes of one machine which CPUs another is spinning on."""
 
-import errno
 import os
-import socket
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
-# A claim is the name of an abstract socket, so even SIGKILL gives it up. A process may claim a CPU many times.
-_sockets: dict[int, socket.socket] = {}
+from numoe.platform.processes import hold_name
+
+# A claim is a name that the system keeps, so even SIGKILL gives it up. A process may claim a CPU many times.
+_releases: dict[int, Callable[[], None]] = {}
 _counts: Counter[int] = Counter()
 
 
@@ -18,26 +18,27 @@ def claiming(cpus: Iterable[int]) -> Iterator[list[int]]:
     taken = []
     with ExitStack() as claims:
         for cpu in cpus:
-            try:
-                claims.enter_context(_claim(cpu))
-            except OSError as error:  # Any other error says nothing about the CPU.
-                if error.errno == errno.EADDRINUSE:
+            with suppress(OSError):  # An error says nothing about the CPU.
+                if _claim(cpu):
+                    claims.callback(_release, cpu)
+                else:
                     taken.append(cpu)
         if taken:
             claims.close()
         yield taken
 
 
-@contextmanager
-def _claim(cpu: int) -> Iterator[None]:
+def _claim(cpu: int) -> bool:
     if not _counts[cpu]:
-        with socket.socket(socket.AF_UNIX) as claim:
-            claim.bind(f"\0numoe-cpu-{os.environ.get('NUMOE_CORE_GROUP', '')}-{cpu}")
-            _sockets[cpu] = claim.dup()
+        release = hold_name(f"numoe-cpu-{os.environ.get('NUMOE_CORE_GROUP', '')}-{cpu}")
+        if release is None:
+            return False
+        _releases[cpu] = release
     _counts[cpu] += 1
-    try:
-        yield
-    finally:
-        _counts[cpu] -= 1
-        if not _counts[cpu]:
-            _sockets.pop(cpu).close()
+    return True
+
+
+def _release(cpu: int) -> None:
+    _counts[cpu] -= 1
+    if not _counts[cpu]:
+        _releases.pop(cpu)()

@@ -1,37 +1,18 @@
 """Facts about this machine that only the system can give."""
 
-import platform
-import re
-from pathlib import Path
+import sys
 
-DEVICE_FOLDER = Path("/dev")
+if sys.platform == "win32":
+    from numoe.platform.windows import machine as _system
+else:
+    from numoe.platform.linux import machine as _system
 
-# For each GPU backend, these are the device files of the drivers that it can use. dxg is WSL's.
-_GPU_DEVICE_FILES = {
-    "cuda": ("nvidia[0-9]*", "dxg"),
-    "webgpu": ("nvidia[0-9]*", "dri/renderD*", "dxg"),
-}
-_PROCESSOR_FIELD = 36  # In /proc/self/stat, this counts from the field after the process's name.
-
-
-def cpu_name() -> str:
-    name = re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text())
-    return name[1] if name else platform.machine()
-
-
-def current_cpu() -> int:
-    """Returns the logical CPU that this process last ran on."""
-    # The name is in brackets, and may itself hold spaces and brackets.
-    after_name = Path("/proc/self/stat").read_text().rpartition(")")[2]
-    return int(after_name.split()[_PROCESSOR_FIELD])
-
-
-def has_huge_pages() -> bool:
-    """Returns whether a process that asks for transparent huge pages may get them."""
-    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-    return setting.exists() and "[never]" not in setting.read_text()
-
-
-def has_gpu_driver(kind: str, devices: Path = DEVICE_FOLDER) -> bool:
-    """Returns whether there is a driver that the GPU backend might use. This loads no library."""
-    return any(any(devices.glob(pattern)) for pattern in _GPU_DEVICE_FILES[kind])
+DEVICE_FOLDER = _system.DEVICE_FOLDER
+GPU_APIS = _system.GPU_APIS
+LIBRARY_ENDING = _system.LIBRARY_ENDING
+VULKAN_LIBRARY = _system.VULKAN_LIBRARY
+cpu_name = _system.cpu_name
+current_cpu = _system.current_cpu
+free_video_memory = _system.free_video_memory
+has_gpu_driver = _system.has_gpu_driver
+has_huge_pages = _system.has_huge_pages

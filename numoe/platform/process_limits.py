@@ -1,38 +1,15 @@
 """The limits that a process sets for itself."""
 
-import resource
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import sys
 
-OUT_OF_CPU_TIME = -signal.SIGPROF  # This is the exit status that a parent sees when `cpu_time_limit` ends its child.
+if sys.platform == "win32":
+    from numoe.platform.windows import process_limits as _system
+else:
+    from numoe.platform.linux import process_limits as _system
 
-
-def limit_memory_growth(extra_bytes: int) -> None:
-    """Makes allocations fail once the address space has grown by so much. A tighter limit stays in force."""
-    mapped_pages = int(Path("/proc/self/statm").read_text().split()[0])
-    limit = mapped_pages * resource.getpagesize() + extra_bytes
-    current_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    if current_limit == resource.RLIM_INFINITY or current_limit >= limit:
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-
-
-def allow_most_open_files() -> None:
-    """The usual limit of 1,024 is there for programs that call select, and is less than the queue of requests."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def open_file_limit() -> int:
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-@contextmanager
-def cpu_time_limit(seconds: float) -> Iterator[None]:
-    """Ends the process if the block takes longer. Nothing handles the signal, so it also ends a call into C."""
-    signal.setitimer(signal.ITIMER_PROF, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+OUT_OF_CPU_TIME = _system.OUT_OF_CPU_TIME
+allow_most_open_files = _system.allow_most_open_files
+cpu_time_limit = _system.cpu_time_limit
+end_within = _system.end_within
+limit_memory_growth = _system.limit_memory_growth
+open_file_limit = _system.open_file_limit

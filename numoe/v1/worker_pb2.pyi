@@ -550,6 +550,7 @@ class LineReply(_message.Message):
     IS_DONE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """The sender's process."""
     is_done: _builtins.bool
@@ -558,6 +559,8 @@ class LineReply(_message.Message):
     """Why it has failed instead."""
     status: _builtins.str
     """The name of that error's gRPC status."""
+    address: _builtins.str
+    """Where a worker listens, if it was asked for any port."""
     @_builtins.property
     def progress(self) -> Global___LoadProgress:
         """A holder that is loading sends this several times a second."""
@@ -570,10 +573,11 @@ class LineReply(_message.Message):
         is_done: _builtins.bool = ...,
         error: _builtins.str = ...,
         status: _builtins.str = ...,
+        address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "is_done", b"is_done", "pid", b"pid", "progress", b"progress", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "error", b"error", "is_done", b"is_done", "pid", b"pid", "progress", b"progress", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

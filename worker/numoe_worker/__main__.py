@@ -1,19 +1,19 @@
 """The worker process, which starts in one of two ways.
 
-`python -m numoe_worker --holder` is for an orchestrator on this host. Its standard input is its line: see holder.py.
+`python -m numoe_worker --holder` is for an orchestrator on this host. It inherits its line: see holder.py.
 
 `python -m numoe_worker ADDRESS --remote SETTINGS_AS_JSON` comes from `numoe worker`. It lives until it gets a signal.
 """
 
 import json
-import os
 import signal
 import sys
 import time
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from numoe.platform.console import STOP_SIGNALS
+from numoe.platform.processes import inherited_line
 from numoe.security import Security
 from numoe.v1 import worker_pb2 as pb
 from numoe_worker.executor.runner import Runner
@@ -26,21 +26,13 @@ from numoe_worker.server.store import Store
 _SIGNAL_SECONDS = 0.2  # A signal that another thread takes does not wake the main thread, so that one polls.
 
 
-def _hold() -> None:
-    """The line leaves standard input, which a forked process could not close."""
-    line = Connection(os.dup(sys.stdin.fileno()))
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), sys.stdin.fileno())
-    Holder(line).run()
-
-
 def _serve_remote(address: str, settings: dict[str, Any]) -> None:
     security = Security.from_environment()
     own_models = Path(settings["models"]) if settings["models"] else None
     store = Store(own_models, DiskCache(Path(settings["cache"]), settings["cache_bytes"]))
     host = RemoteHost(pb.Host(**settings["host"]), store)
     signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda taken, _: signals.append(taken))
 
     with listening(Runner(), address, security, security.worker_token, host) as bound:
@@ -65,6 +57,6 @@ if __name__ == "__main__":
         case [address, "--remote", settings]:
             _serve_remote(address, json.loads(settings))
         case ["--holder"]:
-            _hold()
+            Holder(inherited_line()).run()
         case _:
             sys.exit(__doc__)

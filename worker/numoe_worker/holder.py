@@ -3,6 +3,7 @@
 It loads the weights, records the programs, and then forks the worker. The two share that memory, huge pages included.
 So a lost worker is replaced by another fork, which reads nothing. For a new plan, a holder forks another holder, which
 loads only the weights that are new. A GPU's driver does not survive a fork, so a GPU worker loads for itself.
+Where the system cannot fork, a holder becomes its worker, and a lost worker is replaced by loading again.
 
 Each of these processes has a line to the orchestrator, and lives only as long as that is open.
 """
@@ -14,11 +15,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
 from numoe.errors import NumoeError, UnavailableError
-from numoe.platform.processes import fork_orphan, name_process
+from numoe.platform.memory import close_shared
+from numoe.platform.processes import CAN_FORK, fork_orphan, name_process, receive_descriptor
 from numoe.security import Security
 from numoe.v1 import worker_pb2 as pb
 from numoe_worker.backends.cpu.weight_memory import WeightMemory
@@ -63,7 +64,7 @@ class Holder:
             self._fork("numoe-holder")
         else:
             with self._descriptor() as shared_memory:
-                if self._fork("numoe-worker"):
+                if not CAN_FORK or self._fork("numoe-worker"):
                     self._work(request.fork_worker, shared_memory)
 
     def _load(self, request: pb.LoadRequest, shared_memory: int) -> None:
@@ -82,7 +83,7 @@ class Holder:
 
     def _fork(self, name: str) -> bool:
         """Returns True in the new process, which has a line of its own."""
-        line = Connection(recv_handle(self._line))
+        line = Connection(receive_descriptor(self._line))
         if not fork_orphan(name):
             line.close()
             return False
@@ -95,18 +96,21 @@ class Holder:
         runner = Runner()
         if self._executor:
             runner.resume(self._executor, start.epoch)
-        with listening(runner, start.address, Security(), start.token, shared_memory), suppress(*_LINE_ERRORS):
-            self._send(pb.LineReply(is_done=True))
+        with (
+            listening(runner, start.address, Security(), start.token, shared_memory) as address,
+            suppress(*_LINE_ERRORS),
+        ):
+            self._send(pb.LineReply(is_done=True, address=address))
             self._line.recv_bytes()
         sys.exit()
 
     @contextmanager
     def _descriptor(self) -> Iterator[int]:
-        descriptor = recv_handle(self._line)
+        descriptor = receive_descriptor(self._line)
         try:
             yield descriptor
         finally:
-            os.close(descriptor)
+            close_shared(descriptor)
 
     @contextmanager
     def _reporting(self, progress: pb.LoadProgress) -> Iterator[None]:

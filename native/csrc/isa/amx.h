@@ -20,11 +20,11 @@ enum { BAND_ROWS = 2 * TILE_ROWS, QUADRANTS = 4, SUMS_STRIDE = NM_PANEL * 4 };
 /* The compilers' own intrinsics do not declare all the memory that they read. */
 #define TILE_ZERO(tile) __asm__ volatile("tilezero %%tmm" #tile::)
 #define TILE_LOAD(tile, base, stride)                                                                                  \
-    __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile::"r"(base), "r"((long)(stride)) : "memory")
+    __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile::"r"(base), "r"((int64_t)(stride)) : "memory")
 #define TILE_STREAM(tile, base, stride)                                                                                \
-    __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #tile::"r"(base), "r"((long)(stride)) : "memory")
+    __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #tile::"r"(base), "r"((int64_t)(stride)) : "memory")
 #define TILE_STORE(tile, base, stride)                                                                                 \
-    __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(base), "r"((long)(stride)) : "memory")
+    __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" ::"r"(base), "r"((int64_t)(stride)) : "memory")
 #define TILE_DOT(instruction, sums, rows, weights)                                                                     \
     __asm__ volatile(#instruction " %%tmm" #weights ", %%tmm" #rows ", %%tmm" #sums::)
 

@@ -6,6 +6,7 @@
 #include <linux/mempolicy.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdlib.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -38,6 +39,10 @@ void *map_huge_pages(size_t bytes) {
 void *map_sparse(size_t bytes) { return map_anonymous(bytes, MAP_NORESERVE); }
 
 void unmap(void *memory, size_t bytes) { munmap(memory, bytes); }
+
+void *allocate_aligned(size_t bytes) { return aligned_alloc(CACHE_LINE, bytes); }
+
+void free_aligned(void *memory) { free(memory); }
 
 int nm_bind_memory(const int *nodes, int count) {
     uint64_t mask[MAX_NODES / WORD_BITS] = {0};
@@ -91,12 +96,16 @@ void thread_pin(Thread thread, int cpu) {
 
 void run_once(OnceFlag *flag, void (*function)(void)) { pthread_once(flag, function); }
 
-void sleep_on_word(atomic_uint *word, unsigned expected, int64_t timeout_ns) {
+void sleep_on_word(atomic_uint *word, uint64_t name, unsigned expected, int64_t timeout_ns) {
+    (void)name;
     const struct timespec timeout = {.tv_sec = timeout_ns / NS_PER_SECOND, .tv_nsec = timeout_ns % NS_PER_SECOND};
     syscall(SYS_futex, word, FUTEX_WAIT, expected, timeout_ns > 0 ? &timeout : NULL, 0, 0);
 }
 
-void wake_sleepers_on_word(atomic_uint *word) { syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, 0, 0, 0); }
+void wake_sleepers_on_word(atomic_uint *word, uint64_t name) {
+    (void)name;
+    syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, 0, 0, 0);
+}
 
 #if defined(__x86_64__)
 const char *request_amx_permission(void) {

@@ -17,9 +17,15 @@ void *map_huge_pages(size_t bytes);
 void *map_sparse(size_t bytes);
 void unmap(void *memory, size_t bytes);
 
+/* This is malloc, with an alignment to a cache line. */
+void *allocate_aligned(size_t bytes);
+void free_aligned(void *memory);
+
 /* ---- Files ---- */
 
-/* Returns false if the file ends early or cannot be read. Several threads may read one file at once. */
+/* A file is what `native_file` gives in Python.
+ *
+ * Returns false if the file ends early or cannot be read. Several threads may read one file at once. */
 bool read_file_at(int file, int64_t offset, size_t bytes, uint8_t *out);
 
 /* Starts to read these bytes of a mapped file, unless they are in memory. It does not wait for them. */
@@ -58,9 +64,10 @@ typedef int OnceFlag;
 void run_once(OnceFlag *flag, void (*function)(void));
 
 /* Sleeps only if the word still holds `expected`, until it is woken, or for `timeout_ns` if that is positive. It may
- * also return early. The word may lie in memory that several processes share. */
-void sleep_on_word(atomic_uint *word, unsigned expected, int64_t timeout_ns);
-void wake_sleepers_on_word(atomic_uint *word);
+ * also return early. A word in memory that several processes share needs a name other than 0, which no other word on
+ * the machine has. Only one thread may sleep on such a word. */
+void sleep_on_word(atomic_uint *word, uint64_t name, unsigned expected, int64_t timeout_ns);
+void wake_sleepers_on_word(atomic_uint *word, uint64_t name);
 
 /* ---- What only the system knows about the CPU ---- */
 

@@ -56,6 +56,7 @@ NmChannel *nm_channel_new(void *switchboard, int workers, int self, uint32_t epo
     channel->deadline_ns = deadline_s * 1e9;
     channel->programs = programs;
     channel->program_count = program_count;
+    channel->presences[self].signal.name = (uint64_t)now_ns() * workers + self;
     return channel;
 }
 

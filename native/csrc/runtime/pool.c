@@ -339,7 +339,7 @@ static size_t mapped_bytes(const Pool *pool) {
 
 Pool *pool_new(int threads, const NmCpu *cpus, bool spin) {
     const size_t size = sizeof(Pool) + threads * (sizeof(Member) + sizeof(Group));
-    Pool *pool = aligned_alloc(CACHE_LINE, size);
+    Pool *pool = allocate_aligned(size);
     if (!pool) return NULL;
     memset(pool, 0, size);
     pool->threads = threads;
@@ -349,7 +349,7 @@ Pool *pool_new(int threads, const NmCpu *cpus, bool spin) {
     pool->groups = (Group *)(pool->members + threads);
     pool->scratch = map_sparse(mapped_bytes(pool));
     if (!pool->scratch) {
-        free(pool);
+        free_aligned(pool);
         return NULL;
     }
     pool->finished_in = (void *)(pool->scratch + (size_t)threads * THREAD_SCRATCH_BYTES);
@@ -369,5 +369,5 @@ void pool_free(Pool *pool) {
     signal_raise(&pool->more_threads);
     for (int i = 1; i < pool->started_threads; i++) thread_join(pool->members[i].thread);
     unmap(pool->scratch, mapped_bytes(pool));
-    free(pool);
+    free_aligned(pool);
 }

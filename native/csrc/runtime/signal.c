@@ -6,7 +6,7 @@ enum { SPINS_PER_CLOCK_READ = 64 };
 
 void signal_raise(Signal *signal) {
     atomic_fetch_add(&signal->count, 1);
-    if (atomic_load(&signal->sleepers)) wake_sleepers_on_word(&signal->count);
+    if (atomic_load(&signal->sleepers)) wake_sleepers_on_word(&signal->count, signal->name);
 }
 
 bool signal_spin(Signal *signal, unsigned seen, int64_t spin_ns) {
@@ -23,6 +23,6 @@ void signal_wait(Signal *signal, unsigned seen, int64_t spin_ns, int64_t timeout
     if (spin_ns && signal_spin(signal, seen, spin_ns)) return;
     release_tiles();
     atomic_fetch_add(&signal->sleepers, 1);
-    sleep_on_word(&signal->count, seen, timeout_ns);
+    sleep_on_word(&signal->count, signal->name, seen, timeout_ns);
     atomic_fetch_sub(&signal->sleepers, 1);
 }

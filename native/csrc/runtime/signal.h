@@ -14,6 +14,7 @@ enum { LONGEST_SPIN_NS = 30000000 };
 typedef struct {
     atomic_uint count; /* This counts how often the signal was raised. */
     atomic_uint sleepers;
+    _Atomic uint64_t name; /* A signal that other processes raise has one, which its only waiter gives it. */
 } Signal;
 
 INLINE unsigned signal_count(Signal *signal) { return atomic_load(&signal->count); }

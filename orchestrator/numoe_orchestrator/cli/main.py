@@ -9,11 +9,12 @@ from importlib import import_module
 from types import FrameType
 
 from numoe.errors import InputError, NumoeError
+from numoe.platform.console import STOP_SIGNALS, prepare_console
 from numoe_orchestrator.cli.flags import parse
 from numoe_orchestrator.cli.logs import log_only_errors, start_logging
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SIGNAL_STATUS = 128  # A shell adds a signal's number to this.
+_BROKEN_PIPE_STATUS = 141  # A shell gives this for SIGPIPE.
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger("numoe_orchestrator")
@@ -28,7 +29,7 @@ def main() -> int:
     _prepare_process()
     command = None
     try:
-        for stop_signal in _STOP_SIGNALS:
+        for stop_signal in STOP_SIGNALS:
             signal.signal(stop_signal, _interrupt)
         args = parse(sys.argv[1:])
         command = args.command
@@ -45,7 +46,7 @@ def main() -> int:
         return _SIGNAL_STATUS + interruption.signal_number
     except BrokenPipeError:
         _drop_output()
-        return _SIGNAL_STATUS + signal.SIGPIPE
+        return _BROKEN_PIPE_STATUS
     except OSError as error:
         if error.errno not in _OUT_OF_ROOM:
             raise
@@ -64,12 +65,13 @@ def _prepare_process() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Workers are started with exec.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores are the workers'.
+    prepare_console()
     start_logging()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
 
 
 def _interrupt(signal_number: int, _: FrameType | None) -> None:
     # The first signal starts an orderly stop. A second ends the process, and the workers follow it.
-    for stop_signal in _STOP_SIGNALS:
+    for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_DFL)
     raise Interrupted(signal_number)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from numoe import __version__
 from numoe.errors import InputError
+from numoe.platform.console import on_hangup
 from numoe.platform.process_limits import allow_most_open_files
 from numoe.security import Security, refuse_empty_variables
 from numoe_orchestrator.cli import display
@@ -38,7 +39,7 @@ def main(args: Namespace) -> None:
     cache_folder = _cache_folder_of(serve)
     allow_most_open_files()
     if args.api_key_file:
-        signal.signal(signal.SIGHUP, lambda *_: _read_keys_again(args, keyring))
+        on_hangup(lambda: _read_keys_again(args, keyring))
     log_as_a_service(args.log_format)
     if args.log_disable:
         log_only_errors()

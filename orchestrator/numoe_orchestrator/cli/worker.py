@@ -1,14 +1,14 @@
 """`numoe worker` decides its threads as a deployment's CPU worker would, and then becomes the worker."""
 
 import json
-import os
 import sys
 from argparse import Namespace
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 from numoe.errors import InputError
+from numoe.platform.files import cache_home
+from numoe.platform.processes import become
 from numoe.security import Security, refuse_empty_variables
 from numoe_orchestrator.cli.overrides import positive
 from numoe_orchestrator.config.deployment import Placement, Worker
@@ -28,13 +28,13 @@ def main(args: Namespace) -> None:
     settings = {
         "host": _host_fields(hardware, positive(args.threads), args.isa),
         "models": str(args.models) if args.models else None,
-        "cache": str(args.cache or _default_cache_folder()),
+        "cache": str(args.cache or cache_home() / "numoe"),
         "cache_bytes": _cache_bytes(args.cache_size, hardware.memory),
         "json": args.json,
         "until_input_ends": args.until_input_ends,
     }
     command = [sys.executable, "-P", "-m", "numoe_worker", str(args.listen), "--remote", json.dumps(settings)]
-    os.execv(sys.executable, command)
+    become(command)
 
 
 def _check_security(args: Namespace) -> None:
@@ -78,10 +78,6 @@ def _all_cpus(hardware: Hardware) -> tuple[int, ...]:
         for core in node.cores:
             cpus += core
     return tuple(cpus)
-
-
-def _default_cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "numoe")
 
 
 def _cache_bytes(size: str | None, memory: int) -> int:

@@ -12,6 +12,7 @@ from typing import Self
 from numoe.checkpoint.weight_types import Q4_0, WeightType
 from numoe.errors import InputError, NumoeError
 from numoe.plan import WorkerPlan
+from numoe.platform.processes import start_child
 from numoe.platform.topology import last_level_cache_bytes
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.control_pb2 import Tuning
@@ -29,12 +30,11 @@ class Probe:
     """Its process starts at once, so that it is ready by the time that the question is. It answers one question."""
 
     def __init__(self) -> None:
-        self._process = subprocess.Popen(
+        self._process = start_child(
             [sys.executable, "-P", "-m", "numoe_worker.probe"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            process_group=0,
         )
 
     def __enter__(self) -> Self:

@@ -35,11 +35,9 @@ class Address(NamedTuple):
     def check_free(self, flag: str) -> None:
         """Fails now, with the system's reason, rather than after a download."""
         try:
-            family, kind, _, _, address = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)[0]
-            with socket.socket(family, kind) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(address)
+            family, _, _, _, address = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)[0]
+            socket.create_server(address, family=family).close()
         except OSError as error:
-            raise self.cannot_listen(flag, error.strerror) from None
+            raise self.cannot_listen(flag, str(error.strerror).partition(" (while")[0]) from None
         except UnicodeError as error:
             raise self.cannot_listen(flag, error) from None

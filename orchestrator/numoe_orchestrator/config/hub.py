@@ -7,6 +7,7 @@ huggingface_hub is imported only where it is used, because importing it takes a 
 
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from numoe.checkpoint.gguf_splits import splits_of
 from numoe.checkpoint.safetensors_file import weight_files
 from numoe.errors import InputError, NumoeError, UnavailableError
 from numoe.models.reading.folder import read_config
+from numoe.platform.files import grow_sparse
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]{0,64}|[\w./+-]{1,255}\.gguf))?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
@@ -66,7 +68,7 @@ def locate_headers(source: str, scratch: Path) -> Path:
         return folder / Path(files[0]).name
 
     for small_file in _download_small_files(repository, weights=True).glob("*.json"):
-        (folder / small_file.name).symlink_to(small_file)
+        shutil.copy(small_file, folder)
     with _hub_errors(repository):
         for weight_file in weight_files(folder):
             length_field = _download_start(repository, weight_file.name, _SAFETENSORS_LENGTH_BYTES)
@@ -228,7 +230,7 @@ def _make_sparse_copy(repository: str, file: str, header_bytes: int, folder: Pat
 
     with open(folder / Path(file).name, "wb") as copy:
         copy.write(_download_start(repository, file, min(header_bytes, MAX_JSON_BYTES)))
-        copy.truncate(get_hf_file_metadata(hf_hub_url(repository, file)).size)
+        grow_sparse(copy, get_hf_file_metadata(hf_hub_url(repository, file)).size)
 
 
 def _download_start(repository: str, file: str, size: int) -> bytes:

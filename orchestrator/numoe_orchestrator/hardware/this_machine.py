@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from numoe.platform import cgroups, topology
+from numoe.platform.numa_node import NumaNode
 from numoe.platform.processes import allowed_cpus
 from numoe.platform.system_files import ROOT
-from numoe.platform.topology import NumaNode
 from numoe_orchestrator.hardware.machine import Core, Hardware, Node
 
 # The best comes first. This serves estimates only: a worker finds out for itself what it may use.

@@ -7,7 +7,7 @@ import pytest
 
 from numoe.errors import InputError
 from numoe.plan import WorkerPlan
-from numoe.platform.memory import resident_by_node
+from numoe.platform.linux.memory import resident_by_node
 from numoe.platform.topology import last_level_cache_bytes
 from numoe_orchestrator.config.flags.parsing import cpu_mask, cpu_range
 from numoe_orchestrator.hardware.machine import Gpu

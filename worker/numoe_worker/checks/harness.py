@@ -15,7 +15,7 @@ from numoe.graph.builder import Graph, GraphBuilder
 from numoe.graph.rows import Rows, RowsShape
 from numoe.limits import max_page_table_entries
 from numoe.plan import Buffer, WorkerPlan
-from numoe.platform.memory import path_of, shared_memory
+from numoe.platform.files import scratch_file
 from numoe.step import SequenceRows, Step
 from numoe_native import ffi
 from numoe_worker.backends.cpu.backend import CpuBackend
@@ -82,8 +82,8 @@ class Harness:
         self.runtime = Runtime(WorkerPlan("harness", (), threads, exclusive=False, isa=host_isa))
         self.step = ffi.new("NmStep *", {"pages": max_page_table_entries(cache.pages)})
         self.recorder = Recorder(self.step, STEP_ROWS)
-        with shared_memory() as descriptor:
-            checkpoint = _write_checkpoint(path_of(descriptor), tensors)
+        with scratch_file() as path:
+            checkpoint = _write_checkpoint(path, tensors)
             builder = GraphBuilder(checkpoint.tensors, [RowsShape(width) for width in widths])
             graph = builder.finish(build(builder, *builder.inputs))
             self.backend: Backend

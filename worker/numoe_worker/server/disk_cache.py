@@ -7,7 +7,6 @@ Workers may share a cache, but not a folder, since one worker would write to fil
 with the same checkpoint takes FINGERPRINT-1, and so on.
 """
 
-import fcntl
 import re
 import shutil
 from collections.abc import Iterator
@@ -16,11 +15,11 @@ from pathlib import Path
 from typing import TextIO
 
 from numoe.errors import InputError
+from numoe.platform.files import bytes_on_disk, try_to_lock
 
 _FOLDER_NAME = re.compile(r"[0-9a-f]{64}(-\d+)?")
 _LOCK_NAME = ".lock"
 _OWNER_ONLY = 0o700
-_STAT_BLOCK_BYTES = 512
 
 
 class DiskCache:
@@ -104,14 +103,14 @@ class DiskCache:
 
 def _bytes_on_disk(folder: Path) -> int:
     """The files are sparse, so their lengths would say too much."""
-    return sum(file.stat().st_blocks for file in folder.glob("*")) * _STAT_BLOCK_BYTES
+    return sum(map(bytes_on_disk, folder.glob("*")))
 
 
 def _remove_unless_in_use(folder: Path) -> None:
     lock = _try_lock(folder)
     if lock is not None:
         with lock:
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)  # Some systems keep the lock's own file, since it is open.
 
 
 def _try_lock(folder: Path) -> TextIO | None:
@@ -119,9 +118,7 @@ def _try_lock(folder: Path) -> TextIO | None:
     path = folder / _LOCK_NAME
     path.touch(mode=0o600)
     lock = path.open("a")
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if not try_to_lock(lock):
         lock.close()
         return None
     return lock

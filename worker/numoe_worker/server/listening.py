@@ -1,6 +1,5 @@
 """Runs a worker's gRPC server."""
 
-import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ import grpc
 
 from numoe import rpc
 from numoe.limits import MAX_WORKERS
+from numoe.platform.process_limits import end_within
 from numoe.security import Security
 from numoe.v1 import worker_pb2_grpc
 from numoe_worker.executor.runner import Runner
@@ -29,7 +29,7 @@ def listening(
     port = security.listen(server, address)
     server.start()
     yield f"{address.rpartition(':')[0]}:{port}"
-    signal.alarm(_EXIT_SECONDS)  # This ends the process if an orderly exit takes too long.
+    end_within(_EXIT_SECONDS)  # An orderly exit may take too long.
     runner.stop()
     server.stop(None).wait()
     runner.close_links()

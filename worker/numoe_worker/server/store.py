@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from numoe.checkpoint.byte_ranges import ByteRange, digests_of
 from numoe.errors import InputError
+from numoe.platform.files import grow_sparse
 from numoe.v1 import worker_pb2 as pb
 from numoe_worker.server.disk_cache import DiskCache
 
@@ -119,7 +120,7 @@ def _create_sparse_file(path: Path, size: int) -> None:
     """A file that is there already keeps its contents."""
     path.touch(mode=0o600)
     with open(path, "r+b") as file:
-        file.truncate(size)
+        grow_sparse(file, size)
 
 
 def _write_range(folder: Path, byte_range: pb.ByteRange, chunks: Iterator[bytes]) -> None:

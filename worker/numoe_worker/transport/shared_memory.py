@@ -15,7 +15,7 @@ from numoe.graph.rows import FLOAT_BYTES, RowsShape, stride_of
 from numoe.limits import MAX_OUTPUTS, mask_bytes, max_page_table_entries, round_up
 from numoe.partition import Partition
 from numoe.plan import Callee, Plan, Stage
-from numoe.platform.memory import HUGE_PAGE_BYTES, map_shared, prefer_huge_pages
+from numoe.platform.memory import HUGE_PAGE_BYTES, map_shared
 from numoe_native import ffi, lib
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 
@@ -53,13 +53,10 @@ class SharedFile:
 
     def region(self, size: int, wants_huge_pages: bool = False) -> Any:
         """Maps the next `size` bytes. Every worker must ask for the same sizes in the same order."""
-        size = round_up(size, mmap.PAGESIZE)
+        size = round_up(size, mmap.ALLOCATIONGRANULARITY)
         if wants_huge_pages:
             self._size = round_up(self._size, HUGE_PAGE_BYTES)
-        mapping = map_shared(self._descriptor, self._size, size)
-        if wants_huge_pages:
-            prefer_huge_pages(mapping)
-        region = ffi.from_buffer(mapping)
+        region = ffi.from_buffer(map_shared(self._descriptor, self._size, size, wants_huge_pages))
         self._size += size
         self._regions.append(region)
         return region

@@ -5,15 +5,16 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import send_handle
 
 import grpc
 
 from numoe import rpc
 from numoe.errors import UnavailableError
+from numoe.platform.processes import kill_process, send_descriptor
 from numoe.v1 import worker_pb2 as pb
 
 _EXIT_SECONDS = 3
@@ -28,13 +29,14 @@ class LineProcess:
         self.pid = 0
         self.spawned: subprocess.Popen[bytes] | None = None  # This may be a wrapper around the process.
         self._socket = line
-        self._line = Connection(os.dup(line.fileno()))
+        self._line = Connection(line.dup().detach())
         self._replies: asyncio.Queue[pb.LineReply | None] = asyncio.Queue()  # None follows the last reply.
         self._has_hung_up = asyncio.Event()
         self._is_killed = False
         self._is_reaped = False
         self._status: int | None = None
-        asyncio.get_running_loop().add_reader(self._line, self._read)
+        reading = (Connection(line.dup().detach()), asyncio.get_running_loop())
+        threading.Thread(target=self._read_all, args=reading, name="line", daemon=True).start()
 
     @property
     def is_alive(self) -> bool:
@@ -45,7 +47,7 @@ class LineProcess:
         with suppress(OSError):
             self._line.send_bytes(request.SerializeToString())
             for descriptor in descriptors:
-                send_handle(self._line, descriptor, self.pid)
+                send_descriptor(self._line, descriptor, self.pid)
 
     async def receive(self, seconds: float) -> pb.LineReply:
         """Raises if the process fails or dies. It is killed if it says nothing in time."""
@@ -77,8 +79,7 @@ class LineProcess:
     def kill(self) -> None:
         self._is_killed = True
         if self.pid and not self._has_hung_up.is_set():
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
+            kill_process(self.pid)
         if self.spawned:
             self.spawned.kill()
 
@@ -91,6 +92,8 @@ class LineProcess:
                 await self._ends_in_time()
         finally:
             self._hang_up()
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # This ends the thread that reads.
             self._line.close()
             self._socket.close()
 
@@ -122,17 +125,19 @@ class LineProcess:
             self._status = os.waitstatus_to_exitcode(status)
         return self._is_reaped
 
-    def _read(self) -> None:
-        try:
-            reply = pb.LineReply.FromString(self._line.recv_bytes())
-        except (EOFError, OSError):
-            self._hang_up()
-            return
+    def _read_all(self, line: Connection, loop: asyncio.AbstractEventLoop) -> None:
+        """This runs on a thread, because not every system's event loop can watch a socket that others write to."""
+        with line, suppress(RuntimeError):  # The loop may have been closed.
+            with suppress(EOFError, OSError):
+                while True:
+                    loop.call_soon_threadsafe(self._take, pb.LineReply.FromString(line.recv_bytes()))
+            loop.call_soon_threadsafe(self._hang_up)
+
+    def _take(self, reply: pb.LineReply) -> None:
         self.pid = reply.pid or self.pid
         self._replies.put_nowait(reply)
 
     def _hang_up(self) -> None:
         if not self._has_hung_up.is_set():
-            asyncio.get_running_loop().remove_reader(self._line)
             self._has_hung_up.set()
             self._replies.put_nowait(None)

@@ -15,7 +15,7 @@ import grpc
 
 from numoe import rpc
 from numoe.errors import InputError, UnavailableError
-from numoe.platform.processes import adopt_orphans, allow_cpus, new_local_address
+from numoe.platform.processes import CAN_FORK, adopt_orphans, allow_cpus, new_local_address, start_with_line
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1 import worker_pb2_grpc
 from numoe_orchestrator.cluster.launchers import Connection
@@ -35,6 +35,7 @@ class Holder:
     def __init__(self, process: LineProcess) -> None:
         self.is_loaded = False
         self._is_loading = False
+        self._has_become_worker = False
         self._process = process
 
     @classmethod
@@ -56,7 +57,7 @@ class Holder:
 
     @property
     def can_fork(self) -> bool:
-        return self._process.is_alive and not self._is_loading
+        return self._process.is_alive and not self._is_loading and not self._has_become_worker
 
     async def load(
         self, request: pb.LoadRequest, shared_memory: int, on_progress: Callable[[pb.LoadProgress], None]
@@ -87,10 +88,17 @@ class Holder:
     async def fork_worker(self, shared_memory: int, epoch: int = 0) -> AsyncIterator[LocalWorker]:
         """Gives a worker that is listening. It has the holder's plan, if there is one."""
         start = pb.WorkerStart(address=new_local_address(), token=secrets.token_hex(16), epoch=epoch)
-        process = await self._fork(pb.HolderRequest(fork_worker=start), shared_memory)
+        request = pb.HolderRequest(fork_worker=start)
+        if CAN_FORK:
+            process = await self._fork(request, shared_memory)
+        else:
+            self._has_become_worker = True
+            process = self._process
+            process.send(request, [shared_memory])
         try:
-            await process.receive(_START_SECONDS)
-            async with grpc.aio.insecure_channel(start.address, rpc.CHANNEL_OPTIONS) as channel:
+            listening = await process.receive(_START_SECONDS)
+            address = listening.address if start.address.endswith(":0") else start.address
+            async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
                 yield LocalWorker(process, channel, start.token)
         finally:
             await process.close()
@@ -121,13 +129,8 @@ async def local_worker(name: str, shared_memory: int) -> AsyncIterator[LocalWork
 def _spawn(line: socket.socket) -> subprocess.Popen[bytes]:
     wrapper = os.environ.get("NUMOE_WORKER_WRAPPER", "")  # This may be a profiler or an emulator.
     try:
-        return subprocess.Popen(
-            [*shlex.split(wrapper), sys.executable, "-P", "-m", "numoe_worker", "--holder"],
-            stdin=line.fileno(),
-            stdout=subprocess.DEVNULL,
-            process_group=0,  # Ctrl-C is for the orchestrator alone.
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-        )
+        command = [*shlex.split(wrapper), sys.executable, "-P", "-m", "numoe_worker", "--holder"]
+        return start_with_line(command, line, env={**os.environ, "OPENBLAS_NUM_THREADS": "1"})
     except (OSError, ValueError) as error:
         if wrapper:
             raise InputError(f"Cannot run NUMOE_WORKER_WRAPPER: {error}.") from None

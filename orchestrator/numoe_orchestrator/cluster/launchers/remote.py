@@ -156,7 +156,8 @@ async def _deliveries(manifest: pb.Manifest, indices: list[int], files: dict[str
     for index in indices:
         byte_range = manifest.ranges[index]
         with open(files[byte_range.file], "rb") as file:
+            file.seek(byte_range.offset)
             for done in range(0, byte_range.size, _CHUNK_BYTES):
                 size = min(_CHUNK_BYTES, byte_range.size - done)
-                chunk = await asyncio.to_thread(os.pread, file.fileno(), size, byte_range.offset + done)
+                chunk = await asyncio.to_thread(file.read, size)
                 yield pb.Delivery(chunk=chunk)

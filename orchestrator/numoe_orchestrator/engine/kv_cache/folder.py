@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from numoe.errors import InputError
+from numoe.platform.files import own_user
 
 _ENTRY = re.compile(r"[0-9a-f]{32}-[0-9a-f]{40}\.kv")
 _UNFINISHED = re.compile(r"[0-9a-f]{32}\.kv-unfinished")
@@ -32,6 +33,7 @@ class EntryFolder:
     def __init__(self, path: Path, limit: int) -> None:
         self.path = path.absolute()
         self.limit = limit
+        self._user = own_user("--cache-dir")
         self._thread = ThreadPoolExecutor(1, "cache-folder")
         self._sizes: OrderedDict[str, int] = OrderedDict()  # The least recently used entry is first.
         try:
@@ -93,7 +95,7 @@ class EntryFolder:
                     _delete([Path(file)])
                 elif _ENTRY.fullmatch(file.name) and file.is_file(follow_symlinks=False):
                     status = file.stat()
-                    if status.st_uid == os.geteuid():  # Another user's entry could put words into a prompt.
+                    if status.st_uid == self._user:  # Another user's entry could put words into a prompt.
                         found.append((status.st_mtime_ns, file.name, status.st_size))
         self._sizes.update((name, size) for _, name, size in sorted(found))
 

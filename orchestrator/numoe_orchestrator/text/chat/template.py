@@ -9,6 +9,7 @@ from typing import Any
 
 from numoe.errors import InputError, UnavailableError
 from numoe.platform.process_limits import OUT_OF_CPU_TIME
+from numoe.platform.processes import start_child
 from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
 
 MAX_CPU_SECONDS = 3
@@ -78,12 +79,11 @@ class Template:
 
 
 def _start() -> _Process:
-    return subprocess.Popen(
+    return start_child(
         [sys.executable, "-P", "-m", f"{__package__}.template_process"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        process_group=0,  # A Ctrl-C at the terminal must not reach it.
     )
 
 

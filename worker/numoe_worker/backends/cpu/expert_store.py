@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from numoe.limits import EXPERT_MEMORY_ROWS, round_up, staging_bytes
-from numoe.platform.memory import open_uncached
+from numoe.platform.files import native_file, open_uncached
 from numoe_native import ffi, lib
 from numoe_worker.backends.host.loading import TensorSlice
 from numoe_worker.backends.host.memory import CACHE_LINE_BYTES, Arena
@@ -58,4 +58,10 @@ class ExpertStore:
         if matrix.path not in self._files:
             self._files[matrix.path] = open_uncached(matrix.path)
         tensor = matrix.tensor
-        return matrix.target, tensor.type.number, self._files[matrix.path].fileno(), matrix.offset, tensor.column_bytes
+        return (
+            matrix.target,
+            tensor.type.number,
+            native_file(self._files[matrix.path]),
+            matrix.offset,
+            tensor.column_bytes,
+        )

@@ -16,7 +16,7 @@ class WeightMemory:
     """For each plan, call `start_plan`, then `place` for every weight, then `free_the_rest`, and then `note_filled`."""
 
     def __init__(self) -> None:
-        self._arena = Arena()
+        self._arena = Arena(will_be_filled=True)
         self._filled: dict[Hashable, range] = {}  # The values are addresses.
         self._placed: dict[Hashable, range] = {}
 

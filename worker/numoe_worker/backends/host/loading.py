@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from numoe.checkpoint.contents import float_columns, raw_columns
 from numoe.checkpoint.tensor import Tensor
 from numoe.checkpoint.weight_types import F32
-from numoe.platform.memory import drop_from_cache
+from numoe.platform.files import drop_from_cache, native_file
 from numoe.platform.processes import allow_cpus
 from numoe.platform.topology import unused_memory_on
 from numoe_native import ffi, lib
@@ -51,11 +51,17 @@ def load_slices(runtime: Runtime, slices: Sequence[TensorSlice]) -> Iterator[int
     with ExitStack() as stack:
 
         @cache
-        def descriptor(path: Path) -> int:
-            return stack.enter_context(open(path, "rb", buffering=0)).fileno()
+        def opened(path: Path) -> IO[bytes]:
+            return stack.enter_context(open(path, "rb", buffering=0))
 
         def source_in_file(each: TensorSlice) -> _Source:
-            return each.target, each.tensor.type.number, descriptor(each.path), each.offset, each.tensor.column_bytes
+            return (
+                each.target,
+                each.tensor.type.number,
+                native_file(opened(each.path)),
+                each.offset,
+                each.tensor.column_bytes,
+            )
 
         # A new thread would keep the one CPU that the thread which starts it is pinned to.
         pool = ThreadPoolExecutor(runtime.threads, initializer=allow_cpus, initargs=(runtime.cpus,))
@@ -70,7 +76,7 @@ def load_slices(runtime: Runtime, slices: Sequence[TensorSlice]) -> Iterator[int
                 _fill(runtime, list(pool.map(_source_in_memory, chunks[first : first + runtime.threads])))
             for each in batch:
                 if drops_file and not each.tensor.recipe:
-                    drop_from_cache(descriptor(each.path), each.offset, len(each.columns) * each.tensor.column_bytes)
+                    drop_from_cache(opened(each.path), each.offset, len(each.columns) * each.tensor.column_bytes)
             yield sum(each.size for each in batch)
 
 

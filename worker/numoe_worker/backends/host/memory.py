@@ -1,6 +1,5 @@
 """Memory that costs nothing until it is touched."""
 
-import mmap
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,14 +13,15 @@ _REGION_BYTES = 256 << 20
 
 
 class _Region(NamedTuple):
-    mapping: mmap.mmap
+    mapping: Any
     addresses: range
 
 
 class Arena:
     """Hands out zeroed memory, which lives as long as the arena does."""
 
-    def __init__(self) -> None:
+    def __init__(self, will_be_filled: bool = False) -> None:
+        self._will_be_filled = will_be_filled
         self.allocated = 0
         self._regions: list[_Region] = []
         self._next = 0
@@ -50,7 +50,7 @@ class Arena:
 
     def _grow(self, size: int) -> None:
         try:
-            mapping = reserve_private(size + HUGE_PAGE_BYTES)
+            mapping = reserve_private(size + HUGE_PAGE_BYTES, self._will_be_filled)
         except OSError as error:
             raise InputError(f"Cannot set aside {size >> 20} MiB: {error.strerror}. Lower -c or -ub.") from None
         start = address_of(ffi.from_buffer(mapping))

@@ -1,4 +1,4 @@
-"""The `webgpu` backend: WGSL shaders through wgpu, on Vulkan."""
+"""The `webgpu` backend: WGSL shaders through wgpu, on Vulkan or Direct3D 12."""
 
 import os
 from functools import cache
@@ -8,13 +8,14 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from numoe.errors import InputError
+from numoe.platform.machine import GPU_APIS, free_video_memory
 from numoe_worker.backends.gpu.device import Found, WeightCopy
 from numoe_worker.backends.gpu.rates import TRIAL_BYTES, bytes_per_second
+from numoe_worker.backends.gpu.webgpu.adapters import each_card_once
 from numoe_worker.backends.gpu.webgpu.device import WebGpuDevice, largest_binding
 from numoe_worker.backends.gpu.webgpu.vulkan_memory import free_bytes
 
 _COPIES = 8
-_ADAPTER_RANKS = {"DiscreteGPU": 0, "IntegratedGPU": 1, "Unknown": 2, "CPU": 3}  # The lowest is preferred.
 
 
 def find_gpus() -> list[Found]:
@@ -23,7 +24,7 @@ def find_gpus() -> list[Found]:
             "WebGPU finds no adapter. Install your GPU's Vulkan driver, or mesa-vulkan-drivers for a software one. "
             "Under WSL, an NVIDIA card wants --gpu cuda."
         )
-    free_by_model = free_bytes()
+    free_by_model = free_bytes() | free_video_memory()
     gpus = []
     for adapter in _adapters():
         info = adapter.info
@@ -63,11 +64,6 @@ def open_device(number: int) -> WebGpuDevice:
 
 @cache
 def _adapters() -> list[Any]:
-    """Lists only Vulkan's adapters. OpenGL would list each device again, and Linux has no other API."""
     os.environ.setdefault("NODEVICE_SELECT", "1")  # Mesa's device-select layer looks for a display, and complains.
-    set_instance_extras(backends=["Vulkan"])
-    return sorted(wgpu.gpu.enumerate_adapters_sync(), key=_rank)
-
-
-def _rank(adapter: Any) -> int:
-    return _ADAPTER_RANKS.get(adapter.info["adapter_type"], _ADAPTER_RANKS["Unknown"])
+    set_instance_extras(backends=list(GPU_APIS))
+    return each_card_once(wgpu.gpu.enumerate_adapters_sync())

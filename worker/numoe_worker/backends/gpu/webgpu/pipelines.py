@@ -48,7 +48,7 @@ def _source(names: tuple[str, ...], constants: Constants) -> str:
 def _read_shaders(names: tuple[str, ...]) -> tuple[str, frozenset[str]]:
     """Returns the files' code without comments, and the identifiers in it."""
     folder = files(__package__) / "shaders"
-    text = "".join((folder / f"{name}.wgsl").read_text() for name in names)
+    text = "".join((folder / f"{name}.wgsl").read_text("utf-8") for name in names)
     code = re.sub(r"//.*", "", text)
     return code, frozenset(re.findall(r"\w+", code))
 

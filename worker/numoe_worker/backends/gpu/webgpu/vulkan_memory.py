@@ -4,6 +4,8 @@ from typing import Any
 
 import cffi
 
+from numoe.platform.machine import VULKAN_LIBRARY
+
 _DECLARATIONS = """
 typedef struct { int type; void *next; char *name; uint32_t version; char *engine; uint32_t engine_version, api; } App;
 typedef struct { int type; void *next; uint32_t flags; App *app;
@@ -35,7 +37,7 @@ def free_bytes() -> dict[tuple[int, int], list[int]]:
     ffi: Any = cffi.FFI()
     ffi.cdef(_DECLARATIONS)
     try:
-        vulkan = ffi.dlopen("libvulkan.so.1")
+        vulkan = ffi.dlopen(VULKAN_LIBRARY)
     except OSError:
         return {}
     app = ffi.new("App *", {"type": _APP_TYPE, "api": _VERSION_1_1})

@@ -210,7 +210,8 @@ def build_for_windows() -> None:
     objects = compile_units(
         [*compiler, *shlex.split(os.environ.get("CFLAGS", ""))], units | {SOURCES / "platform" / "windows.c": []}
     )
-    link = ("-shared", "-static", "-fuse-ld=lld", "-lsynchronization")
+    link = ["-shared", "-static", "-fuse-ld=lld", "-lsynchronization"]
+    link += [f"-L{folder}" for folder in Path("/usr/lib/gcc/x86_64-w64-mingw32").glob("*")]  # Clang 14 misses Debian's.
     subprocess.run([*compiler, *map(str, objects), *link, "-o", str(WINDOWS_LIBRARY)], check=True)
 
 

@@ -40,7 +40,9 @@ def build_zip(wheel: Path, python: Path) -> Path:
     name = f"numoe-{__version__}-windows-x64"
     folder = WORK / name
     shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(python, folder / "python", ignore=shutil.ignore_patterns(*_LEFT_OUT, "lib", "bin", "share", "site-packages"))
+    shutil.copytree(
+        python, folder / "python", ignore=shutil.ignore_patterns(*_LEFT_OUT, "lib", "bin", "share", "site-packages")
+    )
     for library in (python / "Library" / "bin").glob("*.dll"):
         if not any(library.match(pattern) for pattern in _LEFT_OUT):
             shutil.copy(library, folder / "python")

@@ -26,7 +26,11 @@ class Wine:
 
     @property
     def env(self):
-        settings = {"WINEDEBUG": "-all", "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=", "LC_ALL": "C.UTF-8"}
+        settings = {
+            "WINEDEBUG": "-all",
+            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,wbemprox=",
+            "LC_ALL": "C.UTF-8",
+        }
         return {**os.environ, **settings, "WINEPREFIX": str(BUILD / "wine")}
 
     def command(self, *words):
@@ -36,7 +40,9 @@ class Wine:
 
     def start(self, *words, prefix=()):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([*prefix, *self.command(*words)], env=self.env, encoding="utf-8", **pipes)
+        return subprocess.Popen(
+            [*prefix, *self.command(*words)], env=self.env, encoding="utf-8", errors="replace", **pipes
+        )
 
     def output(self, *words, prefix=()):
         with self.start(*words, prefix=prefix) as process:
@@ -49,12 +55,11 @@ def windows_path(path):
     return "Z:" + str(path).replace("/", "\\")
 
 
-def unpacked(parent, is_built=False):
+def unpacked(parent):
     missing = [program for program in _PROGRAMS if not shutil.which(program)]
     if missing:
         pytest.skip(f"it needs {', '.join(missing)}")
-    if not is_built:
-        subprocess.run(["make", "-s", "windows"], cwd=ROOT, check=True)
+    subprocess.run(["make", "-s", "windows"], cwd=ROOT, check=True)
     name = f"numoe-{__version__}-windows-x64"
     with zipfile.ZipFile(ROOT / "dist" / f"{name}.zip") as archive:
         archive.extractall(parent / "Mes modèles à moi")
@@ -62,7 +67,21 @@ def unpacked(parent, is_built=False):
 
     # Windows has these two libraries itself.
     shutil.copy(next(BUILD.glob("windows/python-*/ucrtbase.dll")), wine.folder / "python")
-    build = ["x86_64-w64-mingw32-gcc", "-shared", "-xc", "-", "-ladvapi32", "-o", wine.folder / "python/bcryptprimitives.dll"]
+    build = [
+        "x86_64-w64-mingw32-gcc",
+        "-shared",
+        "-xc",
+        "-",
+        "-ladvapi32",
+        "-o",
+        wine.folder / "python/bcryptprimitives.dll",
+    ]
     subprocess.run(build, input=_RANDOM_SOURCE, text=True, check=True)
-    subprocess.run(["wineboot"], env=wine.env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+    subprocess.run(
+        ["wine", "winecfg", "-v", "win10"],
+        env=wine.env,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        check=True,
+    )
     return wine

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from numoe.platform.console import STOP_SIGNALS
+from numoe.platform.console import STOP_SIGNALS, prepare_console
 from numoe.platform.processes import inherited_line
 from numoe.security import Security
 from numoe.v1 import worker_pb2 as pb
@@ -53,6 +53,7 @@ def _announce(line: str) -> None:
 
 
 if __name__ == "__main__":
+    prepare_console()
     match sys.argv[1:]:
         case [address, "--remote", settings]:
             _serve_remote(address, json.loads(settings))

@@ -80,7 +80,8 @@ def start_with_line(command: Sequence[str], line: socket.socket, env: Mapping[st
 
 
 def inherited_line() -> Connection:
-    return Connection(int(os.environ[_LINE_VARIABLE]))
+    """Duplicating the handle makes it known to this process's Winsock."""
+    return Connection(socket.dup(int(os.environ[_LINE_VARIABLE])))
 
 
 def send_descriptor(line: Connection, descriptor: int, pid: int) -> None:

@@ -6,6 +6,7 @@ PROMPT ?= Explain in three sentences what a mixture-of-experts language model is
 BIN := $(VENV)/bin
 WHEELS := build/wheels
 SOURCES := native:orchestrator:worker
+PACKAGED := pyproject.toml numoe native orchestrator worker deploy/windows
 FORMATTED_C := $(shell find native/csrc tests/native tests/amxsim -name '*.[ch]')
 export MODEL PROMPT
 
@@ -42,6 +43,7 @@ lint: kernels $(VENV)/dev-installed $(VENV)/installed
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED_C)
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/windows $(wildcard numoe/platform/*.py numoe/platform/windows/*.py)
 	$(BIN)/lint-imports
 
 format: $(VENV)/dev-installed
@@ -56,8 +58,11 @@ fuzz: kernels $(VENV)/dev-installed $(VENV)/installed
 	$(BIN)/pip install --quiet --group fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
-windows: $(VENV)/made
+windows: build/windows/made
+
+build/windows/made: $(VENV)/made $(shell find $(PACKAGED) -type f ! -name '*.pyc' ! -name 'libnumoe.*' ! -name '_declarations.py')
 	PYTHONPATH=. $(BIN)/python deploy/windows/package.py
+	touch $@
 
 # These are for a machine that has no network. WHEELS_PYTHON is its Python's version.
 wheels: $(VENV)/made

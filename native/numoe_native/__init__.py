@@ -8,11 +8,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from numoe.platform.machine import LIBRARY_ENDING
+_LIBRARY_NAMES = {"posix": "libnumoe.so", "nt": "libnumoe.dll"}
 
 ffi: Any = import_module("numoe_native._declarations").ffi
 lib: Any = ffi.dlopen(
-    os.environ.get("NUMOE_NATIVE_LIBRARY") or str(Path(__file__).with_name(f"libnumoe{LIBRARY_ENDING}"))
+    os.environ.get("NUMOE_NATIVE_LIBRARY") or str(Path(__file__).with_name(_LIBRARY_NAMES[os.name]))
 )
 
 # The instruction sets are in order of preference. NM_AVX512_VNNI is named "avx512-vnni".

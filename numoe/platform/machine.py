@@ -9,7 +9,6 @@ else:
 
 DEVICE_FOLDER = _system.DEVICE_FOLDER
 GPU_APIS = _system.GPU_APIS
-LIBRARY_ENDING = _system.LIBRARY_ENDING
 VULKAN_LIBRARY = _system.VULKAN_LIBRARY
 cpu_name = _system.cpu_name
 current_cpu = _system.current_cpu

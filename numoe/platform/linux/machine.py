@@ -6,7 +6,6 @@ from pathlib import Path
 
 DEVICE_FOLDER = Path("/dev")
 GPU_APIS = ("Vulkan",)  # These are wgpu's names. OpenGL would only list each card again.
-LIBRARY_ENDING = ".so"
 VULKAN_LIBRARY = "libvulkan.so.1"
 
 # For each GPU backend, these are the device files of the drivers that it can use. dxg is WSL's.

@@ -1,11 +1,8 @@
 """The calls of Windows that the layer makes."""
 
 import ctypes
-import sys
 from functools import cache
 from typing import Any
-
-assert sys.platform == "win32"
 
 _HANDLE = ctypes.c_ssize_t  # Handles are plain numbers here, so that they can be sent to other processes.
 _POINTER = ctypes.c_void_p

@@ -8,8 +8,6 @@ from collections.abc import Callable
 
 from numoe.platform.windows.api import attempt
 
-assert sys.platform == "win32"
-
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)  # Closing the console sends the last.
 
 _STANDARD_OUTPUT = -11

@@ -4,7 +4,6 @@ import ctypes
 import io
 import msvcrt
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +12,6 @@ from typing import IO, Any
 
 from numoe.errors import InputError
 from numoe.platform.windows.api import attempt, call, quads
-
-assert sys.platform == "win32"
 
 _READ = 0x80000000
 _SHARE_READS_AND_WRITES = 3

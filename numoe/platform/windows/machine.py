@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 import winreg
 from pathlib import Path
 
@@ -10,11 +9,8 @@ from numoe.platform.windows import memory, video_memory
 from numoe.platform.windows.api import attempt
 from numoe.platform.windows.processor_records import GROUP_CPUS
 
-assert sys.platform == "win32"
-
 DEVICE_FOLDER = Path(os.environ["SYSTEMROOT"], "System32")
 GPU_APIS = ("Vulkan", "DX12")
-LIBRARY_ENDING = ".dll"
 VULKAN_LIBRARY = "vulkan-1.dll"
 
 _GPU_LIBRARIES = {"cuda": "nvcuda.dll", "webgpu": "d3d12.dll"}

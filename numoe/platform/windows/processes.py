@@ -16,8 +16,6 @@ from numoe.platform.windows.jobs import KILL_ON_CLOSE, join_new_job
 from numoe.platform.windows.processor_records import GROUP_CPUS, cpus_in, masks_of
 from numoe.platform.windows.topology import processors
 
-assert sys.platform == "win32"
-
 CAN_FORK = False
 
 _LINE_VARIABLE = "NUMOE_LINE_HANDLE"

@@ -3,13 +3,10 @@
 import ctypes
 import itertools
 import struct
-import sys
 import uuid
 from typing import Any
 
 from numoe.platform.windows.api import quads
-
-assert sys.platform == "win32"
 
 _FACTORY_1 = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387").bytes_le
 _ADAPTER_3 = uuid.UUID("645967a4-1392-4310-a798-8053ce3e93fd").bytes_le

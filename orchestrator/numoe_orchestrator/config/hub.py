@@ -230,7 +230,7 @@ def _make_sparse_copy(repository: str, file: str, header_bytes: int, folder: Pat
 
     with open(folder / Path(file).name, "wb") as copy:
         copy.write(_download_start(repository, file, min(header_bytes, MAX_JSON_BYTES)))
-        grow_sparse(copy, get_hf_file_metadata(hf_hub_url(repository, file)).size)
+        grow_sparse(copy, get_hf_file_metadata(hf_hub_url(repository, file)).size or copy.tell())
 
 
 def _download_start(repository: str, file: str, size: int) -> bytes:

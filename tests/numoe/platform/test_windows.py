@@ -82,7 +82,7 @@ def running(wine, *words, stop=signal.SIGINT, prefix=()):
             line = process.stdout.readline()
             assert line, process.stderr.read()
             yield json.loads(line)
-            (first,) = processes_of(wine, "numoe_orchestrator")
+            (first,) = processes_of(wine, f"numoe_orchestrator {words[0]}")
             first.send_signal(stop)
             deadline = time.monotonic() + 30
             while processes_of(wine) and time.monotonic() < deadline:
@@ -131,6 +131,7 @@ class TestUnderWine:
             assert {each.pid for each in client.status().workers} != old
 
     def test_webgpu_is_right_on_vulkan(self, wine, granite):
+        subprocess.run(["wineserver", "-w"], env=wine.env, check=True)  # Wine keeps the display that it started with.
         words = ("serve", *ANY_PORTS, "-m", granite.gguf, "--gpu", "webgpu", "-ngl", 99, "--cpu-moe", "-c", 256)
         with running(wine, *words, prefix=("xvfb-run", "-a")) as ports, Client(ports["grpc"]) as client:
             assert "webgpu" in {each.kind for each in client.status().workers}

@@ -44,6 +44,9 @@ def timed(adapter: Any, gpu: Found) -> Found:
     """An adapter that has no room for the trial is left as it is."""
     try:
         device = WebGpuDevice(adapter)
+    except (RuntimeError, wgpu.GPUError):
+        return gpu._replace(obstacle="its driver lists it, but does not open it")
+    try:
         size = min(TRIAL_BYTES, device.largest)
         source = device.allocate(size)
         target = device.allocate(size)

@@ -82,7 +82,7 @@ def test_a_damaged_header_opens_or_is_refused(granite, scratch, damage):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda out: out.add_string("general.architecture", "mamba"), "architecture 'mamba'.*granitemoe, llama"),
+        (lambda out: out.add_string("general.architecture", "mamba"), "architecture 'mamba'.*granitemoe, .*llama"),
         (lambda out: out.add_string("general.architecture", "clip"), "vision projector"),
         (lambda out: out.add_type("adapter"), "an adapter"),
         (lambda out: out.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE), "rope scaling 'longrope'"),

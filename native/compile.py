@@ -31,7 +31,10 @@ FLAGS = [
     *("-ffp-contract=fast", "-fno-math-errno", "-Wall", "-Wextra", "-iquote", str(SOURCES)),
 ]
 LINUX_FLAGS = ["-fPIC", "-pthread"]
-WINDOWS_TARGET = "--target=x86_64-w64-mingw32"  # MinGW's GCC does not align the stack for AVX, so this is for Clang.
+WINDOWS_COMPILER = "x86_64-w64-mingw32-gcc"  # Clang 14's products have a third of the speed of GCC's.
+# MinGW's GCC does not align the stack for AVX, so the assembler makes every move of a vector an unaligned one.
+# It also knows no visibility.
+WINDOWS_FLAGS = ["-Wa,-muse-unaligned-vector-move", "-Wno-attributes"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 AVX512_VNNI = [*AVX512, "-mavx512vnni"]
@@ -121,7 +124,7 @@ def compile_unit(command: Sequence[str], source: Path) -> Path:
 
 def compile_units(compiler: Sequence[str], units: Mapping[Path, Sequence[str]]) -> list[Path]:
     OBJECTS.mkdir(parents=True, exist_ok=True)
-    flags = FLAGS if WINDOWS_TARGET in compiler else [*FLAGS, *LINUX_FLAGS]
+    flags = [*FLAGS, *(WINDOWS_FLAGS if compiler[0] == WINDOWS_COMPILER else LINUX_FLAGS)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()) as pool:
         return list(pool.map(lambda path: compile_unit([*compiler, *flags, *units[path]], path), units))
 
@@ -199,19 +202,17 @@ def build_for_every_cpu() -> None:
 
 def build_for_windows() -> None:
     """This works on Linux too. The library needs only DLLs that are part of Windows."""
-    compiler = [*shlex.split(os.environ.get("WINDOWS_CC", "clang")), WINDOWS_TARGET]
-    if not shutil.which(compiler[0]):
+    if not shutil.which(WINDOWS_COMPILER):
         sys.exit(
-            "Building numoe for Windows needs Clang with MinGW's headers. On Windows, install llvm-mingw and put its "
-            "bin folder on the PATH. On Debian, install clang, lld and gcc-mingw-w64-x86-64-win32."
+            f"Building numoe for Windows needs {WINDOWS_COMPILER}, version 12 or later. On Windows, install MinGW-w64, "
+            "as from WinLibs or MSYS2, and put it on the PATH. On Debian, install gcc-mingw-w64-x86-64-win32."
         )
     write_declarations()
+    compiler = [WINDOWS_COMPILER, *shlex.split(os.environ.get("CFLAGS", ""))]
     units = {path: flags for path, flags in units_for("x86_64").items() if path.parent.name != "platform"}
-    objects = compile_units(
-        [*compiler, *shlex.split(os.environ.get("CFLAGS", ""))], units | {SOURCES / "platform" / "windows.c": []}
-    )
-    link = ["-shared", "-static", "-fuse-ld=lld", "-lsynchronization"]
-    link += [f"-L{folder}" for folder in Path("/usr/lib/gcc/x86_64-w64-mingw32").glob("*")]  # Clang 14 misses Debian's.
+    units[SOURCES / "isa" / "isa.c"] = ["-DNM_HAS_EVERY_ISA"]  # MinGW's weak symbols do not link.
+    objects = compile_units(compiler, units | {SOURCES / "platform" / "windows.c": []})
+    link = ("-shared", "-static", "-lsynchronization")
     subprocess.run([*compiler, *map(str, objects), *link, "-o", str(WINDOWS_LIBRARY)], check=True)
 
 

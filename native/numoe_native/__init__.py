@@ -11,9 +11,7 @@ from typing import Any
 _LIBRARY_NAMES = {"posix": "libnumoe.so", "nt": "libnumoe.dll"}
 
 ffi: Any = import_module("numoe_native._declarations").ffi
-lib: Any = ffi.dlopen(
-    os.environ.get("NUMOE_NATIVE_LIBRARY") or str(Path(__file__).with_name(_LIBRARY_NAMES[os.name]))
-)
+lib: Any = ffi.dlopen(os.environ.get("NUMOE_NATIVE_LIBRARY") or str(Path(__file__).with_name(_LIBRARY_NAMES[os.name])))
 
 # The instruction sets are in order of preference. NM_AVX512_VNNI is named "avx512-vnni".
 ISAS: dict[str, int] = {

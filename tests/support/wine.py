@@ -17,7 +17,7 @@ _RANDOM_SOURCE = """
 int SystemFunction036(void *buffer, unsigned long size);
 __declspec(dllexport) int ProcessPrng(void *buffer, unsigned long long size) { return SystemFunction036(buffer, size); }
 """
-_PROGRAMS = ("wine", "xvfb-run", "micromamba", "clang", "ld.lld", "x86_64-w64-mingw32-gcc")
+_PROGRAMS = ("wine", "xvfb-run", "micromamba", "x86_64-w64-mingw32-gcc")
 
 
 @dataclass

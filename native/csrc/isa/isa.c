@@ -4,7 +4,12 @@
 #include "platform/platform.h"
 
 /* A build may leave out the files of any instruction set. The address of a weak symbol is then NULL. */
+#ifdef NM_HAS_EVERY_ISA
+#define OPTIONAL
+#pragma GCC diagnostic ignored "-Waddress"
+#else
 #define OPTIONAL __attribute__((weak, visibility("hidden")))
+#endif
 extern const Kernels avx512_vnni_kernels OPTIONAL;
 extern const Kernels avx512_kernels OPTIONAL;
 extern const Kernels avx_vnni_kernels OPTIONAL;
@@ -27,7 +32,9 @@ const Kernels *kernels_of(NmIsa isa) {
     case NM_AVX_VNNI: return &avx_vnni_kernels;
     case NM_AVX2: return &avx2_kernels;
     case NM_SSE4: return &sse4_kernels;
+#ifdef __aarch64__
     case NM_NEON: return &neon_kernels;
+#endif
     default: return &portable_kernels;
     }
 }

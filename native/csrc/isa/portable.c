@@ -16,9 +16,5 @@ INLINE Ints dot_add(Ints partial, Words codes, Words values) {
 
 INLINE Ints dot_finish(Ints partial) { return ((Ints)((Words)partial << 16) >> 16) + (partial >> 16); }
 
-#ifdef __clang__ /* It leaves one loop of these kernels rolled, which costs only speed. */
-#pragma clang diagnostic ignored "-Wpass-failed"
-#endif
-
 #define KERNELS portable_kernels
 #include "kernels/table.h"

@@ -86,6 +86,7 @@ nodes = st.lists(st.sampled_from([(4, 128), (32, 128)]), min_size=1, max_size=2)
 machines = st.builds(machine, nodes, st.lists(st.sampled_from([3, 8, 24]), min_size=2, max_size=2))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(models, machines, flags)
 def test_no_flag_beats_auto(model, hardware, flag):

@@ -56,6 +56,7 @@ def test_a_gpus_caches_are_kept_too(family, kind, tmp_path):
             assert cached(server, model, ROUNDED if kind == "cuda" else EXACT) == expected
 
 
+@pytest.mark.slow
 def test_another_model_or_setting_finds_nothing(granite, tmp_path):
     def cached_with(*flags):
         with serving("-m", path, "--slot-save-path", tmp_path / "cache", *flags) as server:

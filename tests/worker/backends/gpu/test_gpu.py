@@ -44,7 +44,8 @@ def weight_buffers_of(worker):
     return {name for name in ("packed", "host", "mapped", "device") if worker.memory[name]}
 
 
-@pytest.mark.parametrize("kind", ["webgpu", pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["webgpu", "cuda"])
 def test_doctor_checks_every_kernel(kind):
     report = numoe_json("doctor", "--kernels", "--gpu", kind, machine=machine_with(kind))
     checked = {check["operation"] for check in report["kernels"] if check["isa"] == f"{kind}:0" and check["passed"]}

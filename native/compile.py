@@ -100,6 +100,13 @@ def units_for(machine: str, isas: Iterable[str] | None = None) -> Units:
     return units | detection_units(machine)
 
 
+def windows_units() -> Units:
+    units = {path: flags for path, flags in units_for("x86_64").items() if path.parent.name != "platform"}
+    units[SOURCES / "isa" / "isa.c"] = ["-DNM_HAS_EVERY_ISA"]  # MinGW's weak symbols do not link.
+    units[SOURCES / "platform" / "windows.c"] = []
+    return units
+
+
 def compile_unit(command: Sequence[str], source: Path) -> Path:
     """Objects are named after their preprocessed text and flags, so none is ever stale.
 
@@ -209,9 +216,7 @@ def build_for_windows() -> None:
         )
     write_declarations()
     compiler = [WINDOWS_COMPILER, *shlex.split(os.environ.get("CFLAGS", ""))]
-    units = {path: flags for path, flags in units_for("x86_64").items() if path.parent.name != "platform"}
-    units[SOURCES / "isa" / "isa.c"] = ["-DNM_HAS_EVERY_ISA"]  # MinGW's weak symbols do not link.
-    objects = compile_units(compiler, units | {SOURCES / "platform" / "windows.c": []})
+    objects = compile_units(compiler, windows_units())
     link = ("-shared", "-static", "-lsynchronization")
     subprocess.run([*compiler, *map(str, objects), *link, "-o", str(WINDOWS_LIBRARY)], check=True)
 

@@ -59,6 +59,7 @@ def prometheus_for(server, folder):
             process.kill()
 
 
+@pytest.mark.slow
 def test_each_panel_shows_what_was_counted(granite, tmp_path):
     def wait_for_scrapes():
         now = time.time()

@@ -44,6 +44,7 @@ def test_the_alert_rules():
 
 
 @pytest.mark.parametrize("file", sorted(DEPLOY.glob("*.yaml")), ids=lambda file: file.name)
+@pytest.mark.slow
 def test_each_example_starts(file, tmp_path):
     """The model is a tiny one, the cards are WebGPU's first, and the sockets are this machine's first."""
     example = yaml.safe_load(file.read_text())

@@ -61,7 +61,7 @@ def test_only_the_platform_includes_the_operating_systems_headers():
 
 
 def test_every_file_is_compiled_for_some_architecture():
-    compiled = set()
+    compiled = set(compile_py.windows_units())
     for architecture in compile_py.INSTRUCTION_SETS:
         compiled.update(compile_py.units_for(architecture))
     assert compiled == set(SOURCES.rglob("*.c"))

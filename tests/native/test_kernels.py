@@ -39,6 +39,7 @@ def test_a_row_gets_the_same_bits_in_any_company(isa):
     run_cases(isa, builds.machine_for(isa), "native/same_bits_cases.py")
 
 
+@pytest.mark.slow
 def test_every_kernel_under_asan_and_ubsan():
     isa = builds.best_vector_isa()
     run_cases(isa, builds.sanitized(isa))
@@ -60,9 +61,8 @@ def test_every_kernel_built_by_clang():
 
 
 @pytest.mark.parametrize("architecture", builds.compile_py.INSTRUCTION_SETS)
-@pytest.mark.parametrize(
-    "flags", [pytest.param(builds.QUICK, id="quickly"), pytest.param((), id="as shipped", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("flags", [pytest.param(builds.QUICK, id="quickly"), pytest.param((), id="as shipped")])
+@pytest.mark.slow
 def test_clang_compiles_every_instruction_set(architecture, flags):
     builds.compile_with_clang(architecture, builds.compile_py.INSTRUCTION_SETS[architecture], *flags)
 

@@ -52,6 +52,7 @@ def best_isa(**env):
 
 
 @pytest.mark.parametrize(("features", "isa"), BUILDS.values(), ids=BUILDS)
+@pytest.mark.slow
 def test_each_of_llama_cpps_builds_has_an_instruction_set(features, isa):
     assert best_isa(STAND_IN_CPU=features) == isa
 

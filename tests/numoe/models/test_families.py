@@ -48,6 +48,7 @@ def test_on_cpu_workers(tiny, family, form, workers):
 
 
 @pytest.mark.parametrize(("family", "workers"), [("deepseek-v3", 4), ("qwen3next", 6), ("gpt-oss", 6)])
+@pytest.mark.slow
 def test_on_more_nodes_than_kv_heads(tiny, family, workers):
     with serving("-m", tiny[family].gguf, "--cpu-workers", workers, "--split", "width", *VECTORS) as server:
         assert_matches(server.client, tiny[family].reference, EXACT)
@@ -149,6 +150,7 @@ def test_other_members_of_a_family(tmp_path, family, changes):
 
 
 @pytest.mark.parametrize("family", ["deepseek-v2", "gpt-oss", "qwen3next"])
+@pytest.mark.slow
 def test_a_quantised_file_that_is_mapped(tmp_path, family):
     """Those of its tensors that have to be rearranged are packed."""
     path = write_gguf(tmp_path / "m.gguf", without_a_choice(family), family, "Q8_0")

@@ -53,7 +53,7 @@ def assert_matches(client, model, allowed):
     [
         ("granitemoe", "safetensors", 1),
         ("granitemoe", "gguf", 2),
-        ("qwen3moe", "safetensors", 2),
+        pytest.param("qwen3moe", "safetensors", 2, marks=pytest.mark.slow),
         ("qwen3moe", "gguf", 1),
     ],
 )
@@ -86,14 +86,14 @@ def test_safetensors_are_quantised_while_loading(tiny, tmp_path, family):
 @pytest.mark.parametrize(
     ("split", "workers"),
     [
-        ("width", 3),
+        pytest.param("width", 3, marks=pytest.mark.slow),
         ("width", 4),
-        ("width", 6),
+        pytest.param("width", 6, marks=pytest.mark.slow),
         ("experts", 2),
-        ("experts", 4),
-        ("experts", 6),
+        pytest.param("experts", 4, marks=pytest.mark.slow),
+        pytest.param("experts", 6, marks=pytest.mark.slow),
         ("layers", 2),
-        ("layers", 4),
+        pytest.param("layers", 4, marks=pytest.mark.slow),
     ],
 )
 def test_every_split_gives_the_same_results(tiny, tmp_path, family, split, workers):

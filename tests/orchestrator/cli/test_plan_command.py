@@ -137,6 +137,7 @@ def test_the_map(granite):
 @pytest.mark.parametrize(
     "flags", [(), ("--cpu-workers", 2), ("--cpu-workers", 3, "--split", "layers"), ("-nr",)], ids=str
 )
+@pytest.mark.slow
 def test_planned_memory_is_what_the_workers_use(tmp_path_factory, flags):
     path = tmp_path_factory.getbasetemp() / "larger.gguf"
     if not path.exists():

@@ -23,6 +23,7 @@ REPEATS = dict.fromkeys((5, 6), 20)  # With two tokens to choose from, a text re
         *(pytest.param(name, marks=pytest.mark.slow) for name in ("nemotron", "glm-dsa", "glm5-next", "mimo2")),
     ],
 )
+@pytest.mark.slow
 def test_every_way_to_a_cache_gives_the_same_answer(tmp_path, family):
     def ask(server, prompt, **options):
         reply = server.client.generate(token_ids=prompt, max_tokens=30, seed=1, **ENDLESS, **options)

@@ -54,6 +54,7 @@ def test_doctor_checks_every_kernel(kind):
 
 
 @pytest.mark.parametrize("kind", [pytest.param("webgpu", marks=pytest.mark.slow), "cuda"])
+@pytest.mark.slow
 def test_kernels_around_their_edges(kind):
     run_cases(f"{kind}:0", machine_with(kind), "worker/backends/gpu/gpu_kernel_cases.py")
 
@@ -135,6 +136,7 @@ def test_with_cpu_moe_a_token_is_one_round_trip_a_block_and_moves_only_rows(gran
 
 @pytest.mark.parametrize("simulator", [builds.amxsim, builds.stand_in], ids=lambda machine: machine.__name__)
 @pytest.mark.parametrize("flag", ["--no-host", pytest.param("--host-buffers", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_neither_no_host_value_turns_amx_off(tmp_path, simulator, flag):
     def macs_for(rows):
         before = [server.metric("numoe_kernel_macs_total", isa=isa) for isa in ("amx", "webgpu")]

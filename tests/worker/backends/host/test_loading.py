@@ -1,5 +1,7 @@
 """What loading leaves in the page cache."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 
@@ -18,11 +20,12 @@ SIZE = 4 * SHAPE[0] * SHAPE[1]
 
 
 def is_cached(path, offset):
-    with open(path, "rb") as file:
-        try:
-            return os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT) == 1
-        except BlockingIOError:
-            return False
+    """A read that does not wait would start to fill the cache, and might find the page that it has brought."""
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapping:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping, offset))
+        state = ctypes.c_ubyte()
+        assert ctypes.CDLL(None).mincore(ctypes.c_void_p(address), ctypes.c_size_t(1), ctypes.byref(state)) == 0
+    return bool(state.value & 1)
 
 
 @pytest.mark.parametrize(("unused_memory", "stays_cached"), [(3 * SIZE, True), (SIZE, False)])

@@ -60,7 +60,7 @@ class DiffusionGemma(gemma4.Gemma4):
                 tensors[name] = recipes.transposed_table(embeddings, tokens)
 
     def embedding(self, settings: Hyperparameters, tensors: Tensors) -> TokenEmbedding:
-        width = columns_in(dict(tensors), "self_cond_up")
+        width = columns_in(tensors, "self_cond_up")
         plain = super().embedding(settings, tensors)
         return SelfConditionedEmbedding(**vars(plain), width=width, epsilon=settings.norm_epsilon)
 

@@ -158,7 +158,7 @@ def rms_norm(stem: str, settings: Hyperparameters) -> RmsNorm:
     return RmsNorm(stem, settings.hidden, settings.norm_epsilon)
 
 
-def columns_in(tensors: BlockTensors, stem: str) -> int:
+def columns_in(tensors: Mapping[str, Tensor], stem: str) -> int:
     """Returns 0 for a matrix that is missing, which the check of shapes then reports."""
     matrix = tensors.get(f"{stem}.weight")
     return matrix.columns if matrix else 0

@@ -18,6 +18,7 @@ from numoe.graph.builder import GraphBuilder
 from numoe.graph.parameters import Attention, Rope
 from numoe.graph.rows import Rows
 from numoe.graph.weights import Matrix, Vector
+from numoe.models.families.family import columns_in
 from numoe.models.sublayers.base import Shapes
 
 CACHE = "attention"  # No block needs another's keys and values, so all have the same cache.
@@ -100,7 +101,7 @@ class Encoder(ABC):
         shapes = self._with_bias("v.patch_embd", hidden, self.patch_values) | self._norm_shapes("v.post_ln", hidden)
         for block in range(self.sizes.blocks):
             stem = f"v.blk.{block}."
-            width = self._columns_of(f"{stem}ffn_up")
+            width = columns_in(self.checkpoint.tensors, f"{stem}ffn_up")
             shapes |= self._norm_shapes(f"{stem}ln1", hidden) | self._norm_shapes(f"{stem}ln2", hidden)
             for name in ("attn_q", "attn_k", "attn_v", "attn_out"):
                 shapes |= self._with_bias(stem + name, hidden, hidden)
@@ -215,11 +216,6 @@ class Encoder(ABC):
     def _norm(self, graph: GraphBuilder, x: Rows, stem: str) -> Rows:
         has_bias = f"{stem}.bias" in self.checkpoint.tensors
         return graph.norm(x, f"{stem}.weight", self.sizes.epsilon, f"{stem}.bias" if has_bias else None)
-
-    def _columns_of(self, stem: str) -> int:
-        """Returns 0 for a matrix that is missing, which the check of shapes then reports."""
-        matrix = self.checkpoint.tensors.get(f"{stem}.weight")
-        return matrix.columns if matrix else 0
 
     @staticmethod
     def _with_bias(stem: str, columns: int, inputs: int) -> Shapes:

@@ -14,6 +14,7 @@ from numoe.graph.builder import GraphBuilder
 from numoe.graph.parameters import GEGLU, Attention, Rope
 from numoe.graph.rows import Rows
 from numoe.graph.weights import ExpertWeights
+from numoe.models.families.family import columns_in
 from numoe.models.sublayers.base import Shapes
 from numoe.models.vision.encoder import CACHE, COLOURS, PATCH_KERNEL, POSITIONS, Encoder, Layout, Size, Sizes
 
@@ -86,13 +87,17 @@ class Gemma4Vision(Encoder):
         hidden = self.sizes.hidden
         shapes: Shapes = {
             PATCH_KERNEL: (hidden, self.patch_values),
-            POSITIONS: (2, max(self._columns_of("v.position_embd"), self._longest_grid_side), hidden),
+            POSITIONS: (
+                2,
+                max(columns_in(self.checkpoint.tensors, "v.position_embd"), self._longest_grid_side),
+                hidden,
+            ),
             "mm.input_projection.weight": (self.out_width, hidden),
         }
         if _STANDARDISERS[0] in self.checkpoint.tensors:
             shapes |= dict.fromkeys(_STANDARDISERS, (hidden,))
         for block in range(self.sizes.blocks):
-            width = self._columns_of(f"v.blk.{block}.ffn_up")
+            width = columns_in(self.checkpoint.tensors, f"v.blk.{block}.ffn_up")
             own: Shapes = {"ffn_gate": (width, hidden), "ffn_up": (width, hidden), "ffn_down": (hidden, width)}
             own |= dict.fromkeys(("ln1", "ln2", "attn_post_norm", "ffn_post_norm"), (hidden,))
             own |= dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_out"), (hidden, hidden))
@@ -142,7 +147,7 @@ class Gemma4Vision(Encoder):
         graph.add(x, self._norm(graph, self._project(graph, mixed, f"{stem}attn_out"), f"{stem}attn_post_norm"))
 
         names = tuple(f"{stem}ffn_{name}.weight" for name in GEGLU.projections)
-        weights = ExpertWeights(names, (range(self._columns_of(f"{stem}ffn_up")),))
+        weights = ExpertWeights(names, (range(columns_in(self.checkpoint.tensors, f"{stem}ffn_up")),))
         result = graph.experts(self._norm(graph, x, f"{stem}ln2"), None, weights, GEGLU, label="dense")
         graph.add(x, self._norm(graph, result, f"{stem}ffn_post_norm"))
 

@@ -10,6 +10,7 @@ from numoe.checkpoint.tensor import Tensor
 from numoe.graph.builder import GraphBuilder
 from numoe.graph.rows import Rows
 from numoe.limits import round_up
+from numoe.models.families.family import columns_in
 from numoe.models.sublayers.base import Shapes
 from numoe.models.vision.encoder import POSITIONS, Encoder, Layout, Size, Sizes
 
@@ -79,7 +80,7 @@ class Idefics3(Encoder):
 
     @property
     def most_rows(self) -> int:
-        return (math.isqrt(self._columns_of("v.position_embd")) // self.sizes.merge) ** 2
+        return (math.isqrt(columns_in(self.checkpoint.tensors, "v.position_embd")) // self.sizes.merge) ** 2
 
     def takes(self, rows: int, columns: int) -> bool:
         return rows == columns == math.isqrt(self.most_rows)

@@ -14,6 +14,7 @@ from numoe.checkpoint.weight_types import F32
 from numoe.graph.builder import GraphBuilder
 from numoe.graph.parameters import Rope
 from numoe.graph.rows import Rows
+from numoe.models.families.family import columns_in
 from numoe.models.sublayers.base import Shapes
 from numoe.models.vision.encoder import COLOURS, PATCH_KERNEL, POSITIONS, Encoder, Layout, Size, Sizes, as_columns
 
@@ -146,7 +147,7 @@ class Qwen3Vl(Encoder):
 
     @property
     def _table_side(self) -> int:
-        return math.isqrt(self._columns_of("v.position_embd"))
+        return math.isqrt(columns_in(self.checkpoint.tensors, "v.position_embd"))
 
 
 def _sum_of_frames(kernels: list[Tensor], sizes: Sizes) -> Tensor:

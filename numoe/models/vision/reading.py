@@ -93,7 +93,7 @@ def _gguf_name(name: str, names: Mapping[str, str]) -> str:
 def _read_mmproj(path: Path) -> tuple[type[Encoder], Sizes, Checkpoint]:
     header = read_header(path)
     keys = Settings(header.metadata, path, "clip.vision.")
-    name = keys.optional("projector_type", str) or Settings(header.metadata, path).optional("clip.projector_type", str)
+    name = keys.optional("projector_type", str) or keys.unprefixed().optional("clip.projector_type", str)
     if name is None:
         raise InputError(f"{path} is not an image encoder. The name of such a file usually starts with mmproj.")
     kind = next((kind for kind in _KINDS if kind.name == name), None)

@@ -32,9 +32,8 @@ class Models:
         self.health_changed = asyncio.Event()
         self._turns = Turns()
         self._in_memory: list[Stay] = []
-        self._changing = (
-            asyncio.Lock()
-        )  # Models load and leave one at a time, in the order in which they were asked to.
+        # Models load and leave one at a time, in the order in which they were asked to.
+        self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._applying: set[asyncio.Task[None]] = set()
         self._waiting = 0

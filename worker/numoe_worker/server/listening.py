@@ -28,7 +28,8 @@ def listening(
     worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(runner, token, host), server)
     port = security.listen(server, address)
     server.start()
-    yield f"{address.rpartition(':')[0]}:{port}"
+    host_name, _, asked_port = address.rpartition(":")
+    yield f"{host_name}:{port}" if asked_port.isdecimal() else address  # A Unix socket has no port.
     end_within(_EXIT_SECONDS)  # An orderly exit may take too long.
     runner.stop()
     server.stop(None).wait()

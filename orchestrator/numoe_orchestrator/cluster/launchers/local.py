@@ -97,8 +97,7 @@ class Holder:
             process.send(request, [shared_memory])
         try:
             listening = await process.receive(_START_SECONDS)
-            address = listening.address if start.address.endswith(":0") else start.address
-            async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
+            async with grpc.aio.insecure_channel(listening.address, rpc.CHANNEL_OPTIONS) as channel:
                 yield LocalWorker(process, channel, start.token)
         finally:
             await process.close()

@@ -11,6 +11,7 @@ from numoe_orchestrator.engine.policies.generating import NOT_NUMBERS
 from numoe_orchestrator.engine.sequence import Sequence
 
 LIKELIEST = 2  # A step reports this many of the likeliest tokens for each open place.
+LEAST_TEMPERATURE = 0.01  # A canvas's probabilities are never taken at a lower one.
 
 
 @dataclass(kw_only=True)

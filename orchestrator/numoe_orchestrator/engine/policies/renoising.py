@@ -4,13 +4,12 @@ import statistics
 from dataclasses import dataclass, field
 
 from numoe.step import Canvas, SequenceResult, SequenceRows, StateSlots
-from numoe_orchestrator.engine.policies.diffusing import LIKELIEST, Diffusing
+from numoe_orchestrator.engine.policies.diffusing import LEAST_TEMPERATURE, LIKELIEST, Diffusing
 from numoe_orchestrator.engine.sequence import Sequence
 
 USUAL_STEPS = 48
 
 _USUAL_TEMPERATURE = 0.8  # With greedy sampling, this still says how sure the model is.
-_LEAST_TEMPERATURE = 0.01
 _ENTROPY_BOUND = 0.1  # A place is kept if the entropies of all surer places add up to no more than this.
 _SETTLED_ENTROPY = 0.005
 
@@ -55,7 +54,7 @@ class Renoising(Diffusing):
             start,
             sequence.cache.pages,
             returned_states=len(self.canvas),
-            canvas=Canvas(range(len(self.canvas)), max(temperature, _LEAST_TEMPERATURE), self._guesses),
+            canvas=Canvas(range(len(self.canvas)), max(temperature, LEAST_TEMPERATURE), self._guesses),
             sampler=self._step_sampler(cooling * self.sampler.temperature),
             top_logprobs=LIKELIEST,
         )

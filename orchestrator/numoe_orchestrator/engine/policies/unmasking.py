@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from numoe.limits import divide_up
 from numoe.step import Canvas, SequenceResult, SequenceRows, StateSlots
-from numoe_orchestrator.engine.policies.diffusing import LIKELIEST, Diffusing
+from numoe_orchestrator.engine.policies.diffusing import LEAST_TEMPERATURE, LIKELIEST, Diffusing
 from numoe_orchestrator.engine.sequence import Sequence
 
 _BANNED = -1e9
@@ -63,7 +63,7 @@ class Unmasking(Diffusing):
         return SequenceRows(
             sequence.tokens + self.canvas,
             pages=sequence.cache.pages,
-            canvas=Canvas(open_rows, max(temperature, 0.01) if temperature else 1),
+            canvas=Canvas(open_rows, max(temperature, LEAST_TEMPERATURE) if temperature else 1),
             sampler=self._step_sampler(temperature),
             biases={self.mask_token: _BANNED},
             top_logprobs=LIKELIEST,

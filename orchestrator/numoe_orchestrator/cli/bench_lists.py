@@ -45,6 +45,7 @@ class Variant(NamedTuple):
 def combinations_in(line: CommandLine, typed: Sequence[Flag]) -> Iterator[tuple[Settings, list[Flag]]]:
     """Yields translated flags. Values that come to the same here make only one combination."""
     common: list[Flag] = []
+    # For each column, this maps the translated flags of a value to the first value that gave them.
     choices: dict[str, dict[tuple[Flag, ...], str]] = {}
     for flag in typed:
         column = _column_of(flag.name)
@@ -52,20 +53,29 @@ def combinations_in(line: CommandLine, typed: Sequence[Flag]) -> Iterator[tuple[
             common += line.translated(flag)
             continue
         for value in _values_of(column, flag):
-            choices.setdefault(column, {}).setdefault(line.translated(Flag(flag.name, (value,))), value)
+            translated = line.translated(Flag(flag.name, (value,)))
+            choices.setdefault(column, {}).setdefault(translated, value)
 
     count = math.prod(map(len, choices.values()))
     if count > MAX_LISTED_VALUES:
         raise InputError(f"The lists ask for {count} runs, and the limit is {MAX_LISTED_VALUES}.")
     for chosen in itertools.product(*choices.values()):
-        by_column = zip(choices.items(), chosen, strict=True)
-        settings = {column: values[flags] for (column, values), flags in by_column if len(values) > 1}
+        settings = {}
+        for (column, values), flags in zip(choices.items(), chosen, strict=True):
+            if len(values) > 1:
+                settings[column] = values[flags]
         yield settings, [*common, *itertools.chain(*chosen)]
 
 
 def _column_of(name: str) -> str | None:
-    spellings = (spelling for option in OPTIONS if name in option.flags for spelling in option.flags)
-    return next((_COLUMNS[spelling] for spelling in spellings if spelling in _COLUMNS), None)
+    """The flag may have any of its option's spellings."""
+    for option in OPTIONS:
+        if name not in option.flags:
+            continue
+        for spelling in option.flags:
+            if spelling in _COLUMNS:
+                return _COLUMNS[spelling]
+    return None
 
 
 def _values_of(column: str, flag: Flag) -> list[str]:

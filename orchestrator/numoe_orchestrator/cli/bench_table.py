@@ -93,9 +93,7 @@ def _record(run: Run, test: str) -> dict[str, Any]:
 
 def _row(run: Run, test: str) -> dict[str, str]:
     record = _record(run, test)
-    milliseconds = run.measurements[test].step_milliseconds
-    steps = {"ms/step": f"{milliseconds:.1f}" if milliseconds else ""} if run.model.diffusion else {}
-    return {
+    row = {
         "model": printable(run.name).replace("|", "\\|"),
         "size": f"{record['model_size'] / _GIB:.2f} GiB",
         "params": f"{record['model_n_params'] / 1e9:.2f} B",
@@ -104,19 +102,23 @@ def _row(run: Run, test: str) -> dict[str, str]:
         **{key: _value_text(value) for key, value in run.settings.items() if key not in _OWN_COLUMNS},
         "test": f"{test} @ d{run.depth}" if run.depth else test,
         "t/s": f"{record['avg_ts']:.2f} ± {record['stddev_ts']:.2f}",
-        **steps,
     }
+    if run.model.diffusion:
+        milliseconds = run.measurements[test].step_milliseconds
+        row["ms/step"] = f"{milliseconds:.1f}" if milliseconds else ""
+    return row
 
 
 def _print_markdown(rows: list[dict[str, str]]) -> None:
     widths = {column: max(len(column), *(len(row[column]) for row in rows)) for column in rows[0]}
     header = {column: column for column in widths}
-    rule = {column: "-" * (width - 1) + ("-" if column in _LEFT_ALIGNED else ":") for column, width in widths.items()}
+    rule = {}
+    for column, width in widths.items():
+        rule[column] = "-" * width if column in _LEFT_ALIGNED else "-" * (width - 1) + ":"
     for row in (header, rule, *rows):
-        cells = (
-            row[column].ljust(width) if column in _LEFT_ALIGNED else row[column].rjust(width)
-            for column, width in widths.items()
-        )
+        cells = []
+        for column, width in widths.items():
+            cells.append(row[column].ljust(width) if column in _LEFT_ALIGNED else row[column].rjust(width))
         print(f"| {' | '.join(cells)} |")
 
 

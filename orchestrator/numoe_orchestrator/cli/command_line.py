@@ -17,10 +17,9 @@ from numoe_orchestrator.cli.llama_options import OPTIONS, Option
 from numoe_orchestrator.config.flags.parsing import FlagError, FlagParser
 
 _VARIABLE_PREFIX = "LLAMA_ARG_"
-_SWITCH_WORDS = dict.fromkeys(("1", "true", "on", "enabled"), True) | dict.fromkeys(
-    ("0", "false", "off", "disabled"), False
-)
-_NEAR_MISS = 0.8
+_ON_WORDS = ("1", "true", "on", "enabled")
+_OFF_WORDS = ("0", "false", "off", "disabled")
+_NEAR_MISS = 0.8  # A known flag is suggested if it is this similar to an unknown flag.
 _MOST_PROBLEMS = 20
 
 log = logging.getLogger(__name__)
@@ -29,15 +28,16 @@ log = logging.getLogger(__name__)
 class Flag(NamedTuple):
     name: str
     values: tuple[str, ...] = ()
-    variable: str = ""  # It came from this variable, and not from the command line.
+    variable: str = ""  # The flag came from this variable, and not from the command line.
 
 
 class CommandLine:
     def __init__(self, command: str, parser: FlagParser) -> None:
         self._command = command
         self._parser = parser
+        # These two dicts serve as sets that keep their order.
         self._problems: dict[str, None] = {}
-        self._idle: dict[str, None] = {}
+        self._idle: dict[str, None] = {}  # These options were given, and change nothing.
 
     def flags_in(self, words: Sequence[str]) -> list[Flag]:
         flags = []
@@ -79,19 +79,23 @@ class CommandLine:
         option = next((row for row in self._rows_for(flag.name) if _applies(row, flag)), None)
         if option is None:
             return (flag,)
-        label = flag.variable or " ".join((flag.name, *flag.values[: bool(option.when)]))
+        label = _label_of(flag, option)
         if option.outcome == "idle":
             self._idle[label] = None
             return ()
         if option.outcome == "refused":
             self._add_problem(f"{label} is not supported. {option.note}")
             return ()
-        names = option.becomes.split()[:1] if option.becomes else option.flags
+        names = option.flags
+        values = flag.values
+        if option.becomes:
+            replacement = option.becomes.split()
+            names = replacement[:1]
+            values = tuple(replacement[1:])
         own_name = next(filter(self._parser.knows, names), None)
         if own_name is None:
             self._add_problem(f"{label} is not a flag of this command.")
             return ()
-        values = tuple(option.becomes.split()[1:]) if option.becomes else flag.values
         return (Flag(own_name, values, flag.variable),)
 
     def parsed(self, flags: Sequence[Flag]) -> Namespace:
@@ -129,14 +133,10 @@ class CommandLine:
         return rows
 
     def _take_values(self, name: str, rest: deque[str]) -> tuple[str, ...]:
-        rows = self._rows_for(name)
-        wanted = rows[0].values if rows else ["VALUE"] * self._parser.takes_value(name)
         values = []
-        for value_name in wanted:
+        for value_name in self._value_names_of(name):
             is_optional = value_name.startswith("[")
-            if rest and not (
-                _looks_like_a_flag(rest[0]) and (is_optional or self._is_known(rest[0].partition("=")[0]))
-            ):
+            if rest and self._is_value(rest[0], is_optional):
                 values.append(rest.popleft())
             elif not is_optional and not self._parser.knows(name):  # argparse reports this for its own flags.
                 self._add_problem(f"{name} needs a value.")
@@ -144,13 +144,26 @@ class CommandLine:
             return (f"{values[0]}:{rest.popleft()}",)  # Older releases of llama.cpp take the scale as a second value.
         return tuple(values)
 
+    def _value_names_of(self, name: str) -> list[str]:
+        rows = self._rows_for(name)
+        if rows:
+            return rows[0].values
+        return ["VALUE"] if self._parser.takes_value(name) else []
+
+    def _is_value(self, word: str, is_optional: bool) -> bool:
+        """A value that is required may look like a flag, as long as no flag has that name."""
+        if not _looks_like_a_flag(word):
+            return True
+        return not is_optional and not self._is_known(word.partition("=")[0])
+
     def _flags_of_variable(self, option: Option, variable: str, value: str, is_negation: bool) -> list[Flag]:
         if option.values:
             return [Flag(option.flags[0], (value,), variable)]
-        is_on = _SWITCH_WORDS.get(value.strip().lower())
-        if is_on is None:
+        word = value.strip().lower()
+        if word not in (*_ON_WORDS, *_OFF_WORDS):
             self._add_problem(f"{variable} is {value!r:.40}, but must be 1 or 0.")
-        return [Flag(option.flags[0], (), variable)] if is_on is (not is_negation) else []
+        setting_words = _OFF_WORDS if is_negation else _ON_WORDS
+        return [Flag(option.flags[0], (), variable)] if word in setting_words else []
 
     def _unknown(self, name: str) -> str:
         others = [flag for row in OPTIONS if row.outcome != "works" for flag in row.flags]
@@ -162,6 +175,15 @@ class CommandLine:
 def _looks_like_a_flag(word: str) -> bool:
     name = word.partition("=")[0]
     return name.startswith("-") and name.lstrip("-")[:1].isalpha() and " " not in name
+
+
+def _label_of(flag: Flag, option: Option) -> str:
+    """Names a flag in a message. The name has the flag's value if the option's row is only for some values."""
+    if flag.variable:
+        return flag.variable
+    if option.when and flag.values:
+        return f"{flag.name} {flag.values[0]}"
+    return flag.name
 
 
 def _applies(option: Option, flag: Flag) -> bool:

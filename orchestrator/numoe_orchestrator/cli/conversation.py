@@ -51,7 +51,7 @@ class Conversation:
         pieces: list[GenerateReply] = []
         try:
             with closing(cast(Any, stream)):
-                if self._shows_canvas:
+                if self._shows_canvas:  # This takes the whole stream, and leaves nothing for the loop below.
                     _show_taking_shape(stream, pieces)
                     _print_last_piece([joined(pieces)])
                 for piece in stream:
@@ -95,16 +95,20 @@ class Conversation:
             case "/regen" if self._turns:
                 question = self._turns[-2]
                 self._turns = self._turns[:-2]
-                return self._obey(question["content"], is_typed)
+                self.next_images = question["images"]
+                return self._answer(question["content"], is_typed)
             case "/help" | "/regen":
                 log.info("%s", _HELP)
             case _:
-                reply = self.ask(text)
-                if is_typed:
-                    speed = reply.timings.generation_tokens_per_second
-                    print(_faint(f"{len(reply.token_ids)} tokens, {speed:.1f} a second\n"), end="")
-                return reply
+                return self._answer(text, is_typed)
         return None
+
+    def _answer(self, text: str, shows_speed: bool) -> GenerateReply:
+        reply = self.ask(text)
+        if shows_speed:
+            speed = reply.timings.generation_tokens_per_second
+            print(_faint(f"{len(reply.token_ids)} tokens, {speed:.1f} a second\n"), end="")
+        return reply
 
     def _fitted(self, turns: _Turns) -> _Turns:
         """When the context is nearly full, the older half goes. Dropping turn by turn would miss the prefix cache."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from numoe import __version__
 from numoe.errors import InputError
 from numoe_orchestrator.cli.bench_lists import Variant, combinations_in
-from numoe_orchestrator.cli.command_line import CommandLine
+from numoe_orchestrator.cli.command_line import CommandLine, Flag
 from numoe_orchestrator.config.choices import GPU_KINDS, ISAS
 from numoe_orchestrator.config.flags.parsing import FlagParser, address, counts, number, prompt_and_reply, text
 from numoe_orchestrator.config.flags.replies import add_diffusion_flags, add_reply_flags
@@ -173,7 +173,7 @@ _COMMANDS = {
 
 
 def parse(words: list[str]) -> Namespace:
-    """For `bench`, the result is the first of its `variants`."""
+    """The flags of `bench` may list values. The result has the first combination, and all of them in `variants`."""
     top_parser = FlagParser(prog="numoe", description="Runs mixture-of-experts language models fast on CPUs.")
     top_parser.add_argument("--version", action="version", version=f"numoe {__version__}")
     commands = top_parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -187,7 +187,10 @@ def parse(words: list[str]) -> Namespace:
         variants = [Variant(settings, line.parsed(flags)) for settings, flags in combinations_in(line, typed)]
     else:
         inherited = line.flags_from(os.environ, typed) if command in _READ_LLAMA_VARIABLES else []
-        variants = [Variant({}, line.parsed([own for flag in (*inherited, *typed) for own in line.translated(flag)]))]
+        translated: list[Flag] = []
+        for flag in (*inherited, *typed):
+            translated += line.translated(flag)
+        variants = [Variant({}, line.parsed(translated))]
     line.report()
     for variant in variants:
         _complete(variant.args, command)

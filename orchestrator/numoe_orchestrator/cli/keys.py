@@ -24,12 +24,15 @@ def keys_from(args: Namespace) -> tuple[ApiKey, ...]:
     if getattr(args, "api_key_env", None):
         secrets += _secrets_in_variable(args.api_key_env)
     if not keys and not secrets and "LLAMA_API_KEY" in os.environ:
-        secrets = list(filter(None, (os.environ.get("NUMOE_TOKEN"), *_secrets_in_variable("LLAMA_API_KEY"))))
+        if os.environ.get("NUMOE_TOKEN"):
+            secrets.append(os.environ["NUMOE_TOKEN"])
+        secrets += _secrets_in_variable("LLAMA_API_KEY")
     return (*keys, *map(ApiKey, secrets))
 
 
 def client_key(args: Namespace) -> str | None:
-    return next((key.secret for key in keys_from(args)), None)
+    keys = keys_from(args)
+    return keys[0].secret if keys else None
 
 
 def _secrets_in_variable(name: str) -> list[str]:

@@ -5,6 +5,8 @@ from itertools import groupby
 
 from numoe_orchestrator.cli.llama_options import SECTIONS, Option
 
+_VERDICTS = {"works": "Works.", "idle": "Changes nothing.", "refused": "Refused."}  # The rows come in this order.
+
 
 def tables() -> str:
     lines = []
@@ -15,7 +17,7 @@ def tables() -> str:
 
 def _rows(options: list[Option]) -> Iterator[str]:
     """Options that fare alike share a row."""
-    by_outcome = sorted(options, key=lambda option: (("works", "idle", "refused").index(option.outcome), _fate(option)))
+    by_outcome = sorted(options, key=lambda option: (list(_VERDICTS).index(option.outcome), _fate(option)))
     for fate, alike in groupby(by_outcome, _fate):
         yield f"| {', '.join(map(_spelling, alike))} | {fate} |"
 
@@ -28,8 +30,7 @@ def _spelling(option: Option) -> str:
 def _fate(option: Option) -> str:
     if option.becomes:
         return f"Works as `{option.becomes}`."
-    verdicts = {"works": "Works.", "idle": "Changes nothing.", "refused": "Refused."}
-    return f"{verdicts[option.outcome]} {option.note}".strip()
+    return f"{_VERDICTS[option.outcome]} {option.note}".strip()
 
 
 if __name__ == "__main__":

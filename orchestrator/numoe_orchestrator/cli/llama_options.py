@@ -48,8 +48,11 @@ def _idle_at(usage: str, *when: str, command: str = "") -> Option:
 
 def _rows(outcome: Literal["idle", "refused"], note: str, usages: tuple[str, ...], command: str) -> list[Option]:
     """A usage may end with a semicolon and its variable."""
-    split = (usage.partition(";") for usage in usages)
-    return [Option(outcome, usage, note, variable.strip(), command=command) for usage, _, variable in split]
+    rows = []
+    for text in usages:
+        usage, _, variable = text.partition(";")
+        rows.append(Option(outcome, usage, note, variable.strip(), command=command))
+    return rows
 
 
 _BENCH = [
@@ -76,11 +79,12 @@ _BENCH = [
         "--progress",
         command="bench",
     ),
-    *(Option("works", usage, command="bench") for usage in ("-p --n-prompt N,N", "-n --n-gen N,N", "-pg PP,TG")),
-    *(
-        Option("works", usage, command="bench")
-        for usage in ("-d --n-depth N", "-r --repetitions N", "-o --output FORMAT")
-    ),
+    Option("works", "-p --n-prompt N,N", command="bench"),
+    Option("works", "-n --n-gen N,N", command="bench"),
+    Option("works", "-pg PP,TG", command="bench"),
+    Option("works", "-d --n-depth N", command="bench"),
+    Option("works", "-r --repetitions N", command="bench"),
+    Option("works", "-o --output FORMAT", command="bench"),
 ]
 
 _MODEL = [

@@ -35,7 +35,7 @@ class _NeverBlockingHandler(logging.Handler):
         super().close()
 
     def _write_lines(self) -> None:
-        """It writes to the descriptor, since Python cannot exit while a thread holds the lock of sys.stderr."""
+        """Writes to the descriptor, since Python cannot exit while a thread holds the lock of sys.stderr."""
         while (line := self._lines.get()) is not None:
             with suppress(OSError):
                 os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="backslashreplace"))

@@ -1,5 +1,6 @@
 """Names the models of a command, and gives each its flags."""
 
+import copy
 import os
 from argparse import Namespace
 
@@ -10,7 +11,7 @@ from numoe_orchestrator.config.model_list import find_name, listed_deployments, 
 from numoe_orchestrator.service.applying import keys_changed_by_flags
 from numoe_orchestrator.service.setup import Offer, name_of
 
-# These flags, named by their destinations, fit only one model. Among several, they are for that of -m.
+# These flags, named by their destinations, fit only one model. Among several models, they apply to the model of -m.
 _FOR_ONE_MODEL = {
     "alias": "--alias",
     "lora": "--lora",
@@ -26,7 +27,7 @@ _FOR_ONE_MODEL = {
 
 
 def offers_from(args: Namespace, deployment: Deployment) -> tuple[Offer, ...]:
-    """`deployment` has the flags already. If it has a model of its own, that comes first."""
+    """`deployment` has the flags already. If the deployment has a model of its own, that model comes first."""
     whole = whole_deployment(args)
     alias = getattr(args, "alias", None)
     if not deployment.models:
@@ -38,24 +39,27 @@ def offers_from(args: Namespace, deployment: Deployment) -> tuple[Offer, ...]:
         return Offer(name, True, own, keys_changed_by_flags(without_flags, own))
 
     listed = listed_deployments(whole)
-    first = []
+    offers = []
+    given_for_one = [destination for destination in _FOR_ONE_MODEL if getattr(args, destination)]
     if whole.model.source:
-        name, own = _take_default(whole, listed)
-        if find_name(alias or name, listed):
-            raise InputError(f"Two models are named {alias or name!r}. Give the first another name with --alias.")
-        first.append(offer(alias or name, own, args))
-    else:
-        for destination, flag in _FOR_ONE_MODEL.items():
-            if getattr(args, destination):
-                raise InputError(
-                    f"{flag} is for one model. Name that with -m, or list the models in a deployment file."
-                )
-    general_flags = Namespace(**vars(args) | {name: None for name in _FOR_ONE_MODEL if getattr(args, name)})
-    return (*first, *(offer(name, own, general_flags) for name, own in listed.items()))
+        own_name, own = _take_default(whole, listed)
+        name = alias or own_name
+        if find_name(name, listed):
+            raise InputError(f"Two models are named {name!r}. Give the first another name with --alias.")
+        offers.append(offer(name, own, args))
+    elif given_for_one:
+        flag = _FOR_ONE_MODEL[given_for_one[0]]
+        raise InputError(f"{flag} is for one model. Name that with -m, or list the models in a deployment file.")
+
+    general_flags = copy.copy(args)
+    for destination in given_for_one:
+        setattr(general_flags, destination, None)
+    offers += [offer(name, own, general_flags) for name, own in listed.items()]
+    return tuple(offers)
 
 
 def _take_default(whole: Deployment, listed: dict[str, Deployment]) -> tuple[str, Deployment]:
-    """If the deployment's own model is a listed one, by its name or by its file, this takes it off the list."""
+    """Returns the deployment's own model. If the list has that model too, by name or by file, it leaves the list."""
     source = whole.model.source
     name = None if os.path.exists(source) else find_name(source, listed)
     if name:

@@ -16,12 +16,14 @@ from numoe_orchestrator.config.deployment import (
     Placement,
     Worker,
     load_deployment,
-    read_overrides,
 )
+from numoe_orchestrator.config.deployment_values import read_overrides
 from numoe_orchestrator.config.file_values import CACHE_SIZE, PROPORTIONS
 from numoe_orchestrator.config.model_changes import read_adapters, read_metadata_overrides
 from numoe_orchestrator.config.model_list import one_model
 
+_MEASURING_COMMANDS = ("bench", "perplexity")  # These load no image encoder and no predictor.
+# A draft model that a flag names takes these settings from the model that it drafts for.
 _KEYS_FOR_DRAFT = ("quantize", "step_rows", "cache_type_k", "cache_type_v", "states")
 
 
@@ -58,7 +60,7 @@ def whole_deployment(args: Namespace) -> Deployment:
         raise InputError("--models-dir is empty, perhaps because a variable is not set.")
     listed = (ListedModel(folder=folder),) if folder else ()
     if args.file:
-        deployment = _deployment_file(args)
+        deployment = deployment_in_file(args)
     elif source and source.strip():
         deployment = Deployment(model=Model(source=source))
     elif listed:
@@ -78,7 +80,15 @@ def _hub_source(repository: str | None, file: str | None = None) -> str | None:
     return f"{name}:{file or gguf_type}"
 
 
-def _deployment_file(args: Namespace) -> Deployment:
+def deployment_in_file(args: Namespace) -> Deployment:
+    """The file of -f is read only once, since it may be a pipe. `args.in_file` keeps what it holds."""
+    if "in_file" not in args:
+        args.in_file = _load_file(args)
+    deployment: Deployment = args.in_file
+    return deployment
+
+
+def _load_file(args: Namespace) -> Deployment:
     try:
         return load_deployment(args.file)
     except InputError as error:
@@ -108,27 +118,37 @@ def _model(model: Model, args: Namespace) -> Model:
         cache_type_k=args.cache_type_k,
         cache_type_v=args.cache_type_v,
         swa_full=args.swa_full,
-        mmproj=False if args.command in ("bench", "perplexity") else args.mmproj,
+        mmproj=args.mmproj,
         image_max_tokens=args.image_max_tokens,
         pooling=getattr(args, "pooling", None),
-        mtp=args.mtp if args.draft_max and args.command not in ("bench", "perplexity") else False,
+        mtp=args.mtp,
         **{key: getattr(args, key) or None for key in ROPE_OVERRIDES},
     )
+    if args.command in _MEASURING_COMMANDS:
+        changes.update(mmproj=False, mtp=False)
+    if args.draft_max == 0:
+        changes["mtp"] = False
     if args.rope_freq_scale:
         changes["rope_scale"] = 1 / args.rope_freq_scale
     if args.lora:
-        entries = [entry for word in args.lora for entry in ([word] if os.path.exists(word) else word.split(","))]
-        changes["lora"] = read_flag("--lora", read_adapters, entries)
+        changes["lora"] = read_flag("--lora", read_adapters, _adapter_entries(args.lora))
     if args.override_kv:
-        changes["override_kv"] = model.override_kv + read_flag(
-            "--override-kv", read_metadata_overrides, args.override_kv
-        )
+        from_flags = read_flag("--override-kv", read_metadata_overrides, args.override_kv)
+        changes["override_kv"] = model.override_kv + from_flags
     # `serve` and `bench` each have a flag for the number of sequences that run together.
     running = positive(getattr(args, "parallel", None) or getattr(args, "sequences", None))
     states = model.states
     if not states and running:
         states = 2 * running  # Each sequence has its own state, and may leave a snapshot.
     return model.changed(**changes, states=states or None)
+
+
+def _adapter_entries(words: list[str]) -> list[str]:
+    """Commas separate adapters, unless the whole word is the name of a file."""
+    entries = []
+    for word in words:
+        entries += [word] if os.path.exists(word) else word.split(",")
+    return entries
 
 
 def _workers(workers: tuple[Worker, ...], args: Namespace) -> tuple[Worker, ...]:
@@ -168,11 +188,9 @@ def _draft(draft: Draft | None, model: Model, args: Namespace) -> Draft | None:
     changes = _gpu_layer_changes(args.gpu_layers_draft, args.cpu_moe_draft, args.n_cpu_moe_draft)
     source = _hub_source(args.hf_repo_draft) or args.model_draft
     if source:
+        inherited = {key: getattr(model, key) for key in _KEYS_FOR_DRAFT}
         placement = draft.placement if draft else Placement()
-        draft = Draft(
-            model=Model(source=source).changed(**{key: getattr(model, key) for key in _KEYS_FOR_DRAFT}),
-            placement=placement,
-        )
+        draft = Draft(model=Model(source=source).changed(**inherited), placement=placement)
     if draft is not None:
         return draft.changed(placement=draft.placement.changed(**changes))
     if changes:

@@ -12,7 +12,7 @@ from numoe_orchestrator.cli.overrides import deployment_from
 from numoe_orchestrator.cli.session import Session
 from numoe_orchestrator.cli.setup import catalog_from
 from numoe_orchestrator.config.expert_profile import save_profile
-from numoe_orchestrator.config.text_files import read_text
+from numoe_orchestrator.config.text_files import read_prompt_text
 from numoe_orchestrator.requests.callers import Caller
 from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
 
@@ -25,7 +25,7 @@ def main(args: Namespace) -> None:
     args.ctx_size = args.ctx_size or DEFAULT_CHUNK
     if args.ctx_size < 4:
         raise InputError("-c must be at least 4 to leave anything to score.")
-    text = read_text(args.text, MAX_TEXT_CHARACTERS).replace("\r\n", "\n").removesuffix("\n")
+    text = read_prompt_text(args.text, MAX_TEXT_CHARACTERS)
     with Session(catalog_from(args, deployment_from(args))) as session:
         losses = _losses(session, text, args)
         if args.save_profile:

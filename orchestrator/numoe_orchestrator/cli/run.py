@@ -16,7 +16,7 @@ from numoe_orchestrator.cli.setup import catalog_from
 from numoe_orchestrator.config.addresses import Address
 from numoe_orchestrator.config.expert_profile import save_profile
 from numoe_orchestrator.config.flags.parsing import unescaped
-from numoe_orchestrator.config.text_files import read_text
+from numoe_orchestrator.config.text_files import read_prompt_text
 from numoe_orchestrator.requests.keyring import ApiKey, Keyring
 from numoe_orchestrator.requests.options import MAX_IMAGE_BYTES
 from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
@@ -28,6 +28,7 @@ def main(args: Namespace) -> None:
     prompt = _text_of(args.prompt, args.prompt_file, args.escape)
     if prompt == "" or (prompt is None and args.json):
         raise InputError("Give a prompt with -p TEXT.")
+    system_prompt = _text_of(args.system_prompt, args.system_prompt_file, args.escape)
     images = [_read_image(path) for path in args.image]
     catalog = catalog_from(args, deployment_from(args))
     token = secrets.token_hex(16)
@@ -38,15 +39,16 @@ def main(args: Namespace) -> None:
         has_template = session.service.inference.tokenizer.vocabulary.chat_template is not None
         if not has_template and not args.no_conversation:
             log.info("The model has no chat template, so it continues the text.")
+        is_chat = has_template and not args.no_conversation
+        if images and (not is_chat or session.service.inference.parser.encoder is None):
+            raise InputError("--image needs a chat, and a model that has an image encoder. Name one with --mmproj.")
         conversation = Conversation(
             client,
-            is_chat=has_template and not args.no_conversation,
-            system_prompt=_text_of(args.system_prompt, args.system_prompt_file, args.escape),
+            is_chat=is_chat,
+            system_prompt=system_prompt,
             prints_replies=not args.json,
             shows_canvas=args.diffusion_visual,
         )
-        if images and (session.service.inference.parser.encoder is None or args.no_conversation or not has_template):
-            raise InputError("--image needs a chat, and a model that has an image encoder. Name one with --mmproj.")
         conversation.next_images = images
         reply = conversation.ask(prompt) if prompt else None
         if reply is None or (args.conversation and not args.single_turn):
@@ -64,7 +66,7 @@ def main(args: Namespace) -> None:
 
 def _text_of(text: str | None, file: Path | None, has_escapes: bool) -> str | None:
     if file:
-        return read_text(file, MAX_TEXT_CHARACTERS).replace("\r\n", "\n").removesuffix("\n")
+        return read_prompt_text(file, MAX_TEXT_CHARACTERS)
     return unescaped(text) if text and has_escapes else text
 
 

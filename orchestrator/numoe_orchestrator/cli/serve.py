@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 def main(args: Namespace) -> None:
     deployment = served_deployment(args)
     serve = deployment.serve
-    http = Address(args.host or serve.http.host, serve.http.port if args.port is None else args.port)
+    http_port = serve.http.port if args.port is None else args.port
+    http = Address(args.host or serve.http.host, http_port)
     ports = Ports(serve.grpc, http, serve.metrics)
     keyring = Keyring(_checked_keys(args))
     security = Security.from_environment()
@@ -41,7 +42,7 @@ def main(args: Namespace) -> None:
     if args.api_key_file:
         on_hangup(lambda: _read_keys_again(args, keyring))
     log_as_a_service(args.log_format)
-    if args.log_disable:
+    if args.log_disable:  # `main` has seen the flag, but not the file's key.
         log_only_errors()
 
     log.info("Starting numoe %s.", __version__)
@@ -79,7 +80,7 @@ def _cache_folder_of(serve: Serve) -> EntryFolder | None:
 def _checked_keys(args: Namespace) -> tuple[ApiKey, ...]:
     keys = keys_from(args)
     if keys:
-        refuse_empty_variables()  # These replace NUMOE_TOKEN, which may then be empty.
+        refuse_empty_variables()  # The keys replace NUMOE_TOKEN, which may then be empty.
     else:
         refuse_empty_variables("TOKEN")
     security = Security.from_environment()

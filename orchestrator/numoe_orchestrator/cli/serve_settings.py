@@ -5,9 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from numoe_orchestrator.cli.flags import export_settings, parser_for
-from numoe_orchestrator.cli.overrides import deployment_from, read_flag, whole_deployment, with_flags
+from numoe_orchestrator.cli.overrides import (
+    deployment_from,
+    deployment_in_file,
+    read_flag,
+    whole_deployment,
+    with_flags,
+)
 from numoe_orchestrator.config import serve_keys
-from numoe_orchestrator.config.deployment import Deployment, Serve, load_deployment, with_absolute_paths
+from numoe_orchestrator.config.deployment import Deployment, Serve, with_absolute_paths
 from numoe_orchestrator.config.file_values import SIZE, as_list
 from numoe_orchestrator.config.origins import read_origins
 
@@ -16,13 +22,8 @@ _ALTERNATIVES = ("grammar", "json_schema", "chat_template")
 
 
 def served_deployment(args: Namespace) -> Deployment:
-    """Afterwards, both `args` and the deployment have the settings of both."""
-    in_file = load_deployment(args.file).serve if args.file else Serve()
-    for name in _ALTERNATIVES:
-        if name in args.given or f"{name}_file" in args.given:
-            in_file = in_file.changed(**{name: None, f"{name}_file": None})
-    if args.http:
-        in_file = in_file.changed(host=None, port=None)
+    """The deployment that this returns has the flags' settings. This also puts the file's settings into `args`."""
+    in_file = _keys_left_by_flags(args)
     from_flags = _declared_keys_from(args)
     parser = parser_for("serve")
     for key, action in serve_keys.ACTIONS.items():
@@ -32,8 +33,20 @@ def served_deployment(args: Namespace) -> Deployment:
             _set_flag(parser, action, getattr(in_file, key), args)
     export_settings(args)
     serve = with_absolute_paths(in_file.changed(**from_flags), Path())
-    deployment = with_flags(whole_deployment(args), args) if args.command == "serve" else deployment_from(args)
-    return deployment.changed(serve=serve)
+    if args.command == "plan":  # A plan is for one model, even if the file lists several.
+        return deployment_from(args).changed(serve=serve)
+    return with_flags(whole_deployment(args), args).changed(serve=serve)
+
+
+def _keys_left_by_flags(args: Namespace) -> Serve:
+    """Returns the file's `serve` section, without the keys that a flag of another name replaces."""
+    in_file = deployment_in_file(args).serve if args.file else Serve()
+    for name in _ALTERNATIVES:
+        if name in args.given or f"{name}_file" in args.given:
+            in_file = in_file.changed(**{name: None, f"{name}_file": None})
+    if args.http:
+        in_file = in_file.changed(host=None, port=None)
+    return in_file
 
 
 def _declared_keys_from(args: Namespace) -> dict[str, Any]:

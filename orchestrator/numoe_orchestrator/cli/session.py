@@ -142,7 +142,7 @@ class Session:
 
 
 def end_process_in_time(status: int) -> None:
-    """The workers follow by themselves."""
+    """Ends the process if it is still there after STOP_SECONDS. Its workers then end by themselves."""
 
     def end() -> None:
         log.error("The service has not stopped in %d s, and is cut short.", STOP_SECONDS)

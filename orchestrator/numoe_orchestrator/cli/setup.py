@@ -25,7 +25,7 @@ MAX_DRAFT_TOKENS = 63
 
 def catalog_from(args: Namespace, deployment: Deployment, cache_folder: EntryFolder | None = None) -> Catalog:
     flags = vars(args)  # The flags that only some of the commands have are read from this.
-    takes_requests = "chat_template" in flags
+    takes_requests = "chat_template" in flags  # `bench` and `perplexity` have no flags for replies.
     defaults = defaults_from(args) if takes_requests else Defaults(Sampling(), None, {})
     defaults = replace(defaults, diffusion=diffusion_flags_from(args))
     template = template_from(args) if takes_requests else None

@@ -41,7 +41,8 @@ def print_status(status: StatusReply, as_json: bool) -> None:
         display.print_json(report | {"placement": placement, "models": models})
         return
     if len(status.models) > 1 or not workers:
-        display.print_table("Models", ("name", "state"), [[each.name, each.state] for each in status.models], 2)
+        states = [(model.name, model.state) for model in status.models]
+        display.print_table("Models", ("name", "state"), states, numbers_from=2)
     if not workers:
         return
 
@@ -63,7 +64,8 @@ def print_status(status: StatusReply, as_json: bool) -> None:
 
 def _print_placement(placement: Placement) -> None:
     rows = [["input", ", ".join(placement.embeddings), ""]]
-    for block, numbers in itertools.groupby(range(len(placement.layers)), placement.layers.__getitem__):
+    # Consecutive blocks that are placed alike make one row.
+    for block, numbers in itertools.groupby(range(len(placement.layers)), lambda number: placement.layers[number]):
         experts = [*(block.experts or block.dense), *(f"streamed to {name}" for name in block.streamed_to)]
         rows.append([format_list(numbers), ", ".join(block.attention), ", ".join(experts)])
     rows.append(["output", ", ".join(placement.output), ""])

@@ -10,7 +10,7 @@ from numoe.errors import InputError
 from numoe.platform.files import cache_home
 from numoe.platform.processes import become
 from numoe.security import Security, refuse_empty_variables
-from numoe_orchestrator.cli.overrides import positive
+from numoe_orchestrator.cli.overrides import positive, read_flag
 from numoe_orchestrator.config.deployment import Placement, Worker
 from numoe_orchestrator.config.file_values import SIZE
 from numoe_orchestrator.hardware.machine import Hardware
@@ -83,7 +83,4 @@ def _all_cpus(hardware: Hardware) -> tuple[int, ...]:
 def _cache_bytes(size: str | None, memory: int) -> int:
     if size is None:
         return 2 * memory  # This holds two plans that each fill the memory.
-    try:
-        return int(SIZE.read(size))
-    except ValueError as error:
-        raise InputError(f"--cache-size: {error}") from None
+    return int(read_flag("--cache-size", SIZE.read, size))

@@ -1,8 +1,6 @@
 """The deployment file. The classes' names and their fields' descriptions go into deploy/deployment.schema.json."""
 
 import os
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
@@ -21,6 +19,20 @@ from numoe_orchestrator.config.choices import (
     ROPE_SCALINGS,
     SPLITS,
 )
+from numoe_orchestrator.config.deployment_values import (
+    ADAPTERS,
+    ADDRESS,
+    METADATA_OVERRIDES,
+    ORIGINS,
+    OVERRIDES,
+    PATH_OR_FALSE,
+    WORKER_NAMES,
+    WRITTEN_AS_ADAPTERS,
+    WRITTEN_AS_OVERRIDES,
+    WRITTEN_AS_PATH_OR_FALSE,
+    WRITTEN_AS_TEXT,
+    Override,
+)
 from numoe_orchestrator.config.file_values import (
     CACHE_SIZE,
     PROPORTIONS,
@@ -29,95 +41,18 @@ from numoe_orchestrator.config.file_values import (
     WRITTEN_AS_PATH,
     WRITTEN_AS_RANGES,
     WRITTEN_AS_SIZE,
-    JsonSchema,
     Section,
-    ValueKind,
-    as_list,
-    comma_separated,
     numbers,
     one_of,
     read_scalar,
-    written_as,
 )
-from numoe_orchestrator.config.model_changes import absolute, read_adapters, read_metadata_overrides, write_adapters
-from numoe_orchestrator.config.origins import read_origins
+from numoe_orchestrator.config.model_changes import absolute
 
 MAX_MODELS = 256
 MAX_RULES = 2048
-MAX_OVERRIDES = 256
-MAX_PATTERN_CHARACTERS = 4096
-
-Override = tuple[str, str]  # This is a pattern for tensors' names, and the target that those tensors go to.
 
 _Item = TypeVar("_Item")
 
-# A comma ends an entry only after its target, so a pattern may say {1,2}.
-_OVERRIDE_ENTRY = re.compile(r"\s*([^=]*)(=?)([^,]*),?")
-
-
-def read_overrides(value: Any) -> tuple[Override, ...]:
-    """Reads entries of the form REGEX=TARGET, from a list or from between commas."""
-    text = comma_separated(value).strip().strip(",")
-    entries = _OVERRIDE_ENTRY.findall(text)[:-1]  # The last match is the empty one at the end of the text.
-    has_long_pattern = any(len(pattern) > MAX_PATTERN_CHARACTERS for pattern, _, _ in entries)
-    if len(entries) > MAX_OVERRIDES or has_long_pattern:
-        raise ValueError(f"the limit is {MAX_OVERRIDES} patterns of {MAX_PATTERN_CHARACTERS} characters.")
-
-    overrides = []
-    for pattern, equals, target in entries:
-        if not pattern or not target.strip():
-            raise ValueError(f"{pattern + equals + target!r:.60} is not REGEX=TARGET, like exps=CPU.")
-        try:
-            re.compile(pattern)
-        except (re.error, RecursionError, OverflowError) as error:
-            raise ValueError(f"{pattern!r:.60} is not a regular expression: {error}.") from None
-        overrides.append((pattern, target.strip()))
-    return tuple(overrides)
-
-
-def _write_overrides(overrides: Sequence[Override]) -> list[str]:
-    return [f"{pattern}={target}" for pattern, target in overrides]
-
-
-def _read_worker_names(value: Any) -> tuple[str, ...]:
-    names = as_list(value)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ValueError("give a list of workers' names.")
-    return tuple(dict.fromkeys(name.strip() for name in names))
-
-
-def _read_address(value: Any) -> Address:
-    return Address.parse(str(value))
-
-
-def _read_path_or_false(value: Any) -> str | bool:
-    if read_scalar(value) is False:
-        return False
-    if not isinstance(value, str) or not value.strip() or read_scalar(value) is True:
-        raise ValueError("give a file, or false.")
-    return value.strip()
-
-
-def _write_path_or_false(value: str | bool) -> str | bool:
-    return os.path.abspath(value) if isinstance(value, str) else value
-
-
-def _source_as_model(value: Any) -> Any:
-    """`model: NAME` is short for `model: {source: NAME}`."""
-    return {"source": value} if isinstance(value, str) else value
-
-
-_TEXT: JsonSchema = {"type": "string"}
-_LIST_OF_TEXTS: JsonSchema = {"type": "array", "items": _TEXT}
-
-_ADDRESS = ValueKind(_read_address, _TEXT)
-_PATH_OR_FALSE = ValueKind(_read_path_or_false, _TEXT, {"const": False})
-_WRITTEN_AS_TEXT = written_as(str)
-_OVERRIDES = ValueKind(read_overrides, _TEXT, _LIST_OF_TEXTS)
-_WORKER_NAMES = ValueKind(_read_worker_names, _TEXT, _LIST_OF_TEXTS)
-_ORIGINS = ValueKind(read_origins, _TEXT, _LIST_OF_TEXTS)
-_ADAPTERS = ValueKind(read_adapters, _TEXT, _LIST_OF_TEXTS)
-_METADATA_OVERRIDES = ValueKind(read_metadata_overrides, _TEXT, _LIST_OF_TEXTS)
 
 # Each of the model's keys for its rope stands for an override of this key and type.
 ROPE_OVERRIDES = {
@@ -167,7 +102,7 @@ class Model(Section):
         default=None,
         description="Whether to draft by multi-token prediction. The default is to, if the model has it and it fits.",
     )
-    mmproj: Annotated[str | bool | None, _PATH_OR_FALSE, written_as(_write_path_or_false)] = Field(
+    mmproj: Annotated[str | bool | None, PATH_OR_FALSE, WRITTEN_AS_PATH_OR_FALSE] = Field(
         default=None,
         description="The image encoder's GGUF file, or false for none. The default is the model's own.",
     )
@@ -177,10 +112,10 @@ class Model(Section):
     pooling: Annotated[str | None, one_of(*POOLINGS)] = Field(
         default=None, description="How a text's hidden states become its embedding. The default is the model's own way."
     )
-    lora: Annotated[tuple[Adapter, ...], _ADAPTERS, written_as(write_adapters)] = Field(
+    lora: Annotated[tuple[Adapter, ...], ADAPTERS, WRITTEN_AS_ADAPTERS] = Field(
         default=(), description="LoRA adapters in GGUF, each as FILE or FILE:SCALE."
     )
-    override_kv: Annotated[tuple[str, ...], _METADATA_OVERRIDES] = Field(
+    override_kv: Annotated[tuple[str, ...], METADATA_OVERRIDES] = Field(
         default=(), description="Replaces a GGUF file's metadata. Each entry is KEY=TYPE:VALUE."
     )
     rope_scaling: Annotated[str | None, one_of(*ROPE_SCALINGS)] = Field(
@@ -197,8 +132,17 @@ class Model(Section):
 
     @property
     def changes(self) -> Changes:
-        rope = [f"{typed_key}:{getattr(self, key)}" for key, typed_key in ROPE_OVERRIDES.items() if getattr(self, key)]
-        return Changes((*self.override_kv, *rope), tuple(map(absolute, self.lora)))
+        overrides = list(self.override_kv)
+        for key, typed_key in ROPE_OVERRIDES.items():
+            value = getattr(self, key)
+            if value:
+                overrides.append(f"{typed_key}:{value}")
+        return Changes(tuple(overrides), tuple(map(absolute, self.lora)))
+
+
+def _source_as_model(value: Any) -> Any:
+    """`model: NAME` is short for `model: {source: NAME}`."""
+    return {"source": value} if isinstance(value, str) else value
 
 
 ModelOrSource = Annotated[Model, BeforeValidator(_source_as_model, json_schema_input_type=str | Model)]
@@ -222,7 +166,7 @@ class Worker(Section):
     memory: Annotated[int | None, SIZE, WRITTEN_AS_SIZE] = Field(
         default=None, description="The most that it may use, like 30GiB. The default is what is free."
     )
-    address: Annotated[Address | None, _ADDRESS, _WRITTEN_AS_TEXT] = Field(
+    address: Annotated[Address | None, ADDRESS, WRITTEN_AS_TEXT] = Field(
         default=None, description="HOST:PORT of a `numoe worker` on another host. It takes a run of whole blocks."
     )
     ray: int | None = Field(
@@ -272,7 +216,7 @@ class Rule(Section):
         description="Which of their routed experts. With none it places all but those, and without this key whole "
         "blocks.",
     )
-    workers: Annotated[tuple[str, ...], _WORKER_NAMES] = Field(description="Names. CPU stands for all CPU workers.")
+    workers: Annotated[tuple[str, ...], WORKER_NAMES] = Field(description="Names. CPU stands for all CPU workers.")
 
 
 class Placement(Section):
@@ -307,7 +251,7 @@ class Placement(Section):
     tensor_split: Annotated[tuple[float, ...] | None, PROPORTIONS] = Field(
         default=None, description="As -ts: each GPU's proportion of the blocks. The default follows their memory."
     )
-    override_tensor: Annotated[tuple[Override, ...], _OVERRIDES, written_as(_write_overrides)] = Field(
+    override_tensor: Annotated[tuple[Override, ...], OVERRIDES, WRITTEN_AS_OVERRIDES] = Field(
         default=(), description="As -ot: REGEX=TARGET. These come before the rules."
     )
     rules: tuple[Rule, ...] = Field(
@@ -375,16 +319,16 @@ _ListOrFolder = Annotated[
 
 
 class _DeclaredServe(Section):
-    grpc: Annotated[Address, _ADDRESS, _WRITTEN_AS_TEXT] = Field(
+    grpc: Annotated[Address, ADDRESS, WRITTEN_AS_TEXT] = Field(
         default=Address("127.0.0.1", 50051), description="HOST:PORT"
     )
-    http: Annotated[Address, _ADDRESS, _WRITTEN_AS_TEXT] = Field(
+    http: Annotated[Address, ADDRESS, WRITTEN_AS_TEXT] = Field(
         default=Address("127.0.0.1", 8080), description="HOST:PORT"
     )
-    metrics: Annotated[Address | None, _ADDRESS, _WRITTEN_AS_TEXT] = Field(
+    metrics: Annotated[Address | None, ADDRESS, WRITTEN_AS_TEXT] = Field(
         default=None, description="HOST:PORT for /metrics and health checks alone, with no token."
     )
-    cors_origins: Annotated[tuple[str, ...], _ORIGINS] = Field(
+    cors_origins: Annotated[tuple[str, ...], ORIGINS] = Field(
         default=(),
         description="As --cors-origin: web pages that may call, beyond localhost. Their hosts are accepted in Host "
         "too.",
@@ -397,6 +341,7 @@ class _DeclaredServe(Section):
     )
 
 
+# The other keys of `serve` are made from the flags at run time, so a type checker sees only the declared keys.
 if TYPE_CHECKING:
     Serve = _DeclaredServe
 else:
@@ -423,7 +368,8 @@ class Deployment(Section):
     @model_validator(mode="after")
     def _has_a_model(self) -> Self:
         if not self.model.source and not self.models:
-            raise ValueError(f"{'model.source' if 'model' in self.model_fields_set else 'model'} needs a value.")
+            missing_key = "model.source" if "model" in self.model_fields_set else "model"
+            raise ValueError(f"{missing_key} needs a value.")
         return self
 
     @field_validator("workers")
@@ -451,20 +397,27 @@ _AnyModel = TypeVar("_AnyModel", bound=Model)
 
 def load_deployment(path: Path) -> Deployment:
     """A model, an adapter or a profile that lies beside the file is found from any working directory."""
-    deployment = _with_paths_from(path.parent, yaml_file.load(path, Deployment))
+    folder = path.parent
+    deployment = _with_paths_from(folder, yaml_file.load(path, Deployment))
+    # A key that is changed counts as stated, so only the sections that the file has are changed.
     if "serve" in deployment.model_fields_set:
-        deployment = deployment.changed(serve=with_absolute_paths(deployment.serve, path.parent))
+        deployment = deployment.changed(serve=with_absolute_paths(deployment.serve, folder))
     if deployment.models:
-        deployment = deployment.changed(models=tuple(_listed_from(path.parent, each) for each in deployment.models))
-    if deployment.draft is None:
-        return deployment
-    return deployment.changed(draft=_with_paths_from(path.parent, deployment.draft))
+        deployment = deployment.changed(models=tuple(_listed_from(folder, each) for each in deployment.models))
+    if deployment.draft:
+        deployment = deployment.changed(draft=_with_paths_from(folder, deployment.draft))
+    return deployment
 
 
 def with_absolute_paths(serve: Serve, folder: Path) -> Serve:
-    keys = ["cache_dir", *(key for key, action in serve_keys.ACTIONS.items() if serve_keys.is_path(action))]
-    names = {key: getattr(serve, key) for key in keys if getattr(serve, key)}
-    return serve.changed(**{key: os.path.abspath(folder / os.path.expanduser(name)) for key, name in names.items()})
+    """A relative path starts at the folder."""
+    file_keys = [key for key, action in serve_keys.ACTIONS.items() if serve_keys.is_path(action)]
+    paths = {}
+    for key in ("cache_dir", *file_keys):
+        name = getattr(serve, key)
+        if name:
+            paths[key] = os.path.abspath(folder / os.path.expanduser(name))
+    return serve.changed(**paths)
 
 
 def _with_paths_from(folder: Path, section: _ModelSection) -> _ModelSection:

@@ -188,10 +188,16 @@ def _read_cache_size(value: Any) -> int | str:
     return size
 
 
+def _write_cache_size(size: int | str) -> int | str:
+    if isinstance(size, str) or size == 0:
+        return size
+    return _write_size(size)
+
+
 CACHE_SIZE = ValueKind(_read_cache_size, {"type": ["string", "integer"], "pattern": f"^(auto|{_QUANTITY})$"})
 RATE = _quantity("120GB/s", least=10**6, is_rate=True)
 
 WRITTEN_AS_RANGES = written_as(_write_numbers)
 WRITTEN_AS_SIZE = written_as(_write_size)
-WRITTEN_AS_CACHE_SIZE = written_as(lambda size: _write_size(size) if size and size != "auto" else size)
+WRITTEN_AS_CACHE_SIZE = written_as(_write_cache_size)
 WRITTEN_AS_PATH = written_as(_write_path)

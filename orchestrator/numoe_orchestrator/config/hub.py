@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
@@ -20,18 +20,12 @@ from numoe.checkpoint.safetensors_file import weight_files
 from numoe.errors import InputError, NumoeError, UnavailableError
 from numoe.models.reading.folder import read_config
 from numoe.platform.files import grow_sparse
+from numoe_orchestrator.config import gguf_names
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]{0,64}|[\w./+-]{1,255}\.gguf))?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
 _PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _DEFAULT_GGUF_TYPES = ("Q4_K_M", "Q8_0")
-# A repository also holds files that go with its model: image encoders, draft heads and importance matrices.
-_COMPANION = re.compile(r"(?:^|[-._/])(mmproj|mtp|eagle3|dflash|dspark|imatrix)(?=[-._/])", re.IGNORECASE)
-# Where there is nothing else, a name like NAME-MTP-Q8_0.gguf is that of a whole model which has the feature.
-_MODEL_WITH_FEATURE = re.compile(
-    r"(?:^|/)(?!mmproj)[^/]+[-._](?:mtp|imatrix)[-._][^/]*(?:Q\d|F16|F32|FP4)", re.IGNORECASE
-)
-_GGUF_ENDING = r"(-\d{5}-of-\d{5})?\.gguf$"  # This follows the type in a file's name. Only a split has the numbers.
 _GGUF_HEADER_BYTES = 32 << 20  # A vocabulary of 260,000 tokens takes 16 MiB.
 _SAFETENSORS_LENGTH_BYTES = 8  # Such a file starts with the length of its header.
 
@@ -122,11 +116,8 @@ def _cached_gguf(snapshot: Path, gguf_type: str) -> Path | None:
     cached = [str(file.relative_to(snapshot)) for file in snapshot.rglob("*.gguf")]
     # Only the hub can say that a repository lacks the best of the default types.
     default_types = _DEFAULT_GGUF_TYPES if constants.HF_HUB_OFFLINE else _DEFAULT_GGUF_TYPES[:1]
-    for candidate in [gguf_type] if gguf_type else default_types:
-        files = _files_of_type(_without_companions(cached, gguf_type), candidate)
-        if files:
-            return splits_of(snapshot / files[0])[0]
-    return None
+    files = gguf_names.files_of_model(cached, gguf_type, default_types)
+    return splits_of(snapshot / files[0])[0] if files else None
 
 
 def _is_complete(snapshot: Path, weights: bool) -> bool:
@@ -138,70 +129,32 @@ def _is_complete(snapshot: Path, weights: bool) -> bool:
     return all(file.exists() for file in needed)
 
 
-def _without_companions(files: list[str], gguf_type: str) -> list[str]:
-    """Returns the models among the files that may be of this type."""
-    stem = re.sub(_GGUF_ENDING, "", gguf_type).lower()
-    ggufs = [file for file in files if file.lower().endswith(".gguf") and stem in file.lower()]
-    models = [file for file in ggufs if not _COMPANION.search(file)]
-    return models or [file for file in ggufs if _MODEL_WITH_FEATURE.search(file)]
-
-
-def best_mmproj(files: Iterable[str]) -> list[str]:
-    """Returns one of these files, or none. numoe rounds an encoder's weights itself, so F16 loses nothing."""
-    encoders = sorted(file for file in files if re.search(r"mmproj[^/]*\.gguf$", file, re.IGNORECASE))
-    return sorted(encoders, key=lambda file: "f16" not in file.lower())[:1]
-
-
 def downloaded_mmproj(source: str) -> Path | None:
     """Finds the image encoder that was downloaded with a GGUF from the hub."""
-    match = None if os.path.exists(os.path.expanduser(source)) else _HUB_NAME.fullmatch(source)
+    if os.path.exists(os.path.expanduser(source)):
+        return None
+    match = _HUB_NAME.fullmatch(source)
     if not match or match[2] is None:
         return None
     try:
         snapshot = cached_snapshot(match[1])
-        found = best_mmproj(str(file) for file in snapshot.rglob("*.gguf"))
+        found = gguf_names.best_mmproj(str(file) for file in snapshot.rglob("*.gguf"))
     except (OSError, InputError):
         return None
-    return Path(found[0]) if found else None
-
-
-def is_model_file(name: str) -> bool:
-    """Says whether a file of this name is a GGUF, and not one that only goes with a model."""
-    return bool(_without_companions([name], ""))
-
-
-def _files_of_type(files: list[str], gguf_type: str) -> list[str]:
-    """Returns the first model of that type, or with that file's name. A model is one file or several splits."""
-    name = re.sub(_GGUF_ENDING, "", gguf_type)
-    start = "^" if name != gguf_type else "(?:^|[-._/])"
-    ending = re.compile(f"{start}{re.escape(name)}{_GGUF_ENDING}", re.IGNORECASE)
-    matches = sorted(file for file in files if ending.search(file))
-    if not matches:
-        return []
-    first_stem = ending.sub("", matches[0])
-    return [file for file in matches if ending.sub("", file) == first_stem]
-
-
-def _gguf_types(files: list[str]) -> list[str]:
-    types = set()
-    for file in files:
-        match = re.search(rf"(\w+){_GGUF_ENDING}", file)
-        if match:
-            types.add(match[1])
-    return sorted(types)
+    return Path(found) if found else None
 
 
 def _choose_gguf_files(repository: str, gguf_type: str, with_mmproj: bool = False) -> list[str]:
-    """With an empty type, it takes one of the default types, or else the first that the repository has."""
+    """An empty type stands for a default type, or else for the first type that the repository has."""
     from huggingface_hub import model_info
 
     with _hub_errors(repository):
         files = [sibling.rfilename for sibling in model_info(repository).siblings or ()]
-    types = _gguf_types(_without_companions(files, ""))
-    for candidate in [gguf_type] if gguf_type else [*_DEFAULT_GGUF_TYPES, *types]:
-        chosen = _files_of_type(_without_companions(files, gguf_type), candidate)
-        if chosen:
-            return chosen + (best_mmproj(files) if with_mmproj else [])
+    types = gguf_names.types_among(files)
+    chosen = gguf_names.files_of_model(files, gguf_type, [*_DEFAULT_GGUF_TYPES, *types])
+    if chosen:
+        encoder = gguf_names.best_mmproj(files) if with_mmproj else None
+        return [*chosen, encoder] if encoder else chosen
 
     wanted = f"{gguf_type} GGUF file" if gguf_type else "GGUF file"
     advice = f"It has {', '.join(types):.300}." if types else "For safetensors, name it with -m and no type."

@@ -12,7 +12,7 @@ from numoe_orchestrator.config.file_values import as_list
 MAX_ADAPTERS = 16
 MAX_METADATA_OVERRIDES = 256
 
-# A text value may hold commas, so one ends an entry only before the next key and its type.
+# A text value may hold commas, so a comma ends an entry only before the next key and its type.
 _BEFORE_NEXT_OVERRIDE = re.compile(r",(?=\s*[\w.-]+=\w+:)")
 _WITH_SCALE = re.compile(r"(?P<path>.+):(?P<scale>[-+]?[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?)", re.DOTALL | re.IGNORECASE)
 

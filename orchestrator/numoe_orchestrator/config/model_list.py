@@ -1,16 +1,12 @@
 """Turns a deployment that lists several models into a deployment for each."""
 
 import os
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from numoe.errors import InputError, UnknownModelError
-from numoe_orchestrator.config import hub
+from numoe_orchestrator.config import gguf_names
 from numoe_orchestrator.config.deployment import MAX_MODELS, Deployment, ListedModel, Model
-
-_FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
-_LATER_SPLIT = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
 
 
 def listed_deployments(whole: Deployment) -> dict[str, Deployment]:
@@ -18,8 +14,7 @@ def listed_deployments(whole: Deployment) -> dict[str, Deployment]:
     deployments: dict[str, Deployment] = {}
     sources: dict[str, str] = {}
     for listed in whole.models:
-        for name, source in _models_in(listed.folder) if listed.folder else [(listed.name, listed.source)]:
-            name = name or short_name_of(source)
+        for name, source in _names_and_sources(listed):
             if name.casefold() in sources:
                 raise InputError(f"Two models are named {name!r}: {sources[name.casefold()]} and {source}. Rename one.")
             if len(sources) == MAX_MODELS:
@@ -42,8 +37,9 @@ def one_model(whole: Deployment, name: str) -> Deployment:
 
 
 def short_name_of(source: str) -> str:
-    name = Path(source).absolute().name if os.path.exists(os.path.expanduser(source)) else source.rstrip(":")
-    return _FILE_ENDING.sub("", name)
+    is_path = os.path.exists(os.path.expanduser(source))
+    name = Path(source).absolute().name if is_path else source.rstrip(":")
+    return gguf_names.without_ending(name)
 
 
 def find_name(asked: str, names: Collection[str]) -> str | None:
@@ -59,6 +55,12 @@ def known_name(asked: str, names: Collection[str]) -> str:
         problem = f"There is no model {asked!r:.100}." if asked else "Name a model."
         raise UnknownModelError(f"{problem} The models are: {', '.join(names):.4000}.")
     return name
+
+
+def _names_and_sources(listed: ListedModel) -> list[tuple[str, str]]:
+    if listed.folder:
+        return _models_in(listed.folder)
+    return [(listed.name or short_name_of(listed.source), listed.source)]
 
 
 def _deployment_for(whole: Deployment, listed: ListedModel) -> Deployment:
@@ -78,24 +80,26 @@ def _with_own_mmproj(deployment: Deployment, listed_folder: Path) -> Deployment:
     path = Path(deployment.model.source)
     if deployment.model.mmproj is not None or path.is_dir() or path.parent == listed_folder.expanduser().absolute():
         return deployment
-    found = hub.best_mmproj(str(file) for file in path.parent.iterdir() if not file.name.startswith("."))
-    return deployment.changed(model=deployment.model.changed(mmproj=found[0])) if found else deployment
+    found = gguf_names.best_mmproj(str(file) for file in path.parent.iterdir() if not file.name.startswith("."))
+    return deployment.changed(model=deployment.model.changed(mmproj=found)) if found else deployment
 
 
-def _models_in(name: str) -> list[tuple[str, str]]:
+def _models_in(folder_name: str) -> list[tuple[str, str]]:
     """Returns each model's name and path."""
+    folder = Path(folder_name).expanduser().absolute()
     try:
-        models = [(_readable(name), str(path)) for name, path in _find_models(Path(name).expanduser().absolute())]
+        models = [(_readable(name), str(path)) for name, path in _find_models(folder)]
     except OSError as error:
         raise InputError(f"Cannot list the models in {error.filename}: {error.strerror}.") from None
     if not models:
-        raise InputError(f"{name} has no GGUF file, and no folder that holds a model.")
+        raise InputError(f"{folder_name} has no GGUF file, and no folder that holds a model.")
     return models
 
 
 def _find_models(folder: Path) -> Iterator[tuple[str, Path]]:
-    """A folder within it is named as its model, unless it holds several."""
-    yield from ((short_name_of(str(file)), file) for file in _gguf_files(folder))
+    """A model that is alone in an inner folder has the name of that folder. Any other has the name of its file."""
+    for file in _gguf_files(folder):
+        yield short_name_of(str(file)), file
     for inner in sorted(folder.iterdir()):
         if inner.name.startswith(".") or not inner.is_dir() or not os.access(inner, os.R_OK | os.X_OK):
             continue
@@ -103,14 +107,15 @@ def _find_models(folder: Path) -> Iterator[tuple[str, Path]]:
         if len(files) == 1:
             yield inner.name, files[0]
         elif files:
-            yield from ((short_name_of(str(file)), file) for file in files)
+            for file in files:
+                yield short_name_of(str(file)), file
         elif (inner / "config.json").exists():
             yield inner.name, inner
 
 
 def _gguf_files(folder: Path) -> list[Path]:
     files = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and path.is_file()]
-    return [file for file in files if hub.is_model_file(file.name) and not _LATER_SPLIT.search(file.name)]
+    return [file for file in files if gguf_names.starts_a_model(file.name)]
 
 
 def _readable(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from numoe.security import is_loopback
+from numoe_orchestrator.config.file_values import as_list
 
 ANY = "*"
 MAX_ORIGINS = 256
@@ -21,9 +22,8 @@ class _Origin(NamedTuple):
 
 def read_origins(value: Any) -> tuple[str, ...]:
     """Reads a text, or a list of texts. Each text may have several origins between commas."""
-    texts = value if isinstance(value, list | tuple) else [value]
     origins: list[str] = []
-    for text in texts:
+    for text in as_list(value):
         origins.extend(origin.strip() for origin in str(text).split(","))
     if len(origins) > MAX_ORIGINS:
         raise ValueError(f"the limit is {MAX_ORIGINS} origins.")

@@ -12,8 +12,8 @@ from numoe_orchestrator.config.flags.serving import add_serve_flags
 
 # These flags, named by their destinations, have keys that deployment.py declares.
 _WITH_OTHER_KEYS = """
-    model hf_repo hf_file ctx_size ubatch_size batch_size quantize cache_type_k cache_type_v swa_full mtp lora
-    override_kv
+    model hf_repo hf_file ctx_size ubatch_size batch_size quantize cache_type_k cache_type_v swa_full mtp
+    lora override_kv
     rope_scaling rope_scale rope_freq_scale rope_freq_base yarn_orig_ctx yarn_attn_factor yarn_beta_slow yarn_beta_fast
     cpu_workers threads threads_batch cpu_range cpu_mask isa split repack expert_profile
     n_gpu_layers cpu_moe n_cpu_moe override_tensor tensor_split no_host offload_rows expert_cache

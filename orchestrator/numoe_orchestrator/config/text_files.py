@@ -25,3 +25,8 @@ def read_text(path: Path, max_bytes: int) -> str:
     if "\0" in text:
         raise InputError(f"{path} holds NUL characters, as UTF-32 and binary files do. Save the file as UTF-8.")
     return text
+
+
+def read_prompt_text(path: Path, max_bytes: int) -> str:
+    """Reads a text for a model, as llama.cpp does: line ends become line feeds, and a last line end is dropped."""
+    return read_text(path, max_bytes).replace("\r\n", "\n").removesuffix("\n")

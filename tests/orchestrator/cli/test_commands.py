@@ -76,6 +76,11 @@ def test_flags_override_the_deployment_file_and_the_model_is_found_beside_it(gra
     assert (status.context, [worker.name for worker in status.workers]) == (96, ["no", "1:30"])
 
 
+@pytest.mark.parametrize("words", ["run -p a -n 1", "plan", "bench -p 4 -n 0 -r 1 -ub 2,4"])
+def test_the_deployment_file_may_be_a_pipe(granite, words):
+    assert numoe_json(*words.split(), "-f", "/dev/stdin", input=f"model: {granite.gguf}\n")
+
+
 def test_bench(granite):
     result = numoe_json(
         "bench", "-m", granite.gguf, "-p", 40, "-n", 70, "-d", 50, "-r", 2, "--parallel", 3, "--profile"
@@ -121,6 +126,7 @@ def test_tokenize_needs_no_weights(granite, tmp_path, encoding):
         ("run -m MODEL -p a --temp -1", "temperature is -1"),
         ("run -m MODEL -p a -ub 99999", "at most 16384"),
         ("run -m MODEL -p a-prompt-longer-than-the-context -c 4", "available context size of 4"),
+        ("run -m nowhere/model.gguf -p a -sysf nowhere.txt", "Cannot read nowhere.txt"),
         ("run -f nowhere.yaml -p a", "Cannot read nowhere.yaml"),
         ("serve -m MODEL --grpc 50051x", "HOST:PORT"),
         ("bench -m MODEL --sweep no_host=maybe", "'maybe' is not one of"),

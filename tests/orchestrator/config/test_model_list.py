@@ -67,6 +67,13 @@ def test_a_model_has_the_shared_settings_unless_it_has_its_own_and_a_flag_wins(f
     assert [each.model.context for each in offers("-f", file, "-c", 32).values()] == [32, 32]
 
 
+def test_serve_reads_its_file_only_once(file):
+    args = parse(["serve", "-f", str(file)])
+    deployment = served_deployment(args)
+    file.unlink()
+    assert [offer.name for offer in offers_from(args, deployment)] == ["a", "Small"]
+
+
 def test_a_list_can_be_written_and_read_again(file, tmp_path):
     (tmp_path / "again.yaml").write_text(deployment_text(load_deployment(file)))
     again = listed_deployments(load_deployment(tmp_path / "again.yaml"))

@@ -15,7 +15,7 @@ class Breakers:
         self.mask_for = lru_cache(_KEPT_MASKS)(self._make_mask)
 
     def _make_mask(self, texts: tuple[str, ...]) -> bytes:
-        """A breaker that no one token holds is represented by its last token."""
+        """A breaker that no single token holds is represented by its last token."""
         tokens = []
         for text in filter(None, texts):
             spelled = text.encode()

@@ -18,7 +18,8 @@ class CallStream:
         self.begun_count = 0
         self._allows_one_call = allows_one_call
         self._sent: _OpenJson | None = None  # This is what has been sent of the open call's arguments.
-        self._finished_early = 0  # The splitter reports a list of calls only at its end. So many of it have been sent.
+        # The splitter reports a list of calls only at the list's end. This many of its calls have been sent already.
+        self._finished_early = 0
 
     @property
     def has_all_calls(self) -> bool:

@@ -23,7 +23,7 @@ class Capacity:
 
     @contextmanager
     def holding_for(self, key: ApiKey, count: int = 1) -> Iterator[None]:
-        """This is `holding`, within the key's own limit."""
+        """Holds places as `holding` does, and also counts the request against its key's own limit."""
         if key.max_requests and self._requests_by_secret[key.secret] >= key.max_requests:
             raise BusyError(f"This API key may have {key.max_requests} requests at once. Try again later.")
         self._requests_by_secret[key.secret] += 1

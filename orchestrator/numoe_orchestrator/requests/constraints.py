@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.requests.json_text import parse_object
+from numoe_orchestrator.requests.options import requires_call
 from numoe_orchestrator.requests.template_input import MAX_SCHEMA_CHARACTERS
 from numoe_orchestrator.text.grammar.constraint import Constraint
 from numoe_orchestrator.text.grammar.grammar import Answer, Grammars, SchemaAnswer
@@ -34,7 +35,7 @@ class ConstraintCompiler:
             if tool.strict and tool.name in callable_tools:
                 self._grammars.check_enforceable(callable_tools[tool.name])
 
-        must_call = request.tool_choice == "required" or bool(request.required_tool)
+        must_call = requires_call(request)
         answer = _answer_of(request)
         make_content: MakeConstraint
         if must_call or answer is not None:

@@ -10,6 +10,7 @@ from numoe_orchestrator.engine.policies.renoising import USUAL_STEPS, Renoising
 from numoe_orchestrator.engine.policies.unmasking import Order, Schedule, Unmasking
 from numoe_orchestrator.requests.defaults import DiffusionFlags
 from numoe_orchestrator.requests.limits import TokenLimits, TooLongError
+from numoe_orchestrator.requests.options import requires_call
 
 _NEED_EARLIER_TOKENS = {
     "penalties": "A repeat, frequency or presence penalty",
@@ -87,13 +88,15 @@ def refuse_causal_options(request: pb.GenerateRequest, sampler: Sampler) -> None
     is_asked_for = {
         "A grammar": request.grammar,
         "A JSON schema": request.json_schema,
-        "A tool call that is required": request.tool_choice == "required" or request.required_tool,
+        "A tool call that is required": requires_call(request),
         "A strict tool": any(tool.strict for tool in request.tools),
         "A reasoning budget": request.HasField("reasoning_budget"),
         "logit_bias": request.logit_bias,
         "logprobs": request.HasField("logprobs"),
-        **{_NEED_EARLIER_TOKENS[name]: True for name in sampler.chain if name in _NEED_EARLIER_TOKENS},
     }
+    for name in sampler.chain:
+        if name in _NEED_EARLIER_TOKENS:
+            is_asked_for[_NEED_EARLIER_TOKENS[name]] = True
     for name, is_on in is_asked_for.items():
         if is_on:
             raise InputError(f"{name} cannot apply to a diffusion model, which writes many tokens at once.")

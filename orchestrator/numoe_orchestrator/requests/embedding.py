@@ -129,10 +129,11 @@ class Embedder:
         return np.asarray(yes - no, np.float64)
 
     async def _pooled(self, texts: list[list[int]], caller: Caller) -> _Vectors:
+        groups = []
         try:
             async with asyncio.timeout(self._timeout_seconds):
-                starts = range(0, len(texts), _INPUTS_AT_ONCE)
-                groups = [await self._pool_together(texts[start : start + _INPUTS_AT_ONCE], caller) for start in starts]
+                for start in range(0, len(texts), _INPUTS_AT_ONCE):
+                    groups.append(await self._pool_together(texts[start : start + _INPUTS_AT_ONCE], caller))
         except TimeoutError:
             raise DeadlineError(
                 f"The request took more than the service's limit of {self._timeout_seconds:g} s."
@@ -146,12 +147,14 @@ class Embedder:
     async def _pool_together(self, texts: list[list[int]], caller: Caller) -> _Vectors:
         policies = []
         timelines = {}
-        for index, text in enumerate(texts):
-            # A new placement may have shrunk the context. The first token's state does not depend on later ones.
-            tokens = self._parser.limits.checked_text(text[:1] if self._pooling == "cls" else text, "input")
-            policies.append(Pooling(first=0 if self._pooling == "mean" else len(tokens) - 1))
-            keys = PrefixKeys(caller.cache_scope(""))
-            timelines[Sequence(tokens, policies[index], keys, priority=caller.key.priority)] = Timeline()
+        for text in texts:
+            if self._pooling == "cls":
+                text = text[:1]  # The first token's state does not depend on later tokens.
+            tokens = self._parser.limits.checked_text(text, "input")  # A new placement may have shrunk the context.
+            policy = Pooling(first=0 if self._pooling == "mean" else len(tokens) - 1)
+            sequence = Sequence(tokens, policy, PrefixKeys(caller.cache_scope("")), priority=caller.key.priority)
+            policies.append(policy)
+            timelines[sequence] = Timeline()
         async for _ in self._engine.follow(timelines):
             pass
         return np.array([policy.mean for policy in policies])

@@ -8,7 +8,7 @@ from numoe.models.vision.encoder import Encoder, Layout
 from numoe.step import PlacedPicture
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.engine.sequence import Picture
-from numoe_orchestrator.text.chat.images import MARK, ImageSpelling, mark_for
+from numoe_orchestrator.text.chat.images import ImageSpelling, mark_for, without_marks
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 
 MAX_IMAGES = 64
@@ -17,15 +17,18 @@ _PLACEHOLDER = "[image omitted]"
 
 
 def text_around_images(message: pb.Message) -> list[str]:
-    """Returns one text more than there are images. Those that have no place come first."""
+    """Returns one text more than there are images. Images whose place is not marked come before all text."""
     texts = message.content.split(PLACE, len(message.images))
     return [""] * (len(message.images) + 1 - len(texts)) + texts
 
 
 def with_placeholders(message: pb.Message) -> str:
-    """This is the content for a model that cannot see."""
+    """Returns the message's content for a model that has no image encoder."""
     first, *later = text_around_images(message)
-    return "\n".join(filter(None, [first, *(piece for text in later for piece in (_PLACEHOLDER, text))]))
+    lines = [first]
+    for text in later:
+        lines += [_PLACEHOLDER, text]
+    return "\n".join(line for line in lines if line)
 
 
 class RequestImages:
@@ -51,7 +54,7 @@ class RequestImages:
 
     def marked(self, message: pb.Message) -> str:
         """Returns the content with a mark for each image. Call this for each message in turn."""
-        content, *later = (text.replace(MARK, "") for text in text_around_images(message))
+        content, *later = map(without_marks, text_around_images(message))
         for text in later:
             content += mark_for(self._marked_count) + text
             self._marked_count += 1

@@ -114,7 +114,7 @@ class Inference:
     ) -> AsyncGenerator[pb.GenerateReply, None]:
         """The observer hears of the end before the last piece goes, so that the client finds it in the metrics."""
         outputs = list(itertools.chain(*by_prompt))
-        request_log = RequestLog([first for first, *_ in by_prompt], outputs, caller)
+        request_log = RequestLog([same_prompt[0] for same_prompt in by_prompt], outputs, caller)
         last_piece = None
         try:
             for same_prompt in by_prompt:

@@ -25,6 +25,15 @@ def check_options(request: pb.GenerateRequest, limits: TokenLimits) -> None:
     _check_tool_choice(request)
 
 
+def requires_call(request: pb.GenerateRequest) -> bool:
+    return request.tool_choice == "required" or bool(request.required_tool)
+
+
+def wants_no_tokens(request: pb.GenerateRequest) -> bool:
+    """Such a request only has its prompt read, to score it or to fill the prefix cache."""
+    return request.HasField("max_tokens") and request.max_tokens == 0
+
+
 def _check_counts(request: pb.GenerateRequest) -> None:
     if request.HasField("max_tokens") and request.max_tokens < (0 if request.echo else 1):
         raise InputError(f"max_tokens is {request.max_tokens}, but must be at least 1.")

@@ -12,14 +12,14 @@ from numoe_orchestrator.engine.policies.logprobs import TokenLogprobs
 from numoe_orchestrator.engine.policies.renoising import Renoising
 from numoe_orchestrator.engine.policies.unmasking import Unmasking
 from numoe_orchestrator.engine.sequence import Sequence
+from numoe_orchestrator.requests.options import wants_no_tokens
 from numoe_orchestrator.requests.reply_text import ReplyText
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 from numoe_orchestrator.text.tool_calls.splitter import Splitter
 
-_MOST_TOKENS_IN_PIECE = (
-    128  # A client that has fallen behind catches up in pieces, between which others have their turn.
-)
-_OPEN_PLACE = "\u2591"
+# A client that has fallen behind catches up in pieces, between which other clients have their turn.
+_MOST_TOKENS_IN_PIECE = 128
+_OPEN_PLACE = "\N{LIGHT SHADE}"  # This shows a place of a canvas that has no token yet.
 
 ReplyPolicy = Generating | Unmasking | Renoising
 
@@ -51,7 +51,7 @@ class OutputProcessor:
         self._sent_progress = -1
         self._shown_steps = 0
         self._text = ReplyText(tokenizer, request, splitter)
-        self._wants_no_tokens = request.HasField("max_tokens") and not request.max_tokens
+        self._wants_no_tokens = wants_no_tokens(request)
 
     @property
     def cached_tokens(self) -> int:
@@ -62,14 +62,16 @@ class OutputProcessor:
         new_tokens = self.sequence.tokens[self.prompt_tokens + self.sent_tokens :]
         if self.finish_reason or not new_tokens:
             return None
+        if self._wants_no_tokens:
+            new_tokens = []
         piece = pb.GenerateReply(index=self.index)
-        for token in [] if self._wants_no_tokens else new_tokens[:_MOST_TOKENS_IN_PIECE]:
+        for token in new_tokens[:_MOST_TOKENS_IN_PIECE]:
             self._add_token(token, piece)
             if self._text.is_over:
                 self.sequence.finish_reason = "stop"
                 break
         self.last_sent_time = self.timeline.last_token
-        has_more = len(piece.token_ids) == _MOST_TOKENS_IN_PIECE < len(new_tokens) and not self._text.is_over
+        has_more = len(new_tokens) > _MOST_TOKENS_IN_PIECE and not self._text.is_over
         if self.sequence.finish_reason in ("stop", "length") and not has_more:
             self._finish(piece, "length" if self._wants_no_tokens else self.sequence.finish_reason)
         return piece
@@ -98,8 +100,11 @@ class OutputProcessor:
         self._shown_steps = policy.steps_taken
         text = ""
         for is_open, run in itertools.groupby(policy.shown, key=lambda token: token is None):
-            places = [token or 0 for token in run]
-            text += _OPEN_PLACE * len(places) if is_open else self._tokenizer.decode(places)
+            places = list(run)
+            if is_open:
+                text += _OPEN_PLACE * len(places)
+            else:
+                text += self._tokenizer.decode([token for token in places if token is not None])
         return pb.GenerateReply(index=self.index, canvas=text) if text else None
 
     def echo(self, scores: list[TokenLogprobs] | None) -> pb.GenerateReply:
@@ -144,8 +149,8 @@ class OutputProcessor:
             queue_seconds=timeline.scheduled - timeline.arrived,
             prompt_seconds=prompt_seconds,
             generation_seconds=generation_seconds,
-            prompt_tokens_per_second=(self.prompt_tokens - self.cached_tokens) / prompt_seconds,
-            generation_tokens_per_second=max(0, self.sent_tokens - 1) / generation_seconds if generation_seconds else 0,
+            prompt_tokens_per_second=per_second(self.prompt_tokens - self.cached_tokens, prompt_seconds),
+            generation_tokens_per_second=per_second(max(0, self.sent_tokens - 1), generation_seconds),
             tokens=pb.Usage(
                 prompt_tokens=self.prompt_tokens,
                 completion_tokens=self.sent_tokens,
@@ -153,6 +158,11 @@ class OutputProcessor:
                 reasoning_tokens=self.reasoning_tokens,
             ),
         )
+
+
+def per_second(count: int, seconds: float) -> float:
+    """Work may seem to take no time. On Windows, the monotonic clock of Python 3.12 ticks only every 16 ms."""
+    return count / seconds if seconds else 0
 
 
 def joined(pieces: Iterable[pb.GenerateReply]) -> pb.GenerateReply:

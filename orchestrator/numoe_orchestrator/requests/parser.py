@@ -18,13 +18,9 @@ from numoe_orchestrator.requests.diffusion import CanvasPolicies, refuse_causal_
 from numoe_orchestrator.requests.images import RequestImages, with_placeholders
 from numoe_orchestrator.requests.json_text import parse_object
 from numoe_orchestrator.requests.limits import TokenLimits
-from numoe_orchestrator.requests.options import check_options
+from numoe_orchestrator.requests.options import check_options, requires_call, wants_no_tokens
 from numoe_orchestrator.requests.output import OutputProcessor, ReplyPolicy
-from numoe_orchestrator.requests.template_input import (
-    template_messages,
-    template_tools,
-    tool_schemas,
-)
+from numoe_orchestrator.requests.template_input import template_messages, template_tools, tool_schemas
 from numoe_orchestrator.text.chat.chat import Chat
 from numoe_orchestrator.text.chat.prefill import read_prefill
 from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
@@ -84,10 +80,10 @@ class RequestParser:
 
         longest = limits.context + 1  # The last token is never read, so it needs no place in the KV cache.
         max_tokens = request.max_tokens or self._defaults.max_tokens or longest
-        if request.HasField("max_tokens") and not request.max_tokens:
+        if wants_no_tokens(request):
             max_tokens = 1  # The prompt is read, and the output processor drops the token that this gives.
         if not self.chat.can_reason or request.reasoning_budget >= max_tokens:
-            request.ClearField("reasoning_budget")  # It cannot be reached, and watching for it would cost speed.
+            request.ClearField("reasoning_budget")  # The budget cannot be reached, and watching it would cost speed.
         if self.canvases:
             refuse_causal_options(request, sampler)
         top_logprobs = min(request.logprobs, limits.vocabulary) if request.HasField("logprobs") else None
@@ -95,30 +91,31 @@ class RequestParser:
         make_splitter = self._splitter_maker(request, tools, tokens)
         make_constraint = self._constraint_maker(request, tools, make_splitter)
         breakers = self._breakers.mask_for(tuple(settings.dry_sequence_breakers)) if "dry" in sampler.chain else b""
-
         message_ends = self._message_ends(tokens) if request.messages else ()
+        stop_tokens = self._stop_tokens(request)
 
         outputs = []
         for index in range(request.n or 1):
             own_sampler = replace(sampler, seed=(sampler.seed + index) % 2**64)
             policy: ReplyPolicy
             if self.canvases:
-                policy = self.canvases.make(len(tokens), own_sampler, max_tokens, self._stop_tokens(request), limits)
+                policy = self.canvases.make(len(tokens), own_sampler, max_tokens, stop_tokens, limits)
             else:
                 policy = Generating(
                     sampler=own_sampler,
                     max_length=min(longest, len(tokens) + max_tokens),
-                    stop_tokens=self._stop_tokens(request),
+                    stop_tokens=stop_tokens,
                     biases=dict(request.logit_bias),
                     top_logprobs=top_logprobs,
                     constraint=make_constraint(),
                     breakers=breakers,
                 )
             splitter = make_splitter() if request.messages else None
-            outputs.append(OutputProcessor(index, tokens, policy, self.tokenizer, request, splitter))
-            outputs[-1].sequence.message_ends = message_ends
-            outputs[-1].sequence.pictures = pictures
-            outputs[-1].sequence.prefix_keys = PrefixKeys(scope, [picture.placed for picture in pictures])
+            output = OutputProcessor(index, tokens, policy, self.tokenizer, request, splitter)
+            output.sequence.message_ends = message_ends
+            output.sequence.pictures = pictures
+            output.sequence.prefix_keys = PrefixKeys(scope, [picture.placed for picture in pictures])
+            outputs.append(output)
         return outputs
 
     def check_defaults(self) -> None:
@@ -148,7 +145,8 @@ class RequestParser:
             return self._chat_prompt(request, schemas)
         if request.tools or request.chat_template_kwargs or request.continue_last_message:
             raise InputError("tools, chat_template_kwargs and continue_last_message need messages.")
-        return _Prompt(request.token_ids or self.tokenizer.with_bos(self.tokenizer.encode(request.prompt)), None, [])
+        tokens = request.token_ids or self.tokenizer.with_bos(self.tokenizer.encode(request.prompt))
+        return _Prompt(tokens, images=None, image_order=[])
 
     def _chat_prompt(self, request: pb.GenerateRequest, schemas: Tools) -> _Prompt:
         images = None
@@ -161,10 +159,8 @@ class RequestParser:
         variables = dict(self._defaults.template_variables)
         variables.update(parse_object(request.chat_template_kwargs, "chat_template_kwargs", MAX_TEXT_CHARACTERS))
         spelling = images.spelling if images else None
-        tokens, order = self.chat.encode_with_images(
-            messages, tools, variables, request.continue_last_message, spelling
-        )
-        return _Prompt(tokens, images, order)
+        encoded = self.chat.encode(messages, tools, variables, request.continue_last_message, spelling)
+        return _Prompt(encoded.tokens, images, encoded.image_order)
 
     def _message_ends(self, tokens: list[int]) -> tuple[int, ...]:
         stop_tokens = frozenset(self.chat.stop_tokens)
@@ -212,6 +208,5 @@ class RequestParser:
 
 
 def needs_constraint(request: pb.GenerateRequest) -> bool:
-    must_call = request.tool_choice == "required" or request.required_tool
     is_watched = request.HasField("reasoning_budget") or any(tool.strict for tool in request.tools)
-    return bool(must_call or is_watched or request.json_schema or request.grammar)
+    return bool(requires_call(request) or is_watched or request.json_schema or request.grammar)

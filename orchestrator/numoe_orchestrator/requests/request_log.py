@@ -8,7 +8,7 @@ import time
 from numoe_orchestrator.requests.callers import Caller
 from numoe_orchestrator.requests.keyring import UNNAMED
 from numoe_orchestrator.requests.observer import RequestSummary
-from numoe_orchestrator.requests.output import OutputProcessor
+from numoe_orchestrator.requests.output import OutputProcessor, per_second
 
 PROGRESS_SECONDS = 10
 
@@ -34,16 +34,15 @@ class RequestLog:
     def close(self) -> RequestSummary:
         self._timer.cancel()
         summary = self._summary()
+        later_tokens = summary.generated_tokens - len(self._outputs)  # A sequence's first token comes with its prompt.
         log.info(
             "Request %s: %d prompt tokens, %d cached, %.1f a second; %d generated, %.1f a second; %.2f s queued; %s.",
             self._label,
             summary.prompt_tokens,
             summary.cached_tokens,
-            summary.computed_tokens / (summary.prompt_seconds or 1),
+            per_second(summary.computed_tokens, summary.prompt_seconds),
             summary.generated_tokens,
-            (summary.generated_tokens - len(self._outputs)) / summary.generation_seconds
-            if summary.generation_seconds
-            else 0,
+            per_second(later_tokens, summary.generation_seconds),
             summary.queue_seconds,
             summary.ending,
             extra={"fields": summary._asdict() | self._fields},

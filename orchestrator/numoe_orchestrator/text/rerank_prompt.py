@@ -23,7 +23,8 @@ def rerank_prompt(tokenizer: Tokenizer, query: str, document: str) -> list[int]:
     texts = {"query": query, "document": document}
 
     def shielded_text(field: re.Match[str]) -> str:
-        return tokenizer.control_pattern.sub(lambda control: _SHIELD.join(control[0]), texts[field[1]])
+        return tokenizer.shielded(texts[field[1]], _SHIELD)
 
     template = tokenizer.vocabulary.rerank_template or _USUAL_TEMPLATE
-    return tokenizer.with_bos(tokenizer.encode(re.sub(r"\{(query|document)\}", shielded_text, template), _SHIELD))
+    prompt = re.sub(r"\{(query|document)\}", shielded_text, template)
+    return tokenizer.with_bos(tokenizer.encode(prompt, _SHIELD))

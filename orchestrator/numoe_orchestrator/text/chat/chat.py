@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from numoe.errors import InputError
 from numoe_orchestrator.text.chat import images
@@ -26,6 +26,11 @@ _SHIELDS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 _MAX_OTHER_ROLES = 16  # Each role beside user and assistant costs a trial of the template.
 
 _Rendered = tuple[str, list[int]]  # This is a text, and the numbers of the images in it.
+
+
+class ChatPrompt(NamedTuple):
+    tokens: list[int]
+    image_order: list[int]  # These are the numbers of the images, in the order in which the prompt has them.
 
 
 class Chat:
@@ -65,19 +70,15 @@ class Chat:
         tools: Sequence[Any] = (),
         variables: Mapping[str, Any] = {},
         continues: bool = False,
-    ) -> list[int]:
-        """Returns the prompt. With `continues`, the last message is the start of the assistant's reply."""
-        return self.encode_with_images(messages, tools, variables, continues, None)[0]
+        spelling: images.ImageSpelling | None = None,
+    ) -> ChatPrompt:
+        """With `continues`, the last message is the start of the assistant's reply.
 
-    def encode_with_images(
-        self,
-        messages: Sequence[ChatMessage],
-        tools: Sequence[Any],
-        variables: Mapping[str, Any],
-        continues: bool,
-        spelling: images.ImageSpelling | None,
-    ) -> tuple[list[int], list[int]]:
-        """The messages have marks for their images. Returns the prompt, and the numbers of the images in it."""
+        With `spelling`, the messages' contents have marks for their images.
+        """
+        if spelling:
+            messages = [_with_marks_only_in_content(message) for message in messages]
+            tools = _with_texts_changed(tools, images.without_marks)
         template = self._template_for(messages, tools)
         needs_tools_described = bool(tools) and "tools" not in template.source
         if needs_tools_described and not self.format.describes_tools:
@@ -85,16 +86,15 @@ class Chat:
 
         inputs = self._template_inputs(messages, tools, variables)
         shield = _choose_shield(inputs)
-        inputs = self._shielded(inputs, shield)
+        shielded = partial(self.tokenizer.shielded, shield=shield)
+        inputs = _with_texts_changed(inputs, shielded)
 
         history = inputs["messages"]
         prefill = Prefill("", "", begun=None)
         if continues:
             history.pop()
             prefill = read_prefill(messages[-1]["content"], messages[-1].get("reasoning_content", ""), self.format)
-            prefill = Prefill(
-                self._shielded(prefill.reasoning, shield), self._shielded(prefill.text, shield), prefill.begun
-            )
+            prefill = Prefill(shielded(prefill.reasoning), shielded(prefill.text), prefill.begun)
         history = for_template(history, self.format, template_shows_calls="tool_calls" in template.source)
         if needs_tools_described:
             history = with_tools_described(history, inputs["tools"], self.format)
@@ -102,7 +102,7 @@ class Chat:
 
         text, order = self._render_or_repair(partial(self._render_with_images, template, inputs, spelling), history)
         prompt = with_prefill(text, prefill, self.format)
-        return self.tokenizer.with_bos(self.tokenizer.encode(prompt, shield)), order
+        return ChatPrompt(self.tokenizer.with_bos(self.tokenizer.encode(prompt, shield)), order)
 
     def close(self) -> None:
         for template in self._templates():
@@ -157,6 +157,7 @@ class Chat:
         if spelling is None:
             return self._render(template, variables, messages), []
         order = images.order_in(messages)
+        # `around` has the texts between the images. A template that knows no images gets them spelled out instead.
         around: list[str] = []
         with suppress(InputError):
             around = self._render(template, variables, images.as_parts(messages)).split(spelling.token)
@@ -192,15 +193,21 @@ class Chat:
         dropped = {role for role in roles if self._drops_role(template, role)}
         return without_roles(messages, dropped, self.format) if dropped else messages
 
-    def _shielded(self, value: Any, shield: str) -> Any:
-        """Returns a copy of a JSON value, in which no text spells a control token."""
-        if isinstance(value, str):
-            return self.tokenizer.control_pattern.sub(lambda match: shield.join(match[0]), value)
-        if isinstance(value, Mapping):
-            return {self._shielded(key, shield): self._shielded(inner, shield) for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._shielded(item, shield) for item in value]
-        return value
+
+def _with_texts_changed(value: Any, change: Callable[[str], str]) -> Any:
+    """Returns a copy of a JSON value, in which every text and every key has been changed."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {change(key): _with_texts_changed(inner, change) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_texts_changed(item, change) for item in value]
+    return value
+
+
+def _with_marks_only_in_content(message: ChatMessage) -> ChatMessage:
+    """A role, a name or a call may later be written into the content, where a mark would count as an image."""
+    return {**_with_texts_changed(message, images.without_marks), "content": message["content"]}
 
 
 def _choose_shield(inputs: Mapping[str, Any]) -> str:

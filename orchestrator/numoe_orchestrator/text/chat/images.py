@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from numoe_orchestrator.text.chat.history import ChatMessage
 
-MARK = "\ufdef"  # This noncharacter stands before and after an image's number.
-_MARKED_NUMBER = re.compile(f"{MARK}(\\d+){MARK}")
+_MARK = "\ufdef"  # This noncharacter stands before and after an image's number.
+_MARKED_NUMBER = re.compile(f"{_MARK}(\\d+){_MARK}")
 
 
 class ImageSpelling(NamedTuple):
@@ -17,25 +17,35 @@ class ImageSpelling(NamedTuple):
 
 
 def mark_for(number: int) -> str:
-    return f"{MARK}{number}{MARK}"
+    return f"{_MARK}{number}{_MARK}"
+
+
+def without_marks(text: str) -> str:
+    return text.replace(_MARK, "")
 
 
 def order_in(messages: Sequence[ChatMessage]) -> list[int]:
-    """Results of tools may have changed places."""
+    """Returns the images' numbers. They need not be in order, since the results of tools may have changed places."""
     return [int(number) for message in messages for number in _MARKED_NUMBER.findall(message["content"])]
 
 
 def as_parts(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
-    """This is how templates for images expect them."""
-    return [{**each, "content": _parts_of(each["content"])} if MARK in each["content"] else each for each in messages]
+    """A content that has images becomes a list of parts, which is how templates for images expect it."""
+    changed: list[ChatMessage] = []
+    for message in messages:
+        if _MARK in message["content"]:
+            message = {**message, "content": _parts_of(message["content"])}
+        changed.append(message)
+    return changed
 
 
 def spelled_out(messages: Sequence[ChatMessage], spelling: ImageSpelling) -> list[ChatMessage]:
-    """This is for a template that knows no images, or none in that role."""
-    return [
-        {**each, "content": _MARKED_NUMBER.sub(lambda _: spelling.with_surroundings, each["content"])}
-        for each in messages
-    ]
+    """Writes each image's tokens into its content, for a template that knows no images, or none in that role."""
+    changed: list[ChatMessage] = []
+    for message in messages:
+        content = _MARKED_NUMBER.sub(lambda _: spelling.with_surroundings, message["content"])
+        changed.append({**message, "content": content})
+    return changed
 
 
 def _parts_of(content: str) -> list[dict[str, Any]]:

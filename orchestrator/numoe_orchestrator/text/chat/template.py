@@ -13,7 +13,7 @@ from numoe.platform.processes import start_child
 from numoe_orchestrator.text.tokenizer.tokenizer import MAX_TEXT_CHARACTERS
 
 MAX_CPU_SECONDS = 3
-_IDLE_PROCESSES = 2  # So many are kept for later requests.
+_IDLE_PROCESSES = 2  # This many processes are kept for later requests.
 
 _Process = subprocess.Popen[bytes]
 

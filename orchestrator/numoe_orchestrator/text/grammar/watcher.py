@@ -103,9 +103,8 @@ class ReasoningBudget:
         self._tokens_left = budget
         self._vocabulary_size = vocabulary
         self._inner = inner
-        self._reasoning_end = tokenizer.encode_inner(last_words) + tokenizer.encode_markup(
-            call_format.reasoning_tags.end
-        )
+        end_tag = tokenizer.encode_markup(call_format.reasoning_tags.end)
+        self._reasoning_end = tokenizer.encode_inner(last_words) + end_tag
         self._answer_start = tokenizer.encode_markup(call_format.answer_start)
         self._forced_tokens: deque[int] = deque()
         self._has_forced_an_end = False

@@ -48,11 +48,12 @@ def read_folder(folder: Path) -> Vocabulary:
 
 
 def _pooling(folder: Path) -> str | None:
-    """This is where sentence-transformers keeps it."""
+    """Reads the kind of pooling from the file in which sentence-transformers keeps it."""
     config = _read_optional_json(folder / "1_Pooling/config.json")
-    return next(
-        (name for name, key in _POOLING_KEYS.items() if config.get(key) or config.get("pooling_mode") == name), None
-    )
+    for name, key in _POOLING_KEYS.items():
+        if config.get(key) or config.get("pooling_mode") == name:
+            return name
+    return None
 
 
 def _tokens_after_a_text(model: tokenizers.Tokenizer) -> tuple[int, ...]:

@@ -67,6 +67,7 @@ def read_gguf(path: Path, changes: Changes) -> Vocabulary:
     # Gemma 4 needs its BOS, so llama.cpp adds it whatever the file says.
     adds_bos = kind == _GEMMA4 or keys.get("add_bos_token", bool, adds_bos_by_default)
     templates = Settings(metadata, path, "tokenizer.chat_template")
+    model_keys = Settings(metadata, path, f"{metadata.get('general.architecture')}.")
     return Vocabulary(
         model=model,
         bos=bos,
@@ -76,9 +77,7 @@ def read_gguf(path: Path, changes: Changes) -> Vocabulary:
         tool_template=templates.optional(".tool_use", str),
         sampling=_recommended_sampling(Settings(metadata, path, "general.sampling.")),
         adds_bos=adds_bos,
-        pooling=_POOLINGS.get(
-            Settings(metadata, path).get(f"{metadata.get('general.architecture')}.pooling_type", int, 0)
-        ),
+        pooling=_POOLINGS.get(model_keys.get("pooling_type", int, 0)),
         embedded_ending=(eos,) if keys.get("add_eos_token", bool, False) and eos is not None else (),
         rerank_template=templates.optional(".rerank", str),
     )

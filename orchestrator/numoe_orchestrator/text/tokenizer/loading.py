@@ -7,11 +7,9 @@ from pathlib import Path
 from numoe.checkpoint.changes import UNCHANGED, Changes
 from numoe.checkpoint.gguf_splits import splits_of
 from numoe_orchestrator.text.tokenizer.byte_pairs import blaming
-from numoe_orchestrator.text.tokenizer.folder_vocabulary import MAX_TEMPLATE_BYTES, read_folder
+from numoe_orchestrator.text.tokenizer.folder_vocabulary import read_folder
 from numoe_orchestrator.text.tokenizer.gguf_vocabulary import read_gguf
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer, Vocabulary
-
-__all__ = ["MAX_TEMPLATE_BYTES", "load_tokenizer"]
 
 # Files often name just one of the tokens that end a turn. A group counts only if the vocabulary has all its tokens.
 _TURN_ENDS = (

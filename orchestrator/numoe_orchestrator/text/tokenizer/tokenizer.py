@@ -104,6 +104,10 @@ class Tokenizer:
             encoded_spans = self._encode_each(spans)
         return _interleave(encoded_spans, controls)
 
+    def shielded(self, text: str, shield: str) -> str:
+        """Puts the shield between the letters of each control token in the text, so that `encode` finds none."""
+        return self.control_pattern.sub(lambda control: shield.join(control[0]), text)
+
     def encode_plain(self, text: str) -> list[int]:
         """Encodes a whole text, of which nothing becomes a control token."""
         _check_length(text)

@@ -7,7 +7,7 @@ from typing import Any
 
 from numoe.errors import InputError
 from numoe_orchestrator.text.tool_calls.lark import Schema
-from numoe_orchestrator.text.tool_calls.values import PYTHON_WORDS, value_at
+from numoe_orchestrator.text.tool_calls.values import PYTHON_WORDS, whole_value
 
 MAX_BRANCHES = 256  # This limits the steps through $ref, anyOf and the like for one argument.
 
@@ -85,12 +85,12 @@ def typed_value(text: str, branches: list[Schema]) -> Any:
     if "any" not in allowed:
         source = PYTHON_WORDS.get(source, source)
     try:
-        value, end = value_at(source)
+        value = whole_value(source)
     except ValueError:
         return text
 
     value_type = _JSON_TYPES.get(type(value))
-    if end != len(source) or value_type is None:
+    if value_type is None:
         return text
     if value_type in allowed or "any" in allowed or "string" not in allowed:
         return value

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from numoe_orchestrator.text.tool_calls.lark import OPTIONAL_SPACE, Lark, Schema
-from numoe_orchestrator.text.tool_calls.values import UnfinishedError, as_json, partial_value, value_at
+from numoe_orchestrator.text.tool_calls.values import UnfinishedError, as_json, partial_value, value_at, whole_value
 
 MAX_HEAD_CHARACTERS = 512  # A call's head is all that comes before its arguments.
 NAME_PATTERN = r"[^\n<>]+?"
@@ -97,12 +97,9 @@ def _as_arguments(value: Any) -> dict[str, Any] | None:
         return {}
     if isinstance(value, str):
         # Models that have seen OpenAI's API sometimes write the arguments as JSON within a string.
-        source = value.strip() or "{}"
         try:
-            value, end = value_at(source)
+            value = whole_value(value.strip() or "{}")
         except ValueError:
-            return None
-        if end != len(source):
             return None
     return value if isinstance(value, dict) else None
 
@@ -165,7 +162,8 @@ class JsonObject:
         value = partial_value(text)
         calls = []
         for entry in value if isinstance(value, list) else [value]:
-            match list(entry.items()) if isinstance(entry, dict) else []:
+            members = list(entry.items()) if isinstance(entry, dict) else []
+            match members:
                 case [("name", str(name)), ("arguments" | "parameters", dict(arguments)), *_]:
                     calls.append(Call(name, arguments))
                 case _:

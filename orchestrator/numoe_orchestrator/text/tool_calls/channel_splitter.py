@@ -11,14 +11,7 @@ from numoe_orchestrator.text.tool_calls.calls import (
     partial_json_call,
     read_json_calls,
 )
-from numoe_orchestrator.text.tool_calls.formats import (
-    CHANNEL,
-    CONSTRAIN,
-    END,
-    MESSAGE,
-    START,
-    Format,
-)
+from numoe_orchestrator.text.tool_calls.formats import CHANNEL, CONSTRAIN, END, MESSAGE, START, Format
 from numoe_orchestrator.text.tool_calls.splitter import Begun, ReplyPart, Splitter
 
 _FUNCTION_PREFIX = "functions."

@@ -2,17 +2,8 @@
 
 import re
 
-from numoe_orchestrator.text.tool_calls.calls import (
-    JSON_CALL,
-    NO_CALL,
-    Call,
-    OpenCall,
-    Syntax,
-    Tools,
-)
-from numoe_orchestrator.text.tool_calls.formats import (
-    Format,
-)
+from numoe_orchestrator.text.tool_calls.calls import JSON_CALL, NO_CALL, Call, OpenCall, Syntax, Tools
+from numoe_orchestrator.text.tool_calls.formats import Format
 from numoe_orchestrator.text.tool_calls.splitter import Begun, ReplyPart, Splitter
 from numoe_orchestrator.text.tool_calls.values import JSON_OPENERS
 
@@ -109,7 +100,12 @@ class MarkerSplitter(Splitter):
     def _in_call_within_reasoning(self, is_last: bool) -> list[ReplyPart]:
         """A model may forget to end its reasoning. Calls count if the turn ends with them, and otherwise not."""
         self._trial = MarkerSplitter(
-            self._format, self._tools, False, not self._takes_unmarked_json, None, self._controls
+            self._format,
+            self._tools,
+            starts_in_reasoning=False,
+            is_json=not self._takes_unmarked_json,
+            begun=None,
+            controls=self._controls,
         )
         parts = self._trial.feed(self._held, is_last)
         are_calls = all(kind == "call" for kind, _ in parts) and self._tags.end not in self._held

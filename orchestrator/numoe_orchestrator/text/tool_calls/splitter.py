@@ -5,10 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from numoe_orchestrator.text.tokenizer.stream import find_first, undecided_from
-from numoe_orchestrator.text.tool_calls.calls import (
-    Call,
-    OpenCall,
-)
+from numoe_orchestrator.text.tool_calls.calls import Call, OpenCall
 
 ReplyPart = tuple[Literal["reasoning", "text"], str] | tuple[Literal["call"], Call]
 

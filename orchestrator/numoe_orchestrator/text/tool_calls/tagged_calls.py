@@ -27,7 +27,7 @@ from numoe_orchestrator.text.tool_calls.calls import (
     loose_pattern,
 )
 from numoe_orchestrator.text.tool_calls.lark import OPTIONAL_SPACE, Lark, Schema
-from numoe_orchestrator.text.tool_calls.values import as_json, value_at
+from numoe_orchestrator.text.tool_calls.values import as_json, whole_value
 
 
 class _WrittenValue(NamedTuple):
@@ -245,9 +245,7 @@ def _is_marked_as_json(key_tag: re.Match[str]) -> bool:
 
 
 def _json_or_text(text: str) -> Any:
-    source = text.strip()
     try:
-        value, end = value_at(source)
+        return whole_value(text)
     except ValueError:
         return text
-    return value if end == len(source) else text

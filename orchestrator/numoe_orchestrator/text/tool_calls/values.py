@@ -43,6 +43,15 @@ def value_at(text: str, start: int = 0) -> tuple[Any, int]:
         raise ValueError(error) from None
 
 
+def whole_value(text: str) -> Any:
+    """Returns the value that the text spells. Raises a ValueError if there is none, or if more than spaces follow."""
+    source = text.strip()
+    value, end = value_at(source)
+    if end != len(source):
+        raise ValueError("More text follows the value.")
+    return value
+
+
 def partial_value(text: str) -> Any:
     """Returns as much of a JSON value as has been written, or None if the text is not the start of plain JSON."""
     try:

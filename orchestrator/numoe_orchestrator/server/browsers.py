@@ -1,20 +1,15 @@
 """Keeps foreign web pages from using an HTTP port through their visitor's browser, and gives CORS to allowed pages."""
 
-from collections.abc import Callable
-
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from numoe_orchestrator.config.origins import Origins, is_own_page
+from numoe_orchestrator.server.http_errors import refusal
 
 _PREFLIGHT_SECONDS = 600
 
-Refusal = Callable[[web.Request, int, str], web.Response]  # It takes the request, an HTTP status and a message.
 
-
-def guard_against_pages(
-    application: web.Application, origins: Origins, has_key: bool, is_loopback: bool, refusal: Refusal
-) -> None:
+def guard_against_pages(application: web.Application, origins: Origins, has_key: bool, is_loopback: bool) -> None:
     """A page cannot know a key, so a port that needs a key refuses only preflights. Call this before other guards."""
 
     @web.middleware

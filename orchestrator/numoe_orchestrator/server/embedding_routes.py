@@ -92,7 +92,8 @@ async def _rerank(service: Service, request: web.Request) -> web.Response:
     body, size = await read_body(request, _RerankBody)
     reply = await service.embedder.rerank(pb.RerankRequest(query=body.query, documents=body.documents), request[CALLER])
     results: list[Json] = []
-    for index, score in sorted(enumerate(reply.scores), key=lambda scored: -scored[1])[: body.top_n]:
+    best_first = sorted(enumerate(reply.scores), key=lambda scored: -scored[1])
+    for index, score in best_first[: body.top_n]:
         results.append({"index": index, "relevance_score": score})
         if body.return_documents:
             results[-1]["document"] = {"text": body.documents[index]}

@@ -136,7 +136,7 @@ class _Servicer(inference_pb2_grpc.InferenceServicer, control_pb2_grpc.ControlSe
 
     @asynccontextmanager
     async def _service(self, name: str, context: Context) -> AsyncIterator[Service]:
-        """Gives the named model's, and counts the call if it is refused."""
+        """Gives the named model's service, and counts the call if it is refused."""
         request_id = _request_id_of(context)
         if request_id:
             context.set_trailing_metadata([(REQUEST_ID_HEADER, request_id)])
@@ -171,10 +171,12 @@ class _Authenticator(grpc.aio.ServerInterceptor):
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         method = handler_call_details.method
         metadata = handler_call_details.invocation_metadata
-        if method in _ADMIN_METHODS or (method == _EXPORT_METHOD and self._keyring.keys):
+        is_guarded_export = method == _EXPORT_METHOD and bool(self._keyring.keys)
+        is_health_check = method.startswith(f"/{health.SERVICE_NAME}/")
+        if method in _ADMIN_METHODS or is_guarded_export:
             if not self._is_admin(metadata):
                 return _refusing_handler("This call needs the service to have NUMOE_ADMIN_TOKEN, and that token.")
-        elif not method.startswith(f"/{health.SERVICE_NAME}/") and not self._keyring.accepted(metadata):
+        elif not is_health_check and not self._keyring.accepted(metadata):
             self._metrics.on_rejected("unauthenticated")
             return _refusing_handler("Set NUMOE_TOKEN.")
         return await continuation(handler_call_details)

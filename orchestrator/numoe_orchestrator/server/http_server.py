@@ -22,7 +22,6 @@ from numoe_orchestrator.server.http_errors import (
     UNSUPPORTED,
     Refusal,
     errors_as_refusals,
-    refusal,
 )
 from numoe_orchestrator.server.key_guard import guard_with_keys
 from numoe_orchestrator.server.llama_routes import add_llama_routes
@@ -66,8 +65,11 @@ async def start_http(
 
     main = web.Application(client_max_size=rpc.MAX_MESSAGE_BYTES)
     _count_rejections(main, metrics)
-    guard_against_pages(main, origins, bool(keyring.keys), is_loopback(address.host), refusal)
-    guard_with_keys(main, keyring, {*_HEALTH_PATHS, *(page_paths() if has_page else ())})
+    guard_against_pages(main, origins, has_key=bool(keyring.keys), is_loopback=is_loopback(address.host))
+    open_paths = set(_HEALTH_PATHS)
+    if has_page:
+        open_paths.update(page_paths())
+    guard_with_keys(main, keyring, open_paths)
     main.middlewares.append(errors_as_refusals)
     add_api(main, models)
     add_embedding_routes(main, models)
@@ -82,7 +84,7 @@ async def start_http(
 
     if metrics_address:
         monitoring = web.Application()
-        guard_against_pages(monitoring, origins, False, is_loopback(metrics_address.host), refusal)
+        guard_against_pages(monitoring, origins, has_key=False, is_loopback=is_loopback(metrics_address.host))
         _add_metrics(monitoring, metrics)
         _add_health_checks(monitoring, models)
         tls = security.http_context(False)

@@ -1,4 +1,7 @@
-"""Reads and writes the JSON bodies of HTTP calls. No one call into C may take long, since it holds up every thread."""
+"""Reads and writes the JSON bodies of HTTP calls.
+
+A call into C holds up every thread, so no single call may take long.
+"""
 
 import asyncio
 import codecs
@@ -62,8 +65,10 @@ def _encoded(value: Any) -> Iterator[str]:
             yield from _encoded(inner)
         yield "}"
     elif isinstance(value, Iterator):
-        yield f"[{', '.join([json.dumps(item) for item in value])}]"
+        items = [json.dumps(item) for item in value]
+        yield f"[{', '.join(items)}]"
     elif isinstance(value, list) and value and isinstance(value[0], dict):
-        yield f"[{', '.join([''.join(_encoded(item)) for item in value])}]"
+        items = ["".join(_encoded(item)) for item in value]  # These objects may hold iterators.
+        yield f"[{', '.join(items)}]"
     else:
         yield json.dumps(value)

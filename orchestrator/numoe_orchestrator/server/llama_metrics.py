@@ -35,13 +35,11 @@ class LlamaCollector:
         )
         for name, text, value in counters:
             yield CounterMetricFamily(f"llamacpp:{name}", text, value)
+        prompt_rate = self._prompt_tokens / (self._prompt_seconds or 1)
+        generation_rate = self._generated_tokens / (self._generation_seconds or 1)
         gauges = (
-            ("prompt_tokens_seconds", "Prompt tokens a second.", self._prompt_tokens / (self._prompt_seconds or 1)),
-            (
-                "predicted_tokens_seconds",
-                "Generated tokens a second.",
-                self._generated_tokens / (self._generation_seconds or 1),
-            ),
+            ("prompt_tokens_seconds", "Prompt tokens a second.", prompt_rate),
+            ("predicted_tokens_seconds", "Generated tokens a second.", generation_rate),
             ("n_tokens_max", "The tokens of the longest request.", self._longest),
             ("requests_processing", "Requests that hold pages.", admission.running_count),
             ("requests_deferred", "Requests in the queue.", admission.waiting_count),

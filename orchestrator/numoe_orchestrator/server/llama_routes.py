@@ -78,7 +78,7 @@ async def _apply_template(service: Service, request: web.Request) -> web.Respons
 
 
 async def _properties(models: Models, remembered: dict[str, Json], request: web.Request) -> web.Response:
-    """Monitors poll this. So it keeps no model from sleeping, and wakes one only the first time."""
+    """Monitors poll this route, so it keeps no model from sleeping. It wakes a model only when it is first asked."""
     slot = models.slot_to_show(request.query.get("model", ""))
     if slot.service and slot.state != "loading":
         remembered[slot.name] = _properties_of(slot.service)
@@ -93,8 +93,9 @@ def _properties_of(service: Service) -> Json:
     tokenizer = parser.tokenizer
     settings = MessageToDict(parser.sampling_for(pb.Sampling()), preserving_proto_field_name=True)
     settings["samplers"] = settings["samplers"].split(";")
-    settings["seed"] = service.setup.defaults.sampling.seed if service.setup.defaults.sampling.HasField("seed") else -1
-    settings["n_predict"] = service.setup.defaults.max_tokens or -1
+    defaults = service.setup.defaults
+    settings["seed"] = defaults.sampling.seed if defaults.sampling.HasField("seed") else -1
+    settings["n_predict"] = defaults.max_tokens or -1
     return {
         "default_generation_settings": {"n_ctx": parser.limits.context, "params": settings},
         "total_slots": service.setup.max_running,

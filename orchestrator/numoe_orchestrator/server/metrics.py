@@ -1,4 +1,4 @@
-"""A process's Prometheus metrics. With several models, every sample that is about one has the label `model_name`."""
+"""A process's Prometheus metrics. With several models, each model's samples have the label `model_name`."""
 
 import asyncio
 from collections.abc import Iterator
@@ -70,7 +70,9 @@ class Metrics(Collector):
             for family in self._families_of(slot):
                 yield slot.name, family
         if self._models.has_several:
-            yield from (("", each) for each in self._counters_of("").registry.collect() if each.name == _REJECTIONS)
+            for family in self._counters_of("").registry.collect():
+                if family.name == _REJECTIONS:
+                    yield "", family
 
     def _families_of(self, slot: Slot) -> Iterator[Metric]:
         state = GaugeMetricFamily("numoe_state", "1 for the state that the model is in.", labels=["state"])

@@ -31,10 +31,16 @@ def served(models: Models, handler: ServiceHandler) -> Handler:
 
 
 async def asked_name(models: Models, request: web.Request) -> str:
-    """The name is in the body, or else in the query. With one model, it does not matter."""
+    """The name is in the body, or else in the query. With one model, the name does not matter.
+
+    This reads only the name from the body, so that a refusal of the other fields is counted for the right model.
+    """
     name = request.query.get("model", "")
     if models.has_several and request.method == "POST":
         body, _ = await read_body(request, _Naming)
-        name = body.model or (body.name if isinstance(body.name, str) else name)
+        if body.model:
+            name = body.model
+        elif isinstance(body.name, str):
+            name = body.name
     request[MODEL_NAME] = name
     return name

@@ -93,8 +93,10 @@ async def _tags(models: Models, request: web.Request) -> web.Response:
 async def _running(models: Models, request: web.Request) -> web.Response:
     entries = []
     for slot in models.slots:
-        entry = await _entry_of(models, slot) if slot.service else {}
-        if slot.service and slot.service.context:
+        if slot.service is None:
+            continue
+        entry = await _entry_of(models, slot)
+        if slot.service and slot.service.context:  # The model may have left in the meantime.
             entries.append(entry | _residence_of(models, slot, slot.service))
     return web.json_response({"models": entries})
 
@@ -162,11 +164,13 @@ def _details_of(card: ModelCard) -> Json:
         "format": "gguf" if card.is_gguf else "safetensors",
         "family": card.architecture,
         "families": [card.architecture],
-        "parameter_size": f"{card.parameters / 1e9:.1f}B"
-        if card.parameters >= 1e9
-        else f"{card.parameters / 1e6:.0f}M",
+        "parameter_size": _count_text(card.parameters),
         "quantization_level": card.weight_type,
     }
+
+
+def _count_text(count: int) -> str:
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
 
 
 def _capabilities_of(abilities: Abilities) -> list[str]:

@@ -11,7 +11,7 @@ from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.server.apis.completions import CompletionBody, CompletionTranslation, logprobs_json
 from numoe_orchestrator.server.apis.fields import Content, Int32, Items, Json, RequestObject, TypedObject, content_of
 from numoe_orchestrator.server.apis.request_body import can_go_on, with_system_messages_merged
-from numoe_orchestrator.server.apis.tools import Function, free_text_of, only_allowed
+from numoe_orchestrator.server.apis.tools import Function, free_text_added, only_allowed
 
 
 class _ChatTool(TypedObject):
@@ -57,7 +57,7 @@ class _ChatMessage(RequestObject):
     tool_call_id: str = ""
     name: str = ""
     refusal: str = ""
-    function_call: Function | None = None  # This and the role "function" are the API's older form.
+    function_call: Function | None = None  # This field and the role "function" are the API's older form.
 
     def as_message(self) -> pb.Message:
         calls = [call.inner.as_call(call.id, call.is_free_text) for call in self.tool_calls if call.is_callable]
@@ -157,10 +157,9 @@ class ChatCompletion(CompletionTranslation[ChatBody]):
             calls_so_far.append(pb.ToolCall(name=call.name))
         whole = calls_so_far[-1]
         if whole.name in self._free_text_tools:
-            earlier_input = free_text_of(whole.arguments)
-            whole.arguments += call.arguments
             kind = "custom"
-            fields = {"input": free_text_of(whole.arguments).removeprefix(earlier_input)}
+            fields = {"input": free_text_added(whole.arguments, call.arguments)}
+            whole.arguments += call.arguments
         else:
             kind = "function"
             fields = {"arguments": call.arguments}

@@ -9,10 +9,9 @@ from pydantic import BeforeValidator, Field
 from numoe.errors import InputError
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.requests.options import MAX_BIAS
-from numoe_orchestrator.requests.output import joined
 from numoe_orchestrator.server.apis.fields import Int32, Items, Json, RequestObject, ResponseFormat, string_as_list
 from numoe_orchestrator.server.apis.request_body import RequestBody
-from numoe_orchestrator.server.apis.translation import Translation, new_id
+from numoe_orchestrator.server.apis.translation import JoiningTranslation, new_id
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 
 _LOWEST_LOGPROB = -9999.0  # This stands for minus infinity, which JSON lacks.
@@ -47,7 +46,8 @@ class CompletionBody(RequestBody):
     def requests(self, tokenizer: Tokenizer) -> list[pb.GenerateRequest]:
         request = self.request()
         for biased, bias in self.logit_bias:
-            for token in tokenizer.encode_inner(biased) if isinstance(biased, str) else [biased]:
+            tokens = tokenizer.encode_inner(biased) if isinstance(biased, str) else [biased]
+            for token in tokens:
                 request.logit_bias[token] = -MAX_BIAS if bias is False else bias
         return [request]
 
@@ -62,7 +62,7 @@ class CompletionBody(RequestBody):
 _CompletionBodyT = TypeVar("_CompletionBodyT", bound=CompletionBody)
 
 
-class CompletionTranslation(Translation[_CompletionBodyT]):
+class CompletionTranslation(JoiningTranslation[_CompletionBodyT]):
     """In both APIs, a result and an event have the same shape: an object with a list of choices."""
 
     ending = "data: [DONE]\n\n"
@@ -73,16 +73,12 @@ class CompletionTranslation(Translation[_CompletionBodyT]):
     def __init__(self, body: _CompletionBodyT, model: str, prompt_tokens: int) -> None:
         super().__init__(body, model, prompt_tokens)
         self._id = new_id(self.id_prefix)
-        self._chunks: list[pb.GenerateReply] = []
 
     @abstractmethod
     def _own_choice_fields(self, reply: pb.GenerateReply) -> Json:
         """`reply` is a chunk in a stream, and otherwise a whole reply."""
 
-    def feed(self, chunk: pb.GenerateReply) -> Iterator[Json]:
-        if not self.body.stream:
-            self._chunks.append(chunk)
-            return
+    def events_of(self, chunk: pb.GenerateReply) -> Iterator[Json]:
         if chunk.HasField("progress"):
             yield {**self._completion([self._choice(chunk)]), **progress_json(chunk.progress)}
         if chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs or chunk.prompt or chunk.finish_reason:
@@ -90,10 +86,9 @@ class CompletionTranslation(Translation[_CompletionBodyT]):
         if chunk.HasField("usage") and self.body.stream_options.include_usage:
             yield self._completion([], chunk.usage, timed=chunk)
 
-    def result(self) -> Json:
-        first = joined(self._chunks)
-        choices = [self._choice(reply) for reply in (first, *first.others)]
-        return self._completion(choices, first.usage, timed=first)
+    def result_of(self, whole: pb.GenerateReply) -> Json:
+        choices = [self._choice(reply) for reply in (whole, *whole.others)]
+        return self._completion(choices, whole.usage, timed=whole)
 
     def _choice(self, reply: pb.GenerateReply) -> Json:
         return {
@@ -149,13 +144,13 @@ def _usage_json(usage: pb.Usage) -> Json:
 
 
 def progress_json(progress: pb.PromptProgress) -> Json:
-    """These have llama-server's names."""
+    """The fields have llama-server's names."""
     counts = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
     return {"prompt_progress": {**counts, "time_ms": round(1000 * progress.seconds)}}
 
 
 def timings_json(timings: pb.Timings) -> Json:
-    """These have llama-server's names."""
+    """The fields have llama-server's names."""
     computed = timings.tokens.prompt_tokens - timings.tokens.cached_tokens
     generated = timings.tokens.completion_tokens
     return {

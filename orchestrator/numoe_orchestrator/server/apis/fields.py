@@ -71,8 +71,8 @@ class ContentPart(TypedObject):
 
     text: str = ""
     refusal: str = ""
-    image_url: Any = None  # OpenAI's APIs have this, and Anthropic's has the next.
-    source: Any = None
+    image_url: Any = None  # OpenAI's APIs have an image here.
+    source: Any = None  # Anthropic's API has an image here.
 
     @property
     def image(self) -> bytes:
@@ -98,8 +98,13 @@ Content = Annotated[Items[ContentPart], STRING_AS_TEXT_PART]
 
 
 def text_of(parts: Iterable[ContentPart]) -> str:
-    """This is for where there can be no image."""
-    texts = [(part.text or part.refusal) if part.type in TEXT_PART_TYPES else part.placeholder for part in parts]
+    """A part that is no text, such as an image, becomes its placeholder."""
+    texts = []
+    for part in parts:
+        if part.type in TEXT_PART_TYPES:
+            texts.append(part.text or part.refusal)
+        else:
+            texts.append(part.placeholder)
     return "\n".join(texts)
 
 

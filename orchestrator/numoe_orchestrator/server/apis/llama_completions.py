@@ -1,16 +1,15 @@
 """llama-server's own /completion and /infill."""
 
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from pydantic import Field
 
 from numoe.v1 import inference_pb2 as pb
-from numoe_orchestrator.requests.output import joined
 from numoe_orchestrator.server.apis.completions import CompletionBody, logprobs_json, progress_json, timings_json
 from numoe_orchestrator.server.apis.fields import Int32, Items, Json, RequestObject
 from numoe_orchestrator.server.apis.text_completions import PromptsBody
-from numoe_orchestrator.server.apis.translation import Translation
+from numoe_orchestrator.server.apis.translation import JoiningTranslation
 from numoe_orchestrator.text.tokenizer.infill import Gap, Infill, SourceFile
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 
@@ -54,17 +53,10 @@ class _InfillBody(_LlamaBody):
 _BodyT = TypeVar("_BodyT", bound=_LlamaBody)
 
 
-class _LlamaTranslation(Translation[_BodyT], Generic[_BodyT]):
-    """An event and a result have the same shape. The result of several replies is a list."""
+class _LlamaTranslation(JoiningTranslation[_BodyT]):
+    """The result of several replies is a list."""
 
-    def __init__(self, body: _BodyT, model: str, prompt_tokens: int) -> None:
-        super().__init__(body, model, prompt_tokens)
-        self._chunks: list[pb.GenerateReply] = []
-
-    def feed(self, chunk: pb.GenerateReply) -> Iterator[Json]:
-        if not self.body.stream:
-            self._chunks.append(chunk)
-            return
+    def events_of(self, chunk: pb.GenerateReply) -> Iterator[Json]:
         if chunk.HasField("progress"):
             yield {**self._content(chunk), "stop": False, **progress_json(chunk.progress)}
         if chunk.token_ids:
@@ -72,10 +64,9 @@ class _LlamaTranslation(Translation[_BodyT], Generic[_BodyT]):
         if chunk.finish_reason:
             yield {**self._content(pb.GenerateReply(index=chunk.index)), **self._ending(chunk)}
 
-    def result(self) -> Json | list[Json]:
-        first = joined(self._chunks)
-        results = [{**self._content(reply), **self._ending(reply)} for reply in (first, *first.others)]
-        return results if first.others else results[0]
+    def result_of(self, whole: pb.GenerateReply) -> Json | list[Json]:
+        results = [{**self._content(reply), **self._ending(reply)} for reply in (whole, *whole.others)]
+        return results if whole.others else results[0]
 
     def _content(self, reply: pb.GenerateReply) -> Json:
         tokens = list(reply.token_ids) if self.body.stream or self.body.return_tokens else []

@@ -13,7 +13,6 @@ from pydantic import Field, model_validator
 from numoe.errors import InputError
 from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.requests.images import PLACE
-from numoe_orchestrator.requests.output import joined
 from numoe_orchestrator.server.apis.fields import (
     Items,
     Json,
@@ -24,7 +23,7 @@ from numoe_orchestrator.server.apis.fields import (
 )
 from numoe_orchestrator.server.apis.request_body import RequestBody, can_go_on, with_system_messages_merged
 from numoe_orchestrator.server.apis.tools import Function
-from numoe_orchestrator.server.apis.translation import Translation
+from numoe_orchestrator.server.apis.translation import JoiningTranslation
 from numoe_orchestrator.text.tokenizer.infill import Gap, Infill
 from numoe_orchestrator.text.tokenizer.tokenizer import Tokenizer
 from numoe_orchestrator.text.tool_calls.values import partial_value
@@ -43,6 +42,7 @@ class Keeping(RequestObject):
 
     @property
     def unloads(self) -> bool:
+        """A keep_alive of zero may be a number, or a text with a unit, such as 0s."""
         return self.keep_alive is not None and re.fullmatch(r"0(\.0*)?[a-z]{0,2}", str(self.keep_alive)) is not None
 
 
@@ -55,7 +55,7 @@ class _OllamaBody(RequestBody):
     @model_validator(mode="before")
     @classmethod
     def _options_are_fields(cls, fields: Any) -> Any:
-        """Most of them have the names of the other APIs' fields. Those about loading, such as num_ctx, pass."""
+        """Most options have the names of the other APIs' fields. Options for loading, such as num_ctx, are ignored."""
         if not isinstance(fields, dict) or not isinstance(fields.get("options"), dict):
             return fields
         options = dict(fields["options"])
@@ -156,15 +156,14 @@ class _GenerateBody(_OllamaBody):
 _BodyT = TypeVar("_BodyT", bound=_OllamaBody)
 
 
-class OllamaTranslation(Translation[_BodyT]):
-    """An event and a result have the same shape. A stream has one JSON object on each line."""
+class OllamaTranslation(JoiningTranslation[_BodyT]):
+    """A stream has one JSON object on each line."""
 
     stream_type = "application/x-ndjson"
 
     def __init__(self, body: _BodyT, model: str, prompt_tokens: int) -> None:
         super().__init__(body, model, prompt_tokens)
         self._started = time.monotonic()
-        self._chunks: list[pb.GenerateReply] = []
 
     @classmethod
     @abstractmethod
@@ -187,18 +186,14 @@ class OllamaTranslation(Translation[_BodyT]):
     def keep_alive_events(self) -> Iterator[Json]:
         yield self.event_of(self.model, pb.GenerateReply())
 
-    def feed(self, chunk: pb.GenerateReply) -> Iterator[Json]:
-        if not self.body.stream:
-            self._chunks.append(chunk)
-            return
+    def events_of(self, chunk: pb.GenerateReply) -> Iterator[Json]:
         if chunk.text or chunk.reasoning or chunk.tool_calls:
             content = pb.GenerateReply(text=chunk.text, reasoning=chunk.reasoning, tool_calls=chunk.tool_calls)
             yield self.event_of(self.model, content)
         if chunk.finish_reason:
             yield self.event_of(self.model, pb.GenerateReply(finish_reason=chunk.finish_reason)) | self._counts(chunk)
 
-    def result(self) -> Json:
-        whole = joined(self._chunks)
+    def result_of(self, whole: pb.GenerateReply) -> Json:
         return self.event_of(self.model, whole) | self._counts(whole)
 
     def _counts(self, reply: pb.GenerateReply) -> Json:
@@ -231,11 +226,14 @@ class OllamaGenerate(OllamaTranslation[_GenerateBody]):
 
     @classmethod
     def _own_fields(cls, reply: pb.GenerateReply) -> Json:
-        return {"response": reply.text, **({"thinking": reply.reasoning} if reply.reasoning else {})}
+        fields: Json = {"response": reply.text}
+        if reply.reasoning:
+            fields["thinking"] = reply.reasoning
+        return fields
 
 
 def nanoseconds(seconds: float) -> int:
-    """Clients divide by a duration, so none is 0."""
+    """Clients divide by a duration, so no duration is 0."""
     return max(1, round(1e9 * seconds))
 
 

@@ -8,7 +8,7 @@ from numoe.v1 import inference_pb2 as pb
 from numoe_orchestrator.server.apis.content_blocks import ContentBlock, ContentBlockTranslation
 from numoe_orchestrator.server.apis.fields import Json
 from numoe_orchestrator.server.apis.responses_body import ResponsesBody
-from numoe_orchestrator.server.apis.tools import free_text_of
+from numoe_orchestrator.server.apis.tools import free_text_added, free_text_of
 
 # This API calls a content block an item. The keys here are the kinds of content block.
 _PAYLOAD_NAMES = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
@@ -42,7 +42,7 @@ class Response(ContentBlockTranslation[ResponsesBody]):
         if not self._is_free_text(content):
             yield self._item_event(content, f"{_PAYLOAD_NAMES[content.kind]}.delta", delta=text)
             return
-        delta = free_text_of(content.text).removeprefix(free_text_of(content.text.removesuffix(text)))
+        delta = free_text_added(content.text.removesuffix(text), text)
         if delta:
             yield self._item_event(content, f"{_FREE_TEXT_PAYLOAD}.delta", delta=delta)
 
@@ -97,7 +97,7 @@ class Response(ContentBlockTranslation[ResponsesBody]):
         }
 
     def _closed_item(self, content: ContentBlock) -> Json:
-        """Only the last item can be cut off. A call can be only in a stream, which sends it as it is written."""
+        """Only the last item can be cut off. A call is cut off only in a stream, which sends it as it is written."""
         can_be_cut_off = content is self.contents[-1] and (content.kind != "call" or self.body.stream)
         is_cut_off = can_be_cut_off and self._status() == "incomplete"
         return self._item_json(content, "incomplete" if is_cut_off else "completed")

@@ -68,9 +68,8 @@ class _InputItem(Function, TypedObject):
         if self.type == "reasoning":
             return pb.Message(role="assistant", reasoning=text_of(self.content or self.summary))
         if self.type in _CALL_TYPES:
-            return pb.Message(
-                role="assistant", tool_calls=[self.as_call(self.call_id, self.type == "custom_tool_call")]
-            )
+            call = self.as_call(self.call_id, is_free_text=self.type == "custom_tool_call")
+            return pb.Message(role="assistant", tool_calls=[call])
         if self.type in _RESULT_TYPES:
             return pb.Message(role="tool", tool_call_id=self.call_id, **content_of(self.output))
         return pb.Message(role="assistant" if self.type.endswith("_call") else "user", content=self.placeholder)
@@ -97,11 +96,11 @@ class ResponsesBody(RequestBody):
     @property
     def callable_tools(self) -> list[_Callable]:
         """Items of the input may bring more tools. A later definition replaces an earlier one."""
-        tools = [member for tool in self.tools for member in tool.callable_tools()]
-        added = {
-            member.full_name: member for item in self.input for tool in item.tools for member in tool.callable_tools()
-        }
-        return [*(tool for tool in tools if tool.full_name not in added), *added.values()]
+        added: dict[str, _Callable] = {}
+        for item in self.input:
+            added.update((member.full_name, member) for member in _callables_among(item.tools))
+        kept = [tool for tool in _callables_among(self.tools) if tool.full_name not in added]
+        return [*kept, *added.values()]
 
     def request(self) -> pb.GenerateRequest:
         messages = self._conversation()
@@ -110,7 +109,7 @@ class ResponsesBody(RequestBody):
         if isinstance(choice, str):
             choice_fields = {"tool_choice": choice}
         elif choice.type == "allowed_tools":
-            tools = only_allowed(tools, {member.full_name for tool in choice.tools for member in tool.callable_tools()})
+            tools = only_allowed(tools, {tool.full_name for tool in _callables_among(choice.tools)})
             choice_fields = {"tool_choice": choice.mode}
         else:
             choice_fields = {"required_tool": choice.full_name or choice.type}
@@ -132,6 +131,10 @@ class ResponsesBody(RequestBody):
             neighbours = list(group)
             messages += [_one_turn(neighbours)] if role == "assistant" else neighbours
         return messages
+
+
+def _callables_among(tools: list[_Tool]) -> list[_Callable]:
+    return [member for tool in tools for member in tool.callable_tools()]
 
 
 def _one_turn(messages: list[pb.Message]) -> pb.Message:

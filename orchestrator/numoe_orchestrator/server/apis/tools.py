@@ -55,6 +55,11 @@ def free_text_of(arguments_so_far: str) -> str:
     return ""
 
 
+def free_text_added(earlier_arguments: str, addition: str) -> str:
+    """Returns what a free-text tool's input gains when the text of its arguments grows by `addition`."""
+    return free_text_of(earlier_arguments + addition).removeprefix(free_text_of(earlier_arguments))
+
+
 def only_allowed(tools: Sequence[pb.Tool], allowed_names: Collection[str]) -> list[pb.Tool]:
     offered_names = {tool.name for tool in tools}
     for name in allowed_names:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import ClassVar, Generic, TypeVar
 
 from numoe.v1 import inference_pb2 as pb
+from numoe_orchestrator.requests.output import joined
 from numoe_orchestrator.server.apis.fields import Json
 from numoe_orchestrator.server.apis.request_body import RequestBody
 
@@ -67,3 +68,27 @@ class Translation(ABC, Generic[BodyT]):
     def failure(self, status: int, message: str) -> Json:
         """Returns the event that ends a stream which has already begun."""
         return self.error(status, message)
+
+
+class JoiningTranslation(Translation[BodyT]):
+    """Serves the APIs whose result has the shape of an event. Without a stream, it joins the chunks into one reply."""
+
+    def __init__(self, body: BodyT, model: str, prompt_tokens: int) -> None:
+        super().__init__(body, model, prompt_tokens)
+        self._chunks: list[pb.GenerateReply] = []
+
+    @abstractmethod
+    def events_of(self, chunk: pb.GenerateReply) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def result_of(self, whole: pb.GenerateReply) -> Json | list[Json]:
+        """`whole` is the first sequence's reply. It holds the other sequences' replies in `others`."""
+
+    def feed(self, chunk: pb.GenerateReply) -> Iterator[Json]:
+        if self.body.stream:
+            yield from self.events_of(chunk)
+        else:
+            self._chunks.append(chunk)
+
+    def result(self) -> Json | list[Json]:
+        return self.result_of(joined(self._chunks))

@@ -26,7 +26,7 @@ export function hasAttachments() {
   return waiting.length > 0;
 }
 
-// Returns their data URLs.
+// Returns the images' data URLs.
 export function takeAttachments() {
   const taken = waiting;
   waiting = [];
@@ -40,7 +40,14 @@ export function thumbnail(url) {
 
 async function attach(files) {
   const failed = [];
-  for (const file of files) await asDataUrl(file).then((url) => waiting.push(url), () => failed.push(file.name));
+  for (const file of files) {
+    try {
+      const url = await asDataUrl(file);
+      waiting.push(url);
+    } catch {
+      failed.push(file.name);
+    }
+  }
   show(failed);
 }
 

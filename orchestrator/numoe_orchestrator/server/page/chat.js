@@ -32,21 +32,30 @@ export function setUpChat(page) {
   input.onkeydown = submitOnEnter;
   input.oninput = fitInput;
   byId("stop").onclick = stop;
-  byId("composer").onkeydown = (event) => void (event.key === "Escape" && stop());
+  byId("composer").onkeydown = onEscape(stop);
   byId("new-chat").onclick = () => open(store.newConversation());
   byId("show-sidebar").onclick = () => showSidebar(true);
-  byId("sidebar").onkeydown = (event) => void (event.key === "Escape" && open(conversation));
+  byId("sidebar").onkeydown = onEscape(() => open(conversation));
   scroller.onclick = () => showSidebar(false);
   byId("export").onclick = () => download("conversation.md", "text/markdown", asMarkdown(conversation));
   byId("export-all").onclick = () =>
     download("conversations.json", "application/json", JSON.stringify(store.allConversations(), null, 2));
   addEventListener("storage", followOtherTabs);
-  addEventListener("pagehide", () => writing && save(writing.conversation));
+  addEventListener("pagehide", () => {
+    if (writing) save(writing.conversation);
+  });
   open(conversation ?? store.newConversation());
 }
 
+function onEscape(action) {
+  return (event) => {
+    if (event.key === "Escape") action();
+  };
+}
+
 function followOtherTabs({ key }) {
-  const stored = key?.endsWith(conversation.id) && !writing && store.loadConversation(conversation.id);
+  const isShownHere = key?.endsWith(conversation.id);
+  const stored = isShownHere && !writing ? store.loadConversation(conversation.id) : null;
   if (stored) {
     conversation = stored;
     showMessages();
@@ -214,9 +223,13 @@ function paint(reply, activity) {
 }
 
 function failureOf(error) {
-  if (!(error instanceof Refusal)) return { title: "The connection was lost.", detail: "Retry once the service is back." };
-  if (error.status === 429 || error.status === 503) return { title: "The service is not ready.", detail: error.message };
-  return { title: error.status < 500 ? "The service refused this." : "The service has failed.", detail: error.message };
+  if (!(error instanceof Refusal)) {
+    return { title: "The connection was lost.", detail: "Retry once the service is back." };
+  }
+  const detail = error.message;
+  if (error.status === 429 || error.status === 503) return { title: "The service is not ready.", detail };
+  if (error.status < 500) return { title: "The service refused this.", detail };
+  return { title: "The service has failed.", detail };
 }
 
 function asMarkdown({ messages }) {

@@ -24,11 +24,11 @@ canvas.onpointerleave = () => {
 
 // `counts` is by block and expert. `isContinued` says that it follows the counts that were shown last.
 export function showHeat(counts, isContinued) {
-  const gained = (count, block, expert) => count - totals[block][expert];
+  const recentCount = (count, block, expert) => KEPT * recent[block][expert] + (count - totals[block][expert]);
   if (!isContinued || counts.length !== totals.length || sum(counts.flat()) < sum(totals.flat())) {
     recent = counts;
   } else if (sum(counts.flat()) > sum(totals.flat())) {
-    recent = counts.map((row, block) => row.map((n, expert) => KEPT * recent[block][expert] + gained(n, block, expert)));
+    recent = counts.map((row, block) => row.map((count, expert) => recentCount(count, block, expert)));
   }
   totals = counts;
   draw();
@@ -61,8 +61,10 @@ function draw() {
     row.forEach((heat, expert) => {
       const left = Math.round(expert * width);
       const top = Math.round(block * height);
+      const right = Math.round((expert + 1) * width) - gap;
+      const bottom = Math.round((block + 1) * height) - gap;
       pen.globalAlpha = 0.05 + 0.95 * Math.min(1, heat / HOTTEST);
-      pen.fillRect(left, top, Math.round((expert + 1) * width) - left - gap, Math.round((block + 1) * height) - top - gap);
+      pen.fillRect(left, top, right - left, bottom - top);
     }),
   );
 }

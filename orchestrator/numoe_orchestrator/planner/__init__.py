@@ -11,11 +11,11 @@ from numoe.plan import Plan
 from numoe_orchestrator.config.deployment import Deployment, Draft, Placement
 from numoe_orchestrator.hardware.machine import Hardware
 from numoe_orchestrator.planner import advice, search
+from numoe_orchestrator.planner.balancing import Fit
 from numoe_orchestrator.planner.budgets import Shortfall
 from numoe_orchestrator.planner.encoders import plan_of_encoder, usage_of_encoder
 from numoe_orchestrator.planner.problem import Problem
 from numoe_orchestrator.planner.profiled_model import ProfiledModel
-from numoe_orchestrator.planner.search import Fit
 from numoe_orchestrator.planner.usage import Usage
 from numoe_orchestrator.planner.workers import WorkerSet, gather_workers
 
@@ -75,8 +75,9 @@ def _beside_encoder(problem: Problem, encoder: Encoder) -> Problem:
 
 
 def _total(*usages: tuple[Usage, ...]) -> tuple[Usage, ...]:
-    """Each has an entry for every worker, or none at all."""
-    return tuple(sum(each, Usage()) for each in zip(*filter(None, usages), strict=True))
+    """Adds the usages worker by worker. Each has an entry for every worker, or is empty."""
+    nonempty = [usage for usage in usages if usage]
+    return tuple(sum(of_worker, Usage()) for of_worker in zip(*nonempty, strict=True))
 
 
 def _best_fit(problem: Problem) -> Fit:
@@ -104,7 +105,7 @@ def _fit_both(problem: Problem, draft: Problem, pages_alone: int) -> list[Fit]:
 
 
 def _predictor_settings(deployment: Deployment) -> Draft:
-    """A predictor that came with the model has those of its settings that name no layer."""
+    """A predictor that came with the model takes those of the model's settings that name no layer."""
     served = deployment.placement
     placement = Placement().changed(
         gpu_layers=0 if served.gpu_layers == 0 else "auto",

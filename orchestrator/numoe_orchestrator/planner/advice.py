@@ -23,7 +23,7 @@ def nearest_setting(problem: Problem, shortfall: Shortfall) -> str:
 
 
 def _fitting_settings(problem: Problem, on_gpu: bool) -> Iterator[str]:
-    """Those that give up the least come first."""
+    """Yields the settings that make the model fit. Those that give up the least come first."""
     blocks = problem.model.layers
     if on_gpu and problem.placement.cpu_moe is not True:
         cpu_moe = _first_that_fits(range(1, blocks + 1), lambda count: _placed(problem, cpu_moe=count))
@@ -69,7 +69,7 @@ def _sized(problem: Problem, **changes: Any) -> Problem:
 
 
 def _first_that_fits(values: Sequence[int], vary: Callable[[int], Problem]) -> int | None:
-    """Later values must need less memory."""
+    """Returns the first value with which the problem fits. Later values must need less memory."""
     if not values or not does_fit(vary(values[-1])):
         return None
     return values[bisect_left(values, True, hi=len(values) - 1, key=lambda value: does_fit(vary(value)))]

@@ -37,7 +37,7 @@ class MemoryBudget:
 
 
 class Shortfall(Exception):
-    """Its message goes on from "The model"."""
+    """A budget is too small. The message lacks its subject, which is "The model" or "The draft model"."""
 
     def __init__(self, budget: MemoryBudget, need: int) -> None:
         available = size_text(max(0, budget.size))

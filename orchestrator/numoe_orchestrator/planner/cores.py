@@ -64,7 +64,11 @@ def _with_exclusive(plans: list[WorkerPlan], gpus: Mapping[int, Gpu], hardware: 
     threads = sum(plan.threads for plan in plans if plan.cpus)
     is_within_quota = hardware.cpu_quota is None or threads <= hardware.cpu_quota
     may_spin = is_within_quota and not any(gpu.is_software for gpu in gpus.values())
-    return tuple(replace(plan, exclusive=may_spin and {users[cpu] for cpu in plan.cpus} == {1}) for plan in plans)
+
+    def has_cpus_to_itself(plan: WorkerPlan) -> bool:
+        return bool(plan.cpus) and all(users[cpu] == 1 for cpu in plan.cpus)
+
+    return tuple(replace(plan, exclusive=may_spin and has_cpus_to_itself(plan)) for plan in plans)
 
 
 def _cpu_workers(
@@ -94,7 +98,10 @@ def _cpu_workers(
 def _take_core_for_python(
     core_groups: list[list[Core]], listed: Sequence[Worker], placement: Placement, hardware: Hardware
 ) -> Core:
-    """Every thread waits for the one that Python interrupts. The core is the first worker's, where steps arrive."""
+    """Takes a core from the first worker, where steps arrive, and returns it. It returns () if none can be spared.
+
+    Without a core of its own, Python interrupts a thread of the kernels, and all other threads wait for that thread.
+    """
     is_stated = placement.threads or placement.threads_batch or placement.cpus or listed[0].cpus
     has_many = sum(map(len, core_groups)) >= _CORES_TO_SPARE_ONE_FOR_PYTHON and len(core_groups[0]) > 2
     if is_stated or not has_many or _is_rationed(hardware):
@@ -115,6 +122,7 @@ def _cores_of(nodes: Sequence[Node]) -> list[Core]:
 
 
 def _is_rationed(hardware: Hardware) -> bool:
+    """Returns whether a cgroup's quota allows fewer CPUs than there are cores."""
     return hardware.cpu_quota is not None and hardware.cpu_quota < len(_cores_of(hardware.nodes))
 
 
@@ -134,8 +142,10 @@ def _workers_by_nodes(
 ) -> dict[tuple[Node, ...], list[int]]:
     """Groups the workers that name no CPUs. Those that name no node are dealt the nodes that nobody else has."""
     named_nodes = {worker.numa_node for worker in workers if not worker.cpus}
-    unnamed = [node for node in hardware.nodes if node.number not in named_nodes] or list(hardware.nodes)
-    open_nodes = [node for node in unnamed if not claimed.issuperset(core[0] for core in node.cores)] or unnamed
+    unnamed = [node for node in hardware.nodes if node.number not in named_nodes]
+    candidates = unnamed or list(hardware.nodes)
+    with_free_cores = [node for node in candidates if not claimed.issuperset(core[0] for core in node.cores)]
+    open_nodes = with_free_cores or candidates
     unplaced = [index for index, worker in enumerate(workers) if not worker.cpus and worker.numa_node is None]
 
     by_nodes: dict[tuple[Node, ...], list[int]] = {}

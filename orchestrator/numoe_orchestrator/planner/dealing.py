@@ -35,11 +35,12 @@ def spans(counts: Iterable[int], unit: int, total: int) -> list[range]:
 
 
 def runs_within(costs: Sequence[float], capacities: Sequence[float]) -> list[int]:
-    """Returns each item's taker. Each taker gets a run of items, and the fullest is as little full as can be."""
+    """Returns each item's taker. Each taker gets a run of items, so that the fullest taker is least full."""
     if len(capacities) == 1:
         return [0] * len(costs)
 
     def fill(fullness: float) -> list[int]:
+        """Fills each taker to this fraction of its capacity. The list is short if some items are left over."""
         takers: list[int] = []
         for taker, capacity in enumerate(capacities):
             left = fullness * max(capacity, 1e-9)

@@ -77,16 +77,19 @@ def _module_moves(old: Plan, new: Plan) -> Iterator[str]:
             layers_by_move.setdefault((kind, ", ".join(before), ", ".join(after)), []).append(layer)
     for (kind, source, target), layers in layers_by_move.items():
         subject = f"The {kind}" if kind in (EMBEDDINGS, OUTPUT) else f"The {kind} of blocks {format_list(layers)}"
-        yield (
-            f"{subject}: divided anew among {target}." if source == target else f"{subject}: from {source} to {target}."
-        )
+        if source == target:
+            yield f"{subject}: divided anew among {target}."
+        else:
+            yield f"{subject}: from {source} to {target}."
 
 
 def _slices_by_holder(plan: Plan, kind: str, layer: int) -> dict[str, tuple[range, ...]]:
-    return {
-        plan.workers[shard.worker].name + " (streamed)" * shard.streamed: shard.slices
-        for shard in plan.models[0].shards_of(kind, layer)
-    }
+    slices = {}
+    for shard in plan.models[0].shards_of(kind, layer):
+        name = plan.workers[shard.worker].name
+        holder = f"{name} (streamed)" if shard.streamed else name
+        slices[holder] = shard.slices
+    return slices
 
 
 def _draft_of(plan: Plan) -> str:

@@ -43,7 +43,7 @@ def _divided_by_memory(problem: Problem, takers: list[int]) -> Placement:
 
 
 def _rules_for_experts(problem: Problem, helpers: list[int]) -> Iterator[Rule]:
-    """These GPUs take only experts: those of the first blocks, since the others fill up from the last block."""
+    """The helpers take only experts, from the first block on, since the other GPUs fill up from the last block."""
     layers = list(problem.model.routed_layers)
     for gpu in helpers:
         free_bytes = problem.workers.gpus[gpu].memory - gpu_compute_bytes(problem, gpu, streams=False)

@@ -61,13 +61,10 @@ class GpuFiller:
             self._expert_bytes.append(divide_up(problem.profiled.routed_bytes(layer), max(1, problem.model.experts)))
 
         pinned = self._pinned_expert_bytes()
-        self._capacities = {
-            worker: gpu.memory
-            - gpu_compute_bytes(problem, worker, streams)
-            - pinned[worker]
-            - problem.taken_on(worker).need(0)
-            for worker, gpu in self._gpus.items()
-        }
+        self._capacities = {}
+        for worker, gpu in self._gpus.items():
+            set_aside = gpu_compute_bytes(problem, worker, streams) + pinned[worker] + problem.taken_on(worker).need(0)
+            self._capacities[worker] = gpu.memory - set_aside
 
     def fill(self, wanted_pages: int, least_pages: int) -> LayerPlacement:
         """The context shrinks to `least_pages` before a layer leaves the GPUs. The result may not fit."""
@@ -77,29 +74,38 @@ class GpuFiller:
             if all(space.free_bytes >= trial.pages * space.page_bytes for space in spaces.values()):
                 break
 
-        cache = self._placement.expert_cache or 0
-        stated_cache_bytes = cache if isinstance(cache, int) and trial.cpu_moe else 0
-        pages = wanted_pages
-        for space in spaces.values():
-            if space.page_bytes:
-                pages = min(pages, max(least_pages, (space.free_bytes - stated_cache_bytes) // space.page_bytes))
+        # What the layers leave goes to the KV cache, then to the cache of experts, and then to more experts.
+        pages = self._pages_that_fit(spaces, trial, wanted_pages, least_pages)
         spare_bytes = {gpu: space.free_bytes - pages * space.page_bytes for gpu, space in spaces.items()}
-        cache_bytes = {
-            gpu: spare if isinstance(cache, str) else min(spare, cache) for gpu, spare in spare_bytes.items()
-        }
+        cache_bytes = {gpu: self._expert_cache_bytes(spare) for gpu, spare in spare_bytes.items()}
         if self._is_auto and trial.cpu_moe:
             experts = self._best_experts(owners, {gpu: spare_bytes[gpu] - cache_bytes[gpu] for gpu in spaces})
         else:
             experts = {layer: self._free_experts(layer) for layer in owners if trial.cpu_moe <= layer < self._blocks}
+
         layer_groups = self._layer_groups(owners)
         expert_groups = tuple(self._expert_groups(layer, owners, experts) for layer in range(self._blocks))
-        return LayerPlacement(
-            layer_groups,
-            expert_groups,
-            pages,
-            self._as_settings(trial.gpu_layers, owners, experts),
-            first_cached_experts(self._problem, layer_groups, expert_groups, cache_bytes) if cache else (),
-        )
+        settings = self._as_settings(trial.gpu_layers, owners, experts)
+        if not self._placement.expert_cache:
+            return LayerPlacement(layer_groups, expert_groups, pages, settings)
+        cached_experts = first_cached_experts(self._problem, layer_groups, expert_groups, cache_bytes)
+        return LayerPlacement(layer_groups, expert_groups, pages, settings, cached_experts)
+
+    def _pages_that_fit(self, spaces: dict[int, _Space], trial: _Trial, wanted_pages: int, least_pages: int) -> int:
+        """The context leaves room for a cache of experts whose size is stated, if any experts are on the CPU."""
+        cache = self._placement.expert_cache
+        stated_cache_bytes = cache if isinstance(cache, int) and trial.cpu_moe else 0
+        pages = wanted_pages
+        for space in spaces.values():
+            if space.page_bytes:
+                fitting = (space.free_bytes - stated_cache_bytes) // space.page_bytes
+                pages = min(pages, max(least_pages, fitting))
+        return pages
+
+    def _expert_cache_bytes(self, spare_bytes: int) -> int:
+        """With `auto`, the cache takes all that a GPU has to spare."""
+        cache = self._placement.expert_cache or 0
+        return spare_bytes if isinstance(cache, str) else min(spare_bytes, cache)
 
     def _trials(self, wanted_pages: int, least_pages: int) -> Iterator[_Trial]:
         """Yields what to try, with the most on the GPUs first."""
@@ -177,7 +183,7 @@ class GpuFiller:
         return [expert for expert in range(self._problem.model.experts) if expert not in pinned]
 
     def _best_experts(self, owners: _Owners, free_bytes: dict[int, int]) -> _Experts:
-        """Takes the most used experts. Without a profile it takes whole blocks', which then need no hand-off."""
+        """Takes the most used experts. Without a profile it takes all of a block's, so the block needs no hand-off."""
         profiled = self._problem.profiled
         blocks = sorted(owners.keys() - {self._blocks}, reverse=True)
         candidates = [(layer, self._free_experts(layer)) for layer in blocks]
@@ -216,7 +222,11 @@ class GpuFiller:
         blocks = owners.keys() - {self._blocks}
         incomplete = [layer for layer in blocks if len(experts.get(layer, ())) != len(self._free_experts(layer))]
         cpu_blocks = max(incomplete, default=-1) + 1
-        cpu_moe = True if cpu_blocks == self._blocks else cpu_blocks or False
+        cpu_moe: bool | int = cpu_blocks
+        if cpu_blocks == self._blocks:
+            cpu_moe = True
+        elif not cpu_blocks:
+            cpu_moe = False
 
         rules = list(self._placement.rules)
         for layer, chosen in sorted(experts.items()):

@@ -14,6 +14,7 @@ MIB = 1 << 20
 CPU_PROCESS_BYTES = 41 * MIB  # Python and its libraries take this much in a worker that a holder has forked.
 _GPU_DRIVER_BYTES = {"cuda": 256 * MIB, "webgpu": 64 * MIB}  # These are in the GPU's memory.
 _THREAD_SCRATCH_BYTES = 2 << 20  # A thread touches about this much of its scratch in a long step.
+_MATRICES_PER_EXPERT = 3  # These are gate, up and down.
 _STREAMING_SLOTS = 2  # A GPU holds the streamed experts of this many blocks.
 
 
@@ -41,12 +42,7 @@ def gpu_compute_bytes(problem: Problem, worker: int, streams: bool) -> int:
 def _worker_usage(problem: Problem, plan: ModelPlan, worker: int, shards: list[Shard]) -> Usage:
     profiled = problem.profiled
     is_gpu = worker in problem.workers.gpus
-    layers: list[int] = []
-    for stage in plan.stages:
-        if stage.worker == worker:
-            layers += stage.layers
-        elif worker in plan.team_of(stage, set(problem.workers.gpus)):
-            layers += stage.blocks(problem.model.layers)
+    layers = _layers_run_by(problem, plan, worker)
     stage_graphs = [profiled.stage_work(layer).costs for layer in layers]
     shard_graphs = [profiled.shard_costs(shard) for shard in shards]
     graphs = stage_graphs + shard_graphs
@@ -69,12 +65,23 @@ def _worker_usage(problem: Problem, plan: ModelPlan, worker: int, shards: list[S
         usage.compute += _handed_bytes(problem, plan, worker, layers, shards)
         if plan.resident_fraction < 1:
             largest_matrix = max(tensor.file_bytes // tensor.matrices for tensor in problem.model.expert_tensors)
-            usage.compute += staging_bytes(3 * largest_matrix)
+            usage.compute += staging_bytes(_MATRICES_PER_EXPERT * largest_matrix)
         if not problem.is_draft:
             usage.compute += CPU_PROCESS_BYTES + _THREAD_SCRATCH_BYTES * problem.workers.plans[worker].threads
     elif shards:
         usage.compute = gpu_compute_bytes(problem, worker, streams=any(shard.streamed for shard in shards))
     return usage
+
+
+def _layers_run_by(problem: Problem, plan: ModelPlan, worker: int) -> list[int]:
+    """Returns the layers of the worker's own stages, and the blocks that it runs as a member of a team."""
+    layers: list[int] = []
+    for stage in plan.stages:
+        if stage.worker == worker:
+            layers += stage.layers
+        elif worker in plan.team_of(stage, set(problem.workers.gpus)):
+            layers += stage.blocks(problem.model.layers)
+    return layers
 
 
 def _buffer_of(problem: Problem, plan: ModelPlan, worker: int) -> str:
@@ -114,8 +121,8 @@ def _handed_bytes(problem: Problem, plan: ModelPlan, worker: int, layers: list[i
             shapes.append(residual)  # This is the input of a call.
     if model.layers in layers:
         shapes.append(RowsShape(model.embedding.hidden, model.most_outputs))  # These are the states that are returned.
-    if model.layers in layers and len(plan.shards_of(OUTPUT, model.layers)) > 1:
-        shapes.append(RowsShape(model.vocabulary, model.most_outputs))  # The shards' logits are joined here.
+        if len(plan.shards_of(OUTPUT, model.layers)) > 1:
+            shapes.append(RowsShape(model.vocabulary, model.most_outputs))  # The shards' logits are joined here.
 
     gpus = set(problem.workers.gpus)
     if any(worker in plan.team_of(stage, gpus) for stage in plan.stages):

@@ -47,8 +47,10 @@ def read_pins(problem: Problem) -> Pins:
 def _keep_off_lacking_gpus(problem: Problem, pins: Pins) -> None:
     """A layer stays on the CPU if a GPU that it may go to lacks one of its operations. Its experts need not."""
     workers = problem.workers
-    kept: dict[str, list[int]] = {}
-    for layer in range(problem.model.layers + 1 if workers.gpus else 0):
+    if not workers.gpus:
+        return
+    kept: dict[str, list[int]] = {}  # This has the layers that stay, by the backend that lacks something.
+    for layer in range(problem.model.layers + 1):
         kinds = {workers.plans[worker].kind for worker in pins.layers.get(layer, workers.gpus)}
         for costs in problem.profiled.unrouted_costs(layer):
             for kind in kinds & costs.lacked_by:

@@ -18,7 +18,7 @@ from numoe_orchestrator.planner.workers import WorkerSet
 USEFUL_CONTEXT = 4096  # A default context shrinks to this before anything else gives way.
 _MAX_PASSED_BYTES = 24 << 20  # A step's rows go to another host in one message.
 _DEFAULT_SLOTS = 8
-_PAGES_PER_WINDOW_PAGE = 8
+_PAGES_PER_WINDOW_PAGE = 8  # The windows' pool gets one more page for so many pages of context.
 _GPU_SCALE_EXTRA_BYTES = 2  # A GPU holds a quantised cache's scales as floats, and not as halves.
 
 
@@ -103,8 +103,10 @@ class Problem:
         for costs in graphs:
             size += costs.entry_page_bytes
             for cache in costs.kv_caches:
-                share = _PAGES_PER_WINDOW_PAGE if self.frees_windows and cache.window else 1
-                size += self.cache_page_bytes(cache, on_gpu) // share
+                cache_bytes = self.cache_page_bytes(cache, on_gpu)
+                if self.frees_windows and cache.window:
+                    cache_bytes //= _PAGES_PER_WINDOW_PAGE
+                size += cache_bytes
         return size
 
     def state_bytes(self, graphs: Iterable[GraphCosts], on_gpu: bool = False) -> int:

@@ -61,9 +61,8 @@ def _gpu_scratch(graphs: Sequence[GraphCosts]) -> dict[object, int]:
             arrays["attention", heads, cache.key_size] = heads * (cache.key_size + _ATTENTION_STATE_FLOATS)
         for reading in costs.entry_readings:
             if reading.most_seen:
-                arrays["attention", reading.macs] = (
-                    reading.macs
-                )  # This is twice its queries, which is more than enough.
+                # The multiply-adds are twice the floats of the queries, which is more than enough.
+                arrays["attention", reading.macs] = reading.macs
         for width in costs.recurrent_widths:
             arrays["convolved", width] = 2 * width  # It also has each sequence's ring of earlier rows.
         for rows in costs.expert_rows:

@@ -4,36 +4,24 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-from numoe.limits import LEAST_PARTITION_TOKENS, MAX_STEP_ROWS, PAGE_TOKENS, pages_for
+from numoe.limits import MAX_STEP_ROWS, PAGE_TOKENS, pages_for
 from numoe.plan import Buffer, ModelPlan
 from numoe_orchestrator.config.choices import SPLITS
-from numoe_orchestrator.config.deployment import Placement
-from numoe_orchestrator.planner.budgets import MemoryBudget, Shortfall, budgets_of
+from numoe_orchestrator.planner.balancing import Fit, balance, can_shed
+from numoe_orchestrator.planner.budgets import Shortfall, budgets_of
 from numoe_orchestrator.planner.gpu_choices import other_uses_of_gpus
-from numoe_orchestrator.planner.layer_placement import GpuFiller, LayerPlacement
-from numoe_orchestrator.planner.memory import usage_of
+from numoe_orchestrator.planner.layer_placement import GpuFiller
 from numoe_orchestrator.planner.pins import Pins, read_pins
 from numoe_orchestrator.planner.problem import USEFUL_CONTEXT, Problem
-from numoe_orchestrator.planner.shards import Sharder
 from numoe_orchestrator.planner.speed import PROMPT, CostModel
-from numoe_orchestrator.planner.usage import Usage
 
-_REBALANCINGS = 6
 _CLEARLY_FASTER = 0.97  # A later choice must take less than this fraction of the time. The cost model is no finer.
 _SHORTEST_STREAMED_STEP = 32
 _AMPLE_CONTEXT = 32768  # A faster use of the GPUs may shorten a default context to this.
-_RESIDENT_STEPS = 128
-
-
-@dataclass(frozen=True)
-class Fit:
-    plan: ModelPlan
-    usage: tuple[Usage, ...]
-    placement: Placement
-    notices: tuple[str, ...] = ()
+_RESIDENT_STEPS = 128  # The fraction of the experts that stays in memory is a multiple of one over this.
 
 
 class _Concession(NamedTuple):
@@ -60,6 +48,7 @@ def best_fit(problem: Problem) -> Fit:
 
 
 def _fits_in_memory_or_not(problem: Problem, pins: Pins) -> list[Fit]:
+    """Returns the choices that fit in memory, or else a plan that leaves some experts on the disk."""
     try:
         return list(_fits_with_either_pool(problem, pins))
     except Shortfall as shortfall:
@@ -122,7 +111,8 @@ def _fits_with_either_pool(problem: Problem, pins: Pins) -> Iterator[Fit]:
     if not fits:
         raise min(shortfalls, key=lambda shortfall: shortfall.need)
     useful_pages = min(pages_for(USEFUL_CONTEXT), max(fit.plan.pages for fit in fits))
-    yield from sorted((fit for fit in fits if fit.plan.pages >= useful_pages), key=lambda fit: -fit.plan.pages)
+    useful_fits = [fit for fit in fits if fit.plan.pages >= useful_pages]
+    yield from sorted(useful_fits, key=lambda fit: -fit.plan.pages)
 
 
 def _fits(problem: Problem, pins: Pins) -> Iterator[Fit]:
@@ -136,11 +126,11 @@ def _fits(problem: Problem, pins: Pins) -> Iterator[Fit]:
             layers = filler.fill(concession.most_pages, concession.least_pages)
             for split in _splits(problem):
                 try:
-                    yield _balance(problem, layers, buffer, split, budgets, concession.least_pages)
+                    yield balance(problem, layers, buffer, split, budgets, concession.least_pages)
                     has_found = True
                 except Shortfall as shortfall:
                     shortfalls.append(shortfall)
-                    if not _can_shed(problem, shortfall.budget):
+                    if not can_shed(problem, shortfall.budget):
                         break  # No other split would help.
         if has_found:
             return
@@ -172,62 +162,6 @@ def _splits(problem: Problem) -> Sequence[str]:
     if problem.placement.split != "auto":
         return [problem.placement.split]
     return SPLITS if len(problem.workers.cpus) > 1 else SPLITS[:1]
-
-
-def _can_shed(problem: Problem, budget: MemoryBudget) -> bool:
-    """Says whether there are other CPU workers to take weights from those of this budget."""
-    return not budget.is_gpu and set(budget.workers) < set(problem.workers.cpus)
-
-
-def _balance(
-    problem: Problem, layers: LayerPlacement, buffer: Buffer, split: str, budgets: list[MemoryBudget], least_pages: int
-) -> Fit:
-    """Workers get shards that follow their bandwidth, and smaller ones where their memory is too small for that."""
-    proportions = [rates.bandwidth for rates in problem.workers.rates]
-    shortfalls = []
-    for attempt in range(_REBALANCINGS):
-        sharder = Sharder(problem, layers, split, proportions)
-        plan = sharder.make_plan(buffer)
-        own_usage = usage_of(problem, plan)
-        usage = [own + problem.taken_on(worker) for worker, own in enumerate(own_usage)]
-        exceeded = [budget for budget in budgets if budget.pages(usage, least_pages) < least_pages]
-        if not exceeded:
-            pages = min(budget.pages(usage, layers.pages) for budget in budgets)
-            plan = replace(plan, pages=pages, step_rows=min(plan.step_rows, pages * PAGE_TOKENS))
-            if problem.frees_windows:
-                plan = replace(plan, window_pages=problem.window_pages(pages), window=problem.model.longest_window)
-            no_host = (buffer != "host") if problem.workers.gpus else problem.placement.no_host
-            fit = Fit(plan, own_usage, layers.settings.changed(split=split, no_host=no_host))
-            return _with_divided_contexts(problem, fit, sharder, budgets)
-
-        shortfalls.append(Shortfall(exceeded[0], exceeded[0].need(usage, least_pages)))
-        if not all(_can_shed(problem, budget) for budget in exceeded):
-            raise shortfalls[-1]
-        for budget in exceeded:
-            fixed = sum(usage[worker].compute for worker in budget.workers)
-            fitting = (budget.size - fixed) / max(1, budget.need(usage, least_pages) - fixed)
-            margin = 0.002 * 2**attempt  # Shards come in whole units, so the exact fraction may not be enough.
-            _shed(proportions, budget, max(0.01, fitting - margin), problem.workers.cpus)
-    raise shortfalls[0]
-
-
-def _with_divided_contexts(problem: Problem, fit: Fit, sharder: Sharder, budgets: list[MemoryBudget]) -> Fit:
-    """Every part holds its heads' whole KV cache. So contexts are divided only where that costs no page of it."""
-    plan = sharder.divide_contexts(fit.plan)
-    if plan == fit.plan or plan.pages <= pages_for(LEAST_PARTITION_TOKENS):
-        return fit
-    own_usage = usage_of(problem, plan)
-    usage = [own + problem.taken_on(worker) for worker, own in enumerate(own_usage)]
-    if any(budget.pages(usage, plan.pages) < plan.pages for budget in budgets):
-        return fit
-    return replace(fit, plan=plan, usage=own_usage)
-
-
-def _shed(proportions: list[float], budget: MemoryBudget, kept: float, cpus: tuple[int, ...]) -> None:
-    """Lowers the fraction of the whole that the budget's workers have to `kept` times what it is."""
-    fraction = sum(proportions[worker] for worker in budget.workers) / sum(proportions[worker] for worker in cpus)
-    for worker in budget.workers:
-        proportions[worker] *= max(1e-6, kept * (1 - fraction) / (1 - kept * fraction))
 
 
 def _with_offload_rows(problem: Problem, fit: Fit) -> Fit:

@@ -162,7 +162,9 @@ class Sharder:
 
 def _stages(first_worker: int, layer_workers: list[int]) -> tuple[Stage, ...]:
     """The first stage embeds, so it is on `first_worker` even if that leaves it no layer."""
-    stages = [] if layer_workers[0] == first_worker else [Stage(first_worker, 0, 0)]
+    stages = []
+    if layer_workers[0] != first_worker:
+        stages.append(Stage(first_worker, 0, 0))
     first = 0
     for worker, run in itertools.groupby(layer_workers):
         end = first + len(list(run))

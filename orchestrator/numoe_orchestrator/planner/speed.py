@@ -34,6 +34,8 @@ _UNPACKED_ARITHMETIC = 0.85
 # and is too low for a half.
 _LOCALITY = 0.5
 _DISK_BANDWIDTH = 2e9
+# The largest of n random loads is about this many deviations above their mean, times the root of log2(n).
+_UNLUCKY_DEVIATIONS = 0.8
 
 
 @dataclass(frozen=True)
@@ -138,10 +140,11 @@ class CostModel:
         if shard.kind == EXPERTS:
             # Routing is random, and the wait is for the unluckiest worker.
             mean, deviation = self._columns[id(shard)]
-            used = (mean + 0.8 * math.sqrt(math.log2(shard_count) / step.rows) * deviation) / shard.size
-        held, met = self._part_beside_cache(shard)
-        used *= met
-        weight_bytes = costs.weight_bytes * min(held, step.rows * used)
+            excess = _UNLUCKY_DEVIATIONS * math.sqrt(math.log2(shard_count) / step.rows) * deviation
+            used = (mean + excess) / shard.size
+        expert_fraction, row_fraction = self._fractions_beside_cache(shard)
+        used *= row_fraction
+        weight_bytes = costs.weight_bytes * min(expert_fraction, step.rows * used)
         read_bytes = weight_bytes + FLOAT_BYTES * costs.state_floats
         float_macs = _STATE_MACS * step.rows * costs.state_floats
         entry_bytes, entry_macs = _entry_work(costs, step)
@@ -162,7 +165,7 @@ class CostModel:
             return seconds + shard_count * missed * weight_bytes / _DISK_BANDWIDTH
         return seconds
 
-    def _part_beside_cache(self, shard: Shard) -> tuple[float, float]:
+    def _fractions_beside_cache(self, shard: Shard) -> tuple[float, float]:
         """Returns the fractions of its experts, and of their rows, that a shard runs where a GPU has a cache."""
         cached = self._cached_fractions.get(shard.layer, 0) if shard.kind == EXPERTS else 0
         if shard.cached:

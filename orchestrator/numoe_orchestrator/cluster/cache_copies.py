@@ -9,6 +9,7 @@ from numoe.cache_entries import HEADER, DamagedEntryError, failure_text, lay_out
 from numoe.plan import CacheItem
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.cluster.cluster import Cluster
+from numoe_orchestrator.cluster.launchers import Connection
 
 _MESSAGE_BYTES = 8 << 20  # A remote worker's parts travel in messages of about this size.
 
@@ -41,56 +42,61 @@ class CacheCopier:
             for cache in member.caches.caches:
                 if cache.kind == kind:
                     self._caches.setdefault(index, []).append(dict(cache.parts))
-                    self._savers = dict.fromkeys(cache.parts, index) | self._savers
+                    for name in cache.parts:
+                        self._savers.setdefault(name, index)
                     sizes.update(cache.parts)
         self._offsets, self.entry_bytes = lay_out(sizes)
-        # Only a copier with the same format can read this one's entries.
+        # Only a copier with the same format can read these entries.
         self.format = hashlib.sha256(HEADER + repr((kind, sorted(sizes.items()))).encode()).digest()
 
     async def save(self, entries: Sequence[Entry]) -> Outcome:
         """The entries' files must exist."""
-        return await _all_of(self._save_on(index, entries) for index in set(self._savers.values()))
+        return await _all_of((self._save_on(index, entries) for index in set(self._savers.values())), len(entries))
 
     async def restore(self, entries: Sequence[Entry]) -> Outcome:
-        return await _all_of(self._restore_on(index, entries) for index in self._caches)
+        return await _all_of((self._restore_on(index, entries) for index in self._caches), len(entries))
 
     async def _save_on(self, index: int, entries: Sequence[Entry]) -> Outcome:
         worker = self._cluster.workers[index]
         async with self._cluster.errors():
-            if not self._cluster.plan.workers[index].address:
-                names = [name for name, saver in self._savers.items() if saver == index]
-                reply = await worker.stub.SaveCache(
-                    self._transfer(names, map(Entry.message, entries)), metadata=worker.metadata
-                )
-                return Outcome(reply.done, reply.failure)
-            for done, entry in enumerate(entries):
-                for sizes in _in_messages(self._caches[index]):
-                    transfer = self._transfer(sizes, [pb.CacheEntry(index=entry.number)])
-                    reply = await worker.stub.SaveCache(transfer, metadata=worker.metadata)
-                    parts = {name: reply.parts[name] for name in sizes}
-                    try:
-                        await asyncio.to_thread(write_parts, entry.path, entry.key, self._offsets, parts)
-                    except OSError as error:
-                        return Outcome(done, failure_text(error))
-        return Outcome(len(entries))
+            if self._cluster.plan.workers[index].address:
+                return await self._save_from_remote(worker, self._caches[index], entries)
+            names = [name for name, saver in self._savers.items() if saver == index]
+            transfer = self._transfer(names, map(Entry.message, entries))
+            reply = await worker.stub.SaveCache(transfer, metadata=worker.metadata)
+        return Outcome(reply.done, reply.failure)
 
     async def _restore_on(self, index: int, entries: Sequence[Entry]) -> Outcome:
         worker = self._cluster.workers[index]
         async with self._cluster.errors():
-            if not self._cluster.plan.workers[index].address:
-                names = [name for cache in self._caches[index] for name in cache]
-                reply = await worker.stub.RestoreCache(
-                    self._transfer(names, map(Entry.message, entries)), metadata=worker.metadata
-                )
-                return Outcome(reply.done, reply.failure)
-            for done, entry in enumerate(entries):
-                for sizes in _in_messages(self._caches[index]):
-                    try:
-                        parts = await asyncio.to_thread(read_parts, entry.path, entry.key, self._offsets, sizes)
-                    except (OSError, DamagedEntryError) as error:
-                        return Outcome(done, failure_text(error))
-                    transfer = self._transfer(sizes, [pb.CacheEntry(index=entry.number, parts=parts)])
-                    await worker.stub.RestoreCache(transfer, metadata=worker.metadata)
+            if self._cluster.plan.workers[index].address:
+                return await self._restore_to_remote(worker, self._caches[index], entries)
+            names = [name for cache in self._caches[index] for name in cache]
+            transfer = self._transfer(names, map(Entry.message, entries))
+            reply = await worker.stub.RestoreCache(transfer, metadata=worker.metadata)
+        return Outcome(reply.done, reply.failure)
+
+    async def _save_from_remote(self, worker: Connection, caches: list[_Sizes], entries: Sequence[Entry]) -> Outcome:
+        for done, entry in enumerate(entries):
+            for sizes in _in_messages(caches):
+                transfer = self._transfer(sizes, [pb.CacheEntry(index=entry.number)])
+                reply = await worker.stub.SaveCache(transfer, metadata=worker.metadata)
+                parts = {name: reply.parts[name] for name in sizes}
+                try:
+                    await asyncio.to_thread(write_parts, entry.path, entry.key, self._offsets, parts)
+                except OSError as error:
+                    return Outcome(done, failure_text(error))
+        return Outcome(len(entries))
+
+    async def _restore_to_remote(self, worker: Connection, caches: list[_Sizes], entries: Sequence[Entry]) -> Outcome:
+        for done, entry in enumerate(entries):
+            for sizes in _in_messages(caches):
+                try:
+                    parts = await asyncio.to_thread(read_parts, entry.path, entry.key, self._offsets, sizes)
+                except (OSError, DamagedEntryError) as error:
+                    return Outcome(done, failure_text(error))
+                transfer = self._transfer(sizes, [pb.CacheEntry(index=entry.number, parts=parts)])
+                await worker.stub.RestoreCache(transfer, metadata=worker.metadata)
         return Outcome(len(entries))
 
     def _transfer(self, names: Iterable[str], entries: Iterable[pb.CacheEntry]) -> pb.CacheTransfer:
@@ -98,14 +104,18 @@ class CacheCopier:
         return pb.CacheTransfer(epoch=self._cluster.plan.epoch, offsets=offsets, entries=entries)
 
 
-async def _all_of(copies: Iterable[Awaitable[Outcome]]) -> Outcome:
-    """It waits for every worker, even after one has failed, since each may still be writing to a page."""
+async def _all_of(copies: Iterable[Awaitable[Outcome]], entry_count: int) -> Outcome:
+    """Returns the worst of the workers' outcomes.
+
+    It waits for every worker, even after one has failed, since each may still be writing to a page.
+    """
     outcomes = []
     for outcome in await asyncio.gather(*copies, return_exceptions=True):
         if isinstance(outcome, BaseException):
             raise outcome
         outcomes.append(outcome)
-    return min(outcomes)
+    # There are no copies if no worker has this kind of cache, as when every layer has a window.
+    return min(outcomes, default=Outcome(entry_count))
 
 
 def _in_messages(caches: list[_Sizes]) -> Iterator[_Sizes]:

@@ -1,4 +1,4 @@
-"""A plan's workers. This starts them, runs steps on them, fails when any is lost, and replaces those that are."""
+"""A plan's workers. This starts them, runs steps on them, fails when any is lost, and replaces the lost ones."""
 
 import asyncio
 import itertools
@@ -41,7 +41,10 @@ def ignore_progress(done: int, total: int) -> None:
 
 
 class Cluster:
-    """Each start and each repair has a new epoch, so that nothing late is heard. `stamps` are of the models' files."""
+    """Each start and each repair has a new epoch, so that workers ignore late calls from before it.
+
+    `stamps` describe the models' files as they were planned.
+    """
 
     _shared_memory: int
 
@@ -66,7 +69,7 @@ class Cluster:
 
     @property
     def can_be_repaired(self) -> bool:
-        """It cannot if a remote worker may be at fault, since the plan may have to do without that host."""
+        """A repair will not do if a remote worker may be at fault, since the plan may have to do without its host."""
         suspects = self.lost or range(len(self.members))
         return self.is_loaded and not any(self.plan.workers[index].address for index in suspects)
 
@@ -122,9 +125,9 @@ class Cluster:
 
         async def pass_on_interrupt() -> None:
             await interrupt.wait()
-            recall = pb.InterruptRequest(number=request.number, epoch=request.epoch)
+            interruption = pb.InterruptRequest(number=request.number, epoch=request.epoch)
             with suppress(grpc.RpcError):  # The step's own call reports a lost worker.
-                await worker.stub.Interrupt(recall, metadata=worker.metadata)
+                await worker.stub.Interrupt(interruption, metadata=worker.metadata)
 
         interrupter = asyncio.create_task(pass_on_interrupt())
         try:
@@ -190,9 +193,10 @@ class Cluster:
 
     def _claim_cores(self) -> None:
         """Threads that spin on another process's cores would only keep each other waiting."""
-        spinning = [
-            cpu for worker in self.plan.workers if worker.exclusive and not worker.address for cpu in worker.cpus
-        ]
+        spinning: list[int] = []
+        for worker in self.plan.workers:
+            if worker.exclusive and not worker.address:
+                spinning += worker.cpus
         taken = self._stack.enter_context(claiming(spinning))
         if not taken:
             return
@@ -216,9 +220,11 @@ class Cluster:
 
         async def start(index: int) -> None:
             member = self.members[index]
-            self._watch(index, await member.connect(self.plan, self._shared_memory, partial(note, index)))
+            on_progress = partial(note, index)
+            connection = await member.connect(self.plan, self._shared_memory, on_progress)
+            self._watch(index, connection)
             async with self.errors():
-                await member.load(self.plan, self._model, partial(note, index))
+                await member.load(self.plan, self._model, on_progress)
 
         # Workers open the files by name, so those must be the planned files both before and after.
         is_mapped = any(model.buffer == "mapped" for model in self.plan.models)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Member:
-    """To start it, call `connect` and then `load`."""
+    """To start the worker, call `connect` and then `load`."""
 
     def __init__(self, plan: WorkerPlan, index: int) -> None:
         self.connection: Connection | None = None
@@ -36,11 +36,11 @@ class Member:
 
     @property
     def has_weights_held(self) -> bool:
-        """Whether it can start without reading the model's files."""
+        """Whether the worker can start without reading the model's files."""
         return self._holder is not None and self._holder.can_fork and self._holder.is_loaded
 
     async def inherit_weights(self, old: "Member") -> None:
-        """It does nothing unless the two are the same worker on the same NUMA node."""
+        """Forks the old member's holder, if the two members are the same worker on the same NUMA node."""
         is_same = (old._plan.name, old._plan.memory_nodes) == (self._plan.name, self._plan.memory_nodes)
         if is_same and self._is_loaded_by_holder and old._holder and old._holder.can_fork:
             with suppress(NumoeError, OSError):
@@ -59,7 +59,7 @@ class Member:
         return self.connection
 
     async def load(self, plan: Plan, model: LanguageModel, on_progress: OnProgress) -> None:
-        """It lets gRPC's errors pass."""
+        """Gives the worker its plan, unless its holder has done so. The caller must handle gRPC's errors."""
         worker = self.connection
         assert worker
         if not self._is_loaded_by_holder:
@@ -84,7 +84,7 @@ class Member:
         return True
 
     async def resume(self, epoch: int) -> None:
-        """It lets gRPC's errors pass."""
+        """The caller must handle gRPC's errors."""
         assert self.connection
         await self.connection.stub.Resume(pb.ResumeRequest(epoch=epoch), metadata=self.connection.metadata)
 

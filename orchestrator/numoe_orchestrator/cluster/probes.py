@@ -24,10 +24,11 @@ _TIMEOUT_SECONDS = 120
 # A trial's weights must not stay in the CPU's caches.
 _MIN_WEIGHT_BYTES = 128 << 20
 _CACHE_MULTIPLE = 4
+_MEMORY_DIVISOR = 4  # The trials of all nodes together take at most a quarter of the memory.
 
 
 class Probe:
-    """Its process starts at once, so that it is ready by the time that the question is. It answers one question."""
+    """A process that answers one question. It starts at once, and gets ready while the question is prepared."""
 
     def __init__(self) -> None:
         self._process = start_child(
@@ -103,7 +104,7 @@ def _trial_request(workers: list[WorkerPlan], weight_type: WeightType, hardware:
     combined = replace(workers[0], cpus=cpus, threads=threads)
 
     wanted_bytes = max(_MIN_WEIGHT_BYTES, _CACHE_MULTIPLE * last_level_cache_bytes(cpus))
-    affordable_bytes = hardware.memory // (4 * len(hardware.nodes))
+    affordable_bytes = hardware.memory // (_MEMORY_DIVISOR * len(hardware.nodes))
     return pb.ProbeRequest(
         worker=pb.WorkerPlan(**asdict(combined)),
         weight_type=weight_type.number,

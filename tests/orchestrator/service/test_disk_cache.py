@@ -16,6 +16,7 @@ from tests.support.gpus import machine_with
 from tests.support.processes import ANY_PORTS, refusal, serving, wait_until
 from tests.support.tiny_gguf import write_gguf
 from tests.support.tiny_models import random_tokens
+from tests.support.tiny_tokenizer import make_tokenizer
 
 PROMPT = random_tokens(210)
 
@@ -44,6 +45,17 @@ def test_it_survives_a_crash_and_a_new_placement(family, tmp_path):
             assert [cached(server, model), cached(server, model, cache_salt="other")] == [192, 0]
     with serving("-m", path, *flags) as server:
         assert cached(server, model, cache_salt="other") == 192
+
+
+def test_a_model_with_a_window_in_every_layer_is_kept_too(tmp_path):
+    """No worker has a cache of full pages then."""
+    model = without_a_choice("mixtral", sliding_window=40)
+    model.save_pretrained(path := tmp_path / "model")
+    make_tokenizer().save_pretrained(path)
+    flags = ("-m", path, "--quantize", "none", "-c", 8192, "-ub", 64, *EXACTLY, "--cache-dir", tmp_path / "cache")
+    for expected in (0, 192):
+        with serving(*flags) as server:
+            assert cached(server, model) == expected
 
 
 @pytest.mark.parametrize(("family", "kind"), [("qwen35moe", "webgpu"), ("granitemoe", "cuda")])

@@ -28,7 +28,7 @@ class HostFinder:
         return tuple(host for host in hosts if host is not None)
 
     async def does_any_answer(self, workers: list[Worker]) -> bool:
-        """It logs nothing."""
+        """Unlike `those_that_answer`, this logs nothing, so it can be called again and again."""
         for worker in workers:
             with suppress(NumoeError):
                 await self._find(worker)

@@ -35,15 +35,16 @@ class LineProcess:
         self._is_killed = False
         self._is_reaped = False
         self._status: int | None = None
-        reading = (Connection(line.dup().detach()), asyncio.get_running_loop())
-        threading.Thread(target=self._read_all, args=reading, name="line", daemon=True).start()
+        line_to_read = Connection(line.dup().detach())
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=self._read_all, args=(line_to_read, loop), name="line", daemon=True).start()
 
     @property
     def is_alive(self) -> bool:
         return not (self._is_killed or self._has_hung_up.is_set())
 
     def send(self, request: pb.HolderRequest, descriptors: Sequence[int]) -> None:
-        """It blocks until the process has taken most of a large request. `receive` reports a dead process."""
+        """Blocks until the process has taken most of a large request. A dead process is reported by `receive`."""
         with suppress(OSError):
             self._line.send_bytes(request.SerializeToString())
             for descriptor in descriptors:

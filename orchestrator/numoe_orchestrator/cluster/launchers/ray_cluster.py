@@ -45,7 +45,7 @@ class _PlacedWorker(NamedTuple):
 
 
 class RayLauncher:
-    """Its methods block."""
+    """Starts and stops workers on Ray. Its methods block."""
 
     def __init__(self) -> None:
         if not find_spec("ray"):

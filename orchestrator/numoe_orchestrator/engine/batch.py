@@ -32,8 +32,9 @@ class Batch:
         rows = sequence.policy.next_rows(sequence, start, end, state, self.max_steps)
         if sequence.pictures:
             begun = [picture.placed for picture in sequence.pictures if picture.placed.start < end]
-            pictures = [picture for picture in begun if picture.end > start]
-            rows = replace(rows, pictures=pictures, rope_shift=begun[-1].rope_shift_after if begun else 0)
+            in_step = [picture for picture in begun if picture.end > start]
+            rope_shift = begun[-1].rope_shift_after if begun else 0
+            rows = replace(rows, pictures=in_step, rope_shift=rope_shift)
         cache = sequence.cache
         if not cache.window_pages:
             return rows

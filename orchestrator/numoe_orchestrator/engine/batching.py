@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from numoe.limits import MAX_OUTPUTS, MAX_STEP_ROWS, MAX_STEPS, max_page_table_entries
 from numoe.plan import ModelPlan
@@ -10,7 +11,7 @@ from numoe_orchestrator.engine.sequence import Sequence
 CHUNK_ROWS = 256  # A chunk has this many rows until the speed is known. A step that ends a prompt is filled no further.
 CHUNK_SECONDS = 0.5  # Prompts get this much time in a step that some request's next token waits for.
 _LEAST_CHUNK_ROWS = 32
-_OLDEST_PART = 4  # The oldest prompt gets at least one in so many of a chunk's rows, so that none starves.
+_OLDEST_DIVISOR = 4  # The oldest prompt gets at least a quarter of a chunk's rows, so that no prompt starves.
 
 
 @dataclass
@@ -20,7 +21,11 @@ class _StepBudget:
     rows: int
     outputs: int
     table_entries: int
-    step_rows: int  # `rows` may be less than the step has room for, so that nobody waits long.
+    step_rows: int  # The step has room for this many rows. `rows` may be less, so that nobody waits long.
+
+    @classmethod
+    def of(cls, model: ModelPlan, outputs: int) -> Self:
+        return cls(model.step_rows, outputs, max_page_table_entries(model.pages), model.step_rows)
 
 
 def fill_step(
@@ -31,7 +36,7 @@ def fill_step(
     Decoding sequences go first. Prompts are finished one after another, by priority and then the shortest first.
     A step that will give some request a token has no more than a chunk of other prompts' rows.
     """
-    budget = _StepBudget(model.step_rows, most_outputs, max_page_table_entries(model.pages), model.step_rows)
+    budget = _StepBudget.of(model, most_outputs)
     rows: dict[Sequence, int] = {}
     prompts = []
     for sequence in sequences:
@@ -42,12 +47,13 @@ def fill_step(
     if not prompts:
         return rows
 
+    # A step that ends a prompt gives that request its first token, so other prompts fill it only this far.
     rows_with_an_ending = max(min(chunk_rows, CHUNK_ROWS), model.offload_rows)
     chunk_rows = max(chunk_rows, model.offload_rows)
     decoding_rows = sum(rows.values())
     if rows:
         budget.rows = min(budget.rows, chunk_rows)
-    _add_prompt(prompts[0], min(budget.rows, chunk_rows) // _OLDEST_PART, rows, budget)
+    _add_prompt(prompts[0], min(budget.rows, chunk_rows) // _OLDEST_DIVISOR, rows, budget)
     for sequence in sorted(prompts, key=lambda each: (-each.priority, each.input_count - each.cache.computed)):
         _add_prompt(sequence, budget.rows, rows, budget)
         if sequence.cache.computed + rows.get(sequence, 0) == sequence.input_count:
@@ -68,7 +74,7 @@ def next_chunk_rows(chunk_rows: int, prompt_rows: int, seconds: float) -> int:
 
 def fill_draft_step(sequences: list[Sequence], model: ModelPlan) -> dict[Sequence, int]:
     """Returns the rows with which the draft model catches up with each sequence, as far as they fit."""
-    budget = _StepBudget(model.step_rows, MAX_OUTPUTS, max_page_table_entries(model.pages), model.step_rows)
+    budget = _StepBudget.of(model, MAX_OUTPUTS)
     rows = {}
     for sequence in sequences:
         count = min(budget.rows, len(sequence.tokens) - sequence.draft.computed)
@@ -113,7 +119,9 @@ def _add_prompt(sequence: Sequence, limit: int, rows: dict[Sequence, int], budge
     start = sequence.cache.computed + present
     picture = sequence.whole_picture_around(start + added) if added > 0 else None
     if picture:
-        added = picture.end - start if picture.end - start <= budget.step_rows else picture.start - start
+        # The rows go on to the picture's end if the step has room for that. Otherwise they stop before the picture.
+        end = picture.end if picture.end - start <= budget.step_rows else picture.start
+        added = end - start
     if added <= 0:
         return
     if not present:

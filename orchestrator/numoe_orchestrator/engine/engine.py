@@ -34,7 +34,7 @@ class _Follower(NamedTuple):
 
 
 class Engine:
-    """Keeps one batch in flight for each host, so that all hosts can work at once. Each such loop is a lane."""
+    """Runs a lane for each host, so that all can work at once. A lane is a loop that keeps one batch in flight."""
 
     def __init__(
         self, max_running: int, draft_lengths: DraftLengths, disk: DiskTier | None, turns: Turns, most_outputs: int
@@ -168,7 +168,8 @@ class Engine:
         follower = self._followers.get(encoding.sequence)
         if follower:
             follower.timeline.scheduled = follower.timeline.scheduled or time.monotonic()
-        self.scheduler.end_encoding(encoding, await cluster.encode(encoding.work))
+        is_done = await cluster.encode(encoding.work)
+        self.scheduler.end_encoding(encoding, is_done)
 
     async def _run_batch(self, cluster: Cluster, batch: Batch, interrupt: asyncio.Event) -> None:
         # A request may have left while the batch waited for its turn.

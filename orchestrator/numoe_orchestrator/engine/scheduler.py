@@ -23,7 +23,7 @@ from numoe_orchestrator.engine.speculative.speculator import Speculator, count_a
 
 @dataclass
 class SchedulerTotals:
-    """These outlast the workers."""
+    """Counts since the service started. They go on when the workers are replaced."""
 
     preemptions: int = 0
     prompt_tokens_computed: int = 0
@@ -100,13 +100,16 @@ class Scheduler:
             self._speculator.forget(sequence)
         is_any_held_back = self._admit_waiting()
 
-        sequences = self.admission.available(self._in_flight)[: self._lane_size()]
+        available = self.admission.available(self._in_flight)
         if self._pictures and self._pictures.limit(self.admission.running):
             is_any_held_back = True
-            encoding = self._pictures.next_encoding(self.admission.running, self.admission.available(self._in_flight))
+            encoding = self._pictures.next_encoding(self.admission.running, available)
             if encoding:
                 self._in_flight.add(encoding.sequence)
                 return encoding
+            # Sequences that can do nothing before a picture is encoded must not keep the others out of the lane.
+            available.sort(key=lambda sequence: sequence.waits_for_encoder)
+        sequences = available[: self._lane_size()]
         batch = self._speculator.next_draft_batch(sequences)
         if batch is None:
             batch = self._served_batch(sequences, is_any_held_back)
@@ -145,7 +148,7 @@ class Scheduler:
             self.admission.cache.take_restored(sequence, page_count)
 
     def _admit_waiting(self) -> bool:
-        """Returns whether any was held back. A sequence is in flight while the disk fills its pages."""
+        """Returns whether any sequence was held back. A sequence is in flight while the disk fills its pages."""
         already_running = len(self.admission.running)
         is_any_held_back = self.admission.admit_waiting()
         if self._disk:

@@ -114,6 +114,11 @@ class Sequence:
         return self.policy.is_decoding(self)
 
     @property
+    def waits_for_encoder(self) -> bool:
+        """Whether its next row belongs to a picture that is not yet encoded."""
+        return self.encoded_until is not None and self.encoded_until <= self.cache.computed
+
+    @property
     def max_rows(self) -> int:
         """The most rows that its next step may have."""
         stops = self.recurrent.snapshot_positions
@@ -123,9 +128,11 @@ class Sequence:
         return max(0, end - self.cache.computed)
 
     def whole_picture_around(self, end: int) -> PlacedPicture | None:
-        """Returns the picture that a step would cut if it ended here, if that must not be cut."""
-        cut = (each.placed for each in self.pictures if each.is_whole and each.placed.start < end < each.placed.end)
-        return next(cut, None)
+        """Returns the picture that a step would cut if it ended here, if that picture must stay whole."""
+        for picture in self.pictures:
+            if picture.is_whole and picture.placed.start < end < picture.placed.end:
+                return picture.placed
+        return None
 
     def fail(self, error: Exception) -> None:
         self.finish_reason = "error"

@@ -16,9 +16,10 @@ class Turns:
         self._timer: asyncio.TimerHandle | None = None
 
     async def take(self, interrupt: asyncio.Event) -> None:
-        """Returns at once if the engine has the turn, unless that is over and another engine waits."""
+        """Returns at once if the engine has the turn, unless its time is up and another engine waits."""
         loop = asyncio.get_running_loop()
-        if self._holder is interrupt and not (self._waiting and loop.time() >= self._ends_at):
+        must_hand_over = self._waiting and loop.time() >= self._ends_at
+        if self._holder is interrupt and not must_hand_over:
             return
         self.give_up(interrupt)
         self._waiting += 1

@@ -21,28 +21,28 @@ from numoe_orchestrator.engine.kv_cache.windows import WindowPages
 from numoe_orchestrator.engine.sequence import Sequence
 
 FLUSH_SECONDS = 3  # Saving may delay a new placement, or the service's end, by this much.
-_ENTRIES_AT_ONCE = 16
+_PAGES_AT_ONCE = 16  # One request to the workers saves this many pages. Snapshots are large, and go one at a time.
 
 OnRestored = Callable[[Sequence, int], None]  # It takes the number of pages that the sequence has gained.
 
 log = logging.getLogger(__name__)
 
 
-class _Shelf(NamedTuple):
+class _EntryKind(NamedTuple):
     """One kind of entry, which is pages, the pages of windows, or snapshots."""
 
     copier: CacheCopier
-    kind: bytes
+    digest: bytes  # This is of all that decides an entry's bytes, apart from the tokens.
     locate: Callable[[bytes], Location | None]
 
     def name(self, key: bytes) -> str:
-        return entry_name(self.kind, key)
+        return entry_name(self.digest, key)
 
 
 class DiskTier:
-    _pages: _Shelf
-    _states: _Shelf | None
-    _windows: tuple[_Shelf, WindowPages] | None
+    _pages: _EntryKind
+    _states: _EntryKind | None
+    _windows: tuple[_EntryKind, WindowPages] | None
     _on_restored: OnRestored
 
     def __init__(self, folder: EntryFolder, checkpoint: Checkpoint) -> None:
@@ -56,14 +56,14 @@ class DiskTier:
 
     @asynccontextmanager
     async def attached(self, cluster: Cluster, cache: PagedCache, on_restored: OnRestored) -> AsyncIterator[None]:
-        """Only inside this may `note` and `start_restoring` be called."""
-        self._pages = self._shelf(cluster, "page", cache.locate_page)
+        """Copies to and from the cluster's workers. `note` and `start_restoring` may be called only inside this."""
+        self._pages = self._entry_kind(cluster, "page", cache.locate_page)
         self._states = None
         if cluster.plan.models[0].slots:
-            self._states = self._shelf(cluster, "state", cache.locate_snapshot)
+            self._states = self._entry_kind(cluster, "state", cache.locate_snapshot)
         self._windows = None
         if cache.windows:
-            self._windows = (self._shelf(cluster, "window", cache.windows.pool.locate), cache.windows)
+            self._windows = (self._entry_kind(cluster, "window", cache.windows.pool.locate), cache.windows)
         self._on_restored = on_restored
         self._tasks = {asyncio.create_task(self._keep_saving())}
         try:
@@ -107,47 +107,55 @@ class DiskTier:
             return False
         if not self._windows:
             return True
-        shelf, windows = self._windows
-        return windows.has_last_window(keys, page_count, lambda key: shelf.name(key) in self._folder)
+        kind, windows = self._windows
+        return windows.has_last_window(keys, page_count, lambda key: kind.name(key) in self._folder)
 
     @property
-    def _page_shelves(self) -> list[_Shelf]:
-        return [self._pages, self._windows[0]] if self._windows else [self._pages]
+    def _page_kinds(self) -> list[_EntryKind]:
+        if not self._windows:
+            return [self._pages]
+        window_kind, _ = self._windows
+        return [self._pages, window_kind]
 
-    def _shelf(self, cluster: Cluster, item: CacheItem, locate: Callable[[bytes], Location | None]) -> _Shelf:
-        """Its kind is a digest of all that decides an entry's bytes, apart from the tokens."""
+    def _entry_kind(self, cluster: Cluster, item: CacheItem, locate: Callable[[bytes], Location | None]) -> _EntryKind:
         copier = CacheCopier(cluster, item)
         model = cluster.plan.models[0]
         facts = (self._weights, model.quantize, model.changes, model.key_type, model.value_type, copier.format)
-        return _Shelf(copier, hashlib.sha256(repr(facts).encode()).digest(), locate)
+        return _EntryKind(copier, hashlib.sha256(repr(facts).encode()).digest(), locate)
 
     def _names_of(self, keys: list[bytes]) -> list[str]:
-        shelves = [*self._page_shelves, self._states] if self._states else self._page_shelves
-        return [shelf.name(key) for key in keys for shelf in shelves]
+        kinds = [*self._page_kinds, self._states] if self._states else self._page_kinds
+        return [kind.name(key) for key in keys for kind in kinds]
 
     async def _restore(self, sequence: Sequence, keys: list[bytes], first: int) -> None:
-        """The sequence has the pages before `first` already."""
         try:
-            restored = await self._read(self._pages, keys[first:], sequence.cache.pages[first : len(keys)])
-            if self._states or self._windows:  # Pages are then no use without what follows the last of them.
-                is_whole = first + restored == len(keys) and await self._restore_ending(sequence, keys)
-                restored = restored if is_whole else 0
+            restored = await self._restore_pages(sequence, keys, first)
         except NumoeError:
             restored = 0  # The engine hears of a lost worker by itself.
         self._on_restored(sequence, restored)
+
+    async def _restore_pages(self, sequence: Sequence, keys: list[bytes], first: int) -> int:
+        """Returns how many pages the sequence has gained. It has the pages before `first` already."""
+        restored = await self._read(self._pages, keys[first:], sequence.cache.pages[first : len(keys)])
+        if not self._states and not self._windows:
+            return restored
+        # The pages are no use without the window and the state that follow the last of them.
+        if first + restored == len(keys) and await self._restore_ending(sequence, keys):
+            return restored
+        return 0
 
     async def _restore_ending(self, sequence: Sequence, keys: list[bytes]) -> bool:
         """Restores the last window and the state. The sequence keeps its own window unless both are whole."""
         if not self._windows:
             return await self._restore_state(sequence, keys[-1])
-        shelf, windows = self._windows
+        kind, windows = self._windows
         window = windows.last_window(len(keys))
         if len(window) > windows.pool.available:
             return False
         pages = windows.pool.take(len(window))
         is_whole = False
         try:
-            has_window = await self._read(shelf, keys[window.start :], pages) == len(window)
+            has_window = await self._read(kind, keys[window.start :], pages) == len(window)
             is_whole = has_window and await self._restore_state(sequence, keys[-1])
         finally:
             if is_whole:
@@ -157,25 +165,28 @@ class DiskTier:
         return is_whole
 
     async def _restore_state(self, sequence: Sequence, key: bytes) -> bool:
-        return not self._states or await self._read(self._states, [key], [sequence.recurrent.slot]) == 1
+        """Returns whether the sequence has the state that it needs, which may be none."""
+        if not self._states:
+            return True
+        return await self._read(self._states, [key], [sequence.recurrent.slot]) == 1
 
-    async def _read(self, shelf: _Shelf, keys: list[bytes], indices: list[int]) -> int:
+    async def _read(self, kind: _EntryKind, keys: list[bytes], indices: list[int]) -> int:
         """Returns how many entries were whole, from the first on."""
         entries = [
-            Entry(index, key, str(self._folder.path / shelf.name(key)))
-            for key, index in zip(keys, indices, strict=True)
+            Entry(index, key, str(self._folder.path / kind.name(key))) for key, index in zip(keys, indices, strict=True)
         ]
-        done, failure = await shelf.copier.restore(entries)
+        done, failure = await kind.copier.restore(entries)
         if done < len(keys):
             self._warn_once(failure, "Its tokens are computed again.")
-            await self._folder.remove(shelf.name(keys[done]))
+            await self._folder.remove(kind.name(keys[done]))
         return done
 
     async def _keep_saving(self) -> None:
         while True:
             sequence = await self._unsaved.get()
             try:
-                await self._save(self._unsaved_keys.pop(sequence), is_last_time=bool(sequence.finish_reason))
+                keys = self._unsaved_keys.pop(sequence)
+                await self._save(keys, is_finished=bool(sequence.finish_reason))
             except OSError as error:
                 self._warn_once(str(error.strerror), "New prompts are not kept there while that lasts.")
             except NumoeError:
@@ -183,30 +194,46 @@ class DiskTier:
             finally:
                 self._unsaved.task_done()
 
-    async def _save(self, keys: list[bytes], is_last_time: bool) -> None:
-        room = self._folder.limit - (self._states.copier.entry_bytes if self._states else 0)  # A longer text is cut.
-        keys = keys[: max(0, room) // sum(shelf.copier.entry_bytes for shelf in self._page_shelves)]
+    async def _save(self, keys: list[bytes], is_finished: bool) -> None:
+        keys = keys[: self._most_pages]
         names = self._names_of(keys)
-        for shelf, at_once in (*((shelf, _ENTRIES_AT_ONCE) for shelf in self._page_shelves), (self._states, 1)):
-            if shelf is None:
-                continue
-            missing = [key for key in keys if shelf.name(key) not in self._folder and shelf.locate(key)]
-            for first in range(0, len(missing), at_once):
-                self._folder.mark_used(names)
-                await self._write(shelf, missing[first : first + at_once])
+        for kind in self._page_kinds:
+            await self._save_missing(kind, keys, names, _PAGES_AT_ONCE)
+        if self._states:
+            await self._save_missing(self._states, keys, names, at_once=1)
         self._folder.mark_used(names)
-        if is_last_time:
+        if is_finished:
             await self._folder.store_use(names)
 
-    async def _write(self, shelf: _Shelf, keys: list[bytes]) -> None:
+    @property
+    def _most_pages(self) -> int:
+        """The folder can hold so many pages of one text, beside one snapshot."""
+        free_bytes = self._folder.limit
+        if self._states:
+            free_bytes -= self._states.copier.entry_bytes
+        page_bytes = sum(kind.copier.entry_bytes for kind in self._page_kinds)
+        return max(0, free_bytes) // page_bytes
+
+    async def _save_missing(self, kind: _EntryKind, keys: list[bytes], kept_names: list[str], at_once: int) -> None:
+        """Writes the entries that the workers have and the folder lacks. `kept_names` are evicted last meanwhile."""
+        missing = [key for key in keys if kind.name(key) not in self._folder and kind.locate(key)]
+        for first in range(0, len(missing), at_once):
+            self._folder.mark_used(kept_names)
+            await self._write(kind, missing[first : first + at_once])
+
+    async def _write(self, kind: _EntryKind, keys: list[bytes]) -> None:
         """The scheduler does not wait for this. So an entry is dropped if its page was given away meanwhile."""
-        locations = {key: location for key in keys if (location := shelf.locate(key))}
-        async with self._folder.new_files(len(locations), shelf.copier.entry_bytes) as paths:
+        locations = {}
+        for key in keys:
+            location = kind.locate(key)
+            if location:
+                locations[key] = location
+        async with self._folder.new_files(len(locations), kind.copier.entry_bytes) as paths:
             files = dict(zip(locations, paths, strict=True))
             entries = [Entry(locations[key].number, key, str(files[key])) for key in files]
-            done, failure = await shelf.copier.save(entries)
-            whole = [key for key in list(files)[:done] if shelf.locate(key) == locations[key]]
-            await self._folder.add({shelf.name(key): files[key] for key in whole}, shelf.copier.entry_bytes)
+            done, failure = await kind.copier.save(entries)
+            whole = [entry.key for entry in entries[:done] if kind.locate(entry.key) == locations[entry.key]]
+            await self._folder.add({kind.name(key): files[key] for key in whole}, kind.copier.entry_bytes)
         if failure:
             raise OSError(0, failure)
 

@@ -22,13 +22,13 @@ _OWNER_ONLY = 0o600
 _Files = TypeVar("_Files")
 
 
-def entry_name(kind: bytes, key: bytes) -> str:
-    """`kind` is a digest of the model and of the entry's format."""
-    return f"{kind[:16].hex()}-{key.hex()}.kv"
+def entry_name(digest: bytes, key: bytes) -> str:
+    """`digest` is of the model and of the entry's format."""
+    return f"{digest[:16].hex()}-{key.hex()}.kv"
 
 
 class EntryFolder:
-    """It leaves other files alone. An entry's modification time is that of its last use."""
+    """Files that are not entries are left alone. An entry's modification time is that of its last use."""
 
     def __init__(self, path: Path, limit: int) -> None:
         self.path = path.absolute()
@@ -126,7 +126,7 @@ def _delete(paths: Iterable[Path]) -> None:
 
 
 def _touch(paths: Sequence[Path]) -> None:
-    """Each file gets a microsecond less than the one before."""
+    """Sets the files' times to now. Each is a microsecond older than the file before it, to keep their order."""
     now = time.time_ns()
     for index, path in enumerate(paths):
         with suppress(OSError):

@@ -97,7 +97,7 @@ class PagedCache:
             self.windows.commit(sequence.cache, keys, first)
 
     def take_restored(self, sequence: Sequence, page_count: int) -> None:
-        """The next so many pages of a newly admitted sequence have been filled from the disk."""
+        """Notes that the next `page_count` pages of a newly admitted sequence have been filled from the disk."""
         old_computed = sequence.cache.computed
         sequence.cache.computed += page_count * PAGE_TOKENS
         is_first_admission = len(sequence.tokens) == sequence.prompt_length and sequence.cache.reused == old_computed

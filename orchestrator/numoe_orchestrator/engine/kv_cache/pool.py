@@ -9,13 +9,13 @@ class Location(NamedTuple):
     """While a key's location stays equal, the memory there has not been written to."""
 
     number: int  # This names a page or a slot.
-    takings: int  # It has been given to a sequence so many times.
+    generation: int  # This counts how often the page or slot has been given to a sequence.
 
 
 class PagePool:
     def __init__(self, page_count: int) -> None:
         self._users = [0] * page_count
-        self._takings = [0] * page_count
+        self._generations = [0] * page_count
         self._free = list(reversed(range(page_count)))  # Used pages come back on top, since they are resident already.
         self._idle: OrderedDict[int, None] = OrderedDict()  # These are kept but unused, the least recently used first.
         self._page_by_key: dict[bytes, int] = {}
@@ -67,7 +67,7 @@ class PagePool:
 
     def locate(self, key: bytes) -> Location | None:
         page = self._page_by_key.get(key)
-        return None if page is None else Location(page, self._takings[page])
+        return None if page is None else Location(page, self._generations[page])
 
     def _take_one(self) -> int:
         if self._free:
@@ -76,7 +76,7 @@ class PagePool:
             page, _ = self._idle.popitem(last=False)
         self._forget(page)
         self._users[page] = 1
-        self._takings[page] += 1
+        self._generations[page] += 1
         return page
 
     def _forget(self, page: int) -> None:

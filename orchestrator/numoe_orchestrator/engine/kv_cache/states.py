@@ -26,7 +26,7 @@ class RecurrentCache(PagedCache):
         super().__init__(page_count, windows)
         self._draft_has_states = draft_has_states
         self._most_message_stops = slot_count // _SLOTS_PER_MESSAGE_STOP + 1
-        self._slot_takings = [0] * slot_count
+        self._slot_generations = [0] * slot_count
         self._free_slots = list(reversed(range(slot_count)))
         # This has each snapshot's slot, by the key of its last page. The least recently used is first.
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()
@@ -78,7 +78,7 @@ class RecurrentCache(PagedCache):
             self._leave_snapshot(sequence, state.snapshot_positions.pop(0))
 
     def take_restored(self, sequence: Sequence, page_count: int) -> None:
-        """The sequence's own slot has the state that follows those pages, and becomes a snapshot."""
+        """The sequence's own slot has the state that follows the restored pages, and becomes a snapshot."""
         position = sequence.cache.computed + page_count * PAGE_TOKENS
         state = sequence.recurrent
         state.snapshot_positions = [position, *(stop for stop in state.snapshot_positions if stop > position)]
@@ -86,7 +86,7 @@ class RecurrentCache(PagedCache):
 
     def locate_snapshot(self, key: bytes) -> Location | None:
         slot = self._snapshots.get(key)
-        return None if slot is None else Location(slot, self._slot_takings[slot])
+        return None if slot is None else Location(slot, self._slot_generations[slot])
 
     def release(self, sequence: Sequence) -> None:
         self._admitted.remove(sequence)
@@ -101,12 +101,14 @@ class RecurrentCache(PagedCache):
         """Returns the ends of some messages, spread between two other stops. All are counted in pages."""
         ends = {position // PAGE_TOKENS for position in sequence.message_ends}
         stops: list[int] = []
+        latest = first
         for number in range(1, self._most_message_stops + 1):
             even_place = first + (last - first) * number // (self._most_message_stops + 1)
-            allowed = range((stops[-1] if stops else first) + _LEAST_PAGES_APART, last - _LEAST_PAGES_APART + 1)
+            allowed = range(latest + _LEAST_PAGES_APART, last - _LEAST_PAGES_APART + 1)
             distances = [(abs(end - even_place), end) for end in ends if end in allowed]
             if distances:
-                stops.append(min(distances)[1])
+                _, latest = min(distances)
+                stops.append(latest)
         return stops
 
     def _leave_snapshot(self, sequence: Sequence, position: int) -> None:
@@ -125,7 +127,7 @@ class RecurrentCache(PagedCache):
             key = self._spare_snapshot(keep)
             assert key is not None
             slot = self._snapshots.pop(key)
-        self._slot_takings[slot] += 1
+        self._slot_generations[slot] += 1
         return slot
 
     def _spare_snapshot(self, keep: int | None) -> bytes | None:

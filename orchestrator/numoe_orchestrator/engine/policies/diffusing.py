@@ -11,12 +11,12 @@ from numoe_orchestrator.engine.policies.generating import NOT_NUMBERS
 from numoe_orchestrator.engine.sequence import Sequence
 
 LIKELIEST = 2  # A step reports this many of the likeliest tokens for each open place.
-LEAST_TEMPERATURE = 0.01  # A canvas's probabilities are never taken at a lower one.
+LEAST_TEMPERATURE = 0.01  # A canvas's probabilities are never taken at a lower temperature.
 
 
 @dataclass(kw_only=True)
 class Diffusing(ABC):
-    """All its state is here, and none in a worker. So after a loss it goes on from its last step."""
+    """The policy has all the state, and no worker has any. So it goes on from its last step if a worker is lost."""
 
     sampler: Sampler
     max_length: int  # This counts the prompt too.
@@ -25,13 +25,13 @@ class Diffusing(ABC):
     room: int  # The text and its canvas together are no longer than this.
     canvas: list[int] = field(default_factory=list)
     steps_taken: int = 0
-    _chance: random.Random = field(init=False)
+    _random: random.Random = field(init=False)
 
     outputs_every_row: ClassVar[bool] = False
     allows_drafts: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        self._chance = random.Random(self.sampler.seed)
+        self._random = random.Random(self.sampler.seed)
 
     @abstractmethod
     def begin_canvas(self, length: int) -> None:
@@ -44,7 +44,7 @@ class Diffusing(ABC):
 
     @abstractmethod
     def _improve(self, result: SequenceResult) -> list[int]:
-        """Changes the canvas by a step's result. Returns the tokens that this has taken off its start for good."""
+        """Changes the canvas by a step's result. Returns the tokens that have settled, and so left the canvas."""
 
     def input_count(self, sequence: Sequence) -> int:
         return len(sequence.tokens) + len(self.canvas)
@@ -56,7 +56,7 @@ class Diffusing(ABC):
         return 1
 
     def _step_sampler(self, temperature: float) -> Sampler:
-        """Each step has noise of its own, which a step that is run again has too."""
+        """Each step has noise of its own. A step that is run again has the same noise again."""
         seed = (self.sampler.seed + (self.steps_taken << 32)) % 2**64
         return replace(self.sampler, temperature=temperature, seed=seed)
 

@@ -22,7 +22,7 @@ class Renoising(Diffusing):
     steps: int = USUAL_STEPS  # A canvas has at most this many.
     _steps_left: int = field(init=False)
     _likeliest: list[int] = field(init=False)
-    _guesses: bytes = field(init=False)
+    _last_states: bytes = field(init=False)  # The next step reads the states that the last step has returned.
 
     @property
     def decoding_outputs(self) -> int:
@@ -30,13 +30,15 @@ class Renoising(Diffusing):
 
     @property
     def shown(self) -> list[int | None]:
-        return [*self._likeliest] or [None] * len(self.canvas)
+        if not self._likeliest:
+            return [None] * len(self.canvas)
+        return list(self._likeliest)
 
     def begin_canvas(self, length: int) -> None:
         self.canvas = self._random_tokens(min(self.canvas_tokens, self.room - length))
         self._steps_left = self.steps
         self._likeliest = []
-        self._guesses = b""
+        self._last_states = b""
 
     def reusable_count(self, sequence: Sequence) -> int:
         return len(sequence.tokens)
@@ -54,7 +56,7 @@ class Renoising(Diffusing):
             start,
             sequence.cache.pages,
             returned_states=len(self.canvas),
-            canvas=Canvas(range(len(self.canvas)), max(temperature, LEAST_TEMPERATURE), self._guesses),
+            canvas=Canvas(range(len(self.canvas)), max(temperature, LEAST_TEMPERATURE), self._last_states),
             sampler=self._step_sampler(cooling * self.sampler.temperature),
             top_logprobs=LIKELIEST,
         )
@@ -74,7 +76,7 @@ class Renoising(Diffusing):
             return likeliest
 
         self._likeliest = likeliest
-        self._guesses = result.states
+        self._last_states = result.states
         self.canvas = self._random_tokens(len(self.canvas))
         entropy_before = 0.0
         for place in sorted(range(len(self.canvas)), key=result.entropies.__getitem__):
@@ -85,4 +87,4 @@ class Renoising(Diffusing):
         return []
 
     def _random_tokens(self, count: int) -> list[int]:
-        return self._chance.choices(range(self.vocabulary), k=count)
+        return self._random.choices(range(self.vocabulary), k=count)

@@ -59,11 +59,12 @@ class Unmasking(Diffusing):
 
     def next_rows(self, sequence: Sequence, start: int, end: int, state: StateSlots, max_steps: int) -> SequenceRows:
         temperature = self.sampler.temperature
+        canvas_temperature = max(temperature, LEAST_TEMPERATURE) if temperature else 1
         open_rows = [len(sequence.tokens) + place for place in self._open_places]
         return SequenceRows(
             sequence.tokens + self.canvas,
             pages=sequence.cache.pages,
-            canvas=Canvas(open_rows, max(temperature, LEAST_TEMPERATURE) if temperature else 1),
+            canvas=Canvas(open_rows, canvas_temperature),
             sampler=self._step_sampler(temperature),
             biases={self.mask_token: _BANNED},
             top_logprobs=LIKELIEST,
@@ -79,7 +80,7 @@ class Unmasking(Diffusing):
 
     @property
     def _open_places(self) -> list[int]:
-        """Those of the first block. Later blocks are seen, but need no logits yet."""
+        """The masked places of the canvas's first block. Later blocks are seen, but need no logits yet."""
         return [place for place, token in enumerate(self.canvas[: self._block_length]) if token == self.mask_token]
 
     def _improve(self, result: SequenceResult) -> list[int]:
@@ -107,15 +108,18 @@ class Unmasking(Diffusing):
         return count
 
     def _chosen(self, result: SequenceResult, count: int) -> list[int]:
+        """Returns the places to fill, as indices into the result."""
         indices = range(len(result.tokens))
         if self.schedule.order == Order.CHANCE:
-            return [index for index in indices if self._chance.random() < count / len(indices)]
+            return [index for index in indices if self._random.random() < count / len(indices)]
         confidences = [self._confidence(result, index) for index in indices]
         if self.schedule.order_temperature:
             # With Gumbel's noise, the highest are a sample without replacement.
-            noise = (-math.log(self._chance.expovariate(1) or 1) for _ in indices)
-            confidences = [each / self.schedule.order_temperature + next(noise) for each in confidences]
+            confidences = [each / self.schedule.order_temperature + self._gumbel_noise() for each in confidences]
         return sorted(indices, key=lambda index: -confidences[index])[:count]
+
+    def _gumbel_noise(self) -> float:
+        return -math.log(self._random.expovariate(1) or 1)
 
     def _confidence(self, result: SequenceResult, index: int) -> float:
         match self.schedule.order:
@@ -125,5 +129,5 @@ class Unmasking(Diffusing):
                 first, second = result.top_logprobs[LIKELIEST * index : LIKELIEST * (index + 1)]
                 return math.exp(first) - math.exp(second)
             case Order.RANDOM:
-                return self._chance.random()
+                return self._random.random()
         return math.exp(result.logprobs[index])

@@ -3,6 +3,8 @@
 A draft token is kept only if the served model then samples the same token, so speculation changes no output. But each
 draft token's row wakes more experts. So tokens are drafted only where their cost and their acceptance rate say that
 it pays.
+
+A verdict says whether a draft token was accepted, or would have been.
 """
 
 from collections import defaultdict
@@ -62,7 +64,7 @@ class _DraftHistory:
     lookup: Lookup = field(default_factory=Lookup)
     lookup_acceptance: _Acceptance = field(default_factory=lambda: _Acceptance(prior=0.3))
     model_acceptance: _Acceptance = field(default_factory=lambda: _Acceptance(prior=0.75))
-    watched_until: int = 0  # This is a length of the sequence.
+    watched_until: int = 0  # The sequence takes single steps until it has this many tokens.
 
 
 class DraftAdvisor:
@@ -127,7 +129,7 @@ class DraftAdvisor:
         self._histories.pop(sequence, None)
 
     def _options(self, acceptance: float, batch_size: int, source: Source) -> list[tuple[float, DraftRequest]]:
-        """Returns a request for each length, after the speed-up that it is expected to give."""
+        """Returns a pair for each length: the speed-up that it is expected to give, and the request."""
         drafting_cost = 0.0 if source == "lookup" else self.costs.draft_token
         options = []
         for length in self._lengths:

@@ -23,10 +23,11 @@ class DraftCosts:
 
     def verified_row(self, batch_size: int, draft_length: int) -> float:
         """Returns what one draft token adds to a step of the served model."""
-        batch_magnitude, length_magnitude = key = _size_class(batch_size, draft_length)
+        key = _size_class(batch_size, draft_length)
         if key in self._row_costs:
             return self._row_costs[key]
-        # If shorter drafts have proved cheap, these are worth a try.
+        # If shorter drafts have proved cheap, this length is worth a try.
+        batch_magnitude, length_magnitude = key
         assumed = _assumed_row_cost(batch_magnitude)
         return min(assumed, self._row_costs.get((batch_magnitude, length_magnitude - 1), assumed))
 

@@ -16,7 +16,7 @@ class Lookup:
         return self._source is not None
 
     def follow(self, tokens: list[int]) -> list[bool]:
-        """Reads the new tokens. For each that it would have drafted a token for, returns whether that was right.
+        """Reads the new tokens. Wherever lookup would have drafted a token, returns whether that token was right.
 
         Finding this out costs no step.
         """

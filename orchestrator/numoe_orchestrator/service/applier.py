@@ -25,6 +25,14 @@ class Applier:
         self._engine = engine
         self._supervisor = supervisor
 
+    @property
+    def is_moving(self) -> bool:
+        return self.task is not None and not self.task.done()
+
+    def flag_keys_after(self, asked: Deployment | None) -> frozenset[str]:
+        """Returns the keys that flags still decide after a move, which are those that `asked` does not state."""
+        return self.flag_keys - applying.stated_keys(asked) if asked else self.flag_keys
+
     def deployment_for(self, asked: Deployment | None) -> Deployment:
         """Returns what the deployment in force becomes."""
         current = self._supervisor.arrangement.deployment
@@ -43,11 +51,10 @@ class Applier:
         check_unchanged(self._stamps)
         deployment = self.deployment_for(asked)
         counts = self._counts_for(asked, new_counts)
-        flag_keys = self.flag_keys - applying.stated_keys(asked) if asked else self.flag_keys
-        if self.task and not self.task.done():
+        if self.is_moving:
             raise BusyError("Another placement is being applied.")
 
-        self.task = asyncio.create_task(self._move(deployment, counts, flag_keys))
+        self.task = asyncio.create_task(self._move(deployment, counts, self.flag_keys_after(asked)))
         self.task.add_done_callback(self._on_moved)
         await asyncio.shield(self.task)
 
@@ -64,9 +71,8 @@ class Applier:
         if new.model.checkpoint.stamps != self._stamps:  # A hub's name may lead to newer files by now.
             raise ModelChangedError(new.model.checkpoint.path)
         old = self._supervisor.arrangement.planned
-        if old.encoder and (
-            not new.planned.encoder or new.planned.encoder.checkpoint.stamps != old.encoder.checkpoint.stamps
-        ):
+        encoder = new.planned.encoder
+        if old.encoder and (encoder is None or encoder.checkpoint.stamps != old.encoder.checkpoint.stamps):
             raise InputError(
                 "The new placement would not have the same image encoder. To drop that, say mmproj: false."
             )

@@ -14,7 +14,7 @@ WORKERS = "workers"
 
 
 def keys_changed_by_flags(from_file: Deployment, with_flags: Deployment) -> frozenset[str]:
-    """Each of the keys is a key of the placement, or WORKERS."""
+    """Returns the keys of the placement that flags have changed, and WORKERS if they have changed the workers."""
     keys = {key for key, value in with_flags.placement if value != getattr(from_file.placement, key)}
     if with_flags.workers != from_file.workers:
         keys.add(WORKERS)
@@ -22,7 +22,7 @@ def keys_changed_by_flags(from_file: Deployment, with_flags: Deployment) -> froz
 
 
 def stated_keys(deployment: Deployment) -> Set[str]:
-    """Returns the keys, of the same kinds, that a deployment's file has set."""
+    """Returns the keys of the placement that a deployment's file has set, and WORKERS if it lists the workers."""
     keys = set(deployment.placement.model_fields_set)
     if WORKERS in deployment.model_fields_set:
         keys.add(WORKERS)

@@ -79,8 +79,10 @@ def fit_together(new: Planned, loaded: Sequence[Planned]) -> bool:
         return False
     if any(node.memory and needs["cpu", node.number] > node.memory + node.spill_memory for node in hardware.nodes):
         return False
-    in_memory = sum(need for (kind, _), need in needs.items() if kind == "cpu")
-    needed_now = sum(
-        usage.need(0) for worker, usage in zip(new.plan.workers, new.usage, strict=True) if not worker.is_gpu
-    )
-    return in_memory <= hardware.memory and needed_now <= read_hardware().memory
+    if sum(need for (kind, _), need in needs.items() if kind == "cpu") > hardware.memory:
+        return False
+
+    # `hardware` is from start-up, and other programs may have taken memory since.
+    new_usages = zip(new.plan.workers, new.usage, strict=True)
+    needed_to_load = sum(usage.need(0) for worker, usage in new_usages if not worker.is_gpu)
+    return needed_to_load <= read_hardware().memory

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from numoe.errors import InputError
@@ -11,6 +12,7 @@ from numoe.limits import PAGE_TOKENS, pages_for
 from numoe.step_proto import sampler_from_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe.v1.inference_pb2 import Sampling
+from numoe_orchestrator.engine.policies.diffusing import Diffusing
 from numoe_orchestrator.engine.policies.generating import Generating
 from numoe_orchestrator.engine.sequence import CacheState, Sequence
 from numoe_orchestrator.requests import sampling
@@ -31,9 +33,11 @@ class Workload:
 
     @property
     def pages(self) -> int:
-        """The pages of KV cache that it needs. Only the first sequence runs the prompts."""
-        first = pages_for(self.depth + max((*self.prompts, *self.generated, *map(sum, self.pairs))))
-        return first + (self.parallel - 1) * pages_for(self.depth + max(self.generated, default=0))
+        """The pages of KV cache that the workload needs. Only the first sequence runs the prompts."""
+        longest_test = max((*self.prompts, *self.generated, *map(sum, self.pairs)))
+        pages_of_first = pages_for(self.depth + longest_test)
+        pages_of_each_other = pages_for(self.depth + max(self.generated, default=0))
+        return pages_of_first + (self.parallel - 1) * pages_of_each_other
 
 
 @dataclass
@@ -42,7 +46,7 @@ class Measurement:
     generated_tokens: int  # This counts those of all sequences.
     rates: list[float] = field(default_factory=list)  # Each repetition has its tokens a second.
     seconds: float = 0
-    canvas_steps: int = 0  # A diffusion model has taken this many in all the repetitions.
+    canvas_steps: int = 0  # This counts a diffusion model's steps, over all sequences and repetitions.
     # For each worker and operation, this has what the repetitions added to its totals.
     operations: dict[tuple[str, str], dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
 
@@ -83,48 +87,39 @@ class Benchmark:
         return results
 
     async def _measure(self, batch_size: int, prompt_tokens: int, generated: int) -> Measurement:
-        """Each generated token counts as the step that reads it. Without a prompt, the first is made up."""
+        """Each generated token counts as the step that reads it. Without a prompt, the first token is made up."""
         prompt = prompt_tokens or 1
-        steps = generated + bool(prompt_tokens)
+        measurement = Measurement(prompt_tokens, batch_size * generated)
         canvases = self._service.inference.parser.canvases
         if canvases and generated:
-            return await self._measure_canvases(canvases, batch_size, prompt_tokens, generated)
-        await self._time_once(batch_size, prompt, steps)  # This warms up.
-        measurement = Measurement(prompt_tokens, batch_size * generated)
-        await self._add_totals(measurement, sign=-1)
-        for _ in range(self._workload.repetitions):
-            seconds = await self._time_once(batch_size, prompt, steps)
-            measurement.rates.append(batch_size * (prompt_tokens + generated) / seconds)
-            measurement.seconds += seconds
-        await self._add_totals(measurement, sign=+1)
+            await self._repeat(measurement, lambda: self._canvas_batch(canvases, batch_size, prompt, generated))
+            return measurement
+
+        steps = generated + 1 if prompt_tokens else generated
+
+        def make_batch() -> list[Sequence]:
+            return [self._sequence(index, prompt, steps, self._workload.depth) for index in range(batch_size)]
+
+        await self._complete(make_batch())  # This warms up.
+        await self._repeat(measurement, make_batch)
         return measurement
 
-    async def _measure_canvases(
-        self, canvases: CanvasPolicies, batch_size: int, prompt_tokens: int, generated: int
-    ) -> Measurement:
-        """A step of one sequence counts as one. Any depth is part of the prompt, and is timed with it."""
-        measurement = Measurement(prompt_tokens, batch_size * generated)
-        limits = self._service.inference.parser.limits
-        length = self._workload.depth + (prompt_tokens or 1)
+    async def _repeat(self, measurement: Measurement, make_batch: Callable[[], list[Sequence]]) -> None:
+        """Times a new batch for each repetition, and adds the results to the measurement."""
         await self._add_totals(measurement, sign=-1)
         for _ in range(self._workload.repetitions):
-            policies = [canvases.make(length, self._sampler, generated, frozenset(), limits) for _ in range(batch_size)]
-            if policies[0].max_length < length + generated:
-                raise InputError(f"This benchmark needs -c and -ub of {length + generated}.")
+            batch = make_batch()
             started = time.perf_counter()
-            await self._complete([Sequence(self._random_tokens(length), policy) for policy in policies])
+            await self._complete(batch)
             seconds = time.perf_counter() - started
-            measurement.rates.append(batch_size * (prompt_tokens + generated) / seconds)
-            measurement.seconds += seconds
-            measurement.canvas_steps += sum(policy.steps_taken for policy in policies)
-        await self._add_totals(measurement, sign=+1)
-        return measurement
 
-    async def _time_once(self, batch_size: int, prompt: int, steps: int) -> float:
-        sequences = [self._sequence(index, prompt, steps, self._workload.depth) for index in range(batch_size)]
-        started = time.perf_counter()
-        await self._complete(sequences)
-        return time.perf_counter() - started
+            tokens = len(batch) * measurement.prompt_tokens + measurement.generated_tokens
+            measurement.rates.append(tokens / seconds)
+            measurement.seconds += seconds
+            for sequence in batch:
+                if isinstance(sequence.policy, Diffusing):
+                    measurement.canvas_steps += sequence.policy.steps_taken
+        await self._add_totals(measurement, sign=+1)
 
     async def _add_totals(self, measurement: Measurement, sign: int) -> None:
         cluster = self._service.cluster
@@ -144,6 +139,15 @@ class Benchmark:
         forced = tokens + self._random_tokens(steps)
         policy = Generating(self._sampler, max_length=len(forced), forced=forced)
         return Sequence(tokens, policy, cache=CacheState(self._pages[index], computed=computed, is_pinned=True))
+
+    def _canvas_batch(self, canvases: CanvasPolicies, batch_size: int, prompt: int, generated: int) -> list[Sequence]:
+        """For a diffusion model, any depth is part of the prompt, and is timed with it."""
+        limits = self._service.inference.parser.limits
+        length = self._workload.depth + prompt
+        policies = [canvases.make(length, self._sampler, generated, frozenset(), limits) for _ in range(batch_size)]
+        if policies[0].max_length < length + generated:
+            raise InputError(f"This benchmark needs -c and -ub of {length + generated}.")
+        return [Sequence(self._random_tokens(length), policy) for policy in policies]
 
     def _random_tokens(self, count: int) -> list[int]:
         return random.choices(self._vocabulary, k=count)

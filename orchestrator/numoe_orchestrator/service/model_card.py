@@ -49,13 +49,14 @@ def card_of(catalog: Catalog, offer: Offer) -> ModelCard:
 def abilities_of(catalog: Catalog, offer: Offer) -> Abilities:
     """This reads the tokenizer, which can take a second."""
     settings = offer.deployment.model
-    chat = Chat(load_tokenizer(catalog.locate(settings.source), changes=settings.changes))
+    path = catalog.locate(settings.source)
+    chat = Chat(load_tokenizer(path, changes=settings.changes))
     chat.close()
     vocabulary = chat.tokenizer.vocabulary
     template = vocabulary.chat_template or ""
     takes_tools = "tools" in (vocabulary.tool_template or template) or chat.format.describes_tools
     pooling = pooling_of(offer.deployment, vocabulary, catalog.always_embeds)
-    reads_images = encoder_path(settings, open_model(catalog.locate(settings.source))) is not None
+    reads_images = encoder_path(settings, open_model(path)) is not None
     return Abilities(template, pooling, vocabulary.pooling is not None, takes_tools, chat.can_reason, reads_images)
 
 

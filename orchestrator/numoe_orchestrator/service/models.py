@@ -49,7 +49,7 @@ class Models:
 
     @property
     def state(self) -> str:
-        """With one model, this is the model's. One of several does not speak for the others."""
+        """With one model, this is that model's state. With several, it is the state of the process."""
         if not self.has_several and self.slots[0].service and not self._tasks:
             return self.slots[0].state
         if self._is_closed:
@@ -63,7 +63,7 @@ class Models:
 
     @property
     def failure(self) -> NumoeError | None:
-        """One of several models that fails is loaded again for its next request."""
+        """The failure of the only model. With several, a model that has failed is loaded again for its next request."""
         service = self.slots[0].service
         return service.failure if service and not self.has_several else None
 
@@ -82,7 +82,7 @@ class Models:
         self.health_changed.set()
 
     def slot_for(self, name: str) -> Slot:
-        """A name is only ever compared with those of the catalog."""
+        """A request's name is only compared with the catalog's names. It is never used as a path."""
         if not self.has_several or (not name and self.catalog.default):
             return self.slots[0]
         by_name = {slot.name: slot for slot in self.slots}
@@ -95,13 +95,14 @@ class Models:
 
     @asynccontextmanager
     async def using(self, name: str) -> AsyncIterator[Service]:
-        """Loads the model if need be. It does not leave before the call has ended."""
+        """Gives the model's service, and loads it if need be. The model stays until the call has ended."""
         async with self.holding(name) as services:
             with services.using() as service:
                 yield service
 
     @asynccontextmanager
     async def holding(self, name: str) -> AsyncIterator[Services]:
+        """Keeps the model in memory, even if `apply` replaces its service meanwhile."""
         stay = self._stay_for(self.slot_for(name))
         stay.users += 1
         stay.is_idle.clear()
@@ -216,15 +217,15 @@ class Models:
             )
 
     async def _load(self, stay: Stay) -> None:
+        is_loaded = False
         try:
             async with self._changing:
                 if stay.users:  # Its requests may all have gone while other models were loading.
                     await self._load_with_room(stay)
-                    return
-        except BaseException:
-            stay.slot.stay = None
-            raise
-        stay.slot.stay = None
+                    is_loaded = True
+        finally:
+            if not is_loaded:
+                stay.slot.stay = None
 
     async def _load_with_room(self, stay: Stay) -> None:
         if stay.slot.leaving:
@@ -250,7 +251,7 @@ class Models:
         stay.slot.loads += 1
 
     async def _make_room(self, setup: Setup) -> None:
-        """Idle models leave before busy ones, the least recently used first. A busy one finishes its requests."""
+        """Idle models leave before busy ones, the least recently used first. A busy model finishes its requests."""
         planned = None
         if self._in_memory and not remote_workers(setup.deployment):
             planned = await asyncio.to_thread(setup.place, setup.deployment)
@@ -266,7 +267,7 @@ class Models:
                 await self._unload(stay)
 
     def _send_away(self, stay: Stay) -> None:
-        """From now on, a request for its model waits for another stay."""
+        """From now on, a request for this model waits for the model to be loaded again."""
         if not stay.is_leaving:
             stay.slot.stay = None
             stay.slot.leaving = stay

@@ -12,20 +12,19 @@ from numoe.models.vision.encoder import Encoder
 from numoe.models.vision.reading import has_own_encoder, open_encoder
 from numoe.platform.machine import current_cpu
 from numoe.platform.processes import allow_cpus
-from numoe_orchestrator.cluster.gpus import best_of, find_gpus, gpus_by_default, likely_kinds, with_stated_memory
 from numoe_orchestrator.config import hub
 from numoe_orchestrator.config.deployment import Deployment, Model, Placement
 from numoe_orchestrator.config.expert_profile import Profile, load_profile
-from numoe_orchestrator.hardware.machine import Gpu, Hardware, Host
+from numoe_orchestrator.hardware.machine import Hardware, Host
 from numoe_orchestrator.hardware.number_lists import LARGEST
 from numoe_orchestrator.hardware.this_machine import read_hardware
 from numoe_orchestrator.planner import Planned, make_plan
 from numoe_orchestrator.planner.profiled_model import ProfiledModel
-from numoe_orchestrator.planner.workers import default_gpu_workers
 from numoe_orchestrator.service import notices
+from numoe_orchestrator.service.gpu_selection import with_gpus
 from numoe_orchestrator.service.predictors import find_predictor
 
-_LEAST_CONTEXT_KEPT = 0.75
+_LEAST_CONTEXT_KEPT = 0.75  # A predictor that was not asked for must leave this fraction of the context.
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,8 @@ class Planning:
             raise InputError(
                 "Remote workers take no adapters. Merge the adapter into the model with llama-export-lora."
             )
-        deployment, hardware = _with_gpus(self._options, deployment, replace(self._hardware, hosts=hosts))
+        hardware = replace(self._hardware, hosts=hosts)
+        deployment, hardware = with_gpus(deployment, hardware, self._options.gpu, self._options.hardware_file)
         served = self._profiled(deployment.model, deployment.placement, counts)
         if served.model.is_predictor:
             raise InputError(f"{served.model.checkpoint.path} only drafts for a model. Give it with -md.")
@@ -71,7 +71,7 @@ class Planning:
         return self._models[key]
 
     def _plan_with_own_encoder(self, deployment: Deployment, served: ProfiledModel, hardware: Hardware) -> Planned:
-        """An encoder that was only found gives way if it cannot run, or if the model needs the memory."""
+        """An encoder that was not asked for is left out if it cannot run, or if the model needs the memory."""
         settings = deployment.model
         path = encoder_path(settings, served.model)
         if path is None:
@@ -89,7 +89,7 @@ class Planning:
                 raise
             obstacle = str(error)
         planned = self._plan(deployment, served, hardware, None)
-        return replace(planned, notices=(*planned.notices, f"Images are not read. {obstacle}"))
+        return _with_notice(planned, f"Images are not read. {obstacle}")
 
     def _plan(
         self, deployment: Deployment, served: ProfiledModel, hardware: Hardware, encoder: Encoder | None
@@ -102,11 +102,11 @@ class Planning:
     def _plan_with_own_predictor(
         self, deployment: Deployment, served: ProfiledModel, hardware: Hardware, encoder: Encoder | None
     ) -> Planned:
-        """By default, a predictor gives way if it does not fit, or if it would leave a much shorter context."""
+        """A predictor that was not asked for is left out if it does not fit, or if it takes too much memory."""
         settings = deployment.model
-        predictor = None
-        if settings.mtp is not False:
-            predictor = find_predictor(served.model, lambda file: self.model(settings.changed(source=str(file))))
+        if settings.mtp is False:
+            return make_plan(deployment, served, hardware, encoder=encoder)
+        predictor = find_predictor(served.model, lambda file: self.model(settings.changed(source=str(file))))
         if settings.mtp:
             if predictor is None:
                 cause = served.model.predictor_obstacle or "it has no block for that, and no mtp file is beside it."
@@ -114,22 +114,17 @@ class Planning:
             return _plan_with_draft(deployment, served, hardware, ProfiledModel(predictor), encoder)
 
         alone = make_plan(deployment, served, hardware, encoder=encoder)
-        obstacle = "" if settings.mtp is False else served.model.predictor_obstacle
+        obstacle = served.model.predictor_obstacle
         if predictor:
             try:
                 planned = _plan_with_draft(deployment, served, hardware, ProfiledModel(predictor), encoder)
-                served_plan = planned.plan.models[0]
-                if served_plan.resident_fraction < 1:
-                    obstacle = "The model needs all the memory. --mtp insists on it."
-                elif served_plan.pages >= _LEAST_CONTEXT_KEPT * alone.plan.models[0].pages:
-                    return planned
-                else:
-                    obstacle = "It would shorten the context. --mtp insists on it."
+                _check_predictor_leaves_room(planned, alone)
+                return planned
             except InputError as error:
                 obstacle = str(error)
         if not obstacle:
             return alone
-        return replace(alone, notices=(*alone.notices, f"Multi-token prediction is off. {obstacle}"))
+        return _with_notice(alone, f"Multi-token prediction is off. {obstacle}")
 
     def _profiled(self, settings: Model, placement: Placement, counts: Profile | None = None) -> ProfiledModel:
         model = self.model(settings)
@@ -152,10 +147,27 @@ def _plan_with_draft(
     return make_plan(deployment, replace(served, model=served.model.keeping_states()), hardware, draft, encoder)
 
 
+def _check_predictor_leaves_room(with_predictor: Planned, alone: Planned) -> None:
+    served_plan = with_predictor.plan.models[0]
+    if served_plan.resident_fraction < 1:
+        raise InputError("The model needs all the memory. --mtp insists on it.")
+    if served_plan.pages < _LEAST_CONTEXT_KEPT * alone.plan.models[0].pages:
+        raise InputError("It would shorten the context. --mtp insists on it.")
+
+
+def _with_notice(planned: Planned, notice: str) -> Planned:
+    return replace(planned, notices=(*planned.notices, notice))
+
+
 def encoder_path(settings: Model, model: LanguageModel) -> Path | None:
+    """Returns the checkpoint of the model's image encoder, or None if there is none or `mmproj` is off."""
+    if isinstance(settings.mmproj, str):
+        return Path(settings.mmproj).expanduser().absolute()
     if settings.mmproj is not None:
-        return Path(settings.mmproj).expanduser().absolute() if isinstance(settings.mmproj, str) else None
-    return model.checkpoint.path if has_own_encoder(model) else hub.downloaded_mmproj(settings.source)
+        return None
+    if has_own_encoder(model):
+        return model.checkpoint.path
+    return hub.downloaded_mmproj(settings.source)
 
 
 def this_machine(numa: str | None = None) -> Hardware:
@@ -169,44 +181,3 @@ def this_machine(numa: str | None = None) -> Hardware:
     cpu = current_cpu()
     nodes = [node for node in hardware.nodes if any(cpu in core for core in node.cores)]
     return replace(hardware, nodes=tuple(nodes))
-
-
-def _with_gpus(options: PlanningOptions, deployment: Deployment, hardware: Hardware) -> tuple[Deployment, Hardware]:
-    """Gives the hardware the GPUs that may be used, and the deployment workers for them unless it lists its own."""
-    workers = deployment.workers
-    listed_kinds = {worker.kind for worker in workers if worker.kind != "cpu"}
-    gpus = _usable_gpus(options, deployment, hardware, listed_kinds)
-    if not listed_kinds:
-        gpus = best_of(gpus)
-        workers = (*workers, *default_gpu_workers(replace(hardware, gpus=gpus)))
-    gpus = tuple(with_stated_memory(gpu, workers) for gpu in gpus)
-    return deployment.changed(workers=workers), replace(hardware, gpus=gpus)
-
-
-def _usable_gpus(
-    options: PlanningOptions, deployment: Deployment, hardware: Hardware, listed_kinds: set[str]
-) -> tuple[Gpu, ...]:
-    """A file's list of workers is all there is, unless `options.gpu` asks for more."""
-    asked_kinds = sorted(listed_kinds)
-    if not asked_kinds and options.gpu and options.gpu != "none":
-        asked_kinds = [options.gpu]
-    may_choose = not options.gpu and not any(worker.model_fields_set for worker in deployment.workers)
-
-    if options.hardware_file:
-        described = tuple(gpu for gpu in hardware.gpus if may_choose or gpu.kind in asked_kinds)
-        if asked_kinds and not described:
-            raise InputError(f"{options.hardware_file} has no {' or '.join(asked_kinds)} GPU.")
-        return described
-    if not asked_kinds and may_choose and _could_use_a_gpu(deployment):
-        return gpus_by_default(likely_kinds(), hardware.memory)
-    found: list[Gpu] = []
-    for kind in asked_kinds:
-        found += find_gpus(kind, hardware.memory)
-    return tuple(found)
-
-
-def _could_use_a_gpu(deployment: Deployment) -> bool:
-    placement = deployment.placement
-    streams_weights = placement.no_host is False
-    has_rules = bool(placement.rules or placement.override_tensor)
-    return placement.gpu_layers != 0 or streams_weights or has_rules or deployment.draft is not None

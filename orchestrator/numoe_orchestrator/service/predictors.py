@@ -20,11 +20,13 @@ def find_predictor(model: LanguageModel, open_file: Callable[[Path], LanguageMod
         return model.predictor
 
     def common_start(file: Path) -> int:
+        """Returns how many characters, from the first on, the file's name has in common with the model's."""
         pairs = zip(file.name.lower().removeprefix("mtp-"), path.name.lower(), strict=False)
         return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
-    files = sorted(path.parent.glob("[Mm][Tt][Pp]-*.gguf"))
-    for file in sorted(filter(common_start, files), key=common_start, reverse=True)[:_MAX_TRIED_FILES]:
+    files = [file for file in sorted(path.parent.glob("[Mm][Tt][Pp]-*.gguf")) if common_start(file)]
+    files.sort(key=common_start, reverse=True)
+    for file in files[:_MAX_TRIED_FILES]:
         try:
             predictor = open_file(file)
         except InputError as error:

@@ -98,7 +98,7 @@ class Service:
         setup = self.setup
         parser = self.inference.parser
         pooling = pooling_of(setup.deployment, parser.tokenizer.vocabulary, setup.always_embeds)
-        if self.setup.model.diffusion:
+        if setup.model.diffusion:
             raise InputError("A diffusion model gives no embeddings.")
         return Embedder(
             setup.model, pooling, self.engine, parser, self._capacity, self._observer, setup.request_seconds
@@ -112,12 +112,10 @@ class Service:
         stack.push_async_callback(cancel_and_wait, asyncio.create_task(self._run()))
         if self._disk:
             stack.push_async_callback(self._disk.flush)
-        stack.push_async_callback(cancel_and_wait, asyncio.create_task(self.supervisor.welcome_back()))
+        stack.push_async_callback(cancel_and_wait, asyncio.create_task(self.supervisor.take_back_absent_workers()))
         stack.push_async_callback(lambda: cancel_and_wait(self.applier.task))
 
-        await self.engine.complete(Sequence([0], Generating(Sampler(), max_length=2)))
-        self.engine.scheduler.totals.prompt_tokens_computed = 0  # That token was no request's.
-        self.engine.scheduler.totals.generated_tokens = 0
+        await self._generate_trial_token()
         encoder = self.supervisor.arrangement.planned.encoder
         parser = RequestParser(chat, self._token_limits, self.setup.defaults, encoder, self._canvas_policies())
         await asyncio.to_thread(parser.check_defaults)
@@ -177,6 +175,12 @@ class Service:
         if self.applier.task:
             self.applier.task.cancel()
 
+    def check_open(self) -> None:
+        if self._is_closed:
+            raise UnavailableError(str(self.failure or STOPPING))
+        if not self._inference:
+            raise UnavailableError(LOADING)
+
     async def _load(self, stack: AsyncExitStack, progress: Progress) -> Chat:
         """Loads the tokenizer while the workers load."""
         setup = self.setup
@@ -197,6 +201,12 @@ class Service:
             chat.try_templates(self.setup.defaults.template_variables)
         return chat
 
+    async def _generate_trial_token(self) -> None:
+        """Shows that the model answers. The totals count only the tokens of requests, so they leave this out."""
+        await self.engine.complete(Sequence([0], Generating(Sampler(), max_length=2)))
+        self.engine.scheduler.totals.prompt_tokens_computed = 0
+        self.engine.scheduler.totals.generated_tokens = 0
+
     async def _run(self) -> None:
         try:
             await self.supervisor.run(has_answered=lambda: self._inference is not None)
@@ -205,12 +215,6 @@ class Service:
         except Exception:
             log.exception("The engine has failed.")
             self.end(NumoeError("The engine has failed. The service's log says why."))
-
-    def check_open(self) -> None:
-        if self._is_closed:
-            raise UnavailableError(str(self.failure or STOPPING))
-        if not self._inference:
-            raise UnavailableError(LOADING)
 
     def _close(self) -> None:
         self._is_closed = True

@@ -1,4 +1,4 @@
-"""The service that takes new requests, and those of earlier models, which are finishing theirs. This takes `apply`."""
+"""Carries out an `apply` that changes the model. The old model's service finishes its requests beside the new one."""
 
 import asyncio
 import logging
@@ -66,7 +66,7 @@ class Services:
         if asked is None or not self._is_another_model(asked):
             await self.current.applier.apply(asked, counts)
             return
-        if len(self._stacks) > 1 or (self.current.applier.task and not self.current.applier.task.done()):
+        if len(self._stacks) > 1 or self.current.applier.is_moving:
             raise BusyError("An earlier apply has not ended yet.")
         self._change = asyncio.create_task(self._change_model(asked))
         self._change.add_done_callback(_log_change)
@@ -121,7 +121,7 @@ class Services:
             name=old.setup.name if old.setup.has_alias else name_of(deployment.model.source),
             model=old.setup.place.model(deployment.model),
             deployment=deployment,
-            flag_keys=old.applier.flag_keys - applying.stated_keys(asked),
+            flag_keys=old.applier.flag_keys_after(asked),
         )
 
     async def _change_model(self, asked: Deployment) -> None:

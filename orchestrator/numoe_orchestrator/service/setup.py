@@ -53,8 +53,8 @@ class Catalog:
     offers: tuple[Offer, ...]
     default: Setup | None  # This is for the first offer. It is loaded at start-up, and takes requests that name none.
     setup_for: Callable[[Offer], Setup]
-    locate: Callable[[str], Path]  # It knows every offer's files, and so downloads nothing.
-    deployment: Deployment  # This lists them all.
+    locate: Callable[[str], Path]  # This knows every offer's files, and so downloads nothing.
+    deployment: Deployment  # This lists all the models.
     max_loaded: int
     idle_seconds: float | None  # A model leaves after it has been idle for this long.
     max_waiting: int  # This many requests may wait for models to load.
@@ -69,4 +69,5 @@ def name_of(source: str) -> str:
 
 def pooling_of(deployment: Deployment, vocabulary: Vocabulary, always_embeds: bool) -> str | None:
     """Returns None for a model that neither embeds nor reranks."""
-    return deployment.model.pooling or vocabulary.pooling or ("last" if always_embeds else None)
+    fallback = "last" if always_embeds else None
+    return deployment.model.pooling or vocabulary.pooling or fallback

@@ -36,8 +36,8 @@ class Stay:
 @dataclass(eq=False)
 class Slot:
     offer: Offer
-    stay: Stay | None = None  # New requests go to this stay. An earlier one may still be finishing its own.
-    leaving: Stay | None = None
+    stay: Stay | None = None  # New requests go to this stay.
+    leaving: Stay | None = None  # This earlier stay is still finishing its requests.
     last_used: float = 0
     loads: int = 0
 
@@ -48,7 +48,7 @@ class Slot:
 
     @property
     def name(self) -> str:
-        """`apply` may change it."""
+        """The name that requests use now, which `apply` may have changed."""
         return self.service.setup.name if self.service else self.offer.name
 
     @property
@@ -62,7 +62,7 @@ class Slot:
 
     @property
     def present_offer(self) -> Offer:
-        """This has whatever `apply` has changed."""
+        """The offer, with whatever `apply` has changed."""
         service = self.service
         if service is None or service.state == "loading" or not service.context:
             return self.offer

@@ -1,4 +1,4 @@
-"""Keeps a cluster under the engine. It repairs that after a failure, and makes another for each new placement.
+"""Gives the engine a cluster, repairs the cluster after a failure, and starts another for each new placement.
 
 Requests wait meanwhile. They go on from what the caches still have, and the rest is computed again from their tokens.
 """
@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from numoe.checkpoint.stamps import ModelChangedError, check_unchanged
-from numoe.errors import NumoeError, UnavailableError
+from numoe.errors import InputError, NumoeError, UnavailableError
 from numoe_orchestrator.cluster.cluster import Cluster, Progress, ignore_progress
 from numoe_orchestrator.cluster.launchers.finder import HostFinder
 from numoe_orchestrator.config.deployment import Deployment, Worker
@@ -64,7 +64,7 @@ class Supervisor:
 
     @property
     def liveness(self) -> dict[str, bool]:
-        """Whether each worker is up. One that is being moved counts as up, and one that is being replaced does not."""
+        """Whether each worker is up. A worker counts as up while it is moved, but not while it is replaced."""
         is_running = self._has_loaded and not self.is_down
         workers = self.cluster.plan.workers if self.cluster else ()
         present = {worker.name: is_running and worker.name not in self._lost for worker in workers}
@@ -106,7 +106,7 @@ class Supervisor:
         async with self._arranged(deployment, counts) as new:
             return new
 
-    async def welcome_back(self) -> NoReturn:
+    async def take_back_absent_workers(self) -> NoReturn:
         """Takes remote workers into the plan again when they answer again."""
         seconds = _ABSENT_SECONDS
         while True:
@@ -183,9 +183,11 @@ class Supervisor:
             else:
                 await self._load(new)
         except NumoeError as error:
-            outcome.set_exception(type(error)(f"{error} The old placement is being brought back."))
+            if not outcome.cancelled():  # A service that is stopping cancels whoever waits for the switch.
+                outcome.set_exception(_failed_switch(error))
             raise
-        outcome.set_result(None)
+        if not outcome.cancelled():
+            outcome.set_result(None)
 
     async def _recover(self, cause: NumoeError) -> None:
         assert self.cluster
@@ -244,7 +246,7 @@ class Supervisor:
         return await asyncio.to_thread(arrange, self._place, deployment, hosts, counts)
 
     async def _cluster_for(self, arrangement: Arrangement) -> Cluster:
-        """The new cluster has the weights of the present one, as far as it can use them."""
+        """The new cluster inherits those of the present cluster's weights that it can use."""
         plan = replace(arrangement.planned.plan, epoch=next(self._epochs))
         cluster = Cluster(plan, arrangement.model, arrangement.planned.stamps)
         if self.cluster:
@@ -258,3 +260,9 @@ class Supervisor:
             await old.close()
         await self.cluster.start(progress)
         self.arrangement = arrangement
+
+
+def _failed_switch(cause: NumoeError) -> NumoeError:
+    """Returns an error with the cause's status, for whoever has asked for the new placement."""
+    kind = InputError if isinstance(cause, ModelChangedError) else type(cause)  # That class takes no message.
+    return kind(f"{cause} The old placement is being brought back.")

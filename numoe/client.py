@@ -74,12 +74,10 @@ class Client:
         """Returns a vector for each text, or list of tokens. Options are the fields of `EmbedRequest`."""
         if isinstance(inputs, str):
             raise TypeError("give a list of texts")
-        given = [
-            pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=each) for each in inputs
-        ]
         options.setdefault("model", self.model)
+        request = pb.EmbedRequest(inputs=[_embed_input(each) for each in inputs], **options)
         with self._errors():
-            reply = self._inference.Embed(pb.EmbedRequest(inputs=given, **options), **self._options)
+            reply = self._inference.Embed(request, **self._options)
         return [list(embedding.values) for embedding in reply.embeddings]
 
     def rerank(self, query: str, documents: Sequence[str]) -> list[float]:
@@ -100,11 +98,9 @@ class Client:
         return list(reply.token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids, model=self.model)
         with self._errors():
-            reply = self._inference.Detokenize(
-                pb.DetokenizeRequest(token_ids=token_ids, model=self.model), **self._options
-            )
-        return reply.text
+            return self._inference.Detokenize(request, **self._options).text
 
     def status(self) -> control_pb2.StatusReply:
         with self._errors():
@@ -166,10 +162,16 @@ def _request(prompt: str | None, *, stop: str | Sequence[str] = (), **options: A
     if unknown:
         raise TypeError(f"{min(unknown)!r} is not an option")
 
-    fields = _with_json_as_text(options)
-    fields.setdefault("sampling", sampling)
     stop_strings = [stop] if isinstance(stop, str) else stop
-    return pb.GenerateRequest(prompt=prompt or "", stop=stop_strings, **fields)
+    request = pb.GenerateRequest(prompt=prompt or "", stop=stop_strings, **_with_json_as_text(options))
+    request.sampling.MergeFrom(pb.Sampling(**sampling))  # The options may also have a whole `sampling`.
+    return request
+
+
+def _embed_input(text_or_tokens: str | Sequence[int]) -> pb.EmbedInput:
+    if isinstance(text_or_tokens, str):
+        return pb.EmbedInput(text=text_or_tokens)
+    return pb.EmbedInput(token_ids=text_or_tokens)
 
 
 def _with_json_as_text(value: Any, field: str = "") -> Any:

@@ -7,7 +7,7 @@ of one of the checkpoint's files, and has a digest of its own.
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from numoe.checkpoint.byte_ranges import ByteRange, digests_of
@@ -22,7 +22,7 @@ _FINGERPRINT = re.compile(r"[0-9a-f]{64}")
 
 
 class _CopyVersion(NamedTuple):
-    """It changes once a file has been written or replaced, because no program can set a file's change time back."""
+    """Identifies a copy's contents. Any write changes it, because no program can set a file's change time back."""
 
     manifest: bytes
     files: list[tuple[int, int]]  # Each file's inode and change time.
@@ -144,12 +144,14 @@ def _check_manifest(manifest: pb.Manifest) -> None:
     if any(size > _MAX_FILE_BYTES for size in manifest.files.values()):
         raise InputError(f"The checkpoint's manifest has a file of more than {_MAX_FILE_BYTES >> 40} TiB.")
     names_are_plain = all(_is_plain_name(name) for name in (manifest.name, *manifest.files))
-    pieces_fit = all(
+    ranges_fit = all(
         byte_range.offset + byte_range.size <= manifest.files.get(byte_range.file, -1) for byte_range in manifest.ranges
     )
-    if not (names_are_plain and pieces_fit and _FINGERPRINT.fullmatch(manifest.fingerprint)):
+    if not (names_are_plain and ranges_fit and _FINGERPRINT.fullmatch(manifest.fingerprint)):
         raise InputError("The checkpoint's manifest has a name that is not a plain one, or a range outside its file.")
 
 
 def _is_plain_name(name: str) -> bool:
+    if PureWindowsPath(name).name != name:  # On Windows, a backslash or a drive also leads out of a folder.
+        return False
     return name.isprintable() and _PLAIN_NAME.fullmatch(name.encode()) is not None

@@ -17,11 +17,11 @@ MAX_RATIO = 128  # An entry pools at most this many tokens.
 MAX_ENTRY_SIZE = 512
 SCORED_ROWS = 64  # On a GPU, an indexer scores this many rows at a time.
 
-MAX_UNSETTLED = (
-    12  # A recurrent state may lag by this many rows. The rest of its ring is for its chunk and convolution.
-)
+# A recurrent state may lag by this many rows. The rest of its ring is for its chunk and convolution.
+MAX_UNSETTLED = 12
 MAX_SLOTS = 512
 MAX_WORKERS = 64
+GPU_WORD_BYTES = 4  # A copy to or from a GPU moves whole words.
 
 _MAX_PAGE_TABLE_ENTRIES = 1 << 20
 
@@ -47,7 +47,7 @@ def pages_for(tokens: int) -> int:
 
 
 def first_page_in_window(position: int, window: int) -> int:
-    """Returns the first page that is read for the token at this position, or for any later one."""
+    """Returns the first page that is read for the token at this position, or for any later token."""
     first_token = max(0, position + 1 - window)
     return first_token // (SPAN_PAGES * PAGE_TOKENS) * SPAN_PAGES
 

@@ -4,8 +4,8 @@ A stage's graph runs its layers, and it meets the workers that have shards of th
 
 - It calls them. At each sublayer it sends the inputs, runs its own shards, and receives the others' partial results.
 - CPU workers form a team. Each runs a replica of the stage's blocks with its own shards, so a sublayer costs just one
-  exchange of partial results. All add those in the same order, and so they route alike. Where they
-  divide attention's context, they also exchange each head's softmax sum.
+  exchange of partial results. All replicas add those in the same order, and so they route alike. Where they divide
+  attention's context, they also exchange each head's softmax sum.
 """
 
 import itertools
@@ -53,7 +53,7 @@ class Partition:
         self._stage_programs = [self._program_for(stage) for stage in self.stages if not self._is_inlined(stage)]
 
     def programs(self) -> Iterator[Program]:
-        """Yields those of the worker."""
+        """Yields the programs that this worker runs."""
         for program in self._stage_programs:
             if program.callee.worker == self.worker:
                 yield program
@@ -90,12 +90,12 @@ class Partition:
         if stage == self._model_plan.stages[0]:
             builder = _StageBuilder(self._model, stage.worker, find_calls, [])
             residual = builder.embed()
-            later_stages = self.stages
+            stages = self.stages
         else:
             builder = _StageBuilder(self._model, stage.worker, find_calls, [self._model.residual_shape(stage.first)])
             residual = builder.graph.inputs[0]
-            later_stages = [stage]
-        graph = builder.finish({stage: self._team_of(stage) for stage in later_stages}, residual)
+            stages = [stage]
+        graph = builder.finish({each: self._team_of(each) for each in stages}, residual)
         self.signatures.update(builder.signatures)
         for operation in graph.operations:
             if isinstance(operation, ops.Exchange):
@@ -106,7 +106,7 @@ class Partition:
 class _StageBuilder:
     def __init__(self, model: LanguageModel, worker: int, find_calls: FindCalls, inputs: Sequence[RowsShape]) -> None:
         self.graph = GraphBuilder(model.checkpoint.tensors, inputs)
-        self.signatures: dict[Callee, Signature] = {}  # These are of the shards that it calls.
+        self.signatures: dict[Callee, Signature] = {}  # The graph calls these shards and replicas.
         self._model = model
         self._worker = worker
         self._find_calls = find_calls
@@ -115,7 +115,7 @@ class _StageBuilder:
         return self._model.build_embedding(self.graph, self._run_modules)
 
     def finish(self, teams: Mapping[Stage, tuple[int, ...]], residual: Rows | None) -> Graph:
-        """Takes the residual stream through the stages, which come with their teams. Other workers' are called."""
+        """Takes the residual stream through the stages, each given with its team. Calls other workers' stages."""
         for stage, team in teams.items():
             assert residual
             if stage.worker != self._worker:
@@ -127,7 +127,10 @@ class _StageBuilder:
         return _with_copies(self.graph.finish(residual))
 
     def finish_replica(self, stage: Stage, team: tuple[int, ...]) -> Graph:
-        """All replicas read the same input, so each works on a copy. Only the stage's own worker keeps records."""
+        """Returns a replica's graph. All replicas read the same input, so each works on a copy.
+
+        Only the stage's own worker keeps the hidden states and counts the routes.
+        """
         self._build_in_team(stage, team, self.graph.splice([(self.graph.inputs[0], WHOLE)]))
         graph = self.graph.finish(None)
         kept = (op for op in graph.operations if not isinstance(op, ops.KeepStates))
@@ -135,7 +138,7 @@ class _StageBuilder:
         return replace(graph, operations=tuple(uncounted))
 
     def _lead_team(self, stage: Stage, team: tuple[int, ...], residual: Rows) -> Rows | None:
-        """Only one worker samples, so the output layer's shards are called."""
+        """Runs the blocks with the replicas. Only this worker samples, so it calls the output shards."""
         replicas = tuple(Replica(worker, stage) for worker in team if worker != self._worker)
         self.graph.append(ops.Send(replicas, (residual,)))
         after_blocks = self._build_in_team(stage, team, residual)
@@ -174,9 +177,10 @@ class _StageBuilder:
         """Exchanges softmax sums right after the attention that was built last, and reweighs its result by them."""
         log_sums: dict[int, Rows] = {}
         for call in calls:
-            is_own = call.worker == self._worker
-            graph = self.graph if is_own else call_graph(self._model, call, [rows.shape for rows in inputs])
-            rows = _last_attention(graph.operations).log_sums
+            operations: Sequence[ops.Operation] = self.graph.operations
+            if call.worker != self._worker:  # A peer's graph is built only to learn the shape of its sums.
+                operations = call_graph(self._model, call, [rows.shape for rows in inputs]).operations
+            rows = _last_attention(operations).log_sums
             assert rows
             log_sums[call.worker] = rows
         exchange = replace(exchange, partials=tuple(log_sums.items()))
@@ -257,7 +261,7 @@ def _signature_of(inputs: Sequence[Rows], result: Rows | None) -> Signature:
 
 
 def _with_copies(graph: Graph) -> Graph:
-    """A shard's result lies where its worker's next result will go. So one that is needed for longer is copied."""
+    """Copies each received result that is still needed after the next send, which would overwrite it."""
     last_uses = graph.last_uses()
     next_send = len(graph.operations)
     backwards: list[ops.Operation] = []

@@ -22,17 +22,16 @@ class WorkerPlan:
     """One worker process."""
 
     name: str
-    cpus: tuple[int, ...]  # If there is one for each thread, the threads are pinned to them.
+    cpus: tuple[int, ...]  # If there is a CPU for each thread, the threads are pinned to them.
     threads: int
     exclusive: bool  # No other worker uses these CPUs, so the threads may spin.
     memory_nodes: tuple[int, ...] = ()  # Its own NUMA node comes first. With no node, memory is not bound.
     isa: str | None = None  # The default is the best that the CPU has.
     kind: str = "cpu"  # This is "cpu", or a GPU's backend.
     device: int = 0  # This counts the GPUs of that backend.
-    address: str = ""  # Only a remote worker has one. It holds one stage, and all of that stage's shards.
-    # If these are set, only so many of the threads take part in steps of one row, or of more.
-    generation_threads: int = 0
-    batch_threads: int = 0
+    address: str = ""  # Only a remote worker has an address. It holds one stage, and all of that stage's shards.
+    generation_threads: int = 0  # If this is set, only so many threads take part in a step of one row.
+    batch_threads: int = 0  # This is the same for a step of more rows.
     spare_cpus: tuple[int, ...] = ()  # No compute thread is pinned to these, so Python need not interrupt any.
 
     @property
@@ -78,10 +77,11 @@ class Shard:
     worker: int
     layer: int  # The embeddings belong to layer 0.
     kind: str  # This names the module within its layer.
-    slices: tuple[range, ...]  # There is one of tokens, heads or columns. Routed experts have one for each expert.
+    slices: tuple[range, ...]  # This is one slice of tokens, heads or columns, or a slice for each routed expert.
     streamed: bool = False  # The weights stay in the host's memory, and go to the worker's GPU for each long step.
     context: ContextPart = WHOLE_CONTEXT
-    cached: tuple[int, ...] = ()  # If this is set, a GPU holds only so many of the experts at a time, at first these.
+    # If this is set, the shard is a GPU's cache of experts. It starts with these, and always holds as many.
+    cached: tuple[int, ...] = ()
 
     @cached_property
     def size(self) -> int:
@@ -125,7 +125,7 @@ class ModelPlan:
     window_pages: int = 0
     window: int = 0  # This is the longest of those windows.
     is_predictor: bool = False  # This draft model is its checkpoint's block for multi-token prediction.
-    # For each block, these are the experts that its stage's GPU caches at first. Others from the CPU workers follow.
+    # For each block, these are the experts that its stage's GPU caches at first. It swaps them as the routes change.
     cached_experts: tuple[tuple[int, ...], ...] = ()
     resident_fraction: float = 1.0  # CPU workers keep this much of their experts in memory, and read others as needed.
 
@@ -169,18 +169,20 @@ class ModelPlan:
         shards = self.shards_of(kind, layer)
         if streams and any(shard.streamed for shard in shards):
             return [shard for shard in shards if shard.worker in gpus]
-        cache = [self.cache_shards[layer]] if kind == EXPERTS and layer in self.cache_shards else []
-        return [shard for shard in shards if not shard.streamed] + cache
+        active = [shard for shard in shards if not shard.streamed]
+        if kind == EXPERTS and layer in self.cache_shards:
+            active.append(self.cache_shards[layer])
+        return active
 
     @cached_property
     def cache_shards(self) -> dict[int, Shard]:
-        """For each block with a cache of experts, this has a shard of all that its GPU does not hold anyway."""
+        """For each block with a cache of experts, this has a shard that spans all that the CPU workers hold."""
         caches = {}
         for layer, cached in enumerate(self.cached_experts):
             if cached:
                 gpu = self.stage_of(layer).worker
-                others = [shard.slices for shard in self.shards_behind_cache(layer)]
-                slices = tuple(range(max(each.stop for each in of_expert)) for of_expert in zip(*others, strict=True))
+                by_expert = zip(*(shard.slices for shard in self.shards_behind_cache(layer)), strict=True)
+                slices = tuple(range(max(columns.stop for columns in of_expert)) for of_expert in by_expert)
                 caches[layer] = Shard(gpu, layer, EXPERTS, slices, cached=cached)
         return caches
 
@@ -211,8 +213,8 @@ class EncoderPlan:
 
     path: str
     quantize: str
-    most_rows: int  # This limits a picture.
-    # Every worker needs these, to build its part of the served model. `Encoder` explains them.
+    most_rows: int  # A picture has at most this many rows.
+    # Every worker needs these, to build its part of the served model. models/vision/encoder.py explains them.
     deepstack: int
     has_axes: bool
     sees_ahead: bool

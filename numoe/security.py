@@ -56,7 +56,7 @@ class Security:
         return security
 
     def check_client_keys(self, keys: Collection[str]) -> None:
-        """A key for inference must be one that a client can send, and must open nothing else."""
+        """A client must be able to send each key, and no key may open anything but inference."""
         for key in keys:
             rpc.credentials(key)
         for name, token in (("NUMOE_ADMIN_TOKEN", self.admin_token), ("NUMOE_WORKER_TOKEN", self.worker_token)):
@@ -74,7 +74,7 @@ class Security:
         if not self.certificate:
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        # Without a password of our own, OpenSSL would ask the terminal for that of an encrypted key.
+        # Without this empty password, OpenSSL would ask the terminal for an encrypted key's password.
         context.load_cert_chain(self.certificate, self.key, password=lambda: b"")
         if checks_clients and self.client_ca:
             context.load_verify_locations(self.client_ca)

@@ -78,13 +78,13 @@ class StateSlots:
 
 @dataclass(frozen=True)
 class PlacedPicture:
-    """A picture in a sequence. It has a row of the step for each cell of its grid, from the top left."""
+    """A picture in a sequence. It takes a row of the sequence for each cell of its grid, from the top left."""
 
     handle: bytes  # The worker keeps its encoded rows under this.
-    start: int
-    rows: int  # This and the next are the grid's.
+    start: int  # This is the position of its first cell.
+    rows: int  # The grid has so many rows and columns.
     columns: int
-    rope_shift: int  # With axes, earlier pictures have moved the positions by this much.
+    rope_shift: int  # For a rope that has axes, earlier pictures have moved the positions by this much.
 
     @property
     def size(self) -> int:
@@ -96,28 +96,28 @@ class PlacedPicture:
 
     @property
     def rope_shift_after(self) -> int:
-        """It takes as many positions as its longer side has cells."""
+        """For the rope, a picture takes only as many positions as its longer side has cells."""
         return self.rope_shift + max(self.rows, self.columns) - self.size
 
 
 @dataclass(frozen=True)
 class PictureWork:
-    """A picture for the encoder to begin, or without pixels to go on with."""
+    """A picture for the encoder to work on. Without pixels, the encoder goes on with the picture that it has begun."""
 
     handle: bytes
     rows: int
     columns: int
     pixels: bytes  # These are [y][x][colour].
-    kept: Sequence[bytes]  # The worker drops all other pictures.
+    kept: Sequence[bytes]  # The worker keeps the pictures that have these handles, and drops all others.
 
 
 @dataclass(frozen=True)
 class Canvas:
-    """Makes a sequence's rows a diffusion model's canvas. They all see each other, and the open ones are sampled."""
+    """Makes a sequence's rows a diffusion model's canvas. All rows see each other, and the open rows are sampled."""
 
     open_rows: Sequence[int]  # These count from the sequence's first row in the step.
     temperature: float  # The result's log-probabilities, entropies and states are those at this temperature.
-    guesses: bytes = b""  # These are the states that the last step has returned. Empty stands for zeros.
+    guesses: bytes = b""  # For self-conditioning, these are the last step's returned states. Empty means zeros.
 
 
 @dataclass(frozen=True)
@@ -131,9 +131,9 @@ class SequenceRows:
     targets: Sequence[int] = ()  # For each row, this has the token that follows it.
     returned_states: int = 0  # So many of the last rows give their final hidden states, instead of scores or tokens.
     window_pages: Sequence[int] = ()  # If windows have pages of their own, this is the end of their table.
-    first_window_page: int = 0  # The pages before this one have been freed.
-    pictures: Sequence[PlacedPicture] = ()  # These have some of the rows.
-    rope_shift: int = 0  # This holds after the last of them.
+    first_window_page: int = 0  # The window's pages before this index have been freed.
+    pictures: Sequence[PlacedPicture] = ()  # Each of these pictures covers some of the rows.
+    rope_shift: int = 0  # This is the shift of the text after the last picture.
     canvas: Canvas | None = None
 
     sampler: Sampler | None = None
@@ -204,4 +204,4 @@ class SequenceResult:
         self.surprise_limit = later.surprise_limit
 
 
-StepResult = list[SequenceResult]  # It has an entry for each of the step's sequences.
+StepResult = list[SequenceResult]  # There is a result for each of the step's sequences.

@@ -76,7 +76,6 @@ def _rows_to_proto(rows: SequenceRows) -> pb.SequenceRows:
 
 def _rows_from_proto(message: pb.SequenceRows) -> SequenceRows:
     state = message.state
-    canvas = message.canvas
     return SequenceRows(
         tokens=list(message.tokens),
         position=message.position,
@@ -95,13 +94,16 @@ def _rows_from_proto(message: pb.SequenceRows) -> SequenceRows:
         top_logprobs=message.top_logprobs if message.HasField("top_logprobs") else None,
         forced=list(message.forced),
         window_pages=list(message.window_pages),
-        pictures=[
-            PlacedPicture(each.handle, each.start, each.rows, each.columns, each.rope_shift)
-            for each in message.pictures
-        ],
+        pictures=[_picture_from_proto(picture) for picture in message.pictures],
         rope_shift=message.rope_shift,
-        canvas=Canvas(list(canvas.open_rows), canvas.temperature, canvas.guesses)
-        if message.HasField("canvas")
-        else None,
+        canvas=_canvas_from_proto(message.canvas) if message.HasField("canvas") else None,
         first_window_page=message.first_window_page,
     )
+
+
+def _picture_from_proto(message: pb.PlacedPicture) -> PlacedPicture:
+    return PlacedPicture(message.handle, message.start, message.rows, message.columns, message.rope_shift)
+
+
+def _canvas_from_proto(message: pb.Canvas) -> Canvas:
+    return Canvas(list(message.open_rows), message.temperature, message.guesses)

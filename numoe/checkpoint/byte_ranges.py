@@ -83,6 +83,7 @@ def _tensor_ranges(tensor: Tensor) -> list[ByteRange]:
 
 
 def _stored(tensors: Iterable[Tensor]) -> Iterable[Tensor]:
+    """Returns the tensors in files that these are read from, each once and in order."""
     stored: dict[Tensor, None] = {}
     for tensor in tensors:
         stored.update(dict.fromkeys(tensor.stored()))

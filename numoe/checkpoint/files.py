@@ -33,12 +33,13 @@ def truncated(path: Path) -> InputError:
 
 
 def check_matrices(count: int, path: Path) -> None:
-    """Each matrix has an extent, so a short header could otherwise ask for gigabytes of them."""
+    """Each matrix has an extent, so a short header could otherwise ask for gigabytes of extents."""
     if count > MAX_MATRICES:
         raise InputError(f"{path} is damaged: it claims more than {MAX_MATRICES} matrices. Download it again.")
 
 
 def foreign(path: Path, start: bytes, expected: str) -> InputError:
+    """Returns the error for a file of another kind than expected. `start` has its first bytes."""
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith(b"version https://git-lfs"):
         return InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
@@ -54,7 +55,7 @@ def parse_json(data: bytes, path: Path, expected: str = "a JSON object") -> dict
         raise InputError(f"{path} has more than {MAX_JSON_BYTES >> 20} MiB of JSON.")
     try:
         value = json.loads(data)  # This takes a BOM, and UTF-16 too.
-        json.dumps(value, ensure_ascii=False).encode()
+        json.dumps(value, ensure_ascii=False).encode()  # This fails for text that UTF-8 cannot hold.
     except UnicodeEncodeError:
         raise InputError(f"{path} is damaged: a text in it has half of a surrogate pair.") from None
     except json.JSONDecodeError as error:

@@ -1,7 +1,7 @@
 """The header of one GGUF file.
 
-The gguf package's reader takes seconds over a large vocabulary. This one skips over arrays, and
-decodes one only when it is asked for.
+The gguf package's reader takes seconds over a large vocabulary. This reader skips over arrays, and decodes an array
+only when it is asked for.
 """
 
 import math

@@ -12,12 +12,19 @@ from numoe.checkpoint.tensor import Recipe, Tensor
 from numoe.checkpoint.weight_types import F32, FLOATS, Q8_0, WeightType
 from numoe.limits import divide_up
 
-_BAND_VALUES = 256  # Every type's blocks divide this.
+_BAND_VALUES = 256  # Every type's quantisation blocks divide this.
 _COLUMNS_AT_ONCE = 512
 
 
 def made(shape: tuple[int, ...], kind: WeightType, make: Callable[[int, range], Any], *sources: Tensor) -> Tensor:
     return Tensor(shape, kind, kind, (), Recipe(sources, make))
+
+
+def as_q8_0_if_possible(tensor: Tensor) -> Tensor:
+    """Has a worker hold the tensor as Q8_0, unless its columns are not whole quantisation blocks."""
+    if tensor.shape[-1] % Q8_0.block_weights:
+        return tensor
+    return replace(tensor, held_as=Q8_0)
 
 
 def flattened(tensor: Tensor) -> Tensor:
@@ -131,22 +138,24 @@ def transposed_heads(matrix: Tensor, heads: int) -> Tensor:
         first_head = columns.start // head_columns
         end_head = divide_up(columns.stop, head_columns)
         values = float_columns(matrix, 0, range(first_head * new_depth, end_head * new_depth))
-        turned = values.reshape(-1, new_depth, head_columns).swapaxes(1, 2).reshape(-1, new_depth)
+        swapped = values.reshape(-1, new_depth, head_columns).swapaxes(1, 2).reshape(-1, new_depth)
         start = columns.start - first_head * head_columns
-        return turned[start : start + len(columns)]
+        return swapped[start : start + len(columns)]
 
-    turned_heads = made((heads * head_columns, new_depth), F32, make, matrix)
-    if matrix.held_as in FLOATS or new_depth % Q8_0.block_weights:
-        return turned_heads
-    return replace(turned_heads, held_as=Q8_0)
+    result = made((heads * head_columns, new_depth), F32, make, matrix)
+    return result if matrix.held_as in FLOATS else as_q8_0_if_possible(result)
 
 
 def transposed_table(table: Tensor, taken_columns: range) -> Tensor:
-    """Transposes very many columns of a matrix. Quantisation blocks become Q8_0's."""
+    """Transposes very many columns of a matrix. Quantisation blocks become Q8_0's.
+
+    The result is made in bands of `_BAND_VALUES` columns. A band costs a pass over the table, so it is kept until all
+    of its columns have been taken.
+    """
     count = len(taken_columns)
     depth = table.shape[1]
     lock = threading.Lock()
-    bands: dict[int, Any] = {}  # Each costs a pass over the table, so it is kept until all of it has been taken.
+    bands: dict[int, Any] = {}
     taken: Counter[int] = Counter()
 
     def take_from_band(band: int, columns: range) -> Any:
@@ -166,10 +175,10 @@ def transposed_table(table: Tensor, taken_columns: range) -> Tensor:
             numbers = range(columns.start // _BAND_VALUES, divide_up(columns.stop, _BAND_VALUES))
             return np.concatenate([take_from_band(band, columns) for band in numbers])
 
-    turned = made((depth, count), F32, make, table)
+    result = made((depth, count), F32, make, table)
     if table.held_as in FLOATS:
-        return replace(turned, held_as=table.held_as)
-    return turned if count % Q8_0.block_weights else replace(turned, held_as=Q8_0)
+        return replace(result, held_as=table.held_as)
+    return as_q8_0_if_possible(result)
 
 
 def _transposed_band(table: Tensor, columns: range, values: range) -> Any:

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from numoe.checkpoint import recoding
+from numoe.checkpoint import recipes, recoding
 from numoe.checkpoint.tensor import Tensor
-from numoe.checkpoint.weight_types import F8_E4M3, FLOATS, NVFP4, Q1_0, Q2_0, Q8_0
+from numoe.checkpoint.weight_types import F8_E4M3, FLOATS, NVFP4, Q1_0, Q2_0
 from numoe.errors import InputError
 from numoe.limits import divide_up
 
@@ -21,7 +21,7 @@ _USUAL_FP8_BLOCKS = ((_ALL, _ALL), (1, _ALL), (1, 32), (128, 128))
 
 
 def with_gguf_scales(stored: Mapping[str, Tensor], path: Path, kept: Collection[str]) -> dict[str, Tensor]:
-    """`NAME.scale` has a factor for each matrix. Those whose names end in one of `kept` are left to the model."""
+    """`NAME.scale` has a factor for each matrix. A scale whose name has an ending in `kept` is left to the model."""
     tensors = _without_unused(stored)
     for name, codes in list(tensors.items()):
         if codes.type not in (NVFP4, Q1_0, Q2_0, F8_E4M3):
@@ -33,11 +33,10 @@ def with_gguf_scales(stored: Mapping[str, Tensor], path: Path, kept: Collection[
         factor = recoding.factor_from(factors)
         if codes.type == NVFP4:
             tensors[name] = recoding.from_nvfp4(codes, factor)
-        elif codes.type != F8_E4M3:
-            tensors[name] = recoding.from_few_bits(codes, factor)
+        elif codes.type == F8_E4M3:
+            tensors[name] = recipes.as_q8_0_if_possible(recoding.from_plain_fp8(codes, factor))
         else:
-            values = recoding.from_plain_fp8(codes, factor)
-            tensors[name] = values if codes.shape[-1] % Q8_0.block_weights else replace(values, held_as=Q8_0)
+            tensors[name] = recoding.from_few_bits(codes, factor)
     return tensors
 
 
@@ -47,7 +46,7 @@ def with_folder_scales(stored: Mapping[str, Tensor], folder: Path, block: tuple[
     for name, codes in list(tensors.items()):
         stem = name.removesuffix("_blocks").removesuffix("_packed")
         scale_names = [f"{stem}_scale_inv", f"{stem}_scale", f"{stem}_scales", f"{stem.removesuffix('.weight')}.scale"]
-        scale_name = next(filter(tensors.__contains__, scale_names), None)
+        scale_name = next((each for each in scale_names if each in tensors), None)
         if name not in tensors or not scale_name or codes.type.name not in (F8_E4M3.name, *_PAIRED_TYPES):
             continue
         del tensors[name]
@@ -55,9 +54,9 @@ def with_folder_scales(stored: Mapping[str, Tensor], folder: Path, block: tuple[
         if codes.type.name == F8_E4M3.name:
             joined = _fp8(codes, scales, block)
         elif scales.type.name == F8_E4M3.name:
-            joined = _nvfp4(
-                codes, scales, tensors.pop(f"{stem}_scale_2", None), tensors.pop(f"{stem}_global_scale", None)
-            )
+            factors = tensors.pop(f"{stem}_scale_2", None)
+            divisors = tensors.pop(f"{stem}_global_scale", None)
+            joined = _nvfp4(codes, scales, factors, divisors)
         else:
             joined = _mxfp4(codes, scales)
         if joined is None or stem in tensors:
@@ -71,7 +70,8 @@ def _fp8(codes: Tensor, scales: Tensor, stated_block: tuple[int, int] | None) ->
         scales = replace(scales, shape=(scales.shape[0], 1))
     if len(codes.shape) not in (2, 3) or not (scales.type in FLOATS or scales.type.name in _EXPONENT_TYPES):
         return None
-    for block in filter(None, (stated_block, *_USUAL_FP8_BLOCKS)):
+    blocks = (stated_block, *_USUAL_FP8_BLOCKS) if stated_block else _USUAL_FP8_BLOCKS
+    for block in blocks:
         if scales.shape == (*codes.shape[:-2], *map(divide_up, codes.shape[-2:], block)):
             return recoding.from_fp8(codes, scales, block)
     return None

@@ -31,7 +31,7 @@ class Settings:
         return self.checked(key, self.unchecked(key), kind)
 
     def checked(self, key: str, value: Any, kind: type[T]) -> T | None:
-        """The value is that of the key, or an item of its list."""
+        """Checks the type of the key's value, or of an item of the key's list."""
         if type(value) is int and abs(value) >= 1 << 64:
             raise InputError(f"{self.where}: {self._prefix}{key} does not fit in 64 bits.")
         if kind is float and type(value) is int:
@@ -58,7 +58,7 @@ class Settings:
         return Settings(self.optional(key, dict) or {}, self.where)
 
     def renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
-        """`names` has each new key with its old one. Returns the values that are there, under their new keys."""
+        """`names` maps new keys to old keys. Returns the values that are there, under their new keys."""
         values = {new: self.unchecked(old) for new, old in names.items()}
         return {key: value for key, value in values.items() if value is not None}
 

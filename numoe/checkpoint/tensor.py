@@ -34,13 +34,13 @@ class Tensor:
     shape: tuple[int, ...]
     type: WeightType  # This is its type in the file, or as its recipe makes it.
     held_as: WeightType  # This is its type in a worker.
-    extents: tuple[Extent, ...]  # There is one for each matrix, or none with a recipe.
+    extents: tuple[Extent, ...]  # Each matrix has an extent, unless the tensor has a recipe.
     recipe: Recipe | None = None
 
     @classmethod
     def contiguous(cls, shape: tuple[int, ...], kind: WeightType, start: Extent) -> Self:
         if len(shape) == 3 and (shape[1] == 1 or shape[0] > MAX_TENSOR_MATRICES):
-            shape = (shape[0] * shape[1], shape[2])  # These are no experts, but a convolution's filters, say.
+            shape = (shape[0] * shape[1], shape[2])  # This is not a stack of experts, but a convolution's filters, say.
         matrix_bytes = kind.bytes_for(math.prod(shape[-2:]))
         count = shape[0] if len(shape) == 3 else 1
         extents = tuple(Extent(start.path, start.offset + index * matrix_bytes) for index in range(count))
@@ -97,7 +97,7 @@ class Tensor:
         return replace(self, shape=shape, extents=extents)
 
     def as_matrix(self) -> Self:
-        """A recipe makes only its own shape, so a tensor that has one stays as it is."""
+        """A recipe makes only its own shape, so a tensor that has a recipe stays as it is."""
         if self.recipe:
             return self
         return replace(self, shape=(math.prod(self.shape[:-1]), self.shape[-1]), extents=self.extents[:1])

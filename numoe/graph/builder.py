@@ -34,7 +34,7 @@ class Graph:
 
     @property
     def handed_in(self) -> list[Rows]:
-        """The values that other workers make, or read where they are made."""
+        """The values whose memory lies outside the graph, because they are shared with other workers."""
         values = list(self.inputs)
         for operation in self.operations:
             if isinstance(operation, ops.Receive | ops.Exchange | ops.RecallStates):
@@ -251,7 +251,7 @@ class GraphBuilder:
         return x
 
     def splice(self, sources: Sequence[tuple[Rows, slice]], heads: int = 1) -> Rows:
-        """Every row is so many heads. Each head of the result joins these slices of the same head of the sources."""
+        """Cuts every row into `heads` heads. Each head of the result joins the sources' slices of that same head."""
         taken = [range(x.width // heads)[wanted] for x, wanted in sources]
         out = _with_width(sources[0][0], heads * sum(map(len, taken)))
         out_at = 0

@@ -29,8 +29,8 @@ class EntryReading(NamedTuple):
     """An operation that multiplies each row's queries by some of a sequence's entries."""
 
     entries: Entries
-    macs: int  # Each row does this many with each entry.
-    most_seen: int  # With 0, it sees them all.
+    macs: int  # Each row does this many multiply-adds with each entry.
+    most_seen: int  # A row sees at most this many entries, or with 0 all of them.
 
 
 class ExpertRows(NamedTuple):

@@ -74,12 +74,25 @@ class InPlace(Operation):
 
 
 @dataclass(frozen=True)
-class Embed(Operation):
-    """Gives a row for each of the step's tokens. A token outside the table's columns gets zeros."""
+class Stores(Operation):
+    """The base of operations that put something of `x` into memory outside the graph, such as a cache."""
+
+    x: Rows
+
+    @property
+    def reads(self) -> tuple[Rows, ...]:
+        return (self.x,)
+
+    @property
+    def writes(self) -> tuple[Rows, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Fetches(Operation):
+    """The base of operations that make `out` from something outside the graph, and from none of its rows."""
 
     out: Rows
-    table: Matrix
-    scale: float
 
     @property
     def reads(self) -> tuple[Rows, ...]:
@@ -88,6 +101,14 @@ class Embed(Operation):
     @property
     def writes(self) -> tuple[Rows, ...]:
         return (self.out,)
+
+
+@dataclass(frozen=True)
+class Embed(Fetches):
+    """Gives a row for each of the step's tokens. A token outside the table's columns gets zeros."""
+
+    table: Matrix
+    scale: float
 
     @property
     def weights(self) -> tuple[Weight, ...]:
@@ -206,21 +227,6 @@ class Rotate(InPlace):
 
 
 @dataclass(frozen=True)
-class Stores(Operation):
-    """The base of operations that only put something of `x` into a cache."""
-
-    x: Rows
-
-    @property
-    def reads(self) -> tuple[Rows, ...]:
-        return (self.x,)
-
-    @property
-    def writes(self) -> tuple[Rows, ...]:
-        return ()
-
-
-@dataclass(frozen=True)
 class Remember(Stores):
     """Adds the rows to a history. It must come after all operations that look back on that history."""
 
@@ -311,8 +317,8 @@ class MergeStreams(Mapped):
 class UpdateStreams(InPlace):
     """Adds 2 * sigmoid(gate) * addend to each stream.
 
-    With `iterations`, a square of logits follows those gates. Sinkhorn's method makes a mixing of it, which the streams
-    go through first.
+    With `iterations`, a square of logits follows those gates. Sinkhorn's method turns that square into a matrix, which
+    mixes the streams first.
     """
 
     addend: Rows
@@ -378,7 +384,7 @@ class Route(Mapped):
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return (self.preferences,) if self.preferences else ()
+        return _present(self.preferences)
 
 
 @dataclass(frozen=True)
@@ -409,7 +415,7 @@ class Experts(Mapped):
 
     @property
     def reads(self) -> tuple[Rows, ...]:
-        return (self.x, self.routes) if self.routes else (self.x,)
+        return _present(self.x, self.routes)
 
     @property
     def weights(self) -> tuple[Weight, ...]:
@@ -491,33 +497,13 @@ class KeepOutputs(Mapped):
 
 
 @dataclass(frozen=True)
-class KeepStates(Operation):
+class KeepStates(Stores):
     """Stores each row as its position's hidden state, in pages that all the workers of a host share."""
-
-    x: Rows
-
-    @property
-    def reads(self) -> tuple[Rows, ...]:
-        return (self.x,)
-
-    @property
-    def writes(self) -> tuple[Rows, ...]:
-        return ()
 
 
 @dataclass(frozen=True)
-class RecallStates(Operation):
+class RecallStates(Fetches):
     """Gives each row the hidden state of the position before it."""
-
-    out: Rows
-
-    @property
-    def reads(self) -> tuple[Rows, ...]:
-        return ()
-
-    @property
-    def writes(self) -> tuple[Rows, ...]:
-        return (self.out,)
 
 
 @dataclass(frozen=True)
@@ -527,9 +513,9 @@ class Gelu(InPlace):
 
 @dataclass(frozen=True)
 class InsertGiven(Operation):
-    """Gives each row of a picture or a canvas the values that come with the step, from `at` on.
+    """Gives each row of a picture or a canvas the values that come with the step, from value `at` on.
 
-    Other rows stay as they are, or become zeros.
+    With `keeps_text`, other rows stay as they are. Otherwise they become zeros.
     """
 
     x: Rows
@@ -557,18 +543,8 @@ class CopyGivenRows(InPlace):
 
 
 @dataclass(frozen=True)
-class ReturnStates(Operation):
+class ReturnStates(Stores):
     """Leaves the rows that the output layer has read where the step's result can take them."""
-
-    x: Rows
-
-    @property
-    def reads(self) -> tuple[Rows, ...]:
-        return (self.x,)
-
-    @property
-    def writes(self) -> tuple[Rows, ...]:
-        return ()
 
 
 @dataclass(frozen=True)
@@ -617,7 +593,7 @@ class Receive(Operation):
 
     @property
     def writes(self) -> tuple[Rows, ...]:
-        return (self.out,) if self.out else ()
+        return _present(self.out)
 
 
 @dataclass(frozen=True)
@@ -630,7 +606,7 @@ class Exchange(Operation):
     stage: Stage
     number: int  # This counts the stage's exchanges.
     peers: tuple[int, ...]
-    partials: tuple[tuple[int, Rows], ...]  # Each goes with its worker. A worker without a shard has none.
+    partials: tuple[tuple[int, Rows], ...]  # Each comes with its worker. A worker without a shard is left out.
 
     @property
     def reads(self) -> tuple[Rows, ...]:

@@ -13,7 +13,7 @@ class Rope:
     frequencies: tuple[float, ...] = ()  # These are radians for each position, for each pair of values that turns.
     adjacent: bool = False  # The values of a pair lie side by side, and not in two halves.
     magnitude: float = 1.0
-    divisors: str | None = None  # This names a tensor with a divisor for each frequency, as GGUF has Llama 3's scaling.
+    divisors: str | None = None  # This names a tensor with a divisor for each frequency: GGUF's Llama 3 scaling.
     axes: tuple[int, ...] = ()  # Each pair then turns by a picture's position (0), row (1) or column (2).
 
     @property
@@ -28,10 +28,10 @@ class Attention:
     scale: float
     rope_at: int = 0  # This is where the rotated values start in each head.
     window: int = 0  # A row sees this many tokens, its own included. With 0, it sees all.
-    sinks: Vector | None = None  # For each query head, this has a score that has no value.
-    latent_size: int = 0  # If this is set, a value is this much of the start of its key.
+    sinks: Vector | None = None  # Each query head's softmax then has one more score, whose value is zero.
+    latent_size: int = 0  # If this is set, a token's value is the first so many numbers of its key.
     context: ContextPart = WHOLE_CONTEXT
-    first_kv_head: int = 0  # A shard's KV heads start at this one of the layer's.
+    first_kv_head: int = 0  # This is the index of a shard's first KV head among the layer's.
     ratio: int = 1  # Where an indexer has chosen what a row sees, each choice stands for this many tokens.
     sees_ahead: bool = False  # A picture's rows then see all of that picture.
 
@@ -84,7 +84,7 @@ class NGramHashes:
     """Each head hashes the last few tokens to a row of a table. Heads for shorter n-grams come first."""
 
     multipliers: tuple[int, ...]  # There is one for each token, the newest first.
-    offsets: tuple[int, ...]  # Each head has `size` rows, from its offset on.
+    offsets: tuple[int, ...]  # Each head has as many rows as its size says, from its offset on.
     sizes: tuple[int, ...]
     separator: int  # An n-gram does not reach back past this token.
 
@@ -133,7 +133,7 @@ class Recurrence:
     filter: Vector  # Its shape is [tap][value], with the oldest tap first.
     rates: Vector
     offsets: Vector
-    first_key_head: int = 0  # A shard's key heads start at this one of the layer's.
+    first_key_head: int = 0  # This is the index of a shard's first key head among the layer's.
     bias: Vector | None = None  # This belongs to the convolution.
     skips: Vector | None = None  # So much of each head's values goes straight to its output.
     lowest_log_decay: float = 0  # This bounds the decay of a channel.
@@ -151,7 +151,7 @@ class Routing:
     normalise: bool = True  # The chosen experts' weights sum to 1, before `scale`.
     scoring: Scoring = Scoring.SOFTMAX
     scale: float = 1.0
-    # Experts are chosen from the best groups. A group is as good as its best two experts, or with a softmax its best.
+    # Experts are chosen from the best groups. A group scores as its best two experts, or with a softmax as its best.
     groups: int = 1
     used_groups: int = 1
 

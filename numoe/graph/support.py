@@ -1,4 +1,4 @@
-"""Which operations each kind of worker runs. The planner keeps the others' layers on the CPU."""
+"""Which operations each kind of worker runs. The planner keeps a layer on the CPU if a GPU cannot run it."""
 
 from numoe.graph import operations as ops
 from numoe.graph.parameters import Rule, Scoring

@@ -13,7 +13,7 @@ from numoe.errors import InputError
 from numoe.graph.parameters import Rope, Routing, Scoring
 from numoe.graph.weights import Tensors
 from numoe.models.bounds import bounded
-from numoe.models.rope import Scaling, folder_scaling, gguf_scaling, make_rope
+from numoe.models.rope import Scaling, folder_rope_section, folder_scaling, gguf_scaling, make_rope
 from numoe.models.sublayers.attention import GroupedQueryAttention
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Hyperparameters(ABC):
     def of_block(self, key: str, layer: int, kind: type[T], default: T | None = None) -> T:
         """Reads a key that has either one value for all blocks, or a list with one for each. A flag counts as a number.
 
-        A list may leave out the blocks that predict later tokens, which are then like the last that it has.
+        A list may leave out the blocks that predict later tokens, which then take its last value.
         """
         items = self.items(key)
         if items is None:
@@ -93,9 +93,8 @@ class GgufHyperparameters(Hyperparameters):
         self.hidden = keys.get("embedding_length", int)
         self.vocabulary = tensors["token_embd.weight"].shape[0]
         self.context_length = keys.get("context_length", int)
-        self.norm_epsilon = keys.get(
-            "attention.layer_norm_rms_epsilon", float, keys.optional("attention.layer_norm_epsilon", float)
-        )
+        layer_norm_epsilon = keys.optional("attention.layer_norm_epsilon", float)
+        self.norm_epsilon = keys.get("attention.layer_norm_rms_epsilon", float, layer_norm_epsilon)
         self.experts = bounded("experts", keys.get("expert_count", int, 0), self.where)
         self.rope_divisors = "rope_freqs.weight" if "rope_freqs.weight" in tensors else None
         self._has_adjacent_rope = has_adjacent_rope
@@ -161,7 +160,8 @@ class GgufHyperparameters(Hyperparameters):
             return full.with_value_size(full_value_size)
         rope = make_rope(rotated, base, self._has_adjacent_rope, Scaling("default"), self.where)
         sliding = replace(full, head_size=head_size, rope=rope, scale=max(1, head_size) ** -0.5, window=window)
-        return sliding.with_value_size(value_size or (full_value_size if head_size == full.head_size else head_size))
+        usual_value_size = full_value_size if head_size == full.head_size else head_size
+        return sliding.with_value_size(value_size or usual_value_size)
 
 
 class FolderHyperparameters(Hyperparameters):
@@ -170,7 +170,7 @@ class FolderHyperparameters(Hyperparameters):
     def __init__(self, keys: Settings, layer_types: Collection[str]) -> None:
         """`layer_types` are those that the family has."""
         self.keys = keys
-        self.rope_keys = keys.section("rope_scaling" if keys.optional("rope_scaling", dict) else "rope_parameters")
+        self.rope_keys = keys.section(folder_rope_section(keys))
         self.quantization_keys = keys.section("quantization_config")
         self.layer_types = keys.optional("layer_types", list) or []
         self._refuse_unsupported(layer_types)
@@ -208,7 +208,7 @@ class FolderHyperparameters(Hyperparameters):
 
     def rope(self, rope_keys: Settings, head_size: int) -> Rope:
         def setting(key: str, default: float) -> float:
-            """Older files have it at the top."""
+            """Older files have these keys at the top level."""
             return rope_keys.optional(key, float) or self.keys.get(key, float, default)
 
         fraction = setting("partial_rotary_factor", self.keys.get("rotary_dim", int, head_size) / head_size)

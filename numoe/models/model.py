@@ -36,8 +36,8 @@ class Diffusion:
     """A diffusion model writes a canvas of tokens at once, and improves it step by step."""
 
     canvas_tokens: int
-    # With this, open places hold it, and every step runs the whole text. Without, they hold random tokens, the prompt
-    # is cached, and each step is given the last one's guesses.
+    # If there is a mask token, the open places hold it, and every step runs the whole text. Otherwise they hold random
+    # tokens, the prompt is cached, and each step is conditioned on what the step before has guessed.
     mask_token: int | None = None
 
 
@@ -98,8 +98,12 @@ class LanguageModel:
 
     @cached_property
     def expert_tensors(self) -> list[Tensor]:
-        shapes = [self.module_shapes(EXPERTS, layer) for layer in self.routed_layers]
-        return [self.checkpoint.tensors[name] for own in shapes for name, shape in own.items() if len(shape) == 3]
+        """The matrices of the routed experts, without their biases."""
+        tensors = []
+        for layer in self.routed_layers:
+            shapes = self.module_shapes(EXPERTS, layer)
+            tensors += [self.checkpoint.tensors[name] for name, shape in shapes.items() if len(shape) == 3]
+        return tensors
 
     @property
     def can_read_experts(self) -> bool:
@@ -147,7 +151,9 @@ class LanguageModel:
         backwards = []
         for layer in reversed(range(self.layers + 1)):
             for part in reversed(list(self.parts_of(layer))):
-                needed = {name: width for name, width in needed.items() if name not in part.gives()} | part.takes()
+                for name in part.gives():
+                    needed.pop(name, None)
+                needed.update(part.takes())
             backwards.append(residual | needed)
         return backwards[::-1]
 
@@ -225,8 +231,7 @@ class LanguageModel:
                 sublayer.build(layer)
             return
         # Once the model's last cache is filled, only the rows that need logits matter.
-        have_caches = [any(part.cache() for part in sublayer.walk()) for sublayer in sublayers]
-        end = max((index + 1 for index, has_cache in enumerate(have_caches) if has_cache), default=0)
+        end = _end_of_caches(sublayers)
         for sublayer in sublayers[:end]:
             sublayer.build(layer)
         for name, rows in layer.values.items():
@@ -237,3 +242,12 @@ class LanguageModel:
     def _tensors_of(self, layer: int, kind: str = "") -> LayerTensors:
         is_in_block = layer < self.layers and kind != EMBEDDINGS
         return LayerTensors(self.checkpoint.tensors, f"blk.{layer}." if is_in_block else "")
+
+
+def _end_of_caches(block: Block) -> int:
+    """Returns the index after the block's last sublayer that has a cache, or 0 if none has."""
+    end = 0
+    for index, sublayer in enumerate(block):
+        if any(part.cache() for part in sublayer.walk()):
+            end = index + 1
+    return end

@@ -90,6 +90,11 @@ def gguf_scaling(keys: Settings) -> Scaling:
     )
 
 
+def folder_rope_section(keys: Settings) -> str:
+    """Returns the key under which a config.json has its rope's settings. Older and newer files differ in that."""
+    return "rope_scaling" if keys.optional("rope_scaling", dict) else "rope_parameters"
+
+
 def folder_scaling(keys: Settings, context_length: int) -> Scaling:
     kind = keys.optional("rope_type", str) or keys.get("type", str, "default")
     factor = keys.get("factor", float, 1.0)

@@ -15,7 +15,7 @@ from numoe.models.hyperparameters import Hyperparameters
 from numoe.models.model import Block, Diffusion
 from numoe.models.sublayers.attention import GroupedQueryAttention
 from numoe.models.sublayers.base import RESIDUAL, Layer, Module, Shapes, Sublayer
-from numoe.models.sublayers.self_conditioning import GuessingOutput, SelfConditionedEmbedding, turned_embeddings
+from numoe.models.sublayers.self_conditioning import GuessingOutput, SelfConditionedEmbedding, transposed_embeddings
 from numoe.models.sublayers.vocabulary import OutputLayer, TokenEmbedding
 
 _USUAL_CANVAS_TOKENS = 256
@@ -26,7 +26,7 @@ _SCALES = "layer_output_scales.weight"  # This is made from the two above.
 
 @dataclass(frozen=True)
 class ScalePromptAndCanvas(Sublayer):
-    is_last: bool  # Only a canvas's rows come this far.
+    is_last: bool  # In the last block, only a canvas's rows come this far.
 
     def stage_shapes(self) -> Shapes:
         return {_SCALES: (2,)}
@@ -56,7 +56,7 @@ class DiffusionGemma(gemma4.Gemma4):
     def arrange_ends(self, settings: Hyperparameters, tensors: dict[str, Tensor]) -> None:
         embeddings = tensors.get("token_embd.weight")
         if embeddings and len(embeddings.shape) == 2:
-            for name, tokens in turned_embeddings(embeddings.columns).items():
+            for name, tokens in transposed_embeddings(embeddings.columns).items():
                 tensors[name] = recipes.transposed_table(embeddings, tokens)
 
     def embedding(self, settings: Hyperparameters, tensors: Tensors) -> TokenEmbedding:
@@ -80,7 +80,8 @@ class DiffusionGemma(gemma4.Gemma4):
 
     def diffusion(self, settings: Hyperparameters) -> Diffusion:
         key = settings.key("diffusion.canvas_length", "canvas_length")
-        length = settings.keys.get(key, int, settings.keys.unprefixed().get(key, int, _USUAL_CANVAS_TOKENS))
+        default = settings.keys.unprefixed().get(key, int, _USUAL_CANVAS_TOKENS)
+        length = settings.keys.get(key, int, default)
         if not 1 <= length <= MAX_CANVAS:
             raise unsupported(settings.where, f"a canvas of {length} tokens, and not 1 to {MAX_CANVAS}")
         return Diffusion(length)

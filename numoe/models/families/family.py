@@ -38,13 +38,13 @@ class Family:
     needs: tuple[str, ...] = ()  # Every block that can have these tensors must have them.
     allows: tuple[str, ...] = ()  # These tensors are used if a block has them.
     adjacent_rope_in_gguf: bool = False
-    normalises_routes: bool = True  # This and the next hold unless the file says otherwise.
+    normalises_routes: bool = True  # This and `scoring` hold unless the file says otherwise.
     scoring: Scoring = Scoring.SOFTMAX
     # These are GGUF's names for a block's tensors in a Hugging Face folder, where the usual ones do not hold.
     folder_names: Mapping[str, str] = field(default_factory=dict)
 
     layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention", "linear_attention")
-    own_scales: ClassVar[tuple[str, ...]] = ()  # Its sublayers apply these, although they are named as a matrix's.
+    own_scales: ClassVar[tuple[str, ...]] = ()  # Sublayers apply these, although they are named like a matrix's scale.
     # Some files have other names for the tensors of a block.
     synonyms: ClassVar[Mapping[str, str]] = {
         "post_attention_norm.weight": "ffn_norm.weight",
@@ -64,12 +64,12 @@ class Family:
         """A tensor that makes no sense is left as it is, for the check of shapes to report."""
 
     def arrange_ends(self, settings: Hyperparameters, tensors: dict[str, Tensor]) -> None:
-        """This is the same for the tensors outside the blocks."""
+        """Does what `arrange_block` does, for the tensors outside the blocks."""
 
     # These methods describe the model.
 
     def embedding(self, settings: Hyperparameters, tensors: Tensors) -> TokenEmbedding:
-        """`tensors` has all the model's, by their full names."""
+        """`tensors` has all the model's tensors, by their full names."""
         return TokenEmbedding(settings.hidden, settings.vocabulary)
 
     def diffusion(self, settings: Hyperparameters) -> Diffusion | None:
@@ -86,9 +86,8 @@ class Family:
         return PreNorm(rms_norm(f"{stem}_norm", settings), branch)
 
     def output(self, settings: Hyperparameters, is_tied: bool) -> OutputLayer:
-        return OutputLayer(
-            self.output_reader(settings), OutputProjection(settings.hidden, settings.vocabulary, is_tied)
-        )
+        projection = OutputProjection(settings.hidden, settings.vocabulary, is_tied)
+        return OutputLayer(self.output_reader(settings), projection)
 
     def output_reader(self, settings: Hyperparameters) -> Reader:
         return rms_norm("output_norm", settings)
@@ -100,7 +99,9 @@ class Family:
         self, attention: GroupedQueryAttention, settings: Hyperparameters, tensors: BlockTensors
     ) -> GroupedQueryAttention:
         """Gives the attention the norms, biases and sinks that the family or the block has."""
-        names = tensors.keys() | set(QKV_BIASES) if "attn_qkv.bias" in tensors else tensors.keys()
+        names = set(tensors)
+        if "attn_qkv.bias" in names:  # This stack will be cut into the three biases.
+            names.update(QKV_BIASES)
         biases = [name for name in (*QKV_BIASES, *OUTPUT_BIAS) if self._has((name,), names)]
         return replace(
             attention,
@@ -151,6 +152,7 @@ class Family:
         return SWIGLU
 
     def _has(self, names: tuple[str, ...], present: Container[str]) -> bool:
+        """Says whether a block uses these tensors: the family needs them, or allows them and they are present."""
         return any(name in self.needs or (name in self.allows and name in present) for name in names)
 
 

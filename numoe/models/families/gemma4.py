@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from numoe.checkpoint import recipes
-from numoe.checkpoint.settings import unsupported
+from numoe.checkpoint.settings import Settings, unsupported
 from numoe.graph.builder import GraphBuilder
 from numoe.graph.parameters import GEGLU, Activation, Rope, Routing
 from numoe.graph.rows import Rows
@@ -211,9 +211,7 @@ def _folder_attention(settings: FolderHyperparameters, layer: int) -> NormedValu
         head_size = keys.get("global_head_dim", int, head_size)
     if values_are_keys:
         kv_heads = keys.get("num_global_key_value_heads", int, kv_heads)
-    digits = len(str(settings.layers - 1))
-    per_layer = keys.section("per_layer_config")
-    own = per_layer.section(str(layer) if per_layer.optional(str(layer), dict) else f"{layer:0{digits}}")
+    own = _block_config(settings, layer)
     head_size = own.get("head_dim", int, head_size)
     return NormedValuesAttention(
         settings.hidden,
@@ -226,6 +224,15 @@ def _folder_attention(settings: FolderHyperparameters, layer: int) -> NormedValu
         norms=HeadNorms(settings.norm_epsilon),
         values_are_keys=values_are_keys,
     )
+
+
+def _block_config(settings: FolderHyperparameters, layer: int) -> Settings:
+    """Some files pad a block's number with zeros, to the length of the last block's."""
+    per_layer = settings.keys.section("per_layer_config")
+    if per_layer.optional(str(layer), dict):
+        return per_layer.section(str(layer))
+    digits = len(str(settings.layers - 1))
+    return per_layer.section(f"{layer:0{digits}}")
 
 
 def _folder_rope(settings: FolderHyperparameters, layer_type: str, head_size: int) -> Rope:

@@ -18,6 +18,7 @@ class GlmDsa(deepseek32.IndexedDeepSeek):
             return True  # A block that predicts later tokens runs by itself.
         if isinstance(settings, FolderHyperparameters):
             return settings.of_block("indexer_types", layer, str, "full") != "shared"
+        # Such a model has an indexer in its first two blocks, and in every fourth block from the third on.
         by_default = settings.context_length < _SHARING_CONTEXT or layer < 2 or layer % 4 == 2
         return bool(settings.of_block("attention.indexer.types", layer, int, int(by_default)))
 

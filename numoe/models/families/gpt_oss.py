@@ -48,9 +48,8 @@ class GptOss(Family):
         window = keys.get("attention.sliding_window", int)
         if not window:
             raise InputError(f"{keys.where} has blocks with a sliding window, but does not say its length.")
-        return replace(
-            attention, rope=replace(rope, divisors=attention.rope.divisors), window=window if layer % 2 == 0 else 0
-        )
+        slides = layer % 2 == 0
+        return replace(attention, rope=replace(rope, divisors=attention.rope.divisors), window=window if slides else 0)
 
     def activation(self, settings: Hyperparameters, layer: int, is_routed: bool) -> Activation:
         limit = settings.keys.get("swiglu_limit", float, 7.0)

@@ -29,7 +29,9 @@ class Nemotron(Family):
                 raise unsupported(keys.where, f"a {key} other than {usual}")
         config = keys.renamed({"rms_norm_eps": "layer_norm_epsilon"})
         block_types = keys.optional("layers_block_type", list)
-        return config | {"num_hidden_layers": len(block_types)} if block_types else config
+        if block_types:
+            config["num_hidden_layers"] = len(block_types)
+        return config
 
     def arrange_block(self, settings: Hyperparameters, layer: int, tensors: BlockTensors) -> None:
         rearrange(tensors, ["ssm_a.weight", "ssm_d.weight", "ssm_norm.weight"], Tensor.as_vector)

@@ -34,7 +34,7 @@ HASHES_PREFIX = "ngram_hashes."  # A folder has these settings as tensors.
 
 
 def stays_float32(name: str, tensor: Tensor) -> bool:
-    """Rounding a router would change its choices. The others are read as plain numbers."""
+    """Rounding a router would change its choices. The kernels read the other such tensors as plain floats."""
     return len(tensor.shape) < 2 or bool(_PLAIN_NUMBERS.search(name))
 
 
@@ -54,7 +54,10 @@ def assemble(family: Family, settings: Hyperparameters, stored: Checkpoint) -> L
         blocks.append(assemble_block(family, settings, layer, own, stored.path))
         tensors.update(in_block(layer, own))
     for layer, own in by_layer.items():
-        (skipped if settings.has_extra_blocks else tensors).update(in_block(layer, own))
+        if settings.has_extra_blocks:
+            skipped.update(in_block(layer, own))
+        else:
+            tensors.update(in_block(layer, own))  # `check_tensors` will report these.
 
     embedding = family.embedding(settings, tensors)
     output = family.output(settings, is_tied="output.weight" not in tensors)
@@ -154,7 +157,7 @@ def _check_carried(model: LanguageModel) -> None:
 
 
 def _unstack(tensors: BlockTensors, block: Block) -> None:
-    """Cuts each stack into the tensors that the block names. One that does not fit is left for the check of shapes."""
+    """Cuts each stack into the tensors that the block names. A stack that does not fit is left for `check_tensors`."""
     shapes: Shapes = {}
     for part in itertools.chain.from_iterable(sublayer.walk() for sublayer in block):
         shapes |= part.shapes() if isinstance(part, Module) else part.stage_shapes()

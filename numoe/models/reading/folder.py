@@ -36,8 +36,8 @@ def read_folder(folder: Path, quantize: str, changes: Changes) -> LanguageModel:
     settings.has_extra_blocks |= any(".nextn." in name for name in checkpoint.tensors)
     model = assemble(family, settings, checkpoint)
     check_tensors(model)
-    rope = settings.keys.section("rope_scaling" if settings.keys.optional("rope_scaling", dict) else "rope_parameters")
-    model = replace(model, rope_sections=whole_numbers(rope.optional("mrope_section", list) or ()))
+    sections = settings.rope_keys.optional("mrope_section", list) or ()
+    model = replace(model, rope_sections=whole_numbers(sections))
     return _quantized(with_predictor(model, family, settings, checkpoint), quantize)
 
 
@@ -51,7 +51,7 @@ def _quantized(model: LanguageModel, quantize: str) -> LanguageModel:
 
 
 def read_config(path: Path, changes: Changes = UNCHANGED) -> tuple[Family, FolderHyperparameters]:
-    """It refuses most models that cannot run, without needing their weights."""
+    """Reads a config.json. Building a first block refuses most models that cannot run, without their weights."""
     model_type, config = read_folder_keys(path)
     family = find_family(model_type, path)
     config |= family.usual_config(Settings(config, path))

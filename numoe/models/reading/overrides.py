@@ -7,6 +7,7 @@ from typing import Any
 from numoe.checkpoint.changes import MetadataValue
 from numoe.checkpoint.settings import Settings
 from numoe.errors import InputError
+from numoe.models.rope import folder_rope_section
 
 Overrides = Mapping[str, MetadataValue]
 
@@ -40,7 +41,8 @@ def overridden_metadata(
     elif prefix + _FACTOR in named:
         keys = Settings(changed, path, prefix)
         trained = Settings(metadata, path, prefix).get("context_length", int)
-        original = changed[prefix + _ORIGINAL] = keys.optional(_ORIGINAL, int) or trained
+        original = keys.optional(_ORIGINAL, int) or trained
+        changed[prefix + _ORIGINAL] = original
         if prefix + "context_length" not in named:
             changed[prefix + "context_length"] = _scaled_length(trained, original, keys.get(_FACTOR, float))
     return changed
@@ -50,10 +52,11 @@ def overridden_config(config: Mapping[str, Any], overrides: Overrides, path: Pat
     """A config.json has other keys than GGUF, so only its rope can be changed."""
     if not overrides:
         return dict(config)
-    for key in overrides.keys() - _FOLDER_KEYS.keys():
-        raise InputError(f"{key!r:.80} can be overridden only in a GGUF file. Edit {path} instead.")
+    for key in overrides:
+        if key not in _FOLDER_KEYS:
+            raise InputError(f"{key!r:.80} can be overridden only in a GGUF file. Edit {path} instead.")
     keys = Settings(config, path)
-    section = "rope_scaling" if keys.optional("rope_scaling", dict) else "rope_parameters"
+    section = folder_rope_section(keys)
     rope = dict(keys.optional(section, dict) or {})
     if any(isinstance(value, dict) for value in rope.values()):
         raise InputError(f"{path} has a rope for each type of layer, which no flag can change. Edit that file instead.")
@@ -68,7 +71,8 @@ def overridden_config(config: Mapping[str, Any], overrides: Overrides, path: Pat
             rope["rope_type"] = "linear"
         rope_keys = Settings(rope, path)
         trained = keys.get("max_position_embeddings", int)
-        original = rope[_FOLDER_KEYS[_ORIGINAL]] = rope_keys.get(_FOLDER_KEYS[_ORIGINAL], int, trained)
+        original = rope_keys.get(_FOLDER_KEYS[_ORIGINAL], int, trained)
+        rope[_FOLDER_KEYS[_ORIGINAL]] = original
         changed["max_position_embeddings"] = _scaled_length(trained, original, rope_keys.get("factor", float))
     return changed
 

@@ -13,7 +13,7 @@ from numoe.models.sublayers.prediction import HIDDEN_STATES, JoinStates, StatesL
 from numoe.models.sublayers.streams import Streams
 from numoe.models.sublayers.vocabulary import TokenEmbedding
 
-# A block may have these in place of the model's own.
+# A predictor's block may have these tensors, in place of the model's own embeddings and output layer.
 _OWN_ENDS = {
     "nextn.embed_tokens.weight": "token_embd.weight",
     "nextn.shared_head_head.weight": "output.weight",
@@ -33,7 +33,7 @@ def has_only_a_predictor(settings: Hyperparameters, stored: Checkpoint) -> bool:
 def with_predictor(
     model: LanguageModel, family: Family, settings: Hyperparameters, stored: Checkpoint
 ) -> LanguageModel:
-    """The model answers as well without a predictor, so one that cannot run is no error."""
+    """The model answers as well without a predictor, so a predictor that cannot run is no error."""
     if not _has_predictor(settings, stored):
         return model
     try:

@@ -43,7 +43,9 @@ class LayerTensors:
     def filter(self, stem: str, channels: Sequence[range]) -> Vector:
         """A file has a convolution's filter as [channel][tap], and operations take it as [tap][channel]."""
         taps = self.tensors[self.name(stem)].shape[-1]
-        slices = [range(some.start * taps + tap, some.stop * taps, taps) for tap in range(taps) for some in channels]
+        slices = []
+        for tap in range(taps):
+            slices += [range(some.start * taps + tap, some.stop * taps, taps) for some in channels]
         return Vector(self.name(stem), tuple(slices))
 
     def input_granule(self, stem: str) -> int:
@@ -86,14 +88,15 @@ class Layer:
 
 @dataclass(frozen=True)
 class Part:
-    """A sublayer, or a piece of one. Each method speaks of the part alone, and not of the parts in its fields."""
+    """A sublayer, or a piece of one. Each method speaks of this part alone, and not of the parts in its fields."""
 
     def walk(self) -> Iterator["Part"]:
         """Yields the part, and then all those within it, in the order of the fields."""
         yield self
         for field in fields(self):
             content = getattr(self, field.name)
-            for each in content if isinstance(content, tuple) else (content,):
+            candidates = content if isinstance(content, tuple) else (content,)
+            for each in candidates:
                 if isinstance(each, Part):
                     yield from each.walk()
 

@@ -86,7 +86,9 @@ class CompressedAttention(Module):
             "attn_output_a.weight": (self.groups * self.group_rank, queries // self.groups),
             "attn_output_b.weight": (self.hidden, self.groups * self.group_rank),
         }
-        return shapes | self._compressor.shapes() if self.ratio else shapes
+        if self.ratio:
+            shapes |= self._compressor.shapes()
+        return shapes
 
     def division(self, tensors: LayerTensors) -> Division:
         return Division(self.groups, head_granule(self.group_rank, tensors.input_granule("attn_output_b")))
@@ -107,7 +109,7 @@ class CompressedAttention(Module):
         attention = Attention(size, self.rope, size**-0.5, rope_at, self.window, sinks, latent_size=size)
         mixed = graph.attend_to_entries(queries, keys, attention, self.epsilon, cache, entries, *choices)
 
-        # The values carry their keys' rotation. Turning back by the row's own leaves only the distances.
+        # The values carry their keys' rotation. Undoing the row's own rotation leaves only the distances.
         backwards = replace(self.rope, frequencies=tuple(-frequency for frequency in self.rope.frequencies))
         graph.rotate(mixed, size, backwards, rope_at)
         latent_columns = columns_of(groups, self.group_rank)

@@ -77,7 +77,7 @@ class Indexer(Chooser):
 
 @dataclass(frozen=True)
 class MeanIndexer(Indexer):
-    """Qwen's. An entry is the normed mean of its tokens' keys."""
+    """Qwen's indexer. An entry is the normed mean of its tokens' keys."""
 
     epsilon: float
 
@@ -92,16 +92,15 @@ class MeanIndexer(Indexer):
     def index(self, layer: Layer, x: Rows, query_input: Rows, entries: Entries) -> tuple[Rows, None]:
         name = layer.tensors.name
         queries, keys = layer.project(x, "indexer.q_proj", "indexer.k_proj")
-        layer.graph.pool(
-            keys, entries, Pooling(norm=Vector(name("indexer.k_norm")), epsilon=self.epsilon, rope=self.rope)
-        )
+        pooling = Pooling(norm=Vector(name("indexer.k_norm")), epsilon=self.epsilon, rope=self.rope)
+        layer.graph.pool(keys, entries, pooling)
         queries = layer.graph.norm(queries, name("indexer.q_norm"), self.epsilon)
         return layer.graph.rotate(queries, self.head_size, self.rope), None
 
 
 @dataclass(frozen=True)
 class LatentIndexer(Indexer):
-    """DeepSeek-V3.2's and GLM's. Its keys have a layer norm, and where several make an entry, gates weigh them."""
+    """DeepSeek-V3.2's and GLM's indexer. Its keys have a layer norm. Where an entry has several, gates weigh them."""
 
     query_rank: int
 
@@ -129,7 +128,7 @@ class LatentIndexer(Indexer):
 
 @dataclass(frozen=True)
 class CompressingIndexer(Indexer):
-    """DeepSeek-V4's. Its entries are made as its attention's are, and the rope turns a head's last values."""
+    """DeepSeek-V4's indexer. It makes entries as its attention does, and the rope turns a head's last values."""
 
     query_rank: int
     epsilon: float

@@ -2,7 +2,8 @@
 
 A predictor is a model of one block. Its row at a position reads that position's token, and the served model's last
 hidden state at the position before. It drafts the next token, and its own state stands in for the served model's until
-that has caught up. With one residual stream, a state is normed for the output layer. With several, it is all of them.
+that model has caught up. With one residual stream, a hidden state is that stream, normed as for the output layer. With
+several streams, a hidden state is all of them, without a norm.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ _OUTPUT_NORM = "output_norm.weight"
 
 @dataclass(frozen=True)
 class KeepStates(Sublayer):
-    """This ends the last block of both models. The served model needs it for every row, as it does a cache."""
+    """This ends the last block of both models. The served model keeps a state for every row, as in a cache."""
 
     streams: Streams
     is_for_every_row: bool

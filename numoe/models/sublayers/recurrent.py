@@ -40,13 +40,12 @@ class Recurrent(Module):
     ) -> Recurrence:
         """`convolved` has the shard's channels of the filter: those of its queries, its keys, and then its values."""
         heads = self.heads
+        alphas = tuple(columns_of(some, heads.alphas_per_head) for some in value_heads)
         return Recurrence(
             replace(heads, key_heads=len(key_heads), value_heads=heads.group * len(key_heads)),
             filter=tensors.filter("ssm_conv1d", convolved),
             rates=Vector(tensors.name("ssm_a"), tuple(value_heads)),
-            offsets=Vector(
-                tensors.name("ssm_dt"), tuple(columns_of(some, heads.alphas_per_head) for some in value_heads)
-            ),
+            offsets=Vector(tensors.name("ssm_dt"), alphas),
             first_key_head=key_heads.start,
         )
 
@@ -158,9 +157,8 @@ class ChannelDeltaNet(Recurrent):
 
         width = self.heads.key_heads * size
         convolved = [columns_of(heads, size, start) for start in (0, width, 2 * width)]
-        recurrence = replace(
-            self._recurrence(tensors, heads, [heads], convolved), lowest_log_decay=-self.steepest_decay
-        )
+        recurrence = self._recurrence(tensors, heads, [heads], convolved)
+        recurrence = replace(recurrence, lowest_log_decay=-self.steepest_decay)
         x = graph.join([queries, keys, values, alphas, betas])
         mixed = graph.recur(x, recurrence, cache=tensors.prefix + self.kind)
         mixed = graph.norm(mixed, tensors.name("ssm_norm"), self.epsilon)
@@ -203,7 +201,8 @@ class Mamba(Recurrent):
 
         columns = [columns_of(channels, 1, keys_at) for channels in convolved]
         columns.append(columns_of(value_heads, 1, keys_at + heads.convolved_width))
-        *projected, gates = graph.project(inputs[0], *(tensors.matrix("ssm_in", some) for some in (*columns, values)))
+        matrices = [tensors.matrix("ssm_in", some) for some in columns]
+        *projected, gates = graph.project(inputs[0], *matrices, tensors.matrix("ssm_in", values))
         recurrence = replace(
             self._recurrence(tensors, groups, [value_heads], convolved),
             bias=Vector(tensors.name("ssm_conv1d", "bias"), convolved),

@@ -1,4 +1,4 @@
-"""The two ends of a diffusion model that is told what its last step has guessed.
+"""Self-conditioning: the two ends of a diffusion model that is told what its last step has guessed.
 
 A guess is the sum of all tokens' embeddings, each weighted by its probability. It goes out as a returned state, and
 comes back with the next step, so a worker keeps nothing of a canvas.
@@ -13,15 +13,17 @@ from numoe.graph.weights import ExpertWeights, Matrix
 from numoe.models.sublayers.base import RESIDUAL, Layer, Shapes
 from numoe.models.sublayers.vocabulary import OutputLayer, TokenEmbedding
 
-_TOKENS_IN_PART = 1 << 16  # The kernels cannot load a matrix that is as deep as a whole vocabulary.
+_SLICE_TOKENS = 1 << 16  # The kernels cannot load a matrix that is as deep as a whole vocabulary.
 _NORM = "self_cond_pre_norm.weight"
 _NETWORK = ("self_cond_gate.weight", "self_cond_up.weight", "self_cond_down.weight")
 
 
-def turned_embeddings(vocabulary: int) -> dict[str, range]:
-    """Names the parts of the transposed embeddings, and gives each one's tokens."""
-    starts = range(0, vocabulary, _TOKENS_IN_PART)
-    return {f"{start}.token_embd_turned.weight": range(vocabulary)[start : start + _TOKENS_IN_PART] for start in starts}
+def transposed_embeddings(vocabulary: int) -> dict[str, range]:
+    """The transposed embeddings are held in slices. Returns each slice's name, with its tokens."""
+    slices = {}
+    for start in range(0, vocabulary, _SLICE_TOKENS):
+        slices[f"{start}.token_embd_transposed.weight"] = range(start, min(vocabulary, start + _SLICE_TOKENS))
+    return slices
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,15 +50,15 @@ class GuessingOutput(OutputLayer):
     embedding_scale: float
 
     def stage_shapes(self) -> Shapes:
-        parts = turned_embeddings(self.projection.vocabulary)
-        return {name: (self.projection.hidden, len(tokens)) for name, tokens in parts.items()}
+        slices = transposed_embeddings(self.projection.vocabulary)
+        return {name: (self.projection.hidden, len(tokens)) for name, tokens in slices.items()}
 
     def build(self, layer: Layer) -> None:
         x = self.reader.build(layer, layer.values.pop(RESIDUAL))
         logits = layer.graph.join(self.projection.run(layer, x))
         layer.graph.sample(logits, 1 / self.logit_divisor, probability_scale=self.embedding_scale)
         guesses: list[Rows] = []
-        for name, tokens in turned_embeddings(logits.width).items():
+        for name, tokens in transposed_embeddings(logits.width).items():
             probabilities = layer.graph.splice([(logits, slice(tokens.start, tokens.stop))])
             guesses += layer.graph.project(probabilities, Matrix(name))
         layer.graph.return_states(layer.graph.sum(guesses))

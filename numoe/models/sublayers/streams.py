@@ -39,7 +39,7 @@ class MeanOfStreams(Reader):
 
 @dataclass(frozen=True)
 class StreamWeigher(Reader):
-    """DeepSeek's reading: one matrix makes `gate_count` gates of all the streams, and the first ones weigh them."""
+    """DeepSeek's reader. One matrix makes `gate_count` gates from all streams. The first gates weigh the streams."""
 
     stem: str
     streams: Streams
@@ -83,7 +83,7 @@ class MixedStreams(Sublayer):
 
 @dataclass(frozen=True)
 class StreamGater(Reader):
-    """Qwen's reading: each value of the normed streams has a gate, which comes through a small bottleneck.
+    """Qwen's reader. Each value of the normed streams has a gate, which comes through a small bottleneck.
 
     Everything that reads the normed streams divides them by their number, so the norm's weight has that factor.
     """

@@ -13,7 +13,7 @@ from numoe.plan import EMBEDDINGS, OUTPUT, Shard
 
 @dataclass(frozen=True)
 class Lookup(Part, ABC):
-    """A value that follows from the tokens, and that a block takes. So only the first stage needs the tokens."""
+    """A block's input that follows from the tokens. It is made beside the embeddings, and passed on."""
 
     name: str
 
@@ -89,7 +89,7 @@ class OutputProjection(Module):
 
 @dataclass(frozen=True)
 class OutputLayer(Sublayer):
-    """It uses up the residual stream, and samples."""
+    """Turns the residual stream into logits, and samples from them."""
 
     reader: Reader
     projection: OutputProjection

@@ -1,4 +1,4 @@
-"""What all image encoders share, and a vision transformer with layer norms, which a kind overrides where it differs.
+"""What all image encoders share, and a vision transformer with layer norms, which each encoder overrides as it needs.
 
 A picture is cut into patches, and squares of `merge` by `merge` patches become its rows. The patches are ordered square
 by square, so joining a square's patches moves no value. Arrays are numpy's, which only a worker imports.
@@ -25,6 +25,8 @@ CACHE = "attention"  # No block needs another's keys and values, so all have the
 PATCH_KERNEL = "v.patch_embd.weight"
 POSITIONS = "v.position_embd.weight"
 COLOURS = 3
+ROW_AXIS = 1  # These are the numbers that `Rope.axes` has.
+COLUMN_AXIS = 2
 
 
 class Size(NamedTuple):
@@ -46,7 +48,7 @@ class Sizes:
     hidden: int
     blocks: int
     heads: int
-    patch: int  # This is a side, in pixels.
+    patch: int  # This is the side of a patch, in pixels.
     merge: int
     epsilon: float
     mean: tuple[float, ...] = (0.5,) * COLOURS
@@ -66,10 +68,10 @@ class Encoder(ABC):
 
     name: ClassVar[str]  # This is GGUF's projector type.
     model_types: ClassVar[tuple[str, ...]]  # These are Hugging Face's.
-    architectures: ClassVar[tuple[str, ...]]  # It goes with these language models.
+    architectures: ClassVar[tuple[str, ...]]  # The encoder goes with these language models.
     folder_names: ClassVar[Mapping[str, str]]  # These are GGUF's names. {} stands for a number.
     row_token: ClassVar[str]  # A chat template writes this for an image, once.
-    around: ClassVar[tuple[str, str]] = ("", "")  # It also writes these, before and after.
+    around: ClassVar[tuple[str, str]] = ("", "")  # The template also writes these before and after that token.
     has_axes: ClassVar[bool] = False  # The language model's rope turns by a picture's rows and columns.
 
     # These methods read the settings and the tensors.
@@ -105,9 +107,8 @@ class Encoder(ABC):
             shapes |= self._norm_shapes(f"{stem}ln1", hidden) | self._norm_shapes(f"{stem}ln2", hidden)
             for name in ("attn_q", "attn_k", "attn_v", "attn_out"):
                 shapes |= self._with_bias(stem + name, hidden, hidden)
-            shapes |= self._with_bias(f"{stem}ffn_up", width, hidden) | self._with_bias(
-                f"{stem}ffn_down", hidden, width
-            )
+            shapes |= self._with_bias(f"{stem}ffn_up", width, hidden)
+            shapes |= self._with_bias(f"{stem}ffn_down", hidden, width)
         return shapes
 
     # These say how large things are.
@@ -159,13 +160,18 @@ class Encoder(ABC):
         places = np.indices((grid.height, grid.width)).reshape(2, grid.height // merge, merge, -1, merge)
         return places.transpose(0, 1, 3, 2, 4).reshape(2, -1)
 
+    @property
+    def mean_and_deviation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Each colour is standardised by these."""
+        return self.sizes.mean, self.sizes.deviation
+
     def patches(self, pixels: Any) -> Any:
         """Turns [y, x, colour] bytes into [patch, colour * y * x] floats."""
         import numpy as np
 
         patch = self.sizes.patch
         height, width, _ = pixels.shape
-        mean, deviation = np.array([self.sizes.mean, self.sizes.deviation], np.float32)
+        mean, deviation = np.array(self.mean_and_deviation, np.float32)
         values = (pixels / np.float32(255) - mean) / deviation
         by_patch = values.reshape(height // patch, patch, width // patch, patch, COLOURS).transpose(0, 2, 4, 1, 3)
         rows, columns = self.order(Size(width // patch, height // patch))
@@ -205,6 +211,11 @@ class Encoder(ABC):
     @property
     def rope(self) -> Rope:
         return Rope()
+
+    def _axis_frequencies(self, base: float) -> tuple[float, ...]:
+        """Returns the rope's frequencies for one axis of the grid, which turns half of each head."""
+        pairs = self.head_size // 4
+        return tuple(base ** (-pair / pairs) for pair in range(pairs))
 
     def _matrix(self, stem: str) -> Matrix:
         has_bias = f"{stem}.bias" in self.checkpoint.tensors

@@ -16,12 +16,21 @@ from numoe.graph.rows import Rows
 from numoe.graph.weights import ExpertWeights
 from numoe.models.families.family import columns_in
 from numoe.models.sublayers.base import Shapes
-from numoe.models.vision.encoder import CACHE, COLOURS, PATCH_KERNEL, POSITIONS, Encoder, Layout, Size, Sizes
+from numoe.models.vision.encoder import (
+    CACHE,
+    COLOURS,
+    COLUMN_AXIS,
+    PATCH_KERNEL,
+    POSITIONS,
+    ROW_AXIS,
+    Encoder,
+    Layout,
+    Size,
+    Sizes,
+)
 
 _ROPE_BASE = 100.0
 _USUAL_ROWS = 280
-_ROW_AXIS = 1
-_COLUMN_AXIS = 2
 _STANDARDISERS = ("v.std_bias", "v.std_scale")
 _FOLDER_KERNEL = "v.patch_embd_by_pixel.weight"  # A folder has the colours of each pixel side by side.
 _BLOCK_NAMES = {
@@ -85,13 +94,10 @@ class Gemma4Vision(Encoder):
 
     def shapes(self) -> Shapes:
         hidden = self.sizes.hidden
+        places = max(columns_in(self.checkpoint.tensors, "v.position_embd"), self._longest_grid_side)
         shapes: Shapes = {
             PATCH_KERNEL: (hidden, self.patch_values),
-            POSITIONS: (
-                2,
-                max(columns_in(self.checkpoint.tensors, "v.position_embd"), self._longest_grid_side),
-                hidden,
-            ),
+            POSITIONS: (2, places, hidden),  # There is a table for the columns, and a table for the rows.
             "mm.input_projection.weight": (self.out_width, hidden),
         }
         if _STANDARDISERS[0] in self.checkpoint.tensors:
@@ -116,10 +122,10 @@ class Gemma4Vision(Encoder):
         text = f"<|image>{self.row_token * (columns * rows)}<image|>"
         return Layout((Size(columns * side, rows * side),), "bicubic", text)
 
-    def patches(self, pixels: Any) -> Any:
+    @property
+    def mean_and_deviation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Values run from -1 to 1, whatever the files say."""
-        plain = replace(self.sizes, mean=(0.5,) * COLOURS, deviation=(0.5,) * COLOURS)
-        return Encoder.patches(replace(self, sizes=plain), pixels)
+        return (0.5,) * COLOURS, (0.5,) * COLOURS
 
     def read_tables(self) -> dict[str, Any]:
         tensors = self.checkpoint.tensors
@@ -157,10 +163,10 @@ class Gemma4Vision(Encoder):
 
     def _rotated(self, graph: GraphBuilder, x: Rows) -> Rows:
         """Each half of a head has a rope of its own."""
-        pairs = self.head_size // 4
-        frequencies = tuple(_ROPE_BASE ** (-pair / pairs) for pair in range(pairs))
-        graph.rotate(x, self.head_size, Rope(frequencies, axes=(_COLUMN_AXIS,) * pairs))
-        return graph.rotate(x, self.head_size, Rope(frequencies, axes=(_ROW_AXIS,) * pairs), rope_at=2 * pairs)
+        frequencies = self._axis_frequencies(_ROPE_BASE)
+        pairs = len(frequencies)
+        graph.rotate(x, self.head_size, Rope(frequencies, axes=(COLUMN_AXIS,) * pairs))
+        return graph.rotate(x, self.head_size, Rope(frequencies, axes=(ROW_AXIS,) * pairs), rope_at=2 * pairs)
 
     @property
     def _longest_grid_side(self) -> int:

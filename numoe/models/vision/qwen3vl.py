@@ -16,7 +16,18 @@ from numoe.graph.parameters import Rope
 from numoe.graph.rows import Rows
 from numoe.models.families.family import columns_in
 from numoe.models.sublayers.base import Shapes
-from numoe.models.vision.encoder import COLOURS, PATCH_KERNEL, POSITIONS, Encoder, Layout, Size, Sizes, as_columns
+from numoe.models.vision.encoder import (
+    COLOURS,
+    COLUMN_AXIS,
+    PATCH_KERNEL,
+    POSITIONS,
+    ROW_AXIS,
+    Encoder,
+    Layout,
+    Size,
+    Sizes,
+    as_columns,
+)
 
 _FRAMES = 2  # The patch kernel takes two frames of a video, and an image is both.
 _ROPE_BASE = 10000.0
@@ -137,13 +148,14 @@ class Qwen3Vl(Encoder):
         norm, first, second = "v.post_ln", "mm.0", "mm.2"
         if deepstack_block is not None:
             norm, first, second = (f"v.deepstack.{deepstack_block}.{name}" for name in ("norm", "fc1", "fc2"))
-        return self._project(graph, graph.gelu(self._project(graph, self._norm(graph, joined, norm), first)), second)
+        inner = graph.gelu(self._project(graph, self._norm(graph, joined, norm), first))
+        return self._project(graph, inner, second)
 
     @property
     def rope(self) -> Rope:
-        pairs = self.head_size // 4
-        frequencies = tuple(_ROPE_BASE ** (-pair / pairs) for pair in range(pairs))
-        return Rope(2 * frequencies, axes=(1,) * pairs + (2,) * pairs)
+        frequencies = self._axis_frequencies(_ROPE_BASE)
+        pairs = len(frequencies)
+        return Rope(2 * frequencies, axes=(ROW_AXIS,) * pairs + (COLUMN_AXIS,) * pairs)
 
     @property
     def _table_side(self) -> int:
@@ -151,7 +163,7 @@ class Qwen3Vl(Encoder):
 
 
 def _sum_of_frames(kernels: list[Tensor], sizes: Sizes) -> Tensor:
-    """GGUF has a kernel for each frame. A folder has one, of [colour, frame, y, x]."""
+    """GGUF has a kernel for each frame. A folder has a single kernel, of [colour, frame, y, x]."""
 
     def make(index: int, columns: range) -> Any:
         total: Any = sum(float_columns(kernel, 0, columns) for kernel in kernels)

@@ -42,7 +42,7 @@ def with_pictures(model: LanguageModel, plan: EncoderPlan) -> LanguageModel:
 
 
 def _interleaved_axes(pairs: int, sections: tuple[int, ...]) -> tuple[int, ...]:
-    """The pairs take the three axes in turn, until an axis has had its share."""
+    """The pairs take the three axes in turn, until an axis has as many pairs as its section says."""
     return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
 
 

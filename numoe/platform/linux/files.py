@@ -19,7 +19,7 @@ def native_file(file: IO[bytes]) -> int:
 
 
 def open_uncached(path: Path) -> io.FileIO:
-    """Opens a file for aligned reads that leave the system's cache of files alone, where the file system has those."""
+    """Opens a file for aligned reads that leave the system's cache of files alone, if the file system allows it."""
     file = io.FileIO(path)
     with suppress(OSError):
         fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
@@ -41,7 +41,7 @@ def bytes_on_disk(path: Path) -> int:
 
 
 def try_to_lock(file: IO[Any]) -> bool:
-    """Returns False if another has the lock. Closing the file gives it up."""
+    """Returns False if the file is locked already. Closing the file gives the lock up."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

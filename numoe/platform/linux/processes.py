@@ -1,4 +1,4 @@
-"""Where a process may run, how it is copied, and how another on this host reaches it."""
+"""Where a process may run, how it is copied, and how another process on this host reaches it."""
 
 import ctypes
 import errno
@@ -59,7 +59,7 @@ def start_with_line(command: Sequence[str], line: socket.socket, env: Mapping[st
 
 
 def inherited_line() -> Connection:
-    """The line leaves standard input, which a forked process could not close."""
+    """Returns the socket that came as standard input. It is moved from there, so that a fork can close it."""
     line = Connection(os.dup(sys.stdin.fileno()))
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), sys.stdin.fileno())

@@ -30,7 +30,7 @@ class Runner:
         self._weight_memory = WeightMemory()
         self._cache_lock = threading.Lock()
         self._links: dict[int, Link] = {}
-        self._next_host: int | None = None  # Only a remote worker that is neither the first nor the last has one.
+        self._next_host: int | None = None  # This is set on a remote worker that passes rows on to another.
 
     @property
     def current(self) -> Executor | None:
@@ -71,7 +71,7 @@ class Runner:
         self._thread.call(self.close_links)
 
     def resume(self, executor: Executor, epoch: int) -> None:
-        """The executor has halted, or a holder has loaded it."""
+        """Lets an executor run under a new epoch. It has either been halted, or been loaded by a holder."""
 
         def resume() -> None:
             with self._cache_lock:  # No transfer of the old epoch may still be writing to a page.
@@ -82,7 +82,7 @@ class Runner:
         self._thread.call(resume)
 
     def with_caches(self, job: Callable[[Executor], T]) -> T:
-        """On the CPU, the job runs beside the steps. A GPU takes it between them."""
+        """Runs a job that reads or writes the caches: beside the steps on a CPU, and between them on a GPU."""
         if self.executor.device:
             return self._thread.call(lambda: job(self.executor))
         with self._cache_lock:
@@ -90,7 +90,7 @@ class Runner:
 
     def run(self, step: Step, is_wanted: Callable[[], bool]) -> Iterator[StepResult]:
         """A multi-step across hosts ends once its results are no longer wanted."""
-        later_hosts = [self._links[worker].run for worker in self.executor.later_hosts(step)]
+        later_hosts = [self._link_to(worker).run for worker in self.executor.later_hosts(step)]
         if not later_hosts:
             return self._thread.stream(lambda: self.executor.run(step))
 
@@ -140,11 +140,19 @@ class Runner:
         return executor.load()
 
     def _open_links(self, plan: Plan, worker: int) -> None:
+        """The first stage's worker links to all later hosts. Each of those links only to the host after it."""
         security = Security.from_environment()
         later_hosts = plan.later_hosts(0)
         self._next_host = dict(itertools.pairwise(later_hosts)).get(worker)
         if security.certificate and not security.ca:
-            self._next_host = None  # The hosts use TLS, and without an authority it would send in the clear.
+            self._next_host = None  # The hosts use TLS, but without an authority this worker would send in the clear.
+        has_first_stage = worker == plan.models[0].stages[0].worker
         for index in later_hosts:
-            if worker == plan.models[0].stages[0].worker or index == self._next_host:
+            if has_first_stage or index == self._next_host:
                 self._links[index] = Link(plan, index, security)
+
+    def _link_to(self, worker: int) -> Link:
+        link = self._links.get(worker)
+        if link is None:  # A step may arrive after `halt` has closed the links.
+            raise UnavailableError("The worker is stopping.")
+        return link

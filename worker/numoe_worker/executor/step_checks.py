@@ -26,7 +26,8 @@ def check_step(step: Step, plan: ModelPlan, vocabulary: int, guess_width: int = 
     sequences = step.sequences
     _require("sequences", 1 <= len(sequences) <= MAX_OUTPUTS)
     _require("rows", step.row_count <= plan.step_rows)
-    _require("outputs", sum(rows.output_count for rows in sequences) <= (MAX_CANVAS if guess_width else MAX_OUTPUTS))
+    most_outputs = MAX_CANVAS if guess_width else MAX_OUTPUTS
+    _require("outputs", sum(rows.output_count for rows in sequences) <= most_outputs)
     _require("pages", sum(len(rows.pages) for rows in sequences) <= max_page_table_entries(plan.pages))
     _require("steps", step.max_steps >= 1)
     for rows in sequences:
@@ -51,16 +52,15 @@ def _check_rows(rows: SequenceRows, max_steps: int, plan: ModelPlan, vocabulary:
 
 
 def _check_pictures(rows: SequenceRows) -> None:
-    """Each must have some of the rows, and they must be in order."""
+    """Each picture must have some of the rows, and the pictures must be in order."""
+    end = rows.position + len(rows.tokens)
     earlier_end = 0
     for picture in rows.pictures:
         _require("pictures", picture.rows > 0 and picture.columns > 0 and picture.size <= MAX_STEP_ROWS)
-        _require(
-            "pictures", earlier_end <= picture.start < rows.position + len(rows.tokens) and picture.end > rows.position
-        )
+        _require("pictures", earlier_end <= picture.start < end and picture.end > rows.position)
         _require("pictures", -picture.start <= picture.rope_shift <= 0)
         earlier_end = picture.end
-    _require("pictures", -rows.position - len(rows.tokens) - MAX_STEP_ROWS <= rows.rope_shift <= 0)
+    _require("pictures", -end - MAX_STEP_ROWS <= rows.rope_shift <= 0)
 
 
 def _check_canvas(rows: SequenceRows, max_steps: int, guess_width: int) -> None:
@@ -69,7 +69,9 @@ def _check_canvas(rows: SequenceRows, max_steps: int, guess_width: int) -> None:
         return
     is_plain = rows.sampler is not None and not rows.draft_count and not rows.pictures and max_steps == 1
     _require("canvases", guess_width > 0 and is_plain and canvas.temperature > 0)
-    _require("canvases", len(canvas.open_rows) > 0 and _are_below(canvas.open_rows, len(rows.tokens)))
+    # A buffer of outputs is no larger than one of rows, so repeated open rows must not outnumber the rows.
+    _require("canvases", 0 < len(canvas.open_rows) <= len(rows.tokens))
+    _require("canvases", _are_below(canvas.open_rows, len(rows.tokens)))
     _require("canvases", rows.returned_states in (0, len(canvas.open_rows)))
     _require("canvases", len(canvas.guesses) in (0, FLOAT_BYTES * guess_width * len(rows.tokens)))
 

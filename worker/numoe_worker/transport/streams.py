@@ -1,6 +1,7 @@
 """The transport between hosts: long-lived gRPC streams, on which a step's rows go from one host to the next."""
 
 import queue
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,20 +48,16 @@ class Link:
 
     @cached_property
     def reaches_its_worker(self) -> bool:
-        """The address is the one that the orchestrator uses. From another host it may lead nowhere, or elsewhere."""
+        """A plan has the address that the orchestrator uses. From another host it may lead nowhere, or elsewhere."""
         try:
             reply = self._stub.Describe(pb.DescribeRequest(), metadata=self._metadata, timeout=_PROBE_SECONDS)
-        except grpc.RpcError:
+        except (grpc.RpcError, ValueError):  # The latter means that the link has been closed.
             return False
         return (reply.epoch, reply.worker) == self._identity
 
     def run(self, step: Step, residual: bytes) -> HostResult:
         """Several threads may call this at once, and each gets a stream of its own."""
-        try:
-            stream = self._idle.pop()
-        except IndexError:
-            stream = _Stream(self._stub, self._metadata)
-            self._open.append(stream)
+        stream = self._take_stream()
         stream.requests.put(pb.PipelineStep(step=step_to_proto(step), residual=residual))
         try:
             reply = next(stream.replies)
@@ -74,3 +71,13 @@ class Link:
         for stream in self._open:
             stream.requests.put(None)
         self._channel.close()
+
+    def _take_stream(self) -> _Stream:
+        with suppress(IndexError):
+            return self._idle.pop()
+        try:
+            stream = _Stream(self._stub, self._metadata)
+        except ValueError:  # This is how gRPC refuses a call on a channel that has been closed.
+            raise UnavailableError(f"The link to worker {self._name} has been closed.") from None
+        self._open.append(stream)
+        return stream

@@ -23,7 +23,7 @@ from numoe_worker.server.listening import listening
 from numoe_worker.server.remote import RemoteHost
 from numoe_worker.server.store import Store
 
-_SIGNAL_SECONDS = 0.2  # A signal that another thread takes does not wake the main thread, so that one polls.
+_SIGNAL_SECONDS = 0.2  # The main thread polls, because a signal that another thread takes does not wake it.
 
 
 def _serve_remote(address: str, settings: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ So a lost worker is replaced by another fork, which reads nothing. For a new pla
 loads only the weights that are new. A GPU's driver does not survive a fork, so a GPU worker loads for itself.
 Where the system cannot fork, a holder becomes its worker, and a lost worker is replaced by loading again.
 
-Each of these processes has a line to the orchestrator, and lives only as long as that is open.
+Each of these processes has a line, which is a socket to the orchestrator. It lives only as long as its line is open.
 """
 
 import gc
@@ -33,7 +33,7 @@ _LINE_ERRORS = (EOFError, OSError)  # These mean that the orchestrator has close
 
 
 class Holder:
-    """It must never start gRPC, and must have no other thread when it forks."""
+    """A holder must never start gRPC, and must have no other thread when it forks."""
 
     def __init__(self, line: Connection) -> None:
         self._line = line
@@ -46,15 +46,21 @@ class Holder:
             self._send(pb.LineReply(pid=os.getpid()))
             while True:
                 request = pb.HolderRequest.FromString(self._line.recv_bytes())
-                try:
-                    self._obey(request)
-                    continue
-                except NumoeError as error:
-                    self._send(pb.LineReply(error=str(error), status=error.status))
-                except OSError as error:
-                    self._send(pb.LineReply(error=f"A worker cannot start: {error}.", status=UnavailableError.status))
-                gc.collect()  # This ends the threads of an executor that has failed to load.
+                failure = self._try_to_obey(request)
+                if failure:
+                    self._send(failure)
+                    gc.collect()  # This ends the threads of an executor that has failed to load.
         sys.exit()
+
+    def _try_to_obey(self, request: pb.HolderRequest) -> pb.LineReply | None:
+        """Returns the reply that reports a failure, if there was one."""
+        try:
+            self._obey(request)
+        except NumoeError as error:
+            return pb.LineReply(error=str(error), status=error.status)
+        except OSError as error:
+            return pb.LineReply(error=f"A worker cannot start: {error}.", status=UnavailableError.status)
+        return None
 
     def _obey(self, request: pb.HolderRequest) -> None:
         if request.HasField("load"):
@@ -74,8 +80,10 @@ class Holder:
         notices: list[str] = []
         with self._reporting(progress):
             executor = Executor(checked_plan(request), request.worker, shared_memory, self._weight_memory)
-            for progress.done_bytes, progress.total_bytes, new_notices in executor.load():
-                notices += new_notices
+            for latest in executor.load():
+                progress.done_bytes = latest.done_bytes
+                progress.total_bytes = latest.total_bytes
+                notices += latest.notices
             executor.runtime.end_threads()
         self._executor = executor
         progress.notices.extend(notices)
@@ -114,7 +122,7 @@ class Holder:
 
     @contextmanager
     def _reporting(self, progress: pb.LoadProgress) -> Iterator[None]:
-        """The reports also show that the holder is alive, and show the holder that the orchestrator is."""
+        """Keeps sending the progress. The reports also let each end of the line see that the other is alive."""
         is_over = threading.Event()
 
         def report() -> None:

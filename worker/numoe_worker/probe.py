@@ -1,6 +1,6 @@
 """`python -m numoe_worker.probe` answers one ProbeRequest, from standard input to standard output.
 
-It serves those who cannot wait for gRPC to start.
+It does without gRPC, which is slow to start.
 """
 
 import sys

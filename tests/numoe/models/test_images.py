@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+from dataclasses import replace
 
 import numpy as np
 import ollama
@@ -14,7 +15,13 @@ import transformers
 from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.commands import output_of
-from numoe.errors import InputError
+from numoe.errors import InputError, UnavailableError
+from numoe.platform.memory import shared_memory
+from numoe.step import PictureWork
+from numoe_orchestrator.config.deployment import Deployment, Model, Worker
+from numoe_orchestrator.service.planning import Planning, PlanningOptions, this_machine
+from numoe_worker.executor import recorded_encoder
+from numoe_worker.executor.executor import Executor
 from tests.numoe.models.test_models import ROUNDED
 from tests.numoe.models.test_real_model import downloaded
 from tests.support import tiny_vision
@@ -115,6 +122,30 @@ def test_a_lost_worker_encodes_the_image_again(server):
     tokens = list(next(stream).token_ids)
     os.kill(server.client.status().workers[0].pid, signal.SIGKILL)
     assert tokens + [token for piece in stream for token in piece.token_ids] == expected
+
+
+def test_a_picture_whose_encoding_has_failed_is_never_done(models, monkeypatch):
+    files = models("qwen3vlmoe")
+    model = Model(source=str(files.gguf), mmproj=str(files.mmproj), context=256, image_max_tokens=64)
+    plan = Planning(PlanningOptions(gpu="none"), this_machine())(Deployment(model=model, workers=(Worker(),))).plan
+    plan = replace(plan, workers=(replace(plan.workers[0], cpus=(), exclusive=False, memory_nodes=()),))
+    with shared_memory() as descriptor:
+        executor = Executor(plan, 0, descriptor)
+    list(executor.load())
+    monkeypatch.setattr(recorded_encoder, "_WORK_SECONDS", -1)  # It then pauses before each block.
+    begin = PictureWork(b"a", rows=1, columns=1, pixels=bytes(3 * executor.encoder.encoder.row_side**2), kept=())
+    go_on = replace(begin, pixels=b"")
+
+    assert not executor.encode(begin)
+    executor.stop()
+    with pytest.raises(UnavailableError):
+        executor.encode(go_on)
+    executor.resume(plan.epoch + 1)
+    with pytest.raises(InputError, match="not been begun"):
+        executor.encode(go_on)
+
+    assert not executor.encode(begin)
+    assert any(executor.encode(go_on) for _ in range(executor.encoder.encoder.sizes.blocks))
 
 
 def test_more_pictures_than_the_worker_keeps_are_encoded_as_they_are_needed(models):

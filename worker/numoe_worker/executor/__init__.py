@@ -1,1 +1,1 @@
-"""Loads a worker's share of a plan, and runs steps on any backend."""
+"""Loads what a plan gives to one worker, and runs steps on any backend."""

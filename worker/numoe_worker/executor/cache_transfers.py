@@ -11,7 +11,8 @@ from numoe_worker.executor.executor import Executor
 
 def list_caches(executor: Executor) -> pb.HeldCaches:
     caches = [pb.HeldCache(kind=cache.kind, parts=cache.part_sizes) for cache in executor.held_caches]
-    return pb.HeldCaches(caches=caches, holds_any=any(each.backend.memory()["context"] for each in executor.models))
+    holds_any = any(recorded.backend.memory()["context"] for recorded in executor.models)
+    return pb.HeldCaches(caches=caches, holds_any=holds_any)
 
 
 def save(executor: Executor, transfer: pb.CacheTransfer) -> pb.CacheTransferReply:

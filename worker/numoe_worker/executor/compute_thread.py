@@ -20,7 +20,7 @@ class ComputeThread:
         self._thread.start()
 
     def stream(self, job: Callable[[], Iterator[T]]) -> Iterator[T]:
-        """Runs a job on the thread, which does not wait for its results to be taken."""
+        """Runs a job on the thread, and yields its results. The job does not wait for them to be taken."""
         results: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
         def run() -> None:

@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from numoe.checkpoint.stamps import check_unchanged
 from numoe.errors import InputError, UnavailableError
 from numoe.models.model import LanguageModel
-from numoe.models.reading import open_model
 from numoe.models.sublayers.self_conditioning import SelfConditionedEmbedding
 from numoe.models.vision.reading import open_encoder
-from numoe.models.vision.seeing import with_pictures
 from numoe.partition import Partition
 from numoe.plan import EncoderPlan, Plan
 from numoe.platform.memory import resident_bytes
@@ -26,10 +24,12 @@ from numoe_worker.backends.gpu.device import Device, backend_named
 from numoe_worker.backends.host.caches import HeldCache
 from numoe_worker.backends.host.runtime import Runtime
 from numoe_worker.backends.host.step import run_steps, run_without_sampling
+from numoe_worker.executor.given_rows import GivenRows
 from numoe_worker.executor.guesses import Guesses
 from numoe_worker.executor.pictures import EncodedPictures
 from numoe_worker.executor.plan_checks import check_model_plan
-from numoe_worker.executor.recorded_model import RecordedModel
+from numoe_worker.executor.planned_models import open_models
+from numoe_worker.executor.recorded_model import RecordedModel, WorkerResources
 from numoe_worker.executor.step_checks import check_step
 from numoe_worker.transport.hidden_states import HiddenStates
 from numoe_worker.transport.shared_memory import SharedFile, bytes_of
@@ -66,7 +66,7 @@ class Executor:
         self.tuning: Tuning | None = None
         self._interrupted = ffi.new("uint64_t *")  # Steps up to this number are to end.
 
-        models = _open_models(plan)
+        models = open_models(plan)
         partitions = []
         for model, model_plan in zip(models, plan.models, strict=True):
             check_model_plan(model_plan, model, plan)
@@ -76,35 +76,28 @@ class Executor:
         if models[-1].is_predictor:
             width = models[-1].embedding.lookups[0].width
             self._hidden_states = HiddenStates(self.shared, max(each.pages for each in plan.models), width)
-        self.pictures: EncodedPictures | None = None
         self.encoder: RecordedEncoder | None = None
-        if plan.encoder and worker == plan.models[0].stages[0].worker:
-            self._record_encoder(plan.encoder, models[0])
-        self._guesses: Guesses | None = None
-        if isinstance(models[0].embedding, SelfConditionedEmbedding) and worker == plan.models[0].stages[0].worker:
-            self._guesses = Guesses(models[0].embedding.hidden, plan.models[0].step_rows)
-        giver = self.pictures or self._guesses
+        self._given: GivenRows | None = None
+        if self._has_first_stage:
+            if plan.encoder:
+                self.encoder = self._record_encoder(plan.encoder, models[0])
+                self._given = self.encoder.pictures
+            elif isinstance(models[0].embedding, SelfConditionedEmbedding):
+                self._given = Guesses(models[0].embedding.hidden, plan.models[0].step_rows)
+
+        resources = WorkerResources(
+            self.worker, self.device, self.shared, self._weight_memory, self._hidden_states, self._given
+        )
         self.models = [
-            RecordedModel(
-                index,
-                models[index],
-                model_plan,
-                partitions[index],
-                self.shared,
-                self.worker,
-                self.device,
-                self._weight_memory,
-                self._hidden_states,
-                giver.given if giver else None,
-            )
+            RecordedModel(index, models[index], model_plan, partitions[index], resources)
             for index, model_plan in enumerate(plan.models)
         ]
 
     @cached_property
     def held_caches(self) -> list[HeldCache]:
-        """Those of the served model."""
+        """The served model's caches on this worker."""
         caches = self.models[0].backend.held_caches(self.runtime)
-        if self._hidden_states and self.index == self.plan.models[0].stages[0].worker:
+        if self._hidden_states and self._has_first_stage:
             caches.append(self._hidden_states.held())
         return caches
 
@@ -112,35 +105,29 @@ class Executor:
         self._weight_memory.free_the_rest()
         done = 0
         total = sum(recorded.backend.bytes_to_load for recorded in self.models)
-        total += self.encoder.backend.bytes_to_load if self.encoder else 0
-        yield LoadProgress(done, total, tuple(self.runtime.notices))
         if self.encoder:
-            for size in self.encoder.load(self.runtime):
-                done += size
-                yield LoadProgress(done, total)
-            check_unchanged(self.encoder.encoder.checkpoint.stamps)
-        for recorded in self.models:
-            for size in recorded.backend.load(self.runtime):
-                done += size
-                yield LoadProgress(done, total)
-            check_unchanged(recorded.model.checkpoint.stamps)
+            total += self.encoder.backend.bytes_to_load
+        yield LoadProgress(done, total, tuple(self.runtime.notices))
+        for size in self._load_weights():
+            done += size
+            yield LoadProgress(done, total)
         self._weight_memory.note_filled()
         yield LoadProgress(done, total, self._tune())
 
     def later_hosts(self, step: Step) -> list[int]:
-        """Returns the remote workers that the step must go to after this one, which must have the first stage."""
+        """Returns the remote workers that the step goes to afterwards. This worker must have its first stage."""
         if not self._model_for(step).embeds:
             raise InputError(f"This worker does not hold the first stage of model {step.model}.")
         later = self.plan.later_hosts(step.model)
         if later:
-            self._checked_model_for(step)  # Each host will see only single steps of it.
+            self._checked_model_for(step)  # The hosts will check only its single steps.
         return later
 
     def run(self, step: Step) -> Iterator[StepResult]:
         """Runs a step, or a multi-step, that ends on this host."""
         recorded = self._ready_model_for(step)
         for result in run_steps(self.runtime, recorded.entry, recorded.recorder.step, step, self._interrupted):
-            # A write changes a file's time before its bytes, so a result that passes this came from the old weights.
+            # A write changes a file's time before its bytes. So if this passes, the result came from the old weights.
             recorded.mapped_files.check_unwritten()
             recorded.returned_states.add_to(result, step)
             yield result
@@ -167,7 +154,7 @@ class Executor:
         return self.encoder.work_on(self.runtime, work)
 
     def interrupt(self, epoch: int, number: int) -> None:
-        """Ends a multi-step, and all earlier ones, after the current step. It need not have arrived yet."""
+        """Ends every multi-step up to this number after its current step, even one that has not arrived yet."""
         if epoch == self.plan.epoch:
             self._interrupted[0] = max(self._interrupted[0], number)
 
@@ -191,18 +178,31 @@ class Executor:
         lib.nm_channel_restart(self.shared.channel, epoch)
         self.runtime.resume()
 
-    def _record_encoder(self, plan: EncoderPlan, model: LanguageModel) -> None:
+    @property
+    def _has_first_stage(self) -> bool:
+        return self.index == self.plan.models[0].stages[0].worker
+
+    def _record_encoder(self, plan: EncoderPlan, model: LanguageModel) -> "RecordedEncoder":
         from numoe_worker.executor.recorded_encoder import RecordedEncoder  # It needs numpy, which is slow to import.
 
         encoder = open_encoder(Path(plan.path), model, plan.quantize, plan.most_rows)
         if self.worker.address or len(encoder.sizes.deepstack) != plan.deepstack:
             raise InputError("The plan has an image encoder that does not fit it.")
         step_rows = self.plan.models[0].step_rows
-        self.pictures = EncodedPictures(encoder.row_width, step_rows, plan.stored_rows(step_rows))
-        self.encoder = RecordedEncoder(encoder, plan.quantize, self.worker, self._weight_memory, self.pictures)
+        pictures = EncodedPictures(encoder.row_width, step_rows, plan.stored_rows(step_rows))
+        return RecordedEncoder(encoder, plan.quantize, self.worker, self._weight_memory, pictures)
+
+    def _load_weights(self) -> Iterator[int]:
+        """Yields the bytes of each batch. Refuses a checkpoint that has changed while it was read."""
+        if self.encoder:
+            yield from self.encoder.load(self.runtime)
+            check_unchanged(self.encoder.encoder.checkpoint.stamps)
+        for recorded in self.models:
+            yield from recorded.backend.load(self.runtime)
+            check_unchanged(recorded.model.checkpoint.stamps)
 
     def _tune(self) -> tuple[str, ...]:
-        """Returns what the user should hear of it."""
+        """Times the CPU's kernels on the loaded matrices. Returns notices for the user."""
         if self.device:
             return ()
         matrices = []
@@ -225,33 +225,16 @@ class Executor:
     def _checked_model_for(self, step: Step) -> RecordedModel:
         recorded = self._model_for(step)
         model = recorded.model
-        check_step(step, recorded.plan, model.vocabulary, model.embedding.hidden if model.diffusion else 0)
+        guess_width = model.embedding.hidden if model.diffusion else 0
+        check_step(step, recorded.plan, model.vocabulary, guess_width)
         return recorded
 
     def _ready_model_for(self, step: Step) -> RecordedModel:
+        """Checks the step, and gives it the values of its pictures or canvases."""
         recorded = self._checked_model_for(step)
-        if self.pictures:
-            self.pictures.give_to(step)
-        if self._guesses:
-            self._guesses.give_to(step)
+        if self._given:
+            self._given.fill_for(step)
         return recorded
-
-
-def _open_models(plan: Plan) -> list[LanguageModel]:
-    opened = cache(open_model)
-    models = [opened(Path(each.path), each.quantize, each.changes) for each in plan.models]
-    if plan.encoder:
-        lacks_axes = plan.encoder.has_axes and len(models[0].rope_sections) < 3
-        if lacks_axes or models[0].diffusion or not 0 <= plan.encoder.deepstack <= models[0].layers:
-            raise InputError("The plan has an image encoder that does not fit its model.")
-        models[0] = with_pictures(models[0], plan.encoder)
-    if len(models) == 2 and plan.models[1].is_predictor:
-        predictor = models[1].predictor or models[1]
-        if not models[0].is_predictor and models[0].is_predicted_by(predictor):
-            return [models[0].keeping_states(), predictor]
-    if any(model.is_predictor for model in models) or any(each.is_predictor for each in plan.models):
-        raise InputError("The plan has a predictor that does not fit its model.")
-    return models
 
 
 def _copy_into(rows: memoryview, residual: bytes) -> None:

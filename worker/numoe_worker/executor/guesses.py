@@ -1,26 +1,20 @@
-"""The buffer through which a canvas's rows get what the last step has guessed of them."""
+"""Self-conditioning: each row of a canvas is given the mean embedding that the last step has guessed for it."""
 
-from numoe.graph.rows import FLOAT_BYTES, RowsShape, stride_of
+from numoe.graph.rows import FLOAT_BYTES, stride_of
 from numoe.step import Step
 from numoe_native import ffi
-from numoe_worker.backends.host.memory import Arena
-from numoe_worker.backends.host.recorder import HostRows
+from numoe_worker.executor.given_rows import GivenRows
 
 
-class Guesses:
-    def __init__(self, width: int, step_rows: int) -> None:
-        shape = RowsShape(width)
-        self._arena = Arena()
-        self.given = HostRows(self._arena.allocate(shape.buffer_bytes(step_rows), "float"), shape)
-
-    def give_to(self, step: Step) -> None:
-        width = self.given.shape.width
+class Guesses(GivenRows):
+    def fill_for(self, step: Step) -> None:
+        width = self.buffer.shape.width
         row_bytes = FLOAT_BYTES * width
         first_row = 0
         for rows in step.sequences:
             if rows.canvas:
                 guesses = memoryview(rows.canvas.guesses or bytes(row_bytes * len(rows.tokens)))
                 for row in range(len(rows.tokens)):
-                    place = self.given.data + (first_row + row) * stride_of(width)
-                    ffi.memmove(place, guesses[row * row_bytes :], row_bytes)
+                    target = self.buffer.data + (first_row + row) * stride_of(width)
+                    ffi.memmove(target, guesses[row * row_bytes :], row_bytes)
             first_row += len(rows.tokens)

@@ -1,24 +1,21 @@
-"""The rows of the pictures that a worker has encoded, and the buffer through which a step gets them."""
+"""The rows of the pictures that a worker has encoded. They are kept until the orchestrator drops them."""
 
 from collections.abc import Collection
 from typing import Any
 
 from numoe.errors import InputError
-from numoe.graph.rows import RowsShape
-from numoe.step import Step
-from numoe_worker.backends.host.memory import Arena
-from numoe_worker.backends.host.recorder import HostRows
+from numoe.step import PlacedPicture, Step
+from numoe_worker.executor.given_rows import GivenRows
 
 
-class EncodedPictures:
+class EncodedPictures(GivenRows):
     def __init__(self, width: int, step_rows: int, most_rows: int) -> None:
-        shape = RowsShape(width)
-        self._arena = Arena()
-        self.given = HostRows(self._arena.allocate(shape.buffer_bytes(step_rows), "float"), shape)
+        super().__init__(width, step_rows)
         self._most_rows = most_rows
-        self._by_handle: dict[bytes, Any] = {}
+        self._by_handle: dict[bytes, Any] = {}  # Each value is a numpy array of [row, value].
 
     def keep_only(self, handles: Collection[bytes], coming_rows: int) -> None:
+        """Drops all other pictures. Refuses if a picture of `coming_rows` would still not fit."""
         self._by_handle = {handle: rows for handle, rows in self._by_handle.items() if handle in handles}
         if sum(map(len, self._by_handle.values())) + coming_rows > self._most_rows:
             raise InputError("The pictures do not fit the plan.")
@@ -26,15 +23,20 @@ class EncodedPictures:
     def add(self, handle: bytes, rows: Any) -> None:
         self._by_handle[handle] = rows
 
-    def give_to(self, step: Step) -> None:
+    def fill_for(self, step: Step) -> None:
         first_row = 0
         for rows in step.sequences:
             for picture in rows.pictures:
-                encoded = self._by_handle.get(picture.handle)
-                if encoded is None or len(encoded) != picture.size:
-                    raise InputError("The step has a picture that has not been encoded.")
+                # The picture may begin in an earlier step, and end in a later one.
                 start = max(picture.start, rows.position)
-                part = encoded[start - picture.start : rows.position + len(rows.tokens) - picture.start]
+                stop = min(picture.end, rows.position + len(rows.tokens))
+                in_step = self._rows_of(picture)[start - picture.start : stop - picture.start]
                 at = first_row + start - rows.position
-                self.given.as_array(step.row_count)[at : at + len(part)] = part
+                self.buffer.as_array(step.row_count)[at : at + len(in_step)] = in_step
             first_row += len(rows.tokens)
+
+    def _rows_of(self, picture: PlacedPicture) -> Any:
+        encoded = self._by_handle.get(picture.handle)
+        if encoded is None or len(encoded) != picture.size:
+            raise InputError("The step has a picture that has not been encoded.")
+        return encoded

@@ -1,6 +1,6 @@
 """Runs a multi-step whose stages are on several hosts. The first stage's worker starts each step on its way.
 
-Each multi-step has a thread of its own. So while one is at another host, this host computes the next.
+Each multi-step has a thread of its own. So this host can compute one multi-step while another is at a later host.
 """
 
 import time
@@ -21,10 +21,8 @@ def run_across_hosts(
     unreported = [SequenceResult() for _ in sequences]
     reported_at = 0.0
     for done in range(1, step.max_steps + 1):
-        single_step = replace(
-            step, max_steps=1, sequences=[replace(rows, forced=rows.forced[:1]) for rows in sequences]
-        )
-        result = _run_one_step(single_step, hosts)
+        for_one_step = [replace(rows, forced=rows.forced[:1]) for rows in sequences]
+        result = _run_one_step(replace(step, max_steps=1, sequences=for_one_step), hosts)
         for total, new in zip(unreported, result, strict=True):
             total.extend(new)
 
@@ -39,7 +37,7 @@ def run_across_hosts(
 
 
 def _run_one_step(step: Step, hosts: Sequence[RunOnHost]) -> StepResult:
-    """A host passes the step on if it can, so the next to be called is the first that has not had its turn."""
+    """A host passes the step on by itself if it can. So this calls only the hosts that have not had their turn."""
     latest = HostResult(b"", [])
     turn = 0
     while turn < len(hosts):
@@ -53,7 +51,7 @@ def _has_ended(rows: SequenceRows, result: SequenceResult) -> bool:
 
 
 def _next_rows(rows: SequenceRows, result: SequenceResult) -> SequenceRows:
-    """The C library does the same for a multi-step within one host."""
+    """Returns the row that feeds the sampled token to the next step. Within one host, the C library does this."""
     (token,) = result.tokens
     position = rows.position + len(rows.tokens)
     state = replace(rows.state, source=rows.state.slot, settled=min(position, rows.state.settles))

@@ -46,6 +46,7 @@ def check_model_plan(model_plan: ModelPlan, model: LanguageModel, plan: Plan) ->
 
 
 def _can_cache(layer: int, model_plan: ModelPlan, model: LanguageModel, plan: Plan) -> bool:
+    """A GPU caches whole experts, each at most once, and CPU workers must be there to run those that it lacks."""
     behind = {shard.worker for shard in model_plan.shards_behind_cache(layer)}
     if model_plan.stage_of(layer).worker not in plan.gpu_workers or not behind or behind & plan.gpu_workers:
         return False

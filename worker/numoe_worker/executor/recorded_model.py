@@ -1,5 +1,6 @@
 """One model's graphs on one worker, recorded as programs of the C library."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from numoe.checkpoint.stamps import OpenFiles
@@ -10,6 +11,7 @@ from numoe.graph.builder import Graph
 from numoe.graph.rows import Rows, RowsShape
 from numoe.graph.support import runs_on
 from numoe.graph.weights import NGRAM_TABLE
+from numoe.limits import GPU_WORD_BYTES
 from numoe.models.model import LanguageModel
 from numoe.partition import Partition, Program
 from numoe.plan import Callee, ModelPlan, WorkerPlan
@@ -22,60 +24,58 @@ from numoe_worker.backends.gpu.device import Device
 from numoe_worker.backends.host.cache_table import CacheTable
 from numoe_worker.backends.host.recorder import HostRows, Recorder
 from numoe_worker.backends.protocol import Backend, CacheSettings
+from numoe_worker.executor.given_rows import GivenRows
 from numoe_worker.transport.hidden_states import HiddenStates
 from numoe_worker.transport.returned_states import ReturnedStates
 from numoe_worker.transport.shared_memory import SharedFile, SharedMemoryTransport
 
-_WORD_BYTES = 4  # A GPU copies whole words, and so may read this far past the last tensor.
+
+@dataclass(frozen=True)
+class WorkerResources:
+    """What all the models on one worker use."""
+
+    worker: WorkerPlan
+    device: Device | None  # A CPU worker has none.
+    shared: SharedFile
+    weight_memory: WeightMemory
+    hidden_states: HiddenStates | None  # Only a plan with a predictor has these.
+    given: GivenRows | None
 
 
 class RecordedModel:
-    """`index` is the model's place in the plan. Without a device, it runs on the CPU."""
+    """`index` is the model's place in the plan."""
 
     def __init__(
-        self,
-        index: int,
-        model: LanguageModel,
-        plan: ModelPlan,
-        partition: Partition,
-        shared: SharedFile,
-        worker: WorkerPlan,
-        device: Device | None,
-        weight_memory: WeightMemory,
-        hidden_states: HiddenStates | None,
-        given: HostRows | None,
+        self, index: int, model: LanguageModel, plan: ModelPlan, partition: Partition, resources: WorkerResources
     ) -> None:
-        self._given = given
-        self._hidden_states = hidden_states
+        shared = resources.shared
         self._index = index
-        self._weight_memory = weight_memory
-        self._worker = worker
+        self._resources = resources
         self.model = model
         self.plan = plan
         self.stages = partition.stages  # These are the stages of this host.
-        has_mapped_table = any(name.startswith(NGRAM_TABLE) for name in model.checkpoint.tensors)
-        reads_files = plan.buffer == "mapped" or plan.resident_fraction < 1 or has_mapped_table
-        self.mapped_files = OpenFiles(model.checkpoint.stamps if reads_files else ())
+        self.mapped_files = OpenFiles(model.checkpoint.stamps if _steps_read_files(model, plan) else ())
         self.recorder = Recorder(shared.step_region(plan.pages, model.vocabulary), plan.step_rows)
         self.cache_settings = _cache_settings(model, plan)
-        self.returned_states = ReturnedStates(
-            shared, RowsShape(model.embedding.hidden, model.most_outputs), plan.step_rows
-        )
+        states_shape = RowsShape(model.embedding.hidden, model.most_outputs)
+        self.returned_states = ReturnedStates(shared, states_shape, plan.step_rows)
         host_buffers = _map_host_buffers(shared, model, plan)
         cache_table = CacheTable(shared.region, model, plan, partition.worker) if plan.cache_shards else None
-        self.backend = self._make_backend(device, host_buffers, cache_table)
+        self.backend = self._make_backend(host_buffers, cache_table)
         self.transport = SharedMemoryTransport(shared, self.recorder, index, partition)
         self.entry: Any = None  # If a step enters this host at this worker, this is the program that it starts.
-        self._written: dict[Any, int] = {}
+        self._written: dict[Any, int] = {}  # This has the size of each shared buffer that the worker fills.
         for program in partition.programs():
             self._record_program(program)
 
     @property
     def embeds(self) -> bool:
+        """Says whether this host has the first stage."""
         return self.plan.stages[0] in self.stages
 
     @property
     def samples(self) -> bool:
+        """Says whether this host has the last stage."""
         return self.plan.stages[-1] in self.stages
 
     @property
@@ -83,15 +83,15 @@ class RecordedModel:
         """The host's memory for rows: the worker's own buffers, and the shared ones that it fills."""
         return self.recorder.arena.allocated + sum(self._written.values())
 
-    def _make_backend(
-        self, device: Device | None, host_buffers: dict[str, Any], cache_table: CacheTable | None
-    ) -> Backend:
+    def _make_backend(self, host_buffers: dict[str, Any], cache_table: CacheTable | None) -> Backend:
         plan = self.plan
         checkpoint = self.model.checkpoint
+        device = self._resources.device
         if device:
             return GpuBackend(device, self.recorder, checkpoint, self.cache_settings, host_buffers, cache_table)
+        memory = self._resources.weight_memory
         origin = (self._index, checkpoint.stamps, plan.quantize, plan.changes)
-        weights = Weights(checkpoint, plan.buffer, host_buffers, self._weight_memory, origin, plan.resident_fraction)
+        weights = Weights(checkpoint, plan.buffer, host_buffers, memory, origin, plan.resident_fraction)
         return CpuBackend(self.recorder, weights, self.cache_settings, cache_table)
 
     def _record_program(self, program: Program) -> None:
@@ -105,7 +105,7 @@ class RecordedModel:
 
     def _record_graph(self, callee: Callee, graph: Graph) -> Any:
         with self.recorder.program() as recorded:
-            self.recorder.emit_threads(self._worker)
+            self.recorder.emit_threads(self._resources.worker)
             graph = self.backend.start_graph(graph)
             self._place_partials(graph)
             for rows, host in zip(graph.inputs, self.transport.inputs_of(callee), strict=True):
@@ -128,28 +128,38 @@ class RecordedModel:
                     self._count_written(host)
 
     def _record_operation(self, operation: ops.Operation) -> None:
-        if isinstance(operation, ops.Send):
-            for rows, host in zip(operation.inputs, self.transport.inputs_of(operation.callees[0]), strict=True):
-                self._write_shared(rows, host)
-            for callee in operation.callees:
-                self.transport.record_send(callee)
-        elif isinstance(operation, ops.Receive):
-            self.transport.record_wait(operation.callee)
-            if operation.out:
-                self.backend.read_from_host(operation.out, self.transport.result_of(operation.callee))
-        elif isinstance(operation, ops.Exchange):
-            self.transport.record_exchange(operation)
-        elif self._given and isinstance(operation, ops.InsertGiven):
-            assert isinstance(self.backend, CpuBackend)
-            self.backend.record_insertion(operation, self._given)
-        elif isinstance(operation, ops.ReturnStates):
-            self._write_shared(operation.x, self.returned_states.rows)
-        elif self._hidden_states and isinstance(operation, ops.KeepStates | ops.RecallStates):
-            self._hidden_states.record(operation, self.recorder, self.backend)
-        elif runs_on(self._worker.kind, operation):
-            self.backend.record(operation)
-        else:
-            raise InputError(f"The plan gives a {self._worker.kind} worker an operation that it lacks.")
+        """The backend gets every operation that does not move rows into or out of the graph."""
+        resources = self._resources
+        match operation:
+            case ops.Send():
+                self._record_send(operation)
+            case ops.Receive():
+                self._record_receive(operation)
+            case ops.Exchange():
+                self.transport.record_exchange(operation)
+            case ops.InsertGiven() if resources.given:
+                assert isinstance(self.backend, CpuBackend)
+                self.backend.record_insertion(operation, resources.given.buffer)
+            case ops.ReturnStates():
+                self._write_shared(operation.x, self.returned_states.rows)
+            case ops.KeepStates() | ops.RecallStates() if resources.hidden_states:
+                resources.hidden_states.record(operation, self.recorder, self.backend)
+            case _ if runs_on(resources.worker.kind, operation):
+                self.backend.record(operation)
+            case _:
+                raise InputError(f"The plan gives a {resources.worker.kind} worker an operation that it lacks.")
+
+    def _record_send(self, send: ops.Send) -> None:
+        """All the callees read their inputs from the same buffers."""
+        for rows, host in zip(send.inputs, self.transport.inputs_of(send.callees[0]), strict=True):
+            self._write_shared(rows, host)
+        for callee in send.callees:
+            self.transport.record_send(callee)
+
+    def _record_receive(self, receive: ops.Receive) -> None:
+        self.transport.record_wait(receive.callee)
+        if receive.out:
+            self.backend.read_from_host(receive.out, self.transport.result_of(receive.callee))
 
     def _write_shared(self, rows: Rows, host: HostRows) -> None:
         self._count_written(host)
@@ -158,6 +168,11 @@ class RecordedModel:
     def _count_written(self, host: HostRows) -> None:
         size = host.shape.buffer_bytes(self.plan.step_rows)
         self._written[host.data] = max(size, self._written.get(host.data, 0))
+
+
+def _steps_read_files(model: LanguageModel, plan: ModelPlan) -> bool:
+    has_mapped_table = any(name.startswith(NGRAM_TABLE) for name in model.checkpoint.tensors)
+    return plan.buffer == "mapped" or plan.resident_fraction < 1 or has_mapped_table
 
 
 def _cache_settings(model: LanguageModel, plan: ModelPlan) -> CacheSettings:
@@ -177,7 +192,8 @@ def _map_host_buffers(shared: SharedFile, model: LanguageModel, plan: ModelPlan)
             if len(shape) == 3:
                 sizes[name] = model.checkpoint.tensors[name].held_bytes
 
-    place = ffi.cast("uint8_t *", shared.region(sum(sizes.values()) + _WORD_BYTES, wants_huge_pages=bool(sizes)))
+    region_bytes = sum(sizes.values()) + GPU_WORD_BYTES  # A GPU's last word may reach past the last tensor.
+    place = ffi.cast("uint8_t *", shared.region(region_bytes, wants_huge_pages=bool(sizes)))
     places = {}
     for name, size in sizes.items():
         places[name] = place

@@ -1,4 +1,4 @@
-"""Keeps a remote worker to one service, so that two do not take it from each other in turn."""
+"""Keeps a remote worker to one service, so that two services do not take it from each other in turn."""
 
 import threading
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What a worker has that was not started by its orchestrator."""
+"""What only a remote worker has: a description of its host, and its own copy of the weights."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,10 @@ class RemoteHost:
     store: Store
 
     def adapt(self, plan: Plan, worker: int, manifest: pb.Manifest) -> Plan:
-        """The worker chooses its own threads, and reads no path that a plan names. Drafts stay on the first host."""
+        """Returns the plan as this worker runs it.
+
+        The worker chooses its own threads, and reads no path that a plan names. A draft model stays on the first host.
+        """
         path = self.store.verified_path(manifest)
         planned = plan.workers[worker]
         addresses = [each.address for each in plan.workers]
@@ -30,5 +33,5 @@ class RemoteHost:
         workers[worker] = replace(own, name=planned.name, address=planned.address, isa=own.isa or planned.isa)
         model = replace(plan.models[0], path=str(path))
         if model.buffer == "host":
-            model = replace(model, buffer="packed")  # No GPU of this host streams them.
+            model = replace(model, buffer="packed")  # This host has no GPU to stream the weights to.
         return Plan(plan.epoch, tuple(workers), (model,), plan.encoder)

@@ -22,7 +22,7 @@ def report_of(executor: Executor, locate_pages: bool) -> pb.ReportReply:
         call_seconds=waits.nanoseconds / 1e9,
         tuning=executor.tuning,
     )
-    # The served model comes last, so that its routing is the one that stays.
+    # The served model comes last, so that its routing replaces a draft model's.
     for recorded in reversed(executor.models):
         report.routing.clear()
         recorded.backend.add_counters(report)

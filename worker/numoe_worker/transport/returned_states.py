@@ -12,10 +12,11 @@ class ReturnedStates:
         self.rows = HostRows(ffi.cast("float *", shared.region(shape.buffer_bytes(step_rows))), shape)
 
     def add_to(self, results: StepResult, step: Step) -> None:
-        """Gives each sequence those that it has asked for."""
+        """Gives each sequence's result the states that the sequence has asked for."""
         first_output = 0
         for rows, result in zip(step.sequences, results, strict=True):
-            result.states = b"".join(map(self._state_of, range(first_output, first_output + rows.returned_states)))
+            wanted = range(first_output, first_output + rows.returned_states)
+            result.states = b"".join(map(self._state_of, wanted))
             first_output += rows.output_count
 
     def _state_of(self, output: int) -> bytes:

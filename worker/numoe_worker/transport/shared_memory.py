@@ -1,7 +1,7 @@
 """The transport between the workers of one host. They all map one file, and lay it out alike:
 
-    switchboard | hidden states, if there is a predictor | each model's part
-    a model's part: step | host buffers | the table of cached experts | buffers of rows
+    switchboard | hidden states, if there is a predictor | each model's regions
+    a model's regions: step | returned states | host buffers | the table of cached experts | buffers of rows
 
 One stage runs at a time, so calls whose rows have the same width share their buffers.
 """
@@ -69,7 +69,7 @@ class SharedFile:
 
 
 class _Slot(NamedTuple):
-    """Names a buffer. It keeps its width, so that the padding of its rows stays zero."""
+    """Names a buffer. A buffer keeps its width, so that the padding of its rows stays zero."""
 
     purpose: str
     width: int

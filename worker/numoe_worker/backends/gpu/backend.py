@@ -32,7 +32,7 @@ if TYPE_CHECKING:  # The checks of a GPU run without protobuf.
     from numoe.v1.worker_pb2 import ReportReply
     from numoe_worker.backends.gpu.expert_cache import ExpertCache
 
-_ONE_AS_BITS = 0x3F800000
+_ONE_AS_BITS = 0x3F800000  # This is the float32 1, for a table of int32.
 
 
 class _ExpertSize(NamedTuple):
@@ -186,10 +186,9 @@ class GpuBackend:
         )
 
     def _place(self, op: operations.Operation) -> None:
-        """Finds a place for everything in the operation's fields, and in those of its settings."""
+        """Records an operation that has no form of its own in ops.py. Finds memory for everything that it names."""
         memories: dict[Hashable, ops.Memory] = {}
-        settings = [value for value in vars(op).values() if isinstance(value, Attention | Pooling)]
-        for value in (value for holder in (op, *settings) for value in vars(holder).values()):
+        for value in _named_by(op):
             match value:
                 case Vector():
                     memories[value] = self._weights.vector(value)
@@ -263,9 +262,9 @@ class GpuBackend:
         layer = self._cache_table.layer_of(op.experts)
         assert layer is not None
         experts = op.experts
-        memory = CachedLayer(
-            dict(zip(experts.names, slabs, strict=True)), dict(zip(experts.biases, biases, strict=True))
-        )
+        slabs_by_name = dict(zip(experts.names, slabs, strict=True))
+        biases_by_name = dict(zip(experts.biases, biases, strict=True))
+        memory = CachedLayer(slabs_by_name, biases_by_name)
         cacheable = [expert for expert, columns in enumerate(experts.slices) if columns]
         return self._expert_cache.add_layer(layer, memory, cacheable, op.cached, op.top_k)
 
@@ -317,9 +316,9 @@ class GpuBackend:
         return self._tables[key]
 
     def _turns(self, rope: Rope) -> ops.Memory:
-        """Gives each frequency in 2^-32 of a turn, as an int32. No memory may be empty, so no rope has one of 0.
+        """Returns a table of int32: each frequency in 2^-32 of a turn, and then any axes of the rope's pairs.
 
-        The pairs' axes follow, if the rope has any.
+        No memory may be empty, so a rope that turns nothing gets a single frequency of 0.
         """
         fractions = [round(frequency / math.tau * 2**32) for frequency in rope.frequencies or (0.0,)]
         return self._table([(fraction + 2**31) % 2**32 - 2**31 for fraction in fractions] + list(rope.axes))
@@ -328,3 +327,10 @@ class GpuBackend:
         row = [0] * stride_of(ROUTE_FLOATS)
         row[1] = _ONE_AS_BITS
         return ops.DeviceRows(self._table(row * self._recorder.step_rows), ROUTE_FLOATS, shape.only_outputs)
+
+
+def _named_by(op: operations.Operation) -> list[object]:
+    """Returns the values of the operation's fields, and then those of its settings' fields."""
+    own = list(vars(op).values())
+    settings = [value for value in own if isinstance(value, Attention | Pooling)]
+    return own + [value for each in settings for value in vars(each).values()]

@@ -36,10 +36,12 @@ class DeviceCaches:
         self._arrays: dict[str, _Array] = {}
 
     def kv(self, op: operations.Attend) -> list[ops.Cache]:
-        """Each entry has as many KV heads as one binding holds. A value has as much room as a key."""
+        """Returns a cache for each run of KV heads that one binding holds. A value has as much room as a key."""
         settings = self._settings
         kind = settings.kind_of(op.attention)
-        types = {"keys": settings.key_type, "values": settings.value_type} if op.values else {"keys": settings.key_type}
+        types = {"keys": settings.key_type}
+        if op.values:
+            types["values"] = settings.value_type
         blocks = PAGE_TOKENS * stride_of(op.attention.head_size) // PANEL_COLUMNS
         head_bytes = {half: blocks * ops.cached_block_bytes(types[half]) for half in types}
         largest_head = settings.items_of(kind) * max(head_bytes.values())
@@ -52,12 +54,11 @@ class DeviceCaches:
             for half in types:
                 name = f"{op.cache} gpu {half}"
                 page_bytes = len(heads) * head_bytes[half]
-                spans = partial(
-                    page_spans, name, op.attention.first_kv_head + first, len(heads), page_bytes, PAGE_TOKENS
-                )
+                first_in_layer = op.attention.first_kv_head + first
+                spans = partial(page_spans, name, first_in_layer, len(heads), page_bytes, PAGE_TOKENS)
                 memories[half] = self._array(f"{name} {first}", kind, page_bytes, spans)
-            last = "values" if op.values else "keys"
-            caches.append(ops.Cache(memories["keys"], memories[last], heads, types["keys"], types[last]))
+            values = "values" if op.values else "keys"  # In latent attention, the keys are the values too.
+            caches.append(ops.Cache(memories["keys"], memories[values], heads, types["keys"], types[values]))
         return caches
 
     def entries(self, entries: Entries) -> ops.Memory:
@@ -71,12 +72,12 @@ class DeviceCaches:
         return self._array(op.cache, "state", slot_bytes, partial(state_spans, f"{op.cache} gpu", op, ops.RING_ROWS))
 
     def held(self, player: Player) -> list[HeldCache]:
-        return [
-            HeldCache(
-                kind, item_bytes, find_spans(), partial(player.read_range, memory), partial(player.write_range, memory)
-            )
-            for kind, memory, item_bytes, find_spans in self._arrays.values()
-        ]
+        caches = []
+        for array in self._arrays.values():
+            read = partial(player.read_range, array.memory)
+            write = partial(player.write_range, array.memory)
+            caches.append(HeldCache(array.kind, array.item_bytes, array.find_spans(), read, write))
+        return caches
 
     def _whole(self, name: str, kind: CacheItem, item_bytes: int) -> ops.Memory:
         return self._array(name, kind, item_bytes, partial(whole_spans, f"{name} gpu", item_bytes))
@@ -84,7 +85,7 @@ class DeviceCaches:
     def _array(self, name: str, kind: CacheItem, item_bytes: int, find_spans: Callable[[], Spans]) -> ops.Memory:
         if name not in self._arrays:
             size = self._settings.items_of(kind) * item_bytes
-            items_per_binding(self._device, "the states" if kind == "state" else "the KV cache", size)
+            items_per_binding(self._device, "the states" if kind == "state" else "the KV cache", size)  # It may refuse.
             self._arrays[name] = _Array(kind, self._device.allocate(size), item_bytes, find_spans)
             self.allocated += size
         return self._arrays[name].memory

@@ -1,6 +1,6 @@
 """Keeps copies of recently used experts on a GPU. The CPU workers run whichever experts it lacks.
 
-A swap takes three stages, and no step waits for any of them. At the start of a step, an expert leaves its place. A
+A swap takes three phases, and no step waits for any of them. At the start of a step, an expert leaves its place. A
 thread of its own then copies the newcomer there, from the model's file. At the start of a later step, the newcomer is
 marked as being there.
 """
@@ -59,7 +59,7 @@ class ExpertCache:
         self._policy: CachePolicy | None = None
         self._copier = ThreadPoolExecutor(1, "expert cache")
         self._copying: Future[None] | None = None
-        self._arriving: list[tuple[Swap, int]] = []  # Each has the place that is being filled.
+        self._arriving: list[tuple[Swap, int]] = []  # Each swap comes with the place that is being filled.
         self._has_given_up = False
 
     def add_layer(
@@ -93,7 +93,7 @@ class ExpertCache:
             self._device.write(self._places_on_device[layer], 0, self._places[layer].data.cast("B"))
 
     def _take_arrivals(self) -> set[int]:
-        """Returns their layers."""
+        """Marks the experts that have been copied as present. Returns their layers."""
         copying = self._copying
         self._copying = None
         if copying is None:
@@ -110,7 +110,7 @@ class ExpertCache:
         return {swap.layer for swap, _ in self._arriving}
 
     def _start_swaps(self, swaps: list[Swap]) -> set[int]:
-        """Returns the layers of those that it has started."""
+        """Starts the first few swaps, and returns their layers."""
         self._arriving = []
         size = 0
         for swap in swaps:

@@ -8,14 +8,14 @@ from typing import Any
 from numoe.checkpoint.weight_types import F16, WeightType
 from numoe.graph.operations import Operation
 from numoe.graph.parameters import SWIGLU, Activation, Attention, Recurrence, RecurrentHeads, Routing, Scoring
-from numoe.graph.rows import Rows, stride_of
+from numoe.graph.rows import FLOAT_BYTES, ROUTE_FLOATS, Rows, stride_of
 from numoe_worker.backends.gpu import step_table
 from numoe_worker.backends.gpu.step_table import Grid, Shape
 
 Memory = Any  # Whatever a device's `allocate` returns.
 Constants = Mapping[str, int | float | bool | str]  # The values that a kernel is compiled for.
 
-FEW_ROWS = 4  # Up to this many rows, each reads the weights for itself.
+FEW_ROWS = 4  # Up to this many rows, each row reads the weights for itself.
 RING_ROWS = 16  # A recurrent state remembers this many inputs. A GPU has no chunks, so these are fewer than a CPU's.
 UNLIMITED = 1 << 30  # Stands for "no limit" in a kernel's constants.
 
@@ -42,7 +42,7 @@ class DeviceRows:
         return step_table.OUTPUTS_AT if self.only_outputs else step_table.ROWS_AT
 
     def used_bytes(self, shape: Shape) -> int:
-        return 4 * self.stride * shape.count(self.only_outputs)
+        return FLOAT_BYTES * self.stride * shape.count(self.only_outputs)
 
     def grid(self, per_row: int) -> Callable[[Shape], Grid]:
         return lambda shape: (per_row, shape.count(self.only_outputs))
@@ -220,7 +220,7 @@ class Recur:
 
     def tokens_bytes(self, step_rows: int, slots: int) -> int:
         """Returns the size of the largest step's convolved tokens."""
-        return 4 * self.x.stride * (step_rows + RING_ROWS * slots)
+        return FLOAT_BYTES * self.x.stride * (step_rows + RING_ROWS * slots)
 
 
 def slot_floats(heads: RecurrentHeads, input_stride: int) -> int:
@@ -276,7 +276,7 @@ class Experts:
 
     @property
     def top_k(self) -> int:
-        return self.routes.width // 2
+        return self.routes.width // ROUTE_FLOATS
 
     @property
     def max_unsorted(self) -> int:
@@ -379,7 +379,7 @@ class KeepOutputs:
 
 @dataclass(frozen=True)
 class Placed:
-    """An operation of the graph that needs nothing but the places of what it names."""
+    """An operation as the graph has it, with the GPU's memory for everything that the operation names."""
 
     operation: Operation
     rows: Mapping[Rows, DeviceRows]

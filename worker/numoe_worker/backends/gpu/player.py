@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from numoe.graph.rows import FLOAT_BYTES
 from numoe.limits import PAGE_TOKENS
 from numoe_native import ffi, lib
 from numoe_worker.backends.gpu.device import Device, Sizes, Submission
@@ -123,9 +124,9 @@ class _Cost:
                 self._macs_per_row += op.slab.columns * op.slab.depth
         for rows, _ in submission.uploads + submission.downloads:
             if rows.only_outputs:
-                self._bytes_per_output += 4 * rows.stride
+                self._bytes_per_output += FLOAT_BYTES * rows.stride
             else:
-                self._bytes_per_row += 4 * rows.stride
+                self._bytes_per_row += FLOAT_BYTES * rows.stride
 
     def add_to(self, events: Counter[str], shape: Shape) -> None:
         events["submissions"] += 1

@@ -15,7 +15,8 @@ from dataclasses import dataclass
 
 from numoe.checkpoint.weight_types import CODED
 from numoe.graph.parameters import SWIGLU
-from numoe.graph.rows import stride_of
+from numoe.graph.rows import FLOAT_BYTES, stride_of
+from numoe.limits import divide_up
 from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import FEW_ROWS, UNLIMITED, Constants, DeviceRows, Experts, Memory, Slab
 from numoe_worker.backends.gpu.step_table import Shape
@@ -23,10 +24,6 @@ from numoe_worker.backends.gpu.step_table import Shape
 TILE_ROWS = 32  # No tile is lower than this.
 
 _DENSE_CONSTANTS: Constants = {"TOP_K": 1, "ROUTES_STRIDE": 0, "TILES_AT": 0}
-
-
-def divide_up(count: int, size: int) -> int:
-    return (count + size - 1) // size
 
 
 class ExpertProducts:
@@ -37,7 +34,7 @@ class ExpertProducts:
         max_tiles = max_assignments // TILE_ROWS + op.count
 
         def scratch_rows(purpose: str, width: int) -> DeviceRows:
-            memory = scratch.get(f"{purpose} of {width}", 4 * max_assignments * stride_of(width))
+            memory = scratch.get(f"{purpose} of {width}", FLOAT_BYTES * max_assignments * stride_of(width))
             return DeviceRows(memory, width, op.x.only_outputs)
 
         self.op = op

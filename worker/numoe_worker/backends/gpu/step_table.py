@@ -29,6 +29,7 @@ SIGHT_AT = 3
 ANCHOR_AT = 4
 IS_GIVEN_AT = 5
 _SLOT_AT = 4  # This is where a sequence has the slot that the step writes.
+_INT_BYTES = 4
 
 # With few rows, attention cuts the context into partitions, so that the GPU has enough to do at once.
 MAX_ROW_PARTITIONS = 256  # Bounds rows times partitions, in a step that has several partitions.
@@ -58,9 +59,11 @@ def next_power_of_two(size: int) -> int:
 
 
 def table_bytes(step_rows: int, pages: int) -> int:
-    return 4 * (
-        POSITIONS_AT + (2 + PLACE_INTS) * step_rows + SEQUENCE_INTS * MAX_OUTPUTS + 2 * max_page_table_entries(pages)
-    )
+    positions = 2 * step_rows
+    sequences = SEQUENCE_INTS * MAX_OUTPUTS
+    page_tables = 2 * max_page_table_entries(pages)  # Windows may have tables of their own.
+    places = PLACE_INTS * step_rows
+    return _INT_BYTES * (POSITIONS_AT + positions + sequences + page_tables + places)
 
 
 def slots_in(table: Any, shape: Shape) -> list[int]:
@@ -73,7 +76,7 @@ def flatten(step: Any, is_recurrent: bool) -> tuple[Shape, memoryview]:
     """Turns the C library's step into its shape and the bytes of its step table."""
     rows = step.rows
     sequences = step.sequences[0 : step.sequence_count]
-    table = array("i", bytes(4 * (POSITIONS_AT + 2 * rows)))
+    table = array("i", bytes(_INT_BYTES * (POSITIONS_AT + 2 * rows)))
     for index in range(step.output_count):
         table[OUTPUT_ROWS_AT + index] = step.outputs[index].row
 
@@ -119,6 +122,7 @@ def flatten(step: Any, is_recurrent: bool) -> tuple[Shape, memoryview]:
 
 
 def _places_of(step: Any) -> Iterator[int]:
+    """Yields the fields of each row's NmPlace. Text after a picture has no places in the step, but shifted axes."""
     if step.has_places:
         for place in step.places[0 : step.rows]:
             yield from (*place.axes, place.sight, place.anchor, place.is_given)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numoe.checkpoint.tensor import Checkpoint
-from numoe.limits import round_up
+from numoe.limits import GPU_WORD_BYTES, round_up
 from numoe_native import ffi
 from numoe_worker.backends.gpu.device import Device, WeightCopy
 from numoe_worker.backends.gpu.ops import Memory, Slab
@@ -76,14 +76,14 @@ class Streamer:
         return tuple(slabs)
 
     def _copies_into(self, slab: Slab, name: str, experts: Sequence[int]) -> list[WeightCopy]:
-        """Returns a copy for each run of consecutive experts, widened to whole 4-byte words."""
+        """Returns a copy for each run of consecutive experts, widened to whole words."""
         expert_bytes = slab.columns * slab.column_bytes
         source = self._host[name] + slab.first * expert_bytes
         indices = [expert - slab.first for expert in experts if slab.first <= expert < slab.first + slab.capacity]
         copies = []
         for run in _consecutive_runs(indices):
-            start = run.start * expert_bytes // 4 * 4
-            end = round_up(run.stop * expert_bytes, 4)
+            start = run.start * expert_bytes // GPU_WORD_BYTES * GPU_WORD_BYTES
+            end = round_up(run.stop * expert_bytes, GPU_WORD_BYTES)
             data = memoryview(ffi.buffer(source + start, end - start))
             copies.append(WeightCopy(slab.memory, start, data))
         return copies

@@ -6,8 +6,9 @@ from typing import Any
 
 from numoe.checkpoint.tensor import Checkpoint, Tensor
 from numoe.errors import InputError
+from numoe.graph.rows import FLOAT_BYTES
 from numoe.graph.weights import Matrix, Vector
-from numoe.limits import round_up
+from numoe.limits import GPU_WORD_BYTES, round_up
 from numoe_native import ffi
 from numoe_worker.backends.gpu.device import Device, filled
 from numoe_worker.backends.gpu.ops import RUN_COLUMNS, Memory, Slab
@@ -71,7 +72,7 @@ class DeviceWeights:
         if vector not in self._vectors:
             values = self._vector_reader.read(vector)
             self._vectors[vector] = filled(self._device, values)
-            self.held += 4 * len(values)
+            self.held += FLOAT_BYTES * len(values)
         return self._vectors[vector]
 
     def biases(self, name: str, experts: Sequence[int]) -> Memory:
@@ -94,10 +95,10 @@ class DeviceWeights:
     def load(self, runtime: Runtime) -> Iterator[int]:
         """Fills all that has been reserved, and yields the size of each upload when it is done."""
         largest = max((upload.size for upload in self._uploads), default=0)
-        staging = ffi.new("uint8_t[]", largest + 4)  # A write is rounded up to whole words.
+        staging = ffi.new("uint8_t[]", largest + GPU_WORD_BYTES)  # A write is rounded up to whole words.
         for upload in self._uploads:
             size = sum(load_slices(runtime, upload.slices_into(staging)))
-            data = memoryview(ffi.buffer(staging, round_up(size, 4)))
+            data = memoryview(ffi.buffer(staging, round_up(size, GPU_WORD_BYTES)))
             self._device.write(upload.slab.memory, upload.offset, data)
             self._device.finish()
             yield size
@@ -151,8 +152,8 @@ def items_per_binding(device: Device, name: str, size: int) -> int:
 
 
 def _items_per_upload(item_bytes: int) -> int:
-    """Returns a multiple of 4, so that each upload starts on a word."""
-    return max(1, BATCH_BYTES // (4 * item_bytes)) * 4
+    """Returns a multiple of a word's size, so that each upload starts on a word."""
+    return max(1, BATCH_BYTES // (GPU_WORD_BYTES * item_bytes)) * GPU_WORD_BYTES
 
 
 def _chunks(items: Sequence[int], size: int) -> Iterator[tuple[int, Sequence[int]]]:

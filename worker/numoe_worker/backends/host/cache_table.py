@@ -19,12 +19,16 @@ class CacheTable:
         entries = model.layers * model.experts
         self.routed_rows = ffi.from_buffer("uint32_t[]", ffi.buffer(map_region(4 * entries), 4 * entries))
         self.marks = ffi.from_buffer("uint8_t[]", ffi.buffer(map_region(entries), entries))
-        self._layers = {name: layer for layer in plan.cache_shards for name in model.module_shapes(EXPERTS, layer)}
-        self._counted = {layer for layer in plan.cache_shards if plan.shards_behind_cache(layer)[0].worker == worker}
+        self._layer_of_tensor: dict[str, int] = {}
+        self._counted_layers: set[int] = set()  # This worker counts the rows of these blocks.
+        for layer in plan.cache_shards:
+            self._layer_of_tensor |= dict.fromkeys(model.module_shapes(EXPERTS, layer), layer)
+            if plan.shards_behind_cache(layer)[0].worker == worker:
+                self._counted_layers.add(layer)
 
     def layer_of(self, experts: ExpertWeights) -> int | None:
         """Returns None if these experts are in no cache."""
-        return self._layers.get(experts.names[0])
+        return self._layer_of_tensor.get(experts.names[0])
 
     def fields_for(self, experts: ExpertWeights) -> dict[str, Any]:
         """Returns the fields of a CPU worker's NmExperts."""
@@ -32,5 +36,5 @@ class CacheTable:
         if layer is None:
             return {}
         first = layer * self.shape[1]
-        routed_rows = self.routed_rows + first if layer in self._counted else ffi.NULL
+        routed_rows = self.routed_rows + first if layer in self._counted_layers else ffi.NULL
         return {"are_elsewhere": self.marks + first, "routed_rows": routed_rows}

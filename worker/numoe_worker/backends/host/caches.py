@@ -9,7 +9,7 @@ from numoe.graph.parameters import Rule
 from numoe.graph.rows import FLOAT_BYTES, stride_of
 from numoe.plan import CacheItem
 
-Spans = dict[str, list[slice]]  # For each part, this has where its bytes lie within one page or state.
+Spans = dict[str, list[slice]]  # For each part, this says where its bytes lie within one page or state.
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ BATCH_BYTES = 32 << 20  # This much is loaded between two reports of progress.
 _CONVERTED_WEIGHTS = 1 << 21  # A thread converts this much of a matrix at a time, where the kernels cannot read it.
 
 _Source = tuple[Any, ...]  # These are the fields of an NmSource.
+_NO_FILE = -1
 
 
 @dataclass(slots=True)
@@ -55,25 +56,15 @@ def load_slices(runtime: Runtime, slices: Sequence[TensorSlice]) -> Iterator[int
             return stack.enter_context(open(path, "rb", buffering=0))
 
         def source_in_file(each: TensorSlice) -> _Source:
-            return (
-                each.target,
-                each.tensor.type.number,
-                native_file(opened(each.path)),
-                each.offset,
-                each.tensor.column_bytes,
-            )
+            file = native_file(opened(each.path))
+            return each.target, each.tensor.type.number, file, each.offset, each.tensor.column_bytes
 
-        # A new thread would keep the one CPU that the thread which starts it is pinned to.
+        # This thread may be pinned to one CPU, which the pool's threads would otherwise inherit.
         pool = ThreadPoolExecutor(runtime.threads, initializer=allow_cpus, initargs=(runtime.cpus,))
         stack.enter_context(pool)
         for batch in _batches(slices):
             _fill(runtime, [source_in_file(each) for each in batch if not each.tensor.needs_numpy])
-            chunks: list[TensorSlice] = []
-            for each in batch:
-                if each.tensor.needs_numpy:
-                    chunks += _chunks_of(each)
-            for first in range(0, len(chunks), runtime.threads):
-                _fill(runtime, list(pool.map(_source_in_memory, chunks[first : first + runtime.threads])))
+            _fill_through_numpy(runtime, pool, [each for each in batch if each.tensor.needs_numpy])
             for each in batch:
                 if drops_file and not each.tensor.recipe:
                     drop_from_cache(opened(each.path), each.offset, len(each.columns) * each.tensor.column_bytes)
@@ -107,6 +98,13 @@ def _fill(runtime: Runtime, sources: Sequence[_Source]) -> None:
     check(lib.nm_load(runtime.handle, ffi.new("NmSource[]", sources), len(sources)))
 
 
+def _fill_through_numpy(runtime: Runtime, pool: ThreadPoolExecutor, slices: Sequence[TensorSlice]) -> None:
+    """Each thread prepares one chunk at a time, which bounds the memory that this takes."""
+    chunks = [chunk for each in slices for chunk in _chunks_of(each)]
+    for first in range(0, len(chunks), runtime.threads):
+        _fill(runtime, list(pool.map(_source_in_memory, chunks[first : first + runtime.threads])))
+
+
 def _chunks_of(whole: TensorSlice) -> Iterator[TensorSlice]:
     """Cuts a slice into runs of whole panels."""
     panels = max(1, _CONVERTED_WEIGHTS // whole.tensor.shape[-1] // lib.NM_PANEL)
@@ -131,4 +129,4 @@ def _source_in_memory(chunk: TensorSlice) -> _Source:
         values = raw_columns(chunk.tensor, chunk.index, chunk.columns)
     offset = kind.bytes_for(chunk.inputs.start)
     stride = kind.bytes_for(chunk.tensor.shape[-1])
-    return chunk.target, kind.number, -1, offset, stride, ffi.from_buffer("uint8_t[]", values.ravel())
+    return chunk.target, kind.number, _NO_FILE, offset, stride, ffi.from_buffer("uint8_t[]", values.ravel())

@@ -62,7 +62,7 @@ class Runtime:
         lib.nm_runtime_stop(self.handle)
 
     def end_threads(self) -> None:
-        """Leaves only the calling thread, and no longer pinned, so that the process can fork."""
+        """Ends all threads but the caller, and unpins the caller, so that the process can fork."""
         lib.nm_runtime_end_threads(self.handle)
         allow_cpus(self._cpus_before_pinning)
 

@@ -1,7 +1,10 @@
 """Writes a step as the NmStep that the kernels read, and runs it.
 
-An NmStep ends in one array of int32, which has every sequence's page table, then those for the windows if
-they have pages of their own, and then every mask. A window's table is as long as the other, and partly stale.
+An NmStep ends in one array of int32:
+
+    each sequence's page table | each one's window table, if windows have pages of their own | each one's masks
+
+A window table is as long as its sequence's page table. Its entries for pages that have been freed are stale.
 """
 
 from collections.abc import Iterator
@@ -16,6 +19,7 @@ REPORT_SECONDS = 0.08
 
 _SAMPLING_FIELDS = [name for name, _ in ffi.typeof("NmSampling").fields if not name.startswith("chain")]
 _INT_BYTES = 4
+_LAST_STEP_NUMBER = 2**32 - 1
 
 
 def write_step(native: Any, step: Step) -> None:
@@ -68,17 +72,15 @@ def _outputs_of(rows: SequenceRows, first_row: int, mask_at: int) -> Iterator[di
 
 
 def _places_of(rows: SequenceRows) -> list[tuple[Any, ...]]:
-    """Returns an NmPlace for each row."""
+    """Returns the fields of each row's NmPlace: its axes, its sight, its anchor, and whether it is given values."""
     end = rows.position + len(rows.tokens)
     if rows.canvas:
         return [((position,) * 3, end - 1, rows.position, True) for position in range(rows.position, end)]
     places: list[tuple[Any, ...]] = []
 
     def add_text(stop: int, shift: int) -> None:
-        places.extend(
-            ((position + shift,) * 3, position, position, False)
-            for position in range(rows.position + len(places), stop)
-        )
+        for position in range(rows.position + len(places), stop):
+            places.append(((position + shift,) * 3, position, position, False))
 
     for picture in rows.pictures:
         add_text(picture.start, picture.rope_shift)
@@ -91,10 +93,46 @@ def _places_of(rows: SequenceRows) -> list[tuple[Any, ...]]:
     return places
 
 
+def _sampled_output(rows: SequenceRows, sampler: Sampler, drafts: int, first_row: int, mask_at: int) -> dict[str, Any]:
+    """Returns the fields of the NmOutput that follows so many of the sequence's draft tokens."""
+    end = len(rows.tokens) - rows.draft_count + drafts
+    recent = []
+    if rows.penalty_window:
+        recent = [*rows.recent, *rows.tokens[end - drafts : end]][-rows.penalty_window :]
+    return {
+        "row": first_row + end - 1,
+        "position": rows.position + end,
+        "target": -1,
+        "sampling": _sampling_fields(sampler),
+        "recent_count": len(recent),
+        "recent": recent,
+        "mask_at": mask_at if rows.mask else 0,
+        "breakers_at": mask_at + len(rows.mask) // _INT_BYTES if rows.breakers else 0,
+        "surprise_limit": rows.surprise_limit,
+        "bias_count": len(rows.biases),
+        "biases": list(rows.biases.items()),
+        "wants_logprobs": rows.top_logprobs is not None or rows.canvas is not None,
+        "canvas_temperature": rows.canvas.temperature if rows.canvas else 0,
+        "top_count": rows.top_logprobs or 0,
+    }
+
+
+def _sampling_fields(sampler: Sampler) -> dict[str, Any]:
+    fields = {name: getattr(sampler, name) for name in _SAMPLING_FIELDS}
+    fields["chain"] = [getattr(lib, f"NM_{name.upper()}") for name in sampler.chain]
+    fields["chain_length"] = len(sampler.chain)
+    return fields
+
+
+def advance_step_number(native: Any) -> None:
+    """Does what the C library does before each step of a multi-step. It skips 0, which stands for no step."""
+    native.number = native.number % _LAST_STEP_NUMBER + 1
+
+
 def run_without_sampling(runtime: Runtime, program: Any, native: Any, step: Step) -> None:
-    """Runs a program that leaves the rest of the step to somebody else."""
+    """Runs a program that leaves the rest of the step to another host."""
     write_step(native, step)
-    native.number = native.number % (2**32 - 1) + 1  # It is never 0, which stands for no step.
+    advance_step_number(native)
     check(lib.nm_run(runtime.handle, program))
 
 
@@ -132,37 +170,6 @@ class _Feeds:
         stop_tokens = ffi.new("int32_t[]", list(rows.stop_tokens))
         self._kept += [tokens, forced, stop_tokens]
         return tokens, forced, stop_tokens, len(stop_tokens), rows.penalty_window
-
-
-def _sampled_output(rows: SequenceRows, sampler: Sampler, drafts: int, first_row: int, mask_at: int) -> dict[str, Any]:
-    """Returns the fields of the NmOutput that follows so many of the sequence's draft tokens."""
-    end = len(rows.tokens) - rows.draft_count + drafts
-    recent = []
-    if rows.penalty_window:
-        recent = [*rows.recent, *rows.tokens[end - drafts : end]][-rows.penalty_window :]
-    return {
-        "row": first_row + end - 1,
-        "position": rows.position + end,
-        "target": -1,
-        "sampling": _sampling_fields(sampler),
-        "recent_count": len(recent),
-        "recent": recent,
-        "mask_at": mask_at if rows.mask else 0,
-        "breakers_at": mask_at + len(rows.mask) // _INT_BYTES if rows.breakers else 0,
-        "surprise_limit": rows.surprise_limit,
-        "bias_count": len(rows.biases),
-        "biases": list(rows.biases.items()),
-        "wants_logprobs": rows.top_logprobs is not None or rows.canvas is not None,
-        "canvas_temperature": rows.canvas.temperature if rows.canvas else 0,
-        "top_count": rows.top_logprobs or 0,
-    }
-
-
-def _sampling_fields(sampler: Sampler) -> dict[str, Any]:
-    fields = {name: getattr(sampler, name) for name in _SAMPLING_FIELDS}
-    fields["chain"] = [getattr(lib, f"NM_{name.upper()}") for name in sampler.chain]
-    fields["chain_length"] = len(sampler.chain)
-    return fields
 
 
 def _read_result(native: Any, step: Step, feeds: Any, new_steps: slice) -> StepResult:

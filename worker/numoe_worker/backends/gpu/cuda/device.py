@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 import torch
 
 from numoe.graph.operations import Remember
+from numoe.graph.rows import FLOAT_BYTES
 from numoe.limits import round_up
 from numoe_worker.backends.gpu import ops, step_table
 from numoe_worker.backends.gpu.cuda.card import Card, Interpreter, Work
@@ -69,7 +70,8 @@ class CudaDevice:
 
     def warm_up(self) -> Iterator[None]:
         while self._uncompiled:
-            self._card.compile(self._uncompiled.popitem()[1])
+            _, launch = self._uncompiled.popitem()
+            self._card.compile(launch)
             yield
 
     def prepare(self, submission: Submission, sizes: Sizes) -> Callable[[Shape], None]:
@@ -154,12 +156,14 @@ def _touched_tensors(recorded: list[ops.Op], sizes: Sizes, shape: Shape) -> list
     slots = step_table.slots_in(ints(sizes.table), shape)
 
     def written_slots(memory: Memory, slot_floats: int) -> list[torch.Tensor]:
-        return [memory[4 * slot_floats * slot : 4 * slot_floats * (slot + 1)] for slot in slots]
+        slot_bytes = FLOAT_BYTES * slot_floats
+        return [memory[slot * slot_bytes : (slot + 1) * slot_bytes] for slot in slots]
 
     tensors = []
     seen_rows = set()
     for op in recorded:
-        for value in (op.rows if isinstance(op, ops.Placed) else vars(op)).values():
+        operands = op.rows.values() if isinstance(op, ops.Placed) else vars(op).values()
+        for value in operands:
             if isinstance(value, DeviceRows) and value not in seen_rows:
                 seen_rows.add(value)
                 tensors.append(value.memory[: value.used_bytes(shape)])

@@ -131,7 +131,7 @@ def _describe_card(device: int, torch_cuda: tuple[int, ...]) -> Found:
 
 
 def _tried(device: int, found: Found) -> Found:
-    """Adds what is left beside other programs and a context such as the worker's, or else why there is no context."""
+    """Opens a context, as a worker would. Adds the free memory and the rates, or the reason why it cannot be opened."""
     cuda = _library()
     context = _ffi.new("void **")
     free = _ffi.new("size_t *")
@@ -141,7 +141,9 @@ def _tried(device: int, found: Found) -> Found:
         return found._replace(obstacle=_error_text(error))
     try:
         error = cuda.cuCtxSetCurrent(context[0]) or cuda.cuMemGetInfo_v2(free, total)
-        return found._replace(obstacle=_error_text(error)) if error else _timed(found._replace(free_bytes=free[0]))
+        if error:
+            return found._replace(obstacle=_error_text(error))
+        return _timed(found._replace(free_bytes=free[0]))
     finally:
         cuda.cuDevicePrimaryCtxRelease_v2(device)
 
@@ -160,9 +162,8 @@ def _timed(found: Found) -> Found:
         if cuda.cuMemAlloc_v2(on_card, 2 * TRIAL_BYTES):
             return found
         stack.callback(cuda.cuMemFree_v2, on_card[0])
-        found = found._replace(
-            bandwidth=min(found.bandwidth or math.inf, bytes_per_second(copy_within, 2 * TRIAL_BYTES))
-        )
+        measured = bytes_per_second(copy_within, 2 * TRIAL_BYTES)
+        found = found._replace(bandwidth=min(found.bandwidth or math.inf, measured))
         if cuda.cuMemAllocHost_v2(on_host, TRIAL_BYTES):
             return found
         stack.callback(cuda.cuMemFreeHost, on_host[0])

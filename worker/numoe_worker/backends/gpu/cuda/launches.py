@@ -6,6 +6,7 @@ from functools import partial, singledispatchmethod
 import torch
 
 from numoe.graph.rows import stride_of
+from numoe.limits import divide_up
 from numoe_worker.backends.gpu import ops
 from numoe_worker.backends.gpu.cuda.kernels import attention, products, recurrent, routing, rows, sparse_attention
 from numoe_worker.backends.gpu.cuda.launch import (
@@ -23,7 +24,7 @@ from numoe_worker.backends.gpu.cuda.launch import (
 from numoe_worker.backends.gpu.cuda.placed_launches import PlacedLauncher
 from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import Constants
-from numoe_worker.backends.gpu.products import TILE_ROWS, ExpertProducts, Product, divide_up
+from numoe_worker.backends.gpu.products import TILE_ROWS, ExpertProducts, Product
 from numoe_worker.backends.gpu.step_table import Grid, Shape, next_power_of_two
 
 _TILE_HEIGHTS = (TILE_ROWS, 2 * TILE_ROWS, 4 * TILE_ROWS)
@@ -274,8 +275,8 @@ class Launcher(LaunchMaker):
 
 
 def _tile_rows_for(rows: int) -> int:
-    """A tile's rows share its decoded weights, so it is as tall as three quarters of it can be filled."""
-    return max(height for height in _TILE_HEIGHTS if height == TILE_ROWS or 4 * rows >= 3 * height)
+    """A tile's rows share its decoded weights. So the best is the tallest that is three quarters full."""
+    return max((height for height in _TILE_HEIGHTS if 4 * rows >= 3 * height), default=TILE_ROWS)
 
 
 def _tile_constants(op: ops.Attend, dim: int) -> Constants:

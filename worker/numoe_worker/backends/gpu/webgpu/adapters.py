@@ -1,4 +1,4 @@
-"""Chooses among WebGPU's adapters. A card has one for each API that drives it."""
+"""Chooses among WebGPU's adapters. A card has an adapter for each API that drives it."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,5 +18,5 @@ def each_card_once(adapters: Iterable[Any]) -> list[Any]:
 
 
 def _merit(adapters: list[Any]) -> tuple[int, bool]:
-    """The shaders need no optional feature. Vulkan wins a tie, because they have been tested on it."""
+    """The shaders need no optional feature. Vulkan wins a tie, because the shaders were tested on it."""
     return len(adapters), adapters[0].info["backend_type"] == "Vulkan"

@@ -84,7 +84,7 @@ class WebGpuDevice:
         self.finish()
 
     def copy_aside(self, copy: WeightCopy) -> None:
-        """There is one queue, so the next submission has the last part of this copy before it."""
+        """There is one queue, so this copy ends before the next submission begins."""
         self.write(*copy)
 
     def copy_within(self, source: Memory, target: Memory, times: int) -> None:
@@ -99,7 +99,7 @@ class WebGpuDevice:
         return iter(())
 
     def prepare(self, submission: Submission, sizes: Sizes) -> Callable[[Shape], None]:
-        """A command buffer serves once. So while a token's runs, the host encodes the same for the next token."""
+        """A command buffer runs only once. So while the GPU works on a token, the host encodes the next token's."""
         command_buffers_for = self._prepare_dispatches(submission, sizes)
         staging = self._staging_buffer(sum(len(host) for _, host in submission.downloads))
         encoded_ahead: dict[Shape, wgpu.GPUCommandBuffer] = {}

@@ -6,10 +6,11 @@ from functools import partial, singledispatchmethod
 
 from numoe.checkpoint.weight_types import NATIVE
 from numoe.graph.rows import stride_of
+from numoe.limits import divide_up
 from numoe_worker.backends.gpu import ops, step_table
 from numoe_worker.backends.gpu.device import Scratch, Sizes
 from numoe_worker.backends.gpu.ops import Constants
-from numoe_worker.backends.gpu.products import ExpertProducts, Product, divide_up
+from numoe_worker.backends.gpu.products import ExpertProducts, Product
 from numoe_worker.backends.gpu.step_table import Grid, Shape
 
 _PASS_TOKENS = 4096  # How many tokens a workgroup of attention takes in one dispatch.

@@ -20,9 +20,10 @@ import atheris
 
 from fuzz.models import WORK, tiny_models
 
-TARGETS = ("gguf", "folder", "yaml", "profile", "messages")
+TARGETS = ("gguf", "folder", "yaml", "profile", "messages", "adapter", "projector", "image", "cache_entry", "options")
 MAX_INPUT_SECONDS = 10  # Tracing slows an input several times over.
 MAX_MIB = 2048
+_MOST_REFUSED_SEEDS = 0.25
 _TRACED_PACKAGES = ["numoe", "numoe_orchestrator", "numoe_worker"]
 
 
@@ -48,11 +49,27 @@ def _origin_of(fault: BaseException) -> str:
     return f"{type(fault).__name__}-{Path(frame.filename).stem}-{frame.lineno}"
 
 
+def _check_seeds(name: str, target: Any) -> None:
+    """Edits to a seed that is refused reach little. A few are, where a target tries each setting on each model."""
+    from numoe.errors import NumoeError
+
+    seeds = target.seeds()
+    refusals = []
+    for seed in seeds:
+        try:
+            target.try_input(seed)
+        except NumoeError as error:
+            refusals.append(error)
+    if len(refusals) > _MOST_REFUSED_SEEDS * len(seeds):
+        sys.exit(f"{len(refusals)} of the {len(seeds)} seeds of {name} are refused. The first: {refusals[0]}")
+
+
 def _fuzz_in_this_process(name: str, seconds: int) -> None:
     """libFuzzer ends the process. A fault in Python is shown once, and the search goes on."""
     target, try_input = _load_target(name)
     folder = WORK / name
     (folder / "corpus").mkdir(parents=True, exist_ok=True)
+    _check_seeds(name, target)
     for seed in target.seeds():
         _corpus_path(name, seed).write_bytes(seed)
     # After some crashes, libFuzzer cannot say what the input was.
@@ -94,7 +111,7 @@ def _fuzz_in_a_child(name: str, seconds: int) -> bool:
         fault.rename(_corpus_path(name, fault.read_bytes()))
     command = [sys.executable, "-m", "fuzz", name, "--seconds", str(seconds), "--here"]
     try:
-        status = subprocess.call(command, timeout=seconds + 6 * MAX_INPUT_SECONDS)
+        status = subprocess.call(command, timeout=seconds + 30 * MAX_INPUT_SECONDS)
     except subprocess.TimeoutExpired:  # With a damaged heap, libFuzzer's own handler can lock up.
         status = 1
     faults = list((WORK / name).glob("fault-*"))

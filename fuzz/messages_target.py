@@ -21,6 +21,7 @@ from numoe.limits import mask_bytes
 from numoe.models.reading import open_model
 from numoe.plan import Plan, WorkerPlan
 from numoe.plan_proto import plan_from_proto, plan_to_proto
+from numoe.step import Sampler
 from numoe.step_proto import step_from_proto
 from numoe.v1 import worker_pb2 as pb
 from numoe_orchestrator.config.deployment import Deployment
@@ -93,6 +94,10 @@ _SAMPLING = {
     "top_k": 5,
     "repeat_penalty": 1.1,
     "repeat_last_n": 4,
+    "dry_multiplier": 0.8,
+    "dry_base": 1.75,
+    "dry_penalty_last_n": 4,
+    "samplers": Sampler().samplers,
 }
 _STATE = {"source": 0, "slot": 0, "settled": 0, "settles": 99}
 _SAMPLED = {"tokens": [1, 2, 3], "position": 0, "pages": [0, 1], "sampler": _SAMPLING}
@@ -172,7 +177,9 @@ def _try_manifest(rngs: Iterable[random.Random]) -> None:
     chunks = (bytes(min(sizes[index], 4096)) for index in delivery.ranges[:4])
     store.receive(delivery.manifest, delivery.ranges, chunks)
     store.missing(delivery.manifest)
-    open_model(store.verified_path(delivery.manifest))
+    path = store.verified_path(delivery.manifest)
+    with suppress(InputError):  # Its bytes are zeros.
+        open_model(path)
 
 
 def _all_cases() -> list[Callable[[Iterable[random.Random]], None]]:
@@ -181,7 +188,10 @@ def _all_cases() -> list[Callable[[Iterable[random.Random]], None]]:
     for family in _FAMILIES:
         for plan in _plans(family):
             for worker in range(min(2, len(plan.workers))):
-                cases.append(partial(_try_plan, family, {"plan": _as_tree(plan_to_proto(plan)), "worker": worker}))
+                plan_tree = _as_tree(plan_to_proto(plan)) | {
+                    "encoder": None
+                }  # An empty one would count.
+                cases.append(partial(_try_plan, family, {"plan": plan_tree, "worker": worker}))
     for family in _FAMILIES:
         for multi_step in _MULTI_STEPS * 2:
             cases.append(partial(_try_multi_step, family, multi_step))

@@ -69,6 +69,15 @@ def _as_sentence_piece(writer: Any) -> None:
     writer.add_token_scores([-float(rank) for rank in range(len(tokens))])
 
 
+def _make_image_encoders(folder: Path) -> None:
+    vision = import_module("tests.support.tiny_vision")
+    folder.mkdir()
+    vision.save_qwen(folder, "qwen3vlmoe")
+    vision.save_gemma(folder)
+    shutil.copy(MODELS / "llama.gguf", folder)
+    vision.write_idefics_mmproj(folder / "mmproj-llama.gguf", folder / "llama.gguf")
+
+
 def _make() -> None:
     tiny = import_module("tests.support.tiny_models")
     logging.disable(logging.WARNING)  # The GGUF writer prints each value that is replaced.
@@ -81,6 +90,7 @@ def _make() -> None:
     _with_tiktoken(_variant("deepseek-v3", "fp8", _to_fp8, quantization_config=fp8))
     folder = _variant("gpt-oss", "mxfp4", _to_mxfp4, quantization_config={"quant_method": "mxfp4"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "model.safetensors"}}))
+    _make_image_encoders(MODELS / "vision")
     (MODELS / "made").touch()
 
 

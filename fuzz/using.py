@@ -4,7 +4,7 @@ import atexit
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,9 +29,9 @@ atexit.register(shutil.rmtree, SCRATCH)
 
 GIB = 1 << 30
 ONE_CORE = Hardware((Node(0, ((0,),), GIB),), GIB)
-_NODES = (Node(0, ((0,), (1,), (2,), (3,)), GIB), Node(1, ((4,), (5,), (6,), (7,)), GIB))
-SERVER = Hardware(_NODES, 2 * GIB, gpus=(Gpu("cuda", 0, 2 * GIB), Gpu("cuda", 1, GIB), Gpu("webgpu", 0, GIB)))
-_MAX_RUN_WEIGHTS = 1 << 24
+_NODES = (Node(0, ((0,), (1,), (2,), (3,)), 4 * GIB), Node(1, ((4,), (5,), (6,), (7,)), 4 * GIB))
+SERVER = Hardware(_NODES, 8 * GIB, gpus=(Gpu("cuda", 0, 2 * GIB), Gpu("cuda", 1, GIB), Gpu("webgpu", 0, GIB)))
+MAX_RUN_WEIGHTS = 1 << 24
 _tried: set[int] = set()
 
 
@@ -82,15 +82,20 @@ def use_checkpoint(path: Path, quantize: str) -> None:
     with suppress(InputError):
         checked_plan(Deployment.model_validate({"model": model}), profiled, SERVER)
     if _is_small(checkpoint):
-        brief = Deployment.model_validate({"model": {**model, "context": 64, "step_rows": 16}})
-        rows = SequenceRows([0, 0, 0], pages=[0], sampler=Sampler(), state=StateSlots(settles=9))
-        with recorded(checked_plan(brief, profiled, ONE_CORE), 0) as executor:
-            list(executor.load())
-            list(executor.run(Step([rows], max_steps=2, epoch=1, number=1)))
+        run_briefly(model, profiled)
+
+
+def run_briefly(settings: Mapping[str, object], profiled: ProfiledModel) -> None:
+    """Loads a model, with these keys of a deployment's `model` section, and runs two steps."""
+    brief = Deployment.model_validate({"model": {**settings, "context": 64, "step_rows": 16}})
+    rows = SequenceRows([0, 0, 0], pages=[0], sampler=Sampler(), state=StateSlots(settles=9))
+    with recorded(checked_plan(brief, profiled, ONE_CORE), 0) as executor:
+        list(executor.load())
+        list(executor.run(Step([rows], max_steps=2, epoch=1, number=1)))
 
 
 def _is_small(checkpoint: Checkpoint) -> bool:
-    return sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()) <= _MAX_RUN_WEIGHTS
+    return sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()) <= MAX_RUN_WEIGHTS
 
 
 def use_tokenizer(path: Path) -> None:

@@ -39,7 +39,7 @@ _AS_DEPLOYMENT = b"\xfe"
 _AS_MACHINE = b"\xff"
 
 _WORDS = [
-    *edits.words_in("orchestrator/*/config/deployment.py", "orchestrator/*/config/choices.py"),
+    *edits.words_in("orchestrator/*/config/deployment*.py", "orchestrator/*/config/choices.py"),
     *("CPU", "CUDA0", "CUDA1", "a", "cpu0", "gpu0", "1MiB", "999999TiB", "1MB/s", "9999TB/s", "0-1", "7-9", ".=CPU"),
 ]
 _SUBJECTS = [

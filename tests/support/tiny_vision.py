@@ -12,6 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
+from numoe.models.reading import open_model
 from tests.numoe.models import test_gemma4
 from tests.support import tiny_gguf, tiny_models, tiny_tokenizer
 
@@ -123,6 +124,20 @@ def save_gemma(folder):
         test_gemma4.write_gguf(folder / "gemma4.gguf", text)
     mmproj = _write_mmproj(folder / "mmproj-gemma4.gguf", "gemma4v", processor, {}, tensors)
     return TinyVision(model, processor, folder / "gemma4", folder / "gemma4.gguf", mmproj)
+
+
+def write_idefics_mmproj(path, model_path, **changed_keys):
+    """Writes an encoder whose weights are zeros, for tiles of 64 pixels."""
+    tensors = {"v.patch_embd.weight": (HIDDEN, 3, PATCH, PATCH), "v.position_embd.weight": (16, HIDDEN)}
+    tensors["mm.model.fc.weight"] = (open_model(model_path).embedding.hidden, 4 * HIDDEN)
+    tensors |= dict.fromkeys(("v.patch_embd.bias", "v.post_ln.weight", "v.post_ln.bias"), (HIDDEN,))
+    for block in range(3):
+        for name in ("ln1", "ln2", "attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down"):
+            tensors[f"v.blk.{block}.{name}.weight"] = (HIDDEN,) if name.startswith("ln") else (HIDDEN, HIDDEN)
+            tensors[f"v.blk.{block}.{name}.bias"] = (HIDDEN,)
+    zeros = {name: np.zeros(shape, np.float32) for name, shape in tensors.items()}
+    keys = {"image_size": 64, "projector.scale_factor": 2} | changed_keys
+    return _write_mmproj(path, "idefics3", transformers.Idefics3ImageProcessorPil(), keys, zeros)
 
 
 def _joined(text, vision, ids):

@@ -18,6 +18,7 @@ from numoe.errors import InputError
 
 _DOWN = ".lora_a"  # This matrix takes a row down to the adapter's rank, and the other takes it up again.
 _UP = ".lora_b"
+_MAX_CHANGE = 65504  # No 16-bit float is larger.
 
 
 def with_adapter(tensors: Mapping[str, Tensor], adapter: Adapter, architecture: str) -> dict[str, Tensor]:
@@ -38,7 +39,7 @@ def with_adapter(tensors: Mapping[str, Tensor], adapter: Adapter, architecture: 
             raise InputError(f"{path} was made for another model: its {name!r:.80} does not fit this one.")
         scale = adapter.scale * alpha / down.columns if alpha else adapter.scale
         if scale:
-            merged[name] = _merged(base, down, up, scale)
+            merged[name] = _merged(base, down, up, scale, path)
     return merged
 
 
@@ -60,10 +61,15 @@ def _fits(base: Tensor, down: Tensor, up: Tensor) -> bool:
     return down.shape == (*experts, rank, depth) and up.shape == (*experts, columns, rank)
 
 
-def _merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+def _merged(base: Tensor, down: Tensor, up: Tensor, scale: float, path: Path) -> Tensor:
     def make(index: int, columns: range) -> Any:
-        change = float_columns(up, index, columns) @ float_columns(down, index, range(down.columns))
-        return float_columns(base, index, columns) + scale * change
+        import numpy as np
+
+        with np.errstate(all="ignore"):
+            change = scale * (float_columns(up, index, columns) @ float_columns(down, index, range(down.columns)))
+        if not np.all(np.abs(change) <= _MAX_CHANGE):  # NaN fails this too.
+            raise InputError(f"{path} would change a weight by more than {_MAX_CHANGE}. Check the file and its scale.")
+        return float_columns(base, index, columns) + change
 
     held_as = F32 if base.held_as in FLOATS else Q8_0
     return Tensor(base.shape, F32, held_as, (), Recipe((base, down, up), make))

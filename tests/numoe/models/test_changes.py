@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from numoe.checkpoint.changes import Adapter, Changes
+from numoe.checkpoint.contents import float_columns
 from numoe.errors import InputError
 from numoe.models.reading import open_model
 from tests.numoe.models.test_models import EXACT, ROUNDED, TOKENS, distance, without_a_choice
@@ -85,6 +86,17 @@ def test_an_adapter_that_does_not_fit(tiny, tmp_path, name, columns, architectur
     adapter = write_adapter(tmp_path / "a.gguf", {name: pair}, architecture)
     with pytest.raises(InputError, match=cause):
         open_model(tiny[FAMILY].gguf, changes=Changes(adapters=(Adapter(str(adapter)),)))
+
+
+@pytest.mark.parametrize(("value", "scale"), [(np.nan, 1), (np.inf, 1), (1, 1e300), (1, 1e6)])
+def test_an_adapter_that_would_ruin_the_weights(tiny, tmp_path, value, scale):
+    name = "blk.1.attn_q.weight"
+    columns, depth = open_model(tiny[FAMILY].gguf).checkpoint.tensors[name].shape
+    pair = np.full((RANK, depth), value, np.float32), np.ones((columns, RANK), np.float32)
+    adapter = Adapter(str(write_adapter(tmp_path / "a.gguf", {name: pair})), scale)
+    merged = open_model(tiny[FAMILY].gguf, changes=Changes(adapters=(adapter,))).checkpoint.tensors[name]
+    with pytest.raises(InputError, match=r"a\.gguf would change a weight by more than"):
+        float_columns(merged, 0, range(columns))
 
 
 @pytest.mark.parametrize("form", ["gguf", "safetensors"])

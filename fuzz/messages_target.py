@@ -188,9 +188,7 @@ def _all_cases() -> list[Callable[[Iterable[random.Random]], None]]:
     for family in _FAMILIES:
         for plan in _plans(family):
             for worker in range(min(2, len(plan.workers))):
-                plan_tree = _as_tree(plan_to_proto(plan)) | {
-                    "encoder": None
-                }  # An empty one would count.
+                plan_tree = _as_tree(plan_to_proto(plan)) | {"encoder": None}  # An empty one would count.
                 cases.append(partial(_try_plan, family, {"plan": plan_tree, "worker": worker}))
     for family in _FAMILIES:
         for multi_step in _MULTI_STEPS * 2:

@@ -16,6 +16,7 @@
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
 #define _mm512_mask_shuffle_epi8 simde_mm512_mask_shuffle_epi8
+#define _mm512_max_epi16 simde_mm512_max_epi16
 #define _mm512_max_ps simde_mm512_max_ps
 #define _mm512_set1_epi16 simde_mm512_set1_epi16
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8

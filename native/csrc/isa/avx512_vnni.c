@@ -23,6 +23,7 @@ INLINE Words in_both_halves(Words lanes) {
 
 #define HAS_PAIR_ADD
 INLINE Words join_shorts(Words low, Words high) { return (low & 0xFFFF) | high << 16; }
+INLINE Words greater_shorts(Words left, Words right) { return (Words)_mm512_max_epi16((__m512i)left, (__m512i)right); }
 
 INLINE Ints pair_add(Ints sum, Words weights, Words values) {
     return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)weights, (__m512i)values);

@@ -50,3 +50,5 @@ INLINE Words look_up(const uint8_t table[16], Words indices) {
 INLINE Words join_shorts(Words low, Words high) {
     return (Words)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xAA);
 }
+
+INLINE Words greater_shorts(Words left, Words right) { return (Words)_mm256_max_epi16((__m256i)left, (__m256i)right); }

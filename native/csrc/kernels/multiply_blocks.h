@@ -18,34 +18,49 @@ INLINE Floats reach_of(Floats values) {
     return PARTIAL_LIMIT ? greater(magnitude(values), magnitude(values + swap_neighbours(values))) : magnitude(values);
 }
 
-INLINE void prepare_block(bool has_one_scale, const float *in, Int8Block *block) {
-    enum { HALF = NM_BLOCK / 2 };
+enum { HALF_BLOCK = NM_BLOCK / 2 };
+
+INLINE void find_scales(bool has_one_scale, const float *in, Int8Block *block) {
     Floats reaches[2] = {0};
     FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES)
-        reaches[i / HALF] = greater(reaches[i / HALF], reach_of(load_floats(in + i)));
+        reaches[i / HALF_BLOCK] = greater(reaches[i / HALF_BLOCK], reach_of(load_floats(in + i)));
+    FOR_UNROLLED (int half = 0; half < 2; half++)
+        block->scales[half] =
+            reduce_max(has_one_scale ? greater(reaches[0], reaches[1]) : reaches[half]) * (1.0f / 127);
+}
+
+INLINE void round_block(bool has_one_scale, const float *in, Int8Block *block) {
+    const float scales[2] = {block->scales[0], block->scales[has_one_scale ? 0 : 1]};
+    float half_sums[2];
     FOR_UNROLLED (int half = 0; half < 2; half++) {
-        const float scale = reduce_max(has_one_scale ? greater(reaches[0], reaches[1]) : reaches[half]) * (1.0f / 127);
-        const float inverse = scale > 1e-30f ? 1 / scale : 0;
-        Floats totals = {0};
-        FOR_UNROLLED (int i = half * HALF; i < (half + 1) * HALF; i += LANES) {
+        const float inverse = scales[half] > 1e-30f ? 1 / scales[half] : 0;
+        Ints totals = {0};
+        FOR_UNROLLED (int i = half * HALF_BLOCK; i < (half + 1) * HALF_BLOCK; i += LANES) {
             const Ints values = nearest(load_floats(in + i) * inverse);
             store_bytes(block->values + i, values);
-            totals += to_floats((Words)values);
+            totals += values;
         }
-        block->scales[half] = scale;
-        block->half_sums[half] = scale * reduce_sum(totals);
+        half_sums[half] = scales[half] * reduce_sum(to_floats((Words)totals));
     }
-    block->sum = block->half_sums[0] + block->half_sums[1];
+    memcpy(block->half_sums, half_sums, sizeof half_sums);
+    block->sum = half_sums[0] + half_sums[1];
+}
+
+/* Each block is a long chain of latencies. In two passes the chains are shorter, and more of them overlap. */
+INLINE void prepare_int8(bool has_one_scale, const float *in, size_t in_stride, int blocks, uint8_t *out,
+                         size_t stride) {
+    for (int block = 0; block < blocks; block++)
+        find_scales(has_one_scale, in + block * in_stride, (Int8Block *)(out + block * stride));
+    for (int block = 0; block < blocks; block++)
+        round_block(has_one_scale, in + block * in_stride, (Int8Block *)(out + block * stride));
 }
 
 static void prepare_blocks(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
-    for (int block = 0; block < blocks; block++)
-        prepare_block(true, in + block * in_stride, (Int8Block *)((uint8_t *)out + block * stride));
+    prepare_int8(true, in, in_stride, blocks, out, stride);
 }
 
 static void prepare_halves(const float *in, size_t in_stride, int blocks, void *out, size_t stride) {
-    for (int block = 0; block < blocks; block++)
-        prepare_block(false, in + block * in_stride, (Int8Block *)((uint8_t *)out + block * stride));
+    prepare_int8(false, in, in_stride, blocks, out, stride);
 }
 
 /* Returns how many groups of a block are scaled apart. Bounding the pairs makes the activations a little coarser, which
@@ -140,17 +155,28 @@ INLINE void add_block(RegisterTile work, const Int8Block *in, float *tile) {
     }
 }
 
+/* The scales of each group of a 256-weight quantisation block, for one vector of columns. */
+typedef Scales SubBlockScales[RUN_BLOCKS][2];
+
+/* Reading all the sub-blocks at once lets them share the fields' loads and most of their shifts. */
+INLINE void read_sub_block_scales(NmType type, Place at, Scales (*restrict out)[2]) {
+    FOR_UNROLLED (at.sub_block = 0; at.sub_block < sub_blocks_of(type); at.sub_block++)
+        FOR_UNROLLED (int g = 0; g < groups_of(type); g++) {
+            const Scales scales = scales_of(type, at, g);
+            out[at.sub_block][g].scale = scales.scale;
+            if (coding_of(type).has_minimum) out[at.sub_block][g].minimum = scales.minimum;
+        }
+}
+
 /* Does what add_block does for one row, whose totals are registers. */
-INLINE void add_sub_block(RegisterTile work, const Int8Block *in, Floats *totals) {
+INLINE void add_sub_block(RegisterTile work, const Int8Block *in, SubBlockScales *scales, Floats *totals) {
     FOR_UNROLLED (int g = 0; g < groups_of(work.type); g++) {
         Sums dots = {0};
         dot_group(work, in, g, dots);
         Floats scale = splat(in->scales[g]);
         Floats sum = sum_of(work.type, in, g);
-        FOR_UNROLLED (int v = 0; v < work.vectors; v++) {
-            const Scales weights = scales_of(work.type, further(work.at, v * LANES), g);
-            totals[v] = add_group(work.type, totals[v], dots[0][v], scale, sum, weights);
-        }
+        FOR_UNROLLED (int v = 0; v < work.vectors; v++)
+            totals[v] = add_group(work.type, totals[v], dots[0][v], scale, sum, scales[v][work.at.sub_block][g]);
     }
 }
 
@@ -203,6 +229,9 @@ INLINE void multiply_sub_blocks(NmType type, const Product *products, int count,
                                      .at = {product->panel.data + offset, first * LANES, 0, NULL},
                                      .ahead_lines = divide_up(slice, CACHE_LINE)};
                 float *out = product->tile + first * LANES;
+                SubBlockScales scales[MOST_VECTORS];
+                FOR_ROLLED (int v = 0; v < vectors; v++)
+                    read_sub_block_scales(type, further(work.at, v * LANES), scales[v]);
                 Floats totals[MOST_VECTORS];
                 FOR_UNROLLED (int v = 0; v < vectors; v++) totals[v] = load_floats(out + v * LANES);
                 FOR_UNROLLED (int sub_block = 0; sub_block < sub_blocks; sub_block++) {
@@ -213,7 +242,7 @@ INLINE void multiply_sub_blocks(NmType type, const Product *products, int count,
                         turn = 0;
                         fetched += slice;
                     }
-                    add_sub_block(work, (const Int8Block *)product->operand + block + sub_block, totals);
+                    add_sub_block(work, (const Int8Block *)product->operand + block + sub_block, scales, totals);
                 }
                 FOR_UNROLLED (int v = 0; v < vectors; v++) store_floats(out + v * LANES, totals[v]);
             }

@@ -223,14 +223,19 @@ static void sum_positives(const float *tile, int rows, const float *weights, flo
     FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++) store_floats(out + v * LANES, sums[v]);
 }
 
+INLINE void copy_vector(const uint8_t *from, uint8_t *to) { store_words(to, (Words)pinned((Ints)load_words(from))); }
+
 static void copy_rows(const void *in, size_t in_stride, int rows, size_t bytes, void *out, size_t out_stride) {
     for (int r = 0; r < rows; r++) {
         const uint8_t *from = (const uint8_t *)in + r * in_stride;
         uint8_t *to = (uint8_t *)out + r * out_stride;
-        size_t i = 0;
-        FOR_ROLLED (; i + sizeof(Words) <= bytes; i += sizeof(Words))
-            store_words(to + i, (Words)pinned((Ints)load_words(from + i)));
-        FOR_ROLLED (; i < bytes; i += sizeof(Word)) *(Word *)(to + i) = *(const Word *)(from + i);
+        if (bytes < sizeof(Words)) {
+            FOR_ROLLED (size_t i = 0; i < bytes; i += sizeof(Word)) *(Word *)(to + i) = *(const Word *)(from + i);
+            continue;
+        }
+        const size_t last = bytes - sizeof(Words); /* The last vector may overlap the one before it. */
+        FOR_ROLLED (size_t i = 0; i < last; i += sizeof(Words)) copy_vector(from + i, to + i);
+        copy_vector(from + last, to + last);
     }
 }
 
@@ -274,7 +279,7 @@ static void scatter(const float *tile, int rows, const int32_t *targets, const f
 }
 
 /* Makes two passes over the rows, so that one row's reductions overlap the next one's work. */
-static void softmax(float *scores, int rows, int pages, Softmax *states, float *shrinks) {
+static void softmax(float *scores, int rows, int pages, const float *value_scales, Softmax *states, float *shrinks) {
     const size_t stride = rows * NM_PAGE;
     for (int r = 0; r < rows; r++) {
         Floats peaks[2] = {splat(states[r].maximum), splat(states[r].maximum)};
@@ -292,8 +297,9 @@ static void softmax(float *scores, int rows, int pages, Softmax *states, float *
         for (int page = 0; page < pages; page++)
             FOR_UNROLLED (int i = 0; i < NM_PAGE; i += LANES) {
                 Floats terms = exponential_or_zero(load_floats(scores + page * stride + i) - peak);
-                store_floats(scores + page * stride + i, terms);
                 sums += terms;
+                if (value_scales) terms *= load_floats(value_scales + page * NM_PAGE + i);
+                store_floats(scores + page * stride + i, terms);
             }
         states[r].sum = states[r].sum * shrinks[r] + reduce_sum(sums);
         scores += NM_PAGE;

@@ -101,10 +101,10 @@ INLINE Words quad_of(NmType type, Place at, int quad, int lift) {
 
 /* Q4_K and Q5_K keep eight 6-bit scales and eight 6-bit minimums in 12 bytes. `which` is 1 for a minimum, or else 0. */
 INLINE Floats six_bits(Place at, int which) {
-    const int index = at.sub_block % 4;
     const int own = 4 + 4 * which;
-    return to_floats(at.sub_block < 4 ? bits_at(at, own, index, 0, 6)
-                                      : bits_at(at, 12, index, 4 * which, 4) | (bits_at(at, own, index, 2, 6) & 48));
+    const Words four = at.sub_block < 4 ? plane(word_at(at, own), 0, 6, 0)
+                                        : plane(word_at(at, 12), 4 * which, 4, 0) | plane(word_at(at, own), 6, 2, 4);
+    return to_floats(four >> 8 * (at.sub_block % 4) & 255);
 }
 
 INLINE Scales without_minimum(Floats scale) { return (Scales){.scale = scale}; }

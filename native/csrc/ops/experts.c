@@ -24,12 +24,15 @@ static void fill_task(const void *argument, int begin, int end, void *scratch) {
                      row_at(&job->op->in, row), NM_BLOCK);
 }
 
+static const uint8_t *prepared_row(const Dispatch *job, int visit) {
+    return job->rows + job->visit_rows[visit] * job->row_bytes;
+}
+
 INLINE void gather_format(const Dispatch *job, const Chunk *chunk, Format format, uint8_t *scratch) {
     const size_t size = piece_bytes(format);
     const int pieces = piece_count(format, chunk->in.blocks);
     for (int row = 0; row < chunk->in.rows; row++) {
-        const uint8_t *prepared = job->rows + job->visit_rows[chunk->first_visit + row] * job->row_bytes;
-        const uint8_t *in = prepared + job->row.offsets[format];
+        const uint8_t *in = prepared_row(job, chunk->first_visit + row) + job->row.offsets[format];
         uint8_t *out = scratch + chunk->in.offsets[format] + row * size;
         job->runtime->kernels->copy_rows(in, size, pieces, size, out, chunk->in.rows * size);
     }
@@ -64,7 +67,8 @@ static void multiply_gate_and_up(const Dispatch *job, const Chunk *chunk, int in
         gate.next = chunk[1].expert->gate.data;
         up.next = chunk[1].expert->up.data;
     }
-    const bool is_single_stream = !is_bundled(job->runtime, &chunk->in, &gate) || job->runtime->reading.streams == 1;
+    const bool is_gate_bundled = is_bundled(job->runtime, &chunk->in, &gate);
+    const bool is_single_stream = !is_gate_bundled || job->runtime->reading.streams == 1;
     if (up.data && is_single_stream) {
         /* Each panel of up then comes between two panels of gate. */
         up.next = gate.next;
@@ -73,9 +77,14 @@ static void multiply_gate_and_up(const Dispatch *job, const Chunk *chunk, int in
         prefetch_start(&up);
     }
     if (is_first) prefetch_start(&gate);
-    if (is_first || index == 0) gather_rows(job, chunk, scratch);
-    bundle_multiply(bundle, &chunk->in, scratch, &gate, gate_tile(job, chunk, index, scratch));
-    if (up.data) bundle_multiply(bundle, &chunk->in, scratch, &up, (float *)scratch);
+
+    /* A single row is an operand as it was prepared. Tiles would read beyond its end. */
+    const bool is_in_place = is_gate_bundled && (!up.data || is_bundled(job->runtime, &chunk->in, &up));
+    if (!is_in_place && (is_first || index == 0)) gather_rows(job, chunk, scratch);
+    const Operand *operand = is_in_place ? &job->row : &chunk->in;
+    const uint8_t *memory = is_in_place ? prepared_row(job, chunk->first_visit) : scratch;
+    bundle_multiply(bundle, operand, memory, &gate, gate_tile(job, chunk, index, scratch));
+    if (up.data) bundle_multiply(bundle, operand, memory, &up, (float *)scratch);
 }
 
 /* Applies the activation to one panel. Whoever finishes the last panel of a piece rounds that piece for down. */

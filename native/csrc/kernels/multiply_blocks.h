@@ -1,6 +1,6 @@
 /* Quantised weights times int8 activations that have a scale for each block.
  *
- * One or two rows are bound by memory, and their weights go from the panel straight into the dot
+ * Where the rows fit one register tile, the weights go from the panel straight into the dot
  * products. For more rows, each block is unpacked once into L1, and then meets them all.
  * Every path adds a block by the same formula, so a row's result does not depend on the other rows of its step. */
 #pragma once
@@ -186,9 +186,9 @@ INLINE int vectors_for(int rows) {
     return smaller(PANEL_VECTORS, smaller(MOST_VECTORS, power_of_two_within(fit)));
 }
 
-/* Multiplies by a type whose quantisation blocks have 32 weights. The products take turns. */
-INLINE void multiply_blocks(NmType type, const Product *products, int count, int rows, int lead) {
-    const int vectors = vectors_for(rows);
+/* Multiplies one row by a type whose quantisation blocks have 32 weights. The products take turns. */
+INLINE void multiply_blocks(NmType type, const Product *products, int count, int lead) {
+    const int vectors = vectors_for(1);
     const int bytes = panel_bytes(type, 1);
     const int slice = bytes * vectors / PANEL_VECTORS;
     const int blocks = products->panel.blocks;
@@ -197,12 +197,12 @@ INLINE void multiply_blocks(NmType type, const Product *products, int count, int
         FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors)
             FOR_ROLLED (const Product *product = products; product < products + count; product++) {
                 RegisterTile work = {.type = type,
-                                     .rows = rows,
+                                     .rows = 1,
                                      .vectors = vectors,
                                      .at = {product->panel.data + offset, first * LANES, 0, NULL},
                                      .ahead = ahead_of(type, &product->panel, offset + first / vectors * slice, lead),
                                      .ahead_lines = divide_up(slice, CACHE_LINE)};
-                add_block(work, (const Int8Block *)product->operand + block * rows, product->tile + first * LANES);
+                add_block(work, (const Int8Block *)product->operand + block, product->tile + first * LANES);
             }
         offset += bytes;
     }
@@ -250,6 +250,26 @@ INLINE void multiply_sub_blocks(NmType type, const Product *products, int count,
     }
 }
 
+/* Multiplies rows that are few enough for one register tile. */
+INLINE void multiply_one_band(NmType type, const Panel *panel, const Int8Block *in, int rows, float *tile) {
+    const int vectors = vectors_for(rows);
+    const int bytes = panel_bytes(type, sub_blocks_of(type)) / sub_blocks_of(type);
+    const int slice = bytes * vectors / PANEL_VECTORS;
+    for (int block = 0; block < panel->blocks; block++) {
+        const Place at = place_of(type, panel, block, NULL);
+        const uint8_t *ahead = ahead_of(type, panel, (size_t)block * bytes, PREFETCH_BYTES);
+        FOR_ROLLED (int first = 0; first < PANEL_VECTORS; first += vectors) {
+            const RegisterTile work = {.type = type,
+                                       .rows = rows,
+                                       .vectors = vectors,
+                                       .at = further(at, first * LANES),
+                                       .ahead = ahead + first / vectors * slice,
+                                       .ahead_lines = divide_up(slice, CACHE_LINE)};
+            add_block(work, in + block * rows, tile + first * LANES);
+        }
+    }
+}
+
 /* Takes rows `height` at a time from `row` on. Returns the next row. */
 INLINE int add_bands(NmType type, const Codes *unpacked, const Int8Block *in, int rows, int row, int height,
                      float *tile) {
@@ -277,25 +297,41 @@ INLINE void multiply_unpacked(NmType type, const Panel *panel, const Int8Block *
     }
 }
 
-INLINE void multiply_quantised(NmType type, const Product *products, int count, int rows, int lead) {
-    const Panel panel = products->panel;
-    if (rows == 1 && sub_blocks_of(type) == 1) multiply_blocks(type, products, count, 1, lead);
-    else if (rows == 2 && sub_blocks_of(type) == 1) multiply_blocks(type, products, 1, 2, lead);
-    else if (rows == 1 && !is_coded(type)) multiply_sub_blocks(type, products, count, lead);
-    else multiply_unpacked(type, &panel, products->operand, rows, products->tile);
+INLINE void multiply_row(NmType type, const Product *products, int count, int lead) {
+    if (sub_blocks_of(type) == 1) multiply_blocks(type, products, count, lead);
+    else multiply_sub_blocks(type, products, count, lead);
 }
 
-#define MULTIPLY_FUNCTION(TYPE)                                                                                        \
-    static NOINLINE void multiply_##TYPE(const Product *products, int count, int rows, int lead) {                     \
-        multiply_quantised(TYPE, products, count, rows, lead);                                                         \
-    }
-EACH_QUANTISED_TYPE(MULTIPLY_FUNCTION)
+INLINE void multiply_few_rows(NmType type, Product product, int rows) {
+    FOR_UNROLLED (int height = 2; height <= INT8_ROWS; height++)
+        if (rows == height) multiply_one_band(type, &product.panel, product.operand, height, product.tile);
+}
 
-static void add_products(const Product *products, int count, int rows, int lead) {
-    switch (products->panel.type) {
-#define MULTIPLY_CASE(TYPE)                                                                                            \
-    case TYPE: multiply_##TYPE(products, count, rows, lead); break;
-        EACH_QUANTISED_TYPE(MULTIPLY_CASE)
-    default: __builtin_trap();
+/* Each of the three ways is a function of its own. In one large function, the compiler spills more registers. */
+#define FEW_ROWS_FUNCTIONS(TYPE)                                                                                       \
+    static void multiply_row_##TYPE(const Product *products, int count, int lead) {                                    \
+        multiply_row(TYPE, products, count, lead);                                                                     \
+    }                                                                                                                  \
+    static void multiply_few_##TYPE(const Product *product, int rows) { multiply_few_rows(TYPE, *product, rows); }
+#define MANY_ROWS_FUNCTION(TYPE)                                                                                       \
+    static void multiply_many_##TYPE(const Product *product, int rows) {                                               \
+        const Panel panel = product->panel;                                                                            \
+        multiply_unpacked(TYPE, &panel, product->operand, rows, product->tile);                                        \
     }
+EACH_PLAIN_TYPE(FEW_ROWS_FUNCTIONS)
+EACH_QUANTISED_TYPE(MANY_ROWS_FUNCTION)
+
+#define ROW_ENTRY(TYPE) [TYPE] = multiply_row_##TYPE,
+#define FEW_ENTRY(TYPE) [TYPE] = multiply_few_##TYPE,
+#define MANY_ENTRY(TYPE) [TYPE] = multiply_many_##TYPE,
+static void (*const for_one_row[NM_TYPES])(const Product *, int count, int lead) = {EACH_PLAIN_TYPE(ROW_ENTRY)};
+static void (*const for_few_rows[NM_TYPES])(const Product *, int rows) = {EACH_PLAIN_TYPE(FEW_ENTRY)};
+static void (*const for_many_rows[NM_TYPES])(const Product *, int rows) = {EACH_QUANTISED_TYPE(MANY_ENTRY)};
+
+/* A type with a codebook is always unpacked, because its look-ups take most of the time either way. */
+static void add_products(const Product *products, int count, int rows, int lead) {
+    const NmType type = products->panel.type;
+    if (is_coded(type) || rows > INT8_ROWS) for_many_rows[type](products, rows);
+    else if (rows > 1) for_few_rows[type](products, rows);
+    else for_one_row[type](products, count, lead);
 }

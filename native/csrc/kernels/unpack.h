@@ -47,7 +47,9 @@ INLINE Words nibbles(Place at, int offset, int quad, int to) {
 
 /* Reads a quad from a word whose bit i is the fifth bit of weight i. The product spreads four bits over four bytes. */
 INLINE Words fifth_bits(Place at, int offset, int quad, int lift) {
-    return (word_at(at, offset) >> 4 * quad & 15) * (0x02040810u << lift) & 0x10101010u << lift;
+    /* GCC would turn a factor that it can see into twice as many shifts and additions. */
+    const Words spreader = (Words)pinned((Ints)splat_word(0x02040810u << lift));
+    return (word_at(at, offset) >> 4 * quad & 15) * spreader & 0x10101010u << lift;
 }
 
 /* Reads a quad from 32 bytes, one for each weight, whose bits are divided among several sub-blocks. */

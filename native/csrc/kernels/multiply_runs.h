@@ -15,22 +15,23 @@ enum { FOLD_ROWS = 8 };   /* Folding a run takes about as long as multiplying it
 /* Rounds `blocks` blocks to bytes under one scale. A value that is not finite makes the scale NaN. */
 INLINE RowScale quantise_blocks(const float *in, size_t in_stride, int blocks, int8_t *out) {
     Floats peaks = {0};
-    Floats totals = {0};
+    Words spoiled = {0}; /* The loops add no floats, because each such addition would wait for the one before. */
     for (int b = 0; b < blocks; b++)
         FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) {
             const Floats values = load_floats(in + b * in_stride + i);
             peaks = greater(peaks, magnitude(values));
-            totals += values * 0.0f;
+            spoiled |= (Words)(values * 0.0f);
         }
     const float scale = reduce_max(peaks) * (1.0f / INT8_MAX);
     const float inverse = scale > 1e-30f ? 1 / scale : 0;
+    Words totals = {0};
     for (int b = 0; b < blocks; b++)
         FOR_UNROLLED (int i = 0; i < NM_BLOCK; i += LANES) {
             const Ints bytes = nearest(load_floats(in + b * in_stride + i) * inverse);
             store_bytes(out + b * NM_BLOCK + i, bytes);
-            totals += to_floats((Words)bytes);
+            totals += (Words)bytes;
         }
-    const float total = reduce_sum(totals);
+    const float total = reduce_sum(to_floats(totals) + (Floats)spoiled);
     return isnan(total) ? (RowScale){NAN, 0} : (RowScale){scale, -BYTE_BIAS * (int32_t)total};
 }
 

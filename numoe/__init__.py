@@ -7,7 +7,7 @@ from numoe.errors import BusyError, InputError, NumoeError, UnavailableError
 if TYPE_CHECKING:
     from numoe.client import Client
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["BusyError", "Client", "InputError", "NumoeError", "UnavailableError"]
 
 

@@ -1,4 +1,4 @@
-# From the project's root: docker build -f deploy/docker/Dockerfile -t numoe:0.1.0 .
+# From the project's root: docker build -f deploy/docker/Dockerfile -t numoe:0.2.0 .
 # The image runs on any CPU of its architecture, and chooses its kernels when it starts.
 FROM python:3.11-bookworm AS build
 COPY . /source

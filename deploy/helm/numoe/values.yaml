@@ -1,5 +1,5 @@
 # No image is published. Build deploy/docker/Dockerfile, and push it to your own registry.
-image: numoe:0.1.0
+image: numoe:0.2.0
 
 # As in a deployment file. A path is inside the volume at /models.
 model:

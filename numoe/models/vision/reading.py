@@ -74,11 +74,15 @@ def _read_folder(stored: Checkpoint) -> tuple[type[Encoder], Sizes, Checkpoint]:
 
 def _processor_of(folder: Path) -> Settings:
     values: dict[str, Any] = {}
-    if (folder / "preprocessor_config.json").exists():
-        values |= read_json(folder / "preprocessor_config.json")
-    if (folder / "processor_config.json").exists():
-        values |= Settings(read_json(folder / "processor_config.json"), folder).get("image_processor", dict, {})
-    return Settings(values, folder)
+    source = folder / "preprocessor_config.json"  # Errors name this file.
+    if source.exists():
+        values |= read_json(source)
+    newer = folder / "processor_config.json"
+    section = Settings(read_json(newer), newer).get("image_processor", dict, {}) if newer.exists() else {}
+    if section:
+        values |= section
+        source = newer
+    return Settings(values, source)
 
 
 def _gguf_name(name: str, names: Mapping[str, str]) -> str:
@@ -117,16 +121,18 @@ def _read_mmproj(path: Path) -> tuple[type[Encoder], Sizes, Checkpoint]:
 
 
 def _with_colours(sizes: Sizes, keys: Settings) -> Sizes:
-    def of_each_colour(key: str) -> tuple[float, ...]:
-        given = keys.unchecked(key) or sizes.mean
-        values = tuple(
-            given.numbers() if isinstance(given, Array) else given if isinstance(given, list | tuple) else ()
-        )
+    def of_each_colour(key: str, default: tuple[float, ...]) -> tuple[float, ...]:
+        given = keys.unchecked(key) or default
+        if isinstance(given, Array):
+            given = list(given.numbers())
+        values = tuple(given) if isinstance(given, list | tuple) else ()
         if len(values) != COLOURS or not all(type(value) in (int, float) and 0 <= value <= 255 for value in values):
             raise InputError(f"{keys.where}: {key} should be three numbers from 0 to 255.")
         return values
 
-    return replace(sizes, mean=of_each_colour("image_mean"), deviation=of_each_colour("image_std"))
+    return replace(
+        sizes, mean=of_each_colour("image_mean", sizes.mean), deviation=of_each_colour("image_std", sizes.deviation)
+    )
 
 
 def _check_sizes(sizes: Sizes, model: LanguageModel, path: Path) -> None:

@@ -51,7 +51,8 @@ class CommandLine:
             elif word[2:].isdigit() and self._parser.takes_value(word[:2]):  # An example is -t8.
                 flags.append(Flag(word[:2], (word[2:],)))
             elif _looks_like_a_flag(word):
-                self._add_problem(self._unknown(name))
+                if len(self._problems) < _MOST_PROBLEMS:  # Looking for a similar flag is slow.
+                    self._add_problem(self._unknown(name))
                 while rest and not _looks_like_a_flag(rest[0]):
                     rest.popleft()
             else:
@@ -112,7 +113,7 @@ class CommandLine:
 
     def report(self) -> None:
         """Raises all the problems together, or else names the options that change nothing."""
-        problems = list(self._problems)[:_MOST_PROBLEMS]
+        problems = list(self._problems)
         if problems:
             separator = "\n  " if len(problems) > 1 else " "
             raise InputError(f"{separator.join(problems)}{separator}See `numoe {self._command} --help`.")
@@ -120,7 +121,8 @@ class CommandLine:
             log.info("%s %s nothing here.", ", ".join(self._idle), "changes" if len(self._idle) == 1 else "change")
 
     def _add_problem(self, problem: str) -> None:
-        self._problems[problem] = None
+        if len(self._problems) < _MOST_PROBLEMS:
+            self._problems[problem] = None
 
     def _is_known(self, name: str) -> bool:
         return self._parser.knows(name) or bool(self._rows_for(name))

@@ -8,7 +8,7 @@ from numoe.errors import InputError
 from numoe_orchestrator.cli.overrides import whole_deployment, with_flags
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.config.model_list import find_name, listed_deployments, short_name_of
-from numoe_orchestrator.service.applying import keys_changed_by_flags
+from numoe_orchestrator.service.applied_deployment import keys_changed_by_flags
 from numoe_orchestrator.service.setup import Offer, name_of
 
 # These flags, named by their destinations, fit only one model. Among several models, they apply to the model of -m.

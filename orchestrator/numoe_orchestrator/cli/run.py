@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 def main(args: Namespace) -> None:
     prompt = _text_of(args.prompt, args.prompt_file, args.escape)
+    if prompt == "" and args.prompt_file:
+        raise InputError(f"{args.prompt_file} is empty.")
     if prompt == "" or (prompt is None and args.json):
         raise InputError("Give a prompt with -p TEXT.")
     system_prompt = _text_of(args.system_prompt, args.system_prompt_file, args.escape)

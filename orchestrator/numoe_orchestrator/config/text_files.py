@@ -1,6 +1,7 @@
 """Reads text files as people save them."""
 
 import codecs
+import re
 from pathlib import Path
 
 from numoe.errors import InputError
@@ -29,4 +30,4 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 def read_prompt_text(path: Path, max_bytes: int) -> str:
     """Reads a text for a model, as llama.cpp does: line ends become line feeds, and a last line end is dropped."""
-    return read_text(path, max_bytes).replace("\r\n", "\n").removesuffix("\n")
+    return re.sub(r"\r\n?", "\n", read_text(path, max_bytes)).removesuffix("\n")

@@ -33,6 +33,10 @@ class _Follower(NamedTuple):
     timeline: Timeline
 
 
+def timed_out(seconds: float) -> DeadlineError:
+    return DeadlineError(f"The request took more than the service's limit of {seconds:g} s.")
+
+
 class Engine:
     """Runs a lane for each host, so that all can work at once. A lane is a loop that keeps one batch in flight."""
 
@@ -140,7 +144,7 @@ class Engine:
     def _time_out(self, sequences: Collection[Sequence], seconds: float) -> None:
         for sequence in sequences:
             if not sequence.finish_reason:
-                sequence.fail(DeadlineError(f"The request took more than the service's limit of {seconds:g} s."))
+                sequence.fail(timed_out(seconds))
             self._followers[sequence].advanced.set()
         self.reschedule()
 

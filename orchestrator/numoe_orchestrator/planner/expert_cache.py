@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from numoe.limits import divide_up
+from numoe.limits import GPU_WORD_BYTES, divide_up
 from numoe.plan import EXPERTS
 from numoe_orchestrator.planner.pins import WorkerGroup
 from numoe_orchestrator.planner.problem import Problem
-
-_WORD_BYTES = 4  # A GPU copies whole words.
 
 
 def first_cached_experts(
@@ -35,7 +33,7 @@ def _cacheable(problem: Problem, layer: int, gpu: int, groups: Sequence[WorkerGr
     """Returns a block's experts that are on the CPU, the most used first. If another GPU has some, it returns none."""
     model = problem.model
     tensors = [model.checkpoint.tensors[name] for name in model.module_shapes(EXPERTS, layer)]
-    has_whole_words = all(tensor.held_bytes // model.experts % _WORD_BYTES == 0 for tensor in tensors)
+    has_whole_words = all(tensor.held_bytes // model.experts % GPU_WORD_BYTES == 0 for tensor in tensors)
     others = {worker for group in groups if group != (gpu,) for worker in group}
     if not has_whole_words or not others.issubset(problem.workers.cpus):
         return []

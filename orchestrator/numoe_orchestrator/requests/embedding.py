@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from numoe.checkpoint.contents import float_columns
 from numoe.checkpoint.stamps import check_unchanged
-from numoe.errors import DeadlineError, InputError, NumoeError, UnsupportedError
+from numoe.errors import InputError, NumoeError, UnsupportedError
 from numoe.models.model import CLASSIFIER, LanguageModel
 from numoe.v1 import inference_pb2 as pb
-from numoe_orchestrator.engine.engine import Engine, Timeline
+from numoe_orchestrator.engine.engine import Engine, Timeline, timed_out
 from numoe_orchestrator.engine.kv_cache.prefix_keys import PrefixKeys
 from numoe_orchestrator.engine.policies.pooling import Pooling
 from numoe_orchestrator.engine.sequence import Sequence
@@ -135,9 +135,8 @@ class Embedder:
                 for start in range(0, len(texts), _INPUTS_AT_ONCE):
                     groups.append(await self._pool_together(texts[start : start + _INPUTS_AT_ONCE], caller))
         except TimeoutError:
-            raise DeadlineError(
-                f"The request took more than the service's limit of {self._timeout_seconds:g} s."
-            ) from None
+            assert self._timeout_seconds
+            raise timed_out(self._timeout_seconds) from None
         vectors = np.concatenate(groups)
         if not np.isfinite(vectors).all():
             raise NumoeError("The model's hidden states are not numbers. Its weights may be damaged.")

@@ -29,7 +29,8 @@ def size_of(data: bytes, name: str) -> Size:
 def pictures_of(data: bytes, name: str, layout: Layout) -> list[bytes]:
     """Returns each picture's pixels."""
     with _opened(data, name) as stored:
-        image = _as_rgb(ImageOps.exif_transpose(stored))
+        ImageOps.exif_transpose(stored, in_place=True)
+        image = _as_rgb(stored)
     for size in layout.sizes:
         image = image.resize(size, _FILTERS[layout.filter])
     side = layout.tile
@@ -62,9 +63,17 @@ def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    """What is transparent becomes white."""
+    """What is transparent becomes white. A large image is not copied without need, since a copy may take 256 MiB."""
     if image.mode.startswith("I"):  # Converting would cut such greys off at 255.
         image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
     if not image.has_transparency_data:
-        return image.convert("RGB")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+        return _in_mode(image, "RGB")
+    with_alpha = _in_mode(image, "RGBA")
+    on_white = Image.new("RGB", image.size, "white")
+    on_white.paste(with_alpha, mask=with_alpha)
+    return on_white
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    image.load()
+    return image if image.mode == mode else image.convert(mode)

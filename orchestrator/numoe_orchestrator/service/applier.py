@@ -8,7 +8,7 @@ from numoe.errors import BusyError, InputError
 from numoe_orchestrator.config.deployment import Deployment
 from numoe_orchestrator.config.expert_profile import Profile
 from numoe_orchestrator.engine.engine import Engine
-from numoe_orchestrator.service import applying
+from numoe_orchestrator.service import applied_deployment
 from numoe_orchestrator.service.arrangement import Arrangement
 from numoe_orchestrator.service.setup import Setup
 from numoe_orchestrator.service.supervisor import Supervisor
@@ -31,12 +31,12 @@ class Applier:
 
     def flag_keys_after(self, asked: Deployment | None) -> frozenset[str]:
         """Returns the keys that flags still decide after a move, which are those that `asked` does not state."""
-        return self.flag_keys - applying.stated_keys(asked) if asked else self.flag_keys
+        return self.flag_keys - applied_deployment.stated_keys(asked) if asked else self.flag_keys
 
     def deployment_for(self, asked: Deployment | None) -> Deployment:
         """Returns what the deployment in force becomes."""
         current = self._supervisor.arrangement.deployment
-        return applying.merged(current, asked, self.flag_keys) if asked else current
+        return applied_deployment.merged(current, asked, self.flag_keys) if asked else current
 
     async def rehearse(self, asked: Deployment | None, new_counts: Profile | None) -> Arrangement:
         """Returns what `apply` would move to."""

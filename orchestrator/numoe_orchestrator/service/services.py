@@ -18,7 +18,7 @@ from numoe_orchestrator.engine.turns import Turns
 from numoe_orchestrator.planner.description import moves_between
 from numoe_orchestrator.planner.workers import remote_workers
 from numoe_orchestrator.requests.observer import RequestObserver
-from numoe_orchestrator.service import applying
+from numoe_orchestrator.service import applied_deployment
 from numoe_orchestrator.service.arrangement import fits_beside
 from numoe_orchestrator.service.service import Service, cancel_and_wait
 from numoe_orchestrator.service.setup import Setup, name_of
@@ -100,7 +100,7 @@ class Services:
         return asked, counts
 
     def _is_another_model(self, asked: Deployment) -> bool:
-        return applying.is_another_model(self.current.supervisor.arrangement.deployment, asked)
+        return applied_deployment.is_another_model(self.current.supervisor.arrangement.deployment, asked)
 
     def _plan_other_model(self, asked: Deployment) -> Setup:
         old = self.current

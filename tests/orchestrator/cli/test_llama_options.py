@@ -13,6 +13,7 @@ from numoe.errors import InputError
 from numoe_orchestrator.cli.flags import parse, parser_for
 from numoe_orchestrator.cli.llama_manual import tables
 from numoe_orchestrator.cli.llama_options import OPTIONS
+from numoe_orchestrator.config.text_files import read_prompt_text
 from tests.support import builds
 from tests.support.processes import ANY_PORTS, numoe, numoe_json, refusal, serving, start
 from tests.support.scripted import call, said_everywhere, write_scripted
@@ -118,6 +119,14 @@ def test_f_says_that_it_is_no_prompt(model, tmp_path):
     (tmp_path / "prompt.txt").write_text("Once upon a time\n")
     assert "--prompt-file" in refusal("run", "-m", model, "-f", tmp_path / "prompt.txt")
     assert numoe_json("run", "-m", model, "--prompt-file", tmp_path / "prompt.txt", "--temp", 0)["text"] == "Good day"
+    (tmp_path / "prompt.txt").write_text("\n")
+    assert "prompt.txt is empty" in refusal("run", "-m", model, "--prompt-file", tmp_path / "prompt.txt")
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
+def test_a_prompts_line_ends_become_line_feeds(tmp_path, line_end):
+    (tmp_path / "prompt.txt").write_bytes(b"one\n\ntwo\n".replace(b"\n", line_end))
+    assert read_prompt_text(tmp_path / "prompt.txt", 100) == "one\n\ntwo"
 
 
 def test_bench_takes_llama_benchs_lists_and_prints_its_formats(model):

@@ -3,7 +3,7 @@
 from numoe_orchestrator.config.deployment import Deployment, load_deployment
 from numoe_orchestrator.config.deployment_writer import deployment_text
 from numoe_orchestrator.config.yaml_file import parse
-from numoe_orchestrator.service.applying import keys_changed_by_flags, merged
+from numoe_orchestrator.service.applied_deployment import keys_changed_by_flags, merged
 from tests.support.faults import ADMIN
 from tests.support.processes import numoe_json, serving
 

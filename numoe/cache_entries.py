@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-HEADER = b"numoe cache 3\n"  # Raise the number when a part's bytes change their meaning.
+HEADER = b"numoe cache 2\n"  # Raise the number when a part's bytes change their meaning.
 _CHECKSUM_BYTES = 4
 
 

@@ -53,10 +53,8 @@ typedef struct {
     /* Both are NULL for a format that the instruction set does not use. INT16 takes F16 panels that have `later`. */
     Prepare *prepare[FORMATS];
     Multiply *multiply[FORMATS];
-    /* These three go with INT16, and take one head's part of a page. A token's value is rounded after its key. */
-    void (*round_key)(const float *key, int blocks, int token, uint8_t *keys);
-    void (*round_value)(const float *value, int blocks, int token, uint8_t *keys, uint8_t *values);
-    void (*read_value_scales)(const uint8_t *keys, float *scales);
+    /* This goes with INT16. It writes `blocks` blocks of one key as a column of a panel that `is_rounded`. */
+    void (*round_key)(const float *key, int blocks, int column, uint8_t *panel);
     const Folder *folders; /* There is one for each type, or none if the instruction set takes INT8_BLOCKS. */
     NmReading reading;     /* This holds until something better has been timed. */
     /* Computes up to NM_MAX_STREAMS products of one row each. Their panels have one depth and one type, which has no
@@ -108,10 +106,9 @@ typedef struct {
     /* Adds row r of a tile, times weights[r], to row targets[r] of another tile. */
     void (*scatter)(const float *tile, int rows, const int32_t *targets, const float *weights, float *out);
 
-    /* Does one step of an online softmax. Replaces the scores, a tile for each page, by exp(score - maximum) times
-     * their tokens' `value_scales`, if there are any. Writes the factors by which the rows' earlier terms shrink to
-     * `shrinks`, which has room for a multiple of NM_BLOCK. */
-    void (*softmax)(float *scores, int rows, int pages, const float *value_scales, Softmax *states, float *shrinks);
+    /* Does one step of an online softmax. Replaces the scores, a tile for each page, by exp(score - maximum). Writes
+     * the factors by which the rows' earlier terms shrink to `shrinks`, which has room for a multiple of NM_BLOCK. */
+    void (*softmax)(float *scores, int rows, int pages, Softmax *states, float *shrinks);
 
     /* These two measure the machine. The second returns how many multiply-adds it did. */
     void (*read_streams)(const uint8_t *data, size_t bytes, int streams);

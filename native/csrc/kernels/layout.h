@@ -82,8 +82,7 @@ typedef struct {
      * `later_bytes` are fetched from later[b]. */
     const uint8_t *const *later;
     int later_bytes;
-    /* An F16 panel of the cache may have 16-bit integers in place of halves. multiply_int16.h has their forms. */
-    enum { HALVES, ROUNDED_KEYS, ROUNDED_VALUES } holds;
+    bool is_rounded; /* The panel has keys as 16-bit integers in place of halves. multiply_int16.h has their form. */
 } Panel;
 
 INLINE int panel_count(const NmMatrix *matrix) { return divide_up(matrix->columns, NM_PANEL); }

@@ -4,13 +4,9 @@
  * weight becomes WEIGHT_RANGE, and a row's magnitudes add up to ROW_RANGE at most, so no sum overflows.
  * The rounding is about that of the halves in the cache.
  *
- * An ordinary cache of halves is rounded once, as each token is stored. Other caches are rounded for each product.
- * A stored scale is a power of two. Its exponent takes the 6 bits that two 13-bit weights leave of a word:
- *
- *   pair 0 of each stretch of a key   | the stretch's exponent | weight 16 | weight 0 |
- *   pair 1 of a key's first stretch   | the value's exponent   | weight 17 | weight 1 |
- *
- * A value is an input and not a column. So its scale goes into the rows, which are the softmax's terms.
+ * A key is a column, so it is rounded once, when it is stored. Its scale is a power of two, and shares a word with the
+ * stretch's first pair: 6 bits of exponent, and then 13 bits for each weight. Values are rounded for each product.
+ * Rounding them once would need one scale for each token, and a small column would vanish beside a large one.
  *
  * An instruction set that gains from this defines pair_add, join_shorts, greater_shorts and HAS_PAIR_ADD. */
 #pragma once
@@ -67,81 +63,48 @@ static void prepare_int16(const float *in, size_t in_stride, int blocks, void *o
     }
 }
 
-enum { WEIGHT_BITS = 13, WEIGHT_MASK = (1 << WEIGHT_BITS) - 1, EXPONENT_SHIFT = 2 * WEIGHT_BITS };
-enum { KEY_EXPONENT_PAIR, VALUE_EXPONENT_PAIR, NARROW_PAIRS };
-enum { LOWEST_STORED_EXPONENT = 127 - 40 }; /* This has a float's bias. */
+enum { KEY_BITS = 13, KEY_MASK = (1 << KEY_BITS) - 1 };
+enum { LOWEST_KEY_EXPONENT = 127 - 40 }; /* This has a float's bias. */
 enum { NOT_A_NUMBER = 63 };
 
-/* Returns how far the exponent of the scale for these blocks is above the lowest. */
-INLINE uint32_t exponent_for(const float *in, int blocks) {
+/* Returns how far the scale's exponent is above the lowest. */
+INLINE int key_exponent(const float *key, int blocks) {
     Floats peaks = {0};
     Floats spoiled = {0};
     for (int i = 0; i < blocks * NM_BLOCK; i += LANES) {
-        peaks = greater(peaks, magnitude(load_floats(in + i)));
-        spoiled += load_floats(in + i) * 0.0f;
+        peaks = greater(peaks, magnitude(load_floats(key + i)));
+        spoiled += load_floats(key + i) * 0.0f;
     }
     const Floats least_scale = splat(reduce_max(peaks) * (1.0f / WEIGHT_RANGE) + reduce_sum(spoiled));
-    const int exponent = (((Words)least_scale)[0] >> 23 & 0xFF) + 1 - LOWEST_STORED_EXPONENT;
+    const int exponent = (((Words)least_scale)[0] >> 23 & 0xFF) + 1 - LOWEST_KEY_EXPONENT;
     return smaller(larger(exponent, 0), NOT_A_NUMBER);
 }
 
-INLINE Floats scales_for(Words exponents) {
-    const Words powers = (exponents + LOWEST_STORED_EXPONENT) << 23;
+INLINE Floats key_scales(Words exponents) {
+    const Words powers = (exponents + LOWEST_KEY_EXPONENT) << 23;
     return select_lanes(exponents == NOT_A_NUMBER, splat(NAN), (Floats)powers);
 }
 
-/* These two move a pair's weights together to make room for an exponent, and apart again. */
-INLINE uint32_t narrowed(uint32_t pair) { return (pair >> 16 & WEIGHT_MASK) << WEIGHT_BITS | (pair & WEIGHT_MASK); }
-
-INLINE Words widened(Words pairs) {
-    const Ints low = (Ints)(pairs << (32 - WEIGHT_BITS)) >> (32 - WEIGHT_BITS);
-    const Ints high = (Ints)(pairs << (32 - 2 * WEIGHT_BITS)) >> (32 - WEIGHT_BITS);
-    return join_shorts((Words)low, (Words)high);
-}
-
-static void round_key(const float *key, int blocks, int token, uint8_t *keys) {
-    Word *out = (Word *)keys + token;
+static void round_key(const float *key, int blocks, int column, uint8_t *panel) {
+    Word *out = (Word *)panel + column;
     for (int first = 0; first < blocks; first += STRETCH_BLOCKS) {
         const int end = smaller(blocks, first + STRETCH_BLOCKS);
-        const uint32_t exponent = exponent_for(key + first * NM_BLOCK, end - first);
-        const Floats inverse = 1.0f / scales_for(splat_word(exponent));
+        const uint32_t exponent = key_exponent(key + first * NM_BLOCK, end - first);
+        const Floats inverse = 1.0f / key_scales(splat_word(exponent));
         for (int b = first; b < end; b++)
             FOR_UNROLLED (int i = 0; i < PAIRS; i += LANES) {
                 const float *at = key + b * NM_BLOCK + i;
                 const Words pairs = pairs_of(load_floats(at), load_floats(at + PAIRS), inverse);
                 FOR_UNROLLED (int lane = 0; lane < LANES; lane++) out[(b * PAIRS + i + lane) * NM_PANEL] = pairs[lane];
             }
-        Word *stretch = out + first * PAIRS * NM_PANEL;
-        FOR_UNROLLED (int i = 0; i < NARROW_PAIRS; i++) stretch[i * NM_PANEL] = narrowed(stretch[i * NM_PANEL]);
-        stretch[KEY_EXPONENT_PAIR * NM_PANEL] |= exponent << EXPONENT_SHIFT;
+        Word *shared = &out[first * PAIRS * NM_PANEL];
+        *shared = exponent << 2 * KEY_BITS | (*shared >> 16 & KEY_MASK) << KEY_BITS | (*shared & KEY_MASK);
     }
-}
-
-static void round_value(const float *value, int blocks, int token, uint8_t *keys, uint8_t *values) {
-    const uint32_t exponent = exponent_for(value, blocks);
-    const Floats inverse = 1.0f / scales_for(splat_word(exponent));
-    ((Word *)keys)[VALUE_EXPONENT_PAIR * NM_PANEL + token] |= exponent << EXPONENT_SHIFT;
-    for (int b = 0; b < blocks; b++)
-        FOR_UNROLLED (int column = 0; column < NM_PANEL; column += LANES) {
-            Word *out = (Word *)values + (b * PAIRS + token % PAIRS) * NM_PANEL + column;
-            const Words old = load_words(out);
-            const Words rounded =
-                (Words)multiply_add(load_floats(value + b * NM_BLOCK + column), inverse, splat(ROUNDING_ADDEND));
-            store_words(out, token < PAIRS ? join_shorts(rounded, old >> 16) : join_shorts(old, rounded));
-        }
-}
-
-static void read_value_scales(const uint8_t *keys, float *scales) {
-    const Word *pairs = (const Word *)keys + VALUE_EXPONENT_PAIR * NM_PANEL;
-    FOR_UNROLLED (int token = 0; token < NM_PAGE; token += LANES)
-        store_floats(scales + token, scales_for(load_words(pairs + token) >> EXPONENT_SHIFT));
 }
 
 typedef struct {
     Words rounded[STRETCH_BLOCKS][PAIRS][PANEL_VECTORS];
-    /* Each block's pairs lie in `rounded` or in the cache. Its first NARROW_PAIRS may lie apart from the others. */
-    const Word *pairs[STRETCH_BLOCKS];
-    const Word *first_pairs[STRETCH_BLOCKS];
+    const Word *pairs; /* They lie in `rounded` or in the cache, but the first pair is always in `rounded`. */
     Floats scales[PANEL_VECTORS];
     int blocks;
     Lookahead later[STRETCH_BLOCKS];
@@ -170,6 +133,7 @@ INLINE void round_stretch(const Panel *panel, int first, Stretch *restrict stret
     enum { TURN_PAIRS = PAIRS / ROUNDING_TURNS };
     Words peaks[HALF_VECTORS] = {0};
     Floats inverses[PANEL_VECTORS];
+    stretch->pairs = (const Word *)stretch->rounded;
     find_peaks(panel, first, stretch, peaks);
     FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++) {
         Floats peak = load_halves((const uint8_t *)peaks + v * LANES * sizeof(uint16_t));
@@ -178,7 +142,6 @@ INLINE void round_stretch(const Panel *panel, int first, Stretch *restrict stret
     }
     for (int b = 0; b < stretch->blocks; b++) {
         const uint8_t *block = float_block(NM_F16, panel, first + b);
-        stretch->pairs[b] = stretch->first_pairs[b] = (const Word *)stretch->rounded[b];
         FOR_ROLLED (int start = 0; start < PAIRS; start += TURN_PAIRS) {
             fetch_lines(&stretch->later[b], stretch->lines);
             FOR_UNROLLED (int i = start; i < start + TURN_PAIRS; i++)
@@ -190,23 +153,15 @@ INLINE void round_stretch(const Panel *panel, int first, Stretch *restrict stret
     }
 }
 
-/* Values that are rounded already are read where they lie. */
-INLINE void open_values(const Panel *panel, int first, Stretch *restrict stretch) {
-    for (int b = 0; b < stretch->blocks; b++)
-        stretch->pairs[b] = stretch->first_pairs[b] = (const Word *)float_block(NM_F16, panel, first + b);
-    FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++) stretch->scales[v] = splat(1);
-}
-
-/* So are such keys, apart from the pairs that have the exponents. */
+/* Keys are rounded already, and are read where they lie. Only their first pair has to be taken apart. */
 INLINE void open_keys(const Panel *panel, int first, Stretch *restrict stretch) {
-    open_values(panel, first, stretch);
-    const Word *narrow = stretch->pairs[0];
-    stretch->first_pairs[0] = (const Word *)stretch->rounded[0];
+    stretch->pairs = (const Word *)float_block(NM_F16, panel, first);
     FOR_UNROLLED (int v = 0; v < PANEL_VECTORS; v++) {
-        FOR_UNROLLED (int i = 0; i < NARROW_PAIRS; i++)
-            stretch->rounded[0][i][v] = widened(load_words(narrow + i * NM_PANEL + v * LANES));
-        const Words exponents = load_words(narrow + KEY_EXPONENT_PAIR * NM_PANEL + v * LANES) >> EXPONENT_SHIFT;
-        stretch->scales[v] = scales_for(exponents);
+        const Words shared = load_words(stretch->pairs + v * LANES);
+        const Ints low = (Ints)(shared << (32 - KEY_BITS)) >> (32 - KEY_BITS);
+        const Ints high = (Ints)(shared << (32 - 2 * KEY_BITS)) >> (32 - KEY_BITS);
+        stretch->rounded[0][0][v] = join_shorts((Words)low, (Words)high);
+        stretch->scales[v] = key_scales(shared >> 2 * KEY_BITS);
     }
 }
 
@@ -221,10 +176,10 @@ INLINE void multiply_stretch(Stretch *stretch, const Int16Block *in, int all_row
                              bool accumulate) {
     Ints sums[PAIR_ROWS][PANEL_VECTORS] = {0};
     for (int b = 0; b < stretch->blocks; b++) {
-        const Word *block = stretch->pairs[b];
+        const Word *block = stretch->pairs + b * PAIRS * NM_PANEL;
         FOR_UNROLLED (int i = 0; i < PAIRS; i++) {
             if (i % (PAIRS / turns_of(rows)) == 0) fetch_lines(&stretch->later[b], stretch->lines);
-            const Word *pairs = (i < NARROW_PAIRS ? stretch->first_pairs[b] : block) + i * NM_PANEL;
+            const Word *pairs = i == 0 && b == 0 ? (const Word *)stretch->rounded : block + i * NM_PANEL;
             FOR_UNROLLED (int r = 0; r < rows; r++) {
                 Words values = splat_word(in[b * all_rows + r].pairs[i]);
                 FOR_UNROLLED (int v = 0; v < pair_vectors(rows); v++)
@@ -253,15 +208,14 @@ INLINE int multiply_stretch_bands(Stretch *stretch, const Int16Block *in, int ro
 static void multiply_int16(const Panel *panel, const void *operand, int rows, float *tile, bool accumulate) {
     const int tile_turns = larger(turns_of(rows), rows / PAIR_ROWS * (PANEL_VECTORS / FLOAT_VECTORS));
     Stretch stretch;
-    const int turns = tile_turns + (panel->holds == HALVES ? 1 + ROUNDING_TURNS : 0);
+    const int turns = tile_turns + (panel->is_rounded ? 0 : 1 + ROUNDING_TURNS);
     stretch.lines = divide_up(panel->later_bytes, turns * CACHE_LINE);
     for (int first = 0; first < panel->blocks; first += STRETCH_BLOCKS) {
         const Int16Block *in = (const Int16Block *)operand + first * rows;
         stretch.blocks = smaller(STRETCH_BLOCKS, panel->blocks - first);
         for (int b = 0; b < stretch.blocks; b++)
             stretch.later[b] = (Lookahead){panel->later[first + b], panel->later[first + b] + panel->later_bytes};
-        if (panel->holds == ROUNDED_KEYS) open_keys(panel, first, &stretch);
-        else if (panel->holds == ROUNDED_VALUES) open_values(panel, first, &stretch);
+        if (panel->is_rounded) open_keys(panel, first, &stretch);
         else round_stretch(panel, first, &stretch);
         int row = multiply_stretch_bands(&stretch, in, rows, 0, PAIR_ROWS, tile, accumulate);
         if (PAIR_ROWS > 4) row = multiply_stretch_bands(&stretch, in, rows, row, 4, tile, accumulate);

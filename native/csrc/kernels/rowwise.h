@@ -279,7 +279,7 @@ static void scatter(const float *tile, int rows, const int32_t *targets, const f
 }
 
 /* Makes two passes over the rows, so that one row's reductions overlap the next one's work. */
-static void softmax(float *scores, int rows, int pages, const float *value_scales, Softmax *states, float *shrinks) {
+static void softmax(float *scores, int rows, int pages, Softmax *states, float *shrinks) {
     const size_t stride = rows * NM_PAGE;
     for (int r = 0; r < rows; r++) {
         Floats peaks[2] = {splat(states[r].maximum), splat(states[r].maximum)};
@@ -297,9 +297,8 @@ static void softmax(float *scores, int rows, int pages, const float *value_scale
         for (int page = 0; page < pages; page++)
             FOR_UNROLLED (int i = 0; i < NM_PAGE; i += LANES) {
                 Floats terms = exponential_or_zero(load_floats(scores + page * stride + i) - peak);
-                sums += terms;
-                if (value_scales) terms *= load_floats(value_scales + page * NM_PAGE + i);
                 store_floats(scores + page * stride + i, terms);
+                sums += terms;
             }
         states[r].sum = states[r].sum * shrinks[r] + reduce_sum(sums);
         scores += NM_PAGE;

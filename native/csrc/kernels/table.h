@@ -47,8 +47,6 @@ const Kernels KERNELS = {
     .prepare[INT16] = prepare_int16,
     .multiply[INT16] = multiply_int16,
     .round_key = round_key,
-    .round_value = round_value,
-    .read_value_scales = read_value_scales,
 #endif
     .reading = {.streams = READ_STREAMS, .lead = 0},
     .multiply_together = multiply_together,

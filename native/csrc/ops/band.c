@@ -117,18 +117,6 @@ static void mask_unseen(const BandWork *work, const Span *span) {
     }
 }
 
-static void take_softmax(const BandWork *work, const Span *span, Softmax *states, float *shrinks) {
-    const NmRuntime *runtime = work->attention->runtime;
-    const bool has_scales = has_rounded_values(runtime, span->cache);
-    float value_scales[span->count][NM_PAGE];
-    if (has_scales)
-        for (int page = 0; page < span->count; page++)
-            runtime->kernels->read_value_scales(cached_keys(span->cache, span->pages[page], span->head),
-                                                value_scales[page]);
-    runtime->kernels->softmax(work->scores, work->rows, span->count, has_scales ? value_scales[0] : NULL, states,
-                              shrinks);
-}
-
 static void shrink_sums(const BandWork *work, const float *shrinks, float *sums) {
     for (int row = 0; row < work->rows; row++) {
         if (shrinks[row] == 1) continue;
@@ -140,11 +128,9 @@ static void shrink_sums(const BandWork *work, const float *shrinks, float *sums)
 static void weigh_values(const BandWork *work, const Span *span, float *sums, bool accumulate) {
     const Attention *attention = work->attention;
     const NmRuntime *runtime = attention->runtime;
-    /* Values that are rounded only now share a scale over the span's tokens. In a band's own span, that scale would
-     * depend on the later tokens. */
+    /* Integers share a scale over the span's tokens. In a band's own span, that would depend on the later ones. */
     const bool is_own = span->first / attention->span_pages == span_of(attention, last_seen(work->band, 0));
-    const bool rounds_now = work->value_format == INT16 && !has_rounded_values(runtime, span->cache);
-    const Format format = is_own && rounds_now ? FLOAT32 : work->value_format;
+    const Format format = is_own && work->value_format == INT16 ? FLOAT32 : work->value_format;
     const void *weights = work->scores;
     if (format != FLOAT32) {
         operand_fill_from_tiles(runtime, &work->weights, work->memory, 0, span->count, work->scores);
@@ -153,7 +139,8 @@ static void weigh_values(const BandWork *work, const Span *span, float *sums, bo
     Multiply *multiply = multiply_for(runtime, format, NM_F16, work->rows);
     const uint8_t *later[span->count];
     for (int block = 0; block < attention->value_blocks; block++) {
-        Panel values = values_of(runtime, span->cache, span->pages, span->count, span->head, block, work->decoded);
+        Panel values =
+            values_of(runtime->kernels, span->cache, span->pages, span->count, span->head, block, work->decoded);
         for (int page = 0; page < span->count; page++)
             later[page] = span->coming[page] + (span->key_slices + block) * span->slice_bytes;
         values.later = later;
@@ -242,7 +229,7 @@ void attend_spans(const Attention *attention, const Band *band, int head, int be
         else find_span(&work, page_count, &span);
         score_span(&work, &span);
         mask_unseen(&work, &span);
-        take_softmax(&work, &span, out.states, shrinks);
+        attention->runtime->kernels->softmax(work.scores, work.rows, span.count, out.states, shrinks);
         if (index > begin) shrink_sums(&work, shrinks, out.sums);
         weigh_values(&work, &span, out.sums, index > begin);
     }

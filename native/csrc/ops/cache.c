@@ -27,19 +27,22 @@ void transpose_square(const void *restrict square, void *restrict transposed) {
         }
 }
 
-Panel values_of(const NmRuntime *runtime, const NmCache *cache, const int32_t *pages, int count, int head, int block,
+Panel values_of(const Kernels *kernels, const NmCache *cache, const int32_t *pages, int count, int head, int block,
                 uint8_t *scratch) {
     if (cache->value_type == NM_F16)
         return (Panel){.data = cached_values(cache, 0, head, block),
                        .type = NM_F16,
                        .blocks = count,
                        .pages = pages,
-                       .page_bytes = page_bytes(cache),
-                       .holds = has_rounded_values(runtime, cache) ? ROUNDED_VALUES : HALVES};
+                       .page_bytes = page_bytes(cache)};
     for (int i = 0; i < count; i++)
-        runtime->kernels->blocks_to_halves(cache->value_type, cached_values(cache, pages[i], head, block), NM_PAGE,
-                                           (uint16_t *)(scratch + i * SQUARE_BYTES));
+        kernels->blocks_to_halves(cache->value_type, cached_values(cache, pages[i], head, block), NM_PAGE,
+                                  (uint16_t *)(scratch + i * SQUARE_BYTES));
     return (Panel){.data = scratch, .type = NM_F16, .blocks = count};
+}
+
+static bool has_rounded_keys(const NmRuntime *runtime, const NmCache *cache) {
+    return cache->key_type == NM_F16 && attends_in_int16(runtime);
 }
 
 Panel keys_of(const NmRuntime *runtime, const NmCache *cache, int page, int head, uint8_t *scratch) {
@@ -48,7 +51,7 @@ Panel keys_of(const NmRuntime *runtime, const NmCache *cache, int page, int head
         return (Panel){.data = cached_keys(cache, page, head),
                        .type = cache->key_type,
                        .blocks = blocks,
-                       .holds = has_rounded_keys(runtime, cache) ? ROUNDED_KEYS : HALVES};
+                       .is_rounded = has_rounded_keys(runtime, cache)};
     uint8_t *decoded = scratch + blocks * SQUARE_BYTES;
     for (int block = 0; block < blocks; block++) {
         const uint8_t *square = cached_keys(cache, page, head) + panel_bytes(cache->key_type, block);
@@ -141,11 +144,8 @@ static void store_row(const NmRuntime *runtime, const NmAttend *op, int head, in
     if (cache->has_key_rows)
         store_as_rows(runtime->kernels, cache->key_type, key, cache->head_size, token, keys, scratch);
     else if (!cache->is_latent) store_key(runtime, cache, key, token, keys, scratch);
-    uint8_t *values = cached_values(cache, page, head, 0);
-    if (has_rounded_values(runtime, cache))
-        runtime->kernels->round_value(padded_head(value, cache->value_size, scratch), value_blocks(cache), token, keys,
-                                      values);
-    else store_as_rows(runtime->kernels, cache->value_type, value, cache->value_size, token, values, scratch);
+    store_as_rows(runtime->kernels, cache->value_type, value, cache->value_size, token,
+                  cached_values(cache, page, head, 0), scratch);
 }
 
 static void prefetch_row(const NmAttend *op, int head, int row) {

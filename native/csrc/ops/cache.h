@@ -27,17 +27,8 @@ INLINE size_t head_bytes(const NmCache *cache) {
 }
 INLINE size_t page_bytes(const NmCache *cache) { return cache->heads * head_bytes(cache); }
 
-/* Returns whether attention multiplies halves as 16-bit integers. */
+/* Returns whether attention multiplies halves as 16-bit integers. Keys are then stored as such. */
 INLINE bool attends_in_int16(const NmRuntime *runtime) { return runtime->kernels->multiply[INT16] && !runtime->tiles; }
-
-INLINE bool has_rounded_keys(const NmRuntime *runtime, const NmCache *cache) {
-    return attends_in_int16(runtime) && !transposes_keys(cache) && cache->key_type == NM_F16;
-}
-
-/* The scales of rounded values are kept among the keys. */
-INLINE bool has_rounded_values(const NmRuntime *runtime, const NmCache *cache) {
-    return has_rounded_keys(runtime, cache) && cache->value_type == NM_F16;
-}
 
 /* Returns whether the pages hold pairs of BF16 in place of halves, which tiles can load as they are. */
 INLINE bool has_paired_pages(const NmRuntime *runtime, const NmAttend *op) {
@@ -83,5 +74,5 @@ INLINE Needs stores_of_head(const StoreJob *job, int head) {
 Panel keys_of(const NmRuntime *runtime, const NmCache *cache, int page, int head, uint8_t *scratch);
 
 /* Returns one block of the values of `count` pages. `scratch` has SQUARE_BYTES for each page. */
-Panel values_of(const NmRuntime *runtime, const NmCache *cache, const int32_t *pages, int count, int head, int block,
+Panel values_of(const Kernels *kernels, const NmCache *cache, const int32_t *pages, int count, int head, int block,
                 uint8_t *scratch);

@@ -46,11 +46,18 @@ def proportional_size(pid: int) -> int:
 
 
 def peak_and_output(*command: object) -> tuple[int, str]:
-    """Returns a command's peak memory and its output, which must fit a pipe."""
+    """Returns a command's peak memory and its output, which must fit a pipe.
+
+    A size counts only if two readings in a row reach it. While a process forks or ends, one reading can count the
+    pages that it shares twice.
+    """
     peak = 0
+    last_size = 0
     with _start(command) as process:
         while process.poll() is None:
-            peak = max(peak, proportional_size(process.pid))
+            size = proportional_size(process.pid)
+            peak = max(peak, min(size, last_size))
+            last_size = size
             time.sleep(0.1)
         output, _ = process.communicate()
     if process.returncode:

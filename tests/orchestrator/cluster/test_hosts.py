@@ -141,6 +141,7 @@ def test_a_manifest_cannot_lead_out_of_the_workers_folders(far, changes):
         (Shard(0, 0, "experts", (range(7, 768),) * 128), "shards"),
         (Shard(0, 0, "experts", (range(768), *[range(64, 32)] * 127)), "shards"),
         (Shard(0, 48, "output", (range(32),)), "output shards"),
+        (replace(QWEN3.whole_shard("experts", 0, worker=0), streamed=True), "streamed shards"),
     ],
     ids=lambda value: str(value)[:70],
 )

@@ -33,6 +33,7 @@ def check_model_plan(model_plan: ModelPlan, model: LanguageModel, plan: Plan) ->
     _require("sublayers", {(shard.kind, shard.layer) for shard in shards} == model.all_modules.keys())
     places = {(shard.worker, shard.kind, shard.layer, shard.streamed) for shard in shards}
     _require("shards", len(places) == len(shards) and all(_fits(shard, model) for shard in shards))
+    _require("streamed shards", all(shard.worker in plan.gpu_workers for shard in shards if shard.streamed))
     _require("context parts", all(_has_all_parts(shard, model_plan, model, plan) for shard in shards))
     output_slices = [shard.slices[0] for shard in model_plan.shards_of(OUTPUT, model.layers)]
     _require("output shards", _are_consecutive(output_slices, model.vocabulary))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from numoe.errors import InputError, UnavailableError
 
@@ -11,10 +11,9 @@ from numoe.errors import InputError, UnavailableError
 class ModelChangedError(InputError):
     """Loading again cannot help, because the tokenizer and the plan belong to the earlier files."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(
-            f"{path} has changed since the model was opened. To run the new file, start the service again."
-        )
+    @classmethod
+    def for_file(cls, path: Path) -> Self:
+        return cls(f"{path} has changed since the model was opened. To run the new file, start the service again.")
 
 
 class Stamp(NamedTuple):
@@ -38,7 +37,7 @@ def stamp_of(path: Path, descriptor: int | None = None) -> Stamp:
 def check_unchanged(stamps: Iterable[Stamp]) -> None:
     for stamp in stamps:
         if stamp_of(stamp.path) != stamp:
-            raise ModelChangedError(stamp.path)
+            raise ModelChangedError.for_file(stamp.path)
 
 
 class OpenFiles:
@@ -50,4 +49,4 @@ class OpenFiles:
     def check_unwritten(self) -> None:
         for stamp, file in self._files.items():
             if stamp_of(stamp.path, file.fileno()) != stamp:
-                raise ModelChangedError(stamp.path)
+                raise ModelChangedError.for_file(stamp.path)

@@ -69,7 +69,7 @@ class Applier:
 
     def _approve(self, new: Arrangement) -> None:
         if new.model.checkpoint.stamps != self._stamps:  # A hub's name may lead to newer files by now.
-            raise ModelChangedError(new.model.checkpoint.path)
+            raise ModelChangedError.for_file(new.model.checkpoint.path)
         old = self._supervisor.arrangement.planned
         encoder = new.planned.encoder
         if old.encoder and (encoder is None or encoder.checkpoint.stamps != old.encoder.checkpoint.stamps):

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from numoe.checkpoint.stamps import ModelChangedError, check_unchanged
-from numoe.errors import InputError, NumoeError, UnavailableError
+from numoe.errors import NumoeError, UnavailableError
 from numoe_orchestrator.cluster.cluster import Cluster, Progress, ignore_progress
 from numoe_orchestrator.cluster.launchers.finder import HostFinder
 from numoe_orchestrator.config.deployment import Deployment, Worker
@@ -184,7 +184,7 @@ class Supervisor:
                 await self._load(new)
         except NumoeError as error:
             if not outcome.cancelled():  # A service that is stopping cancels whoever waits for the switch.
-                outcome.set_exception(_failed_switch(error))
+                outcome.set_exception(type(error)(f"{error} The old placement is being brought back."))
             raise
         if not outcome.cancelled():
             outcome.set_result(None)
@@ -260,9 +260,3 @@ class Supervisor:
             await old.close()
         await self.cluster.start(progress)
         self.arrangement = arrangement
-
-
-def _failed_switch(cause: NumoeError) -> NumoeError:
-    """Returns an error with the cause's status, for whoever has asked for the new placement."""
-    kind = InputError if isinstance(cause, ModelChangedError) else type(cause)  # That class takes no message.
-    return kind(f"{cause} The old placement is being brought back.")

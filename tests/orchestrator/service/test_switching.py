@@ -24,7 +24,7 @@ async def about_to_switch(monkeypatch, load):
 
 
 def test_a_file_that_changes_during_the_switch_is_named_once(monkeypatch):
-    cause = ModelChangedError(Path("m.gguf"))
+    cause = ModelChangedError.for_file(Path("m.gguf"))
 
     async def switch():
         supervisor, moving = await about_to_switch(monkeypatch, AsyncMock(side_effect=cause))
